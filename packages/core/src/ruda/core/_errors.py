@@ -1,0 +1,45 @@
+"""Every error that ruda raises on purpose."""
+
+
+class RudaError(Exception):
+    """The base of all of ruda's errors."""
+
+
+class ShapeError(RudaError, ValueError):
+    """An operand has a shape, rank or layout that the operator cannot take."""
+
+
+class OptionError(RudaError, ValueError):
+    """An option has a value that the operator cannot take."""
+
+
+class DTypeError(RudaError, TypeError):
+    """An operand has a type that the operator or the device cannot take."""
+
+
+class DeviceError(RudaError):
+    """There is no usable device, or the operands are on different devices or queues."""
+
+
+class OutOfMemoryError(RudaError, MemoryError):
+    """The device cannot hold an allocation."""
+
+
+class KernelError(RudaError):
+    """A kernel cannot be compiled."""
+
+
+class UnsupportedError(RudaError):
+    """A forced strategy cannot take this problem or device."""
+
+
+class ConvSetupError(UnsupportedError):
+    """A forced convolution strategy cannot take this problem or device."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis is out of range. As in NumPy, this is both a ValueError and an IndexError."""
+
+
+class IndexingError(RudaError, IndexError):
+    """A subscript is out of range, or of a kind that does not give a view."""

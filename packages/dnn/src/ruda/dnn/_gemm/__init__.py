@@ -1,0 +1,1 @@
+"""Matrix products, and what the operators built on them share."""

@@ -1,0 +1,43 @@
+"""The options of every operator that is built on a matrix product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ruda.core import OptionError
+from ruda.core._dtypes import DType, float32, float64
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._formula import Formula
+from ruda.prim._activations import ACTIVATIONS
+
+Activation: TypeAlias = str | Callable[[Value], Any] | None
+
+
+@dataclass(frozen=True)
+class AddThenActivate:
+    """`activation(total + addends)`."""
+
+    activation: Callable[[Value], Value] | None = None
+
+    def __call__(self, total: Value, *addends: Value) -> Value:
+        for addend in addends:
+            total = total + addend
+        return total if self.activation is None else self.activation(total)
+
+
+_NAMED = {None: AddThenActivate()} | {name: AddThenActivate(op.formula) for name, op in ACTIVATIONS.items()}
+
+
+def fused(operator: str, activation: Activation, dtype: DType) -> AddThenActivate:
+    if callable(activation):
+        return AddThenActivate(Formula(activation, [float64 if dtype == float64 else float32]))
+    if not isinstance(activation, str | None) or activation not in _NAMED:
+        names = ", ".join(f'"{name}"' for name in ACTIVATIONS)
+        raise OptionError(f"{operator}: activation must be {names}, a formula or None; got {activation!r}")
+    return _NAMED[activation]
+
+
+def check_precision(operator: str, precision: object) -> None:
+    """The value "tf32" allows narrower products; it does not require them."""
+    if precision not in ("strict", "tf32"):
+        raise OptionError(f'{operator}: precision must be "strict" or "tf32", got {precision!r}')

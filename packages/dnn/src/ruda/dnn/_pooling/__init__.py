@@ -1,0 +1,1 @@
+"""Pooling, written once for any number of spatial axes."""

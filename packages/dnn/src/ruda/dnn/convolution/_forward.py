@@ -1,0 +1,62 @@
+"""The forward convolution, for any rank."""
+
+import functools
+from typing import Any
+
+from ruda.core import ConvOptions, Metadata, OptionError
+from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
+from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of
+from ruda.dnn.convolution._geometry import check_strategy, resolve_options
+from ruda.dnn.convolution._implicit_gemm import filters, plan_forward
+from ruda.kernels import Runtime, Tensor
+from ruda.kernels._tensor.creation import TensorLike, tensors
+
+
+def conv_forward(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None,
+    options: ConvOptions,
+    *,
+    activation: Activation = None,
+    residual: TensorLike | None = None,
+    strategy: str | None = None,
+    precision: str = "strict",
+) -> Tensor:
+    """`activation(conv(x, weight) + bias + residual)` over as many spatial axes as `weight` has.
+
+    `x` is `[N, C, *size]`, `weight` is `[O, C / groups, *kernel]` and `bias` is `[O]`.
+    """
+    if not isinstance(options, ConvOptions):
+        raise OptionError(f"conv_forward: options must be a ruda.core.ConvOptions, got {options!r}")
+    geometry = options.stride, options.padding, options.dilation, options.groups
+    return convolve("conv_forward", None, x, weight, bias, geometry, activation, residual, strategy, precision)
+
+
+def convolve(
+    operator: str, rank: int | None, x: TensorLike, weight: TensorLike, bias: TensorLike | None,
+    geometry: tuple[Any, Any, Any, Any], activation: Activation, residual: TensorLike | None, strategy: str | None,
+    precision: str,
+) -> Tensor:  # fmt: skip
+    """`geometry` is the stride, padding, dilation and groups, as the caller wrote them."""
+    check_precision(operator, precision)
+    x, weight, bias, residual = tensors(operator, x=x, weight=weight, bias=bias, residual=residual)
+    plan = _plan(
+        x._runtime, operator, rank, x._layout, weight._layout, layout_of(bias), layout_of(residual),
+        hashable(geometry), fused(operator, activation, x.dtype), hashable(strategy),
+    )  # fmt: skip
+    return plan(x, weight, bias, residual)
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan(
+    runtime: Runtime, operator: str, rank: int | None, x: Metadata, weight: Metadata, bias: Metadata | None,
+    residual: Metadata | None, geometry: tuple[Any, ...], formula: AddThenActivate, strategy: object,
+) -> Plan:  # fmt: skip
+    check_strategy(operator, strategy)
+    float_type(operator, x=x, weight=weight, bias=bias, residual=residual)
+    if rank is not None:
+        check_image(operator, x, rank)
+    options = resolve_options(operator, weight.ndim - 2 if rank is None else rank, weight, bias, *geometry)
+    weights = filters(weight, options.groups)
+    return plan_forward(runtime, operator, x, weights, weight.shape, bias, residual, options, formula)

@@ -1,0 +1,62 @@
+"""The `ruda` command."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ruda.core import RudaError
+from ruda.kernels._runtime import cache
+from ruda.kernels._runtime.selection import choose_device, devices
+
+
+def _devices(as_json: bool) -> int:
+    found, chosen, problem = devices(), None, None
+    try:
+        chosen = choose_device(None)
+    except RudaError as error:
+        problem = str(error)
+    if as_json:
+        rows = [{**dataclasses.asdict(d), "spec": d.spec, "usable": d.usable, "default": d == chosen} for d in found]
+        print(json.dumps(rows, indent=2))
+    else:
+        table = Table("RUDA_RUNTIME", "Device", "Kind", "Driver", "Status", box=None, pad_edge=False)
+        for device in found:
+            status = "default" if device == chosen else "usable" if device.usable else "not usable"
+            table.add_row(*map(Text, (device.spec, device.name, device.kind, device.driver, status)))
+        Console().print(table)
+        for device in found:
+            if device.reason:
+                print(f"\n{device.spec}: {device.reason}")
+    if problem:
+        # The rest of the message lists the devices, which are shown already.
+        print(f"\nruda: {problem.splitlines()[0]}", file=sys.stderr)
+    return 1 if problem else 0
+
+
+def _cache(action: str) -> int:
+    files = cache.entries()
+    if action == "clear":
+        failed = [file for file in files if not cache.discard(file)]
+        print(f"Removed {len(files) - len(failed)} entries from {cache.folder()}")
+        if failed:
+            print(f"ruda: {len(failed)} entries could not be removed; check the permissions", file=sys.stderr)
+        return 1 if failed else 0
+    print(f"{cache.folder()}: {len(files)} entries, {sum(files.values()) / 2**20:.1f} MiB")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ruda", description="Inspect ruda's devices and its cache.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    listing = commands.add_parser("devices", help="list what is usable, and the fix for what is not")
+    listing.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    caching = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
+    caching.add_argument("action", choices=("show", "clear"))
+    args = parser.parse_args(argv)
+    return _devices(args.json) if args.command == "devices" else _cache(args.action)

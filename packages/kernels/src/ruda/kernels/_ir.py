@@ -1,0 +1,94 @@
+"""What tracing a kernel produces, and what the renderers print: a tree of typed operations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ruda.core._dtypes import DType, bool_
+
+Space = Literal["global", "local"]
+Triple = tuple[int, int, int]
+
+
+class Type(NamedTuple):
+    """A scalar, a vector or, with a `space`, a pointer to elements of `dtype`."""
+
+    dtype: DType
+    lanes: int = 1
+    space: Space | None = None
+
+    def __str__(self) -> str:
+        if self.space:
+            return f"pointer to {self.space} {self.dtype}"
+        return f"{self.dtype}" if self.lanes == 1 else f"{self.dtype} x {self.lanes}"
+
+
+INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
+    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+EFFECTS = frozenset(
+    ("variable", "assign", "store", "prefetch", "barrier", "if", "for", "forever", "scope", "portable", "jump")
+)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation. The operands of an elementwise one have equal lane counts.
+
+    Values, as `op(args; attr)`:
+        constant(; number)  parameter(; call slot)  local(; length)  counter  id(; (kind, axis))
+        INFIX(a, b), with C's `div` and `rem`   neg(a)  not(a)  select(condition, a, b)  call(*a; name)
+        cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)
+        offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
+    Effects:
+        variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)
+        barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
+    Effects with blocks:
+        if(condition): then, else      for(start, stop, step; (counter, descending or None)): body
+        forever: body                  scope: body, which a "leave" jump ends
+        portable: one block for targets with warp shuffles, and one for the rest
+    """
+
+    op: str
+    type: Type = Type(bool_)  # noqa: RUF009 (a named tuple is immutable)
+    args: tuple[Node, ...] = ()
+    attr: Any = None
+    blocks: tuple[Block, ...] = ()
+    name: str | None = None
+    home: Block | None = None
+    nonnegative: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    nodes: list[Node] = field(default_factory=list)
+    open: bool = True
+
+
+def walk(block: Block) -> Iterator[Node]:
+    for node in block.nodes:
+        yield node
+        for inner in node.blocks:
+            yield from walk(inner)
+
+
+@dataclass(eq=False)
+class Function:
+    """A traced kernel.
+
+    It is called with one buffer for each of `pointers`, then one struct by value: an int64 offset for
+    each pointer, then `scalars`.
+    """
+
+    name: str
+    group: Triple
+    pointers: list[Node]
+    scalars: list[Node]
+    locals: list[Node]
+    body: Block
+    distinct_buffers: bool
+    flush_denormals: bool

@@ -1,0 +1,27 @@
+"""Runs one kernel on a driver that may abort the process: `python -m ruda.kernels._probe INDEX BYTES`."""
+
+import sys
+
+import numpy as np
+
+from ruda.kernels import asarray, empty_like
+from ruda.kernels._runtime.opencl import OpenCLRuntime
+from ruda.kernels.dsl import Pointer, exp, kernel
+
+
+@kernel
+def probe(x: Pointer, out: Pointer, lanes: int) -> None:
+    out.store(1, exp(x.load(1, lanes)))
+
+
+def main(index: int, vector_bytes: int) -> int:
+    lanes = vector_bytes // 4
+    host = np.linspace(-1, 1, lanes + 1, dtype=np.float32)
+    x = asarray(host, runtime=OpenCLRuntime.unprobed(index, vector_bytes))
+    out = empty_like(x)
+    probe.launch(x, out, lanes, grid=1, group=1)
+    return 0 if np.allclose(out.numpy()[1:], np.exp(host[1:])) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))

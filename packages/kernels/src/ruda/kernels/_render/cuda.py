@@ -1,0 +1,135 @@
+"""CUDA C++ that needs no header. Vectors are structs, computed lane by lane and moved 16 bytes at a time."""
+
+import math
+from typing import ClassVar
+
+from ruda.core import _dtypes as dt
+from ruda.core._dtypes import DType
+from ruda.kernels._ir import Node, Type
+from ruda.kernels._render.printer import Lane, Printer
+
+_IDS = {"local_id": "threadIdx", "group_id": "blockIdx", "group_count": "gridDim"}
+
+_PRELUDE = """\
+template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector { T v[N]; };
+template <typename T, int N> struct Unaligned { T v[N]; };
+template <typename To, typename From> __device__ __forceinline__ To ruda_bitcast(From from) {
+  To to; memcpy(&to, &from, sizeof to); return to;
+}
+"""
+_HALVES = """\
+__device__ __forceinline__ float ruda_from_half(unsigned short h) {
+  float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f;
+}
+__device__ __forceinline__ unsigned short ruda_to_half(float f) {
+  unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+}
+"""
+
+
+class CudaPrinter(Printer):
+    TYPES: ClassVar[dict[DType, str]] = {
+        dt.bool_: "bool", dt.int8: "signed char", dt.uint8: "unsigned char", dt.int16: "short",
+        dt.uint16: "unsigned short", dt.int32: "int", dt.uint32: "unsigned", dt.int64: "long long",
+        dt.uint64: "unsigned long long", dt.float32: "float", dt.float64: "double",
+    }  # fmt: skip
+    BARRIER = "__syncthreads();"
+    LOCAL = "__shared__"
+    LONG_SUFFIX = "LL"
+    WARP_SHUFFLES = True
+
+    def render(self) -> str:
+        # These are printed as a whole, or mention their operands once per lane.
+        for node in self.usage.nodes:
+            if node.type.lanes > 1 and node.op == "load":
+                self.usage.inlined.discard(node)
+            if node.type.lanes > 1 and node.op in ("splat", "select", "shuffle"):
+                self.usage.inlined -= {a for a in node.args if a.type.lanes == 1 or node.op == "shuffle"}
+        parameters = ",\n    ".join(self.parameters("__restrict__"))
+        return (
+            f"{_PRELUDE}{_HALVES * self.uses(dt.float16)}{self.argument_struct()}\n\n"
+            f'extern "C" __global__ void __launch_bounds__({math.prod(self.function.group)}) {self.entry}(\n'
+            f"    {parameters}) {{\n{self.local_arrays()}{self.body()}\n}}\n"
+        )
+
+    def type_name(self, type: Type) -> str:
+        if type.space:
+            return f"{self.element_name(type.dtype)} *"
+        return self.TYPES[type.dtype] if type.lanes == 1 else f"Vector<{self.TYPES[type.dtype]}, {type.lanes}>"
+
+    def float_from_bits(self, bits: int) -> str:
+        return f"ruda_bitcast<float>({bits:#x}U)"
+
+    def _braces(self, type_name: str, lanes: list[str]) -> str:
+        return f"{type_name}{{{{{', '.join(lanes)}}}}}"
+
+    def whole(self, node: Node) -> str:
+        if node.type.lanes == 1:
+            return self.expression(node, None)
+        if node.op == "read":
+            return self.name(node.args[0])
+        if node.op == "load":
+            return self._load_vector(node)
+        lanes = [self.expression(node, lane) for lane in range(node.type.lanes)]
+        if node.type.dtype == dt.bool_:
+            lanes = [f"bool({lane})" for lane in lanes]
+        return self._braces(self.type_name(node.type), lanes)
+
+    def operand(self, node: Node, lane: Lane = None) -> str:
+        if node.type.lanes == 1:
+            return super().operand(node)
+        return super().operand(node, lane) if self.is_inline(node) else f"{self.name(node)}.v[{lane}]"
+
+    def special(self, node: Node, lane: Lane) -> str:
+        args, dtype = node.args, node.type.dtype
+        match node.op:
+            case "constant":
+                return self.literal(node.attr, dtype)
+            case "splat":
+                return self.operand(args[0])
+            case "vector":
+                return self.operand(args[lane or 0])
+            case "lane":
+                return self.operand(args[0], node.attr)
+            case "shuffle":
+                source, place = divmod(node.attr[lane], args[0].type.lanes)
+                return self.operand(args[source], place)
+            case "read":
+                return self.operand(args[0], lane)
+            case "id":
+                return f"({self.TYPES[dtype]}){_IDS[node.attr[0]]}.{'xyz'[node.attr[1]]}"
+            case "bitcast":
+                return f"ruda_bitcast<{self.TYPES[dtype]}>({self.operand(args[0], lane)})"
+            case "cast":
+                return f"({self.TYPES[dtype]}){self.operand(args[0], lane)}"
+            case "select":
+                return "{} ? {} : {}".format(*(self.operand(arg, lane) for arg in args))
+            case "call":
+                return f"{node.attr}{'f' * (dtype == dt.float32)}({', '.join(self.operand(a, lane) for a in args)})"
+            case "warp_xor":
+                return f"({self.TYPES[dtype]})__shfl_xor_sync(0xffffffffU, +{self.operand(args[0])}, {node.attr})"
+            case _:
+                element = f"{self.operand(args[0])}[{self.text(args[1])}]"
+                return f"ruda_from_half({element})" if args[0].type.dtype == dt.float16 else element
+
+    def _in_memory(self, pointer: Node, lanes: int, aligned: bool) -> str:
+        return f"{'Vector' if aligned else 'Unaligned'}<{self.element_name(pointer.type.dtype)}, {lanes}>"
+
+    def _load_vector(self, node: Node) -> str:
+        pointer, index = node.args
+        stored = self._in_memory(pointer, node.type.lanes, node.attr)
+        text = f"*(const {stored} *)({self.address(pointer, index)})"
+        if stored == self.type_name(node.type):
+            return text
+        raw = self._names.fresh("loaded")
+        self.line(f"const {stored} {raw} = {text};")
+        form = "ruda_from_half({}.v[{}])" if pointer.type.dtype == dt.float16 else "{}.v[{}]"
+        return self._braces(self.type_name(node.type), [form.format(raw, i) for i in range(node.type.lanes)])
+
+    def store(self, pointer: Node, index: Node, value: Node, aligned: bool) -> str:
+        form = "ruda_to_half({})" if pointer.type.dtype == dt.float16 else "{}"
+        if value.type.lanes == 1:
+            return f"{self.operand(pointer)}[{self.text(index)}] = {form.format(self.text(value))}"
+        stored = self._in_memory(pointer, value.type.lanes, aligned)
+        lanes = [form.format(self.operand(value, lane)) for lane in range(value.type.lanes)]
+        return f"*({stored} *)({self.address(pointer, index)}) = {self._braces(stored, lanes)}"

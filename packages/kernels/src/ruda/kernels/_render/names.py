@@ -1,0 +1,42 @@
+"""C identifiers for Python names."""
+
+import re
+from collections import Counter
+
+# Keywords, types, macros and built-in functions of either language that are also plausible Python names.
+_RESERVED = re.compile(
+    r"""(u?(char|short|int|long)|float|double|half|bool|quad|longlong|ulonglong)\d*(x\d+)?
+    |asm|auto|case|catch|const|constant|const_cast|constexpr|consteval|constinit|concept|decltype|default
+    |delete|do|enum|explicit|export|extern|false|friend|generic|global|goto|inline|kernel|local|long|mutable
+    |namespace|new|noexcept|nullptr|operator|pipe|private|protected|public|register|requires|restrict|signed
+    |sizeof|static|struct|switch|template|this|throw|true|typedef|typeid|typename|typeof|union|unsigned|using
+    |virtual|void|volatile|complex|imaginary|uniform|alignas|alignof|bitand|bitor|compl|xor|\w+_(eq|cast|t)
+    |static_assert|thread_local|co_(await|return|yield)|(read|write)_(only|write)|vec_step|linux|unix|main
+    |barrier|(exp|expm1|log|log1p|sqrt|rsqrt|sin|cos|tanh|erf|erfc|floor|ceil|fabs|fmod|pow|rint|copysign)f?
+    |(as|convert|get|cl|ruda|unaligned)_\w+|v(load|store)\w*|(thread|block)Idx|(block|grid)Dim|warpSize
+    |arguments|[A-Z]\w*""",
+    re.VERBOSE,
+)
+
+
+class Names:
+    """Hands out identifiers that are valid, distinct and close to the Python names."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def fresh(self, hint: str | None) -> str:
+        stem = re.sub(r"[\W_]+", "_", hint or "t", flags=re.ASCII).strip("_")
+        if not stem[:1].isalpha() or _RESERVED.fullmatch(stem):
+            stem = f"my_{stem}_"
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem.rstrip('_')}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def entry_point(kernel_name: str) -> str:
+    return "ruda_" + re.sub(r"[\W_]+", "_", kernel_name, flags=re.ASCII).strip("_")[:48]

@@ -1,0 +1,169 @@
+"""OpenCL C 1.2, with native vectors and no required extension."""
+
+from typing import ClassVar
+
+from ruda.core import _dtypes as dt
+from ruda.core._dtypes import SIGNED, DType
+from ruda.kernels._ir import COMPARISONS, Function, Node, Type
+from ruda.kernels._render.printer import Lane, Printer
+
+_IDS = {"local_id": "get_local_id", "group_id": "get_group_id", "group_count": "get_num_groups"}
+
+
+def suffix(lanes: int) -> str:
+    return "" if lanes == 1 else str(lanes)
+
+
+class OpenCLPrinter(Printer):
+    """A vector of bools is an int vector of 0 and -1, as a comparison of 32-bit operands gives.
+
+    Built-in functions are called on at most `builtin_bytes` at a time.
+    """
+
+    TYPES: ClassVar[dict[DType, str]] = {
+        dt.bool_: "bool", dt.int8: "char", dt.uint8: "uchar", dt.int16: "short", dt.uint16: "ushort",
+        dt.int32: "int", dt.uint32: "uint", dt.int64: "long", dt.uint64: "ulong",
+        dt.float32: "float", dt.float64: "double",
+    }  # fmt: skip
+    BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+    LOCAL = "__local"
+    LONG_SUFFIX = "L"
+
+    def __init__(self, function: Function, builtin_bytes: int = 128) -> None:
+        super().__init__(function)
+        self._builtin_bytes = builtin_bytes
+
+    def preamble(self) -> str:
+        doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if self.uses(dt.float64) else ""
+        return f"{doubles}{self.argument_struct()}\n"
+
+    def signature(self) -> str:
+        size = ", ".join(map(str, self.function.group))
+        parameters = ",\n    ".join(self.parameters("restrict"))
+        return f"__kernel __attribute__((reqd_work_group_size({size})))\nvoid {self.entry}(\n    {parameters})"
+
+    def render(self) -> str:
+        return f"{self.preamble()}\n{self.signature()} {{\n{self.local_arrays()}{self.body()}\n}}\n"
+
+    def type_name(self, type: Type) -> str:
+        if type.space:
+            return f"__{type.space} {self.element_name(type.dtype)} *"
+        is_mask = type.dtype == dt.bool_ and type.lanes > 1
+        return self.TYPES[dt.int32 if is_mask else type.dtype] + suffix(type.lanes)
+
+    def float_from_bits(self, bits: int) -> str:
+        return f"as_float({bits:#x}U)"
+
+    def _pieces(self, lanes: int, *dtypes: DType) -> list[range]:
+        width = min(lanes, self._builtin_bytes // max(dtype.itemsize for dtype in dtypes))
+        return [range(start, start + width) for start in range(0, lanes, width)]
+
+    def _join(self, type: Type, pieces: list[str]) -> str:
+        return pieces[0] if len(pieces) == 1 else f"({self.type_name(type)})({', '.join(pieces)})"
+
+    def _split(self, text: str, type: Type, pieces: list[range]) -> list[str]:
+        if len(pieces) == 1:
+            return [text]
+        name = self.temporary(type, text)
+        return [f"{name}.s{''.join(f'{lane:x}' for lane in piece)}" for piece in pieces]
+
+    def convert(self, text: str, source: Type, dtype: DType) -> str:
+        """A vector as another element type."""
+        pieces = self._pieces(source.lanes, source.dtype, dtype)
+        function = f"convert_{self.type_name(Type(dtype, len(pieces[0])))}"
+        return self._join(Type(dtype, source.lanes), [f"{function}({p})" for p in self._split(text, source, pieces)])
+
+    def expression(self, node: Node, lane: Lane) -> str:
+        text = super().expression(node, lane)
+        if node.op in COMPARISONS and node.type.lanes > 1 and (size := node.args[0].type.dtype.itemsize) != 4:
+            return self.convert(text, Type(SIGNED[size], node.type.lanes), dt.int32)
+        return text
+
+    def special(self, node: Node, lane: Lane) -> str:
+        type, args, name = node.type, node.args, self.type_name(node.type)
+        match node.op:
+            case "constant":
+                if type.lanes == 1:
+                    return self.literal(node.attr, type.dtype)
+                return f"({name})({-node.attr if type.dtype == dt.bool_ else self.literal(node.attr, type.dtype)})"
+            case "splat":
+                return f"({name})({'-(int)' * (type.dtype == dt.bool_)}{self.operand(args[0])})"
+            case "vector":
+                sign = "-(int)" * (type.dtype == dt.bool_)
+                return f"({name})({', '.join(sign + self.operand(arg) for arg in args)})"
+            case "lane":
+                text = f"{self.operand(args[0])}.s{node.attr:x}"
+                return f"({text} != 0)" if type.dtype == dt.bool_ else text
+            case "shuffle":
+                return self.shuffle(node)
+            case "read":
+                return self.name(args[0])
+            case "id":
+                return f"({name}){self.id(*node.attr)}"
+            case "bitcast":
+                return f"as_{name}({self.text(args[0])})"
+            case "cast" if type.lanes == 1:
+                return f"({name}){self.operand(args[0])}"
+            case "cast":
+                return self.convert(self.text(args[0]), args[0].type, type.dtype)
+            case "select":
+                return self._select(node)
+            case "call":
+                pieces = self._pieces(type.lanes, type.dtype)
+                columns = zip(*(self._split(self.text(arg), type, pieces) for arg in args), strict=True)
+                return self._join(type, [f"{node.attr}({', '.join(column)})" for column in columns])
+            case _:
+                return self.load(node)
+
+    def id(self, kind: str, axis: int) -> str:
+        return f"{_IDS[kind]}({axis})"
+
+    def shuffle(self, node: Node) -> str:
+        sources, width = [self.temporary(arg.type, self.text(arg)) for arg in node.args], node.args[0].type.lanes
+        return self._join(node.type, [f"{sources[i // width]}.s{i % width:x}" for i in node.attr])
+
+    def _select(self, node: Node) -> str:
+        condition, a, b = map(self.operand, node.args)
+        mask, dtype = node.args[0].type, node.type.dtype
+        if mask.lanes > 1 and dtype != dt.bool_ and dtype.itemsize != 4:
+            condition = self.convert(condition, Type(dt.int32, mask.lanes), SIGNED[dtype.itemsize])
+        text = f"{condition} ? {a} : {b}"
+        small = node.type.lanes == 1 and not node.type.space and dtype.kind in "iu" and dtype.itemsize < 4
+        return f"({self.TYPES[dtype]})({text})" if small else text
+
+    def vector_at(self, pointer: Node, index: Node, type: Type, aligned: bool) -> str | None:
+        """The vector in memory as something to read or assign, if it can be written so."""
+        if type.lanes == 1:
+            return f"{self.operand(pointer)}[{self.text(index)}]"
+        if aligned:
+            return f"*(__{pointer.type.space} {self.type_name(type)} *)({self.address(pointer, index)})"
+        return None
+
+    def _addresses(self, pointer: Node, index: Node, pieces: list[range]) -> list[str]:
+        start = self.address(pointer, index)
+        if len(pieces) > 1:
+            start = self.temporary(pointer.type, start)
+        cast = f"(__{pointer.type.space} half *)" if pointer.type.dtype == dt.float16 else ""
+        return [f"{cast}({start}{f' + {piece.start}' if piece.start else ''})" for piece in pieces]
+
+    def _accessor(self, verb: str, pointer: Node, lanes: int, aligned: bool) -> str:
+        if pointer.type.dtype != dt.float16:
+            return f"v{verb}{lanes}"
+        return f"v{verb}{'a' * (aligned and lanes > 1)}_half{suffix(lanes)}{'_rte' * (verb == 'store')}"
+
+    def load(self, node: Node) -> str:
+        (pointer, index), type = node.args, node.type
+        if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, node.attr)):
+            return text
+        pieces = self._pieces(type.lanes, type.dtype)
+        function = self._accessor("load", pointer, len(pieces[0]), node.attr)
+        return self._join(type, [f"{function}(0, {at})" for at in self._addresses(pointer, index, pieces)])
+
+    def store(self, pointer: Node, index: Node, value: Node, aligned: bool) -> str:
+        type = value.type
+        if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, aligned)):
+            return f"{text} = {self.text(value)}"
+        pieces = self._pieces(type.lanes, type.dtype)
+        function = self._accessor("store", pointer, len(pieces[0]), aligned)
+        pairs = zip(self._split(self.text(value), type, pieces), self._addresses(pointer, index, pieces), strict=True)
+        return "; ".join(f"{function}({part}, 0, {at})" for part, at in pairs)

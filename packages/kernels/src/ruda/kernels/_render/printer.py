@@ -1,0 +1,226 @@
+"""The C that both targets share: statements, scalar expressions and the argument struct."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from ruda.core._dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
+from ruda.kernels._ir import COMPARISONS, INFIX, Block, Function, Node, Type
+from ruda.kernels._render.names import Names, entry_point
+from ruda.kernels._render.usage import Usage
+
+_IN_MEMORY = {bool_: uint8, float16: uint16, bfloat16: uint16}
+_NEEDS_NO_PARENTHESES = frozenset(("call", "load", "read", "lane", "bitcast", "id"))
+
+# Which lane of a vector to print, on a target that computes them one by one.
+Lane = int | None
+
+
+class Printer(ABC):
+    TYPES: ClassVar[dict[DType, str]]
+    BARRIER: ClassVar[str]
+    LOCAL: ClassVar[str]
+    LONG_SUFFIX: ClassVar[str]
+    WARP_SHUFFLES: ClassVar[bool] = False
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.entry = entry_point(function.name)
+        self.usage = Usage(function.body, self.WARP_SHUFFLES)
+        self.locals = [array for array in function.locals if array in self.usage.live]
+        self._names = Names()
+        self._identifiers: dict[Node, str] = {}
+        self._lines: list[str] = []
+        self._depth = 1
+
+    @abstractmethod
+    def render(self) -> str:
+        """The whole translation unit."""
+
+    @abstractmethod
+    def type_name(self, type: Type) -> str: ...
+
+    @abstractmethod
+    def special(self, node: Node, lane: Lane) -> str:
+        """The expression for an operation that the targets spell differently."""
+
+    @abstractmethod
+    def store(self, pointer: Node, index: Node, value: Node, aligned: bool) -> str: ...
+
+    @abstractmethod
+    def float_from_bits(self, bits: int) -> str: ...
+
+    def prefetch(self, address: str) -> str | None:
+        return None
+
+    def whole(self, node: Node) -> str:
+        """An expression for all the lanes of `node`."""
+        return self.expression(node, None)
+
+    def element_name(self, dtype: DType) -> str:
+        return self.TYPES[_IN_MEMORY.get(dtype, dtype)]
+
+    def name(self, node: Node) -> str:
+        if node not in self._identifiers:
+            self._identifiers[node] = self._names.fresh(node.name)
+        return self._identifiers[node]
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def declaration(self, type: Type, name: str) -> str:
+        return f"{self.type_name(type)}{'' if type.space else ' '}{name}"
+
+    def temporary(self, type: Type, text: str) -> str:
+        """A name for `text`, for an expression that mentions it more than once."""
+        if text.isidentifier():
+            return text
+        name = self._names.fresh(None)
+        self.line(f"{self.declaration(type, name)} = {text};")
+        return name
+
+    def argument_struct(self) -> str:
+        long = self.TYPES[np.dtype(np.int64)]
+        fields = [f"{long} offset{place};" for place in range(len(self.function.pointers) or 1)]
+        for place, node in enumerate(self.function.scalars):
+            fields.append(f"{self.element_name(node.type.dtype)} scalar{place};")
+        return f"typedef struct {{ {' '.join(fields)} }} Arguments;"
+
+    def parameters(self, restrict: str) -> list[str]:
+        qualifier = f"{restrict} " if self.function.distinct_buffers else ""
+        pointers = [f"{self.type_name(node.type)}{qualifier}{self.name(node)}" for node in self.function.pointers]
+        return [*pointers, "const Arguments arguments"]
+
+    def local_arrays(self) -> str:
+        return "".join(
+            f"  {self.LOCAL} {self.element_name(node.type.dtype)} {self.name(node)}[{node.attr}] "
+            "__attribute__((aligned(128)));\n"
+            for node in self.locals
+        )
+
+    def body(self) -> str:
+        for place, node in enumerate(self.function.pointers):
+            self.line(f"{self.name(node)} += arguments.offset{place};")
+        for place, node in enumerate(self.function.scalars):
+            if node in self.usage.live:
+                self.line(f"const {self.declaration(node.type, self.name(node))} = arguments.scalar{place};")
+        self._block(self.function.body)
+        return "\n".join(self._lines)
+
+    def uses(self, dtype: DType) -> bool:
+        nodes = (*self.usage.live, *self.function.pointers, *self.function.scalars)
+        return any(node.type.dtype == dtype for node in nodes)
+
+    def _block(self, block: Block) -> None:
+        for node in block.nodes:
+            if node in self.usage.live and node not in self.usage.inlined:
+                self._statement(node)
+
+    def _nested(self, head: str, block: Block, tail: str = "}") -> None:
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        self._block(block)
+        self._depth -= 1
+        if tail:
+            self.line(tail)
+
+    def _statement(self, node: Node) -> None:
+        args = node.args
+        match node.op:
+            case "variable":
+                initial = f" = {self.text(args[0])}" if args else ""
+                self.line(f"{self.declaration(node.type, self.name(node))}{initial};")
+            case "assign":
+                self.line(f"{self.name(args[0])} = {self.text(args[1])};")
+            case "store":
+                self.line(f"{self.store(args[0], args[1], args[2], node.attr)};")
+            case "prefetch":
+                if hint := self.prefetch(self.address(*args)):
+                    self.line(hint)
+            case "barrier":
+                if self.function.group != (1, 1, 1):
+                    self.line(self.BARRIER)
+            case "if":
+                has_else = any(inner in self.usage.live for inner in node.blocks[1].nodes)
+                self._nested(f"if ({self.text(args[0])})", node.blocks[0], "" if has_else else "}")
+                if has_else:
+                    self._nested("} else", node.blocks[1])
+            case "for":
+                self._nested(self._loop_head(node), node.blocks[0])
+            case "forever":
+                self._nested("for (;;)", node.blocks[0])
+            case "portable":
+                self._nested("", self.usage.blocks(node)[0])
+            case "scope":
+                self._nested("", node.blocks[0], f"}} {self.name(node)}_end:;")
+            case "jump":
+                kind, target = node.attr
+                self.line(f"goto {self.name(target)}_end;" if kind == "leave" else f"{kind};")
+            case _:
+                self.line(f"{self.declaration(node.type, self.name(node))} = {self.whole(node)};")
+
+    def _loop_head(self, node: Node) -> str:
+        counter, descending = node.attr
+        i, (start, stop, step) = self.name(counter), map(self.operand, node.args)
+        test = f"{i} {'>' if descending else '<'} {stop}"
+        if descending is None:
+            test = f"{step} > 0 ? {test} : {step} < 0 && {i} > {stop}"
+        return f"for ({self.declaration(counter.type, i)} = {start}; {test}; {i} += {step})"
+
+    def is_inline(self, node: Node) -> bool:
+        return node.op == "constant" or node in self.usage.inlined
+
+    def text(self, node: Node) -> str:
+        """`node` in a place that needs no parentheses."""
+        return self.whole(node) if self.is_inline(node) else self.name(node)
+
+    def operand(self, node: Node, lane: Lane = None) -> str:
+        """`node` as part of a larger expression."""
+        if not self.is_inline(node):
+            return self.name(node)
+        text = self.expression(node, lane)
+        bare = node.op in _NEEDS_NO_PARENTHESES and text[0] not in "*(" or text.replace(".", "").isalnum()
+        return text if bare else f"({text})"
+
+    def address(self, pointer: Node, index: Node) -> str:
+        return f"{self.operand(pointer)} + {self.operand(index)}"
+
+    def literal(self, number: float, dtype: DType) -> str:
+        if dtype == bool_:
+            return "true" if number else "false"
+        if dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                rounded = dtype.type(number)
+            if math.isfinite(rounded):
+                return repr(float(number)) if dtype == float64 else f"{rounded!s}f"
+            single = self.float_from_bits(int(np.float32(rounded).view(np.uint32)))
+            return single if dtype == float32 else f"(double){single}"
+        suffix = "U" * (dtype.kind == "u") + self.LONG_SUFFIX * (dtype.itemsize == 8)
+        if dtype.itemsize < 4:
+            return f"({self.TYPES[dtype]}){number}"
+        # C has no negative literals, and the most negative integer has no positive twin.
+        lowest = number < 0 and number == np.iinfo(dtype).min
+        return f"{number + 1}{suffix} - 1" if lowest else f"{number}{suffix}"
+
+    def expression(self, node: Node, lane: Lane) -> str:
+        """One lane of `node` as scalar C, or all of it where the target's operators take vectors."""
+        op, dtype = node.op, node.type.dtype
+        if op in INFIX:
+            a, b = (self.operand(arg, lane) for arg in node.args)
+            return self._narrowed(f"{a} {INFIX[op]} {b}", node, lane)
+        if op in ("neg", "not"):
+            sign = "-" if op == "neg" else "!" if dtype == bool_ else "~"
+            return self._narrowed(f"{sign}{self.operand(node.args[0], lane)}", node, lane)
+        if op == "offset":
+            return self.address(*node.args)
+        return self.special(node, lane)
+
+    def _narrowed(self, text: str, node: Node, lane: Lane) -> str:
+        """C computes small scalar integers as int."""
+        dtype, is_scalar = node.type.dtype, node.type.lanes == 1 or lane is not None
+        small = dtype.kind in "iu" and dtype.itemsize < int32.itemsize and node.op not in COMPARISONS
+        return f"({self.TYPES[dtype]})({text})" if small and is_scalar else text

@@ -1,0 +1,1 @@
+"""The `Runtime` interface, its back ends, and the choice between them."""

@@ -1,0 +1,64 @@
+"""Strided memory on a device: the part of a tensor that a launch needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+from ruda.core import DeviceError, Metadata
+from ruda.core._dtypes import DType
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.pool import Storage
+from ruda.kernels._runtime.selection import get_runtime
+
+_ALIGNMENT_CLASSES = 16
+
+
+class DeviceArray:
+    """`_layout` keeps only the alignment class of the offset, so that it can key a plan."""
+
+    __slots__ = ("__weakref__", "_layout", "_offset", "_runtime", "_storage")
+
+    _layout: Metadata
+    _offset: int
+    _runtime: Runtime
+    _storage: Storage
+
+    @classmethod
+    def _over(cls, runtime: Runtime, storage: Storage, meta: Metadata) -> Self:
+        array = object.__new__(cls)
+        array._runtime, array._storage, array._offset = runtime, storage, meta.offset
+        in_range = meta.offset < _ALIGNMENT_CLASSES
+        array._layout = meta if in_range else meta._replace(offset=meta.offset % _ALIGNMENT_CLASSES)
+        return array
+
+    @classmethod
+    def _empty(cls, runtime: Runtime, layout: Metadata) -> Self:
+        """New memory for a dense layout."""
+        return cls._over(runtime, runtime.allocate(layout.size * layout.dtype.itemsize), layout)
+
+    @property
+    def _meta(self) -> Metadata:
+        return self._layout._replace(offset=self._offset)
+
+    def _view(self, meta: Metadata) -> Self:
+        return self._over(self._runtime, self._storage, meta)
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+
+def shared_runtime(operator: str, operands: Iterable[object]) -> Runtime:
+    """The one runtime of the device arrays among `operands`, or the default if there are none."""
+    runtime = None
+    for operand in operands:
+        if isinstance(operand, DeviceArray) and operand._runtime is not runtime:
+            if runtime is not None:
+                same = runtime.device.spec == operand._runtime.device.spec
+                raise DeviceError(
+                    f"{operator}: operands are on different {'queues' if same else 'devices'}, "
+                    f"{runtime} and {operand._runtime}; move one with .to(runtime)"
+                )
+            runtime = operand._runtime
+    return runtime or get_runtime()

@@ -1,0 +1,48 @@
+"""What is known about a device, before and after it is opened."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["gpu", "cpu", "other", "none"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that a back end found or, with no `index`, the reason why it found none.
+
+    `reason` says why the device is not usable, and how to fix that. Among devices of one kind, the lowest
+    `rank` is the default; one with no rank is used only when it is named.
+    """
+
+    backend: str
+    index: int | None = None
+    name: str = "(none)"
+    kind: Kind = "none"
+    driver: str = ""
+    reason: str | None = None
+    rank: int | None = 0
+
+    @property
+    def usable(self) -> bool:
+        return self.reason is None
+
+    @property
+    def spec(self) -> str:
+        """What selects this device in `get_runtime` or `RUDA_RUNTIME`."""
+        return self.backend if self.index is None else f"{self.backend}:{self.index}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The properties that schedules adapt to."""
+
+    compute_units: int
+    vector_bytes: int
+    vector_registers: int
+    group_items: int
+    group_shape: tuple[int, int, int]
+    grid_shape: tuple[int, int, int]
+    local_bytes: int
+    allocation_bytes: int
+    memory_bytes: int
+    float64: bool

@@ -1,0 +1,334 @@
+"""What a back end implements, and what all of them share: limits, caches, counters and waiting."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import DeviceError, DTypeError, KernelError, OptionError
+from ruda.core._dtypes import DType, complex128, float64
+from ruda.kernels._ir import Function, Triple
+from ruda.kernels._log import log
+from ruda.kernels._render.printer import Printer
+from ruda.kernels._runtime import cache
+from ruda.kernels._runtime.device import Device, Limits
+from ruda.kernels._runtime.pool import Pool, Storage
+
+API_VERSION = 1
+ZERO_BYTES = 2**16
+
+# At most about twice this many launches are ever queued.
+_LAUNCHES_PER_CHECKPOINT = 256
+# A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
+_LONG_WORK = 1e10
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`compiles` counts the kernels compiled from source, not those found in a cache."""
+
+    bytes_in_use: int
+    peak_bytes: int
+    cached_bytes: int
+    compiles: int
+    launches: int
+    tunings: int
+
+
+@dataclass(eq=False)
+class Program:
+    """A kernel that is ready to launch. `handle` is the back end's."""
+
+    function: Function
+    handle: Any
+    limits: Limits
+
+    def grid(self, groups: Triple) -> Triple:
+        if any(count > most for count, most in zip(groups, self.limits.grid_shape, strict=True)):
+            raise KernelError(f"{self.function.name}: grid {groups} exceeds the device's {self.limits.grid_shape}")
+        return groups
+
+
+class _Process:
+    used_a_driver = False
+    forked = False
+
+
+def _after_fork() -> None:
+    _Process.forked = _Process.used_a_driver
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _refuse_fork() -> NoReturn:
+    raise DeviceError(
+        "this process was forked after its parent used a device, and drivers hang in such a child; "
+        'start workers with multiprocessing.get_context("spawn")'
+    )
+
+
+def claim_driver() -> None:
+    """Call before first touching a driver."""
+    if _Process.forked:
+        _refuse_fork()
+    _Process.used_a_driver = True
+
+
+def _schedule(device: Device) -> str:
+    forced = os.environ.get("RUDA_SCHEDULE", "").strip().lower()
+    if forced not in ("", "cpu", "gpu"):
+        raise OptionError(f'RUDA_SCHEDULE must be "cpu", "gpu" or unset, got {forced!r}')
+    return forced or ("cpu" if device.kind == "cpu" else "gpu")
+
+
+class Runtime(ABC):
+    """One in-order queue on one device, with its memory pool and its compiled kernels. Any thread may use it.
+
+    A back end implements the abstract methods, sets `api_version`, and registers its class in the
+    entry-point group `ruda.runtimes`.
+    """
+
+    api_version: ClassVar[int]
+
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self.device = device
+        self.limits = limits
+        self.schedule = _schedule(device)
+        self._pool = Pool(self._allocate, self.synchronize, limits)
+        self._launch_lock, self._compile_lock = threading.RLock(), threading.RLock()
+        self._programs: dict[Function, Program] = {}
+        self._handles: dict[str, Any] = {}
+        self._unsaved: deque[tuple[str, Any]] = deque()
+        self._checkpoint: Any = None
+        self._queued_work = 0.0
+        self._compiles = self._launches = self._tunings = 0
+        self._zeros: Storage | None = None
+        cache.scratch()  # Its clean-up must be registered first, so that it runs after ours.
+        atexit.register(self._at_exit)
+
+    @classmethod
+    @abstractmethod
+    def discover(cls) -> list[Device]:
+        """Every device of this back end, or one entry that says why there is none. It must be quick."""
+
+    @classmethod
+    def verify(cls, device: Device) -> Device:
+        """`device` after any slower check that it works."""
+        return device
+
+    @classmethod
+    @abstractmethod
+    def open(cls, device: Device) -> Runtime:
+        """A runtime on a usable device."""
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Any:
+        """A buffer that is freed when dropped, or None if memory has run out."""
+
+    @abstractmethod
+    def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        """Copy to the device, and return once `data` may be changed."""
+
+    @abstractmethod
+    def _read(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        """Copy from the device, and return once `data` is filled."""
+
+    @abstractmethod
+    def _printer(self, function: Function) -> Printer:
+        """The dialect that this device compiles `function` in."""
+
+    @abstractmethod
+    def _toolchain(self, function: Function) -> str:
+        """Everything besides the source that a compiled binary depends on."""
+
+    @abstractmethod
+    def _build(self, printer: Printer, source: str, binary: bytes | None) -> Any:
+        """A handle to launch, from `binary` if it is given. Raises KernelError."""
+
+    @abstractmethod
+    def _binary(self, handle: Any) -> bytes:
+        """What to keep on disk. It is asked for once the launches queued since the build have run."""
+
+    @abstractmethod
+    def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
+        """Queue a launch. Calls are serialised."""
+
+    @abstractmethod
+    def _event(self) -> Any:
+        """An event that follows all the work queued so far."""
+
+    @abstractmethod
+    def _is_done(self, event: Any) -> bool: ...
+
+    @abstractmethod
+    def _wait(self, event: Any | None) -> None:
+        """Block until `event` or, if it is None, all work is done. Raises DeviceError if any has failed."""
+
+    @abstractmethod
+    def _seconds_between(self, start: Any, end: Any) -> float | None:
+        """The time between two finished events, if the queue records it."""
+
+    def stats(self) -> Stats:
+        return Stats(*self._pool.usage(), self._compiles, self._launches, self._tunings)
+
+    def reset_peak(self) -> None:
+        """Restart `peak_bytes` from the bytes now in use."""
+        self._pool.reset_peak()
+
+    def empty_cache(self) -> None:
+        """Give the pool's unused memory back to the driver."""
+        self._pool.release()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+        if _Process.forked:
+            _refuse_fork()
+        unsaved, work, self._queued_work = len(self._unsaved), self._queued_work, 0.0
+        try:
+            if work > _LONG_WORK:
+                self._poll(self._event())
+            self._wait(None)
+        except KeyboardInterrupt:
+            self._queued_work += work
+            raise
+        if unsaved:
+            self._save_binaries(unsaved)
+
+    def time(self, call: Callable[[], object]) -> float:
+        """The seconds that the device takes over the work that `call` queues, measured by events."""
+        self.synchronize()
+        began, start = time.perf_counter(), self._event()
+        call()
+        end = self._event()
+        self.synchronize()
+        seconds = self._seconds_between(start, end)
+        return time.perf_counter() - began if seconds is None else seconds
+
+    def require(self, dtype: DType, operator: str) -> None:
+        if not self.limits.float64 and dtype in (float64, complex128):
+            raise DTypeError(f"{operator}: {self.device.name} has no {dtype}; cast to single precision first")
+
+    def allocate(self, nbytes: int) -> Storage:
+        if _Process.forked:
+            _refuse_fork()
+        return self._pool.take(nbytes)
+
+    def zeros(self) -> Storage:
+        """`ZERO_BYTES` that always read as zero."""
+        if self._zeros is None:
+            storage = Storage(self._allocate(ZERO_BYTES), ZERO_BYTES)
+            self.write(storage, 0, np.zeros(ZERO_BYTES, np.uint8))
+            self._zeros = storage
+        return self._zeros
+
+    def write(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+        if data.size:
+            if self._queued_work > _LONG_WORK or _Process.forked:
+                self.synchronize()
+            self._write(storage.buffer, offset, data)
+
+    def read(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+        self.synchronize()
+        if data.size:
+            self._read(storage.buffer, offset, data)
+
+    def launch(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float) -> None:
+        """Queue a kernel. `work`, a rough count of its operations, only decides how it is waited for."""
+        if _Process.forked:
+            _refuse_fork()
+        with self._launch_lock:
+            self._enqueue(program, grid, buffers, scalars)
+            self._queued_work += work
+            self._launches += 1
+            if self._launches % _LAUNCHES_PER_CHECKPOINT:
+                return
+            earlier, self._checkpoint = self._checkpoint, self._event()
+        if earlier is not None:
+            self._poll(earlier)
+
+    def _poll(self, event: Any) -> None:
+        began = time.perf_counter()
+        while not self._is_done(event):
+            time.sleep(min(max((time.perf_counter() - began) / 200, 1e-4), 0.02))
+        self._wait(event)
+
+    def program(self, function: Function) -> Program:
+        """`function` compiled, or found in memory or on disk."""
+        if _Process.forked:
+            _refuse_fork()
+        if function not in self._programs:
+            with self._compile_lock:
+                self._programs[function] = Program(function, self._compile(function), self.limits)
+        return self._programs[function]
+
+    def _compile(self, function: Function) -> Any:
+        printer = self._printer(function)
+        self._check_limits(function, printer)
+        source = printer.render()
+        key = cache.key(self._toolchain(function), source)
+        if key in self._handles:
+            return self._handles[key]
+        began, handle, binary = time.perf_counter(), None, cache.load(key)
+        if binary is not None:
+            try:
+                handle = self._build(printer, source, binary)
+            except KernelError:
+                binary = None
+        if binary is None:
+            handle = self._build(printer, source, None)
+            self._compiles += 1
+            self._unsaved.append((key, handle))
+        how = "compiled" if binary is None else "loaded from the cache"
+        log.debug("%s %s in %.0f ms", function.name, how, 1e3 * (time.perf_counter() - began))
+        self._handles[key] = handle
+        return handle
+
+    def _check_limits(self, function: Function, printer: Printer) -> None:
+        limits, name, group = self.limits, function.name, function.group
+        if math.prod(group) > limits.group_items or any(map(int.__gt__, group, limits.group_shape)):
+            raise KernelError(
+                f"{name}: a work-group of {group} exceeds the device's {limits.group_items} items, "
+                f"or its {limits.group_shape} along each axis"
+            )
+        needed = sum(-(-array.attr * array.type.dtype.itemsize // 128) * 128 for array in printer.locals)
+        if needed > limits.local_bytes:
+            raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
+        if printer.uses(float64):
+            self.require(float64, name)
+
+    def _save_binaries(self, count: int) -> None:
+        with self._compile_lock:
+            for _ in range(min(count, len(self._unsaved))):
+                key, handle = self._unsaved.popleft()
+                if binary := self._binary(handle):
+                    cache.store(key, binary)
+
+    def _at_exit(self) -> None:
+        # A device that is still running while the interpreter frees its memory crashes the process.
+        if not _Process.forked:
+            try:
+                self.synchronize()
+            except DeviceError as error:
+                log.warning("at exit: %s", error)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Runtime cannot be pickled; send runtime.device.spec and call get_runtime with it")
+
+    def __deepcopy__(self, memo: object) -> Runtime:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Runtime {self.device.spec} {self.device.name}>"

@@ -1,0 +1,179 @@
+"""The runtime on PyOpenCL."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import DeviceError, KernelError, OutOfMemoryError
+from ruda.kernels._ir import Function, Triple
+from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
+from ruda.kernels._render.printer import Printer
+from ruda.kernels._runtime import opencl_devices, pocl
+from ruda.kernels._runtime.device import Device
+from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
+
+
+class _Compiled(NamedTuple):
+    program: Any
+    kernel: Any
+
+
+@functools.cache
+def _safe_vector_bytes(index: int) -> int | str:
+    handle = opencl_devices.handles()[index]
+    native = opencl_devices.native_vector_bytes(handle)
+    if not opencl_devices.is_fragile(handle):
+        return native
+    return pocl.probe(index, opencl_devices.identity(handle), native)
+
+
+class OpenCLRuntime(Runtime):
+    api_version = API_VERSION
+
+    def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
+        self._cl = cl = opencl_devices.pyopencl()
+        self.queue, self._context, self._handle = queue, queue.context, queue.device
+        self._last: Any = None
+        self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
+        # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
+        self._builtin_bytes = min(vector_bytes, 32) if opencl_devices.is_fragile(queue.device) else 128
+        # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
+        self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
+        super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))
+
+    @classmethod
+    def discover(cls) -> list[Device]:
+        return opencl_devices.discover()
+
+    @classmethod
+    def verify(cls, device: Device) -> Device:
+        assert device.index is not None
+        width = _safe_vector_bytes(device.index)
+        return dataclasses.replace(device, reason=width) if isinstance(width, str) else device
+
+    @classmethod
+    def open(cls, device: Device) -> OpenCLRuntime:
+        assert device.index is not None
+        return cls.unprobed(device.index, int(_safe_vector_bytes(device.index)))
+
+    @classmethod
+    def unprobed(cls, index: int, vector_bytes: int) -> OpenCLRuntime:
+        """A runtime with a context and a queue of its own."""
+        claim_driver()
+        cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
+        try:
+            queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+        except cl.Error as error:
+            raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
+        return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
+
+    def _failure(self, error: Exception, doing: str) -> Exception:
+        if isinstance(error, self._cl.MemoryError):
+            return OutOfMemoryError(f"{self.device.name} ran out of memory while {doing}: {error}")
+        return DeviceError(f"{self.device.name} failed while {doing}: {error}")
+
+    def _allocate(self, nbytes: int) -> Any:
+        cl = self._cl
+        try:
+            buffer = cl.Buffer(self._context, self._flags, nbytes)
+            if self.device.kind != "cpu":
+                # Drivers allocate at first use. Only now can the pool still make room and try again.
+                cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+        except cl.Error as error:
+            if error.code in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES,
+                              cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE):  # fmt: skip
+                return None
+            raise self._failure(error, "allocating") from error
+        return buffer
+
+    def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        try:
+            self._cl.enqueue_copy(self.queue, buffer, data, dst_offset=offset)
+        except self._cl.Error as error:
+            raise self._failure(error, "copying to it") from error
+
+    def _read(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        try:
+            self._cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
+        except self._cl.Error as error:
+            raise self._failure(error, "copying from it") from error
+
+    def _printer(self, function: Function) -> Printer:
+        if self._is_pocl_cpu and function.group == (1, 1, 1):
+            is_avx512 = self.limits.vector_bytes == 64 and "x86_64" in self._handle.version
+            return PoclCpuPrinter(function, self._builtin_bytes, is_avx512)
+        return OpenCLPrinter(function, self._builtin_bytes)
+
+    def _options(self, function: Function) -> list[str]:
+        options = ["-cl-std=CL1.2", "-w"]
+        if function.flush_denormals and self.device.kind == "cpu":
+            options.append("-cl-denorms-are-zero")
+        if self._handle.single_fp_config & self._cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        return options
+
+    def _toolchain(self, function: Function) -> str:
+        return f"{opencl_devices.identity(self._handle)} | {self.limits.vector_bytes} | {self._options(function)}"
+
+    def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
+        cl = self._cl
+        try:
+            program = cl.Program(self._context, *([source] if binary is None else [[self._handle], [binary]]))
+            with warnings.catch_warnings():
+                # Some drivers log a line even when all is well.
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                program.build(self._options(printer.function), [self._handle], cache_dir=False)
+            return _Compiled(program, cl.Kernel(program, printer.entry))
+        except cl.Error as error:
+            raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
+
+    def _binary(self, handle: _Compiled) -> bytes:
+        try:
+            return bytes(handle.program.binaries[handle.program.devices.index(self._handle)])
+        except self._cl.Error:
+            return b""
+
+    def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
+        kernel, group = program.handle.kernel, program.function.group
+        try:
+            place = 0
+            for buffer in buffers:
+                kernel.set_arg(place, buffer)
+                place += 1  # noqa: SIM113 (enumerate is slower, and this is the launch path)
+            kernel.set_arg(place, scalars)
+            self._last = self._cl.enqueue_nd_range_kernel(self.queue, kernel, grid, group, None, None, True)
+        except self._cl.Error as error:
+            raise self._failure(error, f"launching {program.function.name}") from error
+
+    def _event(self) -> Any:
+        event = self._cl.enqueue_marker(self.queue)
+        self.queue.flush()
+        return event
+
+    def _is_done(self, event: Any) -> bool:
+        return bool(event.command_execution_status <= 0)
+
+    def _wait(self, event: Any | None) -> None:
+        try:
+            if event is None:
+                event, self._last = self._last, None
+                self.queue.finish()
+            else:
+                event.wait()
+        except self._cl.Error as error:
+            raise self._failure(error, "running a kernel") from error
+        # Some drivers skip a kernel that they cannot load, and say so only here.
+        if event is not None and event.command_execution_status < 0:
+            raise DeviceError(f"{self.device.name} failed to run a kernel (status {event.command_execution_status})")
+
+    def _seconds_between(self, start: Any, end: Any) -> float | None:
+        if not self.queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:
+            return None
+        return float(end.profile.end - start.profile.end) * 1e-9

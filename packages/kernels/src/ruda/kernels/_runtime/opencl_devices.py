@@ -1,0 +1,112 @@
+"""Finds OpenCL devices and reads their properties."""
+
+import functools
+import platform
+from typing import Any
+
+from ruda.kernels._runtime import cache, pocl
+from ruda.kernels._runtime.device import Device, Kind, Limits
+from ruda.kernels._runtime.interface import claim_driver
+
+_INSTALL = (
+    "install your GPU's OpenCL driver or, to run on the CPU, PoCL: "
+    f'pip install ".[cpu]" in ruda\'s source folder, or the system package ({pocl.SYSTEM_PACKAGE})'
+)
+_UNLIMITED = 2**31 - 1
+
+
+@functools.cache
+def pyopencl() -> Any:
+    claim_driver()
+    import pyopencl
+
+    # On this import pytools opens a cache, which fails every launch if it is damaged or read-only.
+    scratch = cache.scratch()
+    with pocl.environment(**({"XDG_CACHE_HOME": scratch} if scratch else {})):
+        import pyopencl.invoker
+    return pyopencl
+
+
+@functools.cache
+def handles() -> list[Any]:
+    """pyopencl's devices, in the order of their indices."""
+    cl = pyopencl()
+    found = []
+    with pocl.start_up_environment():
+        for driver in cl.get_platforms():
+            try:
+                found += driver.get_devices()
+            except cl.Error:
+                continue
+    return found
+
+
+def discover() -> list[Device]:
+    try:
+        cl = pyopencl()
+    except ImportError as error:
+        return [Device("opencl", reason=f"pyopencl does not import ({error}); pip install pyopencl")]
+    try:
+        found = [describe(handle, index) for index, handle in enumerate(handles())]
+    except cl.Error:
+        return [Device("opencl", reason=f"no OpenCL driver is installed; {_INSTALL}")]
+    return found or [Device("opencl", reason=f"the installed OpenCL drivers offer no device; {_INSTALL}")]
+
+
+def is_pocl_cpu(handle: Any) -> bool:
+    return bool(handle.platform.name == pocl.PLATFORM and handle.type & pyopencl().device_type.CPU)
+
+
+def is_fragile(handle: Any) -> bool:
+    return is_pocl_cpu(handle) and pocl.is_fragile(handle.platform.version)
+
+
+def identity(handle: Any) -> str:
+    return " | ".join((handle.platform.version, handle.name, handle.version, handle.driver_version))
+
+
+def describe(handle: Any, index: int) -> Device:
+    types = pyopencl().device_type
+    kind: Kind = "gpu" if handle.type & types.GPU else "cpu" if handle.type & types.CPU else "other"
+    reason = None
+    if not handle.available or not handle.compiler_available:
+        reason = "the driver reports the device or its compiler as unavailable; reinstall the driver"
+    elif handle.version.split()[1] in ("1.0", "1.1"):
+        reason = f"it has {' '.join(handle.version.split()[:2])} and ruda needs 1.2; update the driver"
+    elif not handle.endian_little:
+        reason = "it is big-endian, which ruda does not support"
+    # An integrated GPU gives way to a discrete one, and pip's PoCL to the system's.
+    rank: int | None = 1 + int(is_fragile(handle) or (kind == "gpu" and _shares_host_memory(handle)))
+    if "llvmpipe" in handle.name.lower():
+        rank = None  # It silently ends loops after 65,535 trips.
+    vendor = "PoCL" if handle.platform.name == pocl.PLATFORM else handle.platform.name.strip()
+    return Device("opencl", index, handle.name.strip(), kind, f"{vendor} {handle.driver_version}", reason, rank)
+
+
+def _shares_host_memory(handle: Any) -> bool:
+    try:
+        return bool(handle.host_unified_memory)
+    except pyopencl().Error:
+        return False
+
+
+def native_vector_bytes(handle: Any) -> int:
+    is_cpu = handle.type & pyopencl().device_type.CPU
+    return min(max(4 * int(handle.native_vector_width_float), 16), 64) if is_cpu else 16
+
+
+def limits(handle: Any, vector_bytes: int) -> Limits:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
+    x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
+    return Limits(
+        compute_units=handle.max_compute_units,
+        vector_bytes=vector_bytes,
+        vector_registers=16 if is_x86 and vector_bytes < 64 else 32,
+        group_items=handle.max_work_group_size,
+        group_shape=(x, y, z),
+        grid_shape=(_UNLIMITED, _UNLIMITED, _UNLIMITED),
+        local_bytes=handle.local_mem_size,
+        allocation_bytes=handle.max_mem_alloc_size,
+        memory_bytes=handle.global_mem_size,
+        float64="cl_khr_fp64" in handle.extensions.split(),
+    )

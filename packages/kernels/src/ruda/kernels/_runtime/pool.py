@@ -1,0 +1,112 @@
+"""Reuse of device memory. A runtime's queue is in order, so a freed buffer can be handed out at once."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ruda.core import OutOfMemoryError
+from ruda.kernels._runtime.device import Limits
+
+_SMALLEST = 512
+
+
+class Storage:
+    """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped."""
+
+    __slots__ = ("_capacity", "_returns", "buffer", "nbytes")
+
+    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None):
+        self.buffer, self.nbytes, self._capacity, self._returns = buffer, nbytes, capacity, returns
+
+    def __del__(self) -> None:
+        # This may run on any thread, even inside the pool's lock, so it only leaves a note.
+        if self._returns is not None:
+            self._returns.append((self.buffer, self._capacity))
+
+
+def _size_class(nbytes: int) -> int:
+    """`nbytes` rounded up by at most a sixteenth."""
+    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 5, 0))
+    return max(-(-nbytes // step), 1) * step
+
+
+def _readable(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.0f} MiB" if nbytes < 2**100 else f"2**{nbytes.bit_length() - 1} bytes"
+
+
+class Pool:
+    def __init__(self, allocate: Callable[[int], Any], wait: Callable[[], None], limits: Limits) -> None:
+        """`allocate` gives a buffer, or None if there is no memory; `wait` drains the queue."""
+        self._allocate, self._wait, self._limits = allocate, wait, limits
+        self._lock = threading.RLock()
+        self._returns: deque[tuple[Any, int]] = deque()
+        self._free: defaultdict[int, list[Any]] = defaultdict(list)
+        self._in_use = self._peak = self._cached = self._most_ever = 0
+
+    def take(self, nbytes: int) -> Storage:
+        size = _size_class(nbytes)
+        with self._lock:
+            self._collect()
+            if free := self._free.get(size):
+                buffer = free.pop()
+                self._cached -= size
+            else:
+                size = max(min(size, self._limits.allocation_bytes), nbytes)
+                buffer = self._fresh(size)
+            self._in_use += size
+            if self._in_use > self._peak:
+                self._peak = self._in_use
+                self._most_ever = max(self._most_ever, self._peak)
+        return Storage(buffer, nbytes, size, self._returns)
+
+    def _collect(self) -> None:
+        while self._returns:
+            buffer, size = self._returns.popleft()
+            self._free[size].append(buffer)
+            self._in_use -= size
+            self._cached += size
+
+    def _fresh(self, size: int) -> Any:
+        limits = self._limits
+        if size > limits.allocation_bytes:
+            raise OutOfMemoryError(
+                f"cannot allocate {_readable(size)}: the device's largest buffer is "
+                f"{_readable(limits.allocation_bytes)}"
+            )
+        # Sizes that keep changing would otherwise fill the device with buffers that never fit again.
+        room = limits.memory_bytes - self._in_use - size
+        if self._cached > min(max(2 * self._most_ever, 2**28), room):
+            self.release()
+        buffer = self._allocate(size) if room >= 0 else None
+        if buffer is None and room >= 0 and self._cached:
+            self.release()
+            buffer = self._allocate(size)
+        if buffer is None:
+            raise OutOfMemoryError(
+                f"cannot allocate {_readable(size)}: tensors hold {_readable(self._in_use)} "
+                f"of the device's {_readable(limits.memory_bytes)}"
+            )
+        return buffer
+
+    def release(self) -> None:
+        """Give the cached buffers back to the driver."""
+        with self._lock:
+            self._collect()
+            # The driver would hold them until the queued work is done, out of our count.
+            self._wait()
+            self._free.clear()
+            self._cached = 0
+
+    def reset_peak(self) -> None:
+        with self._lock:
+            self._collect()
+            self._peak = self._in_use
+
+    def usage(self) -> tuple[int, int, int]:
+        """The bytes in use, their peak, and the bytes cached."""
+        with self._lock:
+            self._collect()
+            return self._in_use, self._peak, self._cached

@@ -1,0 +1,215 @@
+"""The CPU schedule: a register tile, a packed block of the right operand in L2, and the left one in L1."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ruda.kernels._skeletons.axes import Index, Shape, lane_numbers
+from ruda.kernels._skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels._skeletons.gemm.product import Product
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    device,
+    group_id,
+    kernel,
+    local_array,
+    minimum,
+    unrolled,
+    where,
+)
+
+_CACHE_LINE = 64
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers: `rows` by `vectors` vectors of `lanes`."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def staged_rows(self) -> int:
+        """A left operand is packed this many rows at a time: whole tiles, and whole vectors."""
+        return math.lcm(self.rows, self.lanes)
+
+    @property
+    def table_lanes(self) -> int:
+        return 1 << (self.rows - 1).bit_length()
+
+
+class Scratch(NamedTuple):
+    """The most that a work-group keeps in local memory, in elements and in taps."""
+
+    panels: int
+    sums: int
+    depth: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
+
+    A `run` that is a Python int is the whole run, and short enough to unroll. An operand with no packer
+    is read where it is.
+    """
+
+    grid: Shape
+    rows: Value
+    columns: Value
+    taps: int
+    run: Index
+    left: Packer | None
+    right: Packer | None
+
+
+class _Rows(NamedTuple):
+    """Where one register tile's rows are: at offsets that a table lists for each tap, or side by side."""
+
+    data: Pointer
+    step: Index
+    table: Pointer | None = None
+    zeros: Pointer | None = None
+
+    def runs(self, tile: Tile, tap: Value, length: Index) -> list[Pointer]:
+        if self.table is None:
+            start = self.data + tap * length * self.step
+            return [start + row for row in range(tile.rows)]
+        offsets = [self.table[tap * tile.table_lanes + row] for row in range(tile.rows)]
+        if self.zeros is None:
+            return [self.data + offset for offset in offsets]
+        return [where(offset == _outside(offset), self.zeros, self.data + offset) for offset in offsets]
+
+
+def _outside(offset: Value) -> int:
+    """The table's entry for a run of padding."""
+    return int(np.iinfo(offset.dtype).min)
+
+
+@device
+def _list_runs(product: Product, tile: Tile, batch: Value, row: Value, depth: Depth, table: Pointer) -> None:
+    view = product.left
+    located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
+    if isinstance(depth.taps, int):
+        for tap in unrolled(depth.taps):
+            offsets, inside = view.run(located, depth.first_tap + tap)
+            table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
+    else:
+        for tap in range(depth.taps):
+            offsets, inside = view.run(located, depth.first_tap + tap)
+            table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
+
+
+def _step(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
+    # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
+    columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
+    for row, run in enumerate(runs):
+        scale = run[at]
+        for v, column in enumerate(columns):
+            sums[row, v] += scale * column
+
+
+@device
+def _multiply(tile: Tile, rows: _Rows, panel: Pointer, tap_pitch: Index, depth: Depth) -> RegisterTile:
+    sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
+    for tap in range(depth.taps):
+        runs = rows.runs(tile, tap, depth.length)
+        weights = panel + tap * tap_pitch
+        if isinstance(depth.length, int):
+            for k in unrolled(depth.length):
+                _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
+        else:
+            for k in range(depth.length.astype(np.int64)):
+                _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
+    return sums
+
+
+@device
+def _finish(product: Product, tile: Tile, batch: Value, row: Value, column: Value, sums: Pointer) -> None:
+    """Put a tile that is in memory through the epilogue."""
+    rows, epilogue = minimum(product.rows - row, tile.rows), product.epilogue
+    for first in range(0, minimum(product.columns - column, tile.width), tile.lanes):
+        count = product.columns - column - first
+        if (count >= tile.lanes) & epilogue.is_regular(column + first, tile.lanes):
+            for r in range(rows):
+                epilogue.finish(batch, row + r, column + first, sums.load(r * tile.width + first, tile.lanes))
+        else:
+            for r in range(rows):
+                for c in range(first, first + minimum(count, tile.lanes)):
+                    epilogue.finish(batch, row + r, column + c, sums[r * tile.width + c])
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zeros: Pointer | None) -> None:
+    left, right, dtype = product.left, product.right, product.dtype
+    batch, column_block, row_block = blocks.grid.coordinates(group_id())
+    first_row, first_column = row_block * blocks.rows, column_block * blocks.columns
+    last_row = minimum(first_row + blocks.rows, product.rows)
+    last_column = minimum(first_column + blocks.columns, product.columns)
+
+    packed = local_array(dtype, scratch.panels)
+    staged = local_array(dtype, scratch.depth * tile.staged_rows)
+    partials = local_array(dtype, scratch.sums)
+    table = local_array(first_row.dtype, scratch.taps * tile.table_lanes)
+    tap_blocks = -(-product.taps // blocks.taps)
+    # With no depth at all there is still one block, of zeros, to put through the epilogue.
+    run_blocks = (product.run + blocks.run - 1) // blocks.run + (product.run == 0)
+
+    for block in range(tap_blocks * run_blocks):
+        first_tap, first = block % tap_blocks * blocks.taps, block // tap_blocks * blocks.run
+        depth = Depth(
+            0 if tap_blocks == 1 else first_tap,
+            product.taps if tap_blocks == 1 else minimum(blocks.taps, product.taps - first_tap),
+            first,
+            blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, product.run - first),
+        )
+        is_last = block == tap_blocks * run_blocks - 1
+        if blocks.right is None:
+            start, _ = right.run(right.locate(batch, first_column), depth.first_tap)
+            panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
+            panel_pitch = tap_pitch * product.taps
+        else:
+            blocks.right.pack(right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes)
+            panels, tap_pitch = packed, depth.length * tile.width
+            panel_pitch = tap_pitch * depth.taps
+
+        slot = partials
+        for row in range(first_row, last_row, tile.rows):
+            if blocks.left is None:
+                _list_runs(product, tile, batch, row, depth, table)
+                rows = _Rows(left.data, left.step, table, zeros)
+            else:
+                within = (row - first_row) % tile.staged_rows
+                if within == 0:
+                    lines = row, minimum(row + tile.staged_rows, last_row)
+                    blocks.left.pack(left, batch, lines, depth, staged, tile.staged_rows, tile.lanes)
+                rows = _Rows(staged + within, tile.staged_rows)
+
+            panel = panels
+            for column in range(first_column, last_column, tile.width):
+                if is_last:
+                    for r in unrolled(tile.rows):
+                        for c in unrolled(0, tile.width, _CACHE_LINE // dtype.itemsize):
+                            product.epilogue.prefetch(batch, row + r, column + c)
+                sums = _multiply(tile, rows, panel, tap_pitch, depth)
+                cells = [(r, v, r * tile.width + v * tile.lanes) for r in range(tile.rows) for v in range(tile.vectors)]
+                if block > 0:
+                    for r, v, at in cells:
+                        sums[r, v] += slot.load(at, tile.lanes)
+                for r, v, at in cells:
+                    slot.store(at, sums[r, v])
+                if is_last:
+                    _finish(product, tile, batch, row, column, slot)
+                panel += panel_pitch
+                slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

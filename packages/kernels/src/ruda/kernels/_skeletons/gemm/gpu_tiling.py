@@ -1,0 +1,105 @@
+"""Chooses the tile, the loaders and the split of the depth for the GPU schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ruda.core._metadata import dense
+from ruda.kernels._log import log
+from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.axes import GPU_ACCESS_BYTES, Divisor, Shape, ceil_div, gpu_group, round_up
+from ruda.kernels._skeletons.gemm.gpu import QUAD, Access, Split, Tile, gemm_gpu, gemm_merge_gpu
+from ruda.kernels._skeletons.gemm.product import Product
+from ruda.kernels._skeletons.gemm.views import View
+from ruda.kernels.dsl._arguments import array, on_host, size
+
+# Each with an estimate of its share of the best tile's speed, from its FMAs per shared-memory load.
+TILES = {
+    Tile(128, 128, 8, 8, 8): 1.0,
+    Tile(128, 64, 8, 8, 8): 0.92,
+    Tile(64, 128, 8, 8, 8): 0.92,
+    Tile(64, 64, 16, 8, 4): 0.75,
+    Tile(128, 32, 16, 8, 4): 0.65,
+    Tile(16, 128, 16, 4, 4): 0.4,
+    Tile(32, 32, 16, 4, 4): 0.4,
+    Tile(16, 32, 8, 4, 4): 0.2,
+}
+# A multiprocessor needs about this many threads of this kernel to hide its latencies.
+_THREADS_PER_UNIT = 256
+_LEAST_SPLIT_DEPTH = 256
+# One float32 running sum stays within the accuracy that we promise up to about this many terms.
+_MOST_SPLIT_DEPTH = 2**16
+
+
+def panel_width(columns: int) -> int:
+    return min(round_up(max(columns, 1), 8), 64)
+
+
+def _access(view: View, count: int, run: int) -> Access:
+    step, neighbour = abs(on_host(view.step)), abs(view.line_stride())
+    along_lines = count > 1 and (neighbour < step or (neighbour == 1 and run == 1))
+    whole = (view.panel or count) if along_lines else run
+    for lanes in (GPU_ACCESS_BYTES // view.data.dtype.itemsize, QUAD):
+        if whole % lanes == 0 and view.is_aligned(lanes, along_lines):
+            return Access(along_lines, lanes)
+    return Access(along_lines, 1)
+
+
+def _choose(runtime: Runtime, product: Product) -> tuple[Tile, int]:
+    """The tile, and the number of parts of the depth, that should finish first."""
+    batches, rows, columns, depth = product.sizes()
+    units, itemsize = runtime.limits.compute_units, product.dtype.itemsize
+
+    def seconds(choice: tuple[Tile, int]) -> float:
+        tile, parts = choice
+        groups = parts * batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        on_busiest = max(ceil_div(groups, units), _THREADS_PER_UNIT / tile.threads)
+        # Starting and finishing a tile costs about as much as 32 steps, and a merge is a launch of its own.
+        steps = round_up(ceil_div(depth, parts), tile.depth) + 32
+        merge = 0 if parts == 1 else 2**19 + 64 * parts * batches * rows * columns / units
+        return on_busiest * tile.rows * tile.columns * steps / TILES[tile] + merge
+
+    fitting = [
+        tile for tile in TILES
+        if tile.threads <= gpu_group(runtime) and tile.shared_elements * itemsize + 256 <= runtime.limits.local_bytes
+        and tile.thread_rows * tile.thread_columns * itemsize <= 256
+    ] or [min(TILES, key=lambda tile: tile.threads)]  # fmt: skip
+    fewest = max(ceil_div(depth, _MOST_SPLIT_DEPTH), 1)
+    splits = [fewest << n for n in range(8) if n == 0 or depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
+    return min(((tile, parts) for tile in fitting for parts in splits), key=seconds)
+
+
+def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
+    batches, rows, columns, depth = product.sizes()
+    run = on_host(product.run)
+    tile, parts = _choose(runtime, product)
+    accesses = _access(product.left, rows, run), _access(product.right, columns, run)
+    log.debug("gemm %s: %s in %d parts, %s", product.sizes(), tile, parts, accesses)
+
+    partials = dense((parts, batches, rows, round_up(columns, QUAD)), product.dtype)
+    split = None
+    if parts > 1:
+        split = Split(array(-1, partials), size(parts), size(round_up(ceil_div(depth, parts), tile.depth)))
+    grid = parts, batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    launch = gemm_gpu._bind(
+        runtime, math.prod(grid), tile.threads, product.work(),
+        product=product, tile=tile, grid=Shape.of(grid), runs=Divisor.of(run), accesses=accesses,
+        aligned=columns % QUAD == 0 and product.epilogue.is_aligned(QUAD), split=split,
+    )  # fmt: skip
+    if split is None:
+        return launch
+    group = gpu_group(runtime)
+    merge = gemm_merge_gpu._bind(
+        runtime, ceil_div(batches * rows * columns, group), group, partials.size,
+        product=product, outputs=Shape.of((batches, rows, columns)), split=split,
+    )  # fmt: skip
+
+    def in_parts(arrays: Sequence[Any]) -> None:
+        arrays = (*arrays, DeviceArray._empty(runtime, partials))
+        launch(arrays)
+        merge(arrays)
+
+    return in_parts

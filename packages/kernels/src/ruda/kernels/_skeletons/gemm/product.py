@@ -1,0 +1,42 @@
+"""The description of a product that an operator hands to the skeleton."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ruda.core._dtypes import DType, compute_type
+from ruda.kernels._skeletons.gemm.epilogue import Epilogue
+from ruda.kernels._skeletons.gemm.views import View
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._arguments import on_host
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each batch, row and column, the sum over `taps` runs of `run` elements of left times right."""
+
+    left: View
+    right: View
+    epilogue: Epilogue
+    batches: Value
+    rows: Value
+    columns: Value
+    run: Value
+    taps: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the sums."""
+        return compute_type(self.left.data.dtype)
+
+    def transposed(self) -> Product:
+        epilogue = self.epilogue.transposed()
+        return replace(self, left=self.right, right=self.left, epilogue=epilogue, rows=self.columns, columns=self.rows)
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """On the host: the batches, rows, columns and whole depth."""
+        return on_host(self.batches), on_host(self.rows), on_host(self.columns), self.taps * on_host(self.run)
+
+    def work(self) -> float:
+        batches, rows, columns, depth = self.sizes()
+        return float(batches * (rows + 16) * (columns + 16) * (depth + 16))

@@ -1,0 +1,92 @@
+"""Copies, casts and fills, and the rule that makes overlapping operands safe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, category
+from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.map import Scalar, plan_map
+from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._kernel import Launch
+
+
+def _itself(x: Value) -> Value:
+    return x
+
+
+def _as_bits(layout: Metadata) -> Metadata:
+    """Moving bits takes one kernel per size instead of one per type, and keeps every NaN as it is."""
+    return layout._replace(dtype=UNSIGNED[layout.dtype.itemsize])
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Launch:
+    if target.dtype == source.dtype:
+        target, source = _as_bits(target), _as_bits(source)
+    return plan_map(runtime, _itself, target, [expand(source, target.shape, "assignment")])
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_fill(runtime: Runtime, target: Metadata) -> Launch:
+    return plan_map(runtime, _itself, _as_bits(target), [Scalar(UNSIGNED[target.dtype.itemsize])])
+
+
+def check_writable(target: Tensor, operator: str) -> None:
+    if overlaps_itself(target._layout):
+        raise ShapeError(
+            f"{operator}: cannot write to a view that overlaps itself (shape {target.shape}, "
+            f"strides {target.strides}); write to a copy()"
+        )
+
+
+def apart_from(target: Tensor, source: Tensor) -> Tensor:
+    """`source`, or a copy of it if writing `target` element by element could change what is yet to be read."""
+    if source._storage is not target._storage or source._meta == target._meta:
+        return source
+    (a, b), (c, d) = ([end * t.dtype.itemsize for end in extent(t._meta)] for t in (target, source))
+    return copy(source) if a < d and c < b else source
+
+
+def write(target: Tensor, source: Tensor) -> Tensor:
+    """Broadcast and cast `source` into `target`, which it must not overlap."""
+    if target.dtype in COMPLEX_PART:
+        write(target.real, source.real)
+        if source.dtype in COMPLEX_PART:
+            write(target.imag, source.imag)
+        else:
+            fill(target.imag, 0)
+    elif source.dtype in COMPLEX_PART:
+        raise DTypeError(f"cast: {source.dtype} to {target.dtype} would lose the imaginary part; take .real first")
+    else:
+        _plan_copy(target._runtime, target._layout, source._layout)((target, source))
+    return target
+
+
+def copy(source: Tensor, dtype: DType | None = None, order: Sequence[int] | None = None) -> Tensor:
+    """A dense copy, by default with the axes of `source` in the same order in memory."""
+    order = memory_order(source._layout) if order is None else order
+    layout = dense(source.shape, source.dtype if dtype is None else dtype, order)
+    return write(Tensor._empty(source._runtime, layout), source)
+
+
+def fill(target: Tensor, number: Any) -> None:
+    dtype = target.dtype
+    if dtype in COMPLEX_PART:
+        fill(target.real, complex(number).real)
+        fill(target.imag, complex(number).imag)
+        return
+    try:
+        with np.errstate(over="ignore"):
+            plain = number.item() if isinstance(number, np.generic) else number
+            element = np.array((bool, int, float)[category(dtype)](plain), dtype)
+    except (TypeError, ValueError, OverflowError):
+        raise DTypeError(f"fill: {number!r} does not fit {dtype}") from None
+    _plan_fill(target._runtime, target._layout)((target,), (None, element.view(UNSIGNED[dtype.itemsize]).item()))

@@ -1,0 +1,175 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ruda.core import DTypeError, Metadata, OptionError
+from ruda.core._dtypes import (
+    COMPLEX_PART,
+    FLOATS,
+    SCALARS,
+    DType,
+    as_dtype,
+    bool_,
+    float32,
+    float64,
+    int64,
+    result_type,
+)
+from ruda.core._metadata import dense, memory_order
+from ruda.core._shapes import as_shape
+from ruda.kernels._runtime.array import shared_runtime
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.selection import get_runtime
+from ruda.kernels._skeletons.map import Position, Scalar, plan_map
+from ruda.kernels._tensor.host import to_numpy
+from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._kernel import Launch
+
+# Anything that `asarray` takes.
+TensorLike: TypeAlias = Any
+Shape: TypeAlias = int | Sequence[int]
+Where: TypeAlias = Runtime | str | None
+
+_OPTIONAL = frozenset(("bias", "residual"))
+
+
+def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
+    raw, layout = to_numpy(data, dtype, operator, name)
+    tensor = allocate(runtime, layout, operator)
+    runtime.write(tensor._storage, 0, raw)
+    return tensor
+
+
+def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
+    runtime.require(layout.dtype, operator)
+    return Tensor._empty(runtime, layout)
+
+
+def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """A tensor with the values of `data`: a tensor, a NumPy array, a number, nested lists or a CPU DLPack object.
+
+    Host data is copied. It keeps its dtype, except that Python floats become float32, and the order of its
+    axes in memory. A tensor is returned as it is, unless another `dtype` or `runtime` is asked for.
+
+    >>> asarray([[1.0, 2.0], [3.0, 4.0]]).dtype
+    dtype('float32')
+    """
+    wanted = None if dtype is None else as_dtype(dtype, "asarray")
+    if not isinstance(data, Tensor):
+        return upload(data, wanted, get_runtime(runtime), "asarray", "data")
+    tensor = data if wanted is None or wanted == data.dtype else data.astype(wanted)
+    return tensor if runtime is None else tensor.to(runtime)
+
+
+def tensors(operator: str, **operands: TensorLike) -> list[Tensor]:
+    """An operator's operands on one runtime, where host data joins the others. An absent option stays None."""
+    runtime = shared_runtime(operator, operands.values())
+    return [
+        data
+        if isinstance(data, Tensor) or (data is None and name in _OPTIONAL)
+        else upload(data, None, runtime, operator, name)
+        for name, data in operands.items()
+    ]
+
+
+def _empty(shape: Shape, dtype: Any, runtime: Where, operator: str) -> Tensor:
+    layout = dense(as_shape(shape, operator), as_dtype(float32 if dtype is None else dtype, operator))
+    return allocate(get_runtime(runtime), layout, operator)
+
+
+def _empty_like(x: TensorLike, dtype: Any, runtime: Where, operator: str) -> Tensor:
+    like = x._layout if isinstance(x, Tensor) else to_numpy(x, None, operator, "x")[1]
+    layout = dense(like.shape, like.dtype if dtype is None else as_dtype(dtype, operator), memory_order(like))
+    return allocate(x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator)
+
+
+def _filled(tensor: Tensor, value: Any) -> Tensor:
+    tensor[...] = value
+    return tensor
+
+
+def empty(shape: Shape, dtype: Any = float32, *, runtime: Where = None) -> Tensor:
+    """A contiguous tensor whose values are not set."""
+    return _empty(shape, dtype, runtime, "empty")
+
+
+def zeros(shape: Shape, dtype: Any = float32, *, runtime: Where = None) -> Tensor:
+    """A contiguous tensor of zeros."""
+    return _filled(_empty(shape, dtype, runtime, "zeros"), 0)
+
+
+def ones(shape: Shape, dtype: Any = float32, *, runtime: Where = None) -> Tensor:
+    """A contiguous tensor of ones."""
+    return _filled(_empty(shape, dtype, runtime, "ones"), 1)
+
+
+def full(shape: Shape, fill_value: Any, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """A contiguous tensor of one value. By default a float gives float32, and an int gives int64."""
+    if not isinstance(fill_value, SCALARS):
+        fill_value = asarray(fill_value, runtime=runtime)
+        runtime = fill_value.runtime
+    return _filled(_empty(shape, result_type(fill_value) if dtype is None else dtype, runtime, "full"), fill_value)
+
+
+def empty_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """`empty` with the shape, dtype, runtime and memory order of `x`."""
+    return _empty_like(x, dtype, runtime, "empty_like")
+
+
+def zeros_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """`zeros` with the shape, dtype, runtime and memory order of `x`."""
+    return _filled(_empty_like(x, dtype, runtime, "zeros_like"), 0)
+
+
+def ones_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """`ones` with the shape, dtype, runtime and memory order of `x`."""
+    return _filled(_empty_like(x, dtype, runtime, "ones_like"), 1)
+
+
+def full_like(x: TensorLike, fill_value: Any, dtype: Any = None, *, runtime: Where = None) -> Tensor:
+    """`full` with the shape, dtype, runtime and memory order of `x`."""
+    return _filled(_empty_like(x, dtype, runtime, "full_like"), fill_value)
+
+
+def _ramp(position: Value, start: Value, step: Value) -> Value:
+    return start + position.astype(step.dtype) * step
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_ramp(runtime: Runtime, layout: Metadata, dtype: DType) -> Launch:
+    return plan_map(runtime, _ramp, layout, [Position((1,)), Scalar(dtype), Scalar(dtype)])
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, runtime: Where = None
+) -> Tensor:
+    """`start`, `start + step` and so on, below `stop`. By default ints give int64, and floats float32."""
+    if stop is None:
+        start, stop = 0, start
+    bounds = start, stop, step
+    if not all(isinstance(n, SCALARS) and not np.iscomplexobj(n) and math.isfinite(n) for n in bounds) or not step:
+        raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
+    own = result_type(*bounds, 0)
+    wanted = own if dtype is None else as_dtype(dtype, "arange")
+    if wanted in COMPLEX_PART or wanted == bool_:
+        raise DTypeError(f"arange: dtype must be an integer or a float type, got {wanted}")
+    if own in FLOATS:
+        start, step = float(start), float(step)
+        count = math.ceil((float(stop) - start) / step)
+    else:
+        start, step = int(start), int(step)
+        count = -((start - int(stop)) // step)
+        start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
+    tensor = _empty(max(count, 0), wanted, runtime, "arange")
+    precise = float64 if tensor.runtime.limits.float64 else float32
+    launch = _plan_ramp(tensor.runtime, tensor._layout, precise if own in FLOATS else int64)
+    launch([tensor], [None, None, start, step])
+    return tensor

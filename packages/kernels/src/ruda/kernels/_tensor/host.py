@@ -1,0 +1,80 @@
+"""Turns host data of any kind into a NumPy array that can be uploaded in one piece."""
+
+import ctypes
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import DeviceError, DTypeError, Metadata, ShapeError
+from ruda.core._dtypes import DType, as_dtype, bfloat16, complex64, complex128, float32, float64
+from ruda.core._metadata import dense, memory_order
+
+_SINGLE = {float64: float32, complex128: complex64}
+_DLPACK_HOST_DEVICES = (1, 3)
+_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+# In a DLTensor, the type code follows a pointer, a device (two ints) and a rank.
+_DLPACK_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
+
+
+class _WithoutBfloat16:
+    """Presents a DLPack producer's bfloat16, which NumPy refuses, as uint16."""
+
+    def __init__(self, producer: Any) -> None:
+        self.producer, self.was_bfloat16 = producer, False
+
+    def __dlpack__(self, **_: Any) -> Any:
+        capsule = self.producer.__dlpack__()
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        code = ctypes.c_uint8.from_address(tensor + _DLPACK_CODE_OFFSET)
+        if code.value == _DLPACK_BFLOAT:
+            code.value, self.was_bfloat16 = _DLPACK_UINT, True
+        return capsule
+
+
+def _from_dlpack(data: Any, what: str) -> NDArray[Any]:
+    if data.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        raise DeviceError(f"{what} is on another library's device; move it to the CPU first")
+    adapter: Any = _WithoutBfloat16(data)
+    try:
+        array = np.from_dlpack(adapter)
+    except (BufferError, RuntimeError) as error:
+        raise DTypeError(f"{what} cannot be read through DLPack: {error}") from error
+    return array.view(bfloat16) if adapter.was_bfloat16 else array
+
+
+def _has_own_precision(data: Any) -> bool:
+    """Whether there are doubles in `data` that are not Python's, and so were chosen as such."""
+    if isinstance(data, list | tuple):
+        return not {float, int, bool, complex}.issuperset(map(type, data)) and any(map(_has_own_precision, data))
+    if hasattr(data, "dtype"):
+        return str(data.dtype).endswith(("float64", "complex128"))
+    return not isinstance(data, numbers.Number)
+
+
+def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[NDArray[np.uint8], Metadata]:
+    """The bytes of `data`, and their dense layout. The order of its axes in memory is kept."""
+    what = f"{operator}: {name}"
+    if isinstance(data, np.ma.MaskedArray):
+        raise DTypeError(f"{what} is a masked array, and tensors have no mask; call .filled() on it")
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+        array = _from_dlpack(data, what)
+    else:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ShapeError(f"{what} is not rectangular: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise DTypeError(f"{what} must be an array, a tensor or numbers that fit 64 bits, got {data!r:.80}")
+    if dtype is None:
+        dtype = as_dtype(array.dtype, operator)
+        if dtype in _SINGLE and not _has_own_precision(data):
+            dtype = _SINGLE[dtype]
+    # A broadcast array has no order of its own to keep.
+    is_broadcast = any(stride == 0 and n > 1 for n, stride in zip(array.shape, array.strides, strict=True))
+    order = range(array.ndim) if is_broadcast else memory_order(Metadata(array.shape, array.strides))
+    with np.errstate(over="ignore", invalid="ignore"):
+        packed = array.transpose(order).astype(dtype, order="C", copy=False)
+    return packed.reshape(-1).view(np.uint8), dense(array.shape, dtype, order)

@@ -1,0 +1,253 @@
+"""The `Tensor` class."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError, _metadata
+from ruda.core._dtypes import COMPLEX_PART, SCALARS, as_dtype
+from ruda.core._shapes import as_axis, as_integers, as_shape
+from ruda.kernels._runtime.array import DeviceArray, shared_runtime
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.selection import get_runtime
+
+
+def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        if other is None or isinstance(other, str) or type(other) is object:
+            return NotImplemented  # type: ignore[no-any-return]
+        operands = (other, self) if form == "reflected" else (self, other)
+        return elementwise.apply(operations.OPERATIONS[name], operands, self if form == "in place" else None)
+
+    return method
+
+
+def _forms(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    return _binary(name), _binary(name, "reflected"), _binary(name, "in place")
+
+
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda self: elementwise.apply(operations.OPERATIONS[name], (self,))
+
+
+def _integers(given: tuple[Any, ...], method: str, name: str) -> tuple[int, ...]:
+    """Accepts both `f(2, 3)` and `f((2, 3))`."""
+    return as_integers(given[0] if len(given) == 1 else given, method, name)
+
+
+class Tensor(DeviceArray):
+    """A strided array in a device's memory. Make one with `asarray`, `zeros` and their kin.
+
+    Operators broadcast as NumPy's do and promote as PyTorch's do. They only queue work; reading a result
+    waits for it.
+    """
+
+    __slots__ = ()
+    # `array + tensor` then comes to us, instead of NumPy reading the tensor back.
+    __array_priority__ = 1000
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make a Tensor with ruda.kernels.asarray, empty, zeros, ones, full or arange")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements, not bytes."""
+        return self._layout.strides
+
+    @property
+    def ndim(self) -> int:
+        return self._layout.ndim
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, with the axes in the same order in memory."""
+        order = _metadata.memory_order(self._layout)
+        source = self if _metadata.is_dense(self._layout, order) else self.copy()
+        host = np.empty([self.shape[axis] for axis in order], self.dtype)
+        self._runtime.read(source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8))
+        return host.transpose([order.index(axis) for axis in range(self.ndim)])
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(f"item: needs exactly one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Tensor is on a device, so NumPy cannot see it without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __repr__(self) -> str:
+        body = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        shape = f"shape={self.shape}, " if self.size == 0 or "..." in body else ""
+        return f"Tensor({body}, {shape}dtype={self.dtype}, runtime={self._runtime.device.spec!r})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ShapeError(f"bool: the truth of a tensor of shape {self.shape} is ambiguous")
+        return bool(self.item())
+
+    def _number(self, kind: str) -> Any:
+        if self.size != 1:
+            raise DTypeError(f"{kind}: needs exactly one element, but the shape is {self.shape}")
+        return self.item()
+
+    def __int__(self) -> int:
+        return int(self._number("int"))
+
+    def __float__(self) -> float:
+        return float(self._number("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number("format"), spec) if spec else str(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self._view(_metadata.subscript(self._meta, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        target = self[key]
+        if isinstance(value, Tensor) and value._storage is self._storage and value._meta == target._meta:
+            return  # The second half of `t[key] += x`.
+        copying.check_writable(target, "assignment")
+        if isinstance(value, SCALARS):
+            copying.fill(target, value)
+            return
+        runtime = shared_runtime("assignment", (self, value))
+        if not isinstance(value, Tensor):
+            value = creation.upload(value, self.dtype, runtime, "assignment", "the value")
+        while value.ndim > target.ndim and value.shape[0] == 1:
+            value = value[0]
+        _metadata.expand(value._layout, target.shape, "assignment")
+        copying.write(target, copying.apart_from(target, value))
+
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """A view whose axis `i` is this tensor's axis `axes[i]`."""
+        return self._view(_metadata.permute(self._meta, _integers(axes, "permute", "axes")))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """A view with two axes exchanged."""
+        order, (a, b) = list(range(self.ndim)), (as_axis(axis, self.ndim, "swapaxes") for axis in (axis1, axis2))
+        order[a], order[b] = b, a
+        return self._view(_metadata.select_axes(self._meta, order))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The same elements, in row-major order, in another shape: a view if possible. One size may be -1."""
+        sizes = _metadata.infer_shape(self._layout, _integers(shape, "reshape", "shape"))
+        view = _metadata.reshape(self._meta, sizes)
+        return self.contiguous().reshape(sizes) if view is None else self._view(view)
+
+    def expand(self, *shape: int | Sequence[int]) -> Tensor:
+        """A view broadcast to `shape`, in which -1 keeps a size."""
+        return self._view(_metadata.expand(self._meta, _integers(shape, "expand", "shape")))
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+        """Any view that stays inside the underlying array. `offset` counts from this tensor's first element."""
+        sizes, steps = as_shape(shape, "as_strided"), as_integers(strides, "as_strided", "strides")
+        if len(sizes) != len(steps):
+            raise ShapeError(f"as_strided: shape {sizes} and strides {steps} must have the same length")
+        meta = Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype)
+        (low, high), length = _metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
+        if meta.size and (low < 0 or high > length):
+            raise ShapeError(f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}")
+        return self._view(meta if meta.size else meta._replace(offset=self._offset))
+
+    def _part(self, place: int) -> Tensor:
+        strides = tuple(2 * stride for stride in self.strides)
+        return self._view(Metadata(self.shape, strides, 2 * self._offset + place, COMPLEX_PART[self.dtype]))
+
+    @property
+    def real(self) -> Tensor:
+        """A view of the real parts."""
+        return self._part(0) if self.dtype in COMPLEX_PART else self
+
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary parts; for a real tensor, new zeros."""
+        return self._part(1) if self.dtype in COMPLEX_PART else creation.zeros_like(self)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """A copy in another type. Floats round to nearest even, or truncate on their way to an integer."""
+        wanted = as_dtype(dtype, "astype")
+        self._runtime.require(wanted, "astype")
+        return copying.copy(self, wanted)
+
+    def copy(self) -> Tensor:
+        """A copy without gaps, with the axes in the same order in memory."""
+        return copying.copy(self)
+
+    def contiguous(self, memory_format: str = "contiguous") -> Tensor:
+        """This tensor if it has the format "contiguous" or "channels_last" already, else a copy that has."""
+        if memory_format not in ("contiguous", "channels_last"):
+            raise OptionError(f'contiguous: memory_format is "contiguous" or "channels_last", got {memory_format!r}')
+        if memory_format == "channels_last" and self.ndim < 3:
+            raise ShapeError(f"contiguous: channels_last needs a shape [N, C, ...], got {self.shape}")
+        order = range(self.ndim) if memory_format == "contiguous" else _metadata.channels_last_order(self.ndim)
+        return self if _metadata.is_dense(self._layout, order) else copying.copy(self, order=order)
+
+    def to(self, runtime: Runtime | str) -> Tensor:
+        """This tensor if it is on `runtime` already, else a copy there."""
+        target = get_runtime(runtime)
+        return self if target is self._runtime else creation.upload(self.numpy(), None, target, "to", "the tensor")
+
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickling = importlib.import_module("ruda.kernels._pickling")
+        return pickling.load, pickling.dump(self)
+
+    def __pos__(self) -> Tensor:
+        return self.copy()
+
+    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("invert")
+    __add__, __radd__, __iadd__ = _forms("add")
+    __sub__, __rsub__, __isub__ = _forms("sub")
+    __mul__, __rmul__, __imul__ = _forms("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv")
+    __mod__, __rmod__, __imod__ = _forms("mod")
+    __pow__, __rpow__, __ipow__ = _forms("pow")
+    __and__, __rand__, __iand__ = _forms("and")
+    __or__, __ror__, __ior__ = _forms("or")
+    __xor__, __rxor__, __ixor__ = _forms("xor")
+    __lshift__, __rlshift__, __ilshift__ = _forms("lshift")
+    __rshift__, __rrshift__, __irshift__ = _forms("rshift")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+
+# These make tensors, so they import this module in turn.
+from ruda.kernels._tensor import copying, creation, elementwise, operations  # noqa: E402

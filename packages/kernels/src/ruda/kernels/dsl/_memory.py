@@ -1,0 +1,154 @@
+"""Pointers, local memory and register tiles: the things that a kernel can write to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ruda.core import KernelError
+from ruda.core._dtypes import (
+    COMPLEX_PART,
+    DType,
+    as_dtype,
+    bfloat16,
+    bool_,
+    compute_type,
+    float32,
+    uint8,
+    uint16,
+    uint32,
+)
+from ruda.kernels._ir import Node, Type
+from ruda.kernels.dsl._trace import current
+from ruda.kernels.dsl._values import (
+    Operand,
+    Value,
+    as_value,
+    check_lanes,
+    convert,
+    known,
+    own_type,
+    select,
+    value_dtype,
+)
+
+# Types that memory holds as plain integers, so that no device needs an extension for them.
+_STORED_AS = {bool_: uint8, bfloat16: uint16}
+
+
+def reinterpret(value: Value, dtype: DType) -> Value:
+    return Value(current().emit("bitcast", Type(dtype, value.lanes), value.node))
+
+
+def _round_to_bfloat16(value: Value) -> Value:
+    bits = reinterpret(value, uint32)
+    nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    # Rounding could carry a NaN's payload into the exponent and make an infinity or a zero of it.
+    return select(value != value, 0x7FC0, nearest_even).astype(uint16)
+
+
+def _position(index: Any) -> Node:
+    if isinstance(index, tuple | slice):
+        raise KernelError("a pointer takes one flat index; compute it from the strides")
+    type = own_type(index)
+    if type.dtype.kind not in "iu" or type.lanes != 1:
+        raise KernelError(f"an index must be a scalar integer, not {type}")
+    return as_value(index).node
+
+
+class Pointer:
+    """The address of an element in global or local memory.
+
+    Loading a half type gives float32, and storing rounds to nearest even. Indices are not checked.
+    """
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    def __add__(self, elements: Operand) -> Pointer:
+        step = _position(elements)
+        if known(Value(step)) == 0:
+            return self
+        return Pointer(current().emit("offset", self.node.type, self.node, step))
+
+    def load(self, index: Operand, lanes: int = 1, *, aligned: bool = False) -> Value:
+        """`lanes` consecutive elements. `aligned` promises an address that is a multiple of their size."""
+        stored = Type(_STORED_AS.get(self.dtype, compute_type(self.dtype)), check_lanes(lanes))
+        value = Value(current().emit("load", stored, self.node, _position(index), attr=aligned))
+        if self.dtype == bfloat16:
+            return reinterpret(value.astype(uint32) << 16, float32)
+        return value.astype(compute_type(self.dtype))
+
+    def store(self, index: Operand, value: Operand, *, aligned: bool = False) -> None:
+        """Write the lanes of `value`, converted to this pointer's type, to consecutive elements."""
+        stored = convert(value, Type(compute_type(self.dtype), own_type(value).lanes))
+        if self.dtype == bfloat16:
+            stored = _round_to_bfloat16(stored)
+        elif self.dtype == bool_:
+            stored = stored.astype(uint8)
+        current().effect("store", self.node, _position(index), stored.node, attr=aligned)
+
+    def prefetch(self, index: Operand) -> None:
+        """Hint that this element will be used soon. Any index is safe. Only CPU devices act on it."""
+        current().effect("prefetch", self.node, _position(index))
+
+    def __getitem__(self, index: Operand) -> Value:
+        return self.load(index)
+
+    def __setitem__(self, index: Operand, value: Operand) -> None:
+        self.store(index, value)
+
+    def __iter__(self) -> Any:
+        raise KernelError("a pointer has no length; pass the size and write `for i in range(size)`")
+
+    def __bool__(self) -> bool:
+        raise KernelError("a pointer has no truth value; for an optional one, test `is not None`")
+
+    def __repr__(self) -> str:
+        return f"<{self.node.type}>"
+
+
+def local_array(dtype: Any, length: int) -> Pointer:
+    """Uninitialised memory that the items of one work-group share, aligned for any vector."""
+    element = as_dtype(dtype, "local_array")
+    if not isinstance(length, int) or length < 1 or element in COMPLEX_PART:
+        raise KernelError(f"local_array needs a real dtype and a positive Python int, got {element}, {length!r}")
+    node = Node("local", Type(element, 1, "local"), attr=length)
+    current().locals.append(node)
+    return Pointer(node)
+
+
+class RegisterTile:
+    """A grid of device variables, indexed by Python ints. Unlike a list, it may change in a run-time loop."""
+
+    __slots__ = ("_cells", "rows", "vectors")
+
+    def __init__(self, rows: int, vectors: int, dtype: Any = float32, lanes: int = 1, fill: Operand = 0):
+        self.rows, self.vectors = rows, vectors
+        type = Type(value_dtype(dtype), check_lanes(lanes))
+        initial = convert(fill, type).node
+        self._cells = {
+            (row, v): current().emit("variable", type, initial) for row in range(rows) for v in range(vectors)
+        }
+
+    def _cell(self, place: tuple[int, int]) -> Node:
+        if not (isinstance(place, tuple) and all(isinstance(i, int) for i in place) and place in self._cells):
+            raise KernelError(f"a {self.rows} x {self.vectors} tile takes two Python ints, not {place!r}")
+        return self._cells[place]
+
+    def __getitem__(self, place: tuple[int, int]) -> Value:
+        cell = self._cell(place)
+        return Value(current().emit("read", cell.type, cell))
+
+    def __setitem__(self, place: tuple[int, int], value: Operand) -> None:
+        cell = self._cell(place)
+        current().effect("assign", cell, convert(value, cell.type).node)
+
+    def _call(self, name: str) -> None:
+        for (row, v), cell in self._cells.items():
+            cell.name = cell.name or f"{name}_{row}_{v}"

@@ -1,0 +1,115 @@
+"""The state of the trace in progress, and errors that point at the user's line."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ruda.core import KernelError
+from ruda.core._dtypes import DType
+from ruda.kernels._ir import Block, Node, Triple, Type
+
+_LANGUAGE = (os.path.dirname(__file__) + os.sep, os.path.dirname(sys.modules["ruda.core"].__file__ or ""))
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def error(self, message: str) -> KernelError:
+        text = linecache.getline(self.file, self.line).strip()
+        shown = f"\n    {text}" if text else ""
+        return _LocatedError(f"{self.file}:{self.line}, in {self.function}: {message}{shown}")
+
+
+class _LocatedError(KernelError):
+    """A KernelError that already names its line."""
+
+
+_LocatedError.__name__ = _LocatedError.__qualname__ = "KernelError"
+
+
+def _innermost(frames: Iterator[tuple[Any, int]]) -> Location | None:
+    """The first frame, going outwards, that is neither the language itself nor a library it called."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if not file.startswith(_LANGUAGE) and package != "numpy" and package not in sys.stdlib_module_names:
+            return Location(file, line, frame.f_code.co_name)
+    return None
+
+
+def here() -> Location:
+    return _innermost(traceback.walk_stack(sys._getframe())) or Location("<unknown>", 0, "<unknown>")
+
+
+class Trace:
+    """Collects the operations of one kernel."""
+
+    def __init__(self, group: Triple, index_type: DType) -> None:
+        self.group = group
+        self.index_type = index_type
+        self.block = Block()
+        self.locals: list[Node] = []
+        self.calls: list[Any] = []
+
+    def emit(self, op: str, type: Type, *args: Node, attr: Any = None, nonnegative: bool = False) -> Node:
+        return self.append(Node(op, type, args, attr, nonnegative=nonnegative))
+
+    def effect(self, op: str, *args: Node, attr: Any = None, blocks: tuple[Block, ...] = ()) -> Node:
+        return self.append(Node(op, args=args, attr=attr, blocks=blocks))
+
+    def append(self, node: Node) -> Node:
+        for arg in node.args:
+            if arg.home is not None and not arg.home.open:
+                what = f"`{arg.name}`" if arg.name else "a device value"
+                raise KernelError(f"{what} is used outside the block that computed it")
+        node.home = self.block
+        self.block.nodes.append(node)
+        return node
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        """Send operations to `block`, whose values cannot be used afterwards."""
+        outer, self.block, block.open = self.block, block, True
+        try:
+            yield block
+        finally:
+            self.block, block.open = outer, False
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+_state = _State()
+
+
+def current() -> Trace:
+    if _state.trace is None:
+        raise KernelError("device code can only run inside a kernel or a formula")
+    return _state.trace
+
+
+@contextmanager
+def tracing(group: Triple, index_type: DType) -> Iterator[Trace]:
+    """Run a trace. Whatever goes wrong in it becomes a KernelError at the user's line."""
+    outer, trace = _state.trace, Trace(group, index_type)
+    _state.trace, body = trace, trace.block
+    try:
+        yield trace
+    except _LocatedError:
+        raise
+    except Exception as error:
+        place = _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or here()
+        kind = "" if isinstance(error, KernelError) else f"{type(error).__name__}: "
+        raise place.error(f"{kind}{error}") from error
+    finally:
+        _state.trace, body.open = outer, False

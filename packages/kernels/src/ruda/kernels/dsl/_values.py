@@ -1,0 +1,341 @@
+"""Device values, and Python's operators on them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from ruda.core import KernelError
+from ruda.core._dtypes import (
+    COMPLEX_PART,
+    SCALARS,
+    DType,
+    as_dtype,
+    bool_,
+    category,
+    compute_type,
+    float32,
+    int32,
+    int64,
+    promote,
+    uint64,
+)
+from ruda.kernels._ir import COMPARISONS, INFIX, Node, Type
+from ruda.kernels.dsl._trace import current
+
+LANE_COUNTS = (1, 2, 4, 8, 16)
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = (other, self) if reflected else (self, other)
+        return _COMPOSITE[op](a, b) if op in _COMPOSITE else binary(op, a, b)
+
+    return method
+
+
+class Value:
+    """A scalar or a short vector that the device computes. Values never change; names can be rebound.
+
+    Operators work lane by lane and mean what they mean in Python, except that integers have a fixed
+    width. A Python number takes the type of the value that it meets.
+    """
+
+    __slots__ = ("node",)
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.node.type.lanes
+
+    def astype(self, dtype: Any) -> Value:
+        """Convert each lane. Floats are truncated toward zero on their way to an integer type."""
+        target = value_dtype(dtype)
+        if target == self.dtype:
+            return self
+        if target == bool_:
+            return self != 0
+        if self.dtype == bool_:
+            return select(self, literal(1, target), 0)
+        source = self
+        if self.dtype.kind == "f" and target.kind != "f" and target.itemsize < 8 and target != int32:
+            # C leaves -1.0 to uint8 undefined. NumPy and PyTorch wrap it, as a narrowed integer does.
+            source = self.astype(int32 if target.itemsize < 4 else int64)
+        keeps_sign = self.node.nonnegative and target.itemsize > self.dtype.itemsize
+        return Value(current().emit("cast", Type(target, self.lanes), source.node, nonnegative=keeps_sign))
+
+    def __getitem__(self, lane: int) -> Value:
+        if not isinstance(lane, int) or not -self.lanes <= lane < self.lanes:
+            raise KernelError(f"a lane of {self.node.type} is a Python int below {self.lanes}, not {lane!r}")
+        if self.lanes == 1:
+            return self
+        node = current().emit("lane", Type(self.dtype), self.node, attr=lane % self.lanes)
+        node.nonnegative = self.node.nonnegative
+        return Value(node)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return binary("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return binary("ne", self, other)
+
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __neg__(self) -> Value:
+        value = self.astype(int32) if self.dtype == bool_ else self
+        return Value(current().emit("neg", value.node.type, value.node))
+
+    def __invert__(self) -> Value:
+        if self.dtype.kind == "f":
+            raise KernelError(f"~ needs an integer or a bool, not {self.dtype}")
+        return Value(current().emit("not", self.node.type, self.node))
+
+    def __abs__(self) -> Value:
+        if self.dtype.kind == "f":
+            return call("fabs", self)
+        return select(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    def __bool__(self) -> NoReturn:
+        raise KernelError(
+            "a device value has no truth value at compile time; use where(), minimum() or maximum(), "
+            "or branch on it in a function marked @device"
+        )
+
+    def __index__(self) -> int:
+        raise KernelError("a device value is used where Python needs a compile-time number")
+
+    def __iter__(self) -> NoReturn:
+        raise KernelError("a device value cannot be iterated; write `for i in range(n)` for a run-time loop")
+
+    def __repr__(self) -> str:
+        return f"<device {self.node.type}>"
+
+
+Operand: TypeAlias = Value | int | float
+
+
+def value_dtype(spec: Any) -> DType:
+    dtype = as_dtype(spec, "kernel")
+    if dtype in COMPLEX_PART or compute_type(dtype) != dtype:
+        raise KernelError(f"device values cannot be {dtype}; compute in float32, and a store will round it")
+    return dtype
+
+
+def check_lanes(lanes: Any) -> int:
+    if not isinstance(lanes, int) or lanes not in LANE_COUNTS:
+        raise KernelError(f"a lane count is one of {LANE_COUNTS}, not {lanes!r}")
+    return lanes
+
+
+def literal(number: Any, dtype: DType, lanes: int = 1) -> Value:
+    if dtype.kind in "iu":
+        number, limits = int(number), np.iinfo(dtype)
+        if not limits.min <= number <= limits.max:
+            raise KernelError(f"{number} does not fit {dtype}; widen the other operand with astype")
+    else:
+        number = bool(number) if dtype == bool_ else float(number)
+    return Value(Node("constant", Type(dtype, lanes), attr=number, nonnegative=number >= 0))
+
+
+def own_type(operand: Any) -> Type:
+    """The type of a value, or the one that a Python number takes when it meets nothing."""
+    if isinstance(operand, Value):
+        return operand.node.type
+    if isinstance(operand, bool | np.bool_):
+        return Type(bool_)
+    if isinstance(operand, int | np.integer):
+        return Type(int32 if -(2**31) <= operand < 2**31 else int64 if operand < 2**63 else uint64)
+    if isinstance(operand, SCALARS) and not isinstance(operand, complex | np.complexfloating):
+        return Type(float32)
+    refuse = getattr(operand, "refuse", None)
+    raise KernelError(refuse() if refuse else f"expected a device value or a number, got {operand!r}")
+
+
+def common_type(*operands: Any) -> Type:
+    """Values promote as tensors do. Python numbers count only if their category is higher."""
+    types = [own_type(operand) for operand in operands]
+    strong = [own for own, operand in zip(types, operands, strict=True) if isinstance(operand, Value)]
+    dtype = (strong or types)[0].dtype
+    for own in strong or types:
+        dtype = promote(dtype, own.dtype)
+    for own in types:
+        if category(own.dtype) > category(dtype):
+            dtype = own.dtype
+    widths = {own.lanes for own in types} - {1}
+    if len(widths) > 1:
+        raise KernelError(f"vectors of {' and '.join(map(str, sorted(widths)))} lanes cannot be mixed")
+    return Type(dtype, widths.pop() if widths else 1)
+
+
+def convert(operand: Any, type: Type) -> Value:
+    """`operand` with the dtype of `type`, copied into each lane if it is a scalar."""
+    own = own_type(operand)
+    if not isinstance(operand, Value):
+        return literal(operand, type.dtype, type.lanes)
+    if operand.node.op == "constant" and own.dtype == type.dtype and own.lanes == 1:
+        return literal(operand.node.attr, type.dtype, type.lanes)
+    value = operand.astype(type.dtype)
+    if own.lanes == type.lanes:
+        return value
+    if own.lanes != 1:
+        raise KernelError(f"expected {type}, got {own}")
+    return Value(current().emit("splat", type, value.node, nonnegative=value.node.nonnegative))
+
+
+def as_value(operand: Any) -> Value:
+    return convert(operand, own_type(operand))
+
+
+def known(value: Value) -> Any:
+    """The number in every lane of a constant; None for anything else."""
+    return value.node.attr if value.node.op == "constant" else None
+
+
+def is_nonnegative(value: Value) -> bool:
+    return value.node.nonnegative or value.dtype.kind in "ub"
+
+
+def assume_nonnegative(value: Value) -> Value:
+    """Promise that `value >= 0`, which makes `//` and `%` cheaper."""
+    value.node.nonnegative = True
+    return value
+
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "mul": operator.mul}
+_NEUTRAL = {"add": 0, "sub": 0, "or": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1}
+
+
+def _simplified(op: str, a: Value, b: Value) -> Value | None:
+    """Integer arithmetic without the 0s and 1s that specialised strides leave in it."""
+    left, right = known(a), known(b)
+    if a.dtype == bool_ and op == "and":
+        return b if left is True else a if right is True else None
+    if a.dtype.kind not in "iu":
+        return None
+    if right is not None and right == _NEUTRAL.get(op):
+        return a
+    if op in _FOLDS and left == _NEUTRAL[op]:
+        return b
+    if (op == "mul" and 0 in (left, right)) or (op == "rem" and right == 1):
+        return literal(0, a.dtype, a.lanes)
+    if op in _FOLDS and left is not None and right is not None and 0 <= _FOLDS[op](left, right) < 128:
+        return literal(_FOLDS[op](left, right), a.dtype, a.lanes)
+    return None
+
+
+def binary(op: str, left: Any, right: Any) -> Value:
+    """One of C's infix operators."""
+    type = common_type(left, right)
+    if op in ("and", "or", "xor", "shl", "shr") and type.dtype.kind == "f":
+        raise KernelError(f"{INFIX[op]} needs integers or bools, not {type.dtype}")
+    if type.dtype == bool_ and op not in ("and", "or", "xor"):
+        type = Type(int32, type.lanes)
+    a, b = convert(left, type), convert(right, type)
+    simple = _simplified(op, a, b)
+    if simple is not None:
+        return simple
+    result = Type(bool_, type.lanes) if op in COMPARISONS else type
+    nonnegative = op in ("add", "mul", "div", "rem", "shr", "and") and is_nonnegative(a) and is_nonnegative(b)
+    return Value(current().emit(op, result, a.node, b.node, nonnegative=nonnegative))
+
+
+def select(condition: Value, left: Any, right: Any) -> Value:
+    type = Type(common_type(left, right).dtype, common_type(condition, left, right).lanes)
+    a, b = convert(left, type), convert(right, type)
+    mask = convert(condition, Type(bool_, condition.lanes))
+    if known(mask) is not None:
+        return a if known(mask) else b
+    nonnegative = is_nonnegative(a) and is_nonnegative(b)
+    return Value(current().emit("select", type, mask.node, a.node, b.node, nonnegative=nonnegative))
+
+
+def _floating(*operands: Any) -> list[Value]:
+    type = common_type(*operands, 0.0)
+    return [convert(operand, type) for operand in operands]
+
+
+def call(name: str, *operands: Any) -> Value:
+    """A function of C's math library. Integers become float32."""
+    values = _floating(*operands)
+    return Value(current().emit("call", values[0].node.type, *(value.node for value in values), attr=name))
+
+
+def _opposed(remainder: Value, divisor: Value) -> Value:
+    """Where C's division, which truncates, differs from Python's, which floors."""
+    return (remainder != 0) & ((remainder < 0) ^ (divisor < 0))
+
+
+def _division_operands(left: Any, right: Any) -> tuple[Value, Value]:
+    type = common_type(left, right, 0)
+    a, b = convert(left, type), convert(right, type)
+    if type.dtype.kind != "f" and known(b) == 0:
+        raise KernelError("integer division by zero")
+    return a, b
+
+
+def _floor_divide(left: Any, right: Any) -> Value:
+    a, b = _division_operands(left, right)
+    if a.dtype.kind == "f":
+        remainder = call("fmod", a, b)
+        whole = call("rint", (a - remainder) / b)
+        whole = select(_opposed(remainder, b), whole - 1, whole)
+        return select(b == 0, a / b, select(whole == 0, call("copysign", whole, a / b), whole))
+    quotient = binary("div", a, b)
+    if is_nonnegative(a) and is_nonnegative(b):
+        return quotient
+    return quotient - _opposed(binary("rem", a, b), b).astype(a.dtype)
+
+
+def _modulo(left: Any, right: Any) -> Value:
+    a, b = _division_operands(left, right)
+    remainder = call("fmod", a, b) if a.dtype.kind == "f" else binary("rem", a, b)
+    if a.dtype.kind != "f" and is_nonnegative(a) and is_nonnegative(b):
+        return remainder
+    return select(_opposed(remainder, b), remainder + b, remainder)
+
+
+def _power(base: Any, exponent: Any) -> Value:
+    if isinstance(exponent, int) and 0 <= exponent <= 64:
+        if exponent <= 1:
+            return base if exponent else convert(1, base.node.type)  # type: ignore[no-any-return]
+        root = _power(base, exponent // 2)
+        return root * root * base if exponent % 2 else root * root
+    if common_type(base, exponent).dtype.kind != "f":
+        raise KernelError("an integer power needs a constant exponent from 0 to 64; otherwise cast to a float")
+    return call("pow", base, exponent)
+
+
+_COMPOSITE: dict[str, Callable[[Any, Any], Value]] = {
+    "truediv": lambda a, b: binary("div", *_floating(a, b)),
+    "floordiv": _floor_divide,
+    "mod": _modulo,
+    "pow": _power,
+}
