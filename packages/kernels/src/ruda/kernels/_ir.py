@@ -48,7 +48,7 @@ class Node:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)
         barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
     Effects with blocks:
-        if(condition): then, else      for(start, stop, step; (counter, descending or None)): body
+        if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll)): body
         forever: body                  scope: body, which a "leave" jump ends
         portable: one block for targets with warp shuffles, and one for the rest
     """

@@ -17,7 +17,7 @@ def suffix(lanes: int) -> str:
 class OpenCLPrinter(Printer):
     """A vector of bools is an int vector of 0 and -1, as a comparison of 32-bit operands gives.
 
-    Built-in functions are called on at most `builtin_bytes` at a time.
+    Built-in functions are called on at most `builtin_bytes` at a time. Without `unrolls`, no loop is unrolled.
     """
 
     TYPES: ClassVar[dict[DType, str]] = {
@@ -29,9 +29,12 @@ class OpenCLPrinter(Printer):
     LOCAL = "__local"
     LONG_SUFFIX = "L"
 
-    def __init__(self, function: Function, builtin_bytes: int = 128) -> None:
+    def __init__(self, function: Function, builtin_bytes: int = 128, unrolls: bool = True) -> None:
         super().__init__(function)
-        self._builtin_bytes = builtin_bytes
+        self._builtin_bytes, self._unrolls = builtin_bytes, unrolls
+
+    def loop_pragma(self, unroll: bool) -> str | None:
+        return super().loop_pragma(unroll) if self._unrolls else "#pragma nounroll"
 
     def preamble(self) -> str:
         doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if self.uses(dt.float64) else ""

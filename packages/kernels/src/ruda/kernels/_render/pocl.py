@@ -13,10 +13,13 @@ class PoclCpuPrinter(OpenCLPrinter):
     A PoCL whose LLVM predates the CPU reports 16 lanes, but compiles for AVX2 and crashes when such a
     vector is passed to a built-in. Only a separate function keeps its own target features, and with them
     the whole register file. The minimum width stops newer PoCLs from splitting each vector in two.
+
+    Local arrays are arguments. LLVM would fold the address of a declared one into the body, where PoCL
+    does not look when it gives each thread its own.
     """
 
     def __init__(self, function: Function, builtin_bytes: int, avx512: bool) -> None:
-        super().__init__(function, builtin_bytes)
+        super().__init__(function, builtin_bytes, unrolls=False)
         self._attributes = f"noinline, {_AVX512}" if avx512 else "noinline"
         self._unaligned: dict[str, Type] = {}
         self._ids: dict[str, str] = {}
@@ -27,15 +30,25 @@ class PoclCpuPrinter(OpenCLPrinter):
             f"typedef {self.type_name(type)} __attribute__((aligned({type.dtype.itemsize}))) {name};\n"
             for name, type in self._unaligned.items()
         )
-        arrays = [f"{self.type_name(node.type)}restrict {self.name(node)}" for node in self.locals]
-        parameters = ",\n    ".join([*self.parameters("restrict"), *arrays, *(f"size_t {i}" for i in self._ids)])
+        parameters = ",\n    ".join([*self.parameters("restrict"), *(f"size_t {i}" for i in self._ids)])
         passed = [*map(self.name, self.function.pointers), "arguments", *map(self.name, self.locals)]
         return (
             f"{self.preamble()}{types}\n"
             f"__attribute__(({self._attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
-            f"{self.signature()} {{\n{self.local_arrays()}"
+            f"{self.signature()} {{\n"
             f"  {self.entry}_body({', '.join([*passed, *self._ids.values()])});\n}}\n"
         )
+
+    def parameters(self, restrict: str) -> list[str]:
+        arrays = [f"{self.type_name(node.type)}{restrict} {self.name(node)}" for node in self.locals]
+        return [*super().parameters(restrict), *arrays]
+
+    def local_arguments(self) -> list[int]:
+        return self.local_sizes()
+
+    def loop_pragma(self, unroll: bool) -> str | None:
+        # Kernels spell out their own vectors and unrolling. LLVM's only makes them slow to compile.
+        return "#pragma clang loop unroll(disable) vectorize(disable) interleave(disable)"
 
     def id(self, kind: str, axis: int) -> str:
         name = f"ruda_{kind}_{axis}"

@@ -57,6 +57,17 @@ class Printer(ABC):
     def prefetch(self, address: str) -> str | None:
         return None
 
+    def loop_pragma(self, unroll: bool) -> str | None:
+        return "#pragma unroll" if unroll else None
+
+    def local_sizes(self) -> list[int]:
+        """The bytes that each local array takes, with its alignment."""
+        return [-(-node.attr * node.type.dtype.itemsize // 128) * 128 for node in self.locals]
+
+    def local_arguments(self) -> list[int]:
+        """The sizes of local arrays that the launcher must pass, after the struct."""
+        return []
+
     def whole(self, node: Node) -> str:
         """An expression for all the lanes of `node`."""
         return self.expression(node, None)
@@ -150,6 +161,8 @@ class Printer(ABC):
                 if has_else:
                     self._nested("} else", node.blocks[1])
             case "for":
+                if pragma := self.loop_pragma(node.attr[2]):
+                    self.line(pragma)
                 self._nested(self._loop_head(node), node.blocks[0])
             case "forever":
                 self._nested("for (;;)", node.blocks[0])
@@ -164,7 +177,7 @@ class Printer(ABC):
                 self.line(f"{self.declaration(node.type, self.name(node))} = {self.whole(node)};")
 
     def _loop_head(self, node: Node) -> str:
-        counter, descending = node.attr
+        counter, descending, _ = node.attr
         i, (start, stop, step) = self.name(counter), map(self.operand, node.args)
         test = f"{i} {'>' if descending else '<'} {stop}"
         if descending is None:

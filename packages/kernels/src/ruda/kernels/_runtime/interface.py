@@ -303,7 +303,7 @@ class Runtime(ABC):
                 f"{name}: a work-group of {group} exceeds the device's {limits.group_items} items, "
                 f"or its {limits.group_shape} along each axis"
             )
-        needed = sum(-(-array.attr * array.type.dtype.itemsize // 128) * 128 for array in printer.locals)
+        needed = sum(printer.local_sizes())
         if needed > limits.local_bytes:
             raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
         if printer.uses(float64):

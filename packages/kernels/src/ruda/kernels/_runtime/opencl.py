@@ -109,7 +109,7 @@ class OpenCLRuntime(Runtime):
         if self._is_pocl_cpu and function.group == (1, 1, 1):
             is_avx512 = self.limits.vector_bytes == 64 and "x86_64" in self._handle.version
             return PoclCpuPrinter(function, self._builtin_bytes, is_avx512)
-        return OpenCLPrinter(function, self._builtin_bytes)
+        return OpenCLPrinter(function, self._builtin_bytes, unrolls=not self._is_pocl_cpu)
 
     def _options(self, function: Function) -> list[str]:
         options = ["-cl-std=CL1.2", "-w"]
@@ -130,7 +130,10 @@ class OpenCLRuntime(Runtime):
                 # Some drivers log a line even when all is well.
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 program.build(self._options(printer.function), [self._handle], cache_dir=False)
-            return _Compiled(program, cl.Kernel(program, printer.entry))
+            kernel = cl.Kernel(program, printer.entry)
+            for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
+                kernel.set_arg(place, cl.LocalMemory(nbytes))
+            return _Compiled(program, kernel)
         except cl.Error as error:
             raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from ruda.core import KernelError
 from ruda.core._dtypes import bool_
@@ -276,7 +276,8 @@ class Branch(_Region):
 class RunTimeRange:
     """What `range(...)` means at the head of a `for` in device code."""
 
-    def __init__(self, *bounds: Any) -> None:
+    def __init__(self, *bounds: Any, unroll: bool = False) -> None:
+        self.unroll = unroll
         if not 1 <= len(bounds) <= 3:
             raise KernelError(f"range() takes 1 to 3 arguments, got {len(bounds)}")
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -288,6 +289,11 @@ class RunTimeRange:
         self.bounds = [convert(bound, self.type) for bound in (start, stop, step)]
         if known(self.bounds[2]) == 0:
             raise KernelError("the step of range() cannot be zero")
+
+
+def compiler_unrolled(count: int) -> Iterable[Value]:
+    """A run-time loop that a GPU's compiler unrolls. It is traced once, and stays a loop on a CPU."""
+    return cast(Iterable[Value], RunTimeRange(count, unroll=True))
 
 
 def iterable(function: Any, *args: Any) -> Any:
@@ -342,7 +348,7 @@ class Loop(_Region):
                 counter = Node("counter", self._items.type, home=self._body)
                 counter.nonnegative = is_nonnegative(start) and descending is False
                 bounds = (start.node, stop.node, step.node)
-                self._node = Node("for", args=bounds, attr=(counter, descending), blocks=(self._body,))
+                self._node = Node("for", args=bounds, attr=(counter, descending, self._items.unroll), blocks=(self._body,))
                 yield Value(counter)
         trace.append(self._node)
 

@@ -244,7 +244,7 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
         return a
     if op in _FOLDS and left == _NEUTRAL[op]:
         return b
-    if (op == "mul" and 0 in (left, right)) or (op == "rem" and right == 1):
+    if op in ("mul", "and") and 0 in (left, right):
         return literal(0, a.dtype, a.lanes)
     if op in _FOLDS and left is not None and right is not None and 0 <= _FOLDS[op](left, right) < 128:
         return literal(_FOLDS[op](left, right), a.dtype, a.lanes)
@@ -301,6 +301,12 @@ def _division_operands(left: Any, right: Any) -> tuple[Value, Value]:
     return a, b
 
 
+def _exponent_of_two(divisor: Value) -> int | None:
+    """A shift and a mask floor as Python does, whatever the sign."""
+    number = known(divisor)
+    return number.bit_length() - 1 if isinstance(number, int) and number > 0 and number.bit_count() == 1 else None
+
+
 def _floor_divide(left: Any, right: Any) -> Value:
     a, b = _division_operands(left, right)
     if a.dtype.kind == "f":
@@ -308,6 +314,8 @@ def _floor_divide(left: Any, right: Any) -> Value:
         whole = call("rint", (a - remainder) / b)
         whole = select(_opposed(remainder, b), whole - 1, whole)
         return select(b == 0, a / b, select(whole == 0, call("copysign", whole, a / b), whole))
+    if (bits := _exponent_of_two(b)) is not None:
+        return a >> bits
     quotient = binary("div", a, b)
     if is_nonnegative(a) and is_nonnegative(b):
         return quotient
@@ -316,6 +324,8 @@ def _floor_divide(left: Any, right: Any) -> Value:
 
 def _modulo(left: Any, right: Any) -> Value:
     a, b = _division_operands(left, right)
+    if _exponent_of_two(b) is not None:
+        return assume_nonnegative(a & (known(b) - 1))
     remainder = call("fmod", a, b) if a.dtype.kind == "f" else binary("rem", a, b)
     if a.dtype.kind != "f" and is_nonnegative(a) and is_nonnegative(b):
         return remainder

@@ -25,6 +25,7 @@ from ruda.kernels.dsl import (
     shuffle,
     unrolled,
 )
+from ruda.kernels.dsl._control import compiler_unrolled
 
 # Threads read shared memory, and write the output, this many neighbouring lines at a time.
 QUAD = 4
@@ -65,6 +66,10 @@ class Split:
     partials: Pointer
     parts: Value
     depth: Value
+
+    def at(self, product: Product, part: Index, batch: Index, row: Index, column: Index) -> Value:
+        pitch = (product.columns + QUAD - 1) & -QUAD
+        return ((part * product.batches + batch) * product.rows + row) * pitch + column
 
 
 @dataclass(frozen=True)
@@ -138,13 +143,14 @@ def _quads(size: int, per_thread: int) -> range:
     return range(0, size, size * QUAD // per_thread)
 
 
+@device
 def _accumulate(sums: RegisterTile, tile: Tile, lefts: Pointer, rights: Pointer) -> None:
-    for k in range(tile.depth):
+    for k in compiler_unrolled(tile.depth):
         rows = [lefts.load(k * (tile.rows + QUAD) + q, QUAD, aligned=True) for q in _quads(tile.rows, tile.thread_rows)]
         columns = [
             rights.load(k * (tile.columns + QUAD) + q, QUAD, aligned=True) for q in _quads(tile.columns, tile.thread_columns)
         ]
-        for r in range(tile.thread_rows):
+        for r in unrolled(tile.thread_rows):
             for v, column in enumerate(columns):
                 sums[r, v] += rows[r // QUAD][r % QUAD] * column
 
@@ -181,25 +187,27 @@ def gemm_gpu(
         right.deposit(next_right, rights + stage * right_size)
         barrier()
 
-    for r in unrolled(tile.thread_rows):
-        at_row = first_row + row + _quads(tile.rows, tile.thread_rows)[r // QUAD] + r % QUAD
+    # Rows rotate through the top of the tile, which costs nothing once the loop is unrolled.
+    for r in compiler_unrolled(tile.thread_rows):
+        at_row = first_row + row + r // QUAD * _quads(tile.rows, tile.thread_rows).step + r % QUAD
         for v, quad in enumerate(_quads(tile.columns, tile.thread_columns)):
             at_column = first_column + column + quad
             if (at_row < product.rows) & (at_column < product.columns):
                 if split is not None:
-                    line = (part * product.batches + batch) * product.rows + at_row
-                    split.partials.store(line * ((product.columns + QUAD - 1) & -QUAD) + at_column, sums[r, v], aligned=True)
+                    split.partials.store(split.at(product, part, batch, at_row, at_column), sums[0, v], aligned=True)
                 elif aligned:
-                    product.epilogue.finish(batch, at_row, at_column, sums[r, v], aligned=True)
+                    product.epilogue.finish(batch, at_row, at_column, sums[0, v], aligned=True)
                 else:
-                    _finish_lanes(product, batch, at_row, at_column, sums[r, v])
+                    _finish_lanes(product, batch, at_row, at_column, sums[0, v])
+            for below in unrolled(1, tile.thread_rows):
+                sums[below - 1, v] = sums[below, v]
 
 
 @device
 def _finish_lanes(product: Product, batch: Index, row: Value, column: Value, totals: Value) -> None:
-    # The lanes rotate through a run-time loop, which keeps one copy of the epilogue per quad.
-    for at in range(column, minimum(column + QUAD, product.columns)):
-        product.epilogue.finish(batch, row, at, totals[0])
+    for lane in compiler_unrolled(QUAD):
+        if column + lane < product.columns:
+            product.epilogue.finish(batch, row, column + lane, totals[0])
         totals = shuffle(totals, totals, (1, 2, 3, 0))
 
 
@@ -208,8 +216,7 @@ def gemm_merge_gpu(product: Product, outputs: Shape, split: Split) -> None:
     """Adds the parts of a split product, in order, and applies the epilogue."""
     batch, row, column = outputs.coordinates(global_id())
     if batch < product.batches:
-        pitch = (product.columns + QUAD - 1) & -QUAD
         total = constant(0, product.dtype)
         for part in range(split.parts):
-            total += split.partials[((part * product.batches + batch) * product.rows + row) * pitch + column]
+            total += split.partials[split.at(product, part, batch, row, column)]
         product.epilogue.finish(batch, row, column, total)

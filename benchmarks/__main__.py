@@ -1,0 +1,92 @@
+"""Time ruda beside PyTorch, on the device that RUDA_RUNTIME selects."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Without these, glibc returns PyTorch's memory to the system and the peer is timed on page faults.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
+    os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**_ALLOCATOR, **os.environ})
+
+import torch
+
+from benchmarks import conv, matmul, models, overhead, report
+from benchmarks.limits import measure_limits
+from benchmarks.method import Limits, Row, Setting, measure
+from ruda.core import RudaError
+from ruda.kernels import get_runtime
+
+_SECTIONS = {
+    "matmul": {"matmul": matmul.workloads},
+    "conv": {"conv, ResNet-50": conv.resnet50, "conv, other": conv.others},
+    "models": {"models": models.workloads},
+}
+_GROUPS = [*_SECTIONS, "overhead"]
+
+
+def _settings() -> list[Setting]:
+    device = get_runtime().device
+    if device.kind == "cpu":
+        return [Setting(torch.device("cpu"))]
+    if not torch.cuda.is_available():
+        print("PyTorch sees no GPU, so the peer runs on the CPU.")
+        return [Setting(torch.device("cpu"))]
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    peer = torch.device("cuda", device.index if device.backend == "cuda" else max(map(names.index, {device.name} & set(names)), default=0))
+    return [Setting(peer, dtype, scale=16) for dtype in (torch.float32, torch.bfloat16)]
+
+
+def _sections(groups: list[str], limits: Limits, pattern: str) -> Iterator[Iterator[Row]]:
+    for setting in _settings():
+        suffix = ", bfloat16" * (setting.dtype == torch.bfloat16)
+        for group in groups:
+            for title, make in _SECTIONS.get(group, {}).items():
+                yield (measure(title + suffix, w, limits) for w in make(setting) if pattern in w.name)
+    if "overhead" in groups:
+        yield overhead.rows()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
+    args = parser.parse_args()
+    if unknown := [group for group in args.groups if group not in _GROUPS]:
+        parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(_GROUPS)}")
+
+    torch.manual_seed(0)
+    runtime, limits = get_runtime(), measure_limits()
+    machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
+    print(f"{machine}; PyTorch {torch.__version__}")
+    print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s copying")
+    rows: list[Row] = []
+    for section in _sections(args.groups or _GROUPS, limits, args.k):
+        start = len(rows)
+        for row in section:
+            if len(rows) == start:
+                print(report.heading(row.group))
+            print(report.line(report.cells(row)), flush=True)
+            rows.append(row)
+            if args.json:
+                data = {"machine": machine, **limits._asdict(), "rows": list(map(dataclasses.asdict, rows))}
+                args.json.write_text(json.dumps(data, indent=1) + "\n")
+        if rows[start:] and rows[start].group != "overhead":
+            print(report.summary(rows[start:]))
+    if args.chart:
+        report.chart(rows, machine, args.chart)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RudaError as error:
+        sys.exit(f"benchmarks: {error}")

@@ -1,0 +1,103 @@
+"""How one workload is timed: alternately with its peer, since the machine's speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ruda.core import bfloat16
+from ruda.kernels import Tensor, asarray, get_runtime, synchronize
+
+ROUNDS = 7
+_PAUSE = 0.03
+_TIMING = 0.02
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+
+
+class Setting(NamedTuple):
+    """Where the peer runs, and the type and batch scale of the workloads."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    scale: int = 1
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+
+class Workload(NamedTuple):
+    """`peers` are PyTorch's ways of doing it, of which the fastest counts."""
+
+    name: str
+    ours: Callable[[], Tensor]
+    peers: Sequence[Callable[[], torch.Tensor]]
+    flops: float
+    bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Row:
+    """Times are in seconds. `ratio` is the peer's time over ours, and `share` is of the machine's limit."""
+
+    group: str
+    name: str
+    ours: float
+    peer: float | None = None
+    ratio: float | None = None
+    share: float | None = None
+
+
+class Limits(NamedTuple):
+    flops: float
+    bandwidth: float
+
+
+def upload(tensor: torch.Tensor) -> Tensor:
+    return asarray(tensor.cpu())
+
+
+def our_dtype(setting: Setting) -> Any:
+    return bfloat16 if setting.dtype == torch.bfloat16 else np.float32
+
+
+def _wait_for_peer() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+
+
+def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) -> float:
+    # PyTorch's idle threads spin for a while, and would steal a core from whoever comes next.
+    time.sleep(_PAUSE)
+    call()
+    wait()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - began) / repeats
+
+
+def _check(workload: Workload) -> None:
+    expected = workload.peers[0]()
+    reference = expected.double().cpu().numpy()
+    error = np.linalg.norm(workload.ours().numpy().astype(np.float64) - reference) / np.linalg.norm(reference)
+    if not error <= _TOLERANCE[expected.dtype]:
+        raise SystemExit(f"{workload.name}: our result differs from PyTorch's by {error:.1e}")
+
+
+@torch.inference_mode()
+def measure(group: str, workload: Workload, limits: Limits) -> Row:
+    _check(workload)
+    repeats = max(round(_TIMING / seconds(workload.ours, synchronize, 2)), 1)
+    peer = min(workload.peers, key=lambda call: min(seconds(call, _wait_for_peer, repeats) for _ in range(2)))
+    rounds = [
+        (seconds(workload.ours, synchronize, repeats), seconds(peer, _wait_for_peer, repeats)) for _ in range(ROUNDS)
+    ]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth)
+    get_runtime().empty_cache()
+    return Row(group, workload.name, ours, theirs, statistics.median(b / a for a, b in rounds), ideal / ours)

@@ -1,0 +1,68 @@
+"""What the host spends: on a small warm call, against a bare launch, and on a first call."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.method import ROUNDS, Row
+from ruda import dnn
+from ruda.kernels import asarray, get_runtime, synchronize
+
+_CALLS = 200
+
+
+def _bare_launch() -> Callable[[], object]:
+    """An empty kernel with one buffer, launched by the back end's own library."""
+    import pyopencl as cl
+
+    runtime: Any = get_runtime()
+    queue = runtime.queue
+    kernel = cl.Program(queue.context, "__kernel void nothing(__global float *x) {}").build().nothing
+    kernel.set_scalar_arg_dtypes([None])
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+    return lambda: kernel(queue, (1,), (1,), buffer)
+
+
+def _per_call(call: Callable[[], object]) -> float:
+    call()
+    synchronize()
+    began = time.perf_counter()
+    for _ in range(_CALLS):
+        call()
+    synchronize()
+    return (time.perf_counter() - began) / _CALLS
+
+
+def _first_inference(cache: str) -> float:
+    run = subprocess.run(
+        [sys.executable, "-m", "benchmarks.first_inference"],
+        env={**os.environ, "RUDA_CACHE_DIR": cache}, cwd=Path(__file__).parent.parent,
+        stdout=subprocess.PIPE, text=True, check=True,
+    )  # fmt: skip
+    return float(run.stdout)
+
+
+def rows() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    x, weight = (asarray(rng.standard_normal(shape, np.float32)) for shape in ((1, 4, 8, 8), (4, 4, 3, 3)))
+    prepared, bare = dnn.prepare_conv(weight, padding=1), _bare_launch()
+    calls: dict[str, Callable[[], object]] = {
+        "tiny conv2d": lambda: dnn.conv2d(x, weight, padding=1),
+        "tiny prepared conv": lambda: prepared(x),
+        "tiny x + x": lambda: x + x,
+    }
+    for name, call in calls.items():
+        rounds = [(_per_call(call), _per_call(bare)) for _ in range(5 * ROUNDS)]
+        ours, peer = map(statistics.median, zip(*rounds, strict=True))
+        yield Row("overhead", f"{name}, against a bare launch", ours, peer, statistics.median(b / a for a, b in rounds))
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty cache", "disk cache"):
+            yield Row("overhead", f"ResNet-50's first inference, {state}", _first_inference(cache))
