@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
-from resnet import Conv, Layers, ResNet
 from torch.nn import functional
 
 from benchmarks import resnet50
 from benchmarks.conv import channels_last
 from benchmarks.method import Setting, Workload, our_dtype, upload
+from resnet import Conv, Layers, ResNet
 
 Model = Callable[[torch.Tensor], torch.Tensor]
 
@@ -23,7 +23,10 @@ def eager(layers: Layers, setting: Setting, arrange: Model) -> Model:
         return lambda x: functional.conv2d(x, weight, bias, conv.stride, conv.padding)
 
     stem, (weight, bias) = prepare(layers.stem), map(move, layers.classifier)
-    blocks = [(list(map(prepare, b.layers)), None if b.shortcut is None else prepare(b.shortcut)) for b in layers.blocks]
+    blocks = [
+        (list(map(prepare, b.layers)), None if b.shortcut is None else prepare(b.shortcut))
+        for b in layers.blocks
+    ]
 
     def model(x: torch.Tensor) -> torch.Tensor:
         x = functional.max_pool2d(stem(x).relu_(), 3, 2, 1)

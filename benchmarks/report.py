@@ -18,13 +18,23 @@ def _duration(seconds: float | None) -> str:
 
 def cells(row: Row) -> tuple[str, ...]:
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
-    return row.name, _duration(row.ours), _duration(row.peer), ratio, "" if row.share is None else f"{row.share:.0%}"
+    return (
+        row.name,
+        _duration(row.ours),
+        _duration(row.peer),
+        ratio,
+        "" if row.share is None else f"{row.share:.0%}",
+    )
 
 
 def line(columns: Sequence[str]) -> str:
     """One row of a Markdown table that also lines up in a terminal."""
     name, *numbers = columns
-    return f"| {name:<44} | " + " | ".join(f"{n:>{max(len(h), 8)}}" for n, h in zip(numbers, HEADER[1:], strict=True)) + " |"
+    return (
+        f"| {name:<44} | "
+        + " | ".join(f"{n:>{max(len(h), 8)}}" for n, h in zip(numbers, HEADER[1:], strict=True))
+        + " |"
+    )
 
 
 def heading(group: str) -> str:
@@ -49,7 +59,9 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
         axes.scatter(ratios, [place] * len(ratios), color="#3572b0", alpha=0.55, linewidths=0)
         axes.scatter([statistics.geometric_mean(ratios)], [place], color="black", marker="|", s=400)
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
-    axes.set(title=title, xlabel="speed against PyTorch (dots: workloads, bar: geometric mean)", xlim=(0, None))
+    axes.set(
+        title=title, xlabel="speed against PyTorch (dots: workloads, bar: geometric mean)", xlim=(0, None)
+    )
     axes.set(yticks=range(len(groups)), yticklabels=groups, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)

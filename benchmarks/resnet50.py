@@ -1,6 +1,7 @@
 """ResNet-50 with random weights, so that timing it needs no download."""
 
 import numpy as np
+
 from resnet import Block, Conv, Layers
 
 FLOPS = 8.18e9
@@ -10,7 +11,9 @@ def random_layers() -> Layers:
     rng = np.random.default_rng(0)
 
     def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> Conv:
-        weight = rng.standard_normal((outputs, inputs, kernel, kernel), np.float32) / np.float32(kernel * inputs**0.5)
+        weight = rng.standard_normal((outputs, inputs, kernel, kernel), np.float32) / np.float32(
+            kernel * inputs**0.5
+        )
         return Conv(weight, rng.standard_normal(outputs, np.float32), stride)
 
     blocks, inputs = [], 64

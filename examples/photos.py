@@ -17,7 +17,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip deep grey at 255 instead of scaling it.
         grey = np.nan_to_num(np.asarray(image, np.float32))
-        white = 1 if image.mode == "F" and grey.max() <= 1 else 65535 if "16" in image.mode or grey.max() > 255 else 255
+        white = (
+            1
+            if image.mode == "F" and grey.max() <= 1
+            else 65535
+            if "16" in image.mode or grey.max() > 255
+            else 255
+        )
         image = Image.fromarray(np.clip(grey * (255 / white) + 0.5, 0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -38,7 +44,9 @@ def read(path: Path) -> Image.Image:
         raise PhotoError("permission denied") from None
     except UnidentifiedImageError:
         empty = path.stat().st_size == 0
-        raise PhotoError("the file is empty" if empty else "it is not an image in a known format; use PNG or JPEG") from None
+        raise PhotoError(
+            "the file is empty" if empty else "it is not an image in a known format; use PNG or JPEG"
+        ) from None
     except Image.DecompressionBombError as error:
         raise PhotoError(f"it is too large: {error}") from None
     except (OSError, SyntaxError, ValueError) as error:

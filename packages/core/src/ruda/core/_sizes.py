@@ -29,7 +29,12 @@ def conv_transpose_output_size(
 
 
 def pool_output_size(
-    kernel: int, stride: int, padding: int | Sequence[int], dilation: int, size_in: int, ceil_mode: bool = False
+    kernel: int,
+    stride: int,
+    padding: int | Sequence[int],
+    dilation: int,
+    size_in: int,
+    ceil_mode: bool = False,
 ) -> int:
     """The number of windows. `ceil_mode` keeps a partial last one, unless it starts in the padding."""
     room = size_in + _slack(kernel, stride, padding, dilation, "pool_output_size")

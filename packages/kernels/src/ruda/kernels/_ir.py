@@ -31,7 +31,19 @@ INFIX = {
 }  # fmt: skip
 COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
 EFFECTS = frozenset(
-    ("variable", "assign", "store", "prefetch", "barrier", "if", "for", "forever", "scope", "portable", "jump")
+    (
+        "variable",
+        "assign",
+        "store",
+        "prefetch",
+        "barrier",
+        "if",
+        "for",
+        "forever",
+        "scope",
+        "portable",
+        "jump",
+    )
 )
 
 

@@ -5,15 +5,14 @@ import math
 from typing import Any
 
 from ruda.core import ConvOptions, Metadata
-from ruda.core._dtypes import DType, compute_type
+from ruda.core._dtypes import DType
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
 from ruda.dnn._operands import PLANS, Plan, float_type, hashable, layout_of
 from ruda.dnn.convolution._geometry import check_strategy, resolve_options
 from ruda.dnn.convolution._implicit_gemm import WEIGHT, plan_forward
 from ruda.kernels import Runtime, Tensor, zeros
-from ruda.kernels._runtime.array import shared_runtime
-from ruda.kernels._skeletons.axes import Axes, Divisor, Shape, ceil_div
+from ruda.kernels._skeletons.axes import Axes, Shape, ceil_div
 from ruda.kernels._skeletons.gemm import Strided, panel_format
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.dsl._arguments import array, index
@@ -52,18 +51,31 @@ def _panels(packed: Metadata) -> Strided:
 class PreparedConv:
     """A convolution with its own packed copy of the weights. `prepare_conv` makes one."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate
+    ) -> None:
         self._packed = _pack(weight, options.groups)
         self._bias = None if bias is None else bias.copy()
-        self._problem = weight.shape, weight.dtype, self._packed._layout, layout_of(self._bias), options, formula
+        self._problem = (
+            weight.shape,
+            weight.dtype,
+            self._packed._layout,
+            layout_of(self._bias),
+            options,
+            formula,
+        )
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
         x, packed, residual = tensors(_OPERATOR, x=x, weight=self._packed, residual=residual)
-        return _plan(x._runtime, x._layout, layout_of(residual), *self._problem)(x, packed, self._bias, residual)
+        return _plan(x._runtime, x._layout, layout_of(residual), *self._problem)(
+            x, packed, self._bias, residual
+        )
 
     def __reduce__(self) -> Any:
-        raise TypeError("a prepared convolution is packed for one device; pickle its weights and prepare them again")
+        raise TypeError(
+            "a prepared convolution is packed for one device; pickle its weights and prepare them again"
+        )
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -72,7 +84,9 @@ def _plan(
     packed: Metadata, bias: Metadata | None, options: ConvOptions, formula: AddThenActivate,
 ) -> Plan:  # fmt: skip
     float_type(_OPERATOR, weight=packed._replace(dtype=dtype), x=x, residual=residual)
-    return plan_forward(runtime, _OPERATOR, x, _panels(packed), weight_shape, bias, residual, options, formula)
+    return plan_forward(
+        runtime, _OPERATOR, x, _panels(packed), weight_shape, bias, residual, options, formula
+    )
 
 
 def prepare_conv(

@@ -103,7 +103,9 @@ class Printer(ABC):
 
     def parameters(self, restrict: str) -> list[str]:
         qualifier = f"{restrict} " if self.function.distinct_buffers else ""
-        pointers = [f"{self.type_name(node.type)}{qualifier}{self.name(node)}" for node in self.function.pointers]
+        pointers = [
+            f"{self.type_name(node.type)}{qualifier}{self.name(node)}" for node in self.function.pointers
+        ]
         return [*pointers, "const Arguments arguments"]
 
     def local_arrays(self) -> str:
@@ -196,7 +198,7 @@ class Printer(ABC):
         if not self.is_inline(node):
             return self.name(node)
         text = self.expression(node, lane)
-        bare = node.op in _NEEDS_NO_PARENTHESES and text[0] not in "*(" or text.replace(".", "").isalnum()
+        bare = (node.op in _NEEDS_NO_PARENTHESES and text[0] not in "*(") or text.replace(".", "").isalnum()
         return text if bare else f"({text})"
 
     def address(self, pointer: Node, index: Node) -> str:

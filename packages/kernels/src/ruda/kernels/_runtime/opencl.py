@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim
 class _Compiled(NamedTuple):
     program: Any
     kernel: Any
+    set_bytes: Callable[[int, bytes], None]
 
 
 @functools.cache
@@ -69,7 +70,9 @@ class OpenCLRuntime(Runtime):
         claim_driver()
         cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
         try:
-            queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+            queue = cl.CommandQueue(
+                cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE
+            )
         except cl.Error as error:
             raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
         return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
@@ -85,7 +88,9 @@ class OpenCLRuntime(Runtime):
             buffer = cl.Buffer(self._context, self._flags, nbytes)
             if self.device.kind != "cpu":
                 # Drivers allocate at first use. Only now can the pool still make room and try again.
-                cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+                cl.enqueue_migrate_mem_objects(
+                    self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED
+                )
         except cl.Error as error:
             if error.code in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES,
                               cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE):  # fmt: skip
@@ -133,9 +138,12 @@ class OpenCLRuntime(Runtime):
             kernel = cl.Kernel(program, printer.entry)
             for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
                 kernel.set_arg(place, cl.LocalMemory(nbytes))
-            return _Compiled(program, kernel)
+            # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
+            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg))
         except cl.Error as error:
-            raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
+            raise KernelError(
+                f"{printer.function.name}: {self.device.driver} cannot compile it: {error}"
+            ) from error
 
     def _binary(self, handle: _Compiled) -> bytes:
         try:
@@ -144,13 +152,11 @@ class OpenCLRuntime(Runtime):
             return b""
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
-        kernel, group = program.handle.kernel, program.function.group
+        (_, kernel, set_bytes), group = program.handle, program.function.group
         try:
-            place = 0
-            for buffer in buffers:
+            for place, buffer in enumerate(buffers):
                 kernel.set_arg(place, buffer)
-                place += 1  # noqa: SIM113 (enumerate is slower, and this is the launch path)
-            kernel.set_arg(place, scalars)
+            set_bytes(len(buffers), scalars)
             self._last = self._cl.enqueue_nd_range_kernel(self.queue, kernel, grid, group, None, None, True)
         except self._cl.Error as error:
             raise self._failure(error, f"launching {program.function.name}") from error
@@ -174,7 +180,9 @@ class OpenCLRuntime(Runtime):
             raise self._failure(error, "running a kernel") from error
         # Some drivers skip a kernel that they cannot load, and say so only here.
         if event is not None and event.command_execution_status < 0:
-            raise DeviceError(f"{self.device.name} failed to run a kernel (status {event.command_execution_status})")
+            raise DeviceError(
+                f"{self.device.name} failed to run a kernel (status {event.command_execution_status})"
+            )
 
     def _seconds_between(self, start: Any, end: Any) -> float | None:
         if not self.queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:

@@ -18,7 +18,9 @@ class Storage:
 
     __slots__ = ("_capacity", "_returns", "buffer", "nbytes")
 
-    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None):
+    def __init__(
+        self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None
+    ):
         self.buffer, self.nbytes, self._capacity, self._returns = buffer, nbytes, capacity, returns
 
     def __del__(self) -> None:

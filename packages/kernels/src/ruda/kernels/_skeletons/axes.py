@@ -60,7 +60,9 @@ def is_unit(stride: Index) -> bool:
 
 def is_aligned(layout: Metadata, axis: int, lanes: int) -> bool:
     """Whether every `lanes` elements along `axis` can be one aligned access, or one shared element."""
-    others = (s for a, (n, s) in enumerate(zip(layout.shape, layout.strides, strict=True)) if a != axis and n > 1)
+    others = (
+        s for a, (n, s) in enumerate(zip(layout.shape, layout.strides, strict=True)) if a != axis and n > 1
+    )
     stride = layout.strides[axis]
     return stride == 0 or (stride == 1 and all(step % lanes == 0 for step in (layout.offset, *others)))
 
@@ -168,7 +170,9 @@ def load_lanes(data: Pointer, offset: Index, stride: Index, lanes: int, aligned:
     return vector([data[offset + lane * stride] for lane in range(lanes)])
 
 
-def store_lanes(data: Pointer, offset: Index, stride: Index, value: Value, lanes: int, aligned: bool = False) -> None:
+def store_lanes(
+    data: Pointer, offset: Index, stride: Index, value: Value, lanes: int, aligned: bool = False
+) -> None:
     value = constant(value, value.dtype, lanes)
     if is_unit(stride):
         data.store(offset, value, aligned=aligned and lanes > 1)

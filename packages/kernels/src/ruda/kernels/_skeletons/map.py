@@ -60,7 +60,9 @@ class _Problem:
 
     def starts(self, row: Value) -> list[Index]:
         coordinates = self.outer.coordinates(row)
-        return [dot(coordinates, s.outer) if isinstance(s, _Stream) else 0 for s in (self.output, *self.inputs)]
+        return [
+            dot(coordinates, s.outer) if isinstance(s, _Stream) else 0 for s in (self.output, *self.inputs)
+        ]
 
     def apply(self, starts: list[Index], column: Value, lanes: int, aligned: bool = False) -> None:
         values = [
@@ -74,7 +76,9 @@ class _Problem:
 
 
 @kernel
-def map_cpu(problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, lanes: int) -> None:
+def map_cpu(
+    problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, lanes: int
+) -> None:
     column_block, row_block = row_blocks.divmod(group_id())
     first = column_block * task_columns
     last = minimum(first + task_columns, problem.columns)
@@ -118,7 +122,10 @@ def _simplest(layouts: list[Metadata]) -> list[Metadata]:
 
 
 def plan_map(
-    runtime: Runtime, formula: Callable[..., Any], output: Metadata, inputs: Sequence[Metadata | Scalar | Position]
+    runtime: Runtime,
+    formula: Callable[..., Any],
+    output: Metadata,
+    inputs: Sequence[Metadata | Scalar | Position],
 ) -> Launch:
     """`output = formula(*inputs)`. The launch takes `[output, *inputs]` as both its arrays and its scalars."""
     operands = [Metadata(output.shape, x.strides, 0, int64) if isinstance(x, Position) else x for x in inputs]
@@ -133,7 +140,8 @@ def plan_map(
         return _Stream(data, tuple(map(index, steps)), axes.stride_of(inner))
 
     sources = tuple(
-        scalar(place, x.dtype) if isinstance(x, Scalar) else stream(place, x) for place, x in enumerate(inputs, 1)
+        scalar(place, x.dtype) if isinstance(x, Scalar) else stream(place, x)
+        for place, x in enumerate(inputs, 1)
     )
     problem = _Problem(formula, stream(0, output), sources, Shape.of(outer), size(rows), size(columns))
     dtypes = [layout.dtype for layout in layouts.values()]

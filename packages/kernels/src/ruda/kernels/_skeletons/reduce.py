@@ -163,7 +163,9 @@ def _run(problem: _Problem, row: Value, spread: _Spread) -> None:
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def reduce_cpu(problem: _Problem, units: Value, share: Value, packs: Divisor, width: Value, spread: _Spread) -> None:
+def reduce_cpu(
+    problem: _Problem, units: Value, share: Value, packs: Divisor, width: Value, spread: _Spread
+) -> None:
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
         if spread.along:
             _run(problem, unit, spread)
@@ -181,7 +183,9 @@ def reduce_gpu(problem: _Problem, rows: Value, spread: _Spread) -> None:
         _run(problem, global_id() * spread.lanes, spread)
 
 
-def _merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+def _merged(
+    layouts: Sequence[Metadata], chosen: Sequence[int]
+) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     parts = [select_axes(layout, chosen) for layout in layouts]
     shape, strides = merge_axes(parts[0].shape, (part.strides for part in parts))
     return (shape, strides) if shape else ((1,), [(1,)] * len(parts))
@@ -211,7 +215,9 @@ def plan_reduce(
         lanes = lanes if along else min(lanes, axes.power_of_two_below(width))
         packs = ceil_div(width, lanes)
         units = rows if along else rows // max(width, 1) * packs
-        share = axes.cpu_share(runtime, units, _CPU_LEAST_ELEMENTS // max(length * (1 if along else lanes), 1))
+        share = axes.cpu_share(
+            runtime, units, _CPU_LEAST_ELEMENTS // max(length * (1 if along else lanes), 1)
+        )
         if not along and width % lanes:
             share = axes.round_up(share, packs)  # Overlapping vectors must belong to one work-group.
         return reduce_cpu._bind(

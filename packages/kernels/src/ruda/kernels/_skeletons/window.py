@@ -129,11 +129,15 @@ class _Problem:
         start = batch * out.batch + channel * out.channel + dot(position, out.spatial)
         for v, total in enumerate(self._combine(batch * x.batch + channel * x.channel, spans)):
             value = self.fold.finish(total, spans) if self.fold.finish else total
-            axes.store_lanes(out.data, start + v * self.lanes * out.channel, out.channel, value, self.lanes, self.aligned)
+            axes.store_lanes(
+                out.data, start + v * self.lanes * out.channel, out.channel, value, self.lanes, self.aligned
+            )
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def window_cpu(problem: _Problem, lines: Shape, count: Value, share: Value, width: Value, channels: Value) -> None:
+def window_cpu(
+    problem: _Problem, lines: Shape, count: Value, share: Value, width: Value, channels: Value
+) -> None:
     """A line is up to `_CPU_BLOCK` outputs along the last axis, in every channel."""
     step = problem.lanes * problem.vectors
     for line in range(group_id() * share, minimum((group_id() + 1) * share, count)):
@@ -153,7 +157,9 @@ def window_gpu(problem: _Problem, outputs: Shape, count: Value, channels_last: b
         problem.apply(batch, pack * problem.lanes, rest)
 
 
-def plan_window(runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, windows: Sequence[Window]) -> Launch:
+def plan_window(
+    runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, windows: Sequence[Window]
+) -> Launch:
     """Images are `[N, C, ...]`, with a window for each spatial axis. The launch takes `[x, out]`."""
     batch, channels, *spatial = out.shape
     images = _Image.of(0, x), _Image.of(1, out)

@@ -296,6 +296,11 @@ def compiler_unrolled(count: int) -> Iterable[Value]:
     return cast(Iterable[Value], RunTimeRange(count, unroll=True))
 
 
+def unrolled_if_known(count: Value | int) -> Iterable[Value | int]:
+    """`unrolled(count)` for a Python int, and a run-time loop for a device value."""
+    return range(count) if isinstance(count, int) else cast(Iterable[Value], RunTimeRange(count))
+
+
 def iterable(function: Any, *args: Any) -> Any:
     return RunTimeRange(*args) if function is builtins.range else function(*args)
 
@@ -327,7 +332,9 @@ class Loop(_Region):
     def _trace_body(self) -> Iterator[Any]:
         trace = current()
         self._carried: list[_Carried] = []
-        self._templates = [map_leaves(self._carry, *pair) for pair in zip(self._before, self._assigned, strict=True)]
+        self._templates = [
+            map_leaves(self._carry, *pair) for pair in zip(self._before, self._assigned, strict=True)
+        ]
         nodes, arrays, exits = len(trace.block.nodes), len(trace.locals), len(trace.calls[-1].exits)
         self._widened = True
         while self._widened:
@@ -348,7 +355,9 @@ class Loop(_Region):
                 counter = Node("counter", self._items.type, home=self._body)
                 counter.nonnegative = is_nonnegative(start) and descending is False
                 bounds = (start.node, stop.node, step.node)
-                self._node = Node("for", args=bounds, attr=(counter, descending, self._items.unroll), blocks=(self._body,))
+                self._node = Node(
+                    "for", args=bounds, attr=(counter, descending, self._items.unroll), blocks=(self._body,)
+                )
                 yield Value(counter)
         trace.append(self._node)
 
@@ -383,7 +392,9 @@ class Loop(_Region):
             holder = template.variable
             type = _shared_type([Pointer(holder) if holder.type.space else Value(holder), value])
             if type is None:
-                self._conflicts[place] = f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
+                self._conflicts[place] = (
+                    f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
+                )
             elif type != holder.type:
                 template.type, self._widened = type, True
             else:
@@ -436,7 +447,9 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     options = [option for _, option in exits]
     type = _shared_type(options)
     inner = [node for block, _ in exits for node in block.nodes]
-    if type is not None and not any(node.op in EFFECTS or node.op in ("load", "div", "rem") for node in inner):
+    if type is not None and not any(
+        node.op in EFFECTS or node.op in ("load", "div", "rem") for node in inner
+    ):
         for node in inner:
             trace.append(node)
         chosen = trace.emit("select", type, condition.node, *(_node(option, type) for option in options))

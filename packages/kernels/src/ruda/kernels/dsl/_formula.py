@@ -29,6 +29,7 @@ class Formula:
             return numbers.get(node, (node.type, repr(node.attr)))
 
         steps = tuple((node.op, node.type, repr(node.attr), *map(refer, node.args)) for node in numbers)
+        self.steps = len(trace.block.nodes)
         self._fingerprint = steps, refer(result)
 
     def __call__(self, *values: Value) -> Value:

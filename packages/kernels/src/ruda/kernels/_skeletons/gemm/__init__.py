@@ -29,4 +29,4 @@ def panel_format(runtime: Runtime, columns: int, dtype: DType) -> tuple[int, DTy
     """The width and the type of the panels in which a right operand is best stored ahead of time."""
     if runtime.schedule == "gpu":
         return gpu_tiling.panel_width(columns), dtype
-    return cpu_blocking.choose_tile(runtime, dtype, None, columns).width, compute_type(dtype)
+    return cpu_blocking.choose_tile(runtime, dtype, columns).width, compute_type(dtype)

@@ -23,8 +23,9 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
+from ruda.kernels.dsl._control import unrolled_if_known
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Tile(NamedTuple):
@@ -58,6 +59,19 @@ class Scratch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Ahead:
+    """What the inner loop prefetches, one line a step, where the hardware's prefetcher falls behind.
+
+    With `weights`, that is the next block of a right operand that is packed already. Otherwise it is the
+    next tile's rows, which start `distance` after this one's and are covered at `pace` elements a step.
+    """
+
+    weights: Value | None
+    distance: Value
+    pace: Value
+
+
+@dataclass(frozen=True)
 class Blocks:
     """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
 
@@ -72,6 +86,7 @@ class Blocks:
     run: Index
     left: Packer | None
     right: Packer | None
+    ahead: Ahead | None
 
 
 class _Rows(NamedTuple):
@@ -101,14 +116,11 @@ def _outside(offset: Value) -> int:
 def _list_runs(product: Product, tile: Tile, batch: Value, row: Value, depth: Depth, table: Pointer) -> None:
     view = product.left
     located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
-    if isinstance(depth.taps, int):
-        for tap in unrolled(depth.taps):
-            offsets, inside = view.run(located, depth.first_tap + tap)
-            table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
-    else:
-        for tap in range(depth.taps):
-            offsets, inside = view.run(located, depth.first_tap + tap)
-            table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
+    for tap in unrolled_if_known(depth.taps):
+        offsets, inside = view.run(located, depth.first_tap + tap)
+        table.store(
+            tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets))
+        )
 
 
 def _step(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
@@ -121,7 +133,15 @@ def _step(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel:
 
 
 @device
-def _multiply(tile: Tile, rows: _Rows, panel: Pointer, tap_pitch: Index, depth: Depth) -> RegisterTile:
+def _multiply(
+    tile: Tile,
+    rows: _Rows,
+    panel: Pointer,
+    tap_pitch: Index,
+    depth: Depth,
+    ahead: Ahead | None,
+    to_next_block: Index,
+) -> RegisterTile:
     sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
     for tap in range(depth.taps):
         runs = rows.runs(tile, tap, depth.length)
@@ -130,7 +150,13 @@ def _multiply(tile: Tile, rows: _Rows, panel: Pointer, tap_pitch: Index, depth: 
             for k in unrolled(depth.length):
                 _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
         else:
+            if ahead is not None:
+                upcoming = runs[0] + ahead.distance
+                if ahead.weights is not None:
+                    upcoming = where(ahead.weights, weights + to_next_block, upcoming)
             for k in range(depth.length.astype(np.int64)):
+                if ahead is not None:
+                    upcoming.prefetch(k * ahead.pace)
                 _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
     return sums
 
@@ -148,6 +174,29 @@ def _finish(product: Product, tile: Tile, batch: Value, row: Value, column: Valu
             for r in range(rows):
                 for c in range(first, first + minimum(count, tile.lanes)):
                     epilogue.finish(batch, row + r, column + c, sums[r * tile.width + c])
+
+
+@device
+def _retire(
+    product: Product, tile: Tile, batch: Value, row: Value, column: Value, sums: RegisterTile, slot: Pointer,
+    is_first: Value, is_last: Value,
+) -> None:  # fmt: skip
+    """Add the earlier blocks' sums from `slot`, and keep the result there or, after the last block, store it."""
+    cells = [
+        (r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)
+    ]
+    if not is_first:
+        for r, v, at in cells:
+            sums[r, v] += slot.load(at, tile.lanes)
+    is_whole = (row + tile.rows <= product.rows) & (column + tile.width <= product.columns)
+    if product.epilogue.is_short() and is_last & is_whole & product.epilogue.is_regular(column, tile.width):
+        for r, v, _ in cells:
+            product.epilogue.finish(batch, row + r, column + v * tile.lanes, sums[r, v])
+    else:
+        for r, v, at in cells:
+            slot.store(at, sums[r, v])
+        if is_last:
+            _finish(product, tile, batch, row, column, slot)
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
@@ -180,10 +229,15 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
             panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
             panel_pitch = tap_pitch * product.taps
         else:
-            blocks.right.pack(right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes)
+            blocks.right.pack(
+                right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes
+            )
             panels, tap_pitch = packed, depth.length * tile.width
             panel_pitch = tap_pitch * depth.taps
 
+        to_next_block = where(
+            is_last, blocks.columns * product.taps * product.run - first * tile.width, blocks.run * tile.width
+        )
         slot = partials
         for row in range(first_row, last_row, tile.rows):
             if blocks.left is None:
@@ -196,20 +250,15 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                     blocks.left.pack(left, batch, lines, depth, staged, tile.staged_rows, tile.lanes)
                 rows = _Rows(staged + within, tile.staged_rows)
 
+            # The first tiles of a block each fetch one of the cache lines in a step of the next.
+            line = minimum((row - first_row) // tile.rows * (CACHE_LINE // dtype.itemsize), tile.width - 1)
             panel = panels
             for column in range(first_column, last_column, tile.width):
                 if is_last:
                     for r in unrolled(tile.rows):
-                        for c in unrolled(0, tile.width, _CACHE_LINE // dtype.itemsize):
+                        for c in unrolled(0, tile.width, CACHE_LINE // dtype.itemsize):
                             product.epilogue.prefetch(batch, row + r, column + c)
-                sums = _multiply(tile, rows, panel, tap_pitch, depth)
-                cells = [(r, v, r * tile.width + v * tile.lanes) for r in range(tile.rows) for v in range(tile.vectors)]
-                if block > 0:
-                    for r, v, at in cells:
-                        sums[r, v] += slot.load(at, tile.lanes)
-                for r, v, at in cells:
-                    slot.store(at, sums[r, v])
-                if is_last:
-                    _finish(product, tile, batch, row, column, slot)
+                sums = _multiply(tile, rows, panel, tap_pitch, depth, blocks.ahead, to_next_block + line)
+                _retire(product, tile, batch, row, column, sums, slot, block == 0, is_last)
                 panel += panel_pitch
                 slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

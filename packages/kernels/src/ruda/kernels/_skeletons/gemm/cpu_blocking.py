@@ -6,40 +6,45 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, bool_
 from ruda.core._metadata import dense
 from ruda.kernels._log import log
 from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, round_up
-from ruda.kernels._skeletons.gemm.cpu import Blocks, Scratch, Tile, gemm_cpu
+from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.gemm.views import View
-from ruda.kernels.dsl._arguments import array, on_host, size
+from ruda.kernels.dsl._arguments import array, fixed, index, on_host, size
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
 _TILES = {
-    32: ((6, 4, 1.0), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)),
+    32: ((6, 4, 1.0), (5, 4, 0.97), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)),
     16: ((6, 2, 1.0), (8, 1, 0.6)),
 }
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
 _SHORT_RUN = 4
+# With no more rows than this, waiting for the weights to come from memory is a large part of the time.
+_FEW_ROWS = 400
 _LONGEST_DIRECT_STEP = 64
 
 # The cost of bringing one vector to the tile, in vector FMAs.
 _PACK_COST, _GATHER_COST, _STREAM_COST = 16, 32, 4
 
 
-def choose_tile(runtime: Runtime, dtype: DType, rows: int | None, columns: int, width: int = 0) -> Tile:
-    """The tile that wastes least at the edges, of a given `width` if the panels exist already."""
+def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, width: int = 0) -> Tile:
+    """The tile that wastes least at the edges, of a given `width` if the panels exist already.
+
+    Only then do the `rows` count too: prepared weights meet few sizes, so that causes few compiles.
+    """
     lanes = cpu_lanes(runtime, dtype)
 
     def cost(entry: tuple[int, int, float]) -> tuple[bool, float]:
         height, vectors, speed = entry
-        area = (1 if rows is None else round_up(rows, height)) * round_up(columns, vectors * lanes)
+        area = (round_up(rows, height) if rows else 1) * round_up(columns, vectors * lanes)
         return vectors * lanes != width, area / speed
 
     height, vectors, _ = min(_TILES[runtime.limits.vector_registers], key=cost)
@@ -50,7 +55,9 @@ def _scratch(runtime: Runtime, tile: Tile, dtype: DType) -> Scratch:
     budget = min(runtime.limits.local_bytes, _MOST_SCRATCH)
     elements = budget // dtype.itemsize
     depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, 1024)
-    return Scratch(elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes)))
+    return Scratch(
+        elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes))
+    )
 
 
 def _even(total: int, most: int, multiple: int = 1) -> int:
@@ -72,12 +79,24 @@ def _fetch_cost(view: View, is_packed: bool) -> int:
     return _PACK_COST if 1 in (on_host(view.step), view.line_stride()) else _GATHER_COST
 
 
+def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> Ahead:
+    run = max(on_host(product.run), 1)
+    if reads_right and on_host(product.rows) <= _FEW_ROWS:
+        return Ahead(fixed(True, bool_), index(0), index(tile.width))
+    # Rows are one stream only if a block takes the whole of each. Longer ones are the hardware's job.
+    distance = tile.rows * product.left.line_stride() * (run_block >= run)
+    pace = min(ceil_div(distance, run), CACHE_LINE // product.dtype.itemsize)
+    return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
+
+
 class _Split(NamedTuple):
     rows: int
     columns: int
 
 
-def _splits(rows: int, columns: int, row_unit: int, width: int, most_columns: int, most_sums: int | None) -> Iterator[_Split]:
+def _splits(
+    rows: int, columns: int, row_unit: int, width: int, most_columns: int, most_sums: int | None
+) -> Iterator[_Split]:
     for panels in range(1, min(ceil_div(columns, width), most_columns // width) + 1):
         tallest = rows if most_sums is None else most_sums // (panels * width) // row_unit * row_unit
         if tallest:
@@ -90,12 +109,14 @@ def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
     batches, rows, columns, _ = product.sizes()
     run = on_host(product.run)
-    tile = choose_tile(runtime, dtype, rows, columns, right.panel)
+    tile = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel)
     scratch = _scratch(runtime, tile, dtype)
     taps, run_block = _depth_block(product.taps, max(run, 1), scratch, tile.lanes)
 
     step = abs(on_host(left.step))
-    reads_left = left.data.dtype == dtype and (on_host(left.step) == 1 or (not left.padded and step <= _LONGEST_DIRECT_STEP))
+    reads_left = left.data.dtype == dtype and (
+        on_host(left.step) == 1 or (not left.padded and step <= _LONGEST_DIRECT_STEP)
+    )
     reads_right = right.panel == tile.width and right.data.dtype == dtype
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
@@ -108,15 +129,20 @@ def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
 
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
-    split = min(_splits(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums), key=seconds)
+    split = min(
+        _splits(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums), key=seconds
+    )
     grid = batches, ceil_div(columns, split.columns), ceil_div(rows, split.rows)
-    log.debug("gemm %s: %s, blocks of %s by %s, depth %d x %d", product.sizes(), tile, *split, taps, run_block)
+    log.debug(
+        "gemm %s: %s, blocks of %s by %s, depth %d x %d", product.sizes(), tile, *split, taps, run_block
+    )
 
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(
         Shape.of(grid), size(split.rows), size(split.columns), taps, run if is_short else size(run_block),
         left=None if reads_left else Packer.of(left, product.taps, run),
         right=None if reads_right else Packer.of(right, product.taps, run),
+        ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
     )  # fmt: skip
     zeros = dense((ZERO_BYTES // dtype.itemsize,), dtype) if reads_left and left.padded else None
     launch = gemm_cpu._bind(

@@ -43,7 +43,14 @@ class Packer:
 
     @device
     def pack(
-        self, view: View, batch: Value, lines: tuple[Value, Value], depth: Depth, panels: Pointer, width: int, lanes: int
+        self,
+        view: View,
+        batch: Value,
+        lines: tuple[Value, Value],
+        depth: Depth,
+        panels: Pointer,
+        width: int,
+        lanes: int,
     ) -> None:
         """Lines past the end of `lines` that fill the last panel get values that must not be used."""
         first_line, last_line = lines
@@ -63,7 +70,14 @@ class Packer:
 
     @device
     def _copy_runs(
-        self, view: View, offsets: Value, inside: Value, wanted: Value, length: Value, target: Pointer, width: int
+        self,
+        view: View,
+        offsets: Value,
+        inside: Value,
+        wanted: Value,
+        length: Value,
+        target: Pointer,
+        width: int,
     ) -> None:
         lanes, step = offsets.lanes, view.step
         if self.may_be_adjacent:

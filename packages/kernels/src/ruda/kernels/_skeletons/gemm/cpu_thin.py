@@ -5,7 +5,15 @@ from __future__ import annotations
 import operator
 
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.axes import Divisor, ceil_div, cpu_lanes, cpu_share, is_unit, load_lanes, round_up
+from ruda.kernels._skeletons.axes import (
+    Divisor,
+    ceil_div,
+    cpu_lanes,
+    cpu_share,
+    is_unit,
+    load_lanes,
+    round_up,
+)
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.gemm.views import Strided, View
 from ruda.kernels.dsl import (
@@ -36,13 +44,20 @@ def _line(view: View, batch: Value, line: Value | int) -> Pointer:
     return view.data + view.run(view.locate(batch, constant(line, batch.dtype)), 0)[0]
 
 
+def _left_rows(product: Product, batch: Value, rows: int) -> list[Pointer]:
+    """Rows past the end repeat the last one. Their sums are never stored."""
+    return [_line(product.left, batch, minimum(r, product.rows - 1)) for r in range(rows)]
+
+
 @kernel(distinct_buffers=True, flush_denormals=True)
-def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor) -> None:
+def gemm_dots_cpu(
+    product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor
+) -> None:
     """The right operand's columns are contiguous: each sum is a dot product, with the lanes along it."""
     left, right, depth = product.left, product.right, product.run
     batch, block = blocks.divmod(group_id())
     last = minimum((block + 1) * share, product.columns)
-    lefts = [_line(left, batch, r) for r in unrolled(rows)]
+    lefts = _left_rows(product, batch, rows)
     cells = [(r, c) for r in unrolled(rows) for c in unrolled(together)]
     whole = depth - depth % lanes
     for column in range(block * share, last, together):
@@ -61,13 +76,20 @@ def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share:
             for r, c in cells:
                 totals[r, c] += lefts[r][k * left.step] * rights[c][k]
         for r, c in cells:
-            if column + c < last:
+            if (r < product.rows) & (column + c < last):
                 product.epilogue.finish(batch, r, column + c, totals[r, c])
 
 
 @device
 def _add_rows(
-    product: Product, lefts: list[Pointer], first: Pointer, k: Value, count: int, width: Value, sums: Pointer, lanes: int
+    product: Product,
+    lefts: list[Pointer],
+    first: Pointer,
+    k: Value,
+    count: int,
+    width: Value,
+    sums: Pointer,
+    lanes: int,
 ) -> None:
     """Add rows `k` to `k + count` of the right operand, scaled, to each row of `sums`."""
     scales = [[line[(k + i) * product.left.step] for i in unrolled(count)] for line in lefts]
@@ -84,12 +106,14 @@ def _add_rows(
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor) -> None:
+def gemm_rows_cpu(
+    product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor
+) -> None:
     """The right operand's rows are contiguous: they are scaled and added up, with the lanes along them."""
     batch, block = blocks.divmod(group_id())
     column, depth = block * share, product.run
     width = minimum(share, product.columns - column)
-    lefts = [_line(product.left, batch, r) for r in unrolled(rows)]
+    lefts = _left_rows(product, batch, rows)
     first = _line(product.right, batch, column)
     sums, totals = local_array(product.dtype, capacity), local_array(product.dtype, capacity)
     for i in range(rows * width):
@@ -104,7 +128,7 @@ def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share:
         for i in range(rows * width):
             totals[i] += sums[i]
             sums[i] = 0
-    for r in range(rows):
+    for r in range(product.rows):
         for c in range(width):
             product.epilogue.finish(batch, r, column + c, totals[r * width + c])
 
@@ -120,6 +144,7 @@ def plan(runtime: Runtime, product: Product) -> Launch | None:
     if not (plain and 0 < rows <= _MOST_ROWS and not right.panel):
         return None
     assert isinstance(right, Strided)
+    rows = 1 if rows == 1 else _MOST_ROWS
     per_batch = ceil_div(runtime.limits.compute_units, max(batches, 1))
 
     if is_unit(right.step) and depth >= 2 * lanes:

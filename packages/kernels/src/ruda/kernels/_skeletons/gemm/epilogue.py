@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ruda.core._dtypes import bool_
+from ruda.core._dtypes import bool_, compute_type
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index, load_lanes, store_lanes
 from ruda.kernels.dsl import Pointer, Value, constant
 from ruda.kernels.dsl._arguments import layout_of
+from ruda.kernels.dsl._formula import Formula
+
+_SHORT_FORMULA = 6
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Epilogue:
 
     def is_aligned(self, lanes: int) -> bool:
         return all(placement.is_aligned(lanes) for placement in (self.out, *self.operands))
+
+    def is_short(self) -> bool:
+        """Whether a copy of this epilogue for each vector of a tile would still compile quickly."""
+        strides = [p.columns.strides[-1] for p in (self.out, *self.operands) if p.columns.strides]
+        formula = Formula(self.formula, [compute_type(self.out.data.dtype)] * (1 + len(self.operands)))
+        return formula.steps <= _SHORT_FORMULA and all(isinstance(stride, int) for stride in strides)
 
     def is_regular(self, column: Value, lanes: int) -> Value:
         """Whether `lanes` columns from `column` are evenly spaced in every array."""
