@@ -11,9 +11,7 @@ from pathlib import Path
 # Without these, glibc returns PyTorch's memory to the system and the peer is timed on page faults.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
-    os.execve(
-        sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**_ALLOCATOR, **os.environ}
-    )
+    os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**_ALLOCATOR, **os.environ})
 
 import torch
 
@@ -41,12 +39,8 @@ def _settings() -> list[Setting]:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    peer = torch.device(
-        "cuda",
-        device.index
-        if device.backend == "cuda"
-        else max(map(names.index, {device.name} & set(names)), default=0),
-    )
+    same_name = names.index(device.name) if device.name in names else 0
+    peer = torch.device("cuda", (device.index or 0) if device.backend == "cuda" else same_name)
     return [Setting(peer, dtype, scale=16) for dtype in (torch.float32, torch.bfloat16)]
 
 
@@ -62,9 +56,7 @@ def _sections(groups: list[str], limits: Limits, pattern: str) -> Iterator[Itera
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)"
-    )
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")

@@ -23,11 +23,7 @@ class Layer(NamedTuple):
     channels_last: bool = True
 
     def __str__(self) -> str:
-        options = [
-            f"{name}{value}"
-            for name, value in zip("ksdg", self[3:7], strict=True)
-            if value > 1 or name == "k"
-        ]
+        options = [f"{name}{value}" for name, value in zip("ksdg", self[3:7], strict=True) if value > 1 or name == "k"]
         layout = "" if self.channels_last else " NCHW"
         return f"{self.inputs}→{self.outputs} {'×'.join(map(str, self.size))} {' '.join(options)}{layout}"
 
@@ -75,12 +71,8 @@ def forward(setting: Setting, layer: Layer) -> Workload:
     options = {"stride": layer.stride, "padding": layer.kernel // 2 * layer.dilation, "dilation": layer.dilation,
                "groups": layer.groups}  # fmt: skip
     formats = [(x, weight), (channels_last(x), channels_last(weight))]
-    peers = [
-        functools.partial(getattr(torch.nn.functional, f"conv{rank}d"), *pair, **options) for pair in formats
-    ]
-    ours = functools.partial(
-        getattr(dnn, f"conv{rank}d"), *map(upload, formats[layer.channels_last]), **options
-    )
+    peers = [functools.partial(getattr(torch.nn.functional, f"conv{rank}d"), *pair, **options) for pair in formats]
+    ours = functools.partial(getattr(dnn, f"conv{rank}d"), *map(upload, formats[layer.channels_last]), **options)
     positions = len(x) * math.prod(-(-size // layer.stride) for size in layer.size)
     return Workload(str(layer), ours, peers, 2.0 * positions * weight.numel())
 

@@ -27,9 +27,7 @@ def multiply_add(out: Pointer, factor: Value, steps: Value, lanes: int) -> None:
 def measure_limits() -> Limits:
     runtime = get_runtime()
     on_cpu, units = runtime.schedule == "cpu", runtime.limits.compute_units
-    lanes, group = (
-        (runtime.limits.vector_bytes // 4, 1) if on_cpu else (1, min(256, runtime.limits.group_items))
-    )
+    lanes, group = (runtime.limits.vector_bytes // 4, 1) if on_cpu else (1, min(256, runtime.limits.group_items))
     grid, steps = 16 * units, 20_000 if on_cpu else 2_000
     out = zeros(16 + grid * group)
     source = zeros(2**26)
@@ -42,6 +40,4 @@ def measure_limits() -> Limits:
         target[...] = source
 
     compute_seconds, copy_seconds = (min(runtime.time(call) for _ in range(8)) for call in (compute, copy))
-    return Limits(
-        2 * 8 * _CHAINS * lanes * steps * grid * group / compute_seconds, 8 * source.size / copy_seconds
-    )
+    return Limits(2 * 8 * _CHAINS * lanes * steps * grid * group / compute_seconds, 8 * source.size / copy_seconds)

@@ -95,8 +95,7 @@ def measure(group: str, workload: Workload, limits: Limits) -> Row:
     repeats = max(round(_TIMING / seconds(workload.ours, synchronize, 2)), 1)
     peer = min(workload.peers, key=lambda call: min(seconds(call, _wait_for_peer, repeats) for _ in range(2)))
     rounds = [
-        (seconds(workload.ours, synchronize, repeats), seconds(peer, _wait_for_peer, repeats))
-        for _ in range(ROUNDS)
+        (seconds(workload.ours, synchronize, repeats), seconds(peer, _wait_for_peer, repeats)) for _ in range(ROUNDS)
     ]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth)

@@ -24,8 +24,7 @@ def eager(layers: Layers, setting: Setting, arrange: Model) -> Model:
 
     stem, (weight, bias) = prepare(layers.stem), map(move, layers.classifier)
     blocks = [
-        (list(map(prepare, b.layers)), None if b.shortcut is None else prepare(b.shortcut))
-        for b in layers.blocks
+        (list(map(prepare, b.layers)), None if b.shortcut is None else prepare(b.shortcut)) for b in layers.blocks
     ]
 
     def model(x: torch.Tensor) -> torch.Tensor:

@@ -59,9 +59,7 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
         axes.scatter(ratios, [place] * len(ratios), color="#3572b0", alpha=0.55, linewidths=0)
         axes.scatter([statistics.geometric_mean(ratios)], [place], color="black", marker="|", s=400)
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
-    axes.set(
-        title=title, xlabel="speed against PyTorch (dots: workloads, bar: geometric mean)", xlim=(0, None)
-    )
+    axes.set(title=title, xlabel="speed against PyTorch (dots: workloads, bar: geometric mean)", xlim=(0, None))
     axes.set(yticks=range(len(groups)), yticklabels=groups, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)

@@ -11,9 +11,7 @@ def random_layers() -> Layers:
     rng = np.random.default_rng(0)
 
     def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> Conv:
-        weight = rng.standard_normal((outputs, inputs, kernel, kernel), np.float32) / np.float32(
-            kernel * inputs**0.5
-        )
+        weight = rng.standard_normal((outputs, inputs, kernel, kernel), np.float32) / np.float32(kernel * inputs**0.5)
         return Conv(weight, rng.standard_normal(outputs, np.float32), stride)
 
     blocks, inputs = [], 64

@@ -35,9 +35,7 @@ def download() -> Path:
         return [Path(fetch(name)) for name in (_CONFIG, _PREPROCESSING, _WEIGHTS)][-1].parent
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise CheckpointError(
-            f"cannot download {DEFAULT} ({cause}); if you have a copy, pass --model FOLDER"
-        ) from None
+        raise CheckpointError(f"cannot download {DEFAULT} ({cause}); if you have a copy, pass --model FOLDER") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -66,9 +64,7 @@ def load(folder: Path) -> Checkpoint:
         layers = resnet.fold(config, weights)
         labels = {int(number): str(label) for number, label in config.get("id2label", {}).items()}
     except KeyError as error:
-        raise CheckpointError(
-            f"{folder} is not a Hugging Face ResNet classifier: it has no {error}"
-        ) from None
+        raise CheckpointError(f"{folder} is not a Hugging Face ResNet classifier: it has no {error}") from None
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"cannot use the model in {folder}: {error}") from None
     return Checkpoint(layers, labels, preprocessing)

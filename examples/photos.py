@@ -17,13 +17,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip deep grey at 255 instead of scaling it.
         grey = np.nan_to_num(np.asarray(image, np.float32))
-        white = (
-            1
-            if image.mode == "F" and grey.max() <= 1
-            else 65535
-            if "16" in image.mode or grey.max() > 255
-            else 255
-        )
+        white = 1 if image.mode == "F" and grey.max() <= 1 else 65535 if "16" in image.mode or grey.max() > 255 else 255
         image = Image.fromarray(np.clip(grey * (255 / white) + 0.5, 0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -73,4 +67,4 @@ def to_input(image: Image.Image, settings: Mapping[str, Any]) -> NDArray[np.floa
     pixels = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box), np.float32) / 255
     mean = np.asarray(settings.get("image_mean", (0.485, 0.456, 0.406)), np.float32)
     deviation = np.asarray(settings.get("image_std", (0.229, 0.224, 0.225)), np.float32)
-    return ((pixels - mean) / deviation).transpose(2, 0, 1)[None]
+    return ((pixels - mean) / deviation).astype(np.float32).transpose(2, 0, 1)[None]

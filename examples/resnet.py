@@ -45,10 +45,7 @@ def _folded(weights: Weights, name: str, stride: int) -> Conv:
         for part in ("weight", "bias", "running_mean", "running_var")
     )
     scale = gain / np.sqrt(variance + BATCH_NORM_EPSILON)
-    weight = (
-        weights[f"{name}.convolution.weight"].astype(np.float32)
-        * scale.astype(np.float32)[:, None, None, None]
-    )
+    weight = weights[f"{name}.convolution.weight"].astype(np.float32) * scale.astype(np.float32)[:, None, None, None]
     return Conv(weight, (shift - mean * scale).astype(np.float32), stride)
 
 
@@ -76,16 +73,12 @@ def fold(config: Mapping[str, Any], weights: Weights) -> Layers:
 class ResNet:
     """Maps images, `[N, 3, H, W]`, to logits. It is fastest when they are channels-last."""
 
-    def __init__(
-        self, layers: Layers, dtype: Any = np.float32, progress: Callable[[], object] = lambda: None
-    ):
+    def __init__(self, layers: Layers, dtype: Any = np.float32, progress: Callable[[], object] = lambda: None):
         """`progress` is called after each block."""
 
         def prepare(conv: Conv, activation: str | None = "relu") -> dnn.PreparedConv:
             weight = asarray(conv.weight, dtype)
-            return dnn.prepare_conv(
-                weight, conv.bias, stride=conv.stride, padding=conv.padding, activation=activation
-            )
+            return dnn.prepare_conv(weight, conv.bias, stride=conv.stride, padding=conv.padding, activation=activation)
 
         self._stem = prepare(layers.stem)
         self._blocks = []

@@ -47,8 +47,7 @@ def channels_last_order(rank: int) -> tuple[int, ...]:
 def is_dense(meta: Metadata, order: Sequence[int] | None = None) -> bool:
     wanted = dense(meta.shape, meta.dtype, order).strides
     return meta.size == 0 or all(
-        size == 1 or stride == want
-        for size, stride, want in zip(meta.shape, meta.strides, wanted, strict=True)
+        size == 1 or stride == want for size, stride, want in zip(meta.shape, meta.strides, wanted, strict=True)
     )
 
 
@@ -114,9 +113,7 @@ def overlaps_itself(meta: Metadata) -> bool:
     return np.unique(positions).size < meta.size
 
 
-def merge_axes(
-    shape: Sequence[int], strides: Iterable[Sequence[int]]
-) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+def merge_axes(shape: Sequence[int], strides: Iterable[Sequence[int]]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """The fewest axes that walk several arrays of one shape in the same order as before."""
     arrays = list(strides)
     sizes: list[int] = []

@@ -26,9 +26,7 @@ def spread(value: Any, rank: int, operator: str, name: str) -> tuple[Any, ...]:
     """One entry per axis, from either that or a single entry for all."""
     entries = tuple(value) if _is_sequence(value) else (value,)
     if len(entries) not in (1, rank):
-        raise OptionError(
-            f"{operator}: {name} takes one value, or one for each of {rank} axes; got {value!r}"
-        )
+        raise OptionError(f"{operator}: {name} takes one value, or one for each of {rank} axes; got {value!r}")
     return entries * rank if len(entries) == 1 else entries
 
 
@@ -79,9 +77,7 @@ class ConvOptions:
         vars(self).update(_geometry(rank, "ConvOptions", stride, padding, dilation, groups))
 
     @classmethod
-    def _checked(
-        cls, rank: int, operator: str, stride: Any, padding: Any, dilation: Any, groups: Any
-    ) -> Self:
+    def _checked(cls, rank: int, operator: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> Self:
         """Options for exactly `rank` axes, whose errors name `operator`."""
         return cls(**_geometry(rank, operator, stride, padding, dilation, groups))
 

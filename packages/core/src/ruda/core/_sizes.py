@@ -13,9 +13,7 @@ def _slack(kernel: int, stride: int, padding: int | Sequence[int], dilation: int
     return sum(padding_pair(padding, rule)) - span
 
 
-def conv_output_size(
-    kernel: int, stride: int, padding: int | Sequence[int], dilation: int, size_in: int
-) -> int:
+def conv_output_size(kernel: int, stride: int, padding: int | Sequence[int], dilation: int, size_in: int) -> int:
     """How many times the kernel fits into the padded input; 0 if it never does."""
     return max((size_in + _slack(kernel, stride, padding, dilation, "conv_output_size")) // stride + 1, 0)
 
@@ -57,8 +55,7 @@ def calculate_padding_out(
     if size_out < 1 or not 0 <= extra < max(stride, dilation):
         expected = conv_output_size(kernel, stride, padding, dilation, size_in)
         raise ShapeError(
-            f"calculate_padding_out: this convolution turns size_in={size_in} into {expected}, "
-            f"not size_out={size_out}"
+            f"calculate_padding_out: this convolution turns size_in={size_in} into {expected}, not size_out={size_out}"
         )
     return extra
 

@@ -43,9 +43,7 @@ def float_type(operator: str, **operands: Metadata | None) -> DType:
 def check_image(operator: str, x: Metadata, rank: int) -> None:
     if x.ndim != rank + 2:
         spatial = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"and {rank} spatial axes")
-        raise ShapeError(
-            f"{operator}: x must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}"
-        )
+        raise ShapeError(f"{operator}: x must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}")
     if 0 in x.shape[2:]:
         raise ShapeError(f"{operator}: x has shape {x.shape}; only its batch and channels may be empty")
 

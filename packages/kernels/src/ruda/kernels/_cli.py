@@ -22,10 +22,7 @@ def _devices(as_json: bool) -> int:
     except RudaError as error:
         problem = str(error)
     if as_json:
-        rows = [
-            {**dataclasses.asdict(d), "spec": d.spec, "usable": d.usable, "default": d == chosen}
-            for d in found
-        ]
+        rows = [{**dataclasses.asdict(d), "spec": d.spec, "usable": d.usable, "default": d == chosen} for d in found]
         print(json.dumps(rows, indent=2))
     else:
         table = Table("RUDA_RUNTIME", "Device", "Kind", "Driver", "Status", box=None, pad_edge=False)

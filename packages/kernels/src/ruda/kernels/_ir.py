@@ -78,7 +78,7 @@ class Node:
 @dataclass(eq=False, slots=True)
 class Block:
     nodes: list[Node] = field(default_factory=list)
-    open: bool = True
+    open: bool = False
 
 
 def walk(block: Block) -> Iterator[Node]:

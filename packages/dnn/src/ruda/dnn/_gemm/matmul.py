@@ -60,15 +60,11 @@ def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | 
     dtype = float_type("matmul", a=a, b=b)
     if out_dtype is not None:
         if out_dtype not in FLOATS:
-            raise DTypeError(
-                f"matmul: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}"
-            )
+            raise DTypeError(f"matmul: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
         runtime.require(out_dtype, "matmul")
         dtype = out_dtype
     if not a.shape or not b.shape:
-        raise ShapeError(
-            f"matmul: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}"
-        )
+        raise ShapeError(f"matmul: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}")
     rows = b.shape[max(b.ndim - 2, 0)]
     if a.shape[-1] != rows:
         raise ShapeError(
@@ -83,21 +79,14 @@ def _plan_linear(
 ) -> Plan:
     dtype = float_type("linear", x=x, weight=weight, bias=bias)
     if weight.ndim not in (1, 2):
-        raise ShapeError(
-            f"linear: weight must be [out_features, in_features], but its shape is {weight.shape}"
-        )
+        raise ShapeError(f"linear: weight must be [out_features, in_features], but its shape is {weight.shape}")
     if x.shape[-1:] != weight.shape[-1:]:
         raise ShapeError(
-            f"linear: weight expects {weight.shape[-1]} input features (shape {weight.shape}) "
-            f"but x has shape {x.shape}"
+            f"linear: weight expects {weight.shape[-1]} input features (shape {weight.shape}) but x has shape {x.shape}"
         )
     if bias is not None and bias.shape not in (weight.shape[:-1], ()):
-        raise ShapeError(
-            f"linear: bias must have shape {weight.shape[:-1]} to match weight, got {bias.shape}"
-        )
-    return _plan(
-        runtime, "linear", x, select_axes(weight, reversed(range(weight.ndim))), bias, formula, dtype
-    )
+        raise ShapeError(f"linear: bias must have shape {weight.shape[:-1]} to match weight, got {bias.shape}")
+    return _plan(runtime, "linear", x, select_axes(weight, reversed(range(weight.ndim))), bias, formula, dtype)
 
 
 def _plan(

@@ -30,9 +30,7 @@ def conv_forward(
     if not isinstance(options, ConvOptions):
         raise OptionError(f"conv_forward: options must be a ruda.core.ConvOptions, got {options!r}")
     geometry = options.stride, options.padding, options.dilation, options.groups
-    return convolve(
-        "conv_forward", None, x, weight, bias, geometry, activation, residual, strategy, precision
-    )
+    return convolve("conv_forward", None, x, weight, bias, geometry, activation, residual, strategy, precision)
 
 
 def convolve(

@@ -12,9 +12,7 @@ _OTHER_STRATEGIES = ("autotune", "direct", "winograd", "col2im")
 
 def check_strategy(operator: str, strategy: object) -> None:
     if strategy in _OTHER_STRATEGIES:
-        raise ConvSetupError(
-            f'{operator}: there is no {strategy!r} kernel for this pass; use "implicit_gemm" or None'
-        )
+        raise ConvSetupError(f'{operator}: there is no {strategy!r} kernel for this pass; use "implicit_gemm" or None')
     if strategy not in _STRATEGIES:
         raise OptionError(f'{operator}: strategy must be "implicit_gemm" or None, got {strategy!r}')
 
@@ -30,9 +28,7 @@ def resolve_options(
             f"but its shape is {weight.shape}"
         )
     if 0 in weight.shape[2:]:
-        raise ShapeError(
-            f"{operator}: weight has shape {weight.shape}, and its kernel sizes must be at least 1"
-        )
+        raise ShapeError(f"{operator}: weight has shape {weight.shape}, and its kernel sizes must be at least 1")
     named = isinstance(padding, str)
     if named and padding not in ("same", "valid"):
         raise OptionError(f'{operator}: padding must be "same", "valid" or integers, got {padding!r}')
@@ -50,24 +46,18 @@ def resolve_options(
             f"of weight (shape {weight.shape})"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ShapeError(
-            f"{operator}: bias must have shape {weight.shape[:1]} to match weight, got {bias.shape}"
-        )
+        raise ShapeError(f"{operator}: bias must have shape {weight.shape[:1]} to match weight, got {bias.shape}")
     return options
 
 
-def output_shape(
-    operator: str, x: Metadata, weight: tuple[int, ...], options: ConvOptions
-) -> tuple[int, ...]:
+def output_shape(operator: str, x: Metadata, weight: tuple[int, ...], options: ConvOptions) -> tuple[int, ...]:
     check_image(operator, x, len(weight) - 2)
     if x.shape[1] != weight[1] * options.groups:
         raise ShapeError(
             f"{operator}: weight expects {weight[1] * options.groups} input channels "
             f"(shape {weight}, groups={options.groups}) but x has {x.shape[1]}"
         )
-    sizes = tuple(
-        map(conv_output_size, weight[2:], options.stride, options.padding, options.dilation, x.shape[2:])
-    )
+    sizes = tuple(map(conv_output_size, weight[2:], options.stride, options.padding, options.dilation, x.shape[2:]))
     if 0 in sizes:
         raise ShapeError(
             f"{operator}: the kernel {weight[2:]} with dilation {options.dilation} is larger than x, "

@@ -62,9 +62,7 @@ def plan_forward(
         addends.append(_placement(BIAS, per_channel, groups))
     if residual is not None:
         if residual.shape != out.shape:
-            raise ShapeError(
-                f"{operator}: residual must have the result's shape {out.shape}, got {residual.shape}"
-            )
+            raise ShapeError(f"{operator}: residual must have the result's shape {out.shape}, got {residual.shape}")
         addends.append(_placement(RESIDUAL, residual, groups))
     product = Product(
         left=_patches(x, kernel, out.shape[2:], options),

@@ -51,9 +51,7 @@ def _panels(packed: Metadata) -> Strided:
 class PreparedConv:
     """A convolution with its own packed copy of the weights. `prepare_conv` makes one."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate) -> None:
         self._packed = _pack(weight, options.groups)
         self._bias = None if bias is None else bias.copy()
         self._problem = (
@@ -68,14 +66,10 @@ class PreparedConv:
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
         x, packed, residual = tensors(_OPERATOR, x=x, weight=self._packed, residual=residual)
-        return _plan(x._runtime, x._layout, layout_of(residual), *self._problem)(
-            x, packed, self._bias, residual
-        )
+        return _plan(x._runtime, x._layout, layout_of(residual), *self._problem)(x, packed, self._bias, residual)
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "a prepared convolution is packed for one device; pickle its weights and prepare them again"
-        )
+        raise TypeError("a prepared convolution is packed for one device; pickle its weights and prepare them again")
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -84,9 +78,7 @@ def _plan(
     packed: Metadata, bias: Metadata | None, options: ConvOptions, formula: AddThenActivate,
 ) -> Plan:  # fmt: skip
     float_type(_OPERATOR, weight=packed._replace(dtype=dtype), x=x, residual=residual)
-    return plan_forward(
-        runtime, _OPERATOR, x, _panels(packed), weight_shape, bias, residual, options, formula
-    )
+    return plan_forward(runtime, _OPERATOR, x, _panels(packed), weight_shape, bias, residual, options, formula)
 
 
 def prepare_conv(

@@ -55,9 +55,7 @@ class CudaPrinter(Printer):
     def type_name(self, type: Type) -> str:
         if type.space:
             return f"{self.element_name(type.dtype)} *"
-        return (
-            self.TYPES[type.dtype] if type.lanes == 1 else f"Vector<{self.TYPES[type.dtype]}, {type.lanes}>"
-        )
+        return self.TYPES[type.dtype] if type.lanes == 1 else f"Vector<{self.TYPES[type.dtype]}, {type.lanes}>"
 
     def float_from_bits(self, bits: int) -> str:
         return f"ruda_bitcast<float>({bits:#x}U)"

@@ -43,9 +43,7 @@ class OpenCLPrinter(Printer):
     def signature(self) -> str:
         size = ", ".join(map(str, self.function.group))
         parameters = ",\n    ".join(self.parameters("restrict"))
-        return (
-            f"__kernel __attribute__((reqd_work_group_size({size})))\nvoid {self.entry}(\n    {parameters})"
-        )
+        return f"__kernel __attribute__((reqd_work_group_size({size})))\nvoid {self.entry}(\n    {parameters})"
 
     def render(self) -> str:
         return f"{self.preamble()}\n{self.signature()} {{\n{self.local_arrays()}{self.body()}\n}}\n"
@@ -76,9 +74,7 @@ class OpenCLPrinter(Printer):
         """A vector as another element type."""
         pieces = self._pieces(source.lanes, source.dtype, dtype)
         function = f"convert_{self.type_name(Type(dtype, len(pieces[0])))}"
-        return self._join(
-            Type(dtype, source.lanes), [f"{function}({p})" for p in self._split(text, source, pieces)]
-        )
+        return self._join(Type(dtype, source.lanes), [f"{function}({p})" for p in self._split(text, source, pieces)])
 
     def expression(self, node: Node, lane: Lane) -> str:
         text = super().expression(node, lane)
@@ -175,7 +171,5 @@ class OpenCLPrinter(Printer):
             return f"{text} = {self.text(value)}"
         pieces = self._pieces(type.lanes, type.dtype)
         function = self._accessor("store", pointer, len(pieces[0]), aligned)
-        pairs = zip(
-            self._split(self.text(value), type, pieces), self._addresses(pointer, index, pieces), strict=True
-        )
+        pairs = zip(self._split(self.text(value), type, pieces), self._addresses(pointer, index, pieces), strict=True)
         return "; ".join(f"{function}({part}, 0, {at})" for part, at in pairs)

@@ -103,9 +103,7 @@ class Printer(ABC):
 
     def parameters(self, restrict: str) -> list[str]:
         qualifier = f"{restrict} " if self.function.distinct_buffers else ""
-        pointers = [
-            f"{self.type_name(node.type)}{qualifier}{self.name(node)}" for node in self.function.pointers
-        ]
+        pointers = [f"{self.type_name(node.type)}{qualifier}{self.name(node)}" for node in self.function.pointers]
         return [*pointers, "const Arguments arguments"]
 
     def local_arrays(self) -> str:

@@ -35,9 +35,7 @@ class Usage:
         for node in self.nodes:
             if node.op == "assign":
                 assignments[node.args[0]].append(node)
-        pending = [
-            node for node in self.nodes if node.op in EFFECTS and node.op not in ("variable", "assign")
-        ]
+        pending = [node for node in self.nodes if node.op in EFFECTS and node.op not in ("variable", "assign")]
         live: set[Node] = set()
         while pending:
             node = pending.pop()
@@ -57,12 +55,7 @@ class Usage:
                 # the other items of a warp would be waiting for if it held a shuffle.
                 movable = node.op != "for" and arg.op not in EFFECTS and arg.op != "warp_xor"
                 adjacent = uses[arg] == 1 and self._stretch.get(arg) == self._stretch[node]
-                if (
-                    movable
-                    and adjacent
-                    and (arg.name is None or node.op == "assign")
-                    and depth[arg] < _MAX_DEPTH
-                ):
+                if movable and adjacent and (arg.name is None or node.op == "assign") and depth[arg] < _MAX_DEPTH:
                     inlined.add(arg)
             depth[node] = 1 + max((depth[arg] for arg in node.args if arg in inlined), default=0)
         return inlined

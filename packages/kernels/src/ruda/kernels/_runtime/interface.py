@@ -56,9 +56,7 @@ class Program:
 
     def grid(self, groups: Triple) -> Triple:
         if any(count > most for count, most in zip(groups, self.limits.grid_shape, strict=True)):
-            raise KernelError(
-                f"{self.function.name}: grid {groups} exceeds the device's {self.limits.grid_shape}"
-            )
+            raise KernelError(f"{self.function.name}: grid {groups} exceeds the device's {self.limits.grid_shape}")
         return groups
 
 
@@ -247,9 +245,7 @@ class Runtime(ABC):
         if data.size:
             self._read(storage.buffer, offset, data)
 
-    def launch(
-        self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float
-    ) -> None:
+    def launch(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float) -> None:
         """Queue a kernel. `work`, a rough count of its operations, only decides how it is waited for."""
         if _Process.forked:
             _refuse_fork()
@@ -309,9 +305,7 @@ class Runtime(ABC):
             )
         needed = sum(printer.local_sizes())
         if needed > limits.local_bytes:
-            raise KernelError(
-                f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}"
-            )
+            raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
         if printer.uses(float64):
             self.require(float64, name)
 

@@ -70,9 +70,7 @@ class OpenCLRuntime(Runtime):
         claim_driver()
         cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
         try:
-            queue = cl.CommandQueue(
-                cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE
-            )
+            queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         except cl.Error as error:
             raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
         return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
@@ -88,9 +86,7 @@ class OpenCLRuntime(Runtime):
             buffer = cl.Buffer(self._context, self._flags, nbytes)
             if self.device.kind != "cpu":
                 # Drivers allocate at first use. Only now can the pool still make room and try again.
-                cl.enqueue_migrate_mem_objects(
-                    self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED
-                )
+                cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
             if error.code in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES,
                               cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE):  # fmt: skip
@@ -141,9 +137,7 @@ class OpenCLRuntime(Runtime):
             # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
             return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg))
         except cl.Error as error:
-            raise KernelError(
-                f"{printer.function.name}: {self.device.driver} cannot compile it: {error}"
-            ) from error
+            raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
 
     def _binary(self, handle: _Compiled) -> bytes:
         try:
@@ -180,9 +174,7 @@ class OpenCLRuntime(Runtime):
             raise self._failure(error, "running a kernel") from error
         # Some drivers skip a kernel that they cannot load, and say so only here.
         if event is not None and event.command_execution_status < 0:
-            raise DeviceError(
-                f"{self.device.name} failed to run a kernel (status {event.command_execution_status})"
-            )
+            raise DeviceError(f"{self.device.name} failed to run a kernel (status {event.command_execution_status})")
 
     def _seconds_between(self, start: Any, end: Any) -> float | None:
         if not self.queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:

@@ -80,9 +80,7 @@ def describe(handle: Any, index: int) -> Device:
     if "llvmpipe" in handle.name.lower():
         rank = None  # It silently ends loops after 65,535 trips.
     vendor = "PoCL" if handle.platform.name == pocl.PLATFORM else handle.platform.name.strip()
-    return Device(
-        "opencl", index, handle.name.strip(), kind, f"{vendor} {handle.driver_version}", reason, rank
-    )
+    return Device("opencl", index, handle.name.strip(), kind, f"{vendor} {handle.driver_version}", reason, rank)
 
 
 def _shares_host_memory(handle: Any) -> bool:

@@ -72,7 +72,6 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
         said = next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:200]
         if shutil.which("ld") is None or "link" in run.stderr.lower():
             return (
-                f"this PoCL cannot link kernels ({said}); install gcc and binutils, "
-                f"or a system PoCL ({SYSTEM_PACKAGE})"
+                f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
             )
     return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"

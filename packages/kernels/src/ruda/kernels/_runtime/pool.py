@@ -11,6 +11,7 @@ from ruda.core import OutOfMemoryError
 from ruda.kernels._runtime.device import Limits
 
 _SMALLEST = 512
+_PRECISION_BITS = 5
 
 
 class Storage:
@@ -18,9 +19,7 @@ class Storage:
 
     __slots__ = ("_capacity", "_returns", "buffer", "nbytes")
 
-    def __init__(
-        self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None
-    ):
+    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None):
         self.buffer, self.nbytes, self._capacity, self._returns = buffer, nbytes, capacity, returns
 
     def __del__(self) -> None:
@@ -31,7 +30,7 @@ class Storage:
 
 def _size_class(nbytes: int) -> int:
     """`nbytes` rounded up by at most a sixteenth."""
-    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 5, 0))
+    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - _PRECISION_BITS, 0))
     return max(-(-nbytes // step), 1) * step
 
 

@@ -12,7 +12,7 @@ from ruda.core._metadata import merge_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import Pointer, Value, constant, shuffle, vector
 from ruda.kernels.dsl._arguments import fixed, index, on_host, size
-from ruda.kernels.dsl._values import assume_nonnegative
+from ruda.kernels.dsl._values import as_value, assume_nonnegative
 
 # A Python int is part of the compiled kernel; a Value is an argument.
 Index: TypeAlias = Value | int
@@ -60,9 +60,7 @@ def is_unit(stride: Index) -> bool:
 
 def is_aligned(layout: Metadata, axis: int, lanes: int) -> bool:
     """Whether every `lanes` elements along `axis` can be one aligned access, or one shared element."""
-    others = (
-        s for a, (n, s) in enumerate(zip(layout.shape, layout.strides, strict=True)) if a != axis and n > 1
-    )
+    others = (s for a, (n, s) in enumerate(zip(layout.shape, layout.strides, strict=True)) if a != axis and n > 1)
     stride = layout.strides[axis]
     return stride == 0 or (stride == 1 and all(step % lanes == 0 for step in (layout.offset, *others)))
 
@@ -81,12 +79,13 @@ class Divisor:
         shift = 31 + (number - 1).bit_length()
         return Divisor(size(number), fixed(ceil_div(1 << shift, number), uint32), fixed(shift, uint32))
 
-    def divmod(self, flat: Value) -> tuple[Value, Value]:
+    def divmod(self, flat: Index) -> tuple[Value, Value]:
         """`flat` must not be negative."""
+        flat = as_value(flat)
         if flat.dtype == self.size.dtype == int32:
             quotient = ((flat.astype(uint32).astype(uint64) * self.magic) >> self.shift).astype(int32)
         else:
-            quotient = assume_nonnegative(flat + 0 * self.size) // self.size
+            quotient = assume_nonnegative(flat) // self.size
         return assume_nonnegative(quotient), assume_nonnegative(flat - quotient * self.size)
 
 
@@ -107,7 +106,7 @@ class Shape:
             if isinstance(length, int):
                 flat, coordinate = divmod(flat, length)
             else:
-                flat, coordinate = length.divmod(flat if isinstance(flat, Value) else constant(flat, int32))
+                flat, coordinate = length.divmod(flat)
             found.append(coordinate)
         return [flat, *reversed(found)][: self.rank]
 
@@ -170,9 +169,7 @@ def load_lanes(data: Pointer, offset: Index, stride: Index, lanes: int, aligned:
     return vector([data[offset + lane * stride] for lane in range(lanes)])
 
 
-def store_lanes(
-    data: Pointer, offset: Index, stride: Index, value: Value, lanes: int, aligned: bool = False
-) -> None:
+def store_lanes(data: Pointer, offset: Index, stride: Index, value: Value, lanes: int, aligned: bool = False) -> None:
     value = constant(value, value.dtype, lanes)
     if is_unit(stride):
         data.store(offset, value, aligned=aligned and lanes > 1)

@@ -41,7 +41,7 @@ class _Stream:
     outer: tuple[Value, ...]
     inner: Index
 
-    def load(self, start: Index, column: Value, lanes: int, aligned: bool) -> Value:
+    def load(self, start: Index, column: Index, lanes: int, aligned: bool) -> Value:
         if self.data is None:
             return (start + (column + axes.lane_numbers(lanes)) * self.inner).astype(int64)
         return axes.load_lanes(self.data, start + column * self.inner, self.inner, lanes, aligned)
@@ -58,13 +58,11 @@ class _Problem:
     rows: Value
     columns: Value
 
-    def starts(self, row: Value) -> list[Index]:
+    def starts(self, row: Index) -> list[Index]:
         coordinates = self.outer.coordinates(row)
-        return [
-            dot(coordinates, s.outer) if isinstance(s, _Stream) else 0 for s in (self.output, *self.inputs)
-        ]
+        return [dot(coordinates, s.outer) if isinstance(s, _Stream) else 0 for s in (self.output, *self.inputs)]
 
-    def apply(self, starts: list[Index], column: Value, lanes: int, aligned: bool = False) -> None:
+    def apply(self, starts: list[Index], column: Index, lanes: int, aligned: bool = False) -> None:
         values = [
             source.load(start, column, lanes, aligned) if isinstance(source, _Stream) else source
             for source, start in zip(self.inputs, starts[1:], strict=True)
@@ -76,9 +74,7 @@ class _Problem:
 
 
 @kernel
-def map_cpu(
-    problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, lanes: int
-) -> None:
+def map_cpu(problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, lanes: int) -> None:
     column_block, row_block = row_blocks.divmod(group_id())
     first = column_block * task_columns
     last = minimum(first + task_columns, problem.columns)
@@ -140,8 +136,7 @@ def plan_map(
         return _Stream(data, tuple(map(index, steps)), axes.stride_of(inner))
 
     sources = tuple(
-        scalar(place, x.dtype) if isinstance(x, Scalar) else stream(place, x)
-        for place, x in enumerate(inputs, 1)
+        scalar(place, x.dtype) if isinstance(x, Scalar) else stream(place, x) for place, x in enumerate(inputs, 1)
     )
     problem = _Problem(formula, stream(0, output), sources, Shape.of(outer), size(rows), size(columns))
     dtypes = [layout.dtype for layout in layouts.values()]

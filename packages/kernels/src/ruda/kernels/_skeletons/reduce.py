@@ -89,12 +89,12 @@ class Row:
     def length(self) -> Value:
         return self._problem.length
 
-    def _place(self, of: _Array, start: Index, i: Value) -> tuple[Index, Index]:
+    def _place(self, of: _Array, start: Index, i: Index) -> tuple[Index, Index]:
         """The offset of element `i`, and the stride between lanes."""
         strides = of.inner if self._spread.along else of.outer
         return start + dot(self._problem.inner.coordinates(i), of.inner), strides[-1]
 
-    def _load(self, i: Value, lanes: int) -> Value:
+    def _load(self, i: Index, lanes: int) -> Value:
         x = self._problem.x
         value = axes.load_lanes(x.data, *self._place(x, self._x_start, i), lanes, self._spread.aligned)
         return constant(value, value.dtype, lanes)
@@ -115,7 +115,8 @@ class Row:
         total = nothing
         for block in range(first, whole, _BLOCK * step):
             stop = minimum(block + _BLOCK * step, whole)
-            rest, partial = block, nothing
+            rest: Index = block
+            partial = nothing
             if chains > 1:
                 # One chain of dependent operations would leave the CPU waiting on their latency.
                 partials = [nothing] * chains
@@ -157,15 +158,13 @@ class Row:
             out.data[self._out_start] = value
 
 
-def _run(problem: _Problem, row: Value, spread: _Spread) -> None:
+def _run(problem: _Problem, row: Index, spread: _Spread) -> None:
     at = problem.outer.coordinates(row)
     problem.program(Row(problem, spread, dot(at, problem.x.outer), dot(at, problem.out.outer)))
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def reduce_cpu(
-    problem: _Problem, units: Value, share: Value, packs: Divisor, width: Value, spread: _Spread
-) -> None:
+def reduce_cpu(problem: _Problem, units: Value, share: Value, packs: Divisor, width: Value, spread: _Spread) -> None:
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
         if spread.along:
             _run(problem, unit, spread)
@@ -183,9 +182,7 @@ def reduce_gpu(problem: _Problem, rows: Value, spread: _Spread) -> None:
         _run(problem, global_id() * spread.lanes, spread)
 
 
-def _merged(
-    layouts: Sequence[Metadata], chosen: Sequence[int]
-) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+def _merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     parts = [select_axes(layout, chosen) for layout in layouts]
     shape, strides = merge_axes(parts[0].shape, (part.strides for part in parts))
     return (shape, strides) if shape else ((1,), [(1,)] * len(parts))
@@ -215,9 +212,7 @@ def plan_reduce(
         lanes = lanes if along else min(lanes, axes.power_of_two_below(width))
         packs = ceil_div(width, lanes)
         units = rows if along else rows // max(width, 1) * packs
-        share = axes.cpu_share(
-            runtime, units, _CPU_LEAST_ELEMENTS // max(length * (1 if along else lanes), 1)
-        )
+        share = axes.cpu_share(runtime, units, _CPU_LEAST_ELEMENTS // max(length * (1 if along else lanes), 1))
         if not along and width % lanes:
             share = axes.round_up(share, packs)  # Overlapping vectors must belong to one work-group.
         return reduce_cpu._bind(

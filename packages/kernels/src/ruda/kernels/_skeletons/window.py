@@ -135,9 +135,7 @@ class _Problem:
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def window_cpu(
-    problem: _Problem, lines: Shape, count: Value, share: Value, width: Value, channels: Value
-) -> None:
+def window_cpu(problem: _Problem, lines: Shape, count: Value, share: Value, width: Value, channels: Value) -> None:
     """A line is up to `_CPU_BLOCK` outputs along the last axis, in every channel."""
     step = problem.lanes * problem.vectors
     for line in range(group_id() * share, minimum((group_id() + 1) * share, count)):
@@ -157,9 +155,7 @@ def window_gpu(problem: _Problem, outputs: Shape, count: Value, channels_last: b
         problem.apply(batch, pack * problem.lanes, rest)
 
 
-def plan_window(
-    runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, windows: Sequence[Window]
-) -> Launch:
+def plan_window(runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, windows: Sequence[Window]) -> Launch:
     """Images are `[N, C, ...]`, with a window for each spatial axis. The launch takes `[x, out]`."""
     batch, channels, *spatial = out.shape
     images = _Image.of(0, x), _Image.of(1, out)

@@ -64,9 +64,7 @@ def write(target: Tensor, source: Tensor) -> Tensor:
         else:
             fill(target.imag, 0)
     elif source.dtype in COMPLEX_PART:
-        raise DTypeError(
-            f"cast: {source.dtype} to {target.dtype} would lose the imaginary part; take .real first"
-        )
+        raise DTypeError(f"cast: {source.dtype} to {target.dtype} would lose the imaginary part; take .real first")
     else:
         _plan_copy(target._runtime, target._layout, source._layout)((target, source))
     return target
@@ -91,6 +89,4 @@ def fill(target: Tensor, number: Any) -> None:
             element = np.array((bool, int, float)[category(dtype)](plain), dtype)
     except (TypeError, ValueError, OverflowError):
         raise DTypeError(f"fill: {number!r} does not fit {dtype}") from None
-    _plan_fill(target._runtime, target._layout)(
-        (target,), (None, element.view(UNSIGNED[dtype.itemsize]).item())
-    )
+    _plan_fill(target._runtime, target._layout)((target,), (None, element.view(UNSIGNED[dtype.itemsize]).item()))

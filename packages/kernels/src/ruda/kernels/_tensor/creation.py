@@ -69,7 +69,7 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
     return tensor if runtime is None else tensor.to(runtime)
 
 
-def tensors(operator: str, **operands: TensorLike) -> list[Tensor]:
+def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     """An operator's operands on one runtime, where host data joins the others. An absent option stays None."""
     runtime = shared_runtime(operator, operands.values())
     return [
@@ -88,9 +88,7 @@ def _empty(shape: Shape, dtype: Any, runtime: Where, operator: str) -> Tensor:
 def _empty_like(x: TensorLike, dtype: Any, runtime: Where, operator: str) -> Tensor:
     like = x._layout if isinstance(x, Tensor) else to_numpy(x, None, operator, "x")[1]
     layout = dense(like.shape, like.dtype if dtype is None else as_dtype(dtype, operator), memory_order(like))
-    return allocate(
-        x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator
-    )
+    return allocate(x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator)
 
 
 def _filled(tensor: Tensor, value: Any) -> Tensor:
@@ -118,9 +116,7 @@ def full(shape: Shape, fill_value: Any, dtype: Any = None, *, runtime: Where = N
     if not isinstance(fill_value, SCALARS):
         fill_value = asarray(fill_value, runtime=runtime)
         runtime = fill_value.runtime
-    return _filled(
-        _empty(shape, result_type(fill_value) if dtype is None else dtype, runtime, "full"), fill_value
-    )
+    return _filled(_empty(shape, result_type(fill_value) if dtype is None else dtype, runtime, "full"), fill_value)
 
 
 def empty_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
@@ -159,10 +155,7 @@ def arange(
     if stop is None:
         start, stop = 0, start
     bounds = start, stop, step
-    if (
-        not all(isinstance(n, SCALARS) and not np.iscomplexobj(n) and math.isfinite(n) for n in bounds)
-        or not step
-    ):
+    if not all(isinstance(n, SCALARS) and not np.iscomplexobj(n) and math.isfinite(n) for n in bounds) or not step:
         raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
     own = result_type(*bounds, 0)
     wanted = own if dtype is None else as_dtype(dtype, "arange")

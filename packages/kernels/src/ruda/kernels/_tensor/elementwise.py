@@ -104,9 +104,7 @@ def _plan(runtime: Runtime, op: Operation, out: Metadata | None, *operands: Meta
     result = bool_ if op.kind == "comparison" else dtype
     if out is not None:
         if broadcast_shapes([shape, out.shape], op.name) != out.shape:
-            raise ShapeError(
-                f"{op.name}: the result has shape {shape}, which does not fit the output's {out.shape}"
-            )
+            raise ShapeError(f"{op.name}: the result has shape {shape}, which does not fit the output's {out.shape}")
         if category(result) > category(out.dtype) or out.dtype in COMPLEX_PART:
             raise DTypeError(f"{op.name}: the result is {result}, which cannot be stored in {out.dtype}")
         shape = out.shape
@@ -128,8 +126,7 @@ def _plan(runtime: Runtime, op: Operation, out: Metadata | None, *operands: Meta
 def apply(op: Operation, operands: Sequence[Any], out: Tensor | None = None) -> Tensor:
     runtime = shared_runtime(op.name, (out, *operands))
     given = [
-        x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, op.name, "an operand")
-        for x in operands
+        x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, op.name, "an operand") for x in operands
     ]
     if out is not None:
         copying.check_writable(out, op.name)

@@ -48,9 +48,7 @@ def _from_dlpack(data: Any, what: str) -> NDArray[Any]:
 def _has_own_precision(data: Any) -> bool:
     """Whether there are doubles in `data` that are not Python's, and so were chosen as such."""
     if isinstance(data, list | tuple):
-        return not {float, int, bool, complex}.issuperset(map(type, data)) and any(
-            map(_has_own_precision, data)
-        )
+        return not {float, int, bool, complex}.issuperset(map(type, data)) and any(map(_has_own_precision, data))
     if hasattr(data, "dtype"):
         return str(data.dtype).endswith(("float64", "complex128"))
     return not isinstance(data, numbers.Number)

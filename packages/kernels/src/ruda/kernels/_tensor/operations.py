@@ -48,7 +48,7 @@ def _power(base: Value, exponent: Value) -> Value:
     lanes = max(base.lanes, exponent.lanes)
     result, square = constant(1, base.dtype, lanes), base
     for bit in range(8 * base.dtype.itemsize):
-        result = where((exponent >> bit.astype(base.dtype)) & 1, _multiply(result, square), result)
+        result = where((exponent >> constant(bit, base.dtype)) & 1, _multiply(result, square), result)
         square = _multiply(square, square)
     if base.dtype.kind == "u":
         return result

@@ -81,9 +81,7 @@ class Tensor(DeviceArray):
         order = _metadata.memory_order(self._layout)
         source = self if _metadata.is_dense(self._layout, order) else self.copy()
         host = np.empty([self.shape[axis] for axis in order], self.dtype)
-        self._runtime.read(
-            source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8)
-        )
+        self._runtime.read(source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8))
         return host.transpose([order.index(axis) for axis in range(self.ndim)])
 
     def item(self) -> Any:
@@ -182,9 +180,7 @@ class Tensor(DeviceArray):
         meta = Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype)
         (low, high), length = _metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
         if meta.size and (low < 0 or high > length):
-            raise ShapeError(
-                f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}"
-            )
+            raise ShapeError(f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}")
         return self._view(meta if meta.size else meta._replace(offset=self._offset))
 
     def _part(self, place: int) -> Tensor:
@@ -214,24 +210,16 @@ class Tensor(DeviceArray):
     def contiguous(self, memory_format: str = "contiguous") -> Tensor:
         """This tensor if it has the format "contiguous" or "channels_last" already, else a copy that has."""
         if memory_format not in ("contiguous", "channels_last"):
-            raise OptionError(
-                f'contiguous: memory_format is "contiguous" or "channels_last", got {memory_format!r}'
-            )
+            raise OptionError(f'contiguous: memory_format is "contiguous" or "channels_last", got {memory_format!r}')
         if memory_format == "channels_last" and self.ndim < 3:
             raise ShapeError(f"contiguous: channels_last needs a shape [N, C, ...], got {self.shape}")
-        order = (
-            range(self.ndim) if memory_format == "contiguous" else _metadata.channels_last_order(self.ndim)
-        )
+        order = range(self.ndim) if memory_format == "contiguous" else _metadata.channels_last_order(self.ndim)
         return self if _metadata.is_dense(self._layout, order) else copying.copy(self, order=order)
 
     def to(self, runtime: Runtime | str) -> Tensor:
         """This tensor if it is on `runtime` already, else a copy there."""
         target = get_runtime(runtime)
-        return (
-            self
-            if target is self._runtime
-            else creation.upload(self.numpy(), None, target, "to", "the tensor")
-        )
+        return self if target is self._runtime else creation.upload(self.numpy(), None, target, "to", "the tensor")
 
     def __copy__(self) -> Tensor:
         return self.copy()

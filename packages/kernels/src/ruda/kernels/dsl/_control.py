@@ -101,6 +101,10 @@ def _node(value: Any, type: Type) -> Node:
     return value.node if isinstance(value, Pointer) else convert(value, type).node
 
 
+def _home(value: Any) -> Block | None:
+    return value.node.home if isinstance(value, Value | Pointer) else None
+
+
 def _read(variable: Node) -> Value | Pointer:
     node = current().emit("read", variable.type, variable, nonnegative=variable.nonnegative)
     return Pointer(node) if variable.type.space else Value(node)
@@ -119,7 +123,7 @@ def _merge(name: str, exits: Sequence[tuple[Block, Any]], reads: list[Node]) -> 
     if parts is not None and all(_alike(first, option) for option in options):
         each = [(block, members(option) or {}) for block, option in exits]
         return rebuild(first, [_merge(f"{name}_{k}", [(b, o[k]) for b, o in each], reads) for k in parts])
-    home = first.node.home if isinstance(first, Value | Pointer) else None
+    home = _home(first)
     plain = isinstance(first, int | float | str)
     if (home is None or home.open) and all(o is first or (plain and repr(o) == repr(first)) for o in options):
         return first
@@ -131,7 +135,8 @@ def _merge(name: str, exits: Sequence[tuple[Block, Any]], reads: list[Node]) -> 
     variable = trace.emit("variable", type)
     variable.name, variable.nonnegative = name, type.space is None
     for block, option in exits:
-        with trace.inside(block):
+        # A return may be nested deeper than the block that computed its value.
+        with trace.inside(_home(option) or block), trace.inside(block):
             node = _node(option, type)
             variable.nonnegative &= node.nonnegative
             trace.effect("assign", variable, node)
@@ -161,7 +166,7 @@ class Call:
             raise KernelError("a kernel cannot return a value; store it through a pointer")
         if not self.exits:
             return result
-        scope = Node("scope", blocks=(Block(block.nodes[start:], open=False),))
+        scope = Node("scope", blocks=(Block(block.nodes[start:]),))
         del block.nodes[start:]
         for node in scope.blocks[0].nodes:
             node.home = scope.blocks[0]
@@ -332,9 +337,7 @@ class Loop(_Region):
     def _trace_body(self) -> Iterator[Any]:
         trace = current()
         self._carried: list[_Carried] = []
-        self._templates = [
-            map_leaves(self._carry, *pair) for pair in zip(self._before, self._assigned, strict=True)
-        ]
+        self._templates = [map_leaves(self._carry, *pair) for pair in zip(self._before, self._assigned, strict=True)]
         nodes, arrays, exits = len(trace.block.nodes), len(trace.locals), len(trace.calls[-1].exits)
         self._widened = True
         while self._widened:
@@ -364,7 +367,7 @@ class Loop(_Region):
     def _carry(self, leaf: Any, name: str) -> Any:
         if not isinstance(leaf, (*_NUMBERS, Pointer)):
             return leaf
-        home = leaf.node.home if isinstance(leaf, Value | Pointer) else None
+        home = _home(leaf)
         if home is not None and not home.open:
             return _unset(name)
         self._carried.append(_Carried(name, leaf))
@@ -392,9 +395,7 @@ class Loop(_Region):
             holder = template.variable
             type = _shared_type([Pointer(holder) if holder.type.space else Value(holder), value])
             if type is None:
-                self._conflicts[place] = (
-                    f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
-                )
+                self._conflicts[place] = f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
             elif type != holder.type:
                 template.type, self._widened = type, True
             else:
@@ -447,9 +448,7 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     options = [option for _, option in exits]
     type = _shared_type(options)
     inner = [node for block, _ in exits for node in block.nodes]
-    if type is not None and not any(
-        node.op in EFFECTS or node.op in ("load", "div", "rem") for node in inner
-    ):
+    if type is not None and not any(node.op in EFFECTS or node.op in ("load", "div", "rem") for node in inner):
         for node in inner:
             trace.append(node)
         chosen = trace.emit("select", type, condition.node, *(_node(option, type) for option in options))

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -64,9 +64,7 @@ class Launch:
             numbers.append(array._offset)
         for place in self._scalar_places:
             numbers.append(scalars[place])
-        self._runtime.launch(
-            self._program, self._grid, buffers, self._pack(*numbers, *self._fixed), self._work
-        )
+        self._runtime.launch(self._program, self._grid, buffers, self._pack(*numbers, *self._fixed), self._work)
 
 
 def _is_argument(leaf: Any) -> bool:
@@ -116,13 +114,11 @@ class Kernel:
         self._function = function
         self._signature = inspect.signature(function)
         self._flags = distinct_buffers, flush_denormals
-        self._traces: dict[Hashable, Function] = {}
+        self._traces: dict[object, Function] = {}
         self._name = function.__name__
         self.__doc__ = function.__doc__
 
-    def launch(
-        self, *args: Any, grid: int | Sequence[int], group: int | Sequence[int], **kwargs: Any
-    ) -> None:
+    def launch(self, *args: Any, grid: int | Sequence[int], group: int | Sequence[int], **kwargs: Any) -> None:
         """Queue `grid` work-groups of `group` items each, on the runtime of the tensors."""
         named, arrays = self._describe(args, kwargs)
         runtime = shared_runtime(self._name, arrays)
@@ -132,9 +128,7 @@ class Kernel:
         """The code that these arguments give, for the target "opencl" or "cuda"."""
         if target not in ("opencl", "cuda"):
             raise OptionError(f'{self._name}: target must be "opencl" or "cuda", got {target!r}')
-        function, _ = self._specialise(
-            self._describe(args, kwargs)[0], _triple(group, 1, self._name, "group"), 1
-        )
+        function, _ = self._specialise(self._describe(args, kwargs)[0], _triple(group, 1, self._name, "group"), 1)
         return (CudaPrinter(function) if target == "cuda" else OpenCLPrinter(function)).render()
 
     def _describe(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[DeviceArray]]:
@@ -195,9 +189,7 @@ class Kernel:
                 return leaf
             given = leaf.node
             type = Type(index_type) if _is_index(given) else given.type
-            parameters.append(
-                Node("parameter", type, (), given.attr, name=name, nonnegative=given.nonnegative)
-            )
+            parameters.append(Node("parameter", type, (), given.attr, name=name, nonnegative=given.nonnegative))
             return leaf.__class__(parameters[-1])
 
         code = self._function.__code__

@@ -117,9 +117,7 @@ def local_array(dtype: Any, length: int) -> Pointer:
     """Uninitialised memory that the items of one work-group share, aligned for any vector."""
     element = as_dtype(dtype, "local_array")
     if not isinstance(length, int) or length < 1 or element in COMPLEX_PART:
-        raise KernelError(
-            f"local_array needs a real dtype and a positive Python int, got {element}, {length!r}"
-        )
+        raise KernelError(f"local_array needs a real dtype and a positive Python int, got {element}, {length!r}")
     node = Node("local", Type(element, 1, "local"), attr=length)
     current().locals.append(node)
     return Pointer(node)

@@ -216,9 +216,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
-        return _expression(
-            node, "_ruda_.choose(T, lambda: A, lambda: B)", T=node.test, A=node.body, B=node.orelse
-        )
+        return _expression(node, "_ruda_.choose(T, lambda: A, lambda: B)", T=node.test, A=node.body, B=node.orelse)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         hook = "both" if isinstance(node.op, ast.And) else "either"

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -97,8 +97,8 @@ class _Same:
         return isinstance(other, _Same) and other.target is self.target
 
 
-def fingerprint(data: Any, path: tuple[int, ...] = (), *, captures: bool = True) -> Hashable:
-    """A snapshot of everything in `data` that could steer a trace. 1, 1.0 and True all differ.
+def fingerprint(data: Any, path: tuple[int, ...] = (), *, captures: bool = True) -> object:
+    """A hashable snapshot of everything in `data` that could steer a trace. 1, 1.0 and True all differ.
 
     With `captures`, a function stands for its code and the values it captures.
     """
@@ -122,7 +122,7 @@ def fingerprint(data: Any, path: tuple[int, ...] = (), *, captures: bool = True)
     elif isinstance(data, set | frozenset | bytearray):
         inner = data
     elif hasattr(data, "_fingerprint"):
-        return data._fingerprint  # type: ignore[no-any-return]
+        return data._fingerprint
     elif isinstance(data, types.FunctionType) and captures:
         inner = (_Same(data.__code__), *_captured(data))
     elif isinstance(data, functools.partial):

@@ -56,7 +56,7 @@ class Trace:
     def __init__(self, group: Triple, index_type: DType) -> None:
         self.group = group
         self.index_type = index_type
-        self.block = Block()
+        self.block = Block(open=True)
         self.locals: list[Node] = []
         self.calls: list[Any] = []
 
@@ -77,12 +77,13 @@ class Trace:
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        """Send operations to `block`, whose values cannot be used afterwards."""
-        outer, self.block, block.open = self.block, block, True
+        """Send operations to `block`, whose values can be used only meanwhile."""
+        outer, was_open = self.block, block.open
+        self.block, block.open = block, True
         try:
             yield block
         finally:
-            self.block, block.open = outer, False
+            self.block, block.open = outer, was_open
 
 
 class _State(threading.local):

@@ -304,11 +304,7 @@ def _division_operands(left: Any, right: Any) -> tuple[Value, Value]:
 def _exponent_of_two(divisor: Value) -> int | None:
     """A shift and a mask floor as Python does, whatever the sign."""
     number = known(divisor)
-    return (
-        number.bit_length() - 1
-        if isinstance(number, int) and number > 0 and number.bit_count() == 1
-        else None
-    )
+    return number.bit_length() - 1 if isinstance(number, int) and number > 0 and number.bit_count() == 1 else None
 
 
 def _floor_divide(left: Any, right: Any) -> Value:
@@ -339,13 +335,11 @@ def _modulo(left: Any, right: Any) -> Value:
 def _power(base: Any, exponent: Any) -> Value:
     if isinstance(exponent, int) and 0 <= exponent <= 64:
         if exponent <= 1:
-            return base if exponent else convert(1, base.node.type)  # type: ignore[no-any-return]
+            return base if exponent else convert(1, base.node.type)
         root = _power(base, exponent // 2)
         return root * root * base if exponent % 2 else root * root
     if common_type(base, exponent).dtype.kind != "f":
-        raise KernelError(
-            "an integer power needs a constant exponent from 0 to 64; otherwise cast to a float"
-        )
+        raise KernelError("an integer power needs a constant exponent from 0 to 64; otherwise cast to a float")
     return call("pow", base, exponent)
 
 

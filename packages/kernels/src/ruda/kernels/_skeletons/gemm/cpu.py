@@ -24,6 +24,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl._control import unrolled_if_known
+from ruda.kernels.dsl._values import as_value
 
 CACHE_LINE = 64
 
@@ -97,7 +98,7 @@ class _Rows(NamedTuple):
     table: Pointer | None = None
     zeros: Pointer | None = None
 
-    def runs(self, tile: Tile, tap: Value, length: Index) -> list[Pointer]:
+    def runs(self, tile: Tile, tap: Index, length: Index) -> list[Pointer]:
         if self.table is None:
             start = self.data + tap * length * self.step
             return [start + row for row in range(tile.rows)]
@@ -113,14 +114,12 @@ def _outside(offset: Value) -> int:
 
 
 @device
-def _list_runs(product: Product, tile: Tile, batch: Value, row: Value, depth: Depth, table: Pointer) -> None:
+def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, depth: Depth, table: Pointer) -> None:
     view = product.left
     located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
     for tap in unrolled_if_known(depth.taps):
         offsets, inside = view.run(located, depth.first_tap + tap)
-        table.store(
-            tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets))
-        )
+        table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
 
 
 def _step(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
@@ -162,7 +161,7 @@ def _multiply(
 
 
 @device
-def _finish(product: Product, tile: Tile, batch: Value, row: Value, column: Value, sums: Pointer) -> None:
+def _finish(product: Product, tile: Tile, batch: Index, row: Index, column: Index, sums: Pointer) -> None:
     """Put a tile that is in memory through the epilogue."""
     rows, epilogue = minimum(product.rows - row, tile.rows), product.epilogue
     for first in range(0, minimum(product.columns - column, tile.width), tile.lanes):
@@ -178,13 +177,11 @@ def _finish(product: Product, tile: Tile, batch: Value, row: Value, column: Valu
 
 @device
 def _retire(
-    product: Product, tile: Tile, batch: Value, row: Value, column: Value, sums: RegisterTile, slot: Pointer,
-    is_first: Value, is_last: Value,
+    product: Product, tile: Tile, batch: Index, row: Index, column: Index, sums: RegisterTile, slot: Pointer,
+    is_first: Value | bool, is_last: Value | bool,
 ) -> None:  # fmt: skip
     """Add the earlier blocks' sums from `slot`, and keep the result there or, after the last block, store it."""
-    cells = [
-        (r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)
-    ]
+    cells = [(r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)]
     if not is_first:
         for r, v, at in cells:
             sums[r, v] += slot.load(at, tile.lanes)
@@ -210,11 +207,12 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     packed = local_array(dtype, scratch.panels)
     staged = local_array(dtype, scratch.depth * tile.staged_rows)
     partials = local_array(dtype, scratch.sums)
-    table = local_array(first_row.dtype, scratch.taps * tile.table_lanes)
+    table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
     tap_blocks = -(-product.taps // blocks.taps)
     # With no depth at all there is still one block, of zeros, to put through the epilogue.
     run_blocks = (product.run + blocks.run - 1) // blocks.run + (product.run == 0)
 
+    tap_pitch: Index
     for block in range(tap_blocks * run_blocks):
         first_tap, first = block % tap_blocks * blocks.taps, block // tap_blocks * blocks.run
         depth = Depth(
@@ -225,13 +223,11 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
         )
         is_last = block == tap_blocks * run_blocks - 1
         if blocks.right is None:
-            start, _ = right.run(right.locate(batch, first_column), depth.first_tap)
+            start, _ = right.run(right.locate(batch, as_value(first_column)), depth.first_tap)
             panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
             panel_pitch = tap_pitch * product.taps
         else:
-            blocks.right.pack(
-                right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes
-            )
+            blocks.right.pack(right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes)
             panels, tap_pitch = packed, depth.length * tile.width
             panel_pitch = tap_pitch * depth.taps
 

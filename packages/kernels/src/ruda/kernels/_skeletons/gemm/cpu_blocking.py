@@ -55,9 +55,7 @@ def _scratch(runtime: Runtime, tile: Tile, dtype: DType) -> Scratch:
     budget = min(runtime.limits.local_bytes, _MOST_SCRATCH)
     elements = budget // dtype.itemsize
     depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, 1024)
-    return Scratch(
-        elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes))
-    )
+    return Scratch(elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes)))
 
 
 def _even(total: int, most: int, multiple: int = 1) -> int:
@@ -129,13 +127,9 @@ def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
 
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
-    split = min(
-        _splits(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums), key=seconds
-    )
+    split = min(_splits(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums), key=seconds)
     grid = batches, ceil_div(columns, split.columns), ceil_div(rows, split.rows)
-    log.debug(
-        "gemm %s: %s, blocks of %s by %s, depth %d x %d", product.sizes(), tile, *split, taps, run_block
-    )
+    log.debug("gemm %s: %s, blocks of %s by %s, depth %d x %d", product.sizes(), tile, *split, taps, run_block)
 
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(

@@ -45,8 +45,8 @@ class Packer:
     def pack(
         self,
         view: View,
-        batch: Value,
-        lines: tuple[Value, Value],
+        batch: Index,
+        lines: tuple[Index, Index],
         depth: Depth,
         panels: Pointer,
         width: int,

@@ -7,6 +7,7 @@ import operator
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import (
     Divisor,
+    Index,
     ceil_div,
     cpu_lanes,
     cpu_share,
@@ -50,9 +51,7 @@ def _left_rows(product: Product, batch: Value, rows: int) -> list[Pointer]:
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def gemm_dots_cpu(
-    product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor
-) -> None:
+def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's columns are contiguous: each sum is a dot product, with the lanes along it."""
     left, right, depth = product.left, product.right, product.run
     batch, block = blocks.divmod(group_id())
@@ -85,7 +84,7 @@ def _add_rows(
     product: Product,
     lefts: list[Pointer],
     first: Pointer,
-    k: Value,
+    k: Index,
     count: int,
     width: Value,
     sums: Pointer,
@@ -106,9 +105,7 @@ def _add_rows(
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def gemm_rows_cpu(
-    product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor
-) -> None:
+def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's rows are contiguous: they are scaled and added up, with the lanes along them."""
     batch, block = blocks.divmod(group_id())
     column, depth = block * share, product.run

@@ -58,7 +58,7 @@ class Epilogue:
         formula = Formula(self.formula, [compute_type(self.out.data.dtype)] * (1 + len(self.operands)))
         return formula.steps <= _SHORT_FORMULA and all(isinstance(stride, int) for stride in strides)
 
-    def is_regular(self, column: Value, lanes: int) -> Value:
+    def is_regular(self, column: Index, lanes: int) -> Value:
         """Whether `lanes` columns from `column` are evenly spaced in every array."""
         regular = constant(True, bool_)
         for placement in (self.out, *self.operands):

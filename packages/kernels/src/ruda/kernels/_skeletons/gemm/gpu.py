@@ -84,9 +84,7 @@ class _Loader:
     active: Value | bool
 
     @staticmethod
-    def of(
-        view: View, access: Access, tile: Tile, batch: Index, first: Value, count: Value, width: int
-    ) -> _Loader:
+    def of(view: View, access: Access, tile: Tile, batch: Index, first: Index, count: Value, width: int) -> _Loader:
         thread, lanes = local_id(), access.lanes
         line_lanes, depth_lanes = (lanes, 1) if access.along_lines else (1, lanes)
         nearest = 1 if access.along_lines else max(_DEPTH_PER_WARP // lanes, 1)
@@ -114,13 +112,9 @@ class _Loader:
             value = view.data.load(offset + within * view.step, lanes, aligned=lanes > 1)
         return value
 
-    def fetch(self, product: Product, runs: Divisor, first: Value, end: Value) -> list[Value]:
+    def fetch(self, product: Product, runs: Divisor, first: Index, end: Value) -> list[Value]:
         """This thread's part of the slab at depth `first`, with zeros for padding and from `end` on."""
-        return [
-            self._read(product, runs, located, first + k, end)
-            for k in self.depths
-            for _, located in self.lines
-        ]
+        return [self._read(product, runs, located, first + k, end) for k in self.depths for _, located in self.lines]
 
     @device
     def deposit(self, values: list[Value], slab: Pointer) -> None:
@@ -134,9 +128,7 @@ class _Loader:
                     slab.store(place, value, aligned=value.lanes > 1)
                 else:
                     for lane in unrolled(0, value.lanes, QUAD):
-                        slab.store(
-                            place + lane, shuffle(value, value, range(lane, lane + QUAD)), aligned=True
-                        )
+                        slab.store(place + lane, shuffle(value, value, range(lane, lane + QUAD)), aligned=True)
 
 
 def _thread_place(tile: Tile) -> tuple[Value, Value]:
@@ -154,10 +146,7 @@ def _quads(size: int, per_thread: int) -> range:
 @device
 def _accumulate(sums: RegisterTile, tile: Tile, lefts: Pointer, rights: Pointer) -> None:
     for k in compiler_unrolled(tile.depth):
-        rows = [
-            lefts.load(k * (tile.rows + QUAD) + q, QUAD, aligned=True)
-            for q in _quads(tile.rows, tile.thread_rows)
-        ]
+        rows = [lefts.load(k * (tile.rows + QUAD) + q, QUAD, aligned=True) for q in _quads(tile.rows, tile.thread_rows)]
         columns = [
             rights.load(k * (tile.columns + QUAD) + q, QUAD, aligned=True)
             for q in _quads(tile.columns, tile.thread_columns)
@@ -206,9 +195,7 @@ def gemm_gpu(
             at_column = first_column + column + quad
             if (at_row < product.rows) & (at_column < product.columns):
                 if split is not None:
-                    split.partials.store(
-                        split.at(product, part, batch, at_row, at_column), sums[0, v], aligned=True
-                    )
+                    split.partials.store(split.at(product, part, batch, at_row, at_column), sums[0, v], aligned=True)
                 elif aligned:
                     product.epilogue.finish(batch, at_row, at_column, sums[0, v], aligned=True)
                 else:

@@ -31,9 +31,7 @@ class Product:
 
     def transposed(self) -> Product:
         epilogue = self.epilogue.transposed()
-        return replace(
-            self, left=self.right, right=self.left, epilogue=epilogue, rows=self.columns, columns=self.rows
-        )
+        return replace(self, left=self.right, right=self.left, epilogue=epilogue, rows=self.columns, columns=self.rows)
 
     def sizes(self) -> tuple[int, int, int, int]:
         """On the host: the batches, rows, columns and whole depth."""

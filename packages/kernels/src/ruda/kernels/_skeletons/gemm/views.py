@@ -103,12 +103,8 @@ class Patches:
     panel = 0
 
     @staticmethod
-    def of(
-        place: int, x: Metadata, kernel: Sequence[int], outputs: Sequence[int], options: ConvOptions
-    ) -> Patches:
-        sample, channel, *strides = (
-            0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True)
-        )
+    def of(place: int, x: Metadata, kernel: Sequence[int], outputs: Sequence[int], options: ConvOptions) -> Patches:
+        sample, channel, *strides = (0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True))
         each = list(zip(x.shape[2:], strides, options.stride, options.padding, options.dilation, strict=True))
         return Patches(
             data=array(place, x),
@@ -117,9 +113,7 @@ class Patches:
             sample_stride=index(sample),
             positions=Shape.of((x.shape[0], *outputs)),
             filter=Shape.of(kernel, compiled_in=True),
-            axes=tuple(
-                _SlidingAxis(size(n), index(m), size(s), size(p[0]), size(d)) for n, m, s, p, d in each
-            ),
+            axes=tuple(_SlidingAxis(size(n), index(m), size(s), size(p[0]), size(d)) for n, m, s, p, d in each),
             padded=any(map(any, options.padding)),
             reach=size(sum((n + sum(p)) * max(abs(m), 1) for n, m, _, p, _ in each)),
         )

@@ -1,0 +1,143 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from torch.nn import functional as F
+
+import ruda.kernels as rk
+from ruda import dnn
+from ruda.core import DTypeError, KernelError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from ruda.kernels import dsl
+from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
+
+ROW, COLUMN = "contiguous", "reversed_axes"
+sizes = st.integers(1, 40)
+
+
+def check(rng, a_shape, b_shape, a_layout=ROW, b_layout=ROW, dtype=float32):
+    a, b = normal(rng, *a_shape, dtype=dtype), normal(rng, *b_shape, dtype=dtype)
+    assert_close(dnn.matmul(on_device(a, a_layout), on_device(b, b_layout)), exact(a) @ exact(b), dtype)
+
+
+@given(sizes, sizes, sizes, layouts, layouts, seeds)
+def test_any_sizes_and_layouts(m, k, n, a_layout, b_layout, rng):
+    check(rng, (m, k), (k, n), a_layout, b_layout)
+
+
+@given(arrays.mutually_broadcastable_shapes(signature="(m?,k),(k,n?)->(m?,n?)", max_side=5, max_dims=3), seeds)
+def test_batches_broadcast_and_vectors_drop_their_axis(shapes, rng):
+    check(rng, *shapes.input_shapes)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("m", "k", "n", "a_layout", "b_layout", "dtype"),
+    [
+        (256, 128, 256, ROW, ROW, float32),
+        (301, 1531, 263, ROW, COLUMN, float32),
+        (1100, 700, 64, COLUMN, ROW, float32),
+        (40, 900, 1100, COLUMN, COLUMN, float32),
+        (1000, 64, 32, ROW, ROW, float32),
+        (136, 800, 144, ROW, ROW, float16),
+        (136, 800, 144, COLUMN, COLUMN, bfloat16),
+        (131, 700, 96, ROW, COLUMN, float64),
+    ],
+    ids=str,
+)
+def test_products_of_many_blocks(m, k, n, a_layout, b_layout, dtype, rng):
+    check(rng, (m, k), (k, n), a_layout, b_layout, dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("m", "n", "dtype"), [(1, 4203, float32), (3, 1203, float16), (515, 2, float64)], ids=str)
+@pytest.mark.parametrize("layout", [ROW, COLUMN])
+def test_thin_products(m, n, dtype, layout, rng):
+    check(rng, (m, 2109), (2109, n), layout, layout, dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("m", "n", "layout"), [(1, 1, ROW), (1, 16, ROW), (8, 8, COLUMN)])
+def test_a_very_long_sum_stays_accurate(m, n, layout, rng):
+    check(rng, (m, 2**20), (2**20, n), ROW, layout)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 4), (3, 0, 4), (3, 4, 0), (9, 0, 70)])
+def test_empty_operands(m, k, n):
+    assert_same(dnn.matmul(rk.ones((m, k)), rk.ones((k, n))), np.zeros((m, n), float32))
+    assert_same(dnn.linear(rk.ones((m, k)), rk.ones((n, k)), rk.ones(n)), np.ones((m, n), float32))
+
+
+def test_zero_strides_and_nan_in_one_row(rng):
+    a, b = normal(rng, 9, 20), normal(rng, 1, 18)
+    a[4, 7] = np.nan
+    result = dnn.matmul(a, rk.asarray(b).expand(20, 18)).numpy()
+    np.testing.assert_allclose(result, a.sum(1, keepdims=True, dtype=float64) * b, rtol=1e-4, atol=1e-5)
+
+
+def test_half_operands_are_summed_in_float32():
+    a, b = rk.full((5, 3000), 30, float16), rk.ones((3000, 5), float16)
+    assert_same(dnn.matmul(a, b, out_dtype=float32), np.full((5, 5), 90000, float32))
+
+
+@pytest.mark.parametrize(
+    ("activation", "reference", "dtype"),
+    [
+        (None, lambda y: y, float32),
+        ("relu", F.relu, float16),
+        ("gelu", F.gelu, float32),
+        ("gelu_tanh", lambda y: F.gelu(y, approximate="tanh"), bfloat16),
+        ("silu", F.silu, float64),
+        ("sigmoid", torch.sigmoid, float32),
+        ("tanh", torch.tanh, float32),
+        (lambda y: dsl.where(y > 0, y, 0.1 * y), lambda y: F.leaky_relu(y, 0.1), float32),
+    ],
+)
+def test_linear_fuses_its_bias_and_activation(activation, reference, dtype, rng):
+    x, weight = normal(rng, 2, 7, 12, dtype=dtype), normal(rng, 68, 12, dtype=dtype)
+    bias = normal(rng, 68, dtype=float64 if dtype == float64 else float32)
+    result = dnn.linear(rk.asarray(x).swapaxes(0, 1), weight, bias, activation=activation)
+    assert_close(result, reference(F.linear(exact(x).swapaxes(0, 1), exact(weight), exact(bias))), dtype)
+
+
+def test_a_formula_is_known_by_what_it_computes(runtime):
+    x, results = rk.ones((1, 1)), []
+    for scale in (2, 3, 2, 3):
+        before = len(runtime._programs)
+        results.append(dnn.linear(x, x, activation=lambda y: y * scale).item())  # noqa: B023
+    assert results == [2, 3, 2, 3]
+    assert len(runtime._programs) == before
+
+
+@pytest.mark.large
+def test_a_hundred_sizes_cause_few_compiles(runtime):
+    weight, before = rk.ones((96, 64)), len(runtime._handles)
+    for m in range(1, 101):
+        assert_same(dnn.matmul(rk.asarray(np.ones((m, 96), float32)), weight), np.full((m, 64), 96, float32))
+    assert len(runtime._handles) - before <= 6
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda t: dnn.matmul(t, t), ShapeError, r"matmul: a has 3 columns \(shape \(2, 3\)\) but b has 2 rows"),
+        (lambda t: dnn.matmul(t, 2.0), ShapeError, "at least one axis"),
+        (lambda t: dnn.matmul(t[:, :1, None], t[0, :, None, None]), ShapeError, "matmul, in the batch axes"),
+        (lambda t: dnn.matmul(t, np.ones(3)), DTypeError, "matmul: b is float64 but a is float32"),
+        (lambda t: dnn.matmul([1], [1]), DTypeError, "matmul: a is int64"),
+        (lambda t: dnn.matmul(t, None), DTypeError, "matmul: b must be an array"),
+        (lambda t: dnn.matmul(t, t[0], out_dtype=int), DTypeError, "out_dtype"),
+        (lambda t: dnn.matmul(t, t[0], precision="fast"), OptionError, "precision"),
+        (lambda t: dnn.linear(t, t[:, :2]), ShapeError, "linear: weight expects 2 input features"),
+        (lambda t: dnn.linear(t, t, t[0]), ShapeError, r"linear: bias must have shape \(2,\)"),
+        (lambda t: dnn.linear(t, t, activation="swish"), OptionError, 'linear: activation must be "relu", '),
+        (lambda t: dnn.linear(t, t, activation=lambda y: y if y > 0 else 0), KernelError, r"test_matmul.py:\d+.*where"),
+    ],
+)
+def test_bad_input_is_named_before_any_launch(action, error, message, runtime):
+    tensor, launches = rk.asarray(np.ones((2, 3), float32)), runtime.stats().launches
+    with pytest.raises(error, match=message):
+        action(tensor)
+    assert runtime.stats().launches == launches

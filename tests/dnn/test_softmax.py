@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from ruda import dnn
+from ruda.core import DTypeError, ShapeError, float32
+from tests.support.arrays import FLOATS, assert_close, exact, layouts, normal, on_device, seeds
+
+NAMES = ["softmax", "log_softmax"]
+shapes = st.lists(st.sampled_from([1, 2, 5, 19, 70]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 2000)
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(st.sampled_from(NAMES), shapes, st.integers(-3, 2), layouts, st.sampled_from(FLOATS), seeds)
+def test_any_axis_and_layout(name, shape, axis, layout, dtype, rng):
+    x, axis = normal(rng, *shape, dtype=dtype), axis % len(shape) - len(shape) * (axis < 0)
+    assert_close(getattr(dnn, name)(on_device(x, layout), axis), getattr(F, name)(exact(x), axis), dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("shape", "axis"), [((8, 1000), 1), ((3, 50257), 1), ((3000, 37), 0), ((2, 21, 128, 128), 1)])
+def test_long_and_many_rows(shape, axis, rng):
+    x = 4 * normal(rng, *shape)
+    assert_close(dnn.softmax(x, axis=axis), F.softmax(exact(x), axis))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_extremes_are_pytorchs(name):
+    x = np.tile(
+        np.array([[1e30, 1e30], [-np.inf, 0], [-np.inf, -np.inf], [np.nan, 0], [np.inf, 0], [-1e4, -9e3]], float32), 9
+    )
+    np.testing.assert_allclose(getattr(dnn, name)(x).numpy(), getattr(F, name)(exact(x), -1), rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 0)])
+def test_empty_and_0d_tensors(shape):
+    assert_close(dnn.softmax(np.zeros(shape, float32)), np.ones(shape))
+
+
+@pytest.mark.host
+def test_bad_input_is_named():
+    with pytest.raises(ShapeError, match="softmax: axis 1 is out of range for a tensor with 1 axes"):
+        dnn.softmax([1.0], 1)
+    with pytest.raises(ShapeError, match="softmax: axis must be an integer"):
+        dnn.softmax([1.0], 0.5)
+    with pytest.raises(DTypeError, match="softmax: x is int64"):
+        dnn.softmax([1, 2])

@@ -1,0 +1,95 @@
+"""The kernels that an H100 would be given, compiled with NVRTC and inspected. Nothing is run."""
+
+import re
+
+import pytest
+
+import ruda.kernels as rk
+from benchmarks.conv import resnet50_layers
+from ruda import dnn
+from ruda.core import bfloat16, float16, float32, float64
+from tests.support import nvrtc
+from tests.support.runtimes import Planner
+
+pytestmark = pytest.mark.nvrtc
+
+
+def image(batch, channels, *size, dtype=float32):
+    return rk.empty((batch, *size, channels), dtype).permute(0, 3, 1, 2)
+
+
+def matrix_products():
+    for dtype in (float32, bfloat16, float16):
+        a = rk.empty((4096, 4096), dtype)
+        for x, y in ((a, a), (a, a.permute(1, 0)), (a.permute(1, 0), a), (a[:1], a), (a[:512, :512], a[:512, :512])):
+            dnn.matmul(x, y)
+
+
+def resnet_layers():
+    for batch in (1, 64):
+        for layer in resnet50_layers()[1:]:
+            weight, bias = image(layer.outputs, layer.inputs, layer.kernel, layer.kernel), rk.empty(layer.outputs)
+            op = dnn.prepare_conv(weight, bias, stride=layer.stride, padding=layer.kernel // 2, activation="relu")
+            op(image(batch, layer.inputs, *layer.size))
+
+
+def awkward_products():
+    """These cannot be read in vectors."""
+    dnn.prepare_conv(image(64, 3, 7, 7), stride=2, padding=3)(image(64, 3, 224, 224))
+    dnn.matmul(rk.empty((4001, 4001)), rk.empty((4001, 4001)))
+    dnn.matmul(rk.empty((2048, 2048), float64), rk.empty((2048, 2048), float64))
+    dnn.conv2d(rk.empty((64, 64, 56, 56)), rk.empty((128, 64, 3, 3)), padding=1, activation="gelu")
+
+
+def other_operators():
+    x = image(64, 64, 56, 56)
+    dnn.softmax(dnn.adaptive_avg_pool2d(dnn.max_pool2d(x + 1, 3), 1), 1)
+    dnn.softmax(rk.empty((4096, 4096), bfloat16))
+
+
+def kernels_of(workload, schedule="gpu"):
+    with rk.use(Planner(schedule)) as planner:
+        workload()
+    assert planner.functions
+    return planner.functions
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("workload", [matrix_products, resnet_layers, awkward_products, other_operators])
+def test_hot_kernels_keep_everything_in_registers(workload, architecture):
+    for function in kernels_of(workload):
+        log = nvrtc.compile_for(function, architecture).log
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, (function.name, log)
+
+
+def main_loop(ptx):
+    """The instructions of the loop that has the most multiply-adds."""
+    loops = [ptx[label.end() : ptx.rfind(f"{label[1]};")] for label in re.finditer(r"(\$L__\w+):", ptx)]
+    return max(loops, key=lambda body: (body.count("fma."), -len(body)))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("workload", [matrix_products, resnet_layers])
+def test_gemm_main_loops_load_16_bytes_at_a_time(workload, architecture):
+    for function in (f for f in kernels_of(workload) if f.name == "gemm_gpu"):
+        loop = main_loop(nvrtc.compile_for(function, architecture).ptx)
+        loads = re.findall(r"ld\.(global|shared)[\w.]*?(?:\.v(\d))?\.[a-z](\d+)\s", loop)
+        narrow = {space for space, lanes, bits in loads if int(lanes or 1) * int(bits) != 128}
+        assert {space for space, *_ in loads} == {"global", "shared"}
+        assert not narrow
+        assert loop.count("bar.sync") + loop.count("barrier.sync") == 1
+
+
+def test_the_cpu_schedule_also_compiles():
+    def workload():
+        other_operators()
+        dnn.conv2d(image(1, 8, 9, 9), image(16, 8, 3, 3), padding=1)
+        for b in (rk.empty((64, 64)), rk.empty((64, 64)).permute(1, 0)):
+            dnn.matmul(b[:1], b)
+
+    functions = kernels_of(workload, "cpu")
+    assert {f.name for f in functions} == {
+        f"{name}_cpu" for name in ("map", "window", "reduce", "gemm", "gemm_dots", "gemm_rows")
+    }
+    for function in functions:
+        nvrtc.compile_everywhere(function)

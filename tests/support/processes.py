@@ -1,0 +1,27 @@
+"""Runs Python in a new process, for what depends on start-up or could crash."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*args, timeout=300, **variables):
+    """A variable of None is unset."""
+    env = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+def script(code, **variables):
+    """What `code` prints. It must succeed, with numpy as `np` and `ruda.kernels` as `rk`."""
+    run = python("-c", "import numpy as np, ruda.kernels as rk\n" + textwrap.dedent(code), **variables)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.strip()
+
+
+def ruda(*args, **variables):
+    return python("-c", "import sys; from ruda.kernels._cli import main; sys.exit(main())", *args, **variables)
