@@ -1,7 +1,7 @@
-"""One suite serves every tox environment. They differ in their variables and in the markers they select."""
+"""One suite serves every environment. A test with no marker runs in all of them."""
 
-import dataclasses
 import os
+from typing import NamedTuple
 
 import hypothesis
 import numpy as np
@@ -11,27 +11,88 @@ from ruda.kernels import Runtime, get_runtime
 from ruda.kernels._runtime import pool
 from tests.support import nvrtc
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("RUDA_TEST_EXAMPLES", "12")),
-    suppress_health_check=list(hypothesis.HealthCheck),
-    # Each step of shrinking may compile a kernel.
-    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
-)
-hypothesis.settings.load_profile("seeded")
+
+class Environment(NamedTuple):
+    """`runs` are the markers whose tests belong here, and `examples` is how many each property test tries."""
+
+    backend: str
+    runs: set[str]
+    examples: int
+    device: str = ""
+
+
+ENVIRONMENTS = {
+    "opencl": Environment("opencl", {"host", "large", "model", "opencl"}, 12),
+    "opencl-gpu-schedule": Environment("opencl", {"large", "gpu_schedule"}, 8),
+    "cuda-compile": Environment("opencl", {"large", "gpu_schedule", "nvrtc"}, 8),
+    "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
+    "cuda-sim": Environment("cuda", {"large", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
+    "cuda": Environment("cuda", {"large", "gpu_schedule", "cuda", "hardware"}, 12),
+}
+MARKERS = {
+    "host": "does not depend on the back end or the schedule, so it runs once",
+    "large": "too much work for Oclgrind, which interprets kernels",
+    "model": "runs the pretrained ResNet-50, which it downloads",
+    "gpu_schedule": "is about the GPU schedule alone",
+    "opencl": "is about the OpenCL back end",
+    "cuda": "is about the CUDA back end",
+    "hardware": "needs a real NVIDIA GPU",
+    "nvrtc": "inspects what NVRTC makes",
+    "oclgrind": "is about Oclgrind",
+    "simulator": "is about the simulated CUDA driver",
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--nvrtc", action="store_true", help="also compile every kernel that a test uses for CUDA")
+    default = "cuda" if os.environ.get("RUDA_RUNTIME", "").lower().startswith("cuda") else "opencl"
+    parser.addoption("--environment", choices=ENVIRONMENTS, default=default, help="which tests to run; see tox.ini")
+    parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
+
+
+class FailurePrinter:
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self.config.get_terminal_writer().write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+
+def pytest_configure(config):
+    for marker, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}")
+    if config.getoption("--report-failures-at-once") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailurePrinter(config))
+    environment = ENVIRONMENTS[config.getoption("--environment")]
+    os.environ.setdefault("RUDA_RUNTIME", environment.backend)
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=int(os.environ.get("RUDA_TEST_EXAMPLES", environment.examples)),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        # There is no shrinking, each step of which may compile a kernel.
+        phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--nvrtc"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("nvrtc")])
-        items[:] = [item for item in items if not item.get_closest_marker("nvrtc")]
+    elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs
+    left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def environment(request):
+    """An environment fails, rather than skips, without its back end."""
+    name = request.config.getoption("--environment")
+    device = get_runtime().device
+    assert ENVIRONMENTS[name].device in device.name, f"{name} is running on {device.name}"
+    assert name != "cuda" or "Simulated" not in device.name
+    return name
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -52,7 +113,7 @@ def poisoned_memory():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def compiled_for_cuda(request):
+def compiled_for_cuda(environment):
     program = Runtime.program
 
     def also_for_cuda(runtime, function):
@@ -61,11 +122,20 @@ def compiled_for_cuda(request):
         return found
 
     with pytest.MonkeyPatch.context() as patch:
-        if request.config.getoption("--nvrtc"):
-            default = get_runtime()
-            default.limits = dataclasses.replace(default.limits, local_bytes=min(default.limits.local_bytes, 48 * 1024))
+        if environment == "cuda-compile":
             patch.setattr(Runtime, "program", also_for_cuda)
         yield
+
+
+@pytest.fixture(autouse=True)
+def silent_oclgrind(environment, request):
+    """Oclgrind reports on standard error, and leaves the exit status alone."""
+    capture = request.getfixturevalue("capfd") if environment == "oclgrind" else None
+    yield
+    if capture is not None:
+        get_runtime().synchronize()
+        report = capture.readouterr().err
+        assert not report.strip(), report[:3000]
 
 
 @pytest.fixture

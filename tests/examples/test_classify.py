@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 
 import checkpoint
@@ -11,6 +10,8 @@ import photos
 import resnet
 from ruda.kernels import asarray
 from tests.support.processes import python
+
+pytestmark = pytest.mark.host
 
 
 def classify(*args, **variables):
@@ -20,6 +21,8 @@ def classify(*args, **variables):
 
 
 def relative_error(folder, pixels):
+    import transformers  # Slow to import, and every environment collects this file.
+
     peer = transformers.ResNetForImageClassification.from_pretrained(folder).double().eval()
     with torch.inference_mode():
         expected = peer(torch.from_numpy(pixels).double()).logits.numpy()
@@ -29,6 +32,8 @@ def relative_error(folder, pixels):
 
 @pytest.fixture(scope="module")
 def small_model(tmp_path_factory):
+    import transformers
+
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1], num_labels=7)
     model, folder = transformers.ResNetForImageClassification(config), tmp_path_factory.mktemp("model")
@@ -39,19 +44,16 @@ def small_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.large
-def test_a_small_resnet_agrees_with_pytorch(small_model, rng):
+def test_a_checkpoint_gives_what_transformers_does(small_model, rng):
     assert relative_error(small_model, rng.standard_normal((2, 33, 40, 3), np.float32).transpose(0, 3, 1, 2)) < 1e-5
 
 
-@pytest.mark.host
 @pytest.mark.model
 def test_resnet50s_logits_are_pytorchs():
     folder = checkpoint.download()
     assert relative_error(folder, photos.to_input(photos.sample(), checkpoint.load(folder).preprocessing)) < 1e-4
 
 
-@pytest.mark.host
 @pytest.mark.model
 def test_the_demo_sees_a_cat_without_pytorch(runtime):
     run = classify()
@@ -62,7 +64,6 @@ def test_the_demo_sees_a_cat_without_pytorch(runtime):
     assert runtime.device.name in run.stdout
 
 
-@pytest.mark.host
 class TestFiles:
     def test_every_form_of_a_photo_reads_the_same(self, tmp_path):
         upright = photos.sample().convert("L")

@@ -3,6 +3,7 @@
 from ruda.kernels._log import configure_logging as _configure_logging
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.interop import runtime_for
 from ruda.kernels._runtime.selection import devices, get_runtime, synchronize, use
 from ruda.kernels._tensor.creation import (
     arange,
@@ -20,7 +21,7 @@ from ruda.kernels._tensor.tensor import Tensor
 
 __all__ = [
     "Device", "Runtime", "Tensor", "arange", "asarray", "devices", "empty", "empty_like", "full", "full_like",
-    "get_runtime", "ones", "ones_like", "synchronize", "use", "zeros", "zeros_like",
+    "get_runtime", "ones", "ones_like", "runtime_for", "synchronize", "use", "zeros", "zeros_like",
 ]  # fmt: skip
 
 _configure_logging()

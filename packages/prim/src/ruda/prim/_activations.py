@@ -57,28 +57,28 @@ ACTIVATIONS = {
 }
 
 
-def relu(x: TensorLike, *, out: Tensor | None = None) -> Tensor:
+def relu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x` with its negative elements set to zero. NaN stays NaN."""
     return apply(ACTIVATIONS["relu"], (x,), out)
 
 
-def gelu(x: TensorLike, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
+def gelu(x: TensorLike, *, approximate: str = "none", out: TensorLike | None = None) -> Tensor:
     """`x` times the normal distribution function of `x`, exactly or with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
         raise OptionError(f'gelu: approximate must be "none" or "tanh", got {approximate!r}')
     return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], (x,), out)
 
 
-def silu(x: TensorLike, *, out: Tensor | None = None) -> Tensor:
+def silu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x * sigmoid(x)` for each element."""
     return apply(ACTIVATIONS["silu"], (x,), out)
 
 
-def sigmoid(x: TensorLike, *, out: Tensor | None = None) -> Tensor:
+def sigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`1 / (1 + exp(-x))` for each element."""
     return apply(ACTIVATIONS["sigmoid"], (x,), out)
 
 
-def tanh(x: TensorLike, *, out: Tensor | None = None) -> Tensor:
+def tanh(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """The hyperbolic tangent of each element."""
     return apply(ACTIVATIONS["tanh"], (x,), out)

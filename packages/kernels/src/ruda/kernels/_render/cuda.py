@@ -1,5 +1,6 @@
 """CUDA C++ that needs no header. Vectors are structs, computed lane by lane and moved 16 bytes at a time."""
 
+import itertools
 import math
 from typing import ClassVar
 
@@ -9,6 +10,9 @@ from ruda.kernels._ir import Node, Type
 from ruda.kernels._render.printer import Lane, Printer
 
 _IDS = {"local_id": "threadIdx", "group_id": "blockIdx", "group_count": "gridDim"}
+
+# More shared memory than this must be asked for at launch.
+_STATIC_SHARED_BYTES = 48 * 1024
 
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector { T v[N]; };
@@ -51,6 +55,18 @@ class CudaPrinter(Printer):
             f'extern "C" __global__ void __launch_bounds__({math.prod(self.function.group)}) {self.entry}(\n'
             f"    {parameters}) {{\n{self.local_arrays()}{self.body()}\n}}\n"
         )
+
+    def local_arguments(self) -> list[int]:
+        return self.local_sizes() if sum(self.local_sizes()) > _STATIC_SHARED_BYTES else []
+
+    def local_arrays(self) -> str:
+        if not self.local_arguments():
+            return super().local_arrays()
+        lines = ["extern __shared__ __attribute__((aligned(128))) unsigned char ruda_shared[];"]
+        for node, start in zip(self.locals, itertools.accumulate(self.local_sizes(), initial=0), strict=False):
+            pointer = self.type_name(node.type)
+            lines.append(f"{pointer}const {self.name(node)} = ({pointer})(ruda_shared + {start});")
+        return "".join(f"  {line}\n" for line in lines)
 
     def type_name(self, type: Type) -> str:
         if type.space:

@@ -65,7 +65,7 @@ class Printer(ABC):
         return [-(-node.attr * node.type.dtype.itemsize // 128) * 128 for node in self.locals]
 
     def local_arguments(self) -> list[int]:
-        """The sizes of local arrays that the launcher must pass, after the struct."""
+        """The sizes of local arrays that the launch must provide."""
         return []
 
     def whole(self, node: Node) -> str:

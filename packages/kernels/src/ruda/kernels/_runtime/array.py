@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 from ruda.core import DeviceError, Metadata
 from ruda.core._dtypes import DType
+from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage
-from ruda.kernels._runtime.selection import get_runtime
+from ruda.kernels._runtime.selection import get_runtime, runtime_in_use
 
 _ALIGNMENT_CLASSES = 16
 
@@ -37,6 +38,20 @@ class DeviceArray:
         """New memory for a dense layout."""
         return cls._over(runtime, runtime.allocate(layout.size * layout.dtype.itemsize), layout)
 
+    @classmethod
+    def _borrow(cls, operator: str, operands: Sequence[Any], preferred: Runtime | None = None) -> Sequence[Any]:
+        """`operands`, with other libraries' device arrays wrapped. Those with no queue join the rest."""
+        backends = [None if x is None or isinstance(x, _NEVER_FOREIGN) else interop.backend_of(x) for x in operands]
+        if not any(backends):
+            return operands
+        result = list(operands)
+        for place in sorted(range(len(result)), key=lambda place: not interop.has_own_queue(result[place])):
+            if backend := backends[place]:
+                found = (x._runtime for x in result if isinstance(x, DeviceArray))
+                anchor = next(found, preferred or runtime_in_use())
+                result[place] = cls._over(*interop.borrow(backend, result[place], anchor, operator))
+        return result
+
     @property
     def _meta(self) -> Metadata:
         return self._layout._replace(offset=self._offset)
@@ -47,6 +62,9 @@ class DeviceArray:
     @property
     def dtype(self) -> DType:
         return self._layout.dtype
+
+
+_NEVER_FOREIGN = (DeviceArray, int, float)
 
 
 def shared_runtime(operator: str, operands: Iterable[object]) -> Runtime:

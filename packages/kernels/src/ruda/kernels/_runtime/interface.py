@@ -9,7 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
@@ -138,6 +138,10 @@ class Runtime(ABC):
     def _allocate(self, nbytes: int) -> Any:
         """A buffer that is freed when dropped, or None if memory has run out."""
 
+    def _locate(self, buffer: Any) -> tuple[Hashable, int]:
+        """An address space, and where in it `buffer` starts. Borrowed buffers may overlap any other."""
+        return id(buffer), 0
+
     @abstractmethod
     def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
         """Copy to the device, and return once `data` may be changed."""
@@ -241,6 +245,8 @@ class Runtime(ABC):
             self._write(storage.buffer, offset, data)
 
     def read(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+        if storage.loan is not None:
+            storage.loan.before()
         self.synchronize()
         if data.size:
             self._read(storage.buffer, offset, data)

@@ -25,6 +25,10 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architectures() -> list[int]:
+    return list(_library().nvrtcGetSupportedArchs()[1])
+
+
 def _fetch(program: Any, what: str) -> bytes:
     nvrtc = _library()
     data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,7 @@ def _safe_vector_bytes(index: int) -> int | str:
 
 class OpenCLRuntime(Runtime):
     api_version = API_VERSION
+    by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
         self._cl = cl = opencl_devices.pyopencl()
@@ -48,6 +49,7 @@ class OpenCLRuntime(Runtime):
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))
+        self.by_queue[queue.int_ptr] = self
 
     @classmethod
     def discover(cls) -> list[Device]:
@@ -74,6 +76,22 @@ class OpenCLRuntime(Runtime):
         except cl.Error as error:
             raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
         return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
+
+    @classmethod
+    def on_queue(cls, queue: Any) -> OpenCLRuntime:
+        """A runtime on the caller's queue."""
+        claim_driver()
+        handles, whole = opencl_devices.handles(), queue.device
+        while whole not in handles:
+            whole = whole.parent_device
+        device = cls.verify(opencl_devices.describe(queue.device, handles.index(whole)))
+        if not device.usable:
+            raise DeviceError(f"{device.spec} ({device.name}) is not usable: {device.reason}")
+        return cls(queue, device, int(_safe_vector_bytes(handles.index(whole))))
+
+    def _locate(self, buffer: Any) -> tuple[Hashable, int]:
+        parent = buffer.associated_memobject
+        return (buffer.int_ptr, 0) if parent is None else (parent.int_ptr, buffer.offset)
 
     def _failure(self, error: Exception, doing: str) -> Exception:
         if isinstance(error, self._cl.MemoryError):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ruda.core import OutOfMemoryError
 from ruda.kernels._runtime.device import Limits
+from ruda.kernels._runtime.loan import Loan
 
 _SMALLEST = 512
 _PRECISION_BITS = 5
@@ -17,15 +18,21 @@ _PRECISION_BITS = 5
 class Storage:
     """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped."""
 
-    __slots__ = ("_capacity", "_returns", "buffer", "nbytes")
+    __slots__ = ("_capacity", "_returns", "_reusable", "buffer", "loan", "nbytes")
 
     def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None):
         self.buffer, self.nbytes, self._capacity, self._returns = buffer, nbytes, capacity, returns
+        self.loan: Loan | None = None
+        self._reusable = True
+
+    def retire(self) -> None:
+        """Never hand this buffer out again. The driver frees it when its last user lets go."""
+        self._reusable = False
 
     def __del__(self) -> None:
         # This may run on any thread, even inside the pool's lock, so it only leaves a note.
         if self._returns is not None:
-            self._returns.append((self.buffer, self._capacity))
+            self._returns.append((self.buffer if self._reusable else None, self._capacity))
 
 
 def _size_class(nbytes: int) -> int:
@@ -66,9 +73,10 @@ class Pool:
     def _collect(self) -> None:
         while self._returns:
             buffer, size = self._returns.popleft()
-            self._free[size].append(buffer)
             self._in_use -= size
-            self._cached += size
+            if buffer is not None:
+                self._free[size].append(buffer)
+                self._cached += size
 
     def _fresh(self, size: int) -> Any:
         limits = self._limits

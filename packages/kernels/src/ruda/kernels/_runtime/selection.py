@@ -14,7 +14,7 @@ from ruda.kernels._log import log
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Runtime
 
-_BUILT_IN = {"opencl": "OpenCLRuntime"}
+_BUILT_IN = {"cuda": "CudaRuntime", "opencl": "OpenCLRuntime"}
 _KINDS = ("gpu", "other", "cpu", "none")
 
 _lock = threading.RLock()
@@ -78,6 +78,8 @@ def _candidates(spec: str) -> list[Device]:
     name, colon, which = (part.strip() for part in spec.partition(":"))
     if name and name not in _BUILT_IN and name not in _plug_ins():
         return []
+    if not spec and (ready := [device for device in _discover("cuda") if device.usable]):
+        return ready  # Nothing could rank higher, so no other driver needs to start.
     found = [device for backend in ([name] if name else _backends()) for device in _discover(backend)]
     if colon and not (name and which):
         return []
@@ -134,6 +136,11 @@ def get_runtime(spec: str | Runtime | None = None) -> Runtime:
                 log.info("opened %s, %s (%s)", device.spec, device.name, device.driver)
             _by_spec[wanted] = _by_device[device.spec]
     return _by_spec[wanted]
+
+
+def runtime_in_use() -> Runtime | None:
+    """The runtime of the innermost `use` in this thread."""
+    return _default.runtime
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
 from ruda.kernels._runtime.interface import Runtime
@@ -40,6 +40,8 @@ def _plan_fill(runtime: Runtime, target: Metadata) -> Launch:
 
 
 def check_writable(target: Tensor, operator: str) -> None:
+    if target._storage.loan is not None and target._storage.loan.read_only:
+        raise OptionError(f"{operator}: the array that this tensor wraps is read-only; write to a copy()")
     if overlaps_itself(target._layout):
         raise ShapeError(
             f"{operator}: cannot write to a view that overlaps itself (shape {target.shape}, "
@@ -47,12 +49,25 @@ def check_writable(target: Tensor, operator: str) -> None:
         )
 
 
+def overlap(target: Tensor, source: Tensor) -> bool:
+    """Whether writing `target` element by element could change what is yet to be read from `source`."""
+    storages = target._storage, source._storage
+    if storages[0] is not storages[1] and storages[0].loan is None and storages[1].loan is None:
+        return False
+    if target is source or not (target.size and source.size):
+        return False
+    spaces, ranges = [], []
+    for tensor in (target, source):
+        space, start = tensor._runtime._locate(tensor._storage.buffer)
+        spaces.append(space)
+        ranges.append([start + end * tensor.dtype.itemsize for end in extent(tensor._meta)])
+    (a, b), (c, d) = ranges
+    same = a == c and target._layout._replace(offset=0) == source._layout._replace(offset=0)
+    return spaces[0] == spaces[1] and a < d and c < b and not same
+
+
 def apart_from(target: Tensor, source: Tensor) -> Tensor:
-    """`source`, or a copy of it if writing `target` element by element could change what is yet to be read."""
-    if source._storage is not target._storage or source._meta == target._meta:
-        return source
-    (a, b), (c, d) = ([end * t.dtype.itemsize for end in extent(t._meta)] for t in (target, source))
-    return copy(source) if a < d and c < b else source
+    return copy(source) if overlap(target, source) else source
 
 
 def write(target: Tensor, source: Tensor) -> Tensor:

@@ -54,15 +54,17 @@ def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
 
 
 def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
-    """A tensor with the values of `data`: a tensor, a NumPy array, a number, nested lists or a CPU DLPack object.
+    """A tensor with the values of `data`: a tensor, an array, a number or nested lists.
 
     Host data is copied. It keeps its dtype, except that Python floats become float32, and the order of its
-    axes in memory. A tensor is returned as it is, unless another `dtype` or `runtime` is asked for.
+    axes in memory. A tensor is returned as it is, and a PyOpenCL, PyCUDA or
+    `__cuda_array_interface__` array is wrapped without a copy, unless another `dtype` or `runtime` is asked for.
 
     >>> asarray([[1.0, 2.0], [3.0, 4.0]]).dtype
     dtype('float32')
     """
     wanted = None if dtype is None else as_dtype(dtype, "asarray")
+    (data,) = Tensor._borrow("asarray", [data], None if runtime is None else get_runtime(runtime))
     if not isinstance(data, Tensor):
         return upload(data, wanted, get_runtime(runtime), "asarray", "data")
     tensor = data if wanted is None or wanted == data.dtype else data.astype(wanted)
@@ -71,12 +73,13 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
 
 def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     """An operator's operands on one runtime, where host data joins the others. An absent option stays None."""
-    runtime = shared_runtime(operator, operands.values())
+    given = Tensor._borrow(operator, list(operands.values()))
+    runtime = shared_runtime(operator, given)
     return [
         data
         if isinstance(data, Tensor) or (data is None and name in _OPTIONAL)
         else upload(data, None, runtime, operator, name)
-        for name, data in operands.items()
+        for name, data in zip(operands, given, strict=True)
     ]
 
 
@@ -86,6 +89,7 @@ def _empty(shape: Shape, dtype: Any, runtime: Where, operator: str) -> Tensor:
 
 
 def _empty_like(x: TensorLike, dtype: Any, runtime: Where, operator: str) -> Tensor:
+    (x,) = Tensor._borrow(operator, [x])
     like = x._layout if isinstance(x, Tensor) else to_numpy(x, None, operator, "x")[1]
     layout = dense(like.shape, like.dtype if dtype is None else as_dtype(dtype, operator), memory_order(like))
     return allocate(x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator)

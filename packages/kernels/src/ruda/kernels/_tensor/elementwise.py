@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -123,7 +123,10 @@ def _plan(runtime: Runtime, op: Operation, out: Metadata | None, *operands: Meta
     return _Plan(plan_map(runtime, _Promoted(op.formula, computed), layout, inputs), layout, number)
 
 
-def apply(op: Operation, operands: Sequence[Any], out: Tensor | None = None) -> Tensor:
+def apply(op: Operation, operands: Sequence[Any], out: Any = None) -> Tensor:
+    out, *operands = Tensor._borrow(op.name, (out, *operands))
+    if out is not None and not isinstance(out, Tensor):
+        raise DTypeError(f"{op.name}: out must be a tensor or a device array, not {type(out).__name__}")
     runtime = shared_runtime(op.name, (out, *operands))
     given = [
         x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, op.name, "an operand") for x in operands
@@ -134,11 +137,11 @@ def apply(op: Operation, operands: Sequence[Any], out: Tensor | None = None) -> 
     numbers = [None, *(None if isinstance(x, Tensor) else plan.number(x) for x in given)]
     if out is None:
         out = Tensor._empty(runtime, plan.layout)
-    elif any(isinstance(x, Tensor) and x._storage is out._storage and x is not out for x in given):
+    elif any(isinstance(x, Tensor) and copying.overlap(out, x) for x in given):
         given = [copying.apart_from(out, x) if isinstance(x, Tensor) else x for x in given]
         plan = _plan_for(runtime, op, given, out)
     plan.launch((out, *given), numbers)
-    return out
+    return cast(Tensor, out)
 
 
 def _plan_for(runtime: Runtime, op: Operation, operands: Sequence[Any], out: Tensor | None) -> _Plan:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError, _metadata
+from ruda.core import DeviceError, DTypeError, Metadata, OptionError, ShapeError, _metadata
 from ruda.core._dtypes import COMPLEX_PART, SCALARS, as_dtype
 from ruda.core._shapes import as_axis, as_integers, as_shape
+from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
@@ -141,6 +142,7 @@ class Tensor(DeviceArray):
         if isinstance(value, SCALARS):
             copying.fill(target, value)
             return
+        _, value = Tensor._borrow("assignment", (self, value))
         runtime = shared_runtime("assignment", (self, value))
         if not isinstance(value, Tensor):
             value = creation.upload(value, self.dtype, runtime, "assignment", "the value")
@@ -179,7 +181,8 @@ class Tensor(DeviceArray):
             raise ShapeError(f"as_strided: shape {sizes} and strides {steps} must have the same length")
         meta = Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype)
         (low, high), length = _metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
-        if meta.size and (low < 0 or high > length):
+        first = 0 if self._storage.loan is None else self._storage.loan.start // self.dtype.itemsize
+        if meta.size and (low < first or high > length):
             raise ShapeError(f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}")
         return self._view(meta if meta.size else meta._replace(offset=self._offset))
 
@@ -220,6 +223,23 @@ class Tensor(DeviceArray):
         """This tensor if it is on `runtime` already, else a copy there."""
         target = get_runtime(runtime)
         return self if target is self._runtime else creation.upload(self.numpy(), None, target, "to", "the tensor")
+
+    def _exported(self, backend: str, form: str, error: type[Exception], name: str) -> Any:
+        if self._runtime.device.backend != backend:
+            raise error(f'{name}: this tensor is on {self._runtime}; move it with .to("{backend}") first')
+        return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta)
+
+    def to_pyopencl(self) -> Any:
+        """A `pyopencl.array.Array` on the same memory and the same queue."""
+        return self._exported("opencl", "export", DeviceError, "to_pyopencl")
+
+    def to_pycuda(self) -> Any:
+        """A `pycuda.gpuarray.GPUArray` on the same memory. To use it, the runtime's context must be current."""
+        return self._exported("cuda", "export", DeviceError, "to_pycuda")
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return self._exported("cuda", "array_interface", AttributeError, "__cuda_array_interface__")
 
     def __copy__(self) -> Tensor:
         return self.copy()

@@ -57,14 +57,20 @@ class Launch:
     def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> None:
         if self._grid is None:
             return
-        buffers, numbers = [], []
+        buffers, numbers, loans = [], [], []
         for place in self._places:
             array = arrays[place]
-            buffers.append(array._storage.buffer)
+            storage = array._storage
+            buffers.append(storage.buffer)
             numbers.append(array._offset)
+            if storage.loan is not None:
+                loans.append(storage.loan)
+                storage.loan.before()
         for place in self._scalar_places:
             numbers.append(scalars[place])
         self._runtime.launch(self._program, self._grid, buffers, self._pack(*numbers, *self._fixed), self._work)
+        for loan in loans:
+            loan.after()
 
 
 def _is_argument(leaf: Any) -> bool:
@@ -104,7 +110,7 @@ class Kernel:
 
     Arguments may be nested in tuples, lists and frozen dataclasses:
 
-    - A `Tensor` arrives as a `Pointer` to its first element.
+    - A `Tensor`, or another library's device array, arrives as a `Pointer` to its first element.
     - A NumPy scalar, or a Python number whose parameter is annotated `Value`, arrives as a `Value`.
     - Anything else is a compile-time constant: each distinct one compiles the kernel again.
     """
@@ -152,8 +158,10 @@ class Kernel:
         except TypeError as error:
             raise OptionError(f"{self._name}: {error}") from None
         bound.apply_defaults()
+        given = list(bound.arguments.values())
+        borrowed = iter(DeviceArray._borrow(self._name, list(leaves(given))))
         named = {}
-        for name, value in bound.arguments.items():
+        for name, value in zip(bound.arguments, map_leaves(lambda *_: next(borrowed), given, ""), strict=True):
             annotation = self._signature.parameters[name].annotation
             run_time = annotation is Value or str(annotation).split(".")[-1] == "Value"
             if run_time and type(value) is int:

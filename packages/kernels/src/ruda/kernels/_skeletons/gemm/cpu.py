@@ -213,6 +213,7 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     run_blocks = (product.run + blocks.run - 1) // blocks.run + (product.run == 0)
 
     tap_pitch: Index
+    panel_pitch: Index
     for block in range(tap_blocks * run_blocks):
         first_tap, first = block % tap_blocks * blocks.taps, block // tap_blocks * blocks.run
         depth = Depth(

@@ -1,0 +1,157 @@
+"""The runtime on PyCUDA."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import DeviceError, KernelError, OutOfMemoryError
+from ruda.kernels._ir import Function, Triple
+from ruda.kernels._render import CudaPrinter
+from ruda.kernels._render.printer import Printer
+from ruda.kernels._runtime import cuda_devices, nvrtc
+from ruda.kernels._runtime.cuda_context import Buffer, Context, Event, primary
+from ruda.kernels._runtime.device import Device
+from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
+
+
+class _Compiled(NamedTuple):
+    """`function` is a list, so that it can be emptied while the context is current."""
+
+    function: list[Any]
+    cubin: bytes
+    shared_bytes: int
+    addresses: struct.Struct
+
+
+class CudaRuntime(Runtime):
+    """`stream` is a PyCUDA `Stream`, or None for the default stream.
+
+    That is the one PyTorch, CuPy and `GPUArray` use unless told otherwise, and it is ordered with every
+    stream that is not marked non-blocking.
+    """
+
+    api_version = API_VERSION
+
+    def __init__(self, context: Context, stream: Any = None) -> None:
+        self._driver = cuda_devices.driver()
+        self.context, self.stream = context, stream
+        self._architecture = cuda_devices.architecture(context.index)
+        device = cuda_devices.describe(context.index)
+        if not device.usable:
+            raise DeviceError(f"{device.spec} ({device.name}) is not usable: {device.reason}")
+        super().__init__(device, cuda_devices.limits(context.index))
+
+    @classmethod
+    def discover(cls) -> list[Device]:
+        return cuda_devices.discover()
+
+    @classmethod
+    def open(cls, device: Device) -> CudaRuntime:
+        assert device.index is not None
+        claim_driver()
+        try:
+            return cls(primary(device.index))
+        except cuda_devices.driver().Error as error:
+            raise DeviceError(f"{device.spec} ({device.name}) cannot be opened: {error}") from error
+
+    def _failure(self, error: Exception, doing: str) -> Exception:
+        if isinstance(error, self._driver.MemoryError):
+            return OutOfMemoryError(f"{self.device.name} ran out of memory while {doing}: {error}")
+        return DeviceError(f"{self.device.name} failed while {doing}: {error}")
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        """Make the context current, and turn PyCUDA's errors into ours."""
+        try:
+            with self.context:
+                yield
+        except self._driver.Error as error:
+            raise self._failure(error, what) from error
+
+    def _allocate(self, nbytes: int) -> Buffer | None:
+        try:
+            with self.doing("allocating"):
+                allocation = self._driver.mem_alloc(nbytes)
+                return Buffer(self.context, int(allocation), [allocation])
+        except OutOfMemoryError:
+            return None
+
+    def _locate(self, buffer: Buffer) -> tuple[Hashable, int]:
+        return None, buffer.address
+
+    def _write(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
+        with self.doing("copying to it"):
+            self._driver.memcpy_htod_async(buffer.address + offset, data, self.stream)
+            # From page-locked memory the copy would still be reading `data`.
+            self._record().handle.synchronize()
+
+    def _read(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
+        with self.doing("copying from it"):
+            self._driver.memcpy_dtoh_async(data, buffer.address + offset, self.stream)
+            self._record().handle.synchronize()
+
+    def _printer(self, function: Function) -> Printer:
+        return CudaPrinter(function)
+
+    def _toolchain(self, function: Function) -> str:
+        return f"NVRTC {nvrtc.version()} | {self._architecture} | {self.device.name}"
+
+    def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
+        name, driver, shared_bytes = printer.function.name, self._driver, sum(printer.local_arguments())
+        cubin = binary or nvrtc.compile_source(source, name, self._architecture).cubin
+        with self.doing(f"loading {name}"):
+            try:
+                function = driver.module_from_buffer(cubin).get_function(printer.entry)
+                if shared_bytes:
+                    function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+            except (driver.LogicError, driver.RuntimeError) as error:
+                raise KernelError(f"{name}: the driver cannot load it: {error}") from error
+            return _Compiled([function], cubin, shared_bytes, struct.Struct("Q" * len(printer.function.pointers)))
+
+    def _binary(self, handle: _Compiled) -> bytes:
+        return handle.cubin
+
+    def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Buffer], scalars: bytes) -> None:
+        (function,), _, shared_bytes, addresses = program.handle
+        arguments = addresses.pack(*[buffer.address for buffer in buffers]) + scalars
+        try:
+            with self.context:
+                # This is what prepared_async_call ends in, once it has packed the arguments itself.
+                function._launch_kernel(grid, program.function.group, arguments, shared_bytes, self.stream)
+        except self._driver.Error as error:
+            raise self._failure(error, f"launching {program.function.name}") from error
+
+    def _record(self) -> Event:
+        event = Event(self.context)
+        event.handle.record(self.stream)
+        return event
+
+    def _event(self) -> Event:
+        with self.doing("recording an event"):
+            return self._record()
+
+    def _is_done(self, event: Event) -> bool:
+        with self.doing("running a kernel"):
+            return bool(event.handle.query())
+
+    def _wait(self, event: Event | None) -> None:
+        with self.doing("running a kernel"):
+            awaited = event or self._record()
+            awaited.handle.synchronize()
+
+    def _seconds_between(self, start: Event, end: Event) -> float:
+        with self.doing("timing"):
+            return float(end.handle.time_since(start.handle)) * 1e-3
+
+    def _at_exit(self) -> None:
+        super()._at_exit()
+        # The interpreter would drop these with no context current, perhaps not on the thread that made it.
+        self._checkpoint = None
+        for objects in (self.context.idle_events, *(handle.function for handle in self._handles.values())):
+            self.context.release(objects)

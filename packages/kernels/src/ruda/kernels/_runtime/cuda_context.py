@@ -1,0 +1,87 @@
+"""CUDA contexts, and the objects in them, made safe to use and to drop on any thread.
+
+PyCUDA aborts the process if a thread ends with a context pushed, and leaks what is dropped on a thread
+where its context is not current. So a context is pushed around each call, and around each release.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from collections import deque
+from typing import Any
+
+from ruda.kernels._runtime.cuda_devices import driver
+
+_lock = threading.Lock()
+_primaries: dict[int, Context] = {}
+
+
+class Context:
+    """`with context:` makes it current on this thread."""
+
+    def __init__(self, handle: Any, index: int) -> None:
+        self.handle, self.index = handle, index
+        self.idle_events: deque[Any] = deque()
+        self._pop, self._pid = driver().Context.pop, os.getpid()
+        self._error = driver().Error
+
+    def __enter__(self) -> None:
+        self.handle.push()
+
+    def __exit__(self, *_: object) -> None:
+        self._pop()
+
+    def release(self, objects: Any) -> None:
+        """Empty a container of PyCUDA objects. A forked child, or a dead context, has nothing to free."""
+        if os.getpid() == self._pid:
+            with contextlib.suppress(self._error), self:
+                objects.clear()
+
+
+def primary(index: int) -> Context:
+    """The context that PyTorch, CuPy and CUDA's runtime also use. It is kept for the life of the process."""
+    with _lock:
+        if index not in _primaries:
+            _primaries[index] = Context(driver().Device(index).retain_primary_context(), index)
+            atexit.register(_unwind, _primaries[index], os.getpid())
+        return _primaries[index]
+
+
+def _unwind(context: Context, owner: int) -> None:
+    """Ctrl-C can strike between a push and its pop."""
+    contexts = driver().Context
+    while os.getpid() == owner and hash(contexts.get_current()) == hash(context.handle):
+        contexts.pop()
+
+
+class Buffer:
+    """Device memory. `owned` holds PyCUDA's allocation, unless the memory is another library's."""
+
+    __slots__ = ("_context", "_owned", "address")
+
+    def __init__(self, context: Context, address: int, owned: list[Any]) -> None:
+        self._context, self.address, self._owned = context, address, owned
+
+    def __del__(self) -> None:
+        if self._owned:
+            self._context.release(self._owned)
+
+
+class Event:
+    """An event that is recycled, never destroyed. The context must be current to make one."""
+
+    __slots__ = ("_idle", "handle")
+
+    def __init__(self, context: Context) -> None:
+        self._idle = context.idle_events
+        try:
+            self.handle = self._idle.pop()
+        except IndexError:
+            self.handle = driver().Event()
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self._idle.append(self.handle)

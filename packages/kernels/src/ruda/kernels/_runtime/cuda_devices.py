@@ -1,0 +1,93 @@
+"""Finds CUDA devices, and names whatever is missing before they can be used."""
+
+import functools
+import importlib.util
+from typing import Any
+
+from ruda.kernels._runtime import nvrtc
+from ruda.kernels._runtime.device import Device, Limits
+from ruda.kernels._runtime.interface import claim_driver
+
+_INSTALL = 'run pip install ".[cuda]" in ruda\'s source folder'
+
+
+@functools.cache
+def driver() -> Any:
+    """`pycuda.driver`, initialised."""
+    claim_driver()
+    import pycuda.driver
+
+    pycuda.driver.init()
+    return pycuda.driver
+
+
+@functools.cache
+def missing() -> str | None:
+    """Why no CUDA device can even be listed."""
+    if importlib.util.find_spec("pycuda") is None:
+        return f"PyCUDA is not installed; for an NVIDIA GPU, {_INSTALL}"
+    try:
+        if driver().Device.count():
+            return None
+    except ImportError as error:
+        return f"PyCUDA finds no NVIDIA driver ({error}); install one"
+    except Exception as error:  # PyCUDA's own errors, whose classes exist only if it imports.
+        return f"the NVIDIA driver does not start ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return "the NVIDIA driver offers no device; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
+
+def _cannot_compile(capability: tuple[int, int]) -> str | None:
+    try:
+        version, supported = nvrtc.version(), nvrtc.architectures()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"NVRTC is missing ({str(error).splitlines()[0]}); {_INSTALL}"
+    number, driver_major = 10 * capability[0] + capability[1], driver().get_driver_version() // 1000
+    if driver_major < version[0]:
+        return (
+            f"the driver supports CUDA {driver_major} but NVRTC is {version[0]}; update the driver, "
+            f"or install cuda-bindings and NVRTC {driver_major}"
+        )
+    if number not in supported:
+        age = "an older" if number < min(supported) else "a newer"
+        return f"NVRTC {version[0]}.{version[1]} cannot compile for sm_{number}; install {age} one, or use OpenCL"
+    return None
+
+
+def describe(index: int) -> Device:
+    handle, version = driver().Device(index), driver().get_driver_version()
+    name = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    return Device("cuda", index, handle.name(), "gpu", name, _cannot_compile(handle.compute_capability()))
+
+
+def discover() -> list[Device]:
+    reason = missing()
+    return [Device("cuda", reason=reason)] if reason else [describe(i) for i in range(driver().Device.count())]
+
+
+def architecture(index: int) -> str:
+    """Hopper's own instructions need the target that ends in "a"."""
+    major, minor = driver().Device(index).compute_capability()
+    return f"sm_{major}{minor}{'a' * (major == 9)}"
+
+
+def limits(index: int) -> Limits:
+    handle = driver().Device(index)
+
+    def attribute(name: str) -> int:
+        return int(handle.get_attribute(getattr(driver().device_attribute, name)))
+
+    def triple(name: str) -> tuple[int, int, int]:
+        return attribute(f"{name}_X"), attribute(f"{name}_Y"), attribute(f"{name}_Z")
+
+    return Limits(
+        compute_units=attribute("MULTIPROCESSOR_COUNT"),
+        vector_bytes=16,
+        vector_registers=32,
+        group_items=attribute("MAX_THREADS_PER_BLOCK"),
+        group_shape=triple("MAX_BLOCK_DIM"),
+        grid_shape=triple("MAX_GRID_DIM"),
+        local_bytes=max(attribute("MAX_SHARED_MEMORY_PER_BLOCK"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),
+        allocation_bytes=handle.total_memory(),
+        memory_bytes=handle.total_memory(),
+        float64=True,
+    )

@@ -1,0 +1,54 @@
+"""Builds generated CUDA C++ for the simulated driver, in place of NVRTC."""
+
+import hashlib
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from ruda.core import KernelError
+from ruda.kernels._runtime import nvrtc
+
+HERE = Path(__file__).parent
+FLAGS = [
+    "-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
+    # Every load and store calls the driver first, which checks it.
+    "-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
+    "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
+]  # fmt: skip
+
+
+def _twin(match):
+    operands = re.findall(r'"[=+]?\w"\(([^()]*)\)', match[2])
+    return f"ptx::{match[1].replace('.', '_')}({', '.join(operands)});"
+
+
+def for_the_host(source):
+    threads, name = re.search(r"__launch_bounds__\((\d+)\) (\w+)\(", source).groups()
+    source = re.sub(r'asm\("([\w.]+) [^"]*"(.*?\))\);', _twin, source)
+    source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"unsigned char *const \1 = sim_dynamic_shared;", source)
+    return f'#include "device.h"\n{source}\nSIM_EXPORT({name}, {threads})\n'
+
+
+def compile_source(source, name, architecture):
+    """Has the signature of ruda's NVRTC call. The "cubin" names a shared library."""
+    text, home = for_the_host(source), Path(os.environ["CUDA_SIM_HOME"])
+    library = home / "kernels" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        steps = [
+            ["g++", *FLAGS, f"-I{HERE}", "-c", "-xc++", "-", "-o", f"{partial}.o"],
+            ["g++", "-shared", f"{partial}.o", home / "libcuda.so.1", "-o", partial],
+        ]
+        for step in steps:
+            run = subprocess.run(step, input=text, capture_output=True, text=True, check=False)
+            if run.returncode:
+                raise KernelError(f"{name}: g++ cannot compile it:\n{run.stderr}")
+        os.remove(f"{partial}.o")
+        partial.replace(library)
+    return nvrtc.Output(f"simulated cubin:{library}\0".encode(), "", "")
+
+
+def install():
+    nvrtc.compile_source = compile_source

@@ -1,0 +1,82 @@
+// CUDA C++ as the host's compiler sees it.
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "abi.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(threads)
+#define __shared__ static __attribute__((section("sim_shared")))
+#define __syncthreads sim_barrier
+// Reading the place is no access of the kernel's, so it goes unchecked.
+#define SIM_PLACE(field) sim::place<&sim::Place::field>()
+#define threadIdx SIM_PLACE(thread)
+#define blockIdx SIM_PLACE(block)
+#define blockDim SIM_PLACE(block_dim)
+#define gridDim SIM_PLACE(grid_dim)
+
+extern "C" __attribute__((weak, visibility("hidden"))) char __start_sim_shared[], __stop_sim_shared[];
+
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+
+template <typename T> __forceinline__ T __shfl_xor_sync(unsigned members, T value, int mask) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = sim_shuffle_xor(members, bits, mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// A twin for each instruction of inline PTX, named after it, with its outputs first.
+namespace ptx {
+
+__forceinline__ void cvt_f32_f16(float &out, unsigned short in) {
+  _Float16 half;
+  memcpy(&half, &in, sizeof half);
+  out = half;
+}
+
+__forceinline__ void cvt_rn_f16_f32(unsigned short &out, float in) {
+  _Float16 half = in;
+  memcpy(&out, &half, sizeof half);
+}
+
+}  // namespace ptx
+
+namespace sim {
+
+#define SIM_UNCHECKED __attribute__((no_sanitize("kernel-address", "alignment"), noinline))
+
+template <Dim3 Place::*field> SIM_UNCHECKED Dim3 place() { return sim_place.*field; }
+
+// Parameters lie in the launch's buffer in order, each at its natural alignment.
+template <typename T> constexpr size_t after(size_t at) { return (at + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T); }
+
+template <typename... Ts> constexpr size_t parameter_bytes(void (*)(Ts...)) {
+  size_t at = 0;
+  ((at = after<Ts>(at)), ...);
+  return at;
+}
+
+template <typename T> SIM_UNCHECKED T take(const char *parameters, size_t &at) {
+  at = after<T>(at);
+  return *reinterpret_cast<const T *>(parameters + at - sizeof(T));
+}
+
+template <typename... Ts> void call(void (*function)(Ts...), const char *parameters) {
+  // Only braces fix the order in which arguments are evaluated.
+  struct InOrder { InOrder(void (*f)(Ts...), Ts... values) { f(values...); } };
+  size_t at = 0;
+  InOrder{function, take<Ts>(parameters, at)...};
+}
+
+}  // namespace sim
+
+#define SIM_EXPORT(function, threads)                                                                     \
+  extern "C" __attribute__((visibility("default"))) const sim::Kernel sim_kernel = {                      \
+      #function, sim::parameter_bytes(function), threads, [](const char *p) { sim::call(function, p); },  \
+      __start_sim_shared, __stop_sim_shared};

@@ -1,0 +1,49 @@
+"""Run every tox environment that this machine has the tools for, and say which it left out.
+
+In CI, a missing tool is an error, except for the GPU itself.
+"""
+
+import configparser
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def _has_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    return tool is not None and b"GPU " in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout
+
+
+def lacking() -> dict[str, str]:
+    """What each environment that cannot run here needs."""
+    needs = {
+        "oclgrind": None if shutil.which("oclgrind") else "Oclgrind (the Debian package oclgrind)",
+        "cuda-compile": "NVRTC, which NVIDIA does not build for macOS" if sys.platform == "darwin" else None,
+        "cuda-sim": runpy.run_path(str(ROOT / "tests/cuda_sim/run.py"))["missing"](),
+        "cuda": None if _has_gpu() else "an NVIDIA GPU",
+    }
+    return {name: need for name, need in needs.items() if need}
+
+
+def main() -> int:
+    settings = configparser.ConfigParser(interpolation=None)
+    settings.read(ROOT / "tox.ini")
+    left_out = lacking()
+    notes = "".join(f"Left out {name}: it needs {need}.\n" for name, need in left_out.items())
+    print(notes, end="", flush=True)
+    if os.environ.get("CI") and left_out.keys() - {"cuda"}:
+        print("In CI, only cuda may be left out.", file=sys.stderr)
+        return 1
+    chosen = [name for name in settings["tox"]["env_list"].split() if name not in left_out]
+    status = subprocess.call([sys.executable, "-m", "tox", "run", "-e", ",".join(chosen)], cwd=ROOT)
+    print(notes, end="")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

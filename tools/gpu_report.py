@@ -1,0 +1,148 @@
+"""Run ruda's tests and benchmarks on this machine's GPU within a time budget, and write one report.
+
+It works offline, from a checkout, without installing ruda. It needs numpy, ml_dtypes, platformdirs, pytest,
+hypothesis and torch, and either pyopencl, or pycuda with cuda-bindings and NVRTC.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+ROOT = Path(__file__).resolve().parent.parent
+_LIBRARIES = ("numpy", "torch", "pycuda", "cuda-bindings", "pyopencl", "pytest", "pytest-xdist", "hypothesis")
+_DEVICES = """
+import ruda.kernels as rk
+for d in rk.devices():
+    print(d.spec, d.name, d.driver, d.reason or "usable", sep=" | ")
+runtime = rk.get_runtime()
+print(runtime.limits)
+print("Using", runtime.device.spec, runtime.device.kind)
+"""
+_GRACE_SECONDS = 3
+
+
+class Step(NamedTuple):
+    """`weight` is the step's share of the time that is left when it starts."""
+
+    title: str
+    arguments: list[str]
+    weight: float
+
+
+def _version(library: str) -> str:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return "missing"
+
+
+def _steps(spec: str) -> list[Step]:
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--no-summary",
+        "-p",
+        "no:cacheprovider",
+        "--continue-on-collection-errors",
+    ]
+    tests += ["--environment", "cuda" if spec.startswith("cuda") else "opencl-gpu-schedule"]
+    # That file needs the demo's own libraries, and the network.
+    tests += ["--ignore", "tests/examples/test_classify.py", "--report-failures-at-once"]
+    if importlib.util.find_spec("xdist"):
+        tests += ["-n", str(min(os.cpu_count() or 1, 8))]
+    groups = {"matmul": 1.0, "models": 1.0, "overhead": 0.7, "conv": 2.5}
+    return [Step("Tests", tests, 4), *(Step(f"Benchmarks: {g}", ["-m", "benchmarks", g], w) for g, w in groups.items())]
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Interrupt first, so that pytest prints its summary."""
+    if sys.platform == "win32":
+        process.kill()
+        return
+    for sent in (signal.SIGINT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, sent)
+            process.wait(_GRACE_SECONDS)
+
+
+def _run(report: TextIO, title: str, arguments: list[str], seconds: float) -> str:
+    """The output goes straight into the report, so whatever ends this process loses none of it."""
+    print(f"{title} (up to {seconds:.0f} s)", flush=True)
+    print(f"\n## {title}\n\n```", file=report, flush=True)
+    began, outcome = time.monotonic(), "interrupted"
+    process = subprocess.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=ROOT, stdin=subprocess.DEVNULL, stdout=report, stderr=subprocess.STDOUT, start_new_session=True,
+    )  # fmt: skip
+    try:
+        status = process.wait(seconds)
+        outcome = "passed" if status == 0 else f"failed with status {status}"
+    except subprocess.TimeoutExpired:
+        outcome = "cut short by the time budget"
+    finally:
+        if process.poll() is None:
+            _stop(process)
+        print(f"\n```\n\n{title}: {outcome} after {time.monotonic() - began:.0f} s.", file=report, flush=True)
+    return outcome
+
+
+def _write(path: Path, minutes: float) -> bool:
+    deadline, outcomes = time.monotonic() + 60 * minutes - 2 * _GRACE_SECONDS, {}
+    path.write_text("# ruda on a GPU\n\n", encoding="utf-8")
+    with path.open("a", encoding="utf-8") as report:
+        versions = ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES)
+        print(f"{time.strftime('%Y-%m-%d')}, {platform.platform()}, Python {platform.python_version()}", file=report)
+        print(f"\n{versions}", file=report, flush=True)
+        try:
+            outcomes["Devices"] = _run(report, "Devices", ["-c", _DEVICES], max(deadline - time.monotonic(), 5))
+            if outcomes["Devices"] != "passed":
+                return False
+            spec, kind = path.read_text(encoding="utf-8").rpartition("Using ")[2].split()[:2]
+            if kind != "gpu":
+                print(f"\n**{spec} is not a GPU.** RUDA_RUNTIME chooses another device.", file=report)
+            os.environ["RUDA_RUNTIME"] = spec
+            steps = _steps(spec)
+            outcomes |= {step.title: "not started" for step in steps}
+            for place, step in enumerate(steps):
+                share = (deadline - time.monotonic()) * step.weight / sum(s.weight for s in steps[place:])
+                if share >= 1:
+                    outcomes[step.title] = "interrupted"
+                    outcomes[step.title] = _run(report, step.title, step.arguments, share)
+        except KeyboardInterrupt:
+            return False
+        finally:
+            summary = "".join(f"- {title}: {outcome}\n" for title, outcome in outcomes.items())
+            print(f"\n## Summary\n\n{summary}", end="", file=report)
+            print(f"{summary}The report is in {path}")
+    return set(outcomes.values()) == {"passed"}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=9, help="the time budget (default: 9)")
+    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), help="default: gpu-report.md")
+    args = parser.parse_args()
+    if not 0 < args.minutes < 1e6:
+        parser.error("--minutes must be a positive number")
+    sources = [*map(str, sorted(ROOT.glob("packages/*/src"))), os.environ.get("PYTHONPATH", "")]
+    os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, sources)), PYTHONIOENCODING="utf-8")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return 0 if _write(args.output, args.minutes) else 1
+    except OSError as error:
+        parser.exit(1, f"cannot write {args.output}: {error.strerror}\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
