@@ -22,16 +22,17 @@ class Environment(NamedTuple):
 
 
 ENVIRONMENTS = {
-    "opencl": Environment("opencl", {"host", "large", "model", "opencl"}, 12),
-    "opencl-gpu-schedule": Environment("opencl", {"large", "gpu_schedule"}, 8),
-    "cuda-compile": Environment("opencl", {"large", "gpu_schedule", "nvrtc"}, 8),
-    "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
-    "cuda-sim": Environment("cuda", {"large", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
-    "cuda": Environment("cuda", {"large", "gpu_schedule", "cuda", "hardware"}, 12),
+    "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl"}, 12),
+    "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 8),
+    "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 8),
+    "oclgrind": Environment("opencl", {"oclgrind"}, 12, "Oclgrind"),
+    "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
+    "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
 MARKERS = {
     "host": "does not depend on the back end or the schedule, so it runs once",
     "large": "too much work for Oclgrind, which interprets kernels",
+    "threads": "uses a queue from several threads, which crashes Oclgrind",
     "model": "runs the pretrained ResNet-50, which it downloads",
     "gpu_schedule": "is about the GPU schedule alone",
     "opencl": "is about the OpenCL back end",

@@ -254,7 +254,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   const size_t declared = kernel.shared_end - kernel.shared_begin, bytes = *(size_t *)extra[3];
   if (function->context != current()) return refuse(CUDA_ERROR_INVALID_HANDLE, "the kernel is in another context");
   if (bytes != kernel.parameter_bytes) return refuse(CUDA_ERROR_INVALID_VALUE, "wrong size of arguments");
-  if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || bz > 64 || !(bx * by * bz) || bx * by * bz > kernel.most_threads)
+  if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || bz > 64 || !bx || !by || !bz ||
+      bx * by * bz > kernel.most_threads)
     return refuse(CUDA_ERROR_INVALID_VALUE, "the grid or the block is out of range");
   if (declared + shared > sim::kStaticSharedBytes && (declared > sim::kStaticSharedBytes || shared > function->dynamic_shared))
     return refuse(CUDA_ERROR_INVALID_VALUE, "more shared memory than the kernel has opted in to");

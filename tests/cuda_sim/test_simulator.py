@@ -1,7 +1,7 @@
 """The simulated driver finds what it claims to find."""
 
 import contextlib
-import ctypes.util
+import ctypes
 import gc
 import threading
 
@@ -114,17 +114,18 @@ def test_two_devices_do_not_mix():
 @pytest.mark.parametrize(
     ("variables", "code", "reason"),
     [
-        ({"LD_LIBRARY_PATH": None}, "", "PyCUDA finds no NVIDIA driver"),
+        ({"LD_LIBRARY_PATH": "broken"}, "", "PyCUDA finds no NVIDIA driver"),
         ({"PYTHONPATH": None}, "sys.modules['pycuda'] = None", "PyCUDA is not installed"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "", "the NVIDIA driver does not start"),
         ({}, "sys.modules['cuda.bindings'] = None", "NVRTC is missing"),
     ],
 )
-def test_a_missing_piece_is_named_and_opencl_takes_over(variables, code, reason):
-    main = f"import sys; {code or 'pass'}; import ruda.dnn; from ruda.kernels._cli import main; sys.exit(main(['devices']))"
-    # Where a real driver is installed, hiding the simulated one finds that instead.
+def test_a_missing_piece_is_named_and_opencl_takes_over(variables, code, reason, tmp_path):
+    (tmp_path / "libcuda.so.1").touch()
+    variables = {name: tmp_path if value == "broken" else value for name, value in variables.items()}
+    main = f"import sys\n{code}\nimport ruda.dnn\nfrom ruda.kernels._cli import main\nsys.exit(main(['devices']))"
     run = python("-c", main, RUDA_RUNTIME=None, **variables)
-    assert reason in run.stdout or ("LD_LIBRARY_PATH" in variables and ctypes.util.find_library("cuda"))
+    assert reason in run.stdout
     assert run.returncode == 0
 
 

@@ -107,6 +107,7 @@ def test_a_device_without_float64_says_to_cast(runtime):
         assert_same(rk.asarray(np.ones(1), float32) * np.float64(0.5) + rk.arange(0.25, 1), np.array([0.75], float32))
 
 
+@pytest.mark.threads
 def test_threads_share_a_runtime(fresh):
     def count(step):
         x = rk.zeros(3, int32, runtime=fresh)

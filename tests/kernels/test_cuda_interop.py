@@ -74,6 +74,7 @@ def test_the_array_interface_round_trips():
 
 def test_work_is_ordered_with_a_producers_stream_in_both_directions(cuda):
     array, stream, result = cuda.to_gpu(0 * HOST), cuda.Stream(NON_BLOCKING), np.empty_like(HOST)
+    rk.synchronize()
     array.set_async(HOST, stream)
     tensor = rk.asarray(described(array, stream=stream.handle))
     tensor += 1

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from typing import Any
+from typing import Any, cast
 
 from ruda.core import DeviceError, Metadata
 from ruda.kernels._runtime.interface import Runtime
@@ -21,14 +21,13 @@ def module(backend: str) -> Any:
 
 def runtime_for(queue: Any) -> Runtime:
     """The one runtime that works on the caller's in-order `pyopencl.CommandQueue` or PyCUDA `Stream`."""
-    runtime: Runtime
     if _is_a(queue, "pyopencl", "CommandQueue"):
-        runtime = module("opencl").runtime_for(queue)
+        backend = "opencl"
     elif _is_a(queue, "pycuda.driver", "Stream"):
-        runtime = module("cuda").runtime_for(queue)
+        backend = "cuda"
     else:
         raise DeviceError(f"runtime_for: needs a pyopencl.CommandQueue or a pycuda.driver.Stream, got {queue!r}")
-    return runtime
+    return cast(Runtime, module(backend).runtime_for(queue))
 
 
 def has_own_queue(data: Any) -> bool:
