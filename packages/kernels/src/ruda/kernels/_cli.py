@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from rich.text import Text
 from ruda.core import RudaError
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.selection import choose_device, devices
+from ruda.kernels.tune import _store
+from ruda.kernels.tune._source import library_hash
 
 
 def _devices(as_json: bool) -> int:
@@ -39,6 +42,15 @@ def _devices(as_json: bool) -> int:
     return 1 if problem else 0
 
 
+def _show_winners() -> None:
+    # Not a table: keys and lists of times are too long for columns.
+    for (tuner, device, driver, schedule), group in itertools.groupby(_store.entries(), lambda e: e.problem[:4]):
+        print(f"\n{tuner} on {device} ({driver}, {schedule} schedule)")
+        for entry in group:
+            outdated = "" if entry.library == library_hash() else " [unused: from another version of ruda]"
+            print(f"  {entry.problem.key}: {entry.winner}{outdated}\n    {entry.times()}")
+
+
 def _cache(action: str) -> int:
     files = cache.entries()
     if action == "clear":
@@ -48,6 +60,7 @@ def _cache(action: str) -> int:
             print(f"ruda: {len(failed)} entries could not be removed; check the permissions", file=sys.stderr)
         return 1 if failed else 0
     print(f"{cache.folder()}: {len(files)} entries, {sum(files.values()) / 2**20:.1f} MiB")
+    _show_winners()
     return 0
 
 
@@ -56,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("devices", help="list what is usable, and the fix for what is not")
     listing.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    caching = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
+    caching = commands.add_parser("cache", help="show or clear the compiled kernels and tuning winners")
     caching.add_argument("action", choices=("show", "clear"))
     args = parser.parse_args(argv)
     return _devices(args.json) if args.command == "devices" else _cache(args.action)

@@ -8,9 +8,13 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
+
+# The sections of the cache, each a folder.
+KERNELS, WINNERS = "kernels", "tuning"
 
 _SUFFIX = ".ruda"
 _DIGEST_BYTES = 32
@@ -25,25 +29,25 @@ def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _path(name: str) -> Path:
-    return folder() / "kernels" / f"{name}{_SUFFIX}"
+def _path(name: str, section: str) -> Path:
+    return folder() / section / f"{name}{_SUFFIX}"
 
 
 def _digest(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
-def load(name: str) -> bytes | None:
+def load(name: str, section: str = KERNELS) -> bytes | None:
     try:
-        data = _path(name).read_bytes()
+        data = _path(name, section).read_bytes()
     except OSError:
         return None
     payload = data[_DIGEST_BYTES:]
     return payload if data[:_DIGEST_BYTES] == _digest(name, payload) else None
 
 
-def store(name: str, payload: bytes) -> None:
-    path = _path(name)
+def store(name: str, payload: bytes, section: str = KERNELS) -> None:
+    path = _path(name, section)
     partial = path.with_name(f"{name}-{os.urandom(6).hex()}{_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,13 +57,14 @@ def store(name: str, payload: bytes) -> None:
         discard(partial)
 
 
-def entries() -> dict[Path, int]:
+def entries(sections: Iterable[str] = (KERNELS, WINNERS)) -> dict[Path, int]:
     """Each file of the cache, with its size."""
     found = {}
-    with contextlib.suppress(OSError):
-        for path in _path("any").parent.glob(f"*{_SUFFIX}"):
-            with contextlib.suppress(OSError):
-                found[path] = path.stat().st_size
+    for section in sections:
+        with contextlib.suppress(OSError):
+            for path in (folder() / section).glob(f"*{_SUFFIX}"):
+                with contextlib.suppress(OSError):
+                    found[path] = path.stat().st_size
     return found
 
 
