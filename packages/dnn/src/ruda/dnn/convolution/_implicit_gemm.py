@@ -9,7 +9,7 @@ from ruda.dnn._operands import Plan
 from ruda.dnn.convolution._geometry import output_shape
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Patches, Placement, Product, Strided, View, plan_gemm
+from ruda.kernels._skeletons.gemm import Epilogue, Patches, Placement, Product, Slide, Strided, View, plan_gemm
 from ruda.kernels.dsl._arguments import array, size
 
 X, WEIGHT, BIAS, RESIDUAL, OUT = range(5)
@@ -43,7 +43,14 @@ def filters(weight: Metadata, groups: int) -> Strided:
 
 def _patches(x: Metadata, kernel: tuple[int, ...], outputs: tuple[int, ...], options: ConvOptions) -> View:
     if max(kernel) > 1 or any(map(any, options.padding)):
-        return Patches.of(X, x, kernel, outputs, options)
+        return Patches.of(
+            X,
+            x,
+            kernel,
+            outputs,
+            [Slide(s, p[0], d) for s, p, d in zip(options.stride, options.padding, options.dilation, strict=True)],
+            options.groups,
+        )
     sample, channel, *spatial = x.strides
     lines = Axes.of((x.shape[0], *outputs), (sample, *map(int.__mul__, spatial, options.stride)))
     step = stride_of(channel if x.shape[1] > options.groups else 1)

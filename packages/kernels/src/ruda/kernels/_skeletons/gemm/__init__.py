@@ -1,28 +1,39 @@
 """The GEMM skeleton: `epilogue(left @ right)`, over views that may never exist in memory."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from ruda.core._dtypes import DType, compute_type
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import is_unit
 from ruda.kernels._skeletons.gemm import cpu_blocking, cpu_thin, gpu_tiling
 from ruda.kernels._skeletons.gemm.epilogue import Epilogue, Placement
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.views import Patches, Strided, View
+from ruda.kernels._skeletons.gemm.views import Patches, Slide, Strided, Transposed, View
+from ruda.kernels._skeletons.steps import Step
 
-__all__ = ["Epilogue", "Patches", "Placement", "Product", "Strided", "View", "panel_format", "plan_gemm"]
+__all__ = [
+    "Epilogue", "Patches", "Placement", "Product", "Slide", "Strided", "Transposed", "View", "panel_format",
+    "plan_gemm", "tilings",
+]  # fmt: skip
 
 
-def plan_gemm(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
-    """The launch takes the arrays at the places that the views and the epilogue name."""
+def plan_gemm(runtime: Runtime, product: Product, tiling: str | None = None) -> Step:
+    """The step takes the arrays at the places that the views and the epilogue name.
+
+    `tiling` is one of `tilings`. Without it, a model of the device chooses.
+    """
     out = product.epilogue.out
     # Vectors lie along the columns, so those should be the output's contiguous axis.
     if out.rows.strides and is_unit(out.rows.strides[-1]):
         product = product.transposed()
     if runtime.schedule == "gpu":
-        return gpu_tiling.plan(runtime, product)
-    return cpu_thin.plan(runtime, product) or cpu_blocking.plan(runtime, product)
+        return gpu_tiling.plan(runtime, product, tiling)
+    thin = cpu_thin.plan(runtime, product) if tiling is None else None
+    return thin or cpu_blocking.plan(runtime, product, tiling)
+
+
+def tilings(runtime: Runtime, dtype: DType) -> list[str]:
+    """The names of the ways to tile a product of this type, for a tuner to try."""
+    schedule = gpu_tiling if runtime.schedule == "gpu" else cpu_blocking
+    return list(schedule.tilings(runtime, compute_type(dtype)))
 
 
 def panel_format(runtime: Runtime, columns: int, dtype: DType) -> tuple[int, DType]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ruda.kernels._skeletons.axes import Index, Shape, lane_numbers
 from ruda.kernels._skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels._skeletons.gemm.product import Product
+from ruda.kernels._skeletons.gemm.views import Transposed
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -19,6 +21,7 @@ from ruda.kernels.dsl import (
     group_id,
     kernel,
     local_array,
+    maximum,
     minimum,
     unrolled,
     where,
@@ -77,7 +80,8 @@ class Blocks:
     """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
 
     A `run` that is a Python int is the whole run, and short enough to unroll. An operand with no packer
-    is read where it is.
+    is read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch
+    is a batch of the output.
     """
 
     grid: Shape
@@ -85,9 +89,10 @@ class Blocks:
     columns: Value
     taps: int
     run: Index
-    left: Packer | None
-    right: Packer | None
+    left: Packer | TransposingPacker | None
+    right: Packer | TransposingPacker | None
     ahead: Ahead | None
+    part: Value | None
 
 
 class _Rows(NamedTuple):
@@ -116,13 +121,15 @@ def _outside(offset: Value) -> int:
 @device
 def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, depth: Depth, table: Pointer) -> None:
     view = product.left
+    assert not isinstance(view, Transposed)
     located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
     for tap in unrolled_if_known(depth.taps):
         offsets, inside = view.run(located, depth.first_tap + tap)
         table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
 
 
-def _step(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
+def accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
+    """Add one step of the depth to a register tile."""
     # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
     columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
     for row, run in enumerate(runs):
@@ -147,7 +154,7 @@ def _multiply(
         weights = panel + tap * tap_pitch
         if isinstance(depth.length, int):
             for k in unrolled(depth.length):
-                _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
+                accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
         else:
             if ahead is not None:
                 upcoming = runs[0] + ahead.distance
@@ -156,7 +163,7 @@ def _multiply(
             for k in range(depth.length.astype(np.int64)):
                 if ahead is not None:
                     upcoming.prefetch(k * ahead.pace)
-                _step(sums, tile, runs, k * rows.step, weights + k * tile.width)
+                accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
     return sums
 
 
@@ -198,8 +205,16 @@ def _retire(
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zeros: Pointer | None) -> None:
-    left, right, dtype = product.left, product.right, product.dtype
-    batch, column_block, row_block = blocks.grid.coordinates(group_id())
+    left: Any = product.left
+    right: Any = product.right
+    dtype = product.dtype
+    plane, column_block, row_block = blocks.grid.coordinates(group_id())
+    batch: Index = plane
+    begin: Index = 0
+    end = product.run
+    if blocks.part is not None:
+        part, batch = divmod(as_value(plane), product.batches)
+        begin, end = part * blocks.part, minimum((part + 1) * blocks.part, end)
     first_row, first_column = row_block * blocks.rows, column_block * blocks.columns
     last_row = minimum(first_row + blocks.rows, product.rows)
     last_column = minimum(first_column + blocks.columns, product.columns)
@@ -210,17 +225,17 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
     tap_blocks = -(-product.taps // blocks.taps)
     # With no depth at all there is still one block, of zeros, to put through the epilogue.
-    run_blocks = (product.run + blocks.run - 1) // blocks.run + (product.run == 0)
+    run_blocks = maximum((end - begin + blocks.run - 1) // blocks.run, 1)
 
     tap_pitch: Index
     panel_pitch: Index
     for block in range(tap_blocks * run_blocks):
-        first_tap, first = block % tap_blocks * blocks.taps, block // tap_blocks * blocks.run
+        first_tap, first = block % tap_blocks * blocks.taps, begin + block // tap_blocks * blocks.run
         depth = Depth(
             0 if tap_blocks == 1 else first_tap,
             product.taps if tap_blocks == 1 else minimum(blocks.taps, product.taps - first_tap),
             first,
-            blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, product.run - first),
+            blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, end - first),
         )
         is_last = block == tap_blocks * run_blocks - 1
         if blocks.right is None:
@@ -254,8 +269,8 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                 if is_last:
                     for r in unrolled(tile.rows):
                         for c in unrolled(0, tile.width, CACHE_LINE // dtype.itemsize):
-                            product.epilogue.prefetch(batch, row + r, column + c)
+                            product.epilogue.prefetch(plane, row + r, column + c)
                 sums = _multiply(tile, rows, panel, tap_pitch, depth, blocks.ahead, to_next_block + line)
-                _retire(product, tile, batch, row, column, sums, slot, block == 0, is_last)
+                _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)
                 panel += panel_pitch
                 slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from ruda.core._dtypes import DType, bool_
 from ruda.core._metadata import dense
@@ -14,8 +15,12 @@ from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, round_up
 from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
+from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
+from ruda.kernels._skeletons.gemm.epilogue import Epilogue, unchanged
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.views import View
+from ruda.kernels._skeletons.gemm.split import Split, fits, then_merge
+from ruda.kernels._skeletons.gemm.views import Transposed, View
+from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl._arguments import array, fixed, index, on_host, size
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
@@ -26,6 +31,8 @@ _TILES = {
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
+# A left operand that is packed is staged several tiles at a time, and those should stay in L1.
+_MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
 _SHORT_RUN = 4
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
 _FEW_ROWS = 400
@@ -33,6 +40,8 @@ _LONGEST_DIRECT_STEP = 64
 
 # The cost of bringing one vector to the tile, in vector FMAs.
 _PACK_COST, _GATHER_COST, _STREAM_COST = 16, 32, 4
+# The costs of a second launch, and of merging one partial sum, in scalar FMAs.
+_LAUNCH_COST, _MERGE_COST = 2**20, 32
 
 
 def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, width: int = 0) -> Tile:
@@ -51,27 +60,35 @@ def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, wid
     return Tile(height, vectors, lanes)
 
 
+def tilings(runtime: Runtime, dtype: DType) -> dict[str, tuple[Tile, int]]:
+    """Register tiles, and depths of a block, that are worth timing."""
+    best, *others = (Tile(*entry[:2], cpu_lanes(runtime, dtype)) for entry in _TILES[runtime.limits.vector_registers])
+    choices = [(best, depth) for depth in (128, 256, _MOST_DEPTH)] + [(tile, 512) for tile in others]
+    return {f"{tile.rows}x{tile.width}, {depth} deep": (tile, depth) for tile, depth in choices}
+
+
 def _scratch(runtime: Runtime, tile: Tile, dtype: DType) -> Scratch:
     budget = min(runtime.limits.local_bytes, _MOST_SCRATCH)
     elements = budget // dtype.itemsize
-    depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, 1024)
+    depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, _MOST_DEPTH)
     return Scratch(elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes)))
 
 
-def _even(total: int, most: int, multiple: int = 1) -> int:
+def even_blocks(total: int, most: int, multiple: int = 1) -> int:
     """The size that cuts `total` into the fewest, nearly equal blocks of at most `most`."""
     multiple = multiple if most >= multiple and total > most else 1
     blocks = ceil_div(total, most // multiple * multiple)
     return round_up(ceil_div(total, blocks), multiple)
 
 
-def _depth_block(taps: int, run: int, scratch: Scratch, lanes: int) -> tuple[int, int]:
+def _depth_block(taps: int, run: int, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
     """Blocks take every tap if they can, so that neighbouring positions share their input in L1."""
-    tap_block = _even(taps, min(scratch.taps, max(scratch.depth // min(run, 4 * lanes), 1)))
-    return tap_block, _even(run, scratch.depth // tap_block, lanes)
+    most = min(most, scratch.depth)
+    tap_block = even_blocks(taps, min(scratch.taps, max(most // min(run, 4 * lanes), 1)))
+    return tap_block, even_blocks(run, most // tap_block, lanes)
 
 
-def _fetch_cost(view: View, is_packed: bool) -> int:
+def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
     if not is_packed:
         return _STREAM_COST
     return _PACK_COST if 1 in (on_host(view.step), view.line_stride()) else _GATHER_COST
@@ -87,62 +104,92 @@ def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> A
     return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
 
 
-class _Split(NamedTuple):
+class _Task(NamedTuple):
+    """A work-group's rows and columns, and into how many parts the depth is split."""
+
     rows: int
     columns: int
+    parts: int = 1
 
 
-def _splits(
+def _tasks(
     rows: int, columns: int, row_unit: int, width: int, most_columns: int, most_sums: int | None
-) -> Iterator[_Split]:
+) -> Iterator[_Task]:
     for panels in range(1, min(ceil_div(columns, width), most_columns // width) + 1):
         tallest = rows if most_sums is None else most_sums // (panels * width) // row_unit * row_unit
         if tallest:
             fewest = ceil_div(rows, tallest)
             for count in sorted({*range(fewest, fewest + 8), *(fewest << n for n in range(12))}):
-                yield _Split(round_up(ceil_div(rows, count), row_unit), panels * width)
+                yield _Task(round_up(ceil_div(rows, count), row_unit), panels * width)
 
 
-def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
+def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | TransposingPacker:
+    if isinstance(view, Transposed):
+        return TransposingPacker.of(view, lanes)
+    return Packer.of(view, product.taps, on_host(product.run))
+
+
+def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
-    batches, rows, columns, _ = product.sizes()
+    batches, rows, columns, depth = product.sizes()
     run = on_host(product.run)
-    tile = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel)
+    tile, most_depth = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel), _MOST_DEPTH
+    if tiling is not None:
+        tile, most_depth = tilings(runtime, dtype)[tiling]
     scratch = _scratch(runtime, tile, dtype)
-    taps, run_block = _depth_block(product.taps, max(run, 1), scratch, tile.lanes)
 
     step = abs(on_host(left.step))
-    reads_left = left.data.dtype == dtype and (
-        on_host(left.step) == 1 or (not left.padded and step <= _LONGEST_DIRECT_STEP)
+    padded = not isinstance(left, Transposed) and left.padded
+    reads_left = (
+        not isinstance(left, Transposed)
+        and left.data.dtype == dtype
+        and (on_host(left.step) == 1 or (not padded and step <= _LONGEST_DIRECT_STEP))
     )
+    if tiling is None and not reads_left:
+        most_depth = _MOST_PACKED_DEPTH
+    taps, run_block = _depth_block(product.taps, max(run, 1), scratch, most_depth, tile.lanes)
     reads_right = right.panel == tile.width and right.data.dtype == dtype
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
 
-    def seconds(split: _Split) -> float:
-        tasks = batches * ceil_div(rows, split.rows) * ceil_div(columns, split.columns)
-        each = split.rows * split.columns + left_cost * split.rows + right_cost * split.columns
+    def seconds(task: _Task) -> float:
+        count = task.parts * batches * ceil_div(rows, task.rows) * ceil_div(columns, task.columns)
+        each = (task.rows * task.columns + left_cost * task.rows + right_cost * task.columns) / task.parts
+        merge = 0 if task.parts == 1 else _LAUNCH_COST + _MERGE_COST * task.parts * batches * rows * columns / cores
         # A core that starts late or is slowed holds up the others by a part of one task.
-        return (ceil_div(tasks, cores) + 0.2) * each
+        return (ceil_div(count, cores) + 0.2) * each + merge / max(depth, 1)
 
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
-    split = min(_splits(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums), key=seconds)
-    grid = batches, ceil_div(columns, split.columns), ceil_div(rows, split.rows)
-    log.debug("gemm %s: %s, blocks of %s by %s, depth %d x %d", product.sizes(), tile, *split, taps, run_block)
+    tasks = list(_tasks(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums))
+    if product.taps == 1 and not right.panel and not padded:
+        splits = [cores << n for n in range(4) if 2 * run_block * cores << n <= run and fits(product, cores << n)]
+        tasks += [task._replace(parts=parts) for task in tasks for parts in splits]
+    task = min(tasks, key=seconds)
+    log.debug("gemm %s: %s, %s, depth %d x %d", product.sizes(), tile, task, taps, run_block)
 
+    whole, split, parts = product, None, 1
+    if task.parts > 1:
+        part = round_up(ceil_div(run, task.parts), tile.lanes)
+        parts, run_block = ceil_div(run, part), even_blocks(part, run_block, tile.lanes)
+        split = Split.of(product, parts, part)
+        product = replace(product, epilogue=Epilogue(split.partials, (), unchanged))
+    grid = parts * batches, ceil_div(columns, task.columns), ceil_div(rows, task.rows)
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(
-        Shape.of(grid), size(split.rows), size(split.columns), taps, run if is_short else size(run_block),
-        left=None if reads_left else Packer.of(left, product.taps, run),
-        right=None if reads_right else Packer.of(right, product.taps, run),
+        Shape.of(grid), size(task.rows), size(task.columns), taps, run if is_short else size(run_block),
+        left=None if reads_left else _packer(left, product, tile.lanes),
+        right=None if reads_right else _packer(right, product, tile.lanes),
         ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
+        part=None if split is None else split.depth,
     )  # fmt: skip
-    zeros = dense((ZERO_BYTES // dtype.itemsize,), dtype) if reads_left and left.padded else None
+    zeros = dense((ZERO_BYTES // dtype.itemsize,), dtype) if reads_left and padded else None
     launch = gemm_cpu._bind(
         runtime, math.prod(grid), 1, product.work(),
         product=product, tile=tile, blocks=blocks, scratch=scratch, zeros=zeros and array(-1, zeros),
     )  # fmt: skip
+    if split is not None:
+        return then_merge(runtime, whole, split, launch)
     if zeros is None:
         return launch
     padding = DeviceArray._over(runtime, runtime.zeros(), zeros)

@@ -16,7 +16,7 @@ from ruda.kernels._skeletons.axes import (
     round_up,
 )
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.views import Strided, View
+from ruda.kernels._skeletons.gemm.views import Strided, Transposed, View
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -41,7 +41,8 @@ _SUM_BYTES = 2**14
 _ROWS_AT_ONCE = 8
 
 
-def _line(view: View, batch: Value, line: Value | int) -> Pointer:
+def _line(view: View | Transposed, batch: Value, line: Value | int) -> Pointer:
+    assert isinstance(view, Strided)
     return view.data + view.run(view.locate(batch, constant(line, batch.dtype)), 0)[0]
 
 

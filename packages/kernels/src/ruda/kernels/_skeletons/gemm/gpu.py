@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ruda.core._dtypes import int32
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.views import View
+from ruda.kernels._skeletons.gemm.split import Split
+from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -16,7 +17,6 @@ from ruda.kernels.dsl import (
     barrier,
     constant,
     device,
-    global_id,
     group_id,
     kernel,
     local_array,
@@ -60,23 +60,10 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
-    """Each of `parts` work-groups sums `depth` of the depth, into its own plane of `partials`."""
-
-    partials: Pointer
-    parts: Value
-    depth: Value
-
-    def at(self, product: Product, part: Index, batch: Index, row: Index, column: Index) -> Value:
-        pitch = (product.columns + QUAD - 1) & -QUAD
-        return ((part * product.batches + batch) * product.rows + row) * pitch + column
-
-
-@dataclass(frozen=True)
 class _Loader:
     """One thread's share in moving slabs of an operand, `[depth][line]`, from global to shared memory."""
 
-    view: View
+    view: View | Transposed
     access: Access
     pitch: int
     lines: list[tuple[Value, Any]]
@@ -84,7 +71,9 @@ class _Loader:
     active: Value | bool
 
     @staticmethod
-    def of(view: View, access: Access, tile: Tile, batch: Index, first: Index, count: Value, width: int) -> _Loader:
+    def of(
+        view: View | Transposed, access: Access, tile: Tile, batch: Index, first: Index, count: Value, width: int
+    ) -> _Loader:
         thread, lanes = local_id(), access.lanes
         line_lanes, depth_lanes = (lanes, 1) if access.along_lines else (1, lanes)
         nearest = 1 if access.along_lines else max(_DEPTH_PER_WARP // lanes, 1)
@@ -105,11 +94,15 @@ class _Loader:
     @device
     def _read(self, product: Product, runs: Divisor, located: Any, k: Value, end: Value) -> Value:
         view, lanes = self.view, self.access.lanes
-        tap, within = (0, k) if product.taps == 1 else runs.divmod(k)
-        offset, inside = view.run(located, tap)
+        if isinstance(view, Transposed):
+            offset, inside = view.element(located, k)
+        else:
+            tap, within = (0, k) if product.taps == 1 else runs.divmod(k)
+            offset, inside = view.run(located, tap)
+            offset += within * view.step
         value = constant(0, product.dtype, lanes)
         if inside & (k < end) & self.active:
-            value = view.data.load(offset + within * view.step, lanes, aligned=lanes > 1)
+            value = view.data.load(offset, lanes, aligned=lanes > 1)
         return value
 
     def fetch(self, product: Product, runs: Divisor, first: Index, end: Value) -> list[Value]:
@@ -195,7 +188,8 @@ def gemm_gpu(
             at_column = first_column + column + quad
             if (at_row < product.rows) & (at_column < product.columns):
                 if split is not None:
-                    split.partials.store(split.at(product, part, batch, at_row, at_column), sums[0, v], aligned=True)
+                    place = split.at(product, part, batch, at_row, at_column)
+                    split.partials.data.store(place, sums[0, v], aligned=True)
                 elif aligned:
                     product.epilogue.finish(batch, at_row, at_column, sums[0, v], aligned=True)
                 else:
@@ -210,14 +204,3 @@ def _finish_lanes(product: Product, batch: Index, row: Value, column: Value, tot
         if column + lane < product.columns:
             product.epilogue.finish(batch, row, column + lane, totals[0])
         totals = shuffle(totals, totals, (1, 2, 3, 0))
-
-
-@kernel(distinct_buffers=True)
-def gemm_merge_gpu(product: Product, outputs: Shape, split: Split) -> None:
-    """Adds the parts of a split product, in order, and applies the epilogue."""
-    batch, row, column = outputs.coordinates(global_id())
-    if batch < product.batches:
-        total = constant(0, product.dtype)
-        for part in range(split.parts):
-            total += split.partials[split.at(product, part, batch, row, column)]
-        product.epilogue.finish(batch, row, column, total)

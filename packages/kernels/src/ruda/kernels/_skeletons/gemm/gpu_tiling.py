@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
-from ruda.core._metadata import dense
+from ruda.core._dtypes import DType
 from ruda.kernels._log import log
-from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import GPU_ACCESS_BYTES, Divisor, Shape, ceil_div, gpu_group, round_up
-from ruda.kernels._skeletons.gemm.gpu import QUAD, Access, Split, Tile, gemm_gpu, gemm_merge_gpu
+from ruda.kernels._skeletons.gemm.gpu import QUAD, Access, Tile, gemm_gpu
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.views import View
-from ruda.kernels.dsl._arguments import array, on_host, size
+from ruda.kernels._skeletons.gemm.split import Split, fits, then_merge
+from ruda.kernels._skeletons.gemm.views import Transposed, View
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.dsl._arguments import on_host
 
 # Each with an estimate of its share of the best tile's speed, from its FMAs per shared-memory load.
 TILES = {
@@ -38,7 +37,7 @@ def panel_width(columns: int) -> int:
     return min(round_up(max(columns, 1), 8), 64)
 
 
-def _access(view: View, count: int, run: int) -> Access:
+def _access(view: View | Transposed, count: int, run: int) -> Access:
     step, neighbour = abs(on_host(view.step)), abs(view.line_stride())
     along_lines = count > 1 and (neighbour < step or (neighbour == 1 and run == 1))
     whole = (view.panel or count) if along_lines else run
@@ -48,10 +47,21 @@ def _access(view: View, count: int, run: int) -> Access:
     return Access(along_lines, 1)
 
 
-def _choose(runtime: Runtime, product: Product) -> tuple[Tile, int]:
+def tilings(runtime: Runtime, dtype: DType) -> dict[str, Tile]:
+    """The tiles that this device has room for."""
+    fitting = [
+        tile for tile in TILES
+        if tile.threads <= gpu_group(runtime)
+        and tile.shared_elements * dtype.itemsize + 256 <= runtime.limits.local_bytes
+        and tile.thread_rows * tile.thread_columns * dtype.itemsize <= 256
+    ] or [min(TILES, key=lambda tile: tile.threads)]  # fmt: skip
+    return {f"{tile.rows}x{tile.columns}": tile for tile in fitting}
+
+
+def _choose(runtime: Runtime, product: Product, tiling: str | None) -> tuple[Tile, int]:
     """The tile, and the number of parts of the depth, that should finish first."""
     batches, rows, columns, depth = product.sizes()
-    units, itemsize = runtime.limits.compute_units, product.dtype.itemsize
+    units = runtime.limits.compute_units
 
     def seconds(choice: tuple[Tile, int]) -> float:
         tile, parts = choice
@@ -62,44 +72,25 @@ def _choose(runtime: Runtime, product: Product) -> tuple[Tile, int]:
         merge = 0 if parts == 1 else 2**19 + 64 * parts * batches * rows * columns / units
         return on_busiest * tile.rows * tile.columns * steps / TILES[tile] + merge
 
-    fitting = [
-        tile for tile in TILES
-        if tile.threads <= gpu_group(runtime) and tile.shared_elements * itemsize + 256 <= runtime.limits.local_bytes
-        and tile.thread_rows * tile.thread_columns * itemsize <= 256
-    ] or [min(TILES, key=lambda tile: tile.threads)]  # fmt: skip
+    fitting = [tile for name, tile in tilings(runtime, product.dtype).items() if tiling in (None, name)]
     fewest = max(ceil_div(depth, _MOST_SPLIT_DEPTH), 1)
-    splits = [fewest << n for n in range(8) if n == 0 or depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
+    more = [fewest << n for n in range(1, 10) if depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
+    splits = [fewest, *(parts for parts in more if fits(product, parts))]
     return min(((tile, parts) for tile in fitting for parts in splits), key=seconds)
 
 
-def plan(runtime: Runtime, product: Product) -> Callable[[Sequence[Any]], None]:
-    batches, rows, columns, depth = product.sizes()
+def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
+    batches, rows, columns, _ = product.sizes()
     run = on_host(product.run)
-    tile, parts = _choose(runtime, product)
+    tile, parts = _choose(runtime, product, tiling)
     accesses = _access(product.left, rows, run), _access(product.right, columns, run)
     log.debug("gemm %s: %s in %d parts, %s", product.sizes(), tile, parts, accesses)
 
-    partials = dense((parts, batches, rows, round_up(columns, QUAD)), product.dtype)
-    split = None
-    if parts > 1:
-        split = Split(array(-1, partials), size(parts), size(round_up(ceil_div(depth, parts), tile.depth)))
+    split = Split.of(product, parts, tile.depth) if parts > 1 else None
     grid = parts, batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     launch = gemm_gpu._bind(
         runtime, math.prod(grid), tile.threads, product.work(),
         product=product, tile=tile, grid=Shape.of(grid), runs=Divisor.of(run), accesses=accesses,
         aligned=columns % QUAD == 0 and product.epilogue.is_aligned(QUAD), split=split,
     )  # fmt: skip
-    if split is None:
-        return launch
-    group = gpu_group(runtime)
-    merge = gemm_merge_gpu._bind(
-        runtime, ceil_div(batches * rows * columns, group), group, partials.size,
-        product=product, outputs=Shape.of((batches, rows, columns)), split=split,
-    )  # fmt: skip
-
-    def in_parts(arrays: Sequence[Any]) -> None:
-        arrays = (*arrays, DeviceArray._empty(runtime, partials))
-        launch(arrays)
-        merge(arrays)
-
-    return in_parts
+    return launch if split is None else then_merge(runtime, product, split, launch)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ruda.core._dtypes import DType, compute_type
+from ruda.core._dtypes import DType, compute_type, promote
 from ruda.kernels._skeletons.gemm.epilogue import Epilogue
-from ruda.kernels._skeletons.gemm.views import View
+from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._arguments import on_host
 
@@ -15,8 +15,8 @@ from ruda.kernels.dsl._arguments import on_host
 class Product:
     """For each batch, row and column, the sum over `taps` runs of `run` elements of left times right."""
 
-    left: View
-    right: View
+    left: View | Transposed
+    right: View | Transposed
     epilogue: Epilogue
     batches: Value
     rows: Value
@@ -27,7 +27,7 @@ class Product:
     @property
     def dtype(self) -> DType:
         """The type of the sums."""
-        return compute_type(self.left.data.dtype)
+        return compute_type(promote(self.left.data.dtype, self.right.data.dtype))
 
     def transposed(self) -> Product:
         epilogue = self.epilogue.transposed()

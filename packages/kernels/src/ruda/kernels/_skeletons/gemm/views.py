@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ruda.core import ConvOptions, Metadata
+from ruda.core import Metadata
 from ruda.core._dtypes import UNSIGNED, bool_
-from ruda.kernels._skeletons.axes import Axes, Index, Shape, dot, stride_of
+from ruda.kernels._skeletons.axes import Axes, Divisor, Index, Shape, dot, stride_of
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant
 from ruda.kernels.dsl._arguments import array, index, layout_of, on_host, size
 
@@ -77,6 +77,18 @@ class Strided:
         return on_host(self.step) == 1 and self.lines.multiples_of(lanes)
 
 
+class Slide(NamedTuple):
+    """On the host: along one axis, tap `k` of output `p` reads input `p * stride - before + k * dilation`."""
+
+    stride: int
+    before: int
+    dilation: int
+
+    def reach(self, outputs: int, kernel: int) -> tuple[int, int]:
+        """The first input that is read, and one past the last. Either may lie in the padding."""
+        return -self.before, (outputs - 1) * self.stride - self.before + (kernel - 1) * self.dilation + 1
+
+
 @dataclass(frozen=True)
 class _SlidingAxis:
     length: Value
@@ -103,19 +115,21 @@ class Patches:
     panel = 0
 
     @staticmethod
-    def of(place: int, x: Metadata, kernel: Sequence[int], outputs: Sequence[int], options: ConvOptions) -> Patches:
+    def of(
+        place: int, x: Metadata, kernel: Sequence[int], outputs: Sequence[int], slides: Sequence[Slide], groups: int
+    ) -> Patches:
         sample, channel, *strides = (0 if n == 1 else stride for n, stride in zip(x.shape, x.strides, strict=True))
-        each = list(zip(x.shape[2:], strides, options.stride, options.padding, options.dilation, strict=True))
+        each = list(zip(x.shape[2:], strides, slides, map(Slide.reach, slides, outputs, kernel), strict=True))
         return Patches(
             data=array(place, x),
             step=stride_of(channel or int(x.shape[1] == 1)),
-            group_stride=index(channel * (x.shape[1] // options.groups) * (options.groups > 1)),
+            group_stride=index(channel * (x.shape[1] // groups) * (groups > 1)),
             sample_stride=index(sample),
             positions=Shape.of((x.shape[0], *outputs)),
             filter=Shape.of(kernel, compiled_in=True),
-            axes=tuple(_SlidingAxis(size(n), index(m), size(s), size(p[0]), size(d)) for n, m, s, p, d in each),
-            padded=any(map(any, options.padding)),
-            reach=size(sum((n + sum(p)) * max(abs(m), 1) for n, m, _, p, _ in each)),
+            axes=tuple(_SlidingAxis(size(n), index(m), size(s), index(b), size(d)) for n, m, (s, b, d), _ in each),
+            padded=any(low < 0 or high > n for n, _, _, (low, high) in each),
+            reach=size(sum((max(n, high) - min(low, 0)) * max(abs(m), 1) for n, m, _, (low, high) in each)),
         )
 
     def locate(self, batch: Index, line: Value) -> tuple[Index, list[Value]]:
@@ -141,3 +155,46 @@ class Patches:
         strides = (self.group_stride, self.sample_stride, *(axis.memory_stride for axis in self.axes))
         starts = (layout_of(self.data).offset, *map(on_host, strides))
         return not along_lines and on_host(self.step) == 1 and all(start % lanes == 0 for start in starts)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """Another view with its lines as the depth, and a line for each element of each of its taps.
+
+    The weight gradient sums over positions this way. Such an operand has no runs, so a product of it has
+    one tap, and a schedule finds its elements through the view that it is made `of`.
+    """
+
+    of: View
+    run: Divisor
+    has_taps: bool
+    panel = 0
+
+    @property
+    def data(self) -> Pointer:
+        return self.of.data
+
+    @property
+    def step(self) -> int:
+        """On the host: the usual distance between neighbours along the depth."""
+        return self.of.line_stride()
+
+    def tap_of(self, line: Index) -> tuple[Index, Index]:
+        """The tap that a line belongs to, and its place in that tap's run."""
+        return self.run.divmod(line) if self.has_taps else (0, line)
+
+    def locate(self, batch: Index, line: Value) -> tuple[Index, Index, Index]:
+        return batch, *self.tap_of(line)
+
+    def element(self, located: tuple[Index, Index, Index], k: Value) -> tuple[Value, Value]:
+        """The offset of a line's element `k`, and whether it is in memory."""
+        batch, tap, within = located
+        offset, inside = self.of.run(self.of.locate(batch, k), tap)
+        return offset + within * self.of.step, inside
+
+    def line_stride(self) -> int:
+        return on_host(self.of.step)
+
+    def is_aligned(self, lanes: int, along_lines: bool) -> bool:
+        whole_runs = not along_lines or on_host(self.run.size) % lanes == 0
+        return whole_runs and self.of.is_aligned(lanes, not along_lines)

@@ -1,0 +1,98 @@
+"""Split K: work-groups each sum a part of the depth, and a second launch adds the parts in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ruda.core._metadata import dense
+from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, cpu_lanes, cpu_share, gpu_group, round_up
+from ruda.kernels._skeletons.gemm.epilogue import Placement
+from ruda.kernels._skeletons.gemm.product import Product
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.dsl import Value, constant, device, global_id, group_id, kernel, minimum
+from ruda.kernels.dsl._arguments import array, layout_of, size
+
+MOST_BYTES = 2**25
+# Rows of partial sums start on a multiple of this, so that a GPU can store them in vectors.
+_ROW_MULTIPLE = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each of `parts` sums `depth` of the depth. The batch of `partials` counts parts, then batches."""
+
+    partials: Placement
+    parts: Value
+    depth: Value
+
+    @staticmethod
+    def of(product: Product, parts: int, multiple: int) -> Split:
+        batches, rows, columns, depth = product.sizes()
+        layout = dense((parts * batches, rows, round_up(columns, _ROW_MULTIPLE)), product.dtype)
+        planes, lines = (Axes.coarse((2,), (stride,)) for stride in layout.strides[:2])
+        partials = Placement(array(-1, layout), planes, lines, Axes.of((2,), (1,)))
+        return Split(partials, size(parts), size(round_up(ceil_div(depth, parts), multiple)))
+
+    def at(self, product: Product, part: Index, batch: Index, row: Index, column: Index) -> Index:
+        return self.partials.at(part * product.batches + batch, row, column)[0]
+
+
+def fits(product: Product, parts: int) -> bool:
+    batches, rows, columns, _ = product.sizes()
+    return parts * batches * rows * round_up(columns, _ROW_MULTIPLE) * product.dtype.itemsize <= MOST_BYTES
+
+
+@device
+def _merge(product: Product, split: Split, batch: Index, row: Index, column: Index, lanes: int) -> None:
+    total = constant(0, product.dtype, lanes)
+    for part in range(split.parts):
+        total += split.partials.data.load(split.at(product, part, batch, row, column), lanes)
+    product.epilogue.finish(batch, row, column, total)
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def gemm_merge_cpu(product: Product, split: Split, lines: Shape, share: Value, lanes: int) -> None:
+    for line in range(group_id() * share, minimum((group_id() + 1) * share, product.batches * product.rows)):
+        batch, row = lines.coordinates(line)
+        for first in range(0, product.columns, lanes):
+            if (first + lanes <= product.columns) & product.epilogue.is_regular(first, lanes):
+                _merge(product, split, batch, row, first, lanes)
+            else:
+                for column in range(first, minimum(first + lanes, product.columns)):
+                    _merge(product, split, batch, row, column, 1)
+
+
+@kernel(distinct_buffers=True)
+def gemm_merge_gpu(product: Product, split: Split, outputs: Shape) -> None:
+    batch, row, column = outputs.coordinates(global_id())
+    if batch < product.batches:
+        _merge(product, split, batch, row, column, 1)
+
+
+def then_merge(runtime: Runtime, product: Product, split: Split, launch: Step) -> Step:
+    """`launch` takes the partial sums as its last array."""
+    (batches, rows, columns, _), partials = product.sizes(), layout_of(split.partials.data)
+    if runtime.schedule == "cpu":
+        share = cpu_share(runtime, batches * rows, 2**14 * batches * rows // max(partials.size, 1))
+        merge = gemm_merge_cpu._bind(
+            runtime, ceil_div(batches * rows, share), 1, partials.size,
+            product=product, split=split, lines=Shape.of((batches, rows)), share=size(share),
+            lanes=cpu_lanes(runtime, product.dtype),
+        )  # fmt: skip
+    else:
+        group = gpu_group(runtime)
+        merge = gemm_merge_gpu._bind(
+            runtime, ceil_div(batches * rows * columns, group), group, partials.size,
+            product=product, split=split, outputs=Shape.of((batches, rows, columns)),
+        )  # fmt: skip
+
+    def in_parts(arrays: Sequence[Any]) -> None:
+        arrays = (*arrays, DeviceArray._empty(runtime, partials))
+        launch(arrays)
+        merge(arrays)
+
+    return in_parts
