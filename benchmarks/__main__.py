@@ -23,7 +23,10 @@ from ruda.kernels import get_runtime
 
 _SECTIONS = {
     "matmul": {"matmul": matmul.workloads},
-    "conv": {"conv, ResNet-50": conv.resnet50, "conv, other": conv.others},
+    "conv": {"conv": conv.workloads(conv.LAYERS)},
+    "dgrad": {"dgrad": conv.workloads(conv.LAYERS, "x")},
+    "wgrad": {"wgrad": conv.workloads(conv.LAYERS, "weight")},
+    "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "models": {"models": models.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]

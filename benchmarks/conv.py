@@ -1,9 +1,9 @@
-"""Forward convolutions, with the packing of the weights inside the timing."""
+"""Convolutions and their gradients, with the packing and the transforms of the weights inside the timing."""
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 
@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     groups: int = 1
     batch: int = 8
     channels_last: bool = True
+    transposed: bool = False
 
     def __str__(self) -> str:
         options = [f"{name}{value}" for name, value in zip("ksdg", self[3:7], strict=True) if value > 1 or name == "k"]
@@ -58,28 +59,46 @@ OTHER_LAYERS = [
     Layer(256, 1024, (14, 14), channels_last=False),
     Layer(256, 256, (28, 28), 3, 2, channels_last=False),
 ]
+LAYERS = [*resnet50_layers(), *OTHER_LAYERS]
+TRANSPOSED_LAYERS = [
+    *(Layer(c, c // 2, (size, size), 4, 2, transposed=True) for c, size in ((1024, 4), (512, 8), (256, 16))),
+    Layer(128, 3, (32, 32), 4, 2, transposed=True),
+    *(Layer(c, c // 2, (size, size), 2, 2, transposed=True) for c, size in ((1024, 14), (256, 56), (128, 112))),
+    *(Layer(c, c // 2, (size,) * 3, 2, 2, batch=2, transposed=True) for c, size in ((256, 8), (64, 32))),
+]
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def forward(setting: Setting, layer: Layer) -> Workload:
-    rank = len(layer.size)
+def _workload(setting: Setting, layer: Layer, which: str) -> Workload:
+    rank, padding = len(layer.size), (layer.kernel - 1) // 2 * layer.dilation
     x = setting.normal(layer.batch * setting.scale, layer.inputs, *layer.size)
-    weight = setting.normal(layer.outputs, layer.inputs // layer.groups, *[layer.kernel] * rank)
-    options = {"stride": layer.stride, "padding": layer.kernel // 2 * layer.dilation, "dilation": layer.dilation,
-               "groups": layer.groups}  # fmt: skip
-    formats = [(x, weight), (channels_last(x), channels_last(weight))]
-    peers = [functools.partial(getattr(torch.nn.functional, f"conv{rank}d"), *pair, **options) for pair in formats]
-    ours = functools.partial(getattr(dnn, f"conv{rank}d"), *map(upload, formats[layer.channels_last]), **options)
-    positions = len(x) * math.prod(-(-size // layer.stride) for size in layer.size)
-    return Workload(str(layer), ours, peers, 2.0 * positions * weight.numel())
+    channels = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
+    weight = setting.normal(channels[0], channels[1] // layer.groups, *[layer.kernel] * rank)
+    options = {"stride": layer.stride, "padding": padding, "dilation": layer.dilation, "groups": layer.groups}
+    name = f"conv{'_transpose' * layer.transposed}{rank}d"
+    peer: Callable[..., torch.Tensor] = functools.partial(getattr(torch.nn.functional, name), **options)
+    result, operands = peer(x, weight), [x, weight]
+    if which != "forward":
+        operands.append(setting.normal(*result.shape))
+        name, wanted = f"{name}_{which}_backward", ["x", "weight"].index(which)
+        geometry = [layer.stride] * rank, [padding] * rank, [layer.dilation] * rank, layer.transposed, [0] * rank
+
+        def peer(x: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+            needs = [wanted == place for place in range(3)]
+            found = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, layer.groups, needs)
+            return cast(torch.Tensor, found[wanted])
+
+    formats = [operands, list(map(channels_last, operands))]
+    ours = functools.partial(getattr(dnn, name), *map(upload, formats[layer.channels_last]), **options)
+    positions = len(x) * math.prod((x if layer.transposed else result).shape[2:])
+    moved = x.nbytes + weight.nbytes + result.nbytes
+    peers = [functools.partial(peer, *each) for each in formats]
+    return Workload(str(layer), ours, peers, 2.0 * positions * weight.numel(), moved)
 
 
-def resnet50(setting: Setting) -> Iterator[Workload]:
-    return (forward(setting, layer) for layer in resnet50_layers())
-
-
-def others(setting: Setting) -> Iterator[Workload]:
-    return (forward(setting, layer) for layer in OTHER_LAYERS)
+def workloads(layers: list[Layer], which: str = "forward") -> Callable[[Setting], Iterator[Workload]]:
+    """`which` is "forward", or "x" or "weight" for that gradient."""
+    return lambda setting: (_workload(setting, layer, which) for layer in layers)

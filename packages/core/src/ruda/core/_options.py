@@ -100,10 +100,13 @@ class ConvTransposeOptions:
         dilation: PerAxis = 1,
         groups: int = 1,
     ):
-        name, rank = "ConvTransposeOptions", _rank(stride, padding, output_padding, dilation)
+        rank = _rank(stride, padding, output_padding, dilation)
+        self._set(rank, "ConvTransposeOptions", stride, padding, output_padding, dilation, groups)
+
+    def _set(self, rank: int, name: str, stride: Any, padding: Any, extra: Any, dilation: Any, groups: Any) -> None:
         vars(self).update(
             _geometry(rank, name, stride, padding, dilation, groups),
-            output_padding=per_axis(output_padding, rank, 0, name, "output_padding"),
+            output_padding=per_axis(extra, rank, 0, name, "output_padding"),
         )
         limits = map(max, self.stride, self.dilation)
         if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
@@ -111,3 +114,10 @@ class ConvTransposeOptions:
                 f"{name}: output_padding {self.output_padding} must be smaller than either "
                 f"stride {self.stride} or dilation {self.dilation} on each axis"
             )
+
+    @classmethod
+    def _checked(cls, rank: int, operator: str, *geometry: Any) -> Self:
+        """Options for exactly `rank` axes, whose errors name `operator`."""
+        options = object.__new__(cls)
+        options._set(rank, operator, *geometry)
+        return options

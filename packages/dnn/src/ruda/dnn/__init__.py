@@ -7,11 +7,35 @@ from ruda.dnn._gemm.matmul import linear, matmul
 from ruda.dnn._normalization.softmax import log_softmax, softmax
 from ruda.dnn._pooling.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from ruda.dnn._pooling.maximum import max_pool1d, max_pool2d, max_pool3d
+from ruda.dnn.convolution._backward import conv_bias_backward
 from ruda.dnn.convolution._prepared import PreparedConv, prepare_conv
 from ruda.dnn.convolution._ranks import conv1d, conv2d, conv3d
+from ruda.dnn.convolution._ranks_backward import (
+    conv1d_weight_backward,
+    conv1d_x_backward,
+    conv2d_weight_backward,
+    conv2d_x_backward,
+    conv3d_weight_backward,
+    conv3d_x_backward,
+)
+from ruda.dnn.convolution._ranks_transposed import (
+    conv_transpose1d,
+    conv_transpose1d_weight_backward,
+    conv_transpose1d_x_backward,
+    conv_transpose2d,
+    conv_transpose2d_weight_backward,
+    conv_transpose2d_x_backward,
+    conv_transpose3d,
+    conv_transpose3d_weight_backward,
+    conv_transpose3d_x_backward,
+)
 
 __all__ = [
-    "PreparedConv", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "conv1d", "conv2d",
-    "conv3d", "linear", "log_softmax", "matmul", "max_pool1d", "max_pool2d", "max_pool3d", "prepare_conv",
-    "softmax",
+    "PreparedConv", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "conv1d",
+    "conv1d_weight_backward", "conv1d_x_backward", "conv2d", "conv2d_weight_backward", "conv2d_x_backward", "conv3d",
+    "conv3d_weight_backward", "conv3d_x_backward", "conv_bias_backward", "conv_transpose1d",
+    "conv_transpose1d_weight_backward", "conv_transpose1d_x_backward", "conv_transpose2d",
+    "conv_transpose2d_weight_backward", "conv_transpose2d_x_backward", "conv_transpose3d",
+    "conv_transpose3d_weight_backward", "conv_transpose3d_x_backward", "linear", "log_softmax", "matmul",
+    "max_pool1d", "max_pool2d", "max_pool3d", "prepare_conv", "softmax",
 ]  # fmt: skip

@@ -40,12 +40,21 @@ def float_type(operator: str, **operands: Metadata | None) -> DType:
     return dtype
 
 
-def check_image(operator: str, x: Metadata, rank: int) -> None:
+def result_type(runtime: Runtime, operator: str, out_dtype: DType | None, default: DType) -> DType:
+    if out_dtype is None:
+        return default
+    if out_dtype not in FLOATS:
+        raise DTypeError(f"{operator}: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
+    runtime.require(out_dtype, operator)
+    return out_dtype
+
+
+def check_image(operator: str, x: Metadata, rank: int, name: str = "x") -> None:
     if x.ndim != rank + 2:
         spatial = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"and {rank} spatial axes")
-        raise ShapeError(f"{operator}: x must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}")
+        raise ShapeError(f"{operator}: {name} must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}")
     if 0 in x.shape[2:]:
-        raise ShapeError(f"{operator}: x has shape {x.shape}; only its batch and channels may be empty")
+        raise ShapeError(f"{operator}: {name} has shape {x.shape}; only its batch and channels may be empty")
 
 
 def hashable(option: Any) -> Any:

@@ -24,6 +24,10 @@ class AddThenActivate:
             total = total + addend
         return total if self.activation is None else self.activation(total)
 
+    def cost_class(self, dtype: DType) -> int:
+        """Activations of one class take about as long."""
+        return 0 if self.activation is None else Formula(self.activation, [dtype]).steps.bit_length()
+
 
 _NAMED = {None: AddThenActivate()} | {name: AddThenActivate(op.formula) for name, op in ACTIVATIONS.items()}
 

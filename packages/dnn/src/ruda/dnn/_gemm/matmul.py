@@ -4,19 +4,23 @@ import functools
 import math
 from typing import Any
 
-from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import FLOATS, DType, as_dtype
+from ruda.core import Metadata, ShapeError
+from ruda.core._dtypes import DType, as_dtype
 from ruda.core._metadata import dense, expand, select_axes
 from ruda.core._shapes import broadcast_shapes
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
-from ruda.dnn._operands import PLANS, Plan, float_type, layout_of
+from ruda.dnn._operands import PLANS, Plan, float_type, layout_of, result_type
+from ruda.dnn._tuning import choose, layout_class, rounded
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.axes import Axes, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
+from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm, tilings
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.tune import LocalTuner
+from ruda.kernels.tune._plans import cleared_by_tuning
 
 _A, _B, _BIAS, _OUT = range(4)
+_TUNER = LocalTuner("matmul")
 
 
 def matmul(a: TensorLike, b: TensorLike, *, out_dtype: Any = None, precision: str = "strict") -> Tensor:
@@ -55,14 +59,10 @@ def _with_axis(layout: Metadata, axis: int) -> Metadata:
     return layout._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
+@cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | None) -> Plan:
-    dtype = float_type("matmul", a=a, b=b)
-    if out_dtype is not None:
-        if out_dtype not in FLOATS:
-            raise DTypeError(f"matmul: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
-        runtime.require(out_dtype, "matmul")
-        dtype = out_dtype
+    dtype = result_type(runtime, "matmul", out_dtype, float_type("matmul", a=a, b=b))
     if not a.shape or not b.shape:
         raise ShapeError(f"matmul: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}")
     rows = b.shape[max(b.ndim - 2, 0)]
@@ -73,6 +73,7 @@ def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | 
     return _plan(runtime, "matmul", a, b, None, AddThenActivate(), dtype)
 
 
+@cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan_linear(
     runtime: Runtime, x: Metadata, weight: Metadata, bias: Metadata | None, formula: AddThenActivate
@@ -127,4 +128,12 @@ def _plan(
         columns=size(out.shape[-1]),
         run=size(depth),
     )
-    return Plan(runtime, dense(batch + kept, dtype), plan_gemm(runtime, product))
+    names = (None, *tilings(runtime, product.dtype))
+    ways = {name or "heuristic": functools.partial(plan_gemm, runtime, product, name) for name in names}
+    key = (
+        tuple(map(rounded, product.sizes())),
+        *map(layout_class, (a, b, bias)),
+        dtype,
+        formula.cost_class(product.dtype),
+    )
+    return choose(_TUNER, runtime, key, (a, b, bias), dense(batch + kept, dtype), ways)[1]

@@ -1,5 +1,7 @@
 """Convolution over any number of spatial axes. `ruda.dnn.conv2d` and its kin wrap this layer."""
 
+from ruda.dnn.convolution._backward import conv_data_backward, conv_weight_backward
 from ruda.dnn.convolution._forward import conv_forward
+from ruda.dnn.convolution._transposed import conv_transpose_forward
 
-__all__ = ["conv_forward"]
+__all__ = ["conv_data_backward", "conv_forward", "conv_transpose_forward", "conv_weight_backward"]

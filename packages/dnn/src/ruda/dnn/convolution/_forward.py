@@ -3,13 +3,16 @@
 import functools
 from typing import Any
 
-from ruda.core import ConvOptions, Metadata, OptionError
+from ruda.core import ConvOptions, Metadata
+from ruda.core._metadata import image_like
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of
-from ruda.dnn.convolution._geometry import check_strategy, resolve_options
-from ruda.dnn.convolution._implicit_gemm import filters, plan_forward
+from ruda.dnn.convolution._geometry import check_result_shape, geometry_of, output_shape, resolve_options
+from ruda.dnn.convolution._problems import Correlation, grouped, slides_of
+from ruda.dnn.convolution._strategies import check_strategy, plan_correlation
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels.tune._plans import cleared_by_tuning
 
 
 def conv_forward(
@@ -27,15 +30,13 @@ def conv_forward(
 
     `x` is `[N, C, *size]`, `weight` is `[O, C / groups, *kernel]` and `bias` is `[O]`.
     """
-    if not isinstance(options, ConvOptions):
-        raise OptionError(f"conv_forward: options must be a ruda.core.ConvOptions, got {options!r}")
-    geometry = options.stride, options.padding, options.dilation, options.groups
+    geometry = geometry_of("conv_forward", options)
     return convolve("conv_forward", None, x, weight, bias, geometry, activation, residual, strategy, precision)
 
 
 def convolve(
     operator: str, rank: int | None, x: TensorLike, weight: TensorLike, bias: TensorLike | None,
-    geometry: tuple[Any, Any, Any, Any], activation: Activation, residual: TensorLike | None, strategy: str | None,
+    geometry: tuple[Any, ...], activation: Activation, residual: TensorLike | None, strategy: str | None,
     precision: str,
 ) -> Tensor:  # fmt: skip
     """`geometry` is the stride, padding, dilation and groups, as the caller wrote them."""
@@ -48,6 +49,7 @@ def convolve(
     return plan(x, weight, bias, residual)
 
 
+@cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan(
     runtime: Runtime, operator: str, rank: int | None, x: Metadata, weight: Metadata, bias: Metadata | None,
@@ -58,5 +60,13 @@ def _plan(
     if rank is not None:
         check_image(operator, x, rank)
     options = resolve_options(operator, weight.ndim - 2 if rank is None else rank, weight, bias, *geometry)
-    weights = filters(weight, options.groups)
-    return plan_forward(runtime, operator, x, weights, weight.shape, bias, residual, options, formula)
+    return plan_correlation(runtime, operator, forward(operator, x, weight, bias, residual, options, formula), strategy)
+
+
+def forward(
+    operator: str, x: Metadata, weight: Metadata, bias: Metadata | None, residual: Metadata | None,
+    options: ConvOptions, formula: AddThenActivate,
+) -> Correlation:  # fmt: skip
+    out = image_like(x, output_shape(operator, x, weight.shape, options))
+    check_result_shape(operator, "residual", residual, out.shape)
+    return Correlation(x, grouped(weight, options.groups), bias, residual, out, slides_of(options), formula)

@@ -2,19 +2,46 @@
 
 from typing import Any
 
-from ruda.core import ConvOptions, ConvSetupError, Metadata, OptionError, ShapeError, conv_output_size
+from ruda.core import (
+    ConvOptions,
+    ConvTransposeOptions,
+    Metadata,
+    OptionError,
+    ShapeError,
+    conv_output_size,
+    conv_transpose_output_size,
+)
 from ruda.core._sizes import same_padding
 from ruda.dnn._operands import check_image
 
-_STRATEGIES = (None, "implicit_gemm")
-_OTHER_STRATEGIES = ("autotune", "direct", "winograd", "col2im")
+
+def geometry_of(operator: str, options: object) -> tuple[Any, ...]:
+    """The stride, padding, dilation and groups."""
+    if not isinstance(options, ConvOptions):
+        raise OptionError(f"{operator}: options must be a ruda.core.ConvOptions, got {options!r}")
+    return options.stride, options.padding, options.dilation, options.groups
 
 
-def check_strategy(operator: str, strategy: object) -> None:
-    if strategy in _OTHER_STRATEGIES:
-        raise ConvSetupError(f'{operator}: there is no {strategy!r} kernel for this pass; use "implicit_gemm" or None')
-    if strategy not in _STRATEGIES:
-        raise OptionError(f'{operator}: strategy must be "implicit_gemm" or None, got {strategy!r}')
+def _check_weight(operator: str, rank: int, weight: Metadata, channels: str) -> None:
+    if weight.ndim != rank + 2 or rank < 1:
+        raise ShapeError(
+            f"{operator}: weight must have {max(rank, 1) + 2} axes, [{channels} / groups, *kernel], "
+            f"but its shape is {weight.shape}"
+        )
+    if 0 in weight.shape[2:]:
+        raise ShapeError(f"{operator}: weight has shape {weight.shape}, and its kernel sizes must be at least 1")
+
+
+def _check_channels(
+    operator: str, weight: Metadata, groups: int, kind: str, bias: Metadata | None, outputs: int
+) -> None:
+    if weight.shape[0] % groups:
+        raise ShapeError(
+            f"{operator}: groups={groups} must divide the {weight.shape[0]} {kind} channels "
+            f"of weight (shape {weight.shape})"
+        )
+    if bias is not None and bias.shape != (outputs,):
+        raise ShapeError(f"{operator}: bias must have shape {(outputs,)} to match weight, got {bias.shape}")
 
 
 def resolve_options(
@@ -22,13 +49,7 @@ def resolve_options(
     groups: Any,
 ) -> ConvOptions:  # fmt: skip
     """Check what does not depend on the input, and give the options with an entry for each axis."""
-    if weight.ndim != rank + 2 or rank < 1:
-        raise ShapeError(
-            f"{operator}: weight must have {max(rank, 1) + 2} axes, [out_channels, in_channels / groups, *kernel], "
-            f"but its shape is {weight.shape}"
-        )
-    if 0 in weight.shape[2:]:
-        raise ShapeError(f"{operator}: weight has shape {weight.shape}, and its kernel sizes must be at least 1")
+    _check_weight(operator, rank, weight, "out_channels, in_channels")
     named = isinstance(padding, str)
     if named and padding not in ("same", "valid"):
         raise OptionError(f'{operator}: padding must be "same", "valid" or integers, got {padding!r}')
@@ -40,13 +61,16 @@ def resolve_options(
             )
         pairs = tuple(map(same_padding, weight.shape[2:], options.dilation))
         options = ConvOptions(options.stride, pairs, options.dilation, options.groups)
-    if weight.shape[0] % options.groups:
-        raise ShapeError(
-            f"{operator}: groups={options.groups} must divide the {weight.shape[0]} output channels "
-            f"of weight (shape {weight.shape})"
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ShapeError(f"{operator}: bias must have shape {weight.shape[:1]} to match weight, got {bias.shape}")
+    _check_channels(operator, weight, options.groups, "output", bias, weight.shape[0])
+    return options
+
+
+def resolve_transposed_options(
+    operator: str, rank: int, weight: Metadata, bias: Metadata | None, geometry: tuple[Any, ...]
+) -> ConvTransposeOptions:
+    _check_weight(operator, rank, weight, "in_channels, out_channels")
+    options = ConvTransposeOptions._checked(rank, operator, *geometry)
+    _check_channels(operator, weight, options.groups, "input", bias, weight.shape[1] * options.groups)
     return options
 
 
@@ -64,3 +88,26 @@ def output_shape(operator: str, x: Metadata, weight: tuple[int, ...], options: C
             f"{x.shape[2:]} with padding {options.padding}; pad more or use a smaller kernel"
         )
     return (x.shape[0], weight[0], *sizes)
+
+
+def transposed_output_shape(
+    operator: str, x: Metadata, weight: tuple[int, ...], options: ConvTransposeOptions
+) -> tuple[int, ...]:
+    check_image(operator, x, len(weight) - 2)
+    if x.shape[1] != weight[0]:
+        raise ShapeError(
+            f"{operator}: weight expects {weight[0]} input channels (shape {weight}) but x has {x.shape[1]}"
+        )
+    geometry = options.stride, options.padding, options.output_padding, options.dilation
+    sizes = tuple(map(conv_transpose_output_size, weight[2:], *geometry, x.shape[2:]))
+    if 0 in sizes:
+        raise ShapeError(
+            f"{operator}: padding {options.padding} crops the whole result, for x of size {x.shape[2:]} and the "
+            f"kernel {weight[2:]}; pad less"
+        )
+    return (x.shape[0], weight[1] * options.groups, *sizes)
+
+
+def check_result_shape(operator: str, name: str, given: Metadata | None, shape: tuple[int, ...]) -> None:
+    if given is not None and given.shape != shape:
+        raise ShapeError(f"{operator}: {name} must have the result's shape {shape}, got {given.shape}")

@@ -1,84 +1,94 @@
-"""A forward convolution as one product: output positions by output channels, for each group."""
+"""Correlations and weight gradients as matrix products over views, with no im2col matrix."""
 
 import math
 
-from ruda.core import ConvOptions, Metadata, ShapeError
-from ruda.core._metadata import image_like
-from ruda.dnn._gemm.fusion import AddThenActivate
-from ruda.dnn._operands import Plan
-from ruda.dnn.convolution._geometry import output_shape
+from ruda.core import Metadata
+from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution._phases import plan_by_phase
+from ruda.dnn.convolution._problems import GRAD, OUT, SOURCE, WEIGHT_GRAD, Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Axes, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Patches, Placement, Product, Slide, Strided, View, plan_gemm
+from ruda.kernels._skeletons.axes import Axes, Divisor
+from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
+from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl._arguments import array, size
 
-X, WEIGHT, BIAS, RESIDUAL, OUT = range(5)
 
-
-def _groups(channels: int, stride: int, groups: int) -> Axes:
-    return Axes.coarse((groups,), (channels // groups * stride,))
-
-
-def _positions(image: Metadata) -> Axes:
-    return Axes.of((image.shape[0], *image.shape[2:]), (image.strides[0], *image.strides[2:]))
-
-
-def _placement(place: int, image: Metadata, groups: int) -> Placement:
-    channels, stride = image.shape[1], image.strides[1]
-    columns = Axes.of((channels // groups,), (stride,))
-    return Placement(array(place, image), _groups(channels, stride, groups), _positions(image), columns)
-
-
-def filters(weight: Metadata, groups: int) -> Strided:
-    """`[out_channels, in_channels, *kernel]` as it lies: a line for each output channel."""
-    (outputs, inputs, *kernel), (line, step, *taps) = weight.shape, weight.strides
-    return Strided(
-        array(WEIGHT, weight),
-        batch=_groups(outputs, line, groups),
-        lines=Axes.of((outputs // groups,), (line,)),
-        step=stride_of(step if inputs > 1 else 1),
-        taps=Axes.of(kernel, taps),
-    )
-
-
-def _patches(x: Metadata, kernel: tuple[int, ...], outputs: tuple[int, ...], options: ConvOptions) -> View:
-    if max(kernel) > 1 or any(map(any, options.padding)):
-        return Patches.of(
-            X,
-            x,
-            kernel,
-            outputs,
-            [Slide(s, p[0], d) for s, p, d in zip(options.stride, options.padding, options.dilation, strict=True)],
-            options.groups,
-        )
-    sample, channel, *spatial = x.strides
-    lines = Axes.of((x.shape[0], *outputs), (sample, *map(int.__mul__, spatial, options.stride)))
-    step = stride_of(channel if x.shape[1] > options.groups else 1)
-    return Strided(array(X, x), _groups(x.shape[1], channel, options.groups), lines, step)
-
-
-def plan_forward(
-    runtime: Runtime, operator: str, x: Metadata, weights: Strided, weight_shape: tuple[int, ...],
-    bias: Metadata | None, residual: Metadata | None, options: ConvOptions, formula: AddThenActivate,
-) -> Plan:  # fmt: skip
-    out = image_like(x, output_shape(operator, x, weight_shape, options))
-    (channels, run), kernel, groups = weight_shape[:2], weight_shape[2:], options.groups
-    addends = []
-    if bias is not None:
-        per_channel = bias._replace(shape=out.shape, strides=(0, *bias.strides, *[0] * len(kernel)))
-        addends.append(_placement(BIAS, per_channel, groups))
-    if residual is not None:
-        if residual.shape != out.shape:
-            raise ShapeError(f"{operator}: residual must have the result's shape {out.shape}, got {residual.shape}")
-        addends.append(_placement(RESIDUAL, residual, groups))
-    product = Product(
-        left=_patches(x, kernel, out.shape[2:], options),
-        right=weights,
-        epilogue=Epilogue(_placement(OUT, out, groups), tuple(addends), formula),
+def _dense_product(problem: Correlation) -> Product:
+    """Output positions by output channels."""
+    groups, outputs, inputs = problem.filters.shape[:3]
+    addends = tuple(matrices.placement(*addend, groups) for addend in problem.addends().items())
+    return Product(
+        left=matrices.patches(problem),
+        right=matrices.filters(problem),
+        epilogue=Epilogue(matrices.placement(OUT, problem.out, groups), addends, problem.formula),
         batches=size(groups),
-        rows=size(out.shape[0] * math.prod(out.shape[2:])),
-        columns=size(channels // groups),
-        run=size(run),
-        taps=math.prod(kernel),
+        rows=size(matrices.count_positions(problem.out)),
+        columns=size(outputs),
+        run=size(inputs),
+        taps=math.prod(problem.kernel),
     )
-    return Plan(runtime, out, plan_gemm(runtime, product))
+
+
+def tiles_the_result(problem: Correlation) -> bool:
+    """Whether each input of a transposed problem has a block of outputs to itself, and the blocks are all there is."""
+    each = zip(problem.slides, problem.kernel, problem.source.shape[2:], problem.out.shape[2:], strict=True)
+    return problem.transposed and all(slide == Slide(k, 0, 1) and m == n * k for slide, k, n, m in each)
+
+
+def _tiling_product(problem: Correlation) -> Product:
+    """Input positions by taps and output channels, which is every phase at once."""
+    (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
+
+    def blocks(place: int, image: Metadata) -> Placement:
+        sample, channel, *spatial = image.strides
+        rows = Axes.of((source.shape[0], *source.shape[2:]), (sample, *map(int.__mul__, spatial, kernel)))
+        columns = Axes.of((*kernel, outputs), (*spatial, channel))
+        return Placement(array(place, image), matrices.groups_of(image, groups), rows, columns)
+
+    addends = tuple(blocks(*addend) for addend in problem.addends().items())
+    return Product(
+        left=matrices.pixels(SOURCE, source, groups),
+        right=matrices.filter_lines(problem.filters, (*range(3, problem.filters.ndim), 1)),
+        epilogue=Epilogue(blocks(OUT, problem.out), addends, problem.formula),
+        batches=size(groups),
+        rows=size(matrices.count_positions(source)),
+        columns=size(math.prod(kernel) * outputs),
+        run=size(inputs),
+    )
+
+
+def plan(runtime: Runtime, problem: Correlation, tiling: str | None = None) -> Step:
+    if tiles_the_result(problem):
+        return plan_gemm(runtime, _tiling_product(problem), tiling)
+    return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, _dense_product(phase), tiling))
+
+
+def _channels(place: int, image: Metadata, groups: int) -> Strided | Transposed:
+    """A line for each channel, that runs over all positions."""
+    pixels, count = matrices.pixels(place, image, groups), image.shape[1] // groups
+    if pixels.lines.stride is None:
+        return Transposed(pixels, Divisor.of(count), has_taps=False)
+    return Strided(pixels.data, pixels.batch, Axes.of((count,), image.strides[1:2]), pixels.lines.stride)
+
+
+def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
+    """Output channels by taps and input channels. The depth is every position, which the skeleton splits."""
+    out, forward = problem.out, problem.forward()
+    groups, outputs, inputs, *kernel = out.shape
+    if (single := matrices.sampled(forward)) is not None:
+        right = _channels(SOURCE, single, groups)
+    else:
+        right = Transposed(matrices.patches(forward), Divisor.of(inputs), has_taps=True)
+    rows, columns = matrices.axes_of(out, (1,)), matrices.axes_of(out, (*range(3, out.ndim), 2))
+    result = Placement(array(WEIGHT_GRAD, out), Axes.coarse((groups,), out.strides[:1]), rows, columns)
+    product = Product(
+        left=_channels(GRAD, problem.grad, groups),
+        right=right,
+        epilogue=Epilogue(result, (), unchanged),
+        batches=size(groups),
+        rows=size(outputs),
+        columns=size(math.prod(kernel) * inputs),
+        run=size(matrices.count_positions(problem.grad)),
+    )
+    return plan_gemm(runtime, product, tiling)

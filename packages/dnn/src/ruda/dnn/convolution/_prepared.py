@@ -1,21 +1,24 @@
 """Convolutions whose weights are packed once, for inference."""
 
 import functools
-import math
 from typing import Any
 
 from ruda.core import ConvOptions, Metadata
-from ruda.core._dtypes import DType
+from ruda.core._metadata import dense
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
 from ruda.dnn._operands import PLANS, Plan, float_type, hashable, layout_of
-from ruda.dnn.convolution._geometry import check_strategy, resolve_options
-from ruda.dnn.convolution._implicit_gemm import WEIGHT, plan_forward
+from ruda.dnn.convolution._direct import filter_order
+from ruda.dnn.convolution._forward import forward
+from ruda.dnn.convolution._geometry import resolve_options
+from ruda.dnn.convolution._problems import grouped
+from ruda.dnn.convolution._strategies import check_geometry, check_strategy, has_narrow_groups, plan_correlation
 from ruda.kernels import Runtime, Tensor, zeros
-from ruda.kernels._skeletons.axes import Axes, Shape, ceil_div
-from ruda.kernels._skeletons.gemm import Strided, panel_format
+from ruda.kernels._skeletons.axes import ceil_div
+from ruda.kernels._skeletons.gemm import panel_format
+from ruda.kernels._tensor.copying import copy
 from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl._arguments import array, index
+from ruda.kernels.tune._plans import cleared_by_tuning
 
 _OPERATOR = "prepared convolution"
 
@@ -36,32 +39,30 @@ def _pack(weight: Tensor, groups: int) -> Tensor:
     return packed
 
 
-def _panels(packed: Metadata) -> Strided:
-    groups, panels, *kernel, inputs, width = packed.shape
-    return Strided(
-        array(WEIGHT, packed),
-        batch=Axes.coarse((groups,), packed.strides[:1]),
-        lines=Axes(Shape.of((panels, width)), (index(packed.strides[1]), 1)),
-        step=width,
-        taps=Axes.of((math.prod(kernel),), (inputs * width,)),
-        panel=width,
-    )
+def _side_by_side(weight: Tensor, groups: int) -> Tensor:
+    """A copy in the order that the direct kernels read. The others take it as they would any view."""
+    filters = grouped(weight._meta, groups)
+    copied = copy(weight._view(filters), order=filter_order(filters.ndim))
+    return copied.reshape(weight.shape)
 
 
 class PreparedConv:
     """A convolution with its own packed copy of the weights. `prepare_conv` makes one."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate) -> None:
-        self._packed = _pack(weight, options.groups)
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate, strategy: object
+    ) -> None:
+        runtime, groups = weight.runtime, options.groups
+        is_narrow = has_narrow_groups(runtime, grouped(weight._layout, groups).shape, weight.dtype)
+        layouts: tuple[Metadata, Metadata | None]
+        if strategy == "direct" or (is_narrow and strategy in (None, "autotune")):
+            self._packed = _side_by_side(weight, groups)
+            layouts = self._packed._layout, None
+        else:
+            self._packed = _pack(weight, groups)
+            layouts = dense(weight.shape, weight.dtype), self._packed._layout
         self._bias = None if bias is None else bias.copy()
-        self._problem = (
-            weight.shape,
-            weight.dtype,
-            self._packed._layout,
-            layout_of(self._bias),
-            options,
-            formula,
-        )
+        self._problem = (*layouts, layout_of(self._bias), options, formula, strategy)
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
@@ -72,13 +73,15 @@ class PreparedConv:
         raise TypeError("a prepared convolution is packed for one device; pickle its weights and prepare them again")
 
 
+@cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan(
-    runtime: Runtime, x: Metadata, residual: Metadata | None, weight_shape: tuple[int, ...], dtype: DType,
-    packed: Metadata, bias: Metadata | None, options: ConvOptions, formula: AddThenActivate,
+    runtime: Runtime, x: Metadata, residual: Metadata | None, weight: Metadata, panels: Metadata | None,
+    bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, strategy: object,
 ) -> Plan:  # fmt: skip
-    float_type(_OPERATOR, weight=packed._replace(dtype=dtype), x=x, residual=residual)
-    return plan_forward(runtime, _OPERATOR, x, _panels(packed), weight_shape, bias, residual, options, formula)
+    float_type(_OPERATOR, weight=weight, x=x, residual=residual)
+    problem = forward(_OPERATOR, x, weight, bias, residual, options, formula)
+    return plan_correlation(runtime, _OPERATOR, problem._replace(panels=panels), strategy)
 
 
 def prepare_conv(
@@ -103,9 +106,11 @@ def prepare_conv(
     """
     operator = "prepare_conv"
     check_precision(operator, precision)
-    check_strategy(operator, hashable(strategy))
+    strategy = hashable(strategy)
+    check_strategy(operator, strategy)
     weight, bias = tensors(operator, weight=weight, bias=bias)
     dtype = float_type(operator, weight=weight._layout, bias=layout_of(bias))
     geometry = hashable((stride, padding, dilation, groups))
     options = resolve_options(operator, weight.ndim - 2, weight._layout, layout_of(bias), *geometry)
-    return PreparedConv(weight, bias, options, fused(operator, activation, dtype))
+    check_geometry(operator, strategy, weight.shape[2:], options.stride, transposed=False)
+    return PreparedConv(weight, bias, options, fused(operator, activation, dtype), strategy)

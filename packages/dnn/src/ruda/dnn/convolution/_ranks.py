@@ -40,7 +40,7 @@ def conv2d(
     strategy: str | None = None,
     precision: str = "strict",
 ) -> Tensor:
-    """`activation(conv(x, weight) + bias + residual)`, in one kernel.
+    """`activation(conv(x, weight) + bias + residual)`, with the last three fused.
 
     `x` is `[N, C, H, W]`, `weight` is `[O, C / groups, KH, KW]`, `bias` is `[O]`, and `residual` has the
     result's shape. `padding` may also be "same", "valid" or `((top, bottom), (left, right))`. The result is

@@ -60,7 +60,7 @@ def leaves(data: Any) -> Iterator[Any]:
             yield from leaves(part)
 
 
-_PLAIN = (int, str, bytes, type(None), np.dtype, enum.Enum, type, types.ModuleType, range)
+_PLAIN = (int, str, bytes, type(None), np.dtype, enum.Enum, type, types.ModuleType, types.GenericAlias, range)
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

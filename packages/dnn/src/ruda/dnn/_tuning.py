@@ -1,0 +1,76 @@
+"""Lets a tuner choose among the ways to plan an operator."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ruda.core import Metadata
+from ruda.core._metadata import extent, memory_order
+from ruda.dnn._operands import Plan
+from ruda.kernels import Runtime, Tensor, asarray, empty
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.tune import LocalTuner, Tunable, TunableSet
+
+# The first way is the one to take when nothing is tuned.
+Ways: TypeAlias = Mapping[str, Callable[[], Step]]
+
+_NOISE = 2**16 + 1
+
+
+def rounded(size: int) -> int:
+    """Up to a power of two, or one and a half times one. Sizes this close have the same winner."""
+    unit = 1 << max(size.bit_length() - 2, 0)
+    return -(-size // unit) * unit
+
+
+def layout_class(layout: Metadata | None) -> Hashable:
+    """What decides the cost of reading an array: its type, the order of its axes, and its alignment."""
+    if layout is None:
+        return None
+    strides = [stride for n, stride in zip(layout.shape, layout.strides, strict=True) if n > 1]
+    aligned = all(start % 4 == 0 for start in (layout.offset, *strides) if start != 1)
+    return layout.dtype, memory_order(layout), 1 in strides, aligned
+
+
+def _noise(runtime: Runtime, layout: Metadata) -> Tensor:
+    """Random values, small enough that no sum of their products overflows a half."""
+    low, high = extent(layout)
+    # A multiple of 16 keeps the alignment that the plan was made for.
+    room = -(min(low, 0) // 16) * 16
+    values = np.random.default_rng(layout.size).normal(0, 0.25, min(room + high, _NOISE))
+    memory = empty((-(-(room + high) // max(values.size, 1)), values.size), layout.dtype, runtime=runtime)
+    memory[...] = asarray(values, layout.dtype, runtime=runtime)
+    return memory._view(layout._replace(offset=room + layout.offset))
+
+
+class _Choice:
+    def __init__(
+        self, runtime: Runtime, key: Hashable, operands: Sequence[Metadata | None], out: Metadata, ways: Ways
+    ) -> None:
+        self.key, self._runtime, self._operands, self._ways = key, runtime, operands, ways
+        self.plan = functools.cache(lambda name: Plan(runtime, out, ways[name]()))
+
+    def inputs(self) -> tuple[Any, ...]:
+        return self, *(None if layout is None else _noise(self._runtime, layout) for layout in self._operands)
+
+    def candidates(self) -> list[Tunable]:
+        return [Tunable(name, functools.partial(_run, name)) for name in self._ways]
+
+
+def _run(name: str, choice: _Choice, *operands: Tensor | None) -> Tensor:
+    return choice.plan(name)(*operands)
+
+
+_CHOICES = TunableSet(lambda choice: choice.key, _Choice.inputs, _Choice.candidates)
+
+
+def choose(
+    tuner: LocalTuner, runtime: Runtime, key: Hashable, operands: Sequence[Metadata | None], out: Metadata, ways: Ways,
+    tune: bool = False,
+) -> tuple[str, Plan]:  # fmt: skip
+    """The winner for `key`, else the first way. With `tune`, there is a tuning whatever `RUDA_AUTOTUNE` says."""
+    choice = _Choice(runtime, key, operands, out, ways)
+    name = tuner.select(runtime, _CHOICES, choice, tune=tune or None).name
+    return name, choice.plan(name)

@@ -1,0 +1,228 @@
+"""A transposed correlation as a matrix product into *columns*, and then a gather from them.
+
+The product has a column for each tap and output channel, so it is wide even when the channels are few. It is done
+for a box of the result at a time, which bounds the memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core._metadata import dense, is_channels_last
+from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result, is_within
+from ruda.dnn.convolution._problems import OUT, SOURCE, Correlation, part
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import (
+    Axes,
+    Divisor,
+    Index,
+    Shape,
+    ceil_div,
+    cpu_lanes,
+    cpu_share,
+    gpu_group,
+    lane_numbers,
+)
+from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, plan_gemm
+from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.steps import Step, in_order, shifted, with_scratch
+from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
+from ruda.kernels.dsl._arguments import array, size
+
+_COLUMNS = OUT + 1
+_MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}
+# Room around the columns, for vectors that hang over the ends of a row.
+_MARGIN = 16
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The taps that reach one output are `period` apart, and their inputs go back by `retreat` each."""
+
+    inputs: Value
+    kernel: Value
+    before: Value
+    dilation: Value
+    stride: Divisor
+    common: Divisor
+    period: Divisor
+    inverse: Value
+    retreat: Value
+    # The largest intermediate value. Being an index, it widens the others if it must.
+    reach: Value
+
+    @staticmethod
+    def of(slide: Slide, inputs: int, kernel: int, outputs: int) -> _Axis:
+        stride, before, dilation = slide
+        common = math.gcd(stride, dilation)
+        period, retreat = stride // common, dilation // common
+        inverse = pow(retreat, -1, period)
+        reach = (before + outputs + _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
+        return _Axis(
+            size(inputs), size(kernel), size(before), size(dilation),
+            Divisor.of(stride), Divisor.of(common), Divisor.of(period),
+            size(inverse), size(retreat), size(reach),
+        )  # fmt: skip
+
+    def first(self, output: Index) -> tuple[Value, Value]:
+        """The first tap that reaches `output`, or one past the kernel if none does, and its input."""
+        multiple, rest = self.common.divmod(output + self.before)
+        tap = self.period.divmod(multiple * self.inverse)[1]
+        source = self.stride.divmod(output + self.before)[0] - self.stride.divmod(tap * self.dilation)[0]
+        return where(rest == 0, tap, self.kernel), source
+
+
+@dataclass(frozen=True)
+class _Gather:
+    """`columns` is `[N, G, O, *size, *kernel]`. The lanes lie along the channels, or along one phase of the width."""
+
+    columns: Image
+    result: Result
+    axes: tuple[_Axis, ...]
+    items: Shape
+    count: Value
+    outputs: Value
+    width: Value
+    lanes: int
+    along_width: bool
+
+    @device
+    def _add(self, total: RegisterTile, firsts: list[tuple[Value, Value]], offset: Index, axis: int) -> None:
+        (first, source), each, rank = firsts[axis], self.axes[axis], len(self.axes)
+        for tap in range(first, each.kernel, each.period.size):
+            at = offset + source * self.columns.strides[3 + axis] + tap * self.columns.strides[3 + rank + axis]
+            if self.along_width and axis == rank - 1:
+                if (source > -self.lanes) & (source < each.inputs):
+                    inside = is_within(source + lane_numbers(self.lanes), each.inputs)
+                    total[0, 0] += where(inside, self.columns.load(at, self.lanes), 0)
+            elif is_within(source, each.inputs):
+                if axis == rank - 1:
+                    total[0, 0] += self.columns.load(at, self.lanes)
+                else:
+                    self._add(total, firsts, at, axis + 1)
+            source -= each.retreat
+
+    @device
+    def item(self, number: Index) -> None:
+        stride = self.axes[-1].stride
+        if self.along_width:
+            sample, group, output, *position = self.items.coordinates(number)
+            block, phase = stride.divmod(position[-1])
+            position = [*position[:-1], block * self.lanes * stride.size + phase]
+        else:
+            sample, *position, group, vector = self.items.coordinates(number)
+            output = vector * self.lanes
+        total = RegisterTile(1, 1, self.columns.data.dtype, self.lanes)
+        firsts = [axis.first(at) for axis, at in zip(self.axes, position, strict=True)]
+        self._add(total, firsts, self.columns.at([sample, group, output, *[0] * (2 * len(position))]), 0)
+        start = [sample, group * self.outputs + output, *position[:-1]]
+        if self.along_width:
+            for lane in unrolled(self.lanes):
+                if position[-1] + lane * stride.size < self.width:
+                    self.result.finish([*start, position[-1] + lane * stride.size], total[0, 0][lane])
+        else:
+            self.result.finish([*start, position[-1]], total[0, 0])
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def col2im(gather: _Gather, share: Index) -> None:
+    for number in range(global_id() * share, minimum((global_id() + 1) * share, gather.count)):
+        gather.item(number)
+
+
+def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
+    (groups, outputs, inputs, *taps), source, out = problem.filters.shape, problem.source, problem.out
+    rank, on_cpu = len(taps), runtime.schedule == "cpu"
+    lanes = cpu_lanes(runtime, problem.dtype) if on_cpu else 1
+    along_width = not is_channels_last(out) or outputs % lanes != 0
+    positions, filters = (0, *range(3, 3 + rank)), (*range(3 + rank, 3 + 2 * rank), 2)
+    order = (1, *filters, *positions) if along_width else (1, *positions, *filters)
+    columns = dense((source.shape[0], groups, outputs, *source.shape[2:], *taps), problem.dtype, order)
+
+    batch = Axes.coarse((groups,), columns.strides[1:2])
+    target = Placement(array(_COLUMNS, columns), batch, *(matrices.axes_of(columns, a) for a in (positions, filters)))
+    product = Product(
+        left=matrices.pixels(SOURCE, source, groups),
+        right=matrices.filter_lines(problem.filters, (*range(3, 3 + rank), 1)),
+        epilogue=Epilogue(target, (), unchanged),
+        batches=size(groups),
+        rows=size(matrices.count_positions(source)),
+        columns=size(math.prod(taps) * outputs),
+        run=size(inputs),
+    )
+
+    samples, _, *sizes = out.shape
+    items = (samples, *sizes, groups, outputs // lanes)
+    if along_width:
+        stride = problem.slides[-1].stride
+        blocks, rest = divmod(sizes[-1], lanes * stride)
+        items = (samples, groups, outputs, *sizes[:-1], blocks * stride + min(rest, stride))
+    count = math.prod(items)
+    gather = _Gather(
+        Image.of(_COLUMNS, columns, 2 + rank if along_width else 2),
+        Result.of(problem, WIDTH if along_width else CHANNELS),
+        tuple(map(_Axis.of, problem.slides, source.shape[2:], taps, sizes)),
+        Shape.of(items), size(count), size(outputs), size(sizes[-1]), lanes, along_width,
+    )  # fmt: skip
+    share, group = (cpu_share(runtime, count, 256), 1) if on_cpu else (1, gpu_group(runtime))
+    launch = col2im._bind(
+        runtime, ceil_div(count, share * group), group, 10.0 * columns.size,
+        gather=gather, share=size(share) if on_cpu else 1,
+    )  # fmt: skip
+    return in_order(plan_gemm(runtime, product), launch)
+
+
+def _inputs_for(slide: Slide, kernel: int, inputs: int, outputs: range) -> range:
+    """At least one input, and all that reach these outputs."""
+    first = (outputs.start + slide.before - (kernel - 1) * slide.dilation) // slide.stride
+    first = min(max(first, 0), inputs - 1)
+    return range(first, min((outputs[-1] + slide.before) // slide.stride + 1, inputs))
+
+
+def _elements(problem: Correlation, box: Sequence[int]) -> int:
+    """The most that the columns hold for a box of samples and outputs of this size."""
+    each = zip(problem.slides, problem.kernel, problem.source.shape[2:], box[1:], strict=True)
+    inputs = math.prod(min((m - 1 + (k - 1) * slide.dilation) // slide.stride + 2, n) for slide, k, n, m in each)
+    return box[0] * inputs * problem.filters.size // max(problem.filters.shape[2], 1)
+
+
+def _box(runtime: Runtime, problem: Correlation) -> list[int] | None:
+    box = [problem.out.shape[0], *problem.out.shape[2:]]
+    while _elements(problem, box) * problem.dtype.itemsize > _MOST_BYTES[runtime.schedule]:
+        if max(box) <= 1:
+            return None
+        # Samples share no inputs, so they are parted first.
+        axis = 0 if box[0] > 1 else box.index(max(box))
+        box[axis] = ceil_div(box[axis], 2)
+    return box
+
+
+def refusal(runtime: Runtime, problem: Correlation) -> str | None:
+    if _box(runtime, problem) is None:
+        return f"the columns for one output would take more than {_MOST_BYTES[runtime.schedule] >> 20} MiB"
+    return None
+
+
+def plan(runtime: Runtime, problem: Correlation) -> Step:
+    box, source, out = _box(runtime, problem), problem.source, problem.out
+    assert box is not None
+    axes, parts = (0, *range(2, out.ndim)), []
+    cuts = [
+        [range(n)[at : at + m] for at in range(0, n, m)] for n, m in zip((out.shape[a] for a in axes), box, strict=True)
+    ]
+    for samples, *outputs in itertools.product(*cuts):
+        inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
+        slides = tuple(
+            slide._replace(before=slide.before + to.start - origin.start * slide.stride)
+            for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
+        )
+        piece, target = part(source, axes, [samples, *inputs]), part(out, axes, [samples, *outputs])
+        parts.append(problem._replace(source=piece, out=target, slides=slides))
+    steps = in_order(*problem.plan_parts(parts, lambda each: _plan_box(runtime, each)))
+    scratch: Metadata = dense((_elements(problem, box) + 2 * _MARGIN,), problem.dtype)
+    return with_scratch(runtime, shifted(steps, {_COLUMNS: _MARGIN}), scratch)

@@ -1,0 +1,97 @@
+"""A direct correlation, transposed or not: an item's sums stay in registers while the taps go by."""
+
+import math
+
+from ruda.core import Metadata
+from ruda.core._metadata import dense, is_dense
+from ruda.dnn.convolution._direct import layout
+from ruda.dnn.convolution._direct.walk import Item, Lanes, Tasks, Uses, Walk
+from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result
+from ruda.dnn.convolution._phases import plan_by_phase
+from ruda.dnn.convolution._problems import FILTERS, OUT, Correlation
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import Shape, ceil_div, gpu_group
+from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels.dsl import RegisterTile, Value, device, kernel, unrolled
+from ruda.kernels.dsl._arguments import on_host
+from ruda.kernels.dsl._control import unrolled_if_known
+
+
+@device
+def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
+    strip, lanes = walk.strip, walk.lanes
+    sums = RegisterTile(strip.length, 1, walk.dtype, lanes.size)
+    for outer in range(walk.outer_taps):
+        line = walk.line(item, outer)
+        if line.inside:
+            for channel in unrolled_if_known(walk.inputs):
+                places = [
+                    filters.at([item.group, item.output, channel, *walk.tap(outer, k)]) for k in unrolled(strip.kernel)
+                ]
+                weights = [filters.load(place, 1 if lanes.along_width else lanes.size) for place in places]
+
+                def use(value: Value, uses: Uses, weights: list[Value] = weights) -> None:
+                    for output, tap in uses:
+                        sums[output, 0] += value * weights[tap]
+
+                walk.read(line, channel, use)
+    for output in unrolled(strip.length):
+        if walk.has_output(item, output):
+            result.finish(walk.coordinates(item, output), sums[output, 0])
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def direct_cpu(walk: Walk, filters: Image, result: Result, tasks: Tasks) -> None:
+    walk.visit_task(tasks, lambda item: _correlate(walk, filters, result, item))
+
+
+@kernel(distinct_buffers=True)
+def direct_gpu(walk: Walk, filters: Image, result: Result, items: Shape) -> None:
+    site, unit = walk.thread(items)
+    if (site < walk.sites) & (unit < walk.units):
+        walk.visit(site, unit, lambda item: _correlate(walk, filters, result, item))
+
+
+def filter_order(axes: int) -> tuple[int, ...]:
+    """The order in memory that puts the output channels of all groups of `[G, O, C, *kernel]` side by side."""
+    return (*range(3, axes), 2, 0, 1)
+
+
+def _launch(runtime: Runtime, problem: Correlation, lanes: Lanes) -> Step:
+    problem = layout.with_strip_axis(problem, lanes)
+    walk = layout.walk_of(runtime, problem, lanes, problem.dtype)
+    aligned = runtime.schedule == "gpu" and lanes.size > 1
+    arguments = {
+        "walk": walk,
+        "filters": Image.of(FILTERS, problem.filters, 0 if lanes.per_group == 1 else 1, aligned),
+        "result": Result.of(problem, WIDTH if lanes.along_width else CHANNELS, aligned),
+    }
+    if runtime.schedule == "cpu":
+        tasks, rows, columns = layout.cpu_tasks(runtime, walk, problem.products)
+        return direct_cpu._bind(runtime, rows * columns, 1, 4.0 * problem.products, tasks=tasks, **arguments)
+    items, group = (on_host(walk.sites), on_host(walk.units)), gpu_group(runtime, 128)
+    shape = Shape.of(items[::-1] if lanes.along_width else items)
+    return direct_gpu._bind(
+        runtime, ceil_div(math.prod(items), group), group, 4.0 * problem.products, items=shape, **arguments
+    )
+
+
+def _is_packed(filters: Metadata, lanes: Lanes) -> bool:
+    in_order = is_dense(filters, filter_order(filters.ndim)) and filters.offset % lanes.size == 0
+    return in_order or lanes.along_width or lanes.size == 1
+
+
+def plan(runtime: Runtime, problem: Correlation) -> Step:
+    lanes, filters = layout.choose_lanes(runtime, problem, problem.dtype), problem.filters
+    if not _is_packed(filters, lanes):
+        packed, place = dense(filters.shape, problem.dtype, filter_order(filters.ndim)), OUT + 1
+        pack = picking(plan_map(runtime, unchanged, packed, [filters]), place, FILTERS)
+        places = (place if at == FILTERS else at for at in range(place))
+        return with_scratch(
+            runtime, in_order(pack, picking(plan(runtime, problem._replace(filters=packed)), *places)), packed
+        )
+    if all(slide.stride == 1 for slide in problem.slides):
+        return plan_by_phase(runtime, problem, lambda flipped: _launch(runtime, flipped, lanes))
+    return _launch(runtime, problem, lanes)

@@ -1,0 +1,152 @@
+"""Chooses the lanes, the strip and the tasks of a direct kernel."""
+
+import math
+from collections import defaultdict
+
+from ruda.core._dtypes import DType
+from ruda.core._metadata import extent, is_channels_last
+from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Tasks, Walk
+from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
+from ruda.dnn.convolution._problems import SOURCE, Correlation
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import (
+    GPU_ACCESS_BYTES,
+    Divisor,
+    Shape,
+    ceil_div,
+    cpu_lanes,
+    cpu_share,
+    is_aligned,
+    power_of_two_below,
+)
+from ruda.kernels._skeletons.gemm import Slide
+from ruda.kernels.dsl._arguments import index, on_host, size
+
+# Beyond these, a strip's code would be long, and its taps go to the run-time loop.
+_MOST_STRIP_TAPS, _MOST_STRIP_STRIDE, _MOST_STRIP_DILATION = 16, 4, 2**10
+_MOST_SHUFFLED_CHANNELS = 8
+_LEAST_TASK_PRODUCTS = 2**17
+
+
+def _cpu_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
+    (groups, outputs, *_), source, native = problem.filters.shape, problem.source, cpu_lanes(runtime, dtype)
+    across = Lanes(min(native, power_of_two_below(outputs)), False)
+    many = min(native, power_of_two_below(groups * outputs))
+    if many > outputs and many % outputs == 0:
+        across = Lanes(many, False, per_group=outputs)
+    stride = problem.slides[-1].stride
+    along = Lanes(min(native, power_of_two_below(problem.out.shape[-1])), True, stride)
+    is_planar = source.strides[-1] == 1 and stride <= 2
+    # Across the channels of a planar image, every lane is a load and a store of its own.
+    return along if is_planar and along.size > max(across.size // 8, 1) else across
+
+
+def _gpu_lanes(problem: Correlation, dtype: DType) -> Lanes:
+    groups, outputs, inputs = problem.filters.shape[:3]
+    if not is_channels_last(problem.source):
+        return Lanes(1, True)
+    lanes = GPU_ACCESS_BYTES // dtype.itemsize
+    if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.addends().values())):
+        if outputs % lanes == 0:
+            return Lanes(lanes, False)
+        if outputs == inputs == 1 and groups % lanes == 0 and is_aligned(problem.source, CHANNELS, lanes):
+            return Lanes(lanes, False, per_group=1)
+    return Lanes(1, False)
+
+
+def choose_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
+    return _cpu_lanes(runtime, problem, dtype) if runtime.schedule == "cpu" else _gpu_lanes(problem, dtype)
+
+
+def with_strip_axis(problem: Correlation, lanes: Lanes) -> Correlation:
+    """`problem`, with an axis of size 1 for the strip if the one in that place does not suit it."""
+    axis = len(problem.slides) - 1 - lanes.along_width
+    if axis >= 0:
+        stride, _, dilation = problem.slides[axis]
+        is_short = problem.kernel[axis] <= _MOST_STRIP_TAPS and dilation <= _MOST_STRIP_DILATION
+        if is_short and stride <= _MOST_STRIP_STRIDE:
+            return problem
+    return problem.with_axis(axis + 1)
+
+
+def _strip(runtime: Runtime, problem: Correlation, axis: int) -> tuple[Strip, int]:
+    """Also how far before the image the first strip's inputs are counted from."""
+    (stride, before, dilation), kernel, outputs = (
+        problem.slides[axis],
+        problem.kernel[axis],
+        problem.out.shape[2 + axis],
+    )
+    lengths = (4,) if runtime.schedule == "gpu" else (8, 7)
+    if problem.transposed and stride > 1:
+        lengths = (lengths[0] // stride * stride,)
+    length = min(lengths, key=lambda n: ceil_div(outputs, n) * (n + 2)) if outputs > 1 or problem.transposed else 1
+    reads = defaultdict(list)
+    for output in range(length):
+        for tap in range(kernel):
+            if not problem.transposed:
+                reads[output * stride + tap * dilation].append((output, tap))
+            elif (spread := output + before % stride - tap * dilation) % stride == 0:
+                reads[spread // stride].append((output, tap))
+    advance, start = (length // stride, -(before // stride)) if problem.transposed else (length * stride, before)
+    return Strip(axis, length, kernel, advance, tuple((at, tuple(reads[at])) for at in sorted(reads))), start
+
+
+def _reach(slide: Slide, inputs: int, kernel: int, outputs: int, memory_stride: int) -> int:
+    span = inputs + abs(slide.before) + kernel * slide.dilation + (outputs + 16) * slide.stride
+    return span * max(abs(memory_stride), 1)
+
+
+def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) -> Walk:
+    """`problem` has been through `with_strip_axis`."""
+    (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
+    samples, _, *sizes = problem.out.shape
+    strip, start = _strip(runtime, problem, len(kernel) - 1 - lanes.along_width)
+    slides, counts = list(problem.slides), list(sizes)
+    slides[strip.axis] = slides[strip.axis]._replace(before=start)
+    counts[strip.axis] = ceil_div(sizes[strip.axis], strip.length)
+    if lanes.along_width:
+        length, per_group = sizes[-1], outputs
+        counts[-1] //= lanes.size
+    else:
+        length = groups * outputs if lanes.per_group else outputs
+        per_group = length // lanes.size
+    span = lanes.size // lanes.per_group * inputs if lanes.per_group else 0
+    is_shuffled = 0 < span <= lanes.size and span.bit_count() == 1 and inputs <= _MOST_SHUFFLED_CHANNELS
+    outer, (low, high) = kernel[: strip.axis] + kernel[strip.axis + 1 :], extent(source._replace(offset=0))
+    on_gpu = runtime.schedule == "gpu"
+    return Walk(
+        source=Image.of(SOURCE, source, WIDTH if lanes.along_width else CHANNELS, on_gpu and lanes.per_group > 0),
+        axes=tuple(
+            Axis(size(n), size(m), Divisor.of(s), index(b), size(d))
+            for n, m, (s, b, d) in zip(source.shape[2:], sizes, slides, strict=True)
+        ),
+        strip=strip,
+        lanes=lanes,
+        transposed=problem.transposed,
+        dtype=dtype,
+        inputs=inputs if inputs == 1 or (is_shuffled and source.strides[1] == 1) else size(inputs),
+        outputs=lanes.per_group or size(outputs),
+        grid=Shape.of((samples, *counts)),
+        sites=size(samples * math.prod(counts)),
+        units=size(per_group * (1 if lanes.per_group else groups)),
+        units_per_group=Divisor.of(per_group),
+        outer=Shape.of(outer),
+        outer_taps=size(math.prod(outer)),
+        length=size(length),
+        may_be_ragged=lanes.size > 1 and not on_gpu,
+        low=index(low),
+        high=index(high),
+        reach=size(sum(map(_reach, problem.slides, source.shape[2:], kernel, sizes, source.strides[2:]))),
+    )
+
+
+def cpu_tasks(runtime: Runtime, walk: Walk, products: int, sites_range: range | None = None) -> tuple[Tasks, int, int]:
+    """The tasks, and their numbers along the sites and the units. `sites_range` bounds the sites of each."""
+    sites, units = on_host(walk.sites), on_host(walk.units)
+    items = cpu_share(runtime, sites * units, _LEAST_TASK_PRODUCTS * sites * units // products)
+    task_sites = min(items, sites) if walk.lanes.along_width else max(items // units, 1)
+    if sites_range is not None:
+        task_sites = max(min(task_sites, sites_range.stop), sites_range.start)
+    task_units = min(max(items // task_sites, 1), units)
+    rows, columns = ceil_div(sites, task_sites), ceil_div(units, task_units)
+    return Tasks(Shape.of((rows, columns)), size(task_sites), size(task_units)), rows, columns

@@ -1,0 +1,137 @@
+"""A direct weight gradient: each chunk of the sites gives partial sums, which are then added in order."""
+
+import math
+
+from ruda.core._metadata import dense
+from ruda.dnn.convolution._direct import layout
+from ruda.dnn.convolution._direct.correlate import filter_order
+from ruda.dnn.convolution._direct.walk import Item, Line, Tasks, Uses, Walk
+from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
+from ruda.dnn.convolution._problems import GRAD, WEIGHT_GRAD, WeightGradient
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, gpu_group, lane_numbers
+from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.sum import plan_sum
+from ruda.kernels.dsl import RegisterTile, Value, constant, device, group_id, kernel, unrolled, where
+from ruda.kernels.dsl._arguments import on_host, size
+from ruda.kernels.dsl._control import unrolled_if_known
+
+_PARTIALS = WEIGHT_GRAD + 1
+_MOST_BYTES = 2**24
+# One running sum of more strips than this would lose accuracy.
+_MOST_SITES = 2**11
+_LEAST_GPU_SITES, _GPU_THREADS_PER_UNIT = 8, 2**12
+
+
+@device
+def _gradients(walk: Walk, grad: Image, item: Item) -> RegisterTile:
+    lanes = walk.lanes.size
+    grads = RegisterTile(walk.strip.length, 1, walk.dtype, lanes)
+    for output in unrolled(walk.strip.length):
+        if walk.has_output(item, output):
+            grads[output, 0] = grad.load(grad.at(walk.coordinates(item, output)), lanes)
+    if walk.may_be_ragged and item.stale > 0:
+        for output in unrolled(walk.strip.length):
+            grads[output, 0] = where(lane_numbers(lanes) >= item.stale, grads[output, 0], 0)
+    return grads
+
+
+@device
+def _add_line(walk: Walk, item: Item, line: Line, channel: Index, grads: RegisterTile, sums: RegisterTile) -> None:
+    def use(value: Value, uses: Uses) -> None:
+        for output, tap in uses:
+            sums[tap, 0] += value * grads[output, 0]
+
+    walk.read(line, channel, use)
+
+
+def _places(walk: Walk, partials: Image, chunk: Index, item: Item, channel: Index, outer: Index) -> list[Index]:
+    start = [chunk, item.group, item.output, channel]
+    return [partials.at([*start, *walk.tap(outer, tap), 0]) for tap in range(walk.strip.kernel)]
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def direct_weights_cpu(walk: Walk, grad: Image, partials: Image, tasks: Tasks) -> None:
+    """An item's gradients stay in registers while the taps go by, and the partial sums stay in the cache."""
+    chunk, lanes = tasks.grid.coordinates(group_id())[0], walk.lanes.size
+
+    def clear(item: Item) -> None:
+        for outer in range(walk.outer_taps):
+            for channel in range(walk.inputs):
+                for place in _places(walk, partials, chunk, item, channel, outer):
+                    partials.data.store(place, constant(0, walk.dtype, lanes))
+
+    def add(item: Item) -> None:
+        grads = _gradients(walk, grad, item)
+        for outer in range(walk.outer_taps):
+            line = walk.line(item, outer)
+            if line.inside:
+                for channel in unrolled_if_known(walk.inputs):
+                    sums = RegisterTile(walk.strip.kernel, 1, walk.dtype, lanes)
+                    _add_line(walk, item, line, channel, grads, sums)
+                    for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):
+                        partials.data.store(place, partials.data.load(place, lanes) + sums[tap, 0])
+
+    for unit in range(*walk.task(tasks)[1]):
+        walk.visit(0, unit, clear)
+    walk.visit_task(tasks, add)
+
+
+@kernel(distinct_buffers=True)
+def direct_weights_gpu(walk: Walk, grad: Image, partials: Image, items: Shape, chunks: Value) -> None:
+    """A thread keeps the sums of one line of taps in registers, and takes every `chunks`-th site."""
+    chunk, unit, outer, channel = walk.thread(items)
+    channel_in_group = 0 if isinstance(walk.inputs, int) else channel
+    sums = RegisterTile(walk.strip.kernel, 1, walk.dtype, walk.lanes.size)
+
+    def add(item: Item) -> None:
+        line = walk.line(item, outer)
+        if line.inside:
+            _add_line(walk, item, line, channel_in_group, _gradients(walk, grad, item), sums)
+
+    def store(item: Item) -> None:
+        for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):
+            partials.data.store(place, sums[tap, 0], aligned=walk.lanes.size > 1)
+
+    if outer < walk.outer_taps:
+        for site in range(chunk, walk.sites, chunks):
+            walk.visit(site, unit, add)
+        walk.visit(0, unit, store)
+
+
+def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
+    dtype, on_cpu = problem.dtype, runtime.schedule == "cpu"
+    lanes = layout.choose_lanes(runtime, problem.forward(), dtype)
+    forward = layout.with_strip_axis(problem.forward(), lanes)
+    walk, out = layout.walk_of(runtime, forward, lanes, dtype), forward.filters
+    grad = Image.of(GRAD, forward.out, WIDTH if lanes.along_width else CHANNELS, not on_cpu and lanes.size > 1)
+    sites, units = on_host(walk.sites), on_host(walk.units)
+    # Lanes along the width hold parts of one sum.
+    shares = lanes.size if lanes.along_width else 1
+    most_chunks = max(_MOST_BYTES // (out.size * shares * dtype.itemsize), 1)
+    lines = on_host(walk.outer_taps), out.shape[2]
+
+    if on_cpu:
+        tasks, chunks, columns = layout.cpu_tasks(
+            runtime, walk, forward.products, range(ceil_div(sites, most_chunks), _MOST_SITES)
+        )
+    else:
+        wanted = ceil_div(_GPU_THREADS_PER_UNIT * runtime.limits.compute_units, units * math.prod(lines))
+        chunks = min(max(min(wanted, sites // _LEAST_GPU_SITES), ceil_div(sites, _MOST_SITES)), most_chunks)
+
+    own = [1 + axis for axis in (range(out.ndim) if lanes.along_width else filter_order(out.ndim))]
+    order = (*own, 0) if lanes.along_width and not on_cpu else (0, *own)
+    partials = dense((chunks, *out.shape, shares), dtype, (*order, out.ndim + 1))
+    arguments = {"walk": walk, "grad": grad, "partials": Image.of(_PARTIALS, partials, -1)}
+    if on_cpu:
+        launch = direct_weights_cpu._bind(
+            runtime, chunks * columns, 1, 4.0 * forward.products, tasks=tasks, **arguments
+        )
+    else:
+        items, group = (*lines, *((units, chunks) if lanes.along_width else (chunks, units))), gpu_group(runtime, 128)
+        launch = direct_weights_gpu._bind(
+            runtime, ceil_div(math.prod(items), group), group, 4.0 * forward.products,
+            items=Shape.of(items), chunks=size(chunks), **arguments,
+        )  # fmt: skip
+    merge = plan_sum(runtime, partials, out, (0, out.ndim + 1))
+    return with_scratch(runtime, in_order(launch, picking(merge, _PARTIALS, WEIGHT_GRAD)), partials)

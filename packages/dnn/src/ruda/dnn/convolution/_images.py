@@ -1,0 +1,65 @@
+"""Arrays addressed by coordinates, for the kernels that are not matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core._dtypes import UNSIGNED
+from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.kernels._skeletons.axes import Index, dot, load_lanes, store_lanes, stride_of
+from ruda.kernels.dsl import Pointer, Value, bitcast
+from ruda.kernels.dsl._arguments import array, index
+from ruda.kernels.dsl._values import as_value
+
+CHANNELS, WIDTH = 1, -1
+
+
+def is_within(at: Index, length: Value) -> Value:
+    """`0 <= at < length`, in one comparison: as an unsigned number, a negative one is too large."""
+    unsigned = UNSIGNED[length.dtype.itemsize]
+    return bitcast(as_value(at).astype(length.dtype), unsigned) < length.astype(unsigned)
+
+
+@dataclass(frozen=True)
+class Image:
+    """The lanes of a vector are `step` apart. `aligned` promises that every vector used is."""
+
+    data: Pointer
+    strides: tuple[Index, ...]
+    step: Index
+    aligned: bool
+
+    @staticmethod
+    def of(place: int, layout: Metadata, along: int, aligned: bool = False) -> Image:
+        strides: list[Index] = [index(stride * (n > 1)) for n, stride in zip(layout.shape, layout.strides, strict=True)]
+        strides[along] = stride_of(layout.strides[along])
+        return Image(array(place, layout), tuple(strides), strides[along], aligned)
+
+    def at(self, coordinates: Sequence[Index]) -> Index:
+        return dot(coordinates, self.strides)
+
+    def load(self, offset: Index, lanes: int) -> Value:
+        return load_lanes(self.data, offset, self.step, lanes, self.aligned)
+
+    def store(self, offset: Index, value: Value, lanes: int) -> None:
+        store_lanes(self.data, offset, self.step, value, lanes, self.aligned)
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where a correlation's sums go."""
+
+    out: Image
+    addends: tuple[Image, ...]
+    formula: Callable[..., Value]
+
+    @staticmethod
+    def of(problem: Correlation, along: int, aligned: bool = False) -> Result:
+        addends = tuple(Image.of(*addend, along, aligned) for addend in problem.addends().items())
+        return Result(Image.of(OUT, problem.out, along, aligned), addends, problem.formula)
+
+    def finish(self, coordinates: Sequence[Index], total: Value) -> None:
+        addends = [addend.load(addend.at(coordinates), total.lanes) for addend in self.addends]
+        self.out.store(self.out.at(coordinates), self.formula(total, *addends), total.lanes)

@@ -1,0 +1,76 @@
+"""A transposed correlation as ordinary ones.
+
+Outputs that lie a stride apart form a *phase*. They are all reached by the same taps, from neighbouring inputs, so
+each phase is a dense correlation with some of the flipped filter, and no work is done on zeros.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ruda.dnn.convolution._problems import OUT, Correlation, part
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.gemm import Slide
+from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.steps import Step, in_order, picking
+from ruda.kernels.dsl import constant
+
+
+class _Phase(NamedTuple):
+    outputs: range
+    taps: range
+    slide: Slide
+
+
+def _along(slide: Slide, kernel: int, outputs: int) -> list[_Phase]:
+    """The phases along one axis that some tap reaches."""
+    stride, before, dilation = slide
+    period, found = stride // math.gcd(stride, dilation), []
+    for first in range(min(kernel, period)):
+        taps, start = range(first, kernel, period)[::-1], (first * dilation - before) % stride
+        if start < outputs:
+            dense = Slide(1, (taps[0] * dilation - before - start) // stride, dilation * period // stride)
+            found.append(_Phase(range(start, outputs, stride), taps, dense))
+    return found
+
+
+def _axes(problem: Correlation) -> list[list[_Phase]]:
+    return list(map(_along, problem.slides, problem.kernel, problem.out.shape[2:]))
+
+
+def count_phases(problem: Correlation) -> int:
+    return math.prod(map(len, _axes(problem)))
+
+
+def phases(problem: Correlation) -> list[Correlation]:
+    if not problem.transposed:
+        return [problem]
+    rank = len(problem.slides)
+    return [
+        problem._replace(
+            filters=part(problem.filters, range(3, 3 + rank), [phase.taps for phase in each]),
+            out=part(problem.out, range(2, 2 + rank), [phase.outputs for phase in each]),
+            slides=tuple(phase.slide for phase in each),
+            transposed=False,
+        )
+        for each in itertools.product(*_axes(problem))
+    ]
+
+
+def plan_without_products(runtime: Runtime, problem: Correlation) -> Step:
+    """Writes what the result is where every sum is empty."""
+    addends, formula, dtype = problem.addends(), problem.formula, problem.dtype
+    launch = plan_map(runtime, lambda *values: formula(constant(0, dtype), *values), problem.out, [*addends.values()])
+    return picking(launch, OUT, *addends)
+
+
+def plan_by_phase(runtime: Runtime, problem: Correlation, plan: Callable[[Correlation], Step]) -> Step:
+    """`plan` is given only problems that are not transposed."""
+    if not problem.transposed:
+        return plan(problem)
+    found = phases(problem)
+    steps = problem.plan_parts(found, plan)
+    if sum(each.out.size for each in found) < problem.out.size:
+        steps.insert(0, plan_without_products(runtime, problem))
+    return in_order(*steps)

@@ -1,0 +1,146 @@
+"""Which kernels a problem gets: those that the caller forces, a tuned winner, or a heuristic's choice."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import NoReturn
+
+from ruda.core import ConvSetupError, OptionError
+from ruda.core._dtypes import DType
+from ruda.dnn._operands import Plan
+from ruda.dnn._tuning import choose, layout_class, rounded
+from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _winograd
+from ruda.dnn.convolution._phases import count_phases, plan_without_products
+from ruda.dnn.convolution._problems import WEIGHT_GRAD, Correlation, WeightGradient
+from ruda.kernels import Runtime
+from ruda.kernels._log import log
+from ruda.kernels._skeletons.axes import cpu_lanes
+from ruda.kernels._skeletons.gemm import tilings
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._tensor.copying import fill
+from ruda.kernels.tune import LocalTuner
+
+_STRATEGIES = ("autotune", "direct", "implicit_gemm", "winograd", "col2im")
+_TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "transposed convolution", "weight gradient")}
+
+# Winograd is less accurate, so it has to be clearly faster.
+_WINOGRAD_BELOW = 0.9
+# Each phase is a launch, which a problem with fewer products for each than this does not repay.
+_PHASE_PRODUCTS = 2**14
+_GPU_NARROW = 16
+
+
+def check_strategy(operator: str, strategy: object) -> None:
+    if strategy is not None and strategy not in _STRATEGIES:
+        names = ", ".join(f'"{name}"' for name in _STRATEGIES)
+        raise OptionError(f"{operator}: strategy must be {names} or None, got {strategy!r}")
+
+
+def _refuse(operator: str, strategy: object, reason: str) -> NoReturn:
+    raise ConvSetupError(f'{operator}: strategy "{strategy}" cannot take this problem: {reason}')
+
+
+def check_geometry(
+    operator: str, strategy: object, kernel: tuple[int, ...], strides: tuple[int, ...], transposed: bool
+) -> None:
+    """The refusals that do not depend on the input or the device."""
+    if strategy == "winograd" and (reason := _winograd.geometry_refusal(kernel, strides)):
+        _refuse(operator, strategy, reason)
+    if strategy == "col2im" and not transposed:
+        _refuse(operator, strategy, "it is for transposed convolutions and data gradients")
+
+
+def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
+    """Whether the groups of filters `[G, O, C, ...]` would leave most of a GEMM's tile empty."""
+    (groups, outputs, inputs), lanes = filters[:3], cpu_lanes(runtime, dtype)
+    if runtime.schedule == "gpu":
+        return outputs < _GPU_NARROW and (groups > 1 or outputs <= 4)
+    return (groups > 1 and outputs <= lanes) or (outputs <= 2 and inputs <= lanes)
+
+
+def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Callable[[], Step]]) -> str:
+    (outputs, inputs), lanes = problem.filters.shape[1:3], cpu_lanes(runtime, problem.dtype)
+    if "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype):
+        return "direct"
+    if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
+        phases = count_phases(problem)
+        if phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
+            return "direct"
+        is_narrow = outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes) and inputs >= 8
+        if "col2im" in offered and (is_narrow or phases > 27):
+            return "col2im"
+    tiles = [tile for tile in _winograd.TILES if f"winograd {tile}" in offered]
+    costs = {f"winograd {tile}": _winograd.relative_cost(runtime, problem, tile) for tile in tiles}
+    costs["implicit_gemm"] = _WINOGRAD_BELOW
+    return min(costs, key=costs.__getitem__)
+
+
+def _key(problem: Correlation) -> Hashable:
+    (groups, outputs, inputs), out = problem.filters.shape[:3], problem.out
+    sizes = groups, outputs, inputs, out.shape[0] * math.prod(out.shape[2:-1]), out.shape[-1]
+    geometry = tuple((k, s, before > 0, d) for k, (s, before, d) in zip(problem.kernel, problem.slides, strict=True))
+    layouts = tuple(map(layout_class, (*problem.operands, out)))
+    return tuple(map(rounded, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype)
+
+
+def _chosen(
+    runtime: Runtime, operator: str, tuner: str, problem: Correlation | WeightGradient, key: Hashable,
+    offered: dict[str, Callable[[], Step]], best: str, strategy: object,
+) -> Plan:  # fmt: skip
+    if strategy in (None, "autotune"):
+        ways = {best: offered[best], **offered}
+        best, plan = choose(_TUNERS[tuner], runtime, key, problem.operands, problem.out, ways, strategy == "autotune")
+    else:
+        plan = Plan(runtime, problem.out, offered[best]())
+    log.debug("%s of %s: %s", operator, problem.source.shape, best)
+    return plan
+
+
+def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, strategy: object) -> Plan:
+    """The plan takes the source, the filters, the bias and the residual."""
+    check_geometry(operator, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
+    if not (problem.products and problem.out.size):
+        return Plan(runtime, problem.out, plan_without_products(runtime, problem))
+
+    offered: dict[str, Callable[[], Step]] = {"implicit_gemm": functools.partial(_implicit_gemm.plan, runtime, problem)}
+    refusals = {tile: _winograd.refusal(runtime, problem, tile) for tile in _winograd.TILES}
+    tiles = [tile for tile, reason in refusals.items() if reason is None]
+    offered |= {f"winograd {tile}": functools.partial(_winograd.plan, runtime, problem, tile) for tile in tiles}
+    if problem.transposed:
+        if (reason := _col2im.refusal(runtime, problem)) is None:
+            offered["col2im"] = functools.partial(_col2im.plan, runtime, problem)
+        elif strategy == "col2im":
+            _refuse(operator, strategy, reason)
+    # On wide groups it cannot win, and timing it would take long.
+    if problem.panels is None and (
+        strategy == "direct" or min(problem.filters.shape[1:3]) <= 32 or problem.products < 2**22
+    ):
+        offered["direct"] = functools.partial(_direct.plan, runtime, problem)
+    for name in tilings(runtime, problem.dtype):
+        offered[f"implicit_gemm {name}"] = functools.partial(_implicit_gemm.plan, runtime, problem, name)
+
+    if strategy == "winograd":
+        if not tiles:
+            _refuse(operator, strategy, str(refusals[min(refusals)]))
+        best = f"winograd {min(tiles, key=lambda tile: _winograd.relative_cost(runtime, problem, tile))}"
+    else:
+        best = _expected_best(runtime, problem, offered) if strategy in (None, "autotune") else str(strategy)
+    tuner = "transposed convolution" if problem.transposed else "convolution"
+    return _chosen(runtime, operator, tuner, problem, _key(problem), offered, best, strategy)
+
+
+def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradient, strategy: object) -> Plan:
+    """The plan takes the source and the gradient."""
+    if strategy in ("winograd", "col2im"):
+        _refuse(operator, strategy, 'a weight gradient has only "direct" and "implicit_gemm"')
+    forward = problem.forward()
+    if not (forward.products and problem.source.size):
+        return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))
+    multiply = functools.partial(_implicit_gemm.plan_weight_gradient, runtime, problem)
+    offered: dict[str, Callable[[], Step]] = {"implicit_gemm": multiply}
+    is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype)
+    if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= 32:
+        offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
+    offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}
+    best = ("direct" if is_narrow else "implicit_gemm") if strategy in (None, "autotune") else str(strategy)
+    return _chosen(runtime, operator, "weight gradient", problem, _key(forward), offered, best, strategy)

@@ -1,0 +1,131 @@
+"""Chooses the register tile and the blocks for Winograd on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ruda.core._dtypes import int32
+from ruda.core._metadata import dense
+from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._winograd.cpu import SKEW, Room, Spectra, winograd_cpu, winograd_source_cpu
+from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div, cpu_share, round_up
+from ruda.kernels._skeletons.gemm.cpu import Tile
+from ruda.kernels._skeletons.gemm.cpu_blocking import choose_tile, even_blocks
+from ruda.kernels._skeletons.gemm.cpu_packing import Packer
+from ruda.kernels._skeletons.steps import Step, with_scratch
+from ruda.kernels.dsl._arguments import array, scalar, size
+
+_MOST_LOCAL_BYTES, _MOST_CHANNELS = 2**20, 64
+# The spectra of one launch should stay in the last level of the cache, and those of one unit must fit the workspace.
+_LAUNCH_BYTES, _MOST_BYTES = 2**22, 2**25
+_SHORT_TILE_ROWS, _SHORT_TILE_SPEED = 4, 0.85
+
+# In vector multiply-adds: one vector of each transform, for each point; a launch; and a trip of the inner loop.
+_SOURCE_COST, _FILTER_COST, _PACK_COST, _RESULT_COST, _LAUNCH_COST, _TRIP_COST = 12, 4, 3, 10, 2**16, 6
+_STRIDED_COST = 3
+
+
+class _Blocks(NamedTuple):
+    tile: Tile
+    room: Room
+    channels: int
+    tiles: int
+    cost: float
+
+
+def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> Room | None:
+    elements = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES) // problem.dtype.itemsize * 15 // 16
+    lines = (elements - sizes.points * (2 * SKEW + tile.width)) // tile.width
+    channels = max(min(lines // 2 // sizes.points, _MOST_CHANNELS) // tile.lanes, 1) * tile.lanes
+    tiles = min((lines - channels * (sizes.points + sizes.taps)) // sizes.points, 256) // tile.rows * tile.rows
+    return Room(channels, tiles) if tiles > 0 else None
+
+
+def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | None:
+    cores, depth = runtime.limits.compute_units, sizes.layers * sizes.inputs
+    panel = problem.panels.shape[-1] if problem.panels else 0
+    best = choose_tile(runtime, problem.dtype, sizes.outputs, width=panel)
+    if _room(runtime, problem, sizes, best) is None:
+        best = best._replace(rows=_SHORT_TILE_ROWS, vectors=1)
+    source_cost, result_cost = (
+        cost * (1 if image.strides[1] == 1 else _STRIDED_COST)
+        for cost, image in ((_SOURCE_COST, problem.source), (_RESULT_COST, problem.out))
+    )
+    found = []
+    for tile, speed in ((best, 1.0), (best._replace(rows=_SHORT_TILE_ROWS), _SHORT_TILE_SPEED)):
+        if (room := _room(runtime, problem, sizes, tile)) is None:
+            continue
+        channels = round_up(even_blocks(sizes.inputs, room.channels, tile.lanes), tile.lanes)
+        fitting = _MOST_BYTES // (2 * sizes.points * (depth + sizes.layers * channels) * problem.dtype.itemsize)
+        if (most := min(room.tiles, fitting // tile.rows * tile.rows)) == 0:
+            continue
+        fewest = ceil_div(sizes.tiles, most)
+        for count in (*range(fewest, fewest + 4), *(fewest << n for n in range(2, 8))):
+            tiles = round_up(ceil_div(sizes.tiles, count), tile.rows)
+            blocks, panels = ceil_div(sizes.tiles, tiles), ceil_div(sizes.outputs, tile.width)
+            steps = sizes.layers * ceil_div(sizes.inputs, channels)
+            products = round_up(sizes.tiles, tile.rows) * (depth + steps * _TRIP_COST) / speed
+            filters = blocks * depth * (_FILTER_COST + _PACK_COST * (panel != tile.width))
+            main = panels * tile.vectors * (products + filters + sizes.tiles * result_cost)
+            tasks = sizes.groups * blocks * panels
+            main *= (ceil_div(tasks, cores) + 0.2) * cores / tasks
+            source = sizes.tiles * sizes.layers * sum(divmod(sizes.inputs, tile.lanes)) * source_cost
+            cost = sizes.groups * sizes.points * (main + source) + _LAUNCH_COST * cores
+            found.append(_Blocks(tile, room, channels, tiles, cost))
+    return min(found, key=lambda blocks: blocks.cost, default=None)
+
+
+def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
+    if _blocks(runtime, problem, Sizes.of(problem, tile)) is None:
+        return "the spectra of a few tiles do not fit this device's local memory and the workspace"
+    return None
+
+
+def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
+    sizes = Sizes.of(problem, tile)
+    blocks = _blocks(runtime, problem, sizes)
+    assert blocks is not None
+    vectors = ceil_div(sizes.outputs, blocks.tile.width) * blocks.tile.vectors
+    return blocks.cost / (problem.products / sizes.outputs * vectors)
+
+
+def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
+    sizes, dtype, cores = Sizes.of(problem, tile), problem.dtype, runtime.limits.compute_units
+    chosen = _blocks(runtime, problem, sizes)
+    assert chosen is not None
+    blocks, per_layer = ceil_div(sizes.tiles, chosen.tiles), ceil_div(sizes.inputs, chosen.channels)
+    units, steps, panels = sizes.groups * blocks, sizes.layers * per_layer, ceil_div(sizes.outputs, chosen.tile.width)
+    pitch = round_up(chosen.tiles * chosen.channels, 2 * SKEW) + SKEW
+    unit_bytes = steps * sizes.points * pitch * dtype.itemsize
+    wanted = max(_LAUNCH_BYTES * ceil_div(cores, 2) // unit_bytes, ceil_div(4 * cores, panels))
+    per_launch = even_blocks(units, max(min(wanted, _MOST_BYTES // unit_bytes), 1), ceil_div(cores, panels))
+    workspace = dense((per_launch * steps * sizes.points * pitch,), dtype)
+    spectra = Spectra(
+        array(OUT + 1, workspace), Divisor.of(blocks), size(units), size(per_launch), size(chosen.tiles),
+        size(steps), Divisor.of(per_layer), size(chosen.channels), size(pitch),
+    )  # fmt: skip
+
+    shared = {"tiles": Tiles.of(problem, tile), "spectra": spectra, "launch": scalar(0, int32)}
+    share = cpu_share(runtime, per_launch * chosen.tiles, 1)
+    shares, launches = ceil_div(chosen.tiles, share), ceil_div(units, per_launch)
+    first = winograd_source_cpu._bind(
+        runtime, per_launch * shares, 1, 20.0 * workspace.size,
+        **shared, room=chosen.room._replace(tiles=0), lanes=chosen.tile.lanes, share=size(share),
+        shares=Divisor.of(shares),
+    )  # fmt: skip
+    filters = matrices.filters(problem)
+    in_panels = filters.panel == chosen.tile.width and filters.data.dtype == dtype
+    second = winograd_cpu._bind(
+        runtime, per_launch * panels, 1, problem.products / launches / 2,
+        **shared, filters=filters, tile=chosen.tile, room=chosen.room, grid=Shape.of((per_launch, panels)),
+        packer=None if in_panels else Packer.of(filters, sizes.layers * sizes.taps, sizes.inputs),
+    )  # fmt: skip
+
+    def run(arrays: Sequence[Any]) -> None:
+        for launch in range(launches):
+            first(arrays, (launch,))
+            second(arrays, (launch,))
+
+    return with_scratch(runtime, run, workspace)

@@ -1,0 +1,192 @@
+"""Winograd on a GPU: a thread transforms one tile of one channel, and the GEMM skeleton takes each point as a batch.
+
+The tiles go in chunks that are small enough for their spectra to stay in a large card's L2 cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ruda.core import Metadata
+from ruda.core._dtypes import int32
+from ruda.core._metadata import dense, is_channels_last
+from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution._images import Image
+from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
+from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
+from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.steps import Step, with_scratch
+from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
+from ruda.kernels.dsl._arguments import array, on_host, scalar, size
+from ruda.kernels.dsl._kernel import Launch
+from ruda.kernels.dsl._values import as_value
+
+_FILTERS, _SOURCE, _SUMS = range(OUT + 1, OUT + 4)
+_CHUNK_BYTES, _SPARE_FILTER_BYTES = 20 * 2**20, 8 * 2**20
+# In multiply-adds: moving one element to or from memory, and a launch on one multiprocessor.
+_TRAFFIC_COST, _LAUNCH_COST = 30, 2**19
+
+Along = Callable[[Sequence[Value]], list[Value]]
+
+
+@dataclass(frozen=True)
+class _Spectra:
+    """`[group, point, line, layer, channel]`, with a thread for each spectrum. A line is a tile or a filter."""
+
+    image: Image
+    threads: Shape
+    count: Value
+    lines_are_adjacent: bool
+
+    @staticmethod
+    def of(place: int, layout: Metadata) -> _Spectra:
+        groups, _, *rest = layout.shape
+        adjacent = layout.strides[2] < layout.strides[4]
+        shape = (groups, *rest[1:], rest[0]) if adjacent else (groups, *rest)
+        return _Spectra(
+            Image.of(place, layout, 2 if adjacent else 4), Shape.of(shape), size(math.prod(shape)), adjacent
+        )
+
+    def thread(self) -> list[Index]:
+        """The group, line, layer and channel."""
+        group, *rest = self.threads.coordinates(global_id())
+        return [group, rest[-1], *rest[:-1]] if self.lines_are_adjacent else [group, *rest]
+
+    def places(self, points: int) -> list[Index]:
+        group, *rest = self.thread()
+        return [self.image.at([group, point, *rest]) for point in range(points)]
+
+    def store(self, spectrum: list[Value]) -> None:
+        for place, value in zip(self.places(len(spectrum)), spectrum, strict=True):
+            self.image.data[place] = value
+
+
+def _both_ways(values: list[Value], width: int, down: Along, across: Along) -> list[Value]:
+    """Transform a row-major square along its columns, and then along its rows."""
+    columns = [down(values[column::width]) for column in range(width)]
+    return [value for row in zip(*columns, strict=True) for value in across(row)]
+
+
+@kernel(distinct_buffers=True)
+def winograd_filters_gpu(filters: Strided, transforms: tuple[Any, Any], spectra: _Spectra) -> None:
+    (down, across), (group, line, layer, channel) = transforms, spectra.thread()
+    if global_id() < spectra.count:
+        located, taps = filters.locate(group, as_value(line)), down.taps * across.taps
+        values = [
+            filters.data[filters.run(located, layer * taps + t)[0] + channel * filters.step] for t in unrolled(taps)
+        ]
+        spectra.store(_both_ways(values, across.taps, down.of_filter, across.of_filter))
+
+
+@device
+def _read(tiles: Tiles, place: tuple[Index, Value], channel: Index, spectra: _Spectra) -> Value:
+    value = constant(0, spectra.image.data.dtype)
+    if place[1]:
+        value = tiles.source.data[place[0] + channel * tiles.source.step]
+    return value
+
+
+@kernel(distinct_buffers=True)
+def winograd_source_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_tiles: Value) -> None:
+    down, across, (group, line, layer, channel) = tiles.down, tiles.across, spectra.thread()
+    if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
+        corner = tiles.corner(chunk * chunk_tiles + line)
+        places = [tiles.input(corner, group, layer, *divmod(point, across.points)) for point in unrolled(tiles.points)]
+        values = [_read(tiles, place, channel, spectra) for place in places]
+        spectra.store(_both_ways(values, across.points, down.of_inputs, across.of_inputs))
+
+
+@kernel(distinct_buffers=True)
+def winograd_result_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_tiles: Value) -> None:
+    down, across, (group, line, _, channel) = tiles.down, tiles.across, spectra.thread()
+    if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
+        corner = tiles.corner(chunk * chunk_tiles + line)
+        values = [spectra.image.data[place] for place in spectra.places(tiles.points)]
+        for number, value in enumerate(_both_ways(values, across.points, down.to_outputs, across.to_outputs)):
+            coordinates, exists = tiles.output(corner, group * tiles.outputs + channel, *divmod(number, across.outputs))
+            if exists:
+                tiles.result.finish(coordinates, value)
+
+
+def _chunk_tiles(problem: Correlation, sizes: Sizes) -> int:
+    """A multiple of 4, for the product to read in vectors. It is 0 if so few do not fit."""
+    each = sizes.groups * sizes.points * (sizes.layers * sizes.inputs + sizes.outputs) * problem.dtype.itemsize
+    most = _CHUNK_BYTES // each // 4 * 4
+    return most and round_up(ceil_div(sizes.tiles, ceil_div(sizes.tiles, most)), 4)
+
+
+def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
+    sizes = Sizes.of(problem, tile)
+    needed = problem.filters.size // sizes.taps * sizes.points * problem.dtype.itemsize
+    operands = sum(x.size * x.dtype.itemsize for x in (problem.source, problem.filters))
+    if needed > operands + _SPARE_FILTER_BYTES or not _chunk_tiles(problem, sizes):
+        return "its spectra would take more memory than the operands and the workspace together"
+    return None
+
+
+def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
+    sizes = Sizes.of(problem, tile)
+    chunk, depth = _chunk_tiles(problem, sizes), sizes.layers * sizes.inputs
+    chunks, launch = ceil_div(sizes.tiles, chunk), _LAUNCH_COST * runtime.limits.compute_units
+    products = chunks * round_up(chunk, 32) * round_up(sizes.outputs, 32) * (depth + 32)
+    traffic = 2 * sizes.tiles * (depth + sizes.outputs) + (1 + chunks) * depth * sizes.outputs
+    cost = sizes.groups * sizes.points * (products + _TRAFFIC_COST * traffic) + (1 + 3 * chunks) * launch
+    return cost / (problem.products * round_up(sizes.outputs, 32) / sizes.outputs + launch)
+
+
+def _operand(place: int, layout: Metadata) -> Strided:
+    _, point, line, _, channel = layout.strides
+    return Strided(array(place, layout), Axes.coarse((2,), (point,)), Axes.of((2,), (line,)), stride_of(channel))
+
+
+def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
+    sizes, tiles, view = Sizes.of(problem, tile), Tiles.of(problem, tile), matrices.filters(problem)
+    chunk, group = _chunk_tiles(problem, sizes), gpu_group(runtime, 128)
+
+    def layout(lines: int, layers: int, channels: int, channels_are_adjacent: bool) -> Metadata:
+        order = None if channels_are_adjacent else (0, 1, 3, 4, 2)
+        return dense((sizes.groups, sizes.points, lines, layers, channels), problem.dtype, order)
+
+    def bind(transform: Kernel, place: int, target: Metadata, **arguments: Any) -> Launch:
+        spectra = _Spectra.of(place, target)
+        return transform._bind(
+            runtime, ceil_div(on_host(spectra.count), group), group, target.size, spectra=spectra, **arguments
+        )
+
+    filters = layout(sizes.outputs, sizes.layers, sizes.inputs, abs(on_host(view.step)) <= abs(view.line_stride()))
+    source = layout(chunk, sizes.layers, sizes.inputs, is_channels_last(problem.source))
+    sums = layout(chunk, 1, sizes.outputs, is_channels_last(problem.out))
+    of_chunk = {"tiles": tiles, "chunk": scalar(0, int32), "chunk_tiles": size(chunk)}
+    prepare = bind(winograd_filters_gpu, _FILTERS, filters, filters=view, transforms=(tiles.down, tiles.across))
+    forth, back = (
+        bind(winograd_source_gpu, _SOURCE, source, **of_chunk),
+        bind(winograd_result_gpu, _SUMS, sums, **of_chunk),
+    )
+    target = _operand(_SUMS, sums)
+    product = Product(
+        left=_operand(_SOURCE, source),
+        right=_operand(_FILTERS, filters),
+        epilogue=Epilogue(
+            Placement(target.data, target.batch, target.lines, matrices.axes_of(sums, (4,))), (), unchanged
+        ),
+        batches=size(sizes.groups * sizes.points),
+        rows=size(chunk),
+        columns=size(sizes.outputs),
+        run=size(sizes.layers * sizes.inputs),
+    )
+    multiply = plan_gemm(runtime, product)
+
+    def run(arrays: Sequence[Any]) -> None:
+        prepare(arrays)
+        for number in range(ceil_div(sizes.tiles, chunk)):
+            forth(arrays, (number,))
+            multiply(arrays)
+            back(arrays, (number,))
+
+    return with_scratch(runtime, run, filters, source, sums)

@@ -1,0 +1,81 @@
+"""The three linear maps along one axis, from the Toom-Cook construction.
+
+The points are 0, pairs of opposite sign, and infinity. A pair shares the sums of its even and its odd terms.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from ruda.kernels.dsl import Value
+
+# For tiles of 4, these lose about a third as much to rounding as the usual 1 and 2.
+_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+
+
+def _combine(weights: Sequence[float], values: Sequence[Value]) -> Value:
+    """A term with a weight of 1 goes first, so that each of the others is one multiply-add."""
+    terms = sorted(((w, v) for w, v in zip(weights, values, strict=True) if w), key=lambda term: term[0] != 1)
+    total = terms[0][1] if terms[0][0] == 1 else float(terms[0][0]) * terms[0][1]
+    for weight, value in terms[1:]:
+        total = total + value if weight == 1 else total - value if weight == -1 else total + float(weight) * value
+    return total
+
+
+def _at_both_signs(point: float, even: Value, odd: Value) -> list[Value]:
+    return [_combine((1, sign * point), (even, odd)) for sign in (1, -1)]
+
+
+class Transform(NamedTuple):
+    """For tiles of `outputs`. Along an axis with one tap, that is 1 and every map is the identity."""
+
+    outputs: int
+
+    @property
+    def taps(self) -> int:
+        return 1 if self.outputs == 1 else 3
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+    def _vanishing(self, but: float = 0) -> Polynomial:
+        """In the square of the variable: the polynomial that is zero at each pair, or at all but one."""
+        product = Polynomial([1.0])
+        for point in _PAIRS[self.outputs]:
+            product *= Polynomial([1.0] if point == but else [-(point**2), 1.0])
+        return product
+
+    def of_inputs(self, inputs: Sequence[Value]) -> list[Value]:
+        if self.outputs == 1:
+            return list(inputs)
+        everywhere = self._vanishing().coef.tolist()
+        spectrum = [_combine(everywhere, inputs[0::2])]
+        for point in _PAIRS[self.outputs]:
+            others = self._vanishing(but=point).coef.tolist()
+            spectrum += _at_both_signs(point, _combine(others, inputs[2::2]), _combine(others, inputs[1:-1:2]))
+        return [*spectrum, _combine(everywhere, inputs[1::2])]
+
+    def of_filter(self, taps: Sequence[Value]) -> list[Value]:
+        if self.outputs == 1:
+            return list(taps)
+        pairs = [_at_both_signs(p, _combine((1, p * p), taps[0::2]), taps[1]) for p in _PAIRS[self.outputs]]
+        return [taps[0], *(value for pair in pairs for value in pair), taps[2]]
+
+    def to_outputs(self, spectrum: Sequence[Value]) -> list[Value]:
+        """The divisions of Lagrange's interpolation are here, where there are fewest values."""
+        if self.outputs == 1:
+            return list(spectrum)
+        points = np.array(_PAIRS[self.outputs])
+        scales = np.array([1 / (2 * p * p * self._vanishing(but=p)(p * p)) for p in points])
+        pairs = list(zip(spectrum[1:-1:2], spectrum[2:-1:2], strict=True))
+        by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        return [
+            _combine(
+                [(i == 0) / self._vanishing()(0), *(scales * points**i), float(i == self.outputs - 1)],
+                [spectrum[0], *by_parity[i % 2], spectrum[-1]],
+            )
+            for i in range(self.outputs)
+        ]
