@@ -38,6 +38,7 @@ _COLUMNS = OUT + 1
 _MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}
 # Room around the columns, for vectors that hang over the ends of a row.
 _MARGIN = 16
+_CPU_VECTORS = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class _Axis:
         common = math.gcd(stride, dilation)
         period, retreat = stride // common, dilation // common
         inverse = pow(retreat, -1, period)
-        reach = (before + outputs + _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
+        reach = (before + outputs + _CPU_VECTORS * _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
         return _Axis(
             size(inputs), size(kernel), size(before), size(dilation),
             Divisor.of(stride), Divisor.of(common), Divisor.of(period),
@@ -79,7 +80,7 @@ class _Axis:
 
 @dataclass(frozen=True)
 class _Gather:
-    """`columns` is `[N, G, O, *size, *kernel]`. The lanes lie along the channels, or along one phase of the width."""
+    """`columns` is `[N, G, O, *size, *kernel]`. An item is some vectors along the channels, or one phase of the width."""
 
     columns: Image
     result: Result
@@ -89,6 +90,7 @@ class _Gather:
     outputs: Value
     width: Value
     lanes: int
+    vectors: int
     along_width: bool
 
     @device
@@ -107,26 +109,38 @@ class _Gather:
                     self._add(total, firsts, at, axis + 1)
             source -= each.retreat
 
-    @device
-    def item(self, number: Index) -> None:
-        stride = self.axes[-1].stride
-        if self.along_width:
-            sample, group, output, *position = self.items.coordinates(number)
-            block, phase = stride.divmod(position[-1])
-            position = [*position[:-1], block * self.lanes * stride.size + phase]
-        else:
-            sample, *position, group, vector = self.items.coordinates(number)
-            output = vector * self.lanes
+    def _sum(self, start: list[Index], firsts: list[tuple[Value, Value]]) -> Value:
         total = RegisterTile(1, 1, self.columns.data.dtype, self.lanes)
-        firsts = [axis.first(at) for axis, at in zip(self.axes, position, strict=True)]
-        self._add(total, firsts, self.columns.at([sample, group, output, *[0] * (2 * len(position))]), 0)
-        start = [sample, group * self.outputs + output, *position[:-1]]
-        if self.along_width:
+        self._add(total, firsts, self.columns.at([*start, *[0] * (2 * len(firsts))]), 0)
+        return total[0, 0]
+
+    @device
+    def _along_width(self, number: Index) -> None:
+        sample, group, output, *outer, piece = self.items.coordinates(number)
+        stride = self.axes[-1].stride
+        block, phase = stride.divmod(piece)
+        begin, reach = block * self.vectors * self.lanes * stride.size + phase, self.lanes * stride.size
+        *firsts, (tap, source) = (axis.first(at) for axis, at in zip(self.axes, [*outer, begin], strict=True))
+        for column in range(begin, minimum(begin + self.vectors * reach, self.width), reach):
+            total = self._sum([sample, group, output], [*firsts, (tap, source)])
             for lane in unrolled(self.lanes):
-                if position[-1] + lane * stride.size < self.width:
-                    self.result.finish([*start, position[-1] + lane * stride.size], total[0, 0][lane])
-        else:
-            self.result.finish([*start, position[-1]], total[0, 0])
+                if column + lane * stride.size < self.width:
+                    self.result.finish(
+                        [sample, group * self.outputs + output, *outer, column + lane * stride.size], total[lane]
+                    )
+            source += self.lanes
+
+    @device
+    def _along_channels(self, number: Index) -> None:
+        sample, *position, group, block = self.items.coordinates(number)
+        firsts = [axis.first(at) for axis, at in zip(self.axes, position, strict=True)]
+        begin = block * self.vectors * self.lanes
+        for output in range(begin, minimum(begin + self.vectors * self.lanes, self.outputs), self.lanes):
+            total = self._sum([sample, group, output], firsts)
+            self.result.finish([sample, group * self.outputs + output, *position], total)
+
+    def item(self, number: Index) -> None:
+        (self._along_width if self.along_width else self._along_channels)(number)
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
@@ -138,7 +152,7 @@ def col2im(gather: _Gather, share: Index) -> None:
 def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
     (groups, outputs, inputs, *taps), source, out = problem.filters.shape, problem.source, problem.out
     rank, on_cpu = len(taps), runtime.schedule == "cpu"
-    lanes = cpu_lanes(runtime, problem.dtype) if on_cpu else 1
+    lanes, vectors = (cpu_lanes(runtime, problem.dtype), _CPU_VECTORS) if on_cpu else (1, 1)
     along_width = not is_channels_last(out) or outputs % lanes != 0
     positions, filters = (0, *range(3, 3 + rank)), (*range(3 + rank, 3 + 2 * rank), 2)
     order = (1, *filters, *positions) if along_width else (1, *positions, *filters)
@@ -157,19 +171,19 @@ def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
     )
 
     samples, _, *sizes = out.shape
-    items = (samples, *sizes, groups, outputs // lanes)
+    items = (samples, *sizes, groups, ceil_div(outputs, lanes * vectors))
     if along_width:
         stride = problem.slides[-1].stride
-        blocks, rest = divmod(sizes[-1], lanes * stride)
+        blocks, rest = divmod(sizes[-1], vectors * lanes * stride)
         items = (samples, groups, outputs, *sizes[:-1], blocks * stride + min(rest, stride))
     count = math.prod(items)
     gather = _Gather(
         Image.of(_COLUMNS, columns, 2 + rank if along_width else 2),
         Result.of(problem, WIDTH if along_width else CHANNELS),
         tuple(map(_Axis.of, problem.slides, source.shape[2:], taps, sizes)),
-        Shape.of(items), size(count), size(outputs), size(sizes[-1]), lanes, along_width,
+        Shape.of(items), size(count), size(outputs), size(sizes[-1]), lanes, vectors, along_width,
     )  # fmt: skip
-    share, group = (cpu_share(runtime, count, 256), 1) if on_cpu else (1, gpu_group(runtime))
+    share, group = (cpu_share(runtime, count, 32), 1) if on_cpu else (1, gpu_group(runtime))
     launch = col2im._bind(
         runtime, ceil_div(count, share * group), group, 10.0 * columns.size,
         gather=gather, share=size(share) if on_cpu else 1,

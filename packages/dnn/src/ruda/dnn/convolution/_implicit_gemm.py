@@ -3,15 +3,25 @@
 import math
 
 from ruda.core import Metadata
+from ruda.core._metadata import channels_last_order, dense
 from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution import _stems
 from ruda.dnn.convolution._phases import plan_by_phase
 from ruda.dnn.convolution._problems import GRAD, OUT, SOURCE, WEIGHT_GRAD, Correlation, WeightGradient
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, Divisor
 from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
 from ruda.kernels._skeletons.gemm.epilogue import unchanged
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.steps import Step, through_scratch
 from ruda.kernels.dsl._arguments import array, size
+
+# Smaller stems do not repay the launches that pad them.
+_LEAST_STEM_PRODUCTS = 2**22
+# Nor, in the forward pass, do channels-last ones whose runs would be no longer than this.
+_SHORT_STEM = 12
+# A CPU gathers planar patches slowly. A channels-last copy pays once each input is used this often.
+_LEAST_USES, _LEAST_CHANNELS = 512, 32
 
 
 def _dense_product(problem: Correlation) -> Product:
@@ -58,7 +68,25 @@ def _tiling_product(problem: Correlation) -> Product:
     )
 
 
+def _is_worth_padding(runtime: Runtime, problem: Correlation) -> bool:
+    return problem.products >= _LEAST_STEM_PRODUCTS and _stems.is_stem(runtime, problem)
+
+
+def _is_worth_transposing(runtime: Runtime, problem: Correlation) -> bool:
+    is_gathered = runtime.schedule == "cpu" and problem.source.strides[1] != 1 and max(problem.kernel) > 1
+    is_reused = problem.products >= _LEAST_USES * problem.source.size and problem.filters.shape[2] >= _LEAST_CHANNELS
+    return is_gathered and is_reused and not tiles_the_result(problem)
+
+
 def plan(runtime: Runtime, problem: Correlation, tiling: str | None = None) -> Step:
+    is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
+    if not is_read_well and _is_worth_padding(runtime, problem):
+        return _stems.plan(runtime, problem, lambda merged: plan(runtime, merged, tiling))
+    if _is_worth_transposing(runtime, problem):
+        source = problem.source
+        copy = dense(source.shape, source.dtype, channels_last_order(source.ndim))
+        step = plan(runtime, problem._replace(source=copy), tiling)
+        return through_scratch(runtime, step, SOURCE, copy, before=plan_map(runtime, unchanged, copy, [source]))
     if tiles_the_result(problem):
         return plan_gemm(runtime, _tiling_product(problem), tiling)
     return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, _dense_product(phase), tiling))
@@ -75,6 +103,8 @@ def _channels(place: int, image: Metadata, groups: int) -> Strided | Transposed:
 def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
     """Output channels by taps and input channels. The depth is every position, which the skeleton splits."""
     out, forward = problem.out, problem.forward()
+    if _is_worth_padding(runtime, forward):
+        return _stems.plan_weight_gradient(runtime, problem, lambda each: plan_weight_gradient(runtime, each, tiling))
     groups, outputs, inputs, *kernel = out.shape
     if (single := matrices.sampled(forward)) is not None:
         right = _channels(SOURCE, single, groups)

@@ -14,7 +14,7 @@ from ruda.dnn.convolution._geometry import resolve_options
 from ruda.dnn.convolution._problems import grouped
 from ruda.dnn.convolution._strategies import check_geometry, check_strategy, has_narrow_groups, plan_correlation
 from ruda.kernels import Runtime, Tensor, zeros
-from ruda.kernels._skeletons.axes import ceil_div
+from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels._skeletons.gemm import panel_format
 from ruda.kernels._tensor.copying import copy
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -42,7 +42,8 @@ def _pack(weight: Tensor, groups: int) -> Tensor:
 def _side_by_side(weight: Tensor, groups: int) -> Tensor:
     """A copy in the order that the direct kernels read. The others take it as they would any view."""
     filters = grouped(weight._meta, groups)
-    copied = copy(weight._view(filters), order=filter_order(filters.ndim))
+    lanes = cpu_lanes(weight.runtime, weight.dtype) if weight.runtime.schedule == "cpu" else 2
+    copied = copy(weight._view(filters), order=filter_order(filters.ndim, filters.shape[1] < lanes))
     return copied.reshape(weight.shape)
 
 

@@ -138,7 +138,9 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
         return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))
     multiply = functools.partial(_implicit_gemm.plan_weight_gradient, runtime, problem)
     offered: dict[str, Callable[[], Step]] = {"implicit_gemm": multiply}
-    is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype)
+    groups, outputs = problem.out.shape[:2]
+    # A product would copy every patch, which takes more output channels to repay than in the forward pass.
+    is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16)
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= 32:
         offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
     offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}

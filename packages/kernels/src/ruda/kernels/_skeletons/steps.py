@@ -39,3 +39,20 @@ def shifted(step: Step, shifts: Mapping[int, int]) -> Step:
         step(moved)
 
     return run if moves else step
+
+
+def through_scratch(
+    runtime: Runtime, step: Step, place: int, layout: Metadata, before: Step | None = None, after: Step | None = None
+) -> Step:
+    """`step` gets a new array in place of one. `before` takes `[new, old]`, and `after` takes `[old, new]`."""
+
+    def run(arrays: Sequence[Any]) -> None:
+        replaced = list(arrays)
+        replaced[place] = DeviceArray._empty(runtime, layout)
+        if before is not None:
+            before((replaced[place], arrays[place]))
+        step(replaced)
+        if after is not None:
+            after((arrays[place], replaced[place]))
+
+    return run

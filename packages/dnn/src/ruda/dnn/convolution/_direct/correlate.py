@@ -8,12 +8,12 @@ from ruda.dnn.convolution._direct import layout
 from ruda.dnn.convolution._direct.walk import Item, Lanes, Tasks, Uses, Walk
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result
 from ruda.dnn.convolution._phases import plan_by_phase
-from ruda.dnn.convolution._problems import FILTERS, OUT, Correlation
+from ruda.dnn.convolution._problems import FILTERS, Correlation
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, gpu_group
 from ruda.kernels._skeletons.gemm.epilogue import unchanged
 from ruda.kernels._skeletons.map import plan_map
-from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.steps import Step, through_scratch
 from ruda.kernels.dsl import RegisterTile, Value, device, kernel, unrolled
 from ruda.kernels.dsl._arguments import on_host
 from ruda.kernels.dsl._control import unrolled_if_known
@@ -23,9 +23,11 @@ from ruda.kernels.dsl._control import unrolled_if_known
 def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
     strip, lanes = walk.strip, walk.lanes
     sums = RegisterTile(strip.length, 1, walk.dtype, lanes.size)
+    walk.prefetch_outputs(result.out, item)
     for outer in range(walk.outer_taps):
         line = walk.line(item, outer)
         if line.inside:
+            walk.prefetch_inputs(line, item)
             for channel in unrolled_if_known(walk.inputs):
                 places = [
                     filters.at([item.group, item.output, channel, *walk.tap(outer, k)]) for k in unrolled(strip.kernel)
@@ -54,9 +56,9 @@ def direct_gpu(walk: Walk, filters: Image, result: Result, items: Shape) -> None
         walk.visit(site, unit, lambda item: _correlate(walk, filters, result, item))
 
 
-def filter_order(axes: int) -> tuple[int, ...]:
-    """The order in memory that puts the output channels of all groups of `[G, O, C, *kernel]` side by side."""
-    return (*range(3, axes), 2, 0, 1)
+def filter_order(axes: int, across_groups: bool) -> tuple[int, ...]:
+    """The order in memory that puts the output channels of `[G, O, C, *kernel]` side by side."""
+    return (*range(3, axes), 2, 0, 1) if across_groups else (0, *range(3, axes), 2, 1)
 
 
 def _launch(runtime: Runtime, problem: Correlation, lanes: Lanes) -> Step:
@@ -79,19 +81,16 @@ def _launch(runtime: Runtime, problem: Correlation, lanes: Lanes) -> Step:
 
 
 def _is_packed(filters: Metadata, lanes: Lanes) -> bool:
-    in_order = is_dense(filters, filter_order(filters.ndim)) and filters.offset % lanes.size == 0
-    return in_order or lanes.along_width or lanes.size == 1
+    is_ordered = is_dense(filters, filter_order(filters.ndim, lanes.per_group > 0)) and filters.offset % lanes.size == 0
+    return is_ordered or lanes.along_width or lanes.size == 1
 
 
 def plan(runtime: Runtime, problem: Correlation) -> Step:
     lanes, filters = layout.choose_lanes(runtime, problem, problem.dtype), problem.filters
     if not _is_packed(filters, lanes):
-        packed, place = dense(filters.shape, problem.dtype, filter_order(filters.ndim)), OUT + 1
-        pack = picking(plan_map(runtime, unchanged, packed, [filters]), place, FILTERS)
-        places = (place if at == FILTERS else at for at in range(place))
-        return with_scratch(
-            runtime, in_order(pack, picking(plan(runtime, problem._replace(filters=packed)), *places)), packed
-        )
+        packed = dense(filters.shape, problem.dtype, filter_order(filters.ndim, lanes.per_group > 0))
+        step = plan(runtime, problem._replace(filters=packed))
+        return through_scratch(runtime, step, FILTERS, packed, before=plan_map(runtime, unchanged, packed, [filters]))
     if all(slide.stride == 1 for slide in problem.slides):
         return plan_by_phase(runtime, problem, lambda flipped: _launch(runtime, flipped, lanes))
     return _launch(runtime, problem, lanes)

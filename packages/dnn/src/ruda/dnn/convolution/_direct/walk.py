@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ruda.core._dtypes import DType, bool_, compute_type
 from ruda.dnn.convolution._images import Image, is_within
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, is_unit, lane_numbers
+from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -28,6 +29,7 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
+from ruda.kernels.dsl._arguments import on_host
 
 # The outputs of a strip that use one input, each with its tap.
 Uses = tuple[tuple[int, int], ...]
@@ -204,16 +206,34 @@ class Walk:
         offset = self.source.at([item.sample, item.group * self.inputs, *found])
         return Line(offset, found[self.strip.axis], inside, mask)
 
-    def _across(self, offset: Index, channel: Index) -> Value:
-        (lanes, _, _, per_group), source = self.lanes, self.source
-        if per_group and isinstance(self.inputs, int) and is_unit(source.strides[1]):
-            picked = [lane // per_group * self.inputs + channel for lane in range(lanes)]
-            whole = source.load(offset, lanes // per_group * self.inputs)
-            return whole if picked == list(range(whole.lanes)) else shuffle(whole, whole, picked)  # type: ignore[arg-type]
-        offset = offset + channel * source.strides[1]
+    def _prefetch(self, image: Image, offset: Index, item: Item, skipped: int, pixels: int) -> None:
+        """An item asks for its share of the next strip's `pixels`, in the order of memory.
+
+        Items take a vector from each pixel of a strip in turn, which the hardware does not see as a stream.
+        """
+        if not self.lanes.along_width and is_unit(image.step) and self.lanes.size > 1:
+            channel = item.group * self.outputs + item.output
+            start = image.data + offset + (skipped * image.strides[2 + self.strip.axis] + channel * (pixels - 1))
+            for ahead in range(0, pixels * self.lanes.size, CACHE_LINE // image.data.dtype.itemsize):
+                start.prefetch(ahead)
+
+    def prefetch_outputs(self, image: Image, item: Item) -> None:
+        self._prefetch(image, image.at(self.coordinates(item, 0)), item, self.strip.length, self.strip.length)
+
+    def prefetch_inputs(self, line: Line, item: Item) -> None:
+        for last, _ in self.strip.reads[-1:]:
+            self._prefetch(self.source, line.offset, item, last + 1, self.strip.advance)
+
+    def _across(self, pixel: Pointer, channel: Index) -> Value:
+        (lanes, _, _, per_group), step = self.lanes, self.source.step
+        if per_group and isinstance(self.inputs, int) and is_unit(step):
+            picked = [lane // per_group * self.inputs + on_host(channel) for lane in range(lanes)]
+            whole = pixel.load(0, lanes // per_group * self.inputs, aligned=self.source.aligned)
+            return whole if picked == list(range(whole.lanes)) else shuffle(whole, whole, picked)
+        pixel += channel * self.source.strides[1]
         if not per_group:
-            return source.data[offset]
-        values = [source.data[offset + g * self.inputs * source.strides[1]] for g in range(lanes // per_group)]
+            return pixel[0]
+        values = [pixel[g * self.inputs * step] for g in range(lanes // per_group)]
         return vector([values[lane // per_group] for lane in range(lanes)])
 
     @device
@@ -234,15 +254,16 @@ class Walk:
     @device
     def read(self, line: Line, channel: Index, use: Callable[[Value, Uses], None]) -> None:
         """Hand each input of a line, in one channel of the group, to `use`."""
-        axis = self.strip.axis
+        axis, start = self.strip.axis, self.source.data + line.offset
         spare = None if line.mask is None else local_array(compute_type(self.source.data.dtype), 2 * self.lanes.size)
         for distance, uses in self.strip.reads:
             if is_within(line.first + distance, self.axes[axis].inputs):
-                offset = line.offset + distance * self.source.strides[2 + axis]
+                along = distance * self.source.strides[2 + axis]
                 if line.mask is None or spare is None:
-                    use(self._across(offset, channel), uses)
+                    use(self._across(start + along, channel), uses)
                 else:
-                    use(where(line.mask, self._along_width(offset + channel * self.source.strides[1], spare), 0), uses)
+                    offset = line.offset + along + channel * self.source.strides[1]
+                    use(where(line.mask, self._along_width(offset, spare), 0), uses)
 
 
 def _spaced(lanes: int, stride: int, transposed: bool) -> Sequence[int]:

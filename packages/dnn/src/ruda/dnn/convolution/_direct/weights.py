@@ -62,10 +62,12 @@ def direct_weights_cpu(walk: Walk, grad: Image, partials: Image, tasks: Tasks) -
                     partials.data.store(place, constant(0, walk.dtype, lanes))
 
     def add(item: Item) -> None:
+        walk.prefetch_outputs(grad, item)
         grads = _gradients(walk, grad, item)
         for outer in range(walk.outer_taps):
             line = walk.line(item, outer)
             if line.inside:
+                walk.prefetch_inputs(line, item)
                 for channel in unrolled_if_known(walk.inputs):
                     sums = RegisterTile(walk.strip.kernel, 1, walk.dtype, lanes)
                     _add_line(walk, item, line, channel, grads, sums)
@@ -119,7 +121,12 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
         wanted = ceil_div(_GPU_THREADS_PER_UNIT * runtime.limits.compute_units, units * math.prod(lines))
         chunks = min(max(min(wanted, sites // _LEAST_GPU_SITES), ceil_div(sites, _MOST_SITES)), most_chunks)
 
-    own = [1 + axis for axis in (range(out.ndim) if lanes.along_width else filter_order(out.ndim))]
+    own = [
+        1 + axis
+        for axis in (
+            range(out.ndim) if lanes.along_width else filter_order(out.ndim, lanes.per_group > 0 or not on_cpu)
+        )
+    ]
     order = (*own, 0) if lanes.along_width and not on_cpu else (0, *own)
     partials = dense((chunks, *out.shape, shares), dtype, (*order, out.ndim + 1))
     arguments = {"walk": walk, "grad": grad, "partials": Image.of(_PARTIALS, partials, -1)}

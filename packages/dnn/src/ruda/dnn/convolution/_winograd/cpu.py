@@ -83,6 +83,7 @@ def winograd_source_cpu(
 ) -> None:
     down, across, source = tiles.down, tiles.across, tiles.source
     halfway = local_array(spectra.data.dtype, tiles.points * room.channels)
+    to_next_tile = across.outputs * source.strides[-1]
     slot, part = shares.divmod(group_id())
     group, first_tile, tile_count = spectra.unit(tiles, launch, slot)
     for tile in range(part * share, minimum((part + 1) * share, tile_count)):
@@ -92,6 +93,9 @@ def winograd_source_cpu(
             for column in range(across.points):
                 places = [tiles.input(corner, group, layer, row, column) for row in unrolled(down.points)]
                 runs = [(where(inside, offset, 0) + first * source.step, inside) for offset, inside in places]
+                for c in range(0, count, CACHE_LINE // source.data.dtype.itemsize):
+                    for run, _ in runs:
+                        source.data.prefetch(run + to_next_tile + c * source.step)
                 for low, high, at_once in _vectors_then_rest(count, lanes):
                     for c in range(low, high, at_once):
                         values = [where(inside, source.load(run + c * source.step, at_once), 0) for run, inside in runs]
@@ -156,6 +160,11 @@ def _transform_back(
     tiles: Tiles, tile: Tile, number: Value, channel: Value, count: Value, sums: Pointer, pitch: int, halfway: Pointer
 ) -> None:
     down, across, corner = tiles.down, tiles.across, tiles.corner(number)
+    out = tiles.result.out
+    for row in range(down.outputs):
+        for next_tile in unrolled(across.outputs, 2 * across.outputs):
+            for c in unrolled(0, tile.width, CACHE_LINE // out.data.dtype.itemsize):
+                out.data.prefetch(out.at(tiles.output(corner, channel + c, row, next_tile)[0]))
     for column in range(across.points):
         for c in unrolled(0, tile.width, tile.lanes):
             values = [sums.load((i * across.points + column) * pitch + c, tile.lanes) for i in unrolled(down.points)]

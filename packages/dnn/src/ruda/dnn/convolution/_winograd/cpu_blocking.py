@@ -17,7 +17,7 @@ from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.steps import Step, with_scratch
 from ruda.kernels.dsl._arguments import array, scalar, size
 
-_MOST_LOCAL_BYTES, _MOST_CHANNELS = 2**20, 64
+_MOST_LOCAL_BYTES, _MOST_CHANNELS = 2**20, 128
 # The spectra of one launch should stay in the last level of the cache, and those of one unit must fit the workspace.
 _LAUNCH_BYTES, _MOST_BYTES = 2**22, 2**25
 _SHORT_TILE_ROWS, _SHORT_TILE_SPEED = 4, 0.85

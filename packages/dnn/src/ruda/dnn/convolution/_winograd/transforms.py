@@ -28,6 +28,10 @@ def _at_both_signs(point: float, even: Value, odd: Value) -> list[Value]:
     return [_combine((1, sign * point), (even, odd)) for sign in (1, -1)]
 
 
+def _coefficients(polynomial: Polynomial) -> list[float]:
+    return list(map(float, polynomial.coef))
+
+
 class Transform(NamedTuple):
     """For tiles of `outputs`. Along an axis with one tap, that is 1 and every map is the identity."""
 
@@ -51,10 +55,10 @@ class Transform(NamedTuple):
     def of_inputs(self, inputs: Sequence[Value]) -> list[Value]:
         if self.outputs == 1:
             return list(inputs)
-        everywhere = self._vanishing().coef.tolist()
+        everywhere = _coefficients(self._vanishing())
         spectrum = [_combine(everywhere, inputs[0::2])]
         for point in _PAIRS[self.outputs]:
-            others = self._vanishing(but=point).coef.tolist()
+            others = _coefficients(self._vanishing(but=point))
             spectrum += _at_both_signs(point, _combine(others, inputs[2::2]), _combine(others, inputs[1:-1:2]))
         return [*spectrum, _combine(everywhere, inputs[1::2])]
 

@@ -22,12 +22,19 @@ def plan_gemm(runtime: Runtime, product: Product, tiling: str | None = None) -> 
     """
     out = product.epilogue.out
     # Vectors lie along the columns, so those should be the output's contiguous axis.
-    if out.rows.strides and is_unit(out.rows.strides[-1]):
+    if out.rows.strides and is_unit(out.rows.strides[-1]) and not _reads_deep_patches(runtime, product):
         product = product.transposed()
     if runtime.schedule == "gpu":
         return gpu_tiling.plan(runtime, product, tiling)
     thin = cpu_thin.plan(runtime, product) if tiling is None else None
     return thin or cpu_blocking.plan(runtime, product, tiling)
+
+
+def _reads_deep_patches(runtime: Runtime, product: Product) -> bool:
+    """On the left, a CPU reads these in place. That saves more than storing the sums one by one costs."""
+    is_in_place = runtime.schedule == "cpu" and isinstance(product.left, Patches) and is_unit(product.left.step)
+    _, _, columns, depth = product.sizes()
+    return is_in_place and columns >= 16 and depth >= 256
 
 
 def tilings(runtime: Runtime, dtype: DType) -> list[str]:

@@ -12,7 +12,7 @@ from ruda.core._metadata import dense
 from ruda.kernels._log import log
 from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
-from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, round_up
+from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, is_unit, round_up
 from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
@@ -33,13 +33,13 @@ _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
 # A left operand that is packed is staged several tiles at a time, and those should stay in L1.
 _MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
-_SHORT_RUN = 4
+_SHORT_RUN, _LONG_RUN = 4, 256
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
 _FEW_ROWS = 400
-_LONGEST_DIRECT_STEP = 64
+_LONGEST_DIRECT_STEP = 32
 
 # The cost of bringing one vector to the tile, in vector FMAs.
-_PACK_COST, _GATHER_COST, _STREAM_COST = 16, 32, 4
+_PACK_COST, _GATHER_COST, _STREAM_COST = 32, 48, 4
 # The costs of a second launch, and of merging one partial sum, in scalar FMAs.
 _LAUNCH_COST, _MERGE_COST = 2**20, 32
 
@@ -81,10 +81,11 @@ def even_blocks(total: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, blocks), multiple)
 
 
-def _depth_block(taps: int, run: int, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
-    """Blocks take every tap if they can, so that neighbouring positions share their input in L1."""
-    most = min(most, scratch.depth)
-    tap_block = even_blocks(taps, min(scratch.taps, max(most // min(run, 4 * lanes), 1)))
+def _depth_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
+    """Contiguous runs are long, since short ones a power of two apart share sets of L1. Else taps share lines."""
+    most, run = min(most, scratch.depth), max(on_host(product.run), 1)
+    least_run = min(run, _LONG_RUN if is_unit(product.left.step) else 4 * lanes)
+    tap_block = even_blocks(product.taps, min(scratch.taps, max(most // least_run, 1)))
     return tap_block, even_blocks(run, most // tap_block, lanes)
 
 
@@ -147,7 +148,7 @@ def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
     )
     if tiling is None and not reads_left:
         most_depth = _MOST_PACKED_DEPTH
-    taps, run_block = _depth_block(product.taps, max(run, 1), scratch, most_depth, tile.lanes)
+    taps, run_block = _depth_block(product, scratch, most_depth, tile.lanes)
     reads_right = right.panel == tile.width and right.data.dtype == dtype
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
