@@ -20,14 +20,22 @@ from typing import NamedTuple, TextIO
 ROOT = Path(__file__).resolve().parent.parent
 _LIBRARIES = ("numpy", "torch", "pycuda", "cuda-bindings", "pyopencl", "pytest", "pytest-xdist", "hypothesis")
 _DEVICES = """
+import sys
 import ruda.kernels as rk
+from ruda.core import RudaError
 for d in rk.devices():
     print(d.spec, d.name, d.driver, d.reason or "usable", sep=" | ")
-runtime = rk.get_runtime()
+try:
+    runtime = rk.get_runtime()
+except RudaError as error:
+    sys.exit(str(error))
+device = runtime.device
 print(runtime.limits)
-print("Using", runtime.device.spec, runtime.device.kind)
+print("Using", device.spec, "simulated" if "Simulated" in device.name else device.kind)
 """
 _GRACE_SECONDS = 3
+# A step spends its first seconds importing PyTorch, so a small budget goes to fewer steps.
+_USEFUL_SECONDS = 15
 
 
 class Step(NamedTuple):
@@ -37,6 +45,10 @@ class Step(NamedTuple):
     arguments: list[str]
     weight: float
 
+    @property
+    def is_pytest(self) -> bool:
+        return self.arguments[:2] == ["-m", "pytest"]
+
 
 def _version(library: str) -> str:
     try:
@@ -45,18 +57,13 @@ def _version(library: str) -> str:
         return "missing"
 
 
-def _steps(spec: str) -> list[Step]:
-    tests = [
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--no-summary",
-        "-p",
-        "no:cacheprovider",
-        "--continue-on-collection-errors",
-    ]
-    tests += ["--environment", "cuda" if spec.startswith("cuda") else "opencl-gpu-schedule"]
+def _steps(spec: str, kind: str) -> list[Step]:
+    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    if kind == "simulated":
+        # A rehearsal has the tests that a GPU would get, and not the simulator's own.
+        tests += ["--environment", "cuda-sim", "-m", "not simulator"]
+    else:
+        tests += ["--environment", "cuda" if spec.startswith("cuda") else "opencl-gpu-schedule"]
     # That file needs the demo's own libraries, and the network.
     tests += ["--ignore", "tests/examples/test_classify.py", "--report-failures-at-once"]
     if importlib.util.find_spec("xdist"):
@@ -65,24 +72,25 @@ def _steps(spec: str) -> list[Step]:
     return [Step("Tests", tests, 4), *(Step(f"Benchmarks: {g}", ["-m", "benchmarks", g], w) for g, w in groups.items())]
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Interrupt first, so that pytest prints its summary."""
+def _stop(process: subprocess.Popen[bytes], step: Step, grace: float) -> None:
+    """Interrupted, pytest prints its summary. Any other step would print a traceback that looks like a crash."""
     if sys.platform == "win32":
         process.kill()
         return
-    for sent in (signal.SIGINT, signal.SIGKILL):
+    for sent in (signal.SIGINT if step.is_pytest else signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, sent)
-            process.wait(_GRACE_SECONDS)
+            process.wait(grace)
 
 
-def _run(report: TextIO, title: str, arguments: list[str], seconds: float) -> str:
+def _run(report: TextIO, step: Step, seconds: float) -> str:
     """The output goes straight into the report, so whatever ends this process loses none of it."""
+    title, variables = step.title, {**os.environ, "RUDA_SCHEDULE": "gpu"} if step.is_pytest else None
     print(f"{title} (up to {seconds:.0f} s)", flush=True)
     print(f"\n## {title}\n\n```", file=report, flush=True)
     began, outcome = time.monotonic(), "interrupted"
     process = subprocess.Popen(
-        [sys.executable, "-u", *arguments],
+        [sys.executable, "-u", *step.arguments], env=variables,
         cwd=ROOT, stdin=subprocess.DEVNULL, stdout=report, stderr=subprocess.STDOUT, start_new_session=True,
     )  # fmt: skip
     try:
@@ -92,7 +100,8 @@ def _run(report: TextIO, title: str, arguments: list[str], seconds: float) -> st
         outcome = "cut short by the time budget"
     finally:
         if process.poll() is None:
-            _stop(process)
+            # pytest waits up to 10 s for its workers before its summary. The steps after it pay for that.
+            _stop(process, step, min(max(seconds / 5, _GRACE_SECONDS), 15) if step.is_pytest else _GRACE_SECONDS)
         print(f"\n```\n\n{title}: {outcome} after {time.monotonic() - began:.0f} s.", file=report, flush=True)
     return outcome
 
@@ -105,20 +114,25 @@ def _write(path: Path, minutes: float) -> bool:
         print(f"{time.strftime('%Y-%m-%d')}, {platform.platform()}, Python {platform.python_version()}", file=report)
         print(f"\n{versions}", file=report, flush=True)
         try:
-            outcomes["Devices"] = _run(report, "Devices", ["-c", _DEVICES], max(deadline - time.monotonic(), 5))
+            outcomes["Devices"] = "interrupted"
+            listing = Step("Devices", ["-c", _DEVICES], 1)
+            outcomes["Devices"] = _run(report, listing, max(deadline - time.monotonic(), 1))
             if outcomes["Devices"] != "passed":
                 return False
             spec, kind = path.read_text(encoding="utf-8").rpartition("Using ")[2].split()[:2]
-            if kind != "gpu":
+            if kind == "simulated":
+                print(f"\n**{spec} is simulated.** Its timings say nothing about a GPU.", file=report)
+            elif kind != "gpu":
                 print(f"\n**{spec} is not a GPU.** RUDA_RUNTIME chooses another device.", file=report)
             os.environ["RUDA_RUNTIME"] = spec
-            steps = _steps(spec)
+            steps = _steps(spec, kind)
             outcomes |= {step.title: "not started" for step in steps}
             for place, step in enumerate(steps):
-                share = (deadline - time.monotonic()) * step.weight / sum(s.weight for s in steps[place:])
+                left = deadline - time.monotonic()
+                share = max(left * step.weight / sum(s.weight for s in steps[place:]), min(left, _USEFUL_SECONDS))
                 if share >= 1:
                     outcomes[step.title] = "interrupted"
-                    outcomes[step.title] = _run(report, step.title, step.arguments, share)
+                    outcomes[step.title] = _run(report, step, share)
         except KeyboardInterrupt:
             return False
         finally:
@@ -137,7 +151,12 @@ def main() -> int:
         parser.error("--minutes must be a positive number")
     sources = [*map(str, sorted(ROOT.glob("packages/*/src"))), os.environ.get("PYTHONPATH", "")]
     os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, sources)), PYTHONIOENCODING="utf-8")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell's background job ignores SIGINT. The steps would inherit that, and pytest would lose its summary.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    # The steps have sessions of their own, so they would outlive a closed terminal.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         return 0 if _write(args.output, args.minutes) else 1
     except OSError as error:

@@ -1,0 +1,116 @@
+"""Runs the examples of the README, of every page under docs/ and of every docstring.
+
+The `python` blocks of a page run in order and share a namespace. In a block with `>>>`, the output is checked.
+A block that names PyCUDA or a "cuda" runtime runs only on CUDA, where those that name OpenCL are left out.
+"""
+
+import ast
+import doctest
+import importlib
+import linecache
+import re
+import sys
+import textwrap
+import types
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FENCE = re.compile(r"^( *)```(?:python|py|pycon)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+# `Kernel.source(target=...)` only prints, so it needs neither.
+NEEDS_CUDA = re.compile(r'pycuda|__cuda_array_interface__|(?<!target=)"cuda[:"]')
+NEEDS_OPENCL = re.compile(r'pyopencl|(?<!target=)"opencl[:"]')
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+class Block(NamedTuple):
+    """`line` is the number of lines above it."""
+
+    code: str
+    line: int
+
+
+def blocks(page):
+    text = page.read_text(encoding="utf-8")
+    return [Block(textwrap.dedent(m[2]), text.count("\n", 0, m.start(2))) for m in FENCE.finditer(text)]
+
+
+def docstrings(path):
+    holders = (ast.Module, ast.ClassDef, ast.FunctionDef)
+    nodes = [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, holders)]
+    found = [(ast.get_docstring(node) or "", node) for node in nodes]
+    return [Block(text, node.body[0].lineno - 1) for text, node in found if ">>>" in text]
+
+
+def check_transcript(path, block, namespace):
+    test = doctest.DocTestParser().get_doctest(block.code, {}, f"{path.name}:{block.line}", str(path), block.line)
+    test.globs, report = namespace, []
+    result = doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(test, out=report.append, clear_globs=False)
+    assert result.attempted
+    assert not result.failed, "".join(report)
+
+
+def run_page(page, left_out, monkeypatch):
+    module = types.ModuleType("manual")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for block in blocks(page):
+        if left_out(block.code):
+            continue
+        if re.search(r"^>>>", block.code, re.MULTILINE):
+            check_transcript(page, block, vars(module))
+            continue
+        # A kernel is compiled from its source, which `inspect` finds here, at the page's own line numbers.
+        name, code = f"<{page.name}:{block.line}>", "\n" * block.line + block.code
+        monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(keepends=True), name))
+        exec(compile(code, name, "exec"), vars(module))
+
+
+def relative(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=relative)
+def test_a_pages_examples_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run_page(page, NEEDS_CUDA.search, monkeypatch)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("page", [p for p in PAGES if any(NEEDS_CUDA.search(b.code) for b in blocks(p))], ids=relative)
+def test_a_pages_cuda_examples_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run_page(page, lambda code: NEEDS_OPENCL.search(code) and not NEEDS_CUDA.search(code), monkeypatch)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "path", [p for p in sorted(ROOT.glob("packages/*/src/**/*.py")) if docstrings(p)], ids=relative
+)
+def test_a_modules_doctests_pass(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts[3:]
+    module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    for block in docstrings(path):
+        check_transcript(path, block, dict(vars(module)))
+
+
+@pytest.mark.host
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8")))
+    assert set(map(relative, PAGES[1:])) <= linked
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [("1 / (x - 2)", ZeroDivisionError, "division by zero"), (">>> x + 2\n5", AssertionError, r"line 6.*Got:\s+4")],
+    ids=["an exception", "a wrong output"],
+)
+def test_a_broken_example_is_caught(code, error, message, monkeypatch, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```python\n>>> x = 2\n```\n\n```python\n{code}\n```\n")
+    with pytest.raises(error, match=re.compile(message, re.DOTALL)):
+        run_page(page, NEEDS_CUDA.search, monkeypatch)

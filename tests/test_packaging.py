@@ -1,0 +1,111 @@
+"""The wheels of the bundle and of each part: what they hold, what they ask for, and that each part stands alone."""
+
+import configparser
+import email
+import site
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.host
+BELOW = {"core": [], "kernels": ["core"], "prim": ["core", "kernels"], "dnn": ["core", "kernels", "prim"]}
+
+# Without `site`, no .pth file is read, so an editable install cannot supply a layer that is missing.
+IMPORT_EVERYTHING = """
+import importlib, pkgutil, sys
+part, unpacked, *libraries = sys.argv[1:]
+sys.path += [unpacked, *libraries]
+import ruda
+ruda.__path__ = [f"{unpacked}/ruda"]
+package = importlib.import_module(f"ruda.{part}")
+for module in pkgutil.walk_packages(package.__path__, f"ruda.{part}."):
+    importlib.import_module(module.name)
+print(package.__file__)
+"""
+
+
+def build_wheel(project, output):
+    command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", output]
+    run = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    (built,) = output.iterdir()
+    return built
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    projects = {"bundle": ROOT} | {part: ROOT / "packages" / part for part in BELOW}
+    paths = {name: build_wheel(project, tmp_path_factory.mktemp(name)) for name, project in projects.items()}
+    return {name: zipfile.ZipFile(path) for name, path in paths.items()}
+
+
+def contents(wheel):
+    return {name: wheel.read(name) for name in wheel.namelist() if ".dist-info/" not in name}
+
+
+def sources(part):
+    tree = ROOT / "packages" / part / "src"
+    found = {path.relative_to(tree).as_posix(): path.read_bytes() for path in tree.glob(f"ruda/{part}/**/*.py")}
+    return found | {f"ruda/{part}/py.typed": b""}
+
+
+def record(wheel, file):
+    (name,) = (name for name in wheel.namelist() if name.endswith(f".dist-info/{file}"))
+    return wheel.read(name).decode()
+
+
+def metadata(wheel):
+    return email.message_from_string(record(wheel, "METADATA"))
+
+
+def requirements(wheel, siblings):
+    found = map(Requirement, metadata(wheel).get_all("Requires-Dist", []))
+    return {requirement for requirement in found if requirement.name.startswith("ruda") == siblings}
+
+
+def test_every_package_is_checked_here():
+    assert {path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")} == BELOW.keys()
+
+
+@pytest.mark.parametrize("part", BELOW)
+def test_a_part_holds_its_own_sources_and_py_typed_and_nothing_else(part, wheels):
+    assert contents(wheels[part]) == sources(part)
+    assert metadata(wheels[part])["Name"] == f"ruda-{part}"
+
+
+def test_the_bundle_holds_every_part_and_nothing_else(wheels):
+    assert contents(wheels["bundle"]) == {name: text for part in BELOW for name, text in sources(part).items()}
+
+
+@pytest.mark.parametrize("part", BELOW)
+def test_a_part_pins_the_layers_below_it_exactly(part, wheels):
+    version = metadata(wheels["bundle"])["Version"]
+    assert metadata(wheels[part])["Version"] == version
+    assert requirements(wheels[part], siblings=True) == {Requirement(f"ruda-{p}=={version}") for p in BELOW[part]}
+
+
+def test_the_bundle_needs_what_the_parts_need_and_asks_no_index_for_them(wheels):
+    own = {r for r in requirements(wheels["bundle"], siblings=False) if "examples" not in str(r.marker)}
+    assert own == set().union(*(requirements(wheels[part], siblings=False) for part in BELOW))
+    assert not requirements(wheels["bundle"], siblings=True)
+
+
+@pytest.mark.parametrize("name", ["bundle", "kernels"])
+def test_both_routes_install_the_command(name, wheels):
+    entry_points = configparser.ConfigParser()
+    entry_points.read_string(record(wheels[name], "entry_points.txt"))
+    assert dict(entry_points["console_scripts"]) == {"ruda": "ruda.kernels._cli:main"}
+
+
+@pytest.mark.parametrize("part", BELOW)
+def test_a_part_imports_with_only_the_layers_below_it(part, wheels, tmp_path):
+    for name in (*BELOW[part], part):
+        wheels[name].extractall(tmp_path)
+    command = [sys.executable, "-I", "-S", "-c", IMPORT_EVERYTHING, part, tmp_path, *site.getsitepackages()]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (run.stderr, run.stdout.strip()) == ("", str(tmp_path / "ruda" / part / "__init__.py"))
