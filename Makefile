@@ -13,7 +13,7 @@ benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks
 
 PACKAGES_demo = --editable ".[cpu,examples]"
-PACKAGES_test = "tox>=4.20"
+PACKAGES_test = "tox>=4.20,<5"
 PACKAGES_benchmark = --editable ".[cpu]" torch==2.13.0 matplotlib
 
 .venv-%/ready: pyproject.toml

@@ -4,6 +4,7 @@ In CI, a missing tool is an error, except for the GPU itself.
 """
 
 import configparser
+import contextlib
 import os
 import runpy
 import shutil
@@ -30,6 +31,21 @@ def lacking() -> dict[str, str]:
     return {name: need for name, need in needs.items() if need}
 
 
+def _run(environments: list[str]) -> int:
+    tox = [sys.executable, "-m", "tox", "run", "-e"]
+    with contextlib.ExitStack() as background:
+        if "cuda-sim" in environments:
+            if status := subprocess.call([*tox, "cuda-sim", "--notest"], cwd=ROOT):
+                return status
+            # PyCUDA builds on one core, so it does that beside the others. If it fails, cuda-sim says why.
+            command = [str(ROOT / ".tox/shared/bin/python"), "tests/cuda_sim/run.py", "true"]
+            variables = {**os.environ, "CUDA_SIM_BUILD": str(ROOT / ".tox/cuda-sim-build")}
+            background.enter_context(
+                subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+            )
+        return subprocess.call([*tox, ",".join(environments)], cwd=ROOT)
+
+
 def main() -> int:
     settings = configparser.ConfigParser(interpolation=None)
     settings.read(ROOT / "tox.ini")
@@ -40,7 +56,7 @@ def main() -> int:
         print("In CI, only cuda may be left out.", file=sys.stderr)
         return 1
     chosen = [name for name in settings["tox"]["env_list"].split() if name not in left_out]
-    status = subprocess.call([sys.executable, "-m", "tox", "run", "-e", ",".join(chosen)], cwd=ROOT)
+    status = _run(chosen)
     print(notes, end="")
     return status
 

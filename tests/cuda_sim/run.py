@@ -4,6 +4,7 @@ Builds the driver and PyCUDA first, into the folder CUDA_SIM_BUILD (default: .to
 kept until their sources change. That needs g++ and CUDA's headers, but no NVIDIA driver.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -77,6 +78,17 @@ def build_pycuda(target, driver_home):
         subprocess.check_call([*pip, "install", *alone, "--target", target, source])
 
 
+@contextlib.contextmanager
+def locked(folder):
+    """Waits for a build that another process has begun."""
+    import fcntl  # Windows has none, and asks only what is missing.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def main(command):
     if lack := missing():
         sys.exit(f"the simulated CUDA driver needs {lack}")
@@ -84,13 +96,14 @@ def main(command):
     sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.*")) if not path.name.startswith("test_"))
     home = build / f"driver-{hashlib.sha256(sources + bytes(HERE)).hexdigest()[:12]}"
     pycuda = build / f"pycuda-{PYCUDA}-{sys.implementation.cache_tag}"
-    if not (home / "libcuda.so.1").exists():
-        for stale in build.glob("driver-*"):
-            shutil.rmtree(stale)
-        build_driver(home)
-    if not (pycuda / "pycuda").exists():
-        print("Building PyCUDA, which takes a minute or two...", flush=True)
-        build_pycuda(pycuda, home)
+    with locked(build):
+        if not (home / "libcuda.so.1").exists():
+            for stale in build.glob("driver-*"):
+                shutil.rmtree(stale)
+            build_driver(home)
+        if not (pycuda / "pycuda").exists():
+            print("Building PyCUDA, which takes a minute or two...", flush=True)
+            build_pycuda(pycuda, home)
     for name, folders in {"LD_LIBRARY_PATH": [home], "PYTHONPATH": [home, pycuda]}.items():
         os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
     os.environ.update(CUDA_SIM_HOME=str(home), RUDA_CACHE_DIR=str(home / "cache"), RUDA_RUNTIME="cuda")
