@@ -1,5 +1,6 @@
 """One suite serves every environment. A test with no marker runs in all of them."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 from ruda.kernels import Runtime, get_runtime
-from ruda.kernels._runtime import pool
+from ruda.kernels._runtime import cache, pocl, pool
+from ruda.kernels._runtime.opencl import OpenCLRuntime
 from tests.support import nvrtc
 
 
@@ -86,11 +88,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
 
 
+def shared_pocl_cache():
+    """Workers, environments and runs share what PoCL compiles. A test's subprocess has ruda's default instead."""
+    folder = cache.folder() / "pocl"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return pocl.environment(POCL_CACHE_DIR=str(folder) if os.access(folder, os.W_OK) else "")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def environment(request):
     """An environment fails, rather than skips, without its back end."""
     name = request.config.getoption("--environment")
-    device = get_runtime().device
+    with shared_pocl_cache():
+        device = get_runtime().device
     assert ENVIRONMENTS[name].device in device.name, f"{name} is running on {device.name}"
     assert name != "cuda" or "Simulated" not in device.name
     return name
@@ -110,6 +121,18 @@ def poisoned_memory():
         patch.setattr(Runtime, "allocate", poisoned)
         patch.setattr(pool, "_SMALLEST", 1)
         patch.setattr(pool, "_PRECISION_BITS", 64)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def binaries_only_where_tested():
+    """Asked for a binary, PoCL compiles the kernel again, for any group size, which more than doubles the time.
+
+    So OpenCL binaries are saved only by subprocesses, and by tests that set a RUDA_CACHE_DIR of their own.
+    """
+    binary, common = OpenCLRuntime._binary, cache.folder()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OpenCLRuntime, "_binary", lambda *args: b"" if cache.folder() == common else binary(*args))
         yield
 
 

@@ -30,23 +30,30 @@ def for_the_host(source):
     return f'#include "device.h"\n{source}\nSIM_EXPORT({name}, {threads})\n'
 
 
+def _build(target, command, name, text=""):
+    """Another worker sees all of `target` or nothing."""
+    partial = target.with_name(f"{target.name}.{os.getpid()}")
+    run = subprocess.run([*command, "-o", partial], input=text, capture_output=True, text=True, check=False)
+    if run.returncode:
+        raise KernelError(f"{name}: g++ cannot compile it:\n{run.stderr}")
+    partial.replace(target)
+
+
 def compile_source(source, name, architecture):
     """Has the signature of ruda's NVRTC call. The "cubin" names a shared library."""
     text, home = for_the_host(source), Path(os.environ["CUDA_SIM_HOME"])
+    header = home / "device.h.gch"
     library = home / "kernels" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.so"
+    if not header.exists():
+        # Parsing the header takes longer than compiling most kernels.
+        _build(header, ["g++", *FLAGS, "-xc++-header", HERE / "device.h"], name)
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        steps = [
-            ["g++", *FLAGS, f"-I{HERE}", "-c", "-xc++", "-", "-o", f"{partial}.o"],
-            ["g++", "-shared", f"{partial}.o", home / "libcuda.so.1", "-o", partial],
-        ]
-        for step in steps:
-            run = subprocess.run(step, input=text, capture_output=True, text=True, check=False)
-            if run.returncode:
-                raise KernelError(f"{name}: g++ cannot compile it:\n{run.stderr}")
-        os.remove(f"{partial}.o")
-        partial.replace(library)
+        code = library.with_suffix(f".{os.getpid()}.o")
+        _build(code, ["g++", *FLAGS, f"-I{home}", f"-I{HERE}", "-c", "-xc++", "-"], name, text)
+        # Linking with g++ would read all of libstdc++'s symbols, for nothing.
+        _build(library, ["gcc", "-shared", code, home / "libcuda.so.1", "-lm"], name)
+        code.unlink()
     return nvrtc.Output(f"simulated cubin:{library}\0".encode(), "", "")
 
 

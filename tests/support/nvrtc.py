@@ -1,13 +1,25 @@
 """Compiles traced kernels for the CUDA architectures that ruda supports."""
 
 import functools
+import inspect
+import pickle
 
 from ruda.kernels._render import CudaPrinter
-from ruda.kernels._runtime import nvrtc
+from ruda.kernels._runtime import cache, nvrtc
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90a")
+_TOOL = inspect.getsource(nvrtc)
 
-_compile = functools.cache(nvrtc.compile_source)
+
+@functools.cache
+def _compile(source, name, architecture):
+    """The workers of a run share their results through the disk."""
+    key = cache.key(nvrtc.version(), _TOOL, source, architecture)
+    if stored := cache.load(key, "nvrtc"):
+        return pickle.loads(stored)
+    output = nvrtc.compile_source(source, name, architecture)
+    cache.store(key, pickle.dumps(output), "nvrtc")
+    return output
 
 
 def compile_for(function, architecture):
