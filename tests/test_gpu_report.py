@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.support.processes import ROOT, python
+from tools import gpu_report
 
 pytestmark = pytest.mark.host
 TOOL = ROOT / "tools" / "gpu_report.py"
@@ -31,8 +32,23 @@ def test_the_budget_cuts_the_run_short(runtime, tmp_path):
     assert str(tmp_path / "report.md") in run.stdout
     assert runtime.device.name in text
     assert (outcomes.pop("Devices"), outcomes.pop("Tests")) == ("passed", "cut short by the time budget")
-    assert "Benchmarks: matmul" in outcomes
-    assert set(outcomes.values()) == {"not started"}
+    assert outcomes == {"Benchmark groups": "not started"}
+
+
+def test_every_group_of_the_benchmarks_gets_a_share(monkeypatch, tmp_path):
+    usage, given = python("-m", "benchmarks", "--help", COLUMNS=50).stdout, {}
+
+    def instantly(report, step, seconds):
+        print(usage if "--help" in step.arguments else "Using cuda:0 gpu", file=report, flush=True)
+        given[step.arguments[-1]] = seconds
+        return "passed"
+
+    monkeypatch.setattr(gpu_report, "_run", instantly)
+    monkeypatch.setenv("RUDA_RUNTIME", "")
+    assert gpu_report._write(tmp_path / "report.md", minutes=60)
+    groups = [title.removeprefix("Benchmarks: ") for title in only_report(tmp_path)[1] if "Benchmarks: " in title]
+    assert {"matmul", "conv", "models", "overhead"} <= set(groups)
+    assert [given[group] for group in groups] == pytest.approx([3600 / n for n in range(len(groups), 0, -1)], rel=0.02)
 
 
 def test_without_a_usable_device_the_report_says_why(tmp_path):
@@ -53,4 +69,4 @@ def test_a_terminated_run_finishes_its_report(tmp_path):
         process.communicate(timeout=30)
     _, outcomes = only_report(tmp_path)
     assert process.returncode == 1
-    assert (outcomes["Tests"], outcomes["Benchmarks: matmul"]) == ("interrupted", "not started")
+    assert (outcomes["Tests"], outcomes["Benchmark groups"]) == ("interrupted", "not started")

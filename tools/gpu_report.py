@@ -10,6 +10,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -36,14 +37,14 @@ print("Using", device.spec, "simulated" if "Simulated" in device.name else devic
 _GRACE_SECONDS = 3
 # A step spends its first seconds importing PyTorch, so a small budget goes to fewer steps.
 _USEFUL_SECONDS = 15
+_SHARE_OF_TESTS = 0.4
 
 
 class Step(NamedTuple):
-    """`weight` is the step's share of the time that is left when it starts."""
+    """`arguments` are Python's."""
 
     title: str
     arguments: list[str]
-    weight: float
 
     @property
     def is_pytest(self) -> bool:
@@ -57,7 +58,7 @@ def _version(library: str) -> str:
         return "missing"
 
 
-def _steps(spec: str, kind: str) -> list[Step]:
+def _tests(spec: str, kind: str) -> Step:
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     if kind == "simulated":
         # A rehearsal has the tests that a GPU would get, and not the simulator's own.
@@ -68,8 +69,13 @@ def _steps(spec: str, kind: str) -> list[Step]:
     tests += ["--ignore", "tests/examples/test_classify.py", "--report-failures-at-once"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, 8))]
-    groups = {"matmul": 1.0, "models": 1.0, "overhead": 0.7, "conv": 2.5}
-    return [Step("Tests", tests, 4), *(Step(f"Benchmarks: {g}", ["-m", "benchmarks", g], w) for g, w in groups.items())]
+    return Step("Tests", tests)
+
+
+def _benchmark_groups(usage: str) -> list[str]:
+    """The groups that `python -m benchmarks --help` lists."""
+    listed = re.findall(r"any of ([\w, -]+) \(default", " ".join(usage.split()))
+    return listed[-1].split(", ") if listed else []
 
 
 def _stop(process: subprocess.Popen[bytes], step: Step, grace: float) -> None:
@@ -113,11 +119,17 @@ def _write(path: Path, minutes: float) -> bool:
         versions = ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES)
         print(f"{time.strftime('%Y-%m-%d')}, {platform.platform()}, Python {platform.python_version()}", file=report)
         print(f"\n{versions}", file=report, flush=True)
+
+        def attempt(step: Step, share: float = 1) -> bool:
+            """Gives `step` that share of the time that is left."""
+            left = deadline - time.monotonic()
+            outcomes[step.title] = "interrupted" if left >= 1 else "not started"
+            if left >= 1:
+                outcomes[step.title] = _run(report, step, max(left * share, min(left, _USEFUL_SECONDS)))
+            return outcomes[step.title] == "passed"
+
         try:
-            outcomes["Devices"] = "interrupted"
-            listing = Step("Devices", ["-c", _DEVICES], 1)
-            outcomes["Devices"] = _run(report, listing, max(deadline - time.monotonic(), 1))
-            if outcomes["Devices"] != "passed":
+            if not attempt(Step("Devices", ["-c", _DEVICES])):
                 return False
             spec, kind = path.read_text(encoding="utf-8").rpartition("Using ")[2].split()[:2]
             if kind == "simulated":
@@ -125,14 +137,15 @@ def _write(path: Path, minutes: float) -> bool:
             elif kind != "gpu":
                 print(f"\n**{spec} is not a GPU.** RUDA_RUNTIME chooses another device.", file=report)
             os.environ["RUDA_RUNTIME"] = spec
-            steps = _steps(spec, kind)
-            outcomes |= {step.title: "not started" for step in steps}
-            for place, step in enumerate(steps):
-                left = deadline - time.monotonic()
-                share = max(left * step.weight / sum(s.weight for s in steps[place:]), min(left, _USEFUL_SECONDS))
-                if share >= 1:
-                    outcomes[step.title] = "interrupted"
-                    outcomes[step.title] = _run(report, step, share)
+            outcomes |= {"Tests": "not started", "Benchmark groups": "not started"}
+            attempt(_tests(spec, kind), _SHARE_OF_TESTS)
+            if attempt(Step("Benchmark groups", ["-m", "benchmarks", "--help"])):
+                groups = _benchmark_groups(path.read_text(encoding="utf-8", errors="replace"))
+                steps = [Step(f"Benchmarks: {group}", ["-m", "benchmarks", group]) for group in groups]
+                steps = steps or [Step("Benchmarks", ["-m", "benchmarks"])]
+                outcomes |= {step.title: "not started" for step in steps}
+                for place, step in enumerate(steps):
+                    attempt(step, 1 / (len(steps) - place))
         except KeyboardInterrupt:
             return False
         finally:
