@@ -103,6 +103,26 @@ def test_the_readme_links_to_every_page():
     assert set(map(relative, PAGES[1:])) <= linked
 
 
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.host
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = set()
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", prose(page))):
+            target = (page.parent / path).resolve() if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.add(f"{relative(page)}: {path}#{anchor}".rstrip("#"))
+    assert not broken, "\n".join(sorted(broken))
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(
     ("code", "error", "message"),
