@@ -15,7 +15,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import conv, matmul, models, overhead, report
+from benchmarks import conv, deform, matmul, models, overhead, report
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, measure
 from ruda.core import RudaError
@@ -24,6 +24,7 @@ from ruda.kernels import get_runtime
 _SECTIONS = {
     "matmul": {"matmul": matmul.workloads},
     "conv": {"conv, ResNet-50": conv.resnet50, "conv, other": conv.others},
+    "deform": {"deform": deform.workloads},
     "models": {"models": models.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]

@@ -1,0 +1,330 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import ruda.kernels as rk
+from ruda import dnn
+from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from ruda.dnn._deformable import backward, blocks, forward, sweeps
+from tests.support import nvrtc
+from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.runtimes import Planner
+
+FIRST, LAST = "contiguous", "channels_last"
+NAMES = ("x", "offset", "weight", "mask", "bias")
+NO_PADDING = ((0, 0), (0, 0))
+
+
+def bilinear(x, down, across):
+    """`x` is `[N, groups, C, H, W]`, and the coordinates are `[N, groups, 1, positions]`."""
+    height, width = x.shape[-2:]
+    total = 0
+    for row, column in itertools.product((down.floor(), down.floor() + 1), (across.floor(), across.floor() + 1)):
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        pixel = torch.where(inside, row * width + column, 0).long().expand(-1, -1, x.shape[2], -1)
+        share = torch.where(row > down, down - row + 1, row + 1 - down)
+        share = share * torch.where(column > across, across - column + 1, column + 1 - across)
+        total = total + share * torch.where(inside, x.flatten(3).gather(3, pixel), 0)
+    return total
+
+
+def reference(x, offset, weight, mask, bias, stride=(1, 1), padding=NO_PADDING, dilation=(1, 1)):
+    (batch, channels), kernel, size = x.shape[:2], weight.shape[2:], offset.shape[2:]
+    offset = offset.reshape(batch, -1, *kernel, 2, *size)
+    grid = torch.meshgrid(*map(torch.arange, (*kernel, *size)), indexing="ij")
+    down, across = (
+        (offset.select(4, a) + grid[a] * dilation[a] + grid[2 + a] * stride[a] - padding[a][0]).flatten(2)[:, :, None]
+        for a in (0, 1)
+    )
+    samples = bilinear(x.unflatten(1, (offset.shape[1], -1)), down, across)
+    if mask is not None:
+        samples = samples * mask.reshape(down.shape)
+    columns = samples.reshape(batch, -1, *size)
+    return F.conv2d(columns, weight.flatten(1)[..., None, None], bias, groups=channels // weight.shape[1])
+
+
+def problem(rng, x_shape, weight_shape, offset_groups=1, dtype=float32, **options):
+    """The five operands, then a gradient."""
+    each = {"stride": (1, 1), "padding": NO_PADDING, "dilation": (1, 1)} | options
+    axes = zip(x_shape[2:], weight_shape[2:], *each.values(), strict=True)
+    size = [(n + sum(p) - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+    pairs = offset_groups * math.prod(weight_shape[2:])
+    offset, mask, grad = (normal(rng, x_shape[0], n, *size, dtype=dtype) for n in (2 * pairs, pairs, weight_shape[0]))
+    x, weight = normal(rng, *x_shape, dtype=dtype), normal(rng, *weight_shape, dtype=dtype)
+    return [x, offset, weight, mask, normal(rng, weight_shape[0], dtype=float64 if dtype == float64 else float32), grad]
+
+
+def expected(hosts, **options):
+    *operands, grad = map(exact, hosts)
+    leaves = [operand if operand is None else operand.requires_grad_() for operand in operands]
+    result = reference(*leaves, **options)
+    result.backward(grad)
+    return [result.detach(), *(leaf if leaf is None else leaf.grad for leaf in leaves)]
+
+
+def compute(hosts, layouts=(LAST,) * 6, **options):
+    """The result, then the five gradients."""
+    operands = [host if host is None else on_device(host, layout) for host, layout in zip(hosts, layouts, strict=True)]
+    return [dnn.deform_conv2d(*operands[:5], **options), *dnn.deform_conv2d_backward(*operands, **options)]
+
+
+def check(hosts, layouts=(LAST,) * 6, **options):
+    results = compute(hosts, layouts, **options)
+    for result, answer, like in zip(results, expected(hosts, **options), (hosts[0], *hosts[:5]), strict=True):
+        if like is None:
+            assert result is None
+        else:
+            assert_close(result, answer, like.dtype)
+    return results
+
+
+def small(rng, **options):
+    """Tests that share this problem share its kernels."""
+    return problem(rng, (2, 8, 4, 5), (6, 8, 2, 2), **options)
+
+
+@st.composite
+def problems(draw):
+    def each(low, high):
+        return draw(st.integers(low, high)), draw(st.integers(low, high))
+
+    channels, groups, offset_groups = draw(st.sampled_from([(8, 1, 1), (9, 1, 1), (16, 1, 2), (6, 2, 3), (2, 2, 2)]))
+    kernel, dilation, padding = each(1, 3), each(1, 2), (each(0, 2), each(0, 2))
+    least = [max(d * (k - 1) + 1 - sum(p), 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
+    size = [low + extra for low, extra in zip(least, each(0, 4), strict=True)]
+    shapes = (draw(st.integers(1, 2)), channels, *size), (draw(st.sampled_from([2, 6])), channels // groups, *kernel)
+    return (*shapes, offset_groups), {"stride": each(1, 3), "padding": padding, "dilation": dilation}
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(problems(), st.tuples(*[layouts] * 6), seeds)
+def test_any_geometry_and_layout(drawn, layouts, rng):
+    shapes, options = drawn
+    check(problem(rng, *shapes, **options), layouts, **options)
+
+
+@pytest.mark.host
+def test_the_reference_is_a_convolution_where_offsets_are_zero(rng):
+    options = {"stride": (2, 1), "dilation": (1, 2)}
+    x, offset, weight, _, bias, _ = map(exact, problem(rng, (2, 6, 7, 8), (4, 3, 2, 3), 3, **options))
+    plain = F.conv2d(x, weight, bias, groups=2, **options)
+    torch.testing.assert_close(reference(x, 0 * offset, weight, None, bias, **options), plain)
+
+
+def test_weight_groups_and_offset_groups_need_not_nest(rng):
+    check(problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2))
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16, float64])
+def test_other_types(rng, dtype):
+    hosts = small(rng, dtype=dtype)
+    results = check(hosts)
+    if dtype != float64:
+        # Rounding twice would change about a quarter of the elements.
+        for result, answer in zip(results, expected(hosts), strict=True):
+            assert np.mean(result.numpy() != answer.numpy().astype(result.dtype)) < 0.02
+
+
+def test_the_weight_gradient_takes_another_type(rng):
+    hosts = small(rng, dtype=float16)
+    needs = False, False, True, False, False
+    gradients = dnn.deform_conv2d_backward(*(on_device(host, LAST) for host in hosts), needs=needs, out_dtype=float32)
+    assert_close(gradients.weight, expected(hosts)[3], float32)
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_results_follow_the_format_of_x(rng, layout):
+    images = check(small(rng), (layout, LAST, LAST, FIRST, FIRST, LAST))
+    assert [is_channels_last(images[at]) for at in (0, 1, 2, 4)] == [layout == LAST] * 4
+
+
+def test_a_broadcast_gradient_and_offsets(rng):
+    hosts = small(rng)
+    operands = [on_device(host, LAST) for host in hosts]
+    for at, key in ((1, np.s_[:1, :, :1, :1]), (5, np.s_[:1, :1, :1, :1])):
+        operands[at] = operands[at][key].expand(*hosts[at].shape)
+        hosts[at] = np.broadcast_to(hosts[at][key], hosts[at].shape)
+    for result, answer in zip(dnn.deform_conv2d_backward(*operands), expected(hosts)[1:], strict=True):
+        assert_close(result, answer)
+
+
+def test_a_batch_that_is_not_a_multiple_of_a_chunk():
+    scale = np.arange(1, 34, dtype=np.float32).reshape(33, 1, 1, 1)
+    offset = np.broadcast_to(np.float32([0, 0.5]).reshape(2, 1, 1), (33, 2, 1, 2))
+    hosts = [
+        scale * np.float32([2, 4]),
+        offset,
+        np.ones((1, 1, 1, 1), float32),
+        None,
+        None,
+        np.ones_like(offset[:, :1]),
+    ]
+    result, _, _, weight, mask, bias = compute(hosts)
+    assert_same(result, scale * np.float32([3, 2]))
+    assert (weight.item(), mask, bias) == (2805, None, None)
+
+
+def test_samples_on_pixels_and_edges_take_the_slope_that_follows(rng):
+    options = {"padding": ((1, 1), (1, 1))}
+    hosts = small(rng, **options)
+    hosts[1] = hosts[1].round()
+    check(hosts, **options)
+
+
+@pytest.mark.parametrize("far", [np.inf, -np.inf, 3e38, -(2.0**31), 2.0**30, 2.0**32, -1e9])
+def test_far_offsets_sample_zeros(rng, far):
+    hosts = small(rng)
+    chosen = rng.random(hosts[1].shape) < 0.3
+    answers = expected([hosts[0], np.where(chosen, 100, hosts[1]), *hosts[2:]])
+    hosts[1][chosen] = far
+    for result, answer in zip(compute(hosts), answers, strict=True):
+        assert_close(result, answer)
+
+
+def test_a_nan_offset_spoils_only_its_position(rng):
+    hosts = small(rng)
+    hosts[1][1, 3, 2, 1] = 100
+    answer, x_answer, *_ = expected(hosts)
+    hosts[1][1, 3, 2, 1] = answer[1, :, 2, 1] = np.nan
+    result, x_grad, *_ = compute(hosts)
+    np.testing.assert_array_equal(np.isnan(result.numpy()), answer.isnan())
+    assert_close(x_grad, x_answer)
+
+
+def test_an_infinite_pixel_does_not_reach_samples_outside_the_image(rng):
+    x, offset, weight, mask, bias, grad = small(rng)
+    result, *gradients, _ = compute([x + np.inf, offset - 20, weight, mask, bias, grad])
+    assert_same(result, np.broadcast_to(bias[:, None, None], grad.shape))
+    assert not any(gradient.numpy().any() for gradient in gradients)
+
+
+def test_coordinates_beyond_32_bits(rng):
+    options = {"stride": (2**32, 1), "padding": ((2**32, 2**32), (0, 0))}
+    check(small(rng, **options), **options)
+
+
+@pytest.mark.large
+def test_samples_that_crowd_on_a_few_pixels_give_the_same_bits_each_time(rng):
+    hosts = problem(rng, (1, 8, 40, 41), (6, 8, 2, 2))
+    hosts[1] -= np.tile(np.mgrid[:39, :40], (4, 1, 1)).astype(float32) - 3
+    for first, second in zip(check(hosts), compute(hosts), strict=True):
+        assert_same(first, second.numpy())
+
+
+@pytest.fixture
+def no_memory_to_spare(monkeypatch):
+    """Small problems are cut up as huge ones are."""
+    for module, name in ((blocks, "BLOCK"), (blocks, "IMAGE"), (sweeps, "IMAGE"), (sweeps, "WEIGHT")):
+        monkeypatch.setattr(module, f"{name}_BYTES", 0)
+    for module in (forward, backward):
+        monkeypatch.setattr(module, "_plan", module._plan.__wrapped__)
+
+
+@pytest.mark.usefixtures("no_memory_to_spare")
+@pytest.mark.parametrize("x_shape", [(29, 8, 3, 3), (1, 8, 7, 5), (1, 8, 2, 41)], ids=["images", "rows", "columns"])
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_a_problem_that_takes_many_blocks(rng, x_shape, dtype):
+    check(problem(rng, x_shape, (6, 8, 2, 2), dtype=dtype), (FIRST,) + (LAST,) * 5)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("batch", "channels", "side", "stride", "dtype"),
+    [(20, 64, 56, 1, float32), (1, 64, 1024, 1, float32), (1, 64, 2048, 8, float16), (2, 2048, 32, 1, float16)],
+)
+def test_extra_memory_is_bounded(schedule, batch, channels, side, stride, dtype):
+    def nbytes(tensors):
+        return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+
+    with rk.use(Planner(schedule)) as planner:
+        offset, mask, grad = (rk.empty((batch, n, side // stride, side // stride), dtype) for n in (18, 9, channels))
+        x, weight = rk.empty((batch, channels, side, side), dtype), rk.empty((channels, channels, 3, 3), dtype)
+        operands, options = (x, offset, weight, mask, rk.empty(channels)), {"stride": stride, "padding": 1}
+        for call in (
+            lambda: [dnn.deform_conv2d(*operands, **options)],
+            lambda: dnn.deform_conv2d_backward(*operands, grad, **options),
+        ):
+            planner.reset_peak()
+            results = call()
+            assert planner.stats().peak_bytes - planner.stats().bytes_in_use < nbytes(operands) + 2**26
+            del results
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_what_is_needed_is_computed(rng, runtime, name):
+    hosts = small(rng)
+    operands = [on_device(host, LAST) for host in hosts]
+    counts = [runtime.stats().launches]
+    for needs in ((True,) * 5, tuple(each == name for each in NAMES)):
+        gradients = dnn.deform_conv2d_backward(*operands, needs=needs)
+        counts.append(runtime.stats().launches)
+    assert [each is not None for each in gradients] == list(needs)
+    assert counts[2] - counts[1] < counts[1] - counts[0]
+    assert_close(getattr(gradients, name), expected(hosts)[1 + NAMES.index(name)])
+
+
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(0, 8, 6), (2, 0, 6), (2, 8, 0)])
+def test_empty_operands(rng, batch, inputs, outputs):
+    hosts = problem(rng, (batch, inputs, 4, 5), (outputs, inputs, 2, 2))
+    result, *gradients, bias_grad = compute(hosts)
+    assert_same(result, np.broadcast_to(hosts[4][:, None, None], hosts[5].shape))
+    for gradient, host in zip(gradients, hosts, strict=False):
+        assert_same(gradient, np.zeros_like(host))
+    assert_close(bias_grad, hosts[5].sum((0, 2, 3), np.float64))
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_gpu_kernels_keep_everything_in_registers(dtype):
+    with rk.use(Planner("gpu")) as planner:
+        x, offset, mask = (rk.empty((32, n, 56, 56), dtype) for n in (64, 18, 9))
+        operands = x, offset, rk.empty((64, 64, 3, 3), dtype), mask, None
+        dnn.deform_conv2d_backward(*operands, dnn.deform_conv2d(*operands, padding=1), padding=1)
+    for function in (each for each in planner.functions if each.name.startswith("deform")):
+        assert " 0 bytes stack frame, 0 bytes spill stores" in nvrtc.compile_for(function, "sm_90a").log
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": (8, 4, 5)}, ShapeError, "x must have 4 axes"),
+        ({"x": (2, 12, 4, 5)}, ShapeError, "weight expects 8 input channels .* x has 12"),
+        ({"x": (2, 32, 4, 5)}, ShapeError, "groups=4 must divide the 6 output channels"),
+        ({"weight": (6, 8, 2)}, ShapeError, "weight must have 4 axes"),
+        ({"weight": (6, 8, 5, 2)}, ShapeError, "is larger than x"),
+        ({"offset": (2, 8, 4, 5)}, ShapeError, r"offset must have shape \(2, offset_groups \* 8, 3, 4\)"),
+        ({"offset": (2, 12, 3, 4)}, ShapeError, "offset must have shape"),
+        ({"offset": (2, 24, 3, 4)}, ShapeError, "offset has 3 groups .* the 8 channels"),
+        ({"mask": (2, 8, 3, 4)}, ShapeError, r"mask must have shape \(2, 4, 3, 4\)"),
+        ({"bias": (5,)}, ShapeError, r"bias must have shape \(6,\)"),
+        ({"grad": (2, 6, 3, 3)}, ShapeError, "grad must have the result's shape"),
+        ({"offset": float16}, DTypeError, "offset is float16 but x is float32"),
+        ({"grad": float16}, DTypeError, "grad is float16 but x is float32"),
+        ({"out_dtype": "int32"}, DTypeError, "out_dtype must be one of"),
+        ({"stride": 0}, OptionError, "stride must be"),
+        ({"precision": "fast"}, OptionError, "precision must be"),
+        ({"needs": [True]}, OptionError, "needs must be 5 bools"),
+    ],
+)
+def test_bad_input_raises_before_any_launch(rng, runtime, change, error, message):
+    arguments = dict(zip((*NAMES, "grad"), small(rng), strict=True))
+    for name, new in change.items():
+        if name in arguments:
+            new = np.zeros(new, float32) if isinstance(new, tuple) else arguments[name].astype(new)
+        arguments[name] = new
+    launches = runtime.stats().launches
+    with pytest.raises(error, match=f"^deform_conv2d_backward: .*{message}"):
+        dnn.deform_conv2d_backward(**arguments)
+    if not change.keys() & {"grad", "needs", "out_dtype"}:
+        del arguments["grad"]
+        with pytest.raises(error, match=f"^deform_conv2d: .*{message}"):
+            dnn.deform_conv2d(**arguments)
+    assert runtime.stats().launches == launches
