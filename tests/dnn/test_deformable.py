@@ -86,27 +86,35 @@ def check(hosts, layouts=(LAST,) * 6, **options):
 
 def small(rng, **options):
     """Tests that share this problem share its kernels."""
-    return problem(rng, (2, 8, 4, 5), (6, 8, 2, 2), **options)
+    return problem(rng, (2, 8, 4, 5), (8, 8, 2, 2), **options)
 
 
 @st.composite
 def problems(draw):
+    """Geometry, and the layouts of offsets and masks, compile nothing. Only a long run pays to vary the rest."""
+
     def each(low, high):
         return draw(st.integers(low, high)), draw(st.integers(low, high))
 
-    channels, groups, offset_groups = draw(st.sampled_from([(8, 1, 1), (9, 1, 1), (16, 1, 2), (6, 2, 3), (2, 2, 2)]))
-    kernel, dilation, padding = each(1, 3), each(1, 2), (each(0, 2), each(0, 2))
-    least = [max(d * (k - 1) + 1 - sum(p), 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
-    size = [low + extra for low, extra in zip(least, each(0, 4), strict=True)]
-    shapes = (draw(st.integers(1, 2)), channels, *size), (draw(st.sampled_from([2, 6])), channels // groups, *kernel)
-    return (*shapes, offset_groups), {"stride": each(1, 3), "padding": padding, "dilation": dilation}
+    inputs, outputs, groups, offset_groups, least_outputs = 8, 8, 1, 1, 3
+    formats = [LAST, draw(layouts), LAST, draw(layouts), LAST, LAST]
+    if settings().max_examples > 20:
+        groups, offset_groups, least_outputs = *each(1, 3), 1
+        inputs = math.lcm(groups, offset_groups) * draw(st.sampled_from([1, 3, 4, 17]))
+        outputs, formats = groups * draw(st.sampled_from([1, 4, 19])), [draw(layouts) for _ in formats]
+    kernel, stride, dilation, padding = each(1, 3), each(1, 3), each(1, 2), (each(0, 2), each(0, 2))
+    axes = zip(kernel, stride, dilation, padding, each(0, 3), strict=True)
+    size = [max(d * (k - 1) + 1 + s * (least_outputs - 1) - sum(p), 1) + extra for k, s, d, p, extra in axes]
+    shapes = (draw(st.integers(1, 2)), inputs, *size), (outputs, inputs // groups, *kernel), offset_groups
+    return shapes, formats, {"stride": stride, "padding": padding, "dilation": dilation}
 
 
-@settings(max_examples=settings().max_examples // 2)
-@given(problems(), st.tuples(*[layouts] * 6), seeds)
-def test_any_geometry_and_layout(drawn, layouts, rng):
-    shapes, options = drawn
-    check(problem(rng, *shapes, **options), layouts, **options)
+@given(problems(), st.booleans(), seeds)
+def test_any_geometry(drawn, has_mask, rng):
+    shapes, formats, options = drawn
+    hosts = problem(rng, *shapes, **options)
+    hosts[3] = hosts[3] if has_mask else None
+    check(hosts, formats, **options)
 
 
 @pytest.mark.host
@@ -118,17 +126,15 @@ def test_the_reference_is_a_convolution_where_offsets_are_zero(rng):
 
 
 def test_weight_groups_and_offset_groups_need_not_nest(rng):
-    check(problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2))
+    check(problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2, dtype=float64))
 
 
-@pytest.mark.parametrize("dtype", [float16, bfloat16, float64])
-def test_other_types(rng, dtype):
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+def test_halves_are_rounded_once(rng, dtype):
     hosts = small(rng, dtype=dtype)
-    results = check(hosts)
-    if dtype != float64:
+    for result, answer in zip(check(hosts), expected(hosts), strict=True):
         # Rounding twice would change about a quarter of the elements.
-        for result, answer in zip(results, expected(hosts), strict=True):
-            assert np.mean(result.numpy() != answer.numpy().astype(result.dtype)) < 0.02
+        assert np.mean(result.numpy() != answer.numpy().astype(result.dtype)) < 0.02
 
 
 def test_the_weight_gradient_takes_another_type(rng):
@@ -138,10 +144,11 @@ def test_the_weight_gradient_takes_another_type(rng):
     assert_close(gradients.weight, expected(hosts)[3], float32)
 
 
-@pytest.mark.parametrize("layout", [FIRST, LAST])
-def test_results_follow_the_format_of_x(rng, layout):
-    images = check(small(rng), (layout, LAST, LAST, FIRST, FIRST, LAST))
-    assert [is_channels_last(images[at]) for at in (0, 1, 2, 4)] == [layout == LAST] * 4
+@pytest.mark.parametrize("formats", [(FIRST, "offset", FIRST), (LAST, FIRST, LAST), ("flipped", "sliced", "sliced")])
+def test_any_view_works_and_results_follow_the_format_of_x(rng, formats):
+    image, weight, grad = formats
+    results = check(small(rng), (image, LAST, weight, FIRST, FIRST, grad))
+    assert [is_channels_last(results[at]) for at in (0, 1, 2, 4)] == [image == LAST] * 4
 
 
 def test_a_broadcast_gradient_and_offsets(rng):
@@ -150,24 +157,19 @@ def test_a_broadcast_gradient_and_offsets(rng):
     for at, key in ((1, np.s_[:1, :, :1, :1]), (5, np.s_[:1, :1, :1, :1])):
         operands[at] = operands[at][key].expand(*hosts[at].shape)
         hosts[at] = np.broadcast_to(hosts[at][key], hosts[at].shape)
-    for result, answer in zip(dnn.deform_conv2d_backward(*operands), expected(hosts)[1:], strict=True):
+    gradients = dnn.deform_conv2d_backward(*operands, needs=(True, True, True, True, False))
+    for result, answer in zip(gradients[:4], expected(hosts)[1:5], strict=True):
         assert_close(result, answer)
 
 
 def test_a_batch_that_is_not_a_multiple_of_a_chunk():
-    scale = np.arange(1, 34, dtype=np.float32).reshape(33, 1, 1, 1)
-    offset = np.broadcast_to(np.float32([0, 0.5]).reshape(2, 1, 1), (33, 2, 1, 2))
-    hosts = [
-        scale * np.float32([2, 4]),
-        offset,
-        np.ones((1, 1, 1, 1), float32),
-        None,
-        None,
-        np.ones_like(offset[:, :1]),
-    ]
-    result, _, _, weight, mask, bias = compute(hosts)
-    assert_same(result, scale * np.float32([3, 2]))
-    assert (weight.item(), mask, bias) == (2805, None, None)
+    scale = np.arange(1, 34, dtype=float32).reshape(33, 1, 1, 1)
+    offset = rk.asarray([0, 0.5]).reshape(2, 1, 1).expand(33, 2, 1, 2)
+    operands = scale * np.float32([2, 4]), offset, [[[[1.0]]]]
+    assert_same(dnn.deform_conv2d(*operands), scale * np.float32([3, 2]))
+    needs = False, False, True, True, True
+    gradients = dnn.deform_conv2d_backward(*operands, None, None, np.ones((33, 1, 1, 2), float32), needs=needs)
+    assert (gradients.weight.item(), gradients.mask, gradients.bias) == (2805, None, None)
 
 
 def test_samples_on_pixels_and_edges_take_the_slope_that_follows(rng):
@@ -211,26 +213,37 @@ def test_coordinates_beyond_32_bits(rng):
 
 @pytest.mark.large
 def test_samples_that_crowd_on_a_few_pixels_give_the_same_bits_each_time(rng):
-    hosts = problem(rng, (1, 8, 40, 41), (6, 8, 2, 2))
+    hosts = problem(rng, (1, 8, 40, 41), (8, 8, 2, 2))
     hosts[1] -= np.tile(np.mgrid[:39, :40], (4, 1, 1)).astype(float32) - 3
-    for first, second in zip(check(hosts), compute(hosts), strict=True):
-        assert_same(first, second.numpy())
+    operands, needs = [on_device(host, LAST) for host in hosts], (True, False, False, False, False)
+    first, second = (dnn.deform_conv2d_backward(*operands, needs=needs).x for _ in range(2))
+    assert_close(first, expected(hosts)[1])
+    assert_same(first, second.numpy())
 
 
 @pytest.fixture
 def no_memory_to_spare(monkeypatch):
     """Small problems are cut up as huge ones are."""
-    for module, name in ((blocks, "BLOCK"), (blocks, "IMAGE"), (sweeps, "IMAGE"), (sweeps, "WEIGHT")):
-        monkeypatch.setattr(module, f"{name}_BYTES", 0)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1500)
+    for module, name in ((blocks, "IMAGE_BYTES"), (sweeps, "IMAGE_BYTES"), (sweeps, "WEIGHT_BYTES")):
+        monkeypatch.setattr(module, name, 600)
     for module in (forward, backward):
         monkeypatch.setattr(module, "_plan", module._plan.__wrapped__)
 
 
 @pytest.mark.usefixtures("no_memory_to_spare")
-@pytest.mark.parametrize("x_shape", [(29, 8, 3, 3), (1, 8, 7, 5), (1, 8, 2, 41)], ids=["images", "rows", "columns"])
-@pytest.mark.parametrize("dtype", [float32, float16])
-def test_a_problem_that_takes_many_blocks(rng, x_shape, dtype):
-    check(problem(rng, x_shape, (6, 8, 2, 2), dtype=dtype), (FIRST,) + (LAST,) * 5)
+@pytest.mark.parametrize(
+    ("x_shape", "stride", "dtype", "layout"),
+    [
+        pytest.param((5, 8, 4, 5), 1, float32, FIRST, id="images"),
+        pytest.param((2, 8, 8, 7), 1, float32, LAST, id="rows"),
+        pytest.param((1, 8, 3, 30), 1, float16, LAST, id="parts of rows"),
+        pytest.param((1, 8, 11, 12), 3, float16, LAST, id="windows on x"),
+    ],
+)
+def test_a_problem_that_takes_many_blocks(rng, x_shape, stride, dtype, layout):
+    options = {"stride": (stride, stride)}
+    check(problem(rng, x_shape, (8, 8, 2, 2), dtype=dtype, **options), (layout,) + (LAST,) * 5, **options)
 
 
 @pytest.mark.host
@@ -270,7 +283,7 @@ def test_only_what_is_needed_is_computed(rng, runtime, name):
     assert_close(getattr(gradients, name), expected(hosts)[1 + NAMES.index(name)])
 
 
-@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(0, 8, 6), (2, 0, 6), (2, 8, 0)])
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(0, 8, 8), (2, 0, 8), (2, 8, 0)])
 def test_empty_operands(rng, batch, inputs, outputs):
     hosts = problem(rng, (batch, inputs, 4, 5), (outputs, inputs, 2, 2))
     result, *gradients, bias_grad = compute(hosts)
@@ -297,15 +310,15 @@ def test_gpu_kernels_keep_everything_in_registers(dtype):
     [
         ({"x": (8, 4, 5)}, ShapeError, "x must have 4 axes"),
         ({"x": (2, 12, 4, 5)}, ShapeError, "weight expects 8 input channels .* x has 12"),
-        ({"x": (2, 32, 4, 5)}, ShapeError, "groups=4 must divide the 6 output channels"),
+        ({"x": (2, 24, 4, 5)}, ShapeError, "groups=3 must divide the 8 output channels"),
         ({"weight": (6, 8, 2)}, ShapeError, "weight must have 4 axes"),
         ({"weight": (6, 8, 5, 2)}, ShapeError, "is larger than x"),
         ({"offset": (2, 8, 4, 5)}, ShapeError, r"offset must have shape \(2, offset_groups \* 8, 3, 4\)"),
         ({"offset": (2, 12, 3, 4)}, ShapeError, "offset must have shape"),
         ({"offset": (2, 24, 3, 4)}, ShapeError, "offset has 3 groups .* the 8 channels"),
         ({"mask": (2, 8, 3, 4)}, ShapeError, r"mask must have shape \(2, 4, 3, 4\)"),
-        ({"bias": (5,)}, ShapeError, r"bias must have shape \(6,\)"),
-        ({"grad": (2, 6, 3, 3)}, ShapeError, "grad must have the result's shape"),
+        ({"bias": (5,)}, ShapeError, r"bias must have shape \(8,\)"),
+        ({"grad": (2, 8, 3, 3)}, ShapeError, "grad must have the result's shape"),
         ({"offset": float16}, DTypeError, "offset is float16 but x is float32"),
         ({"grad": float16}, DTypeError, "grad is float16 but x is float32"),
         ({"out_dtype": "int32"}, DTypeError, "out_dtype must be one of"),

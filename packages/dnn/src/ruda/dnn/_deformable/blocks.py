@@ -24,6 +24,8 @@ _CPU_BYTES_PER_CORE, _CPU_LEAST_POSITIONS = 2**21, 2**10
 BLOCK_BYTES = 12 * 2**20
 # What copies and sums of whole images may take, unless one image needs more.
 IMAGE_BYTES = 8 * 2**20
+# Half weights up to this size are widened once, and so share the kernels of float32.
+_MOST_WIDENED_BYTES = 2**20
 
 
 class Operands(NamedTuple):
@@ -97,9 +99,10 @@ class Blocks:
     def weight(self) -> Part:
         """The weights in the order of the columns, which every block then reads in long runs."""
         weight = self._operands.weight
-        if is_dense(weight.layout, WEIGHT_ORDER):
+        dtype = self._operands.dtype if weight.nbytes <= _MOST_WIDENED_BYTES else weight.layout.dtype
+        if dtype == weight.layout.dtype and is_dense(weight.layout, WEIGHT_ORDER):
             return weight
-        copy = self._script.scratch(dense(weight.shape, weight.layout.dtype, WEIGHT_ORDER))
+        copy = self._script.scratch(dense(weight.shape, dtype, WEIGHT_ORDER))
         self._script.copy(copy, weight)
         return copy
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.dnn._deformable.geometry import Geometry
@@ -28,14 +29,16 @@ from ruda.kernels.dsl import (
     local_array,
     minimum,
     reduce_lanes,
+    shuffle,
     unrolled,
+    vector,
     where,
 )
 from ruda.kernels.dsl._arguments import array, on_host, size
 from ruda.kernels.dsl._kernel import Launch
 
 _LEAST_ELEMENTS = 2**14
-_ALL_CORNERS = 0b1111
+_ALL_CORNERS, _BOTH_CORNERS = 0b1111, 0b11
 # Every owner of rows looks at every sample, so more of them than this gain little.
 _MOST_ROW_OWNERS = 16
 
@@ -56,40 +59,76 @@ def _bits(flags: Sequence[Value], like: Value) -> Value:
     return bits
 
 
-def _is_new(run: Value, lanes: int) -> Value:
-    """The last vector of a run steps back over the one before. These are the lanes that it alone has."""
-    return lane_numbers(lanes) >= lanes - run % lanes
+class _Vectors(NamedTuple):
+    """`width` samples are located at once, and the channels of each are moved `lanes` at a time.
+
+    A run of one vector needs no loop, which would cost more than its body. If a run `is_ragged`, its last vector
+    steps back over the one before.
+    """
+
+    width: int
+    lanes: int
+    is_single: bool
+    is_ragged: bool
+
+    @staticmethod
+    def of(runtime: Runtime, sampler: Sampler, columns: Metadata) -> _Vectors:
+        width, run = cpu_lanes(runtime, columns.dtype), on_host(sampler.run)
+        lanes = min(width, power_of_two_below(run))
+        return _Vectors(width, lanes, run < 2 * lanes, run % lanes != 0)
+
+    @device
+    def fold(self, step: Callable[[Any, Index, Value | bool], Any], state: Any, run: Value) -> Any:
+        """`state = step(state, channel, is_new)` for each vector, where `is_new` marks the lanes not seen before."""
+        if self.is_single:
+            state = step(state, 0, True)
+        else:
+            for at in range(0, run - run % self.lanes, self.lanes):
+                state = step(state, at, True)
+        if self.is_ragged:
+            state = step(state, run - self.lanes, lane_numbers(self.lanes) >= self.lanes - run % self.lanes)
+        return state
 
 
-@device
 def _move_run(
     work: Interpolation, corners: list[Pointer], inside: Value | None, weights: list[Value], column: Pointer,
-    run: Value, lanes: int,
+    run: Value, vectors: _Vectors,
 ) -> list[Value]:  # fmt: skip
     """Do one sample's channels, and give each corner's dot product with the gradient, spread over the lanes."""
 
-    def step(dots: list[Value], at: Index, counted: Value | bool) -> list[Value]:
-        values = [corner.load(at, lanes) for corner in corners]
+    def step(dots: list[Value], at: Index, is_new: Value | bool) -> list[Value]:
+        values = [corner.load(at, vectors.lanes) for corner in corners]
         if inside is not None:
             # A weight of zero would not do: the pixel that stands in for a corner may be infinite.
             values = [where(inside & (1 << bit) != 0, value, 0) for bit, value in enumerate(values)]
         if work.differentiates:
-            grad = column.load(at, lanes)
-            dots = [where(counted, dot + grad * value, dot) for dot, value in zip(dots, values, strict=True)]
+            grad = column.load(at, vectors.lanes)
+            dots = [where(is_new, dot + grad * value, dot) for dot, value in zip(dots, values, strict=True)]
         if work.fills:
             column.store(at, blend(weights, values))
         return dots
 
-    dots = [constant(0, column.dtype, lanes)] * 4
-    for at in range(0, run - run % lanes, lanes):
-        dots = step(dots, at, True)
-    if lanes > 1 and run % lanes != 0:
-        dots = step(dots, run - lanes, _is_new(run, lanes))
-    return dots
+    return list(vectors.fold(step, [constant(0, column.dtype, vectors.lanes)] * 4, run))
+
+
+def _totals(vectors: list[Value]) -> Value:
+    """The sums of the lanes of four vectors, in a third of the steps that four reductions take."""
+
+    def pairs(a: Value, b: Value) -> Value:
+        evens = [quad + at for quad in range(0, a.lanes, 4) for at in (0, 2, a.lanes, a.lanes + 2)]
+        return shuffle(a, b, evens) + shuffle(a, b, [lane + 1 for lane in evens])
+
+    if vectors[0].lanes < 4:
+        return vector([reduce_lanes(each, operator.add) for each in vectors])
+    total = pairs(pairs(*vectors[:2]), pairs(*vectors[2:]))
+    while (half := total.lanes // 2) >= 4:
+        total = shuffle(total, total, range(half)) + shuffle(total, total, range(half, 2 * half))
+    return total
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def deform_interpolate_cpu(sampler: Sampler, work: Interpolation, share: Value, width: int, lanes: int) -> None:
+def deform_interpolate_cpu(sampler: Sampler, work: Interpolation, share: Value, vectors: _Vectors) -> None:
+    width = vectors.width
     dots = local_array(work.columns.dtype, 4 * width)
     last = minimum((group_id() + 1) * share, sampler.count)
     for first in range(group_id() * share, last, width):
@@ -107,57 +146,61 @@ def deform_interpolate_cpu(sampler: Sampler, work: Interpolation, share: Value, 
                     corners, weights = [image + place[lane] for place in places], [each[lane] for each in shares]
                     column = work.columns + sampler.column(first + lane, tap, group)
                     if flags[lane] == _ALL_CORNERS:
-                        sums = _move_run(work, corners, None, weights, column, sampler.run, lanes)
+                        sums = _move_run(work, corners, None, weights, column, sampler.run, vectors)
                     else:
-                        sums = _move_run(work, corners, flags[lane], weights, column, sampler.run, lanes)
+                        sums = _move_run(work, corners, flags[lane], weights, column, sampler.run, vectors)
                     if work.differentiates:
-                        for corner in unrolled(4):
-                            dots[corner * width + lane] = reduce_lanes(sums[corner], operator.add)
+                        dots.store(4 * lane, _totals(sums))
                 if work.differentiates:
                     for lane in range(count, width):
-                        for corner in unrolled(4):
-                            dots[corner * width + lane] = dots[corner * width + count - 1]
-                    gradients = sample.gradients([dots.load(corner * width, width) for corner in unrolled(4)])
-                    work.write_gradients(position, group * sampler.taps + tap, gradients)
+                        dots.store(4 * lane, dots.load(4 * (count - 1), 4))
+                    by_corner = [vector([dots[4 * at + corner] for at in unrolled(width)]) for corner in unrolled(4)]
+                    work.write_gradients(position, group * sampler.taps + tap, sample.gradients(by_corner))
 
 
-@device
-def _add_run(pixel: Pointer, weight: Value, column: Pointer, run: Value, lanes: int) -> None:
-    for at in range(0, run - run % lanes, lanes):
-        pixel.store(at, pixel.load(at, lanes) + weight * column.load(at, lanes))
-    if lanes > 1 and run % lanes != 0:
-        before = pixel.load(run - lanes, lanes)
-        pixel.store(run - lanes, where(_is_new(run, lanes), before + weight * column.load(run - lanes, lanes), before))
+def _add_run(pixels: list[Pointer], weights: list[Value], column: Pointer, run: Value, vectors: _Vectors) -> None:
+    def step(_: None, at: Index, is_new: Value | bool) -> None:
+        grad = column.load(at, vectors.lanes)
+        for pixel, weight in zip(pixels, weights, strict=True):
+            before = pixel.load(at, vectors.lanes)
+            pixel.store(at, where(is_new, before + weight * grad, before))
+
+    vectors.fold(step, None, run)
+
+
+def _row(corners: list[Value], side: Value) -> list[Value]:
+    """The top two of four corners where `side` is 0, else the bottom two."""
+    return [where(side == 0, top, bottom) for top, bottom in zip(corners[:2], corners[2:], strict=True)]
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def deform_scatter_cpu(
-    sampler: Sampler, sums: Array, columns: Pointer, per_image: Value, owners: Value, width: int, lanes: int
+    sampler: Sampler, sums: Array, columns: Pointer, per_image: Value, owners: Value, vectors: _Vectors
 ) -> None:
     """A work-group owns every `owners`-th row of one image, which shares out the work wherever the samples fall."""
     number, owner = divmod(group_id(), owners)
-    last = (number + 1) * per_image
+    last, width = (number + 1) * per_image, vectors.width
     for first in range(number * per_image, last, width):
         position = sampler.positions.coordinates(minimum(first + lane_numbers(width), last - 1))
         for tap in range(sampler.taps):
             for group in range(sampler.groups):
                 sample = sampler.sample(position, tap, group)
-                own_side = (owner - sample.y.low) & (owners - 1)
-                places, shares = _spill(sample.pixels(sums, number))[0], _spill(sample.weights())[0]
-                flags, sides = _spill([_bits(sample.inside(), own_side), own_side])
                 image = sums.data + group * sampler.run
-                for lane in range(minimum(last - first, width)):
-                    column = columns + sampler.column(first + lane, tap, group)
-                    for left in range(2 * sides[lane], 4, 2 * owners):
-                        for corner in (left, left + 1):
-                            if (flags[lane] >> corner) & 1 != 0:
-                                at = corner * width + lane
-                                _add_run(image + places[at], shares[at], column, sampler.run, lanes)
-
-
-def _vectors(runtime: Runtime, sampler: Sampler, columns: Metadata) -> dict[str, int]:
-    width = cpu_lanes(runtime, columns.dtype)
-    return {"width": width, "lanes": min(width, power_of_two_below(on_host(sampler.run)))}
+                # Only a sole owner has both rows of a sample.
+                for turn in range(0, 2, owners):
+                    side = ((owner - sample.y.low) & (owners - 1)) + turn
+                    inside = where(side < 2, (_bits(sample.inside(), side) >> (2 * (side & 1))) & _BOTH_CORNERS, 0)
+                    *places, flags = _spill([*_row(sample.pixels(sums, number), side), inside])
+                    shares = _spill(_row(sample.weights(), side))
+                    for lane in range(minimum(last - first, width)):
+                        pixels, weights = [image + place[lane] for place in places], [each[lane] for each in shares]
+                        column = columns + sampler.column(first + lane, tap, group)
+                        if flags[lane] == _BOTH_CORNERS:
+                            _add_run(pixels, weights, column, sampler.run, vectors)
+                        elif flags[lane] != 0:
+                            is_left = flags[lane] == 1
+                            pixel, weight = where(is_left, pixels[0], pixels[1]), where(is_left, weights[0], weights[1])
+                            _add_run([pixel], [weight], column, sampler.run, vectors)
 
 
 def plan_interpolate(
@@ -166,12 +209,12 @@ def plan_interpolate(
 ) -> Launch:  # fmt: skip
     """See `Interpolation`."""
     sampler = Sampler.of(geometry, offset, mask, image)
-    count, vectors = on_host(sampler.count), _vectors(runtime, sampler, columns)
-    share = round_up(cpu_share(runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors["width"])
+    count, vectors = on_host(sampler.count), _Vectors.of(runtime, sampler, columns)
+    share = round_up(cpu_share(runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors.width)
     return deform_interpolate_cpu._bind(
         runtime, ceil_div(count, share), 1, 30.0 * columns.size,
         sampler=sampler, work=Interpolation.of(image, columns, offset_grad, mask_grad, fills), share=size(share),
-        **vectors,
+        vectors=vectors,
     )  # fmt: skip
 
 
@@ -186,5 +229,6 @@ def plan_scatter(
     return deform_scatter_cpu._bind(
         runtime, images * owners, 1, 30.0 * columns.size,
         sampler=sampler, sums=Array.of(IMAGE, sums), columns=array(COLUMNS, columns),
-        per_image=size(on_host(sampler.count) // images), owners=size(owners), **_vectors(runtime, sampler, columns),
+        per_image=size(on_host(sampler.count) // images), owners=size(owners),
+        vectors=_Vectors.of(runtime, sampler, columns),
     )  # fmt: skip

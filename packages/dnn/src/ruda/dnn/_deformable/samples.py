@@ -17,6 +17,7 @@ from ruda.dnn._deformable.geometry import Geometry
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, dot
 from ruda.kernels.dsl import Pointer, Value, constant, isnan, maximum, minimum, vector, where
 from ruda.kernels.dsl._arguments import array, index, scalar, size
+from ruda.kernels.dsl._values import as_value
 
 # The places of a kernel's arrays.
 OFFSET, MASK, IMAGE, COLUMNS, OFFSET_GRAD, MASK_GRAD = range(6)
@@ -34,15 +35,18 @@ class Array:
         strides = (stride * (n > 1) for n, stride in zip(layout.shape, layout.strides, strict=True))
         return Array(array(place, layout), tuple(map(index, strides)))
 
-    def at(self, position: Sequence[Index], channel: Index = 0) -> Value:
-        image, row, column = position
-        found = dot((image, channel, row, column), self.strides)
-        assert isinstance(found, Value)
-        return found
+    def at(self, position: Sequence[Index]) -> Value:
+        """The offset of the first channel of an image, a row and a column."""
+        return as_value(dot(position, self.strides[:1] + self.strides[2:]))
 
     def read(self, position: Sequence[Index], channel: Index) -> Value:
-        at = self.at(position, channel)
-        return vector([self.data[at[lane]] for lane in range(at.lanes)])
+        plane, at = self.data + channel * self.strides[1], self.at(position)
+        return vector([plane[at[lane]] for lane in range(at.lanes)])
+
+    def write(self, position: Sequence[Index], channel: Index, values: Value) -> None:
+        plane, at = self.data + channel * self.strides[1], self.at(position)
+        for lane in range(at.lanes):
+            plane[at[lane]] = values[lane]
 
 
 class Coordinate(NamedTuple):
@@ -73,7 +77,7 @@ class _Axis:
         # Whole pixels are added as integers, so that a fraction is as exact far from the origin as near it.
         dtype = self.length.dtype
         far = 2.0 ** (8 * dtype.itemsize - 2)
-        shift = where(abs(offset) < far, offset, far)
+        shift = where((offset > -far) & (offset < far), offset, far)
         whole = shift.astype(dtype)
         whole = where(shift < whole.astype(shift.dtype), whole - 1, whole)
         low = self.origin.astype(dtype) + position * self.stride + tap * self.dilation + whole
@@ -188,9 +192,7 @@ class Interpolation:
         targets = (self.offset_grad, 2 * pair), (self.offset_grad, 2 * pair + 1), (self.mask_grad, pair)
         for (target, channel), values in zip(targets, gradients, strict=True):
             if target is not None:
-                at = target.at(position, channel)
-                for lane in range(at.lanes):
-                    target.data[at[lane]] = values[lane]
+                target.write(position, channel, values)
 
 
 def blend(weights: Sequence[Value], corners: Sequence[Value]) -> Value:
