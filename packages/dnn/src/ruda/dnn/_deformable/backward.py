@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, DType, as_dtype
+from ruda.core import Metadata, OptionError, ShapeError
+from ruda.core._dtypes import DType, as_dtype
 from ruda.core._metadata import dense, image_like
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._deformable.blocks import POSITIONS, Operands
@@ -18,7 +18,7 @@ from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.script import Part, Script
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.fusion import check_precision
-from ruda.dnn._operands import PLANS, float_type, hashable, layout_of
+from ruda.dnn._operands import PLANS, float_type, hashable, layout_of, result_type
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._skeletons.sum import plan_sum
@@ -93,12 +93,7 @@ def _plan(
     float_type(_OPERATOR, x=x, grad=grad)
     if grad.shape != geometry.out_shape:
         raise ShapeError(f"{_OPERATOR}: grad must have the result's shape {geometry.out_shape}, got {grad.shape}")
-    weight_grad = image_like(weight, weight.shape)
-    if out_dtype is not None:
-        if out_dtype not in FLOATS:
-            raise DTypeError(f"{_OPERATOR}: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
-        runtime.require(out_dtype, _OPERATOR)
-        weight_grad = weight_grad._replace(dtype=out_dtype)
+    weight_grad = image_like(weight, weight.shape)._replace(dtype=result_type(runtime, _OPERATOR, out_dtype, x.dtype))
     every = (
         image_like(x, x.shape), image_like(x, offset.shape), weight_grad, mask and image_like(x, mask.shape),
         bias and dense(bias.shape, bias.dtype),
