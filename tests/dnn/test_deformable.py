@@ -14,7 +14,7 @@ from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, fl
 from ruda.dnn._deformable import backward, blocks, forward, sweeps
 from tests.support import nvrtc
 from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
-from tests.support.runtimes import Planner
+from tests.support.runtimes import Planner, twin
 
 FIRST, LAST = "contiguous", "channels_last"
 NAMES = ("x", "offset", "weight", "mask", "bias")
@@ -96,22 +96,22 @@ def problems(draw):
     def each(low, high):
         return draw(st.integers(low, high)), draw(st.integers(low, high))
 
-    inputs, outputs, groups, offset_groups, least_outputs = 8, 8, 1, 1, 3
+    inputs, outputs, groups, offset_groups, least_outputs, has_mask = 8, 8, 1, 1, 3, True
     formats = [LAST, draw(layouts), LAST, draw(layouts), LAST, LAST]
     if settings().max_examples > 20:
-        groups, offset_groups, least_outputs = *each(1, 3), 1
+        groups, offset_groups, least_outputs, has_mask = *each(1, 3), 1, draw(st.booleans())
         inputs = math.lcm(groups, offset_groups) * draw(st.sampled_from([1, 3, 4, 17]))
         outputs, formats = groups * draw(st.sampled_from([1, 4, 19])), [draw(layouts) for _ in formats]
     kernel, stride, dilation, padding = each(1, 3), each(1, 3), each(1, 2), (each(0, 2), each(0, 2))
     axes = zip(kernel, stride, dilation, padding, each(0, 3), strict=True)
     size = [max(d * (k - 1) + 1 + s * (least_outputs - 1) - sum(p), 1) + extra for k, s, d, p, extra in axes]
     shapes = (draw(st.integers(1, 2)), inputs, *size), (outputs, inputs // groups, *kernel), offset_groups
-    return shapes, formats, {"stride": stride, "padding": padding, "dilation": dilation}
+    return shapes, has_mask, formats, {"stride": stride, "padding": padding, "dilation": dilation}
 
 
-@given(problems(), st.booleans(), seeds)
-def test_any_geometry(drawn, has_mask, rng):
-    shapes, formats, options = drawn
+@given(problems(), seeds)
+def test_any_geometry(drawn, rng):
+    shapes, has_mask, formats, options = drawn
     hosts = problem(rng, *shapes, **options)
     hosts[3] = hosts[3] if has_mask else None
     check(hosts, formats, **options)
@@ -125,14 +125,16 @@ def test_the_reference_is_a_convolution_where_offsets_are_zero(rng):
     torch.testing.assert_close(reference(x, 0 * offset, weight, None, bias, **options), plain)
 
 
-def test_weight_groups_and_offset_groups_need_not_nest(rng):
-    check(problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2, dtype=float64))
+def test_float64_without_a_mask_in_groups_that_do_not_nest(rng):
+    hosts = problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2, dtype=float64)
+    hosts[3:5] = None, None
+    check(hosts)
 
 
-@pytest.mark.parametrize("dtype", [float16, bfloat16])
-def test_halves_are_rounded_once(rng, dtype):
+@pytest.mark.parametrize(("dtype", "layout"), [(float16, LAST), (bfloat16, FIRST)])
+def test_halves_are_rounded_once(rng, dtype, layout):
     hosts = small(rng, dtype=dtype)
-    for result, answer in zip(check(hosts), expected(hosts), strict=True):
+    for result, answer in zip(check(hosts, (layout,) * 6), expected(hosts), strict=True):
         # Rounding twice would change about a quarter of the elements.
         assert np.mean(result.numpy() != answer.numpy().astype(result.dtype)) < 0.02
 
@@ -144,7 +146,7 @@ def test_the_weight_gradient_takes_another_type(rng):
     assert_close(gradients.weight, expected(hosts)[3], float32)
 
 
-@pytest.mark.parametrize("formats", [(FIRST, "offset", FIRST), (LAST, FIRST, LAST), ("flipped", "sliced", "sliced")])
+@pytest.mark.parametrize("formats", [(LAST, "flipped", LAST), ("sliced", "offset", "sliced")])
 def test_any_view_works_and_results_follow_the_format_of_x(rng, formats):
     image, weight, grad = formats
     results = check(small(rng), (image, LAST, weight, FIRST, FIRST, grad))
@@ -221,6 +223,13 @@ def test_samples_that_crowd_on_a_few_pixels_give_the_same_bits_each_time(rng):
     assert_same(first, second.numpy())
 
 
+@pytest.mark.opencl
+@pytest.mark.parametrize("cores", [1, 3, 64])
+def test_the_cpu_schedule_shares_rows_among_any_number_of_cores(rng, runtime, cores):
+    with rk.use(twin(runtime, "cpu", compute_units=cores)):
+        check(small(rng))
+
+
 @pytest.fixture
 def no_memory_to_spare(monkeypatch):
     """Small problems are cut up as huge ones are."""
@@ -235,7 +244,7 @@ def no_memory_to_spare(monkeypatch):
 @pytest.mark.parametrize(
     ("x_shape", "stride", "dtype", "layout"),
     [
-        pytest.param((5, 8, 4, 5), 1, float32, FIRST, id="images"),
+        pytest.param((5, 8, 4, 5), 1, bfloat16, FIRST, id="images"),
         pytest.param((2, 8, 8, 7), 1, float32, LAST, id="rows"),
         pytest.param((1, 8, 3, 30), 1, float16, LAST, id="parts of rows"),
         pytest.param((1, 8, 11, 12), 3, float16, LAST, id="windows on x"),
@@ -243,7 +252,7 @@ def no_memory_to_spare(monkeypatch):
 )
 def test_a_problem_that_takes_many_blocks(rng, x_shape, stride, dtype, layout):
     options = {"stride": (stride, stride)}
-    check(problem(rng, x_shape, (8, 8, 2, 2), dtype=dtype, **options), (layout,) + (LAST,) * 5, **options)
+    check(problem(rng, x_shape, (8, 8, 2, 2), dtype=dtype, **options), (layout,) * 6, **options)
 
 
 @pytest.mark.host
@@ -311,8 +320,8 @@ def test_gpu_kernels_keep_everything_in_registers(dtype):
         ({"x": (8, 4, 5)}, ShapeError, "x must have 4 axes"),
         ({"x": (2, 12, 4, 5)}, ShapeError, "weight expects 8 input channels .* x has 12"),
         ({"x": (2, 24, 4, 5)}, ShapeError, "groups=3 must divide the 8 output channels"),
-        ({"weight": (6, 8, 2)}, ShapeError, "weight must have 4 axes"),
-        ({"weight": (6, 8, 5, 2)}, ShapeError, "is larger than x"),
+        ({"weight": (8, 8, 2)}, ShapeError, "weight must have 4 axes"),
+        ({"weight": (8, 8, 5, 2)}, ShapeError, "is larger than x"),
         ({"offset": (2, 8, 4, 5)}, ShapeError, r"offset must have shape \(2, offset_groups \* 8, 3, 4\)"),
         ({"offset": (2, 12, 3, 4)}, ShapeError, "offset must have shape"),
         ({"offset": (2, 24, 3, 4)}, ShapeError, "offset has 3 groups .* the 8 channels"),
