@@ -15,7 +15,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import conv, matmul, models, overhead, report
+from benchmarks import conv, deform, matmul, models, overhead, report
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, measure
 from ruda.core import RudaError
@@ -27,6 +27,7 @@ _SECTIONS = {
     "dgrad": {"dgrad": conv.workloads(conv.LAYERS, "x")},
     "wgrad": {"wgrad": conv.workloads(conv.LAYERS, "weight")},
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
+    "deform": {"deform": deform.workloads},
     "models": {"models": models.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]

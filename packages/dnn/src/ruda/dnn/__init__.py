@@ -3,6 +3,8 @@
 On a CPU they treat denormal floats as zero.
 """
 
+from ruda.dnn._deformable.backward import deform_conv2d_backward
+from ruda.dnn._deformable.forward import deform_conv2d
 from ruda.dnn._gemm.matmul import linear, matmul
 from ruda.dnn._normalization.softmax import log_softmax, softmax
 from ruda.dnn._pooling.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
@@ -36,6 +38,6 @@ __all__ = [
     "conv3d_weight_backward", "conv3d_x_backward", "conv_bias_backward", "conv_transpose1d",
     "conv_transpose1d_weight_backward", "conv_transpose1d_x_backward", "conv_transpose2d",
     "conv_transpose2d_weight_backward", "conv_transpose2d_x_backward", "conv_transpose3d",
-    "conv_transpose3d_weight_backward", "conv_transpose3d_x_backward", "linear", "log_softmax", "matmul",
-    "max_pool1d", "max_pool2d", "max_pool3d", "prepare_conv", "softmax",
+    "conv_transpose3d_weight_backward", "conv_transpose3d_x_backward", "deform_conv2d", "deform_conv2d_backward",
+    "linear", "log_softmax", "matmul", "max_pool1d", "max_pool2d", "max_pool3d", "prepare_conv", "softmax",
 ]  # fmt: skip
