@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # Without these, glibc returns PyTorch's memory to the system and the peer is timed on page faults.
@@ -17,11 +17,11 @@ import torch
 
 from benchmarks import conv, deform, matmul, models, overhead, report
 from benchmarks.limits import measure_limits
-from benchmarks.method import Limits, Row, Setting, measure
+from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
 from ruda.kernels import get_runtime
 
-_SECTIONS = {
+_SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "matmul": {"matmul": matmul.workloads},
     "conv": {"conv": conv.workloads(conv.LAYERS)},
     "dgrad": {"dgrad": conv.workloads(conv.LAYERS, "x")},

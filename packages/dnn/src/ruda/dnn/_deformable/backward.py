@@ -65,11 +65,7 @@ def deform_conv2d_backward(
     """
     check_precision(_OPERATOR, precision)
     wanted = _checked_needs(needs)
-    if mask is None:
-        operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, bias=bias, grad=grad)
-        operands.insert(MASK, None)
-    else:
-        operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias, grad=grad)
+    operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias, grad=grad)
     runtime, dtype = operands[X]._runtime, None if out_dtype is None else as_dtype(out_dtype, _OPERATOR)
     layouts, step = _plan(runtime, *map(layout_of, operands), hashable((stride, padding, dilation)), wanted, dtype)
     gradients = DeformConvGradients(*[layout and Tensor._empty(runtime, layout) for layout in layouts])

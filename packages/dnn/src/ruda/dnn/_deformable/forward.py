@@ -42,10 +42,7 @@ def deform_conv2d(
     [[[[3.0, 2.0]]]]
     """
     check_precision(_OPERATOR, precision)
-    if mask is None:
-        x, offset, weight, bias = tensors(_OPERATOR, x=x, offset=offset, weight=weight, bias=bias)
-    else:
-        x, offset, weight, mask, bias = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias)
+    x, offset, weight, mask, bias = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias)
     options = hashable((stride, padding, dilation))
     plan = _plan(x._runtime, x._layout, offset._layout, weight._layout, layout_of(mask), layout_of(bias), options)
     return plan(x, offset, weight, mask, bias)
