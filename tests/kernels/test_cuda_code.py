@@ -5,7 +5,7 @@ import re
 import pytest
 
 import ruda.kernels as rk
-from benchmarks.conv import resnet50_layers
+from benchmarks.conv import LAYERS, OTHER_LAYERS, resnet50_layers
 from ruda import dnn
 from ruda.core import bfloat16, float16, float32, float64
 from tests.support import nvrtc
@@ -41,6 +41,19 @@ def awkward_products():
     dnn.conv2d(rk.empty((64, 64, 56, 56)), rk.empty((128, 64, 3, 3)), padding=1, activation="gelu")
 
 
+def convolution_passes():
+    for layer in (*LAYERS[:4], *LAYERS[6:8], *OTHER_LAYERS[:2], *OTHER_LAYERS[-8:-5], OTHER_LAYERS[-1]):
+        make = image if layer.channels_last else lambda *shape: rk.empty(shape)
+        x = make(64, layer.inputs, *layer.size)
+        weight = make(layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel)
+        options = {"stride": layer.stride, "padding": layer.kernel // 2, "groups": layer.groups}
+        grad = dnn.conv2d(x, weight, **options)
+        dnn.conv2d_x_backward(x, weight, grad, **options)
+        dnn.conv2d_weight_backward(x, weight, grad, **options)
+        dnn.conv_bias_backward(grad)
+    dnn.conv2d(image(64, 256, 28, 28), image(256, 256, 3, 3), strategy="winograd")
+
+
 def other_operators():
     x = image(64, 64, 56, 56)
     dnn.softmax(dnn.adaptive_avg_pool2d(dnn.max_pool2d(x + 1, 3), 1), 1)
@@ -55,7 +68,9 @@ def kernels_of(workload, schedule="gpu"):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("workload", [matrix_products, resnet_layers, awkward_products, other_operators])
+@pytest.mark.parametrize(
+    "workload", [matrix_products, resnet_layers, awkward_products, convolution_passes, other_operators]
+)
 def test_hot_kernels_keep_everything_in_registers(workload, architecture):
     for function in kernels_of(workload):
         log = nvrtc.compile_for(function, architecture).log
@@ -83,13 +98,15 @@ def test_gemm_main_loops_load_16_bytes_at_a_time(workload, architecture):
 def test_the_cpu_schedule_also_compiles():
     def workload():
         other_operators()
-        dnn.conv2d(image(1, 8, 9, 9), image(16, 8, 3, 3), padding=1)
+        x, weight = image(1, 8, 9, 9), image(8, 8, 3, 3)
+        for strategy in ("implicit_gemm", "direct", "winograd", "col2im"):
+            dnn.conv2d_x_backward(x, weight, x, padding=1, strategy=strategy)
+        dnn.conv2d_weight_backward(x, weight, x, padding=1, strategy="direct")
         for b in (rk.empty((64, 64)), rk.empty((64, 64)).permute(1, 0)):
             dnn.matmul(b[:1], b)
 
     functions = kernels_of(workload, "cpu")
-    assert {f.name for f in functions} == {
-        f"{name}_cpu" for name in ("map", "window", "reduce", "gemm", "gemm_dots", "gemm_rows")
-    }
+    names = "map window reduce gemm gemm_dots gemm_rows direct direct_weights winograd winograd_source"
+    assert {f.name for f in functions} == {"col2im", *(f"{name}_cpu" for name in names.split())}
     for function in functions:
         nvrtc.compile_everywhere(function)

@@ -80,7 +80,7 @@ class _Axis:
 
 @dataclass(frozen=True)
 class _Gather:
-    """`columns` is `[N, G, O, *size, *kernel]`. An item is some vectors along the channels, or one phase of the width."""
+    """`columns` is `[N, G, O, *size, *kernel]`. An item is some vectors of channels, or of one phase of a row."""
 
     columns: Image
     result: Result

@@ -44,6 +44,7 @@ class OpenCLRuntime(Runtime):
         self.queue, self._context, self._handle = queue, queue.context, queue.device
         self._last: Any = None
         self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
+        self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
         self._builtin_bytes = min(vector_bytes, 32) if opencl_devices.is_fragile(queue.device) else 128
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
@@ -126,8 +127,7 @@ class OpenCLRuntime(Runtime):
 
     def _printer(self, function: Function) -> Printer:
         if self._is_pocl_cpu and function.group == (1, 1, 1):
-            is_avx512 = self.limits.vector_bytes == 64 and "x86_64" in self._handle.version
-            return PoclCpuPrinter(function, self._builtin_bytes, is_avx512)
+            return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512)
         return OpenCLPrinter(function, self._builtin_bytes, unrolls=not self._is_pocl_cpu)
 
     def _options(self, function: Function) -> list[str]:

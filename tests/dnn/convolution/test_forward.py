@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -19,18 +19,15 @@ from ruda.core import (
 )
 from ruda.dnn.convolution import conv_forward
 from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.convolutions import FIRST, LAST, convolve, problems
 
-FIRST, LAST = "contiguous", "channels_last"
 
-
-def reference(x, weight, bias=None, *, padding=0, **options):
-    x = exact(x)
-    if not isinstance(padding, int | str):
-        x, padding = F.pad(x, [side for pair in reversed(padding) for side in pair]), 0
-    return getattr(F, f"conv{x.ndim - 2}d")(x, exact(weight), exact(bias), padding=padding, **options)
+def reference(x, weight, bias=None, **options):
+    return convolve(exact(x), exact(weight), exact(bias), **options)
 
 
 def check(rng, x_shape, weight_shape, layouts=(LAST, LAST), dtype=float32, prepared=False, residual=None, **options):
+    strategy = options.pop("strategy", None)
     x, weight = normal(rng, *x_shape, dtype=dtype), normal(rng, *weight_shape, dtype=dtype)
     bias = normal(rng, weight_shape[0], dtype=float64 if dtype == float64 else float32)
     expected, image, filters = reference(x, weight, bias, **options), *map(on_device, (x, weight), layouts)
@@ -39,46 +36,31 @@ def check(rng, x_shape, weight_shape, layouts=(LAST, LAST), dtype=float32, prepa
         expected, residual = F.relu(expected + exact(addend)), on_device(addend, residual)
         options["activation"] = "relu"
     if prepared:
-        result = dnn.prepare_conv(filters, bias, **options)(image, residual)
+        result = dnn.prepare_conv(filters, bias, strategy=strategy, **options)(image, residual)
     else:
-        result = getattr(dnn, f"conv{x.ndim - 2}d")(image, filters, bias, residual=residual, **options)
+        result = getattr(dnn, f"conv{x.ndim - 2}d")(
+            image, filters, bias, residual=residual, strategy=strategy, **options
+        )
     assert_close(result, expected, dtype)
     return result
 
 
-@st.composite
-def problems(draw):
-    rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 3]))
-
-    def each(low, high):
-        return tuple(draw(st.integers(low, high)) for _ in range(rank))
-
-    kernel, dilation, padding = each(1, 5 - rank), each(1, 2), tuple(zip(each(0, 2), each(0, 2), strict=True))
-    least = [max(d * (k - 1) + 1 - sum(p), 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
-    size = [low + extra for low, extra in zip(least, each(0, (20, 5, 2)[rank - 1]), strict=True)]
-    inputs, outputs = draw(st.sampled_from([1, 3, 4, 17])), draw(st.sampled_from([1, 2, 8, 19]))
-    options = {"stride": each(1, 3), "padding": padding, "dilation": dilation, "groups": groups}
-    return (draw(st.integers(1, 2)), groups * inputs, *size), (groups * outputs, inputs, *kernel), options
-
-
-@settings(max_examples=2 * settings().max_examples)
 @given(problems(), st.tuples(layouts, layouts), st.booleans(), st.none() | layouts, seeds)
 def test_any_geometry_and_layout(problem, layouts, prepared, residual, rng):
-    x_shape, weight_shape, options = problem
-    check(rng, x_shape, weight_shape, layouts, prepared=prepared, residual=residual, **options)
+    check(rng, problem.x, problem.weight, layouts, prepared=prepared, residual=residual, **problem.options)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("x_shape", "weight_shape", "options"),
     [
-        ((2, 3, 45, 39), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
-        ((2, 136, 14, 14), (192, 136, 3, 3), {"padding": 1, "residual": LAST}),
-        ((1, 200, 7, 7), (192, 200, 3, 3), {"padding": 1, "prepared": True}),
+        ((2, 3, 45, 39), (64, 3, 7, 7), {"stride": 2, "padding": 3, "prepared": True}),
+        ((2, 136, 14, 14), (192, 136, 3, 3), {"padding": 1, "residual": LAST, "strategy": "implicit_gemm"}),
+        ((1, 200, 7, 7), (192, 200, 3, 3), {"padding": 1, "prepared": True, "strategy": "implicit_gemm"}),
         ((2, 800, 9, 9), (130, 800, 1, 1), {"stride": 2, "prepared": True, "residual": FIRST}),
-        ((3, 100, 13, 15), (70, 100, 3, 3), {"padding": 1, "layouts": (FIRST, FIRST), "residual": FIRST}),
+        ((3, 100, 13, 15), (70, 100, 3, 2), {"padding": 1, "layouts": (FIRST, FIRST), "residual": FIRST}),
         ((3, 64, 14, 14), (80, 64, 1, 1), {"layouts": (FIRST, FIRST), "prepared": True}),
-        ((2, 40, 17, 19), (48, 40, 3, 3), {"layouts": (FIRST, LAST), "dtype": bfloat16, "prepared": True}),
+        ((2, 40, 17, 19), (64, 40, 5, 3), {"layouts": (FIRST, LAST), "dtype": bfloat16, "prepared": True}),
         ((2, 96, 12, 12), (64, 48, 3, 3), {"padding": "same", "dilation": 2, "groups": 2, "dtype": float16}),
         ((1, 24, 20, 20), (20, 24, 4, 2), {"padding": "same", "dtype": float64, "layouts": (LAST, FIRST)}),
         ((1, 12, 300), (16, 12, 131), {"padding": 40, "prepared": True}),
@@ -88,6 +70,17 @@ def test_any_geometry_and_layout(problem, layouts, prepared, residual, rng):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_layers_of_many_blocks(x_shape, weight_shape, options, rng):
     check(rng, x_shape, weight_shape, **options)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options"),
+    [
+        ((1, 9, 6, 5), (20, 9, 3, 3), {"strategy": "winograd", "padding": 1}),
+        ((1, 20, 5, 9), (20, 1, 3, 3), {"groups": 20, "padding": 1}),
+    ],
+)
+def test_other_kernels_take_prepared_weights_and_the_whole_epilogue(x_shape, weight_shape, options, rng):
+    check(rng, x_shape, weight_shape, prepared=True, residual=LAST, **options)
 
 
 def test_the_result_has_the_memory_format_of_x(rng):
@@ -122,9 +115,10 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it():
         assert_same(dnn.conv2d(on_device(x, layout), weight, padding=1), reference(x, weight, padding=1).float())
 
 
-def test_prepared_weights_are_a_snapshot():
+@pytest.mark.parametrize("strategy", ["direct", "implicit_gemm"])
+def test_prepared_weights_are_a_snapshot(strategy):
     weight, bias = rk.ones((2, 1, 1)), rk.ones(2)
-    op = dnn.prepare_conv(weight, bias)
+    op = dnn.prepare_conv(weight, bias, strategy=strategy)
     weight[...] = bias[...] = 9
     assert op([[[2.0]]]).numpy().ravel().tolist() == [3, 3]
 
@@ -160,7 +154,9 @@ def test_no_im2col_matrix_is_built_and_results_repeat(runtime, rng):
         ({"padding": "full"}, OptionError, 'padding must be "same", "valid"'),
         ({"padding": "same", "stride": 2}, OptionError, "needs a stride of 1"),
         ({"strategy": "magic"}, OptionError, "strategy must be"),
-        ({"strategy": "col2im"}, ConvSetupError, "no 'col2im' kernel"),
+        ({"strategy": "col2im"}, ConvSetupError, "col2im.* is for transposed convolutions"),
+        ({"strategy": "winograd", "stride": 2}, ConvSetupError, r"needs a stride of 1, not \(2, 2\)"),
+        ({"strategy": "winograd", "weight": (8, 3, 5, 5)}, ConvSetupError, r"needs a kernel .* not \(5, 5\)"),
     ],
 )  # fmt: skip
 def test_bad_input_is_named_before_any_launch(arguments, error, message, runtime):

@@ -1,0 +1,145 @@
+"""Each family of kernels, forced, on the problems that take its different paths."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ruda.kernels as rk
+from ruda import dnn
+from ruda.core import ConvSetupError, bfloat16, float16, float32, float64
+from ruda.dnn.convolution import _col2im, _winograd
+from ruda.dnn.convolution._winograd import cpu_blocking, gpu
+from ruda.kernels.tune._plans import clear_plans
+from tests.support.arrays import layouts, seeds
+from tests.support.convolutions import FIRST, LAST, PASSES, Problem, problems
+from tests.support.runtimes import Planner, twin
+
+few = settings(max_examples=settings().max_examples // 2)
+three_layouts = st.tuples(layouts, layouts, layouts)
+
+
+@pytest.fixture
+def new_plans():
+    """For a test that changes how problems are planned."""
+    clear_plans()
+    yield
+    clear_plans()
+
+
+@given(st.tuples(st.booleans(), st.just(False), st.booleans()).flatmap(lambda kind: problems(*kind)),
+       st.sampled_from(PASSES), three_layouts, seeds)  # fmt: skip
+def test_direct_takes_any_problem(problem, which, layouts, rng):
+    problem.check(rng, which, "direct", layouts)
+
+
+@pytest.mark.parametrize("which", PASSES)
+@pytest.mark.parametrize(
+    ("groups", "per_group", "stride", "layout", "dtype"),
+    [(20, 1, 2, LAST, float32), (5, 4, 1, LAST, float16), (2, 1, 2, FIRST, float32)],
+)
+def test_depthwise_layers_and_small_groups(which, groups, per_group, stride, layout, dtype, rng):
+    channels, options = groups * per_group, {"stride": stride, "padding": 1, "groups": groups}
+    size = (4, 10) if layout == LAST else (10, 21)
+    Problem((2, channels, *size), (channels, per_group, 3, 3), options).check(rng, which, None, (layout,) * 3, dtype)
+
+
+@pytest.mark.parametrize("which", ["x", "weight"])
+def test_direct_with_a_kernel_and_a_stride_too_long_for_a_strip(which, rng):
+    Problem((1, 2, 60), (3, 2, 19), {"stride": 7, "dilation": 2, "padding": 30}).check(rng, which, "direct")
+
+
+@few
+@given(problems(winograd=True), st.sampled_from(PASSES[:2]), three_layouts, seeds)
+def test_winograd_takes_any_layout_padding_and_dilation(problem, which, layouts, rng):
+    problem.check(rng, which, "winograd", layouts)
+
+
+@pytest.mark.large
+@pytest.mark.usefixtures("new_plans")
+@pytest.mark.parametrize(
+    ("tile", "which", "layout", "dtype"),
+    [(4, "forward", LAST, float32), (4, "x", FIRST, float64), (2, "x", LAST, bfloat16)],
+)
+def test_winograd_in_many_blocks_and_chunks(tile, which, layout, dtype, rng, monkeypatch):
+    monkeypatch.setattr(_winograd, "TILES", (tile,))
+    monkeypatch.setattr(cpu_blocking, "_LAUNCH_BYTES", 1)
+    monkeypatch.setattr(gpu, "_CHUNK_BYTES", 2**22)
+    problem = Problem((3, 2 * 139, 26, 31), (2 * 70, 139, 3, 3), {"padding": 1, "groups": 2})
+    problem.check(rng, which, "winograd", (layout,) * 3, dtype)
+
+
+def test_winograd_keeps_a_nan_within_the_tiles_that_hold_it():
+    x = np.ones((1, 1, 14, 14), float32)
+    x[0, 0, 0, 0] = np.nan
+    result = dnn.conv2d(x, np.ones((1, 1, 3, 3), float32), strategy="winograd").numpy()[0, 0]
+    assert np.isnan(result[0, 0])
+    result[:4, :4] = 9
+    np.testing.assert_allclose(result, 9, rtol=1e-5)
+
+
+@few
+@given(problems(transposed=True), three_layouts, seeds)
+def test_col2im_takes_any_transposed_problem(problem, layouts, rng):
+    problem.check(rng, "forward", "col2im", layouts)
+
+
+@pytest.mark.usefixtures("new_plans")
+@pytest.mark.parametrize(("outputs", "most_bytes"), [(3, 1500), (16, 16000)])
+def test_col2im_in_many_boxes(outputs, most_bytes, rng, monkeypatch):
+    monkeypatch.setattr(_col2im, "_MOST_BYTES", {"cpu": most_bytes, "gpu": most_bytes})
+    options = {"stride": (2, 3), "padding": ((1, 0), (0, 2)), "output_padding": (1, 2)}
+    Problem((2, 4, 6, 7), (4, outputs, 3, 2), options, transposed=True).check(rng, strategy="col2im")
+
+
+@few
+@given(problems(transposed=True), three_layouts, seeds)
+def test_implicit_gemm_takes_any_transposed_problem(problem, layouts, rng):
+    problem.check(rng, "forward", "implicit_gemm", layouts)
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
+def test_other_processors(runtime, vector_bytes, registers, rng):
+    other = twin(
+        runtime, "cpu", vector_bytes=vector_bytes, vector_registers=registers, local_bytes=2**16, compute_units=5
+    )
+    with rk.use(other):
+        Problem((2, 35, 9, 11), (70, 35, 3, 3), {"padding": 1}).check(rng, "forward", "winograd")
+        Problem((2, 35, 9, 11), (70, 35, 3, 3), {"padding": 1}).check(rng, "weight")
+        Problem((2, 72, 9, 11), (72, 8, 3, 3), {"groups": 9}).check(rng, "weight")
+
+
+@pytest.mark.host
+def test_a_forced_strategy_with_no_room_says_so():
+    with rk.use(Planner("gpu")):
+        with pytest.raises(ConvSetupError, match=r"winograd.* more memory than the operands"):
+            dnn.conv2d(rk.empty((1, 2048, 4, 4)), rk.empty((2048, 2048, 3, 3)), strategy="winograd")
+        with pytest.raises(ConvSetupError, match=r"col2im.* the columns for one output"):
+            dnn.conv_transpose2d(rk.empty((1, 1, 99, 99)), rk.empty((1, 64, 31, 31)), strategy="col2im")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((80, 64, 56, 56), (64, 64, 3, 3), {"padding": 1}),
+        ((80, 512, 7, 7), (512, 512, 3, 3), {"padding": 1}),
+        ((80, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((80, 144, 56, 56), (144, 1, 3, 3), {"groups": 144}),
+        ((1, 4, 200, 200, 200), (32, 4, 3, 3, 3), {"stride": 2}),
+    ],
+)
+def test_extra_memory_is_bounded(schedule, x, weight, options):
+    with rk.use(Planner(schedule)) as planner:
+        problem, x, weight = Problem(x, weight, options), rk.empty(x), rk.empty(weight)
+        grad = problem.operator()(x, weight, **options)
+        for which, last in zip(PASSES, (None, grad, grad), strict=True):
+            planner.reset_peak()
+            result = problem.operator(which)(x, weight, last, **options)
+            extra = planner.stats().peak_bytes - planner.stats().bytes_in_use
+            assert extra < 4 * math.prod(problem.x) + 4 * weight.size + 2**26
+            del result
