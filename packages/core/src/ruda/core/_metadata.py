@@ -136,6 +136,12 @@ def select_axes(meta: Metadata, axes: Iterable[int]) -> Metadata:
     return Metadata(shape, strides, meta.offset, meta.dtype)
 
 
+def with_axis(meta: Metadata, at: int) -> Metadata:
+    """With a new axis of size 1, which becomes axis `at`."""
+    shape, strides = meta.shape, meta.strides
+    return meta._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
+
+
 def permute(meta: Metadata, axes: Sequence[int]) -> Metadata:
     order = [as_axis(axis, meta.ndim, "permute") for axis in axes]
     if sorted(order) != list(range(meta.ndim)):

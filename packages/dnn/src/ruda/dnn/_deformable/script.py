@@ -11,9 +11,8 @@ from ruda.core import Metadata
 from ruda.core._dtypes import compute_type
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import ceil_div
-from ruda.kernels._skeletons.map import Scalar, plan_map
+from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, with_scratch
-from ruda.kernels.dsl import Value
 
 # No access is wider than this many elements, so one plan serves all parts that start alike within it.
 _ALIGNMENT = 16
@@ -69,16 +68,14 @@ class Part(NamedTuple):
         return self._replace(layout=self.layout._replace(shape=tuple(shape), strides=tuple(strides)))
 
 
-def _itself(x: Value) -> Value:
-    return x
-
-
 def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Step:
-    return plan_map(runtime, _itself, target, [source])
+    return plan_map(runtime, unchanged, target, [source])
 
 
 def _plan_clear(runtime: Runtime, target: Metadata) -> Step:
-    return functools.partial(plan_map(runtime, _itself, target, [Scalar(compute_type(target.dtype))]), scalars=(0, 0.0))
+    return functools.partial(
+        plan_map(runtime, unchanged, target, [Scalar(compute_type(target.dtype))]), scalars=(0, 0.0)
+    )
 
 
 class Script:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ruda.core import Metadata, ShapeError
 from ruda.core._dtypes import DType, as_dtype
-from ruda.core._metadata import dense, expand, select_axes
+from ruda.core._metadata import dense, expand, select_axes, with_axis
 from ruda.core._shapes import broadcast_shapes
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
 from ruda.dnn._operands import PLANS, Plan, float_type, layout_of, result_type
@@ -52,13 +52,6 @@ def linear(
     return _plan_linear(x._runtime, x._layout, weight._layout, layout_of(bias), formula)(x, weight, bias)
 
 
-def _with_axis(layout: Metadata, axis: int) -> Metadata:
-    """`layout` with a new axis of size 1, which is then at the negative position `axis`."""
-    at = layout.ndim + 1 + axis
-    shape, strides = layout.shape, layout.strides
-    return layout._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
-
-
 @cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | None) -> Plan:
@@ -95,7 +88,7 @@ def _plan(
     dtype: DType,
 ) -> Plan:  # fmt: skip
     kept = a.shape[-2:-1] + b.shape[1:][-1:]
-    a, b = a if a.ndim > 1 else _with_axis(a, -2), b if b.ndim > 1 else _with_axis(b, -1)
+    a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{operator}, in the batch axes")
     a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
     out = dense((*batch, a.shape[-2], b.shape[-1]), dtype)

@@ -29,7 +29,7 @@ from ruda.kernels._skeletons.axes import (
     lane_numbers,
 )
 from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, plan_gemm
-from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, shifted, with_scratch
 from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import array, size

@@ -11,8 +11,7 @@ from ruda.dnn.convolution._problems import GRAD, OUT, SOURCE, WEIGHT_GRAD, Corre
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, Divisor
 from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
-from ruda.kernels._skeletons.gemm.epilogue import unchanged
-from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, through_scratch
 from ruda.kernels.dsl._arguments import array, size
 

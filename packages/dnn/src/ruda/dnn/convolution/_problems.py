@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ruda.core import ConvOptions, ConvTransposeOptions, Metadata
 from ruda.core._dtypes import DType, compute_type, promote
-from ruda.core._metadata import select_axes
+from ruda.core._metadata import select_axes, with_axis
 from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.kernels._skeletons.gemm import Slide
 from ruda.kernels._skeletons.steps import Step, shifted
@@ -39,11 +39,6 @@ def part(layout: Metadata, axes: Sequence[int], ranges: Sequence[range]) -> Meta
         offset += picked.start * strides[axis]
         shape[axis], strides[axis] = len(picked), strides[axis] * picked.step * (len(picked) > 1)
     return Metadata(tuple(shape), tuple(strides), offset, layout.dtype)
-
-
-def with_axis(layout: Metadata, at: int) -> Metadata:
-    shape, strides = layout.shape, layout.strides
-    return layout._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
 class Correlation(NamedTuple):

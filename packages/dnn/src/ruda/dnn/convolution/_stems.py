@@ -11,8 +11,7 @@ from ruda.core._dtypes import DType, compute_type
 from ruda.core._metadata import channels_last_order, dense
 from ruda.dnn.convolution._problems import FILTERS, SOURCE, STILL, WEIGHT_GRAD, Correlation, WeightGradient, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.gemm.epilogue import unchanged
-from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, shifted, through_scratch
 
 _MOST_CHANNELS = 8

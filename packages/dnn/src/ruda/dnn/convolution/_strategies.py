@@ -26,7 +26,7 @@ _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "trans
 # Winograd is less accurate, so it has to be clearly faster.
 _WINOGRAD_BELOW = 0.9
 # Each phase is a launch, which a problem with fewer products for each than this does not repay.
-_PHASE_PRODUCTS = 2**14
+_PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 _GPU_NARROW = 16
 
 
@@ -59,16 +59,17 @@ def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) 
 
 
 def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Callable[[], Step]]) -> str:
-    (outputs, inputs), lanes = problem.filters.shape[1:3], cpu_lanes(runtime, problem.dtype)
-    if "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype):
-        return "direct"
+    (groups, outputs, inputs), lanes = problem.filters.shape[:3], cpu_lanes(runtime, problem.dtype)
+    is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype)
     if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
         phases = count_phases(problem)
         if phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
             return "direct"
-        is_narrow = outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes) and inputs >= 8
-        if "col2im" in offered and (is_narrow or phases > 27):
+        has_few_outputs = groups == 1 and outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes)
+        if "col2im" in offered and ((has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)):
             return "col2im"
+    if is_narrow:
+        return "direct"
     tiles = [tile for tile in _winograd.TILES if f"winograd {tile}" in offered]
     costs = {f"winograd {tile}": _winograd.relative_cost(runtime, problem, tile) for tile in tiles}
     costs["implicit_gemm"] = _WINOGRAD_BELOW

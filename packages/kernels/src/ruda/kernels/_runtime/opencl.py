@@ -15,7 +15,7 @@ from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import opencl_devices, pocl
+from ruda.kernels._runtime import huge_pages, opencl_devices, pocl
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
 
@@ -106,6 +106,12 @@ class OpenCLRuntime(Runtime):
             if self.device.kind != "cpu":
                 # Drivers allocate at first use. Only now can the pool still make room and try again.
                 cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+            elif self._is_pocl_cpu and nbytes >= huge_pages.LEAST_BYTES:
+                # PoCL maps the buffer's own memory, and gives its address at once.
+                flags = cl.map_flags.WRITE_INVALIDATE_REGION
+                mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, nbytes, np.uint8, is_blocking=False)
+                huge_pages.advise(mapped.ctypes.data, nbytes)
+                mapped.base.release(self.queue)
         except cl.Error as error:
             if error.code in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES,
                               cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE):  # fmt: skip

@@ -23,6 +23,11 @@ _CPU_LEAST_ELEMENTS = 2**14
 _CPU_STRIP = 64
 
 
+def unchanged(value: Value) -> Value:
+    """The formula of a copy."""
+    return value
+
+
 class Scalar(NamedTuple):
     """An input that is one number, given at each launch."""
 

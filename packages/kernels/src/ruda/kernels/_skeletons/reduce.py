@@ -17,6 +17,7 @@ from ruda.core._metadata import memory_order, merge_axes, select_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
+from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -43,10 +44,6 @@ Term = Callable[[Value], Value]
 _BLOCK = 512
 _CPU_LEAST_ELEMENTS = 2**12
 _CPU_CHAINS = 4
-
-
-def _itself(x: Value) -> Value:
-    return x
 
 
 class _Spread(NamedTuple):
@@ -109,7 +106,7 @@ class Row:
         return local_id() * lanes, group_size() * lanes, self.length - self.length % lanes
 
     @device
-    def reduce(self, op: Combine, identity: float, term: Term = _itself) -> Value:
+    def reduce(self, op: Combine, identity: float, term: Term = unchanged) -> Value:
         """Combine `term(element)` over the row with an associative and commutative `op`."""
         along, lanes, _, chains = self._spread
         first, step, whole = self._walk()

@@ -12,14 +12,9 @@ from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.map import Scalar, plan_map
+from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._tensor.tensor import Tensor
-from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._kernel import Launch
-
-
-def _itself(x: Value) -> Value:
-    return x
 
 
 def _as_bits(layout: Metadata) -> Metadata:
@@ -31,12 +26,12 @@ def _as_bits(layout: Metadata) -> Metadata:
 def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Launch:
     if target.dtype == source.dtype:
         target, source = _as_bits(target), _as_bits(source)
-    return plan_map(runtime, _itself, target, [expand(source, target.shape, "assignment")])
+    return plan_map(runtime, unchanged, target, [expand(source, target.shape, "assignment")])
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_fill(runtime: Runtime, target: Metadata) -> Launch:
-    return plan_map(runtime, _itself, _as_bits(target), [Scalar(UNSIGNED[target.dtype.itemsize])])
+    return plan_map(runtime, unchanged, _as_bits(target), [Scalar(UNSIGNED[target.dtype.itemsize])])
 
 
 def check_writable(target: Tensor, operator: str) -> None:

@@ -11,8 +11,7 @@ from ruda.dnn.convolution._phases import plan_by_phase
 from ruda.dnn.convolution._problems import FILTERS, Correlation
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, gpu_group
-from ruda.kernels._skeletons.gemm.epilogue import unchanged
-from ruda.kernels._skeletons.map import plan_map
+from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, through_scratch
 from ruda.kernels.dsl import RegisterTile, Value, device, kernel, unrolled
 from ruda.kernels.dsl._arguments import on_host

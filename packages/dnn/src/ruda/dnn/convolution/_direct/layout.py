@@ -71,11 +71,8 @@ def with_strip_axis(problem: Correlation, lanes: Lanes) -> Correlation:
 
 def _strip(runtime: Runtime, problem: Correlation, axis: int) -> tuple[Strip, int]:
     """Also how far before the image the first strip's inputs are counted from."""
-    (stride, before, dilation), kernel, outputs = (
-        problem.slides[axis],
-        problem.kernel[axis],
-        problem.out.shape[2 + axis],
-    )
+    stride, before, dilation = problem.slides[axis]
+    kernel, outputs = problem.kernel[axis], problem.out.shape[2 + axis]
     lengths = (4,) if runtime.schedule == "gpu" else (8, 7)
     if problem.transposed and stride > 1:
         lengths = (lengths[0] // stride * stride,)

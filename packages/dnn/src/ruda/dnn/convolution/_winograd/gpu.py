@@ -20,7 +20,7 @@ from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
 from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
-from ruda.kernels._skeletons.gemm.epilogue import unchanged
+from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step, with_scratch
 from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
 from ruda.kernels.dsl._arguments import array, on_host, scalar, size

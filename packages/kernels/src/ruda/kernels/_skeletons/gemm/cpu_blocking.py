@@ -16,10 +16,11 @@ from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, is_unit, ro
 from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
-from ruda.kernels._skeletons.gemm.epilogue import Epilogue, unchanged
+from ruda.kernels._skeletons.gemm.epilogue import Epilogue
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.gemm.split import Split, fits, then_merge
 from ruda.kernels._skeletons.gemm.views import Transposed, View
+from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl._arguments import array, fixed, index, on_host, size
 

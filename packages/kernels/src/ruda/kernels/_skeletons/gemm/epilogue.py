@@ -14,10 +14,6 @@ from ruda.kernels.dsl._formula import Formula
 _SHORT_FORMULA = 6
 
 
-def unchanged(total: Value) -> Value:
-    return total
-
-
 @dataclass(frozen=True)
 class Placement:
     """An array with an element for each batch, row and column of a product."""
