@@ -102,11 +102,14 @@ def test_the_cpu_schedule_also_compiles():
         for strategy in ("implicit_gemm", "direct", "winograd", "col2im"):
             dnn.conv2d_x_backward(x, weight, x, padding=1, strategy=strategy)
         dnn.conv2d_weight_backward(x, weight, x, padding=1, strategy="direct")
+        planes, filters = rk.empty((1, 8, 9, 9)), rk.empty((8, 1, 3, 3))
+        dnn.conv2d_weight_backward(planes, filters, dnn.conv2d(planes, filters, groups=8), groups=8)
         for b in (rk.empty((64, 64)), rk.empty((64, 64)).permute(1, 0)):
             dnn.matmul(b[:1], b)
 
     functions = kernels_of(workload, "cpu")
-    names = "map window reduce gemm gemm_dots gemm_rows direct direct_weights winograd winograd_source"
+    names = "map window reduce gemm gemm_dots gemm_rows winograd winograd_source"
+    names += " direct direct_weights planar planar_weights"
     assert {f.name for f in functions} == {"col2im", *(f"{name}_cpu" for name in names.split())}
     for function in functions:
         nvrtc.compile_everywhere(function)

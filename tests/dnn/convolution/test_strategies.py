@@ -46,6 +46,13 @@ def test_depthwise_layers_and_small_groups(which, groups, per_group, stride, lay
     Problem((2, channels, *size), (channels, per_group, 3, 3), options).check(rng, which, None, (layout,) * 3, dtype)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("which", PASSES)
+def test_planar_images_of_many_patches(which, rng):
+    options = {"stride": (1, 2, 2), "padding": 1, "dilation": (1, 1, 3), "groups": 2}
+    Problem((2, 4, 3, 9, 2500), (6, 2, 2, 3, 3), options).check(rng, which, "direct", (FIRST,) * 3)
+
+
 @pytest.mark.parametrize("which", ["x", "weight"])
 def test_direct_with_a_kernel_and_a_stride_too_long_for_a_strip(which, rng):
     Problem((1, 2, 60), (3, 2, 19), {"stride": 7, "dilation": 2, "padding": 30}).check(rng, which, "direct")

@@ -12,7 +12,13 @@ from ruda.dnn.convolution._direct import filter_order
 from ruda.dnn.convolution._forward import forward
 from ruda.dnn.convolution._geometry import resolve_options
 from ruda.dnn.convolution._problems import grouped
-from ruda.dnn.convolution._strategies import check_geometry, check_strategy, has_narrow_groups, plan_correlation
+from ruda.dnn.convolution._strategies import (
+    PLANAR_NARROW,
+    check_geometry,
+    check_strategy,
+    has_narrow_groups,
+    plan_correlation,
+)
 from ruda.kernels import Runtime, Tensor, zeros
 from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels._skeletons.gemm import panel_format
@@ -54,7 +60,8 @@ class PreparedConv:
         self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate, strategy: object
     ) -> None:
         runtime, groups = weight.runtime, options.groups
-        is_narrow = has_narrow_groups(runtime, grouped(weight._layout, groups).shape, weight.dtype)
+        shape = grouped(weight._layout, groups).shape
+        is_narrow = shape[1] <= PLANAR_NARROW or has_narrow_groups(runtime, shape, weight.dtype)
         layouts: tuple[Metadata, Metadata | None]
         if strategy == "direct" or (is_narrow and strategy in (None, "autotune")):
             self._packed = _side_by_side(weight, groups)

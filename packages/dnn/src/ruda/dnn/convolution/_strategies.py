@@ -27,6 +27,8 @@ _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "trans
 _WINOGRAD_BELOW = 0.9
 # Each phase is a launch, which a problem with fewer products for each than this does not repay.
 _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
+# Groups with no more outputs than this are narrow in a planar image, however many inputs they have.
+PLANAR_NARROW = 4
 _GPU_NARROW = 16
 
 
@@ -68,7 +70,7 @@ def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Ca
         has_few_outputs = groups == 1 and outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes)
         if "col2im" in offered and ((has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)):
             return "col2im"
-    if is_narrow:
+    if is_narrow or ("direct" in offered and outputs <= PLANAR_NARROW and _direct.planar.takes(runtime, problem)):
         return "direct"
     tiles = [tile for tile in _winograd.TILES if f"winograd {tile}" in offered]
     costs = {f"winograd {tile}": _winograd.relative_cost(runtime, problem, tile) for tile in tiles}
@@ -142,6 +144,7 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
     groups, outputs = problem.out.shape[:2]
     # A product would copy every patch, which takes more output channels to repay than in the forward pass.
     is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16)
+    is_narrow |= outputs <= PLANAR_NARROW and _direct.planar.takes_weight_gradient(runtime, problem)
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= 32:
         offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
     offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}

@@ -31,7 +31,7 @@ def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
                 places = [
                     filters.at([item.group, item.output, channel, *walk.tap(outer, k)]) for k in unrolled(strip.kernel)
                 ]
-                weights = [filters.load(place, 1 if lanes.along_width else lanes.size) for place in places]
+                weights = [filters.load(place, lanes.size) for place in places]
 
                 def use(value: Value, uses: Uses, weights: list[Value] = weights) -> None:
                     for output, tap in uses:
@@ -81,7 +81,7 @@ def _launch(runtime: Runtime, problem: Correlation, lanes: Lanes) -> Step:
 
 def _is_packed(filters: Metadata, lanes: Lanes) -> bool:
     is_ordered = is_dense(filters, filter_order(filters.ndim, lanes.per_group > 0)) and filters.offset % lanes.size == 0
-    return is_ordered or lanes.along_width or lanes.size == 1
+    return is_ordered or lanes.size == 1
 
 
 def plan(runtime: Runtime, problem: Correlation) -> Step:

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 
 from ruda.core._dtypes import DType
-from ruda.core._metadata import extent, is_channels_last
-from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Tasks, Walk
+from ruda.core._metadata import is_channels_last
+from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Tasks, Walk, reach_of
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
 from ruda.dnn.convolution._problems import SOURCE, Correlation
 from ruda.kernels import Runtime
@@ -19,8 +19,7 @@ from ruda.kernels._skeletons.axes import (
     is_aligned,
     power_of_two_below,
 )
-from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels.dsl._arguments import index, on_host, size
+from ruda.kernels.dsl._arguments import on_host, size
 
 # Beyond these, a strip's code would be long, and its taps go to the run-time loop.
 _MOST_STRIP_TAPS, _MOST_STRIP_STRIDE, _MOST_STRIP_DILATION = 16, 4, 2**10
@@ -29,29 +28,24 @@ _LEAST_TASK_PRODUCTS = 2**17
 
 
 def _cpu_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
-    (groups, outputs, *_), source, native = problem.filters.shape, problem.source, cpu_lanes(runtime, dtype)
-    across = Lanes(min(native, power_of_two_below(outputs)), False)
+    (groups, outputs, *_), native = problem.filters.shape, cpu_lanes(runtime, dtype)
     many = min(native, power_of_two_below(groups * outputs))
     if many > outputs and many % outputs == 0:
-        across = Lanes(many, False, per_group=outputs)
-    stride = problem.slides[-1].stride
-    along = Lanes(min(native, power_of_two_below(problem.out.shape[-1])), True, stride)
-    is_planar = source.strides[-1] == 1 and stride <= 2
-    # Across the channels of a planar image, every lane is a load and a store of its own.
-    return along if is_planar and along.size > max(across.size // 8, 1) else across
+        return Lanes(many, per_group=outputs)
+    return Lanes(min(native, power_of_two_below(outputs)))
 
 
 def _gpu_lanes(problem: Correlation, dtype: DType) -> Lanes:
     groups, outputs, inputs = problem.filters.shape[:3]
     if not is_channels_last(problem.source):
-        return Lanes(1, True)
+        return Lanes(1, along_width=True)
     lanes = GPU_ACCESS_BYTES // dtype.itemsize
     if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.addends().values())):
         if outputs % lanes == 0:
-            return Lanes(lanes, False)
+            return Lanes(lanes)
         if outputs == inputs == 1 and groups % lanes == 0 and is_aligned(problem.source, CHANNELS, lanes):
-            return Lanes(lanes, False, per_group=1)
-    return Lanes(1, False)
+            return Lanes(lanes, per_group=1)
+    return Lanes(1)
 
 
 def choose_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
@@ -88,11 +82,6 @@ def _strip(runtime: Runtime, problem: Correlation, axis: int) -> tuple[Strip, in
     return Strip(axis, length, kernel, advance, tuple((at, tuple(reads[at])) for at in sorted(reads))), start
 
 
-def _reach(slide: Slide, inputs: int, kernel: int, outputs: int, memory_stride: int) -> int:
-    span = inputs + abs(slide.before) + kernel * slide.dilation + (outputs + 16) * slide.stride
-    return span * max(abs(memory_stride), 1)
-
-
 def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) -> Walk:
     """`problem` has been through `with_strip_axis`."""
     (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
@@ -101,22 +90,15 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
     slides, counts = list(problem.slides), list(sizes)
     slides[strip.axis] = slides[strip.axis]._replace(before=start)
     counts[strip.axis] = ceil_div(sizes[strip.axis], strip.length)
-    if lanes.along_width:
-        length, per_group = sizes[-1], outputs
-        counts[-1] //= lanes.size
-    else:
-        length = groups * outputs if lanes.per_group else outputs
-        per_group = length // lanes.size
+    length = groups * outputs if lanes.per_group else outputs
+    per_group = length // lanes.size
     span = lanes.size // lanes.per_group * inputs if lanes.per_group else 0
     is_shuffled = 0 < span <= lanes.size and span.bit_count() == 1 and inputs <= _MOST_SHUFFLED_CHANNELS
-    outer, (low, high) = kernel[: strip.axis] + kernel[strip.axis + 1 :], extent(source._replace(offset=0))
+    outer = kernel[: strip.axis] + kernel[strip.axis + 1 :]
     on_gpu = runtime.schedule == "gpu"
     return Walk(
         source=Image.of(SOURCE, source, WIDTH if lanes.along_width else CHANNELS, on_gpu and lanes.per_group > 0),
-        axes=tuple(
-            Axis(size(n), size(m), Divisor.of(s), index(b), size(d))
-            for n, m, (s, b, d) in zip(source.shape[2:], sizes, slides, strict=True)
-        ),
+        axes=tuple(map(Axis.of, slides, source.shape[2:], sizes)),
         strip=strip,
         lanes=lanes,
         transposed=problem.transposed,
@@ -131,9 +113,7 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
         outer_taps=size(math.prod(outer)),
         length=size(length),
         may_be_ragged=lanes.size > 1 and not on_gpu,
-        low=index(low),
-        high=index(high),
-        reach=size(sum(map(_reach, problem.slides, source.shape[2:], kernel, sizes, source.strides[2:]))),
+        reach=reach_of(problem),
     )
 
 
@@ -141,7 +121,7 @@ def cpu_tasks(runtime: Runtime, walk: Walk, products: int, sites_range: range | 
     """The tasks, and their numbers along the sites and the units. `sites_range` bounds the sites of each."""
     sites, units = on_host(walk.sites), on_host(walk.units)
     items = cpu_share(runtime, sites * units, _LEAST_TASK_PRODUCTS * sites * units // products)
-    task_sites = min(items, sites) if walk.lanes.along_width else max(items // units, 1)
+    task_sites = max(items // units, 1)
     if sites_range is not None:
         task_sites = max(min(task_sites, sites_range.stop), sites_range.start)
     task_units = min(max(items // task_sites, 1), units)

@@ -2,18 +2,21 @@
 
 The geometry along the strip is compiled in, so each input is loaded once for all the outputs and taps that use it.
 The taps along the other axes make a run-time loop, and each leads to a *line* of inputs. The lanes lie across the
-channels and the strip along the width or, for planar images, along the width and the strip down the height.
+channels, and the strip along the width. For a planar image on a GPU, threads lie along the width, and the strip
+goes down the height.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import DType, bool_, compute_type
+from ruda.core._dtypes import DType, bool_
 from ruda.dnn.convolution._images import Image, is_within
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, is_unit, lane_numbers
+from ruda.dnn.convolution._problems import Correlation
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, is_unit
+from ruda.kernels._skeletons.gemm import Slide
 from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
 from ruda.kernels.dsl import (
     Pointer,
@@ -22,14 +25,13 @@ from ruda.kernels.dsl import (
     device,
     global_id,
     group_id,
-    local_array,
     maximum,
     minimum,
     shuffle,
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import on_host
+from ruda.kernels.dsl._arguments import index, on_host, size
 
 # The outputs of a strip that use one input, each with its tap.
 Uses = tuple[tuple[int, int], ...]
@@ -46,12 +48,11 @@ class Strip(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """Along the width, there is that axis's `stride`. Across channels, `per_group` lanes share a group, or all do."""
+    """Each `per_group` lanes share a group or, if that is 0, all do. With `along_width` there is one lane."""
 
     size: int
-    along_width: bool
-    stride: int = 1
     per_group: int = 0
+    along_width: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,19 @@ class Axis:
     stride: Divisor
     before: Value
     dilation: Value
+
+    @staticmethod
+    def of(slide: Slide, inputs: int, outputs: int) -> Axis:
+        return Axis(size(inputs), size(outputs), Divisor.of(slide.stride), index(slide.before), size(slide.dilation))
+
+
+def reach_of(problem: Correlation) -> Value:
+    """How far padding can take an offset from the image. Being an index, it widens the others if it must."""
+    source, total = problem.source, 0
+    for axis, (stride, before, dilation) in enumerate(problem.slides, 2):
+        span = source.shape[axis] + abs(before) + problem.kernel[axis - 2] * dilation
+        total += (span + (2 * problem.out.shape[axis] + 16) * stride) * max(abs(source.strides[axis]), 1)
+    return size(total)
 
 
 class Item(NamedTuple):
@@ -74,12 +88,11 @@ class Item(NamedTuple):
 
 
 class Line(NamedTuple):
-    """`first` is the coordinate of the strip's first input. `mask` has the lanes that are not padding."""
+    """`first` is the coordinate of the strip's first input."""
 
     offset: Index
     first: Index
     inside: Value
-    mask: Value | None
 
 
 @dataclass(frozen=True)
@@ -95,8 +108,7 @@ class Tasks:
 class Walk:
     """An item is at a *site* in the images, and has a *unit* of the output channels.
 
-    `inputs` and `outputs` count the channels of a group. `length` is that of the axis that the lanes lie along, and
-    the offsets from `low` up to `high` are safe to read.
+    `inputs` and `outputs` count the channels of a group. `length` counts those that vectors are cut from.
     """
 
     source: Image
@@ -115,15 +127,10 @@ class Walk:
     outer_taps: Value
     length: Value
     may_be_ragged: bool
-    low: Value
-    high: Value
-    # How far padding can take an offset from the image. Being an index, it widens the others if it must.
     reach: Value
 
-    def _item(self, sample: Index, position: list[Index], group: Index, unit: Index, first: Index) -> Item:
+    def _item(self, sample: Index, position: list[Index], group: Index, first: Index) -> Item:
         start = minimum(first, self.length - self.lanes.size) if self.may_be_ragged else first
-        if self.lanes.along_width:
-            return Item(sample, [*position[:-1], start], group, unit, first - start)
         if self.lanes.per_group:
             return Item(sample, position, start // self.lanes.per_group, 0, first - start)
         return Item(sample, position, group, start, first - start)
@@ -134,26 +141,21 @@ class Walk:
         position = [at * self.strip.length if axis == self.strip.axis else at for axis, at in enumerate(position)]
         group, unit = (0, unit) if self.lanes.per_group else self.units_per_group.divmod(unit)
         lanes = self.lanes.size
-        first = (position[-1] if self.lanes.along_width else unit) * lanes
+        first = unit * lanes
         if self.may_be_ragged:
             # The last whole vector and the one that overlaps it go together, so no two work-groups share an element.
             for start in range(first, where(first + 2 * lanes > self.length, self.length, first + lanes), lanes):
-                work(self._item(sample, position, group, unit, start))
+                work(self._item(sample, position, group, start))
         else:
-            work(self._item(sample, position, group, unit, first))
+            work(self._item(sample, position, group, first))
 
     @device
     def visit_task(self, tasks: Tasks, work: Callable[[Item], None]) -> None:
-        """This CPU work-group's items, in the order of memory."""
+        """This CPU work-group's items."""
         sites, units = self.task(tasks)
-        if self.lanes.along_width:
+        for site in range(*sites):
             for unit in range(*units):
-                for site in range(*sites):
-                    self.visit(site, unit, work)
-        else:
-            for site in range(*sites):
-                for unit in range(*units):
-                    self.visit(site, unit, work)
+                self.visit(site, unit, work)
 
     def task(self, tasks: Tasks) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
         row, column = tasks.grid.coordinates(group_id())
@@ -178,23 +180,12 @@ class Walk:
         others = self.outer.coordinates(outer)
         return [*others[: self.strip.axis], along_strip, *others[self.strip.axis :]]
 
-    def _lanes_input(self, axis: Axis, output: Index, tap: Index) -> tuple[Index, Value]:
-        numbers, stride = lane_numbers(self.lanes.size), self.lanes.stride
-        if not self.transposed:
-            first = output * stride - axis.before + tap * axis.dilation
-            return first, is_within(first + numbers * stride, axis.inputs)
-        spread = output + axis.before - tap * axis.dilation
-        first = (spread + stride - 1) // stride
-        return first, ((spread + numbers) % stride == 0) & is_within(first + numbers // stride, axis.inputs)
-
     def line(self, item: Item, outer: Index) -> Line:
-        inside, mask, found = constant(True, bool_), None, []
+        inside, found = constant(True, bool_), []
         for number, (axis, output, tap) in enumerate(zip(self.axes, item.position, self.tap(outer), strict=True)):
             at: Index
             if number == self.strip.axis:
                 at = output // self.strip.length * self.strip.advance - axis.before
-            elif number == len(self.axes) - 1 and self.lanes.along_width and self.lanes.size > 1:
-                at, mask = self._lanes_input(axis, output, tap)
             elif self.transposed:
                 spread = output + axis.before - tap * axis.dilation
                 at, rest = axis.stride.divmod(maximum(spread, 0))
@@ -204,14 +195,14 @@ class Walk:
                 inside &= is_within(at, axis.inputs)
             found.append(at)
         offset = self.source.at([item.sample, item.group * self.inputs, *found])
-        return Line(offset, found[self.strip.axis], inside, mask)
+        return Line(offset, found[self.strip.axis], inside)
 
     def _prefetch(self, image: Image, offset: Index, item: Item, skipped: int, pixels: int) -> None:
         """An item asks for its share of the next strip's `pixels`, in the order of memory.
 
         Items take a vector from each pixel of a strip in turn, which the hardware does not see as a stream.
         """
-        if not self.lanes.along_width and is_unit(image.step) and self.lanes.size > 1:
+        if is_unit(image.step) and self.lanes.size > 1:
             channel = item.group * self.outputs + item.output
             start = image.data + offset + (skipped * image.strides[2 + self.strip.axis] + channel * (pixels - 1))
             for ahead in range(0, pixels * self.lanes.size, CACHE_LINE // image.data.dtype.itemsize):
@@ -225,7 +216,7 @@ class Walk:
             self._prefetch(self.source, line.offset, item, last + 1, self.strip.advance)
 
     def _across(self, pixel: Pointer, channel: Index) -> Value:
-        (lanes, _, _, per_group), step = self.lanes, self.source.step
+        (lanes, per_group, _), step = self.lanes, self.source.step
         if per_group and isinstance(self.inputs, int) and is_unit(step):
             picked = [lane // per_group * self.inputs + on_host(channel) for lane in range(lanes)]
             whole = pixel.load(0, lanes // per_group * self.inputs, aligned=self.source.aligned)
@@ -237,34 +228,9 @@ class Walk:
         return vector([values[lane // per_group] for lane in range(lanes)])
 
     @device
-    def _along_width(self, offset: Index, spare: Pointer) -> Value:
-        """Lanes of padding get whatever lies beside the row. Only at the ends of the array is there nothing."""
-        lanes, stride = self.lanes.size, self.lanes.stride
-        starts = tuple(lanes * n for n in (range(1) if self.transposed else range(stride)))
-        if (offset >= self.low) & (offset + len(starts) * lanes <= self.high):
-            parts = [self.source.data.load(offset + start, lanes) for start in starts]
-        else:
-            for at in range(len(starts) * lanes):
-                spare[at] = self.source.data[minimum(maximum(offset + at, self.low), self.high - 1)]
-            parts = [spare.load(start, lanes) for start in starts]
-        if stride == 1:
-            return parts[0]
-        return shuffle(parts[0], parts[-1], _spaced(lanes, stride, self.transposed))
-
-    @device
     def read(self, line: Line, channel: Index, use: Callable[[Value, Uses], None]) -> None:
         """Hand each input of a line, in one channel of the group, to `use`."""
         axis, start = self.strip.axis, self.source.data + line.offset
-        spare = None if line.mask is None else local_array(compute_type(self.source.data.dtype), 2 * self.lanes.size)
         for distance, uses in self.strip.reads:
             if is_within(line.first + distance, self.axes[axis].inputs):
-                along = distance * self.source.strides[2 + axis]
-                if line.mask is None or spare is None:
-                    use(self._across(start + along, channel), uses)
-                else:
-                    offset = line.offset + along + channel * self.source.strides[1]
-                    use(where(line.mask, self._along_width(offset, spare), 0), uses)
-
-
-def _spaced(lanes: int, stride: int, transposed: bool) -> Sequence[int]:
-    return [lane // stride if transposed else lane * stride for lane in range(lanes)]
+                use(self._across(start + distance * self.source.strides[2 + axis], channel), uses)

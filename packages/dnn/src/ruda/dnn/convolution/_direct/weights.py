@@ -47,7 +47,7 @@ def _add_line(walk: Walk, item: Item, line: Line, channel: Index, grads: Registe
 
 def _places(walk: Walk, partials: Image, chunk: Index, item: Item, channel: Index, outer: Index) -> list[Index]:
     start = [chunk, item.group, item.output, channel]
-    return [partials.at([*start, *walk.tap(outer, tap), 0]) for tap in range(walk.strip.kernel)]
+    return [partials.at([*start, *walk.tap(outer, tap)]) for tap in range(walk.strip.kernel)]
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
@@ -108,9 +108,7 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
     walk, out = layout.walk_of(runtime, forward, lanes, dtype), forward.filters
     grad = Image.of(GRAD, forward.out, WIDTH if lanes.along_width else CHANNELS, not on_cpu and lanes.size > 1)
     sites, units = on_host(walk.sites), on_host(walk.units)
-    # Lanes along the width hold parts of one sum.
-    shares = lanes.size if lanes.along_width else 1
-    most_chunks = max(_MOST_BYTES // (out.size * shares * dtype.itemsize), 1)
+    most_chunks = max(_MOST_BYTES // (out.size * dtype.itemsize), 1)
     lines = on_host(walk.outer_taps), out.shape[2]
 
     if on_cpu:
@@ -121,15 +119,9 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
         wanted = ceil_div(_GPU_THREADS_PER_UNIT * runtime.limits.compute_units, units * math.prod(lines))
         chunks = min(max(min(wanted, sites // _LEAST_GPU_SITES), ceil_div(sites, _MOST_SITES)), most_chunks)
 
-    own = [
-        1 + axis
-        for axis in (
-            range(out.ndim) if lanes.along_width else filter_order(out.ndim, lanes.per_group > 0 or not on_cpu)
-        )
-    ]
-    order = (*own, 0) if lanes.along_width and not on_cpu else (0, *own)
-    partials = dense((chunks, *out.shape, shares), dtype, (*order, out.ndim + 1))
-    arguments = {"walk": walk, "grad": grad, "partials": Image.of(_PARTIALS, partials, -1)}
+    own = [1 + axis for axis in filter_order(out.ndim, lanes.per_group > 0 or not on_cpu)]
+    partials = dense((chunks, *out.shape), dtype, (*own, 0) if lanes.along_width else (0, *own))
+    arguments = {"walk": walk, "grad": grad, "partials": Image.of(_PARTIALS, partials, 0 if lanes.along_width else 2)}
     if on_cpu:
         launch = direct_weights_cpu._bind(
             runtime, chunks * columns, 1, 4.0 * forward.products, tasks=tasks, **arguments
@@ -140,5 +132,5 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
             runtime, ceil_div(math.prod(items), group), group, 4.0 * forward.products,
             items=Shape.of(items), chunks=size(chunks), **arguments,
         )  # fmt: skip
-    merge = plan_sum(runtime, partials, out, (0, out.ndim + 1))
+    merge = plan_sum(runtime, partials, out, [0])
     return with_scratch(runtime, in_order(launch, picking(merge, _PARTIALS, WEIGHT_GRAD)), partials)
