@@ -136,8 +136,9 @@ def test_the_bias_gradient(shape, layout, dtype, rng):
 
 @pytest.mark.large
 @pytest.mark.parametrize("strategy", ["direct", "implicit_gemm"])
-def test_long_sums_stay_accurate_and_repeat(strategy, rng):
-    x, grad = rng.random((2, 4, 1, 2**16), float32)
+@pytest.mark.parametrize("spread", [1, 0], ids=["random", "constant"])
+def test_long_sums_stay_accurate_and_repeat(strategy, spread, rng):
+    x, grad = 0.3 + spread * rng.random((2, 4, 1, 2**16), float32)
     first, second = (dnn.conv1d_weight_backward(x, x[:1, :, :1], grad, strategy=strategy) for _ in range(2))
     assert_close(first, [[[np.vdot(x.astype(float64), grad)]]])
     assert_same(first, second.numpy())

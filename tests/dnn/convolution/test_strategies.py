@@ -13,8 +13,8 @@ from ruda.core import ConvSetupError, bfloat16, float16, float32, float64
 from ruda.dnn.convolution import _col2im, _winograd
 from ruda.dnn.convolution._winograd import cpu_blocking, gpu
 from ruda.kernels.tune._plans import clear_plans
-from tests.support.arrays import layouts, seeds
-from tests.support.convolutions import FIRST, LAST, PASSES, Problem, problems
+from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
+from tests.support.convolutions import FIRST, LAST, PASSES, Problem, convolve, problems
 from tests.support.runtimes import Planner, twin
 
 few = settings(max_examples=settings().max_examples // 2)
@@ -107,6 +107,35 @@ def test_implicit_gemm_takes_any_transposed_problem(problem, layouts, rng):
     problem.check(rng, "forward", "implicit_gemm", layouts)
 
 
+@pytest.mark.parametrize(
+    ("which", "strategy"),
+    [("x", "winograd"), ("x", "direct"), ("x", "implicit_gemm"), ("x", "col2im"), ("weight", "direct"),
+     ("weight", "implicit_gemm")],
+)  # fmt: skip
+def test_the_gradient_of_a_sum_has_no_strides(which, strategy, rng):
+    x, weight = normal(rng, 1, 4, 6), normal(rng, 17, 4, 3)
+    leaves = {"x": exact(x).requires_grad_(), "weight": exact(weight).requires_grad_()}
+    convolve(*leaves.values()).sum().backward()
+    operator, ones = getattr(dnn, f"conv1d_{which}_backward"), rk.ones(1).expand(1, 17, 4)
+    assert_close(operator(on_device(x, LAST), weight, ones, strategy=strategy), leaves[which].grad)
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_a_weight_gradient_ignores_inputs_that_no_window_reads(layout):
+    x = np.ones((1, 20, 4, 10), float32)
+    x[..., -1] = x[:, :, -1] = np.nan
+    operands = on_device(x, layout), rk.empty((20, 1, 3, 3)), rk.ones((1, 20, 1, 4))
+    assert_same(dnn.conv2d_weight_backward(*operands, stride=2, groups=20), np.full((20, 1, 3, 3), 4, float32))
+
+
+@pytest.mark.host
+def test_col2im_is_passed_over_where_its_boxes_would_be_mostly_overlap():
+    with rk.use(Planner("cpu")) as planner:
+        x, weight, grad = rk.empty((1, 3, 224, 224)), rk.empty((16, 3, 27, 27)), rk.empty((1, 16, 224, 224))
+        dnn.conv2d_x_backward(x, weight, grad, padding="same")
+    assert planner.stats().launches < 10
+
+
 @pytest.mark.opencl
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
 def test_other_processors(runtime, vector_bytes, registers, rng):
@@ -137,6 +166,7 @@ def test_a_forced_strategy_with_no_room_says_so():
         ((80, 512, 7, 7), (512, 512, 3, 3), {"padding": 1}),
         ((80, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
         ((80, 144, 56, 56), (144, 1, 3, 3), {"groups": 144}),
+        ((1, 4096, 16, 16), (4096, 16, 7, 7), {"padding": 3, "groups": 256}),
         ((1, 4, 200, 200, 200), (32, 4, 3, 3, 3), {"stride": 2}),
     ],
 )

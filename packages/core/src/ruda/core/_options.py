@@ -11,10 +11,15 @@ from ruda.core._errors import OptionError
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 
+# Sums and small multiples of options must fit 64-bit indices.
+_LARGEST = 2**48
+
 
 def as_count(value: Any, least: int, operator: str, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise OptionError(f"{operator}: {name} must be an integer of at least {least}, got {value!r}")
+    if value > _LARGEST:
+        raise OptionError(f"{operator}: {name} must be at most 2**48, got {value!r}")
     return int(value)
 
 

@@ -34,12 +34,12 @@ def layout_class(layout: Metadata | None) -> Hashable:
     return layout.dtype, memory_order(layout), 1 in strides, aligned
 
 
-def _noise(runtime: Runtime, layout: Metadata) -> Tensor:
+def _noise(runtime: Runtime, layout: Metadata, seed: int) -> Tensor:
     """Random values, small enough that no sum of their products overflows a half."""
     low, high = extent(layout)
     # A multiple of 16 keeps the alignment that the plan was made for.
     room = -(min(low, 0) // 16) * 16
-    values = np.random.default_rng(layout.size).normal(0, 0.25, min(room + high, _NOISE))
+    values = np.random.default_rng(seed).normal(0, 0.25, min(room + high, _NOISE))
     memory = empty((-(-(room + high) // max(values.size, 1)), values.size), layout.dtype, runtime=runtime)
     memory[...] = asarray(values, layout.dtype, runtime=runtime)
     return memory._view(layout._replace(offset=room + layout.offset))
@@ -53,7 +53,7 @@ class _Choice:
         self.plan = functools.cache(lambda name: Plan(runtime, out, ways[name]()))
 
     def inputs(self) -> tuple[Any, ...]:
-        return self, *(None if layout is None else _noise(self._runtime, layout) for layout in self._operands)
+        return self, *(layout and _noise(self._runtime, layout, at) for at, layout in enumerate(self._operands))
 
     def candidates(self) -> list[Tunable]:
         return [Tunable(name, functools.partial(_run, name)) for name in self._ways]

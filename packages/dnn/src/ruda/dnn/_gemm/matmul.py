@@ -92,6 +92,7 @@ def _plan(
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{operator}, in the batch axes")
     a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
     out = dense((*batch, a.shape[-2], b.shape[-1]), dtype)
+    runtime._check_size(out, operator)
     depth = a.shape[-1]
 
     # The last batch axes that share one b are just more rows of a.
@@ -121,7 +122,7 @@ def _plan(
         columns=size(out.shape[-1]),
         run=size(depth),
     )
-    names = (None, *tilings(runtime, product.dtype))
+    names = (None, *(tilings(runtime, product.dtype) if out.size and depth else ()))
     ways = {name or "heuristic": functools.partial(plan_gemm, runtime, product, name) for name in names}
     key = (
         tuple(map(rounded, product.sizes())),

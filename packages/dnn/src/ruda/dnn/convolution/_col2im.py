@@ -32,13 +32,15 @@ from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, pl
 from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, shifted, with_scratch
 from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl._arguments import array, reach, size
 
 _COLUMNS = OUT + 1
 _MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}
 # Room around the columns, for vectors that hang over the ends of a row.
 _MARGIN = 16
 _CPU_VECTORS = 16
+# Finding an output's first tap multiplies two numbers of this size.
+_MOST_STRIDE = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,6 @@ class _Axis:
     period: Divisor
     inverse: Value
     retreat: Value
-    # The largest intermediate value. Being an index, it widens the others if it must.
     reach: Value
 
     @staticmethod
@@ -63,11 +64,11 @@ class _Axis:
         common = math.gcd(stride, dilation)
         period, retreat = stride // common, dilation // common
         inverse = pow(retreat, -1, period)
-        reach = (before + outputs + _CPU_VECTORS * _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
+        largest = (before + outputs + _CPU_VECTORS * _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
         return _Axis(
             size(inputs), size(kernel), size(before), size(dilation),
             Divisor.of(stride), Divisor.of(common), Divisor.of(period),
-            size(inverse), size(retreat), size(reach),
+            size(inverse), size(retreat), reach(largest),
         )  # fmt: skip
 
     def first(self, output: Index) -> tuple[Value, Value]:
@@ -119,9 +120,9 @@ class _Gather:
         sample, group, output, *outer, piece = self.items.coordinates(number)
         stride = self.axes[-1].stride
         block, phase = stride.divmod(piece)
-        begin, reach = block * self.vectors * self.lanes * stride.size + phase, self.lanes * stride.size
+        begin, span = block * self.vectors * self.lanes * stride.size + phase, self.lanes * stride.size
         *firsts, (tap, source) = (axis.first(at) for axis, at in zip(self.axes, [*outer, begin], strict=True))
-        for column in range(begin, minimum(begin + self.vectors * reach, self.width), reach):
+        for column in range(begin, minimum(begin + self.vectors * span, self.width), span):
             total = self._sum([sample, group, output], [*firsts, (tap, source)])
             for lane in unrolled(self.lanes):
                 if column + lane * stride.size < self.width:
@@ -217,9 +218,18 @@ def _box(runtime: Runtime, problem: Correlation) -> list[int] | None:
 
 
 def refusal(runtime: Runtime, problem: Correlation) -> str | None:
+    if max(slide.stride for slide in problem.slides) > _MOST_STRIDE:
+        return f"it needs strides of at most {_MOST_STRIDE}"
     if _box(runtime, problem) is None:
         return f"the columns for one output would take more than {_MOST_BYTES[runtime.schedule] >> 20} MiB"
     return None
+
+
+def repeats(runtime: Runtime, problem: Correlation) -> float:
+    """About how many boxes take each input, since they overlap by the reach of the kernel."""
+    box, whole = _box(runtime, problem), [problem.out.shape[0], *problem.out.shape[2:]]
+    assert box is not None
+    return math.prod(map(ceil_div, whole, box)) * _elements(problem, box) / _elements(problem, whole)
 
 
 def plan(runtime: Runtime, problem: Correlation) -> Step:

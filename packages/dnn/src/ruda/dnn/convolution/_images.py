@@ -9,7 +9,7 @@ from ruda.core import Metadata
 from ruda.core._dtypes import UNSIGNED
 from ruda.dnn.convolution._problems import OUT, Correlation
 from ruda.kernels._skeletons.axes import Index, dot, load_lanes, store_lanes, stride_of
-from ruda.kernels.dsl import Pointer, Value, bitcast
+from ruda.kernels.dsl import Pointer, Value, bitcast, constant
 from ruda.kernels.dsl._arguments import array, index
 from ruda.kernels.dsl._values import as_value
 
@@ -41,7 +41,8 @@ class Image:
         return dot(coordinates, self.strides)
 
     def load(self, offset: Index, lanes: int) -> Value:
-        return load_lanes(self.data, offset, self.step, lanes, self.aligned)
+        value = load_lanes(self.data, offset, self.step, lanes, self.aligned)
+        return constant(value, value.dtype, lanes)
 
     def store(self, offset: Index, value: Value, lanes: int) -> None:
         store_lanes(self.data, offset, self.step, value, lanes, self.aligned)

@@ -30,6 +30,8 @@ _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 # Groups with no more outputs than this are narrow in a planar image, however many inputs they have.
 PLANAR_NARROW = 4
 _GPU_NARROW = 16
+_MOST_DIRECT_CHANNELS, _MOST_DIRECT_TERMS = 32, 2**16
+_MOST_REPEATS = 2.5
 
 
 def check_strategy(operator: str, strategy: object) -> None:
@@ -58,6 +60,12 @@ def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) 
     if runtime.schedule == "gpu":
         return outputs < _GPU_NARROW and (groups > 1 or outputs <= 4)
     return (groups > 1 and outputs <= lanes) or (outputs <= 2 and inputs <= lanes)
+
+
+def _suits_direct(problem: Correlation) -> bool:
+    """On wide groups it cannot win, and timing it would take long. And its one running sum limits the terms."""
+    is_small = min(problem.filters.shape[1:3]) <= _MOST_DIRECT_CHANNELS or problem.products < 2**22
+    return is_small and math.prod(problem.filters.shape[2:]) <= _MOST_DIRECT_TERMS
 
 
 def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Callable[[], Step]]) -> str:
@@ -102,6 +110,7 @@ def _chosen(
 def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, strategy: object) -> Plan:
     """The plan takes the source, the filters, the bias and the residual."""
     check_geometry(operator, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
+    runtime._check_size(problem.out, operator)
     if not (problem.products and problem.out.size):
         return Plan(runtime, problem.out, plan_without_products(runtime, problem))
 
@@ -110,14 +119,12 @@ def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, stra
     tiles = [tile for tile, reason in refusals.items() if reason is None]
     offered |= {f"winograd {tile}": functools.partial(_winograd.plan, runtime, problem, tile) for tile in tiles}
     if problem.transposed:
-        if (reason := _col2im.refusal(runtime, problem)) is None:
-            offered["col2im"] = functools.partial(_col2im.plan, runtime, problem)
-        elif strategy == "col2im":
+        reason = _col2im.refusal(runtime, problem)
+        if reason and strategy == "col2im":
             _refuse(operator, strategy, reason)
-    # On wide groups it cannot win, and timing it would take long.
-    if problem.panels is None and (
-        strategy == "direct" or min(problem.filters.shape[1:3]) <= 32 or problem.products < 2**22
-    ):
+        if not reason and (strategy == "col2im" or _col2im.repeats(runtime, problem) <= _MOST_REPEATS):
+            offered["col2im"] = functools.partial(_col2im.plan, runtime, problem)
+    if problem.panels is None and (strategy == "direct" or _suits_direct(problem)):
         offered["direct"] = functools.partial(_direct.plan, runtime, problem)
     for name in tilings(runtime, problem.dtype):
         offered[f"implicit_gemm {name}"] = functools.partial(_implicit_gemm.plan, runtime, problem, name)
@@ -136,6 +143,7 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
     """The plan takes the source and the gradient."""
     if strategy in ("winograd", "col2im"):
         _refuse(operator, strategy, 'a weight gradient has only "direct" and "implicit_gemm"')
+    runtime._check_size(problem.out, operator)
     forward = problem.forward()
     if not (forward.products and problem.source.size):
         return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))
@@ -145,7 +153,7 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
     # A product would copy every patch, which takes more output channels to repay than in the forward pass.
     is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16)
     is_narrow |= outputs <= PLANAR_NARROW and _direct.planar.takes_weight_gradient(runtime, problem)
-    if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= 32:
+    if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
         offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
     offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}
     best = ("direct" if is_narrow else "implicit_gemm") if strategy in (None, "autotune") else str(strategy)

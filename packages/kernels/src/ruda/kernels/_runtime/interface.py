@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, DTypeError, KernelError, OptionError
+from ruda.core import DeviceError, DTypeError, KernelError, Metadata, OptionError, OutOfMemoryError
 from ruda.core._dtypes import DType, complex128, float64
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._log import log
@@ -220,6 +220,14 @@ class Runtime(ABC):
         self.synchronize()
         seconds = self._seconds_between(start, end)
         return time.perf_counter() - began if seconds is None else seconds
+
+    def _check_size(self, layout: Metadata, operator: str) -> None:
+        """Refuse a result that could never be allocated, before any work goes into planning it."""
+        if layout.size * layout.dtype.itemsize > self.limits.allocation_bytes:
+            raise OutOfMemoryError(
+                f"{operator}: a result of shape {layout.shape} exceeds the device's largest buffer, "
+                f"{self.limits.allocation_bytes >> 20:,} MiB"
+            )
 
     def require(self, dtype: DType, operator: str) -> None:
         if not self.limits.float64 and dtype in (float64, complex128):

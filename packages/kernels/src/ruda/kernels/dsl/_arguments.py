@@ -33,6 +33,11 @@ def size(number: int) -> Value:
     return Value(Node("argument", Type(int64), attr=Fixed(number, True), nonnegative=True))
 
 
+def reach(number: int) -> Value:
+    """A bound on a kernel's intermediate indices. It is not read, but widens them if they need it."""
+    return size(min(number, 2**62))
+
+
 def index(number: int) -> Value:
     """An index-typed argument: 32-bit when everything in the launch fits, else 64-bit."""
     return Value(Node("argument", Type(int64), attr=Fixed(number, True)))

@@ -17,6 +17,9 @@ from ruda.kernels.dsl import RegisterTile, Value, device, kernel, unrolled
 from ruda.kernels.dsl._arguments import on_host
 from ruda.kernels.dsl._control import unrolled_if_known
 
+# Half filters with no more elements than this are widened as they are packed.
+_MOST_WIDENED = 2**20
+
 
 @device
 def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
@@ -87,7 +90,8 @@ def _is_packed(filters: Metadata, lanes: Lanes) -> bool:
 def plan(runtime: Runtime, problem: Correlation) -> Step:
     lanes, filters = layout.choose_lanes(runtime, problem, problem.dtype), problem.filters
     if not _is_packed(filters, lanes):
-        packed = dense(filters.shape, problem.dtype, filter_order(filters.ndim, lanes.per_group > 0))
+        dtype = problem.dtype if filters.size <= _MOST_WIDENED else filters.dtype
+        packed = dense(filters.shape, dtype, filter_order(filters.ndim, lanes.per_group > 0))
         step = plan(runtime, problem._replace(filters=packed))
         return through_scratch(runtime, step, FILTERS, packed, before=plan_map(runtime, unchanged, packed, [filters]))
     if all(slide.stride == 1 for slide in problem.slides):

@@ -29,7 +29,7 @@ from ruda.kernels.dsl._arguments import size
 
 _LEAST_TASK_PRODUCTS = 2**17
 # One running sum of more blocks than this would lose accuracy.
-_MOST_BLOCKS = 2**11
+_MOST_BLOCKS = 2**9
 # A spread source multiplies the work by this much, on zeros.
 _MOST_SPREAD = 4
 
@@ -109,7 +109,7 @@ def _fetch_row(planes: Planes, grad: Image, patch: Patch, start: list[Index], ta
     origin = grad.at([*start, patch.left])
 
     def fetch(at: Index, lanes: int) -> None:
-        target.store(at, constant(grad.load(origin + at * grad.step, lanes), planes.dtype, lanes))
+        target.store(at, grad.load(origin + at * grad.step, lanes))
 
     in_vectors(patch.columns, planes.row_lanes, fetch)
 

@@ -31,7 +31,7 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import index, on_host, size
+from ruda.kernels.dsl._arguments import index, on_host, reach, size
 
 # The outputs of a strip that use one input, each with its tap.
 Uses = tuple[tuple[int, int], ...]
@@ -69,12 +69,12 @@ class Axis:
 
 
 def reach_of(problem: Correlation) -> Value:
-    """How far padding can take an offset from the image. Being an index, it widens the others if it must."""
+    """How far padding can take an offset from the image."""
     source, total = problem.source, 0
     for axis, (stride, before, dilation) in enumerate(problem.slides, 2):
         span = source.shape[axis] + abs(before) + problem.kernel[axis - 2] * dilation
         total += (span + (2 * problem.out.shape[axis] + 16) * stride) * max(abs(source.strides[axis]), 1)
-    return size(total)
+    return reach(total)
 
 
 class Item(NamedTuple):

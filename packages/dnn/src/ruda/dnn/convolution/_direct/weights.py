@@ -19,7 +19,7 @@ from ruda.kernels.dsl._control import unrolled_if_known
 _PARTIALS = WEIGHT_GRAD + 1
 _MOST_BYTES = 2**24
 # One running sum of more strips than this would lose accuracy.
-_MOST_SITES = 2**11
+_MOST_SITES = 2**9
 _LEAST_GPU_SITES, _GPU_THREADS_PER_UNIT = 8, 2**12
 
 

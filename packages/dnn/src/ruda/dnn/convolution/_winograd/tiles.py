@@ -12,7 +12,7 @@ from ruda.dnn.convolution._problems import SOURCE, Correlation
 from ruda.dnn.convolution._winograd.transforms import Transform
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape
 from ruda.kernels.dsl import Value, constant
-from ruda.kernels.dsl._arguments import index, size
+from ruda.kernels.dsl._arguments import index, reach, size
 
 
 def transforms_of(problem: Correlation, tile: int) -> list[Transform]:
@@ -70,7 +70,7 @@ class Tiles:
     count: Value
     inputs: Value
     outputs: Value
-    # How far padding can take an offset from the image. Being an index, it widens the others if it must.
+    # How far padding can take an offset from the image.
     reach: Value
 
     @staticmethod
@@ -85,7 +85,7 @@ class Tiles:
             tuple(_Axis(t, size(n), size(m), index(b), Divisor.of(d)) for t, n, m, (_, b, d) in each),
             Shape.of(_grid(problem, tile)), Shape.of(problem.kernel[:-2]),
             size(sizes.tiles), size(sizes.inputs), size(sizes.outputs),
-            size(sum(span * max(abs(stride), 1) for span, stride in zip(spans, source.strides[2:], strict=True))),
+            reach(sum(span * max(abs(stride), 1) for span, stride in zip(spans, source.strides[2:], strict=True))),
         )  # fmt: skip
 
     @property

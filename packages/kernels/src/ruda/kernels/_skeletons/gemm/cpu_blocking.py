@@ -18,7 +18,7 @@ from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels._skeletons.gemm.epilogue import Epilogue
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.split import Split, fits, then_merge
+from ruda.kernels._skeletons.gemm.split import Split, fits, parts_for_accuracy, then_merge
 from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step
@@ -32,6 +32,8 @@ _TILES = {
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
+# How many blocks of the depth one running sum takes.
+_MOST_BLOCKS = 256
 # A left operand that is packed is staged several tiles at a time, and those should stay in L1.
 _MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
 _SHORT_RUN, _LONG_RUN = 4, 256
@@ -165,8 +167,10 @@ def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
     tasks = list(_tasks(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums))
     if product.taps == 1 and not right.panel and not padded:
-        splits = [cores << n for n in range(4) if 2 * run_block * cores << n <= run and fits(product, cores << n)]
-        tasks += [task._replace(parts=parts) for task in tasks for parts in splits]
+        fewest = parts_for_accuracy(product, _MOST_BLOCKS * run_block)
+        more = [cores * ceil_div(fewest, cores) << n for n in range(4)]
+        splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
+        tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
     task = min(tasks, key=seconds)
     log.debug("gemm %s: %s, %s, depth %d x %d", product.sizes(), tile, task, taps, run_block)
 

@@ -10,7 +10,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import GPU_ACCESS_BYTES, Divisor, Shape, ceil_div, gpu_group, round_up
 from ruda.kernels._skeletons.gemm.gpu import QUAD, Access, Tile, gemm_gpu
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.gemm.split import Split, fits, then_merge
+from ruda.kernels._skeletons.gemm.split import Split, fits, parts_for_accuracy, then_merge
 from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl._arguments import on_host
@@ -31,6 +31,8 @@ _THREADS_PER_UNIT = 256
 _LEAST_SPLIT_DEPTH = 256
 # One float32 running sum stays within the accuracy that we promise up to about this many terms.
 _MOST_SPLIT_DEPTH = 2**16
+# If the terms have one sign it needs fewer, which the small result of a long sum can afford.
+_SHORT_SUM, _LONG_SUM = 2**9, 2**15
 
 
 def panel_width(columns: int) -> int:
@@ -73,7 +75,9 @@ def _choose(runtime: Runtime, product: Product, tiling: str | None) -> tuple[Til
         return on_busiest * tile.rows * tile.columns * steps / TILES[tile] + merge
 
     fitting = [tile for name, tile in tilings(runtime, product.dtype).items() if tiling in (None, name)]
-    fewest = max(ceil_div(depth, _MOST_SPLIT_DEPTH), 1)
+    fewest = max(
+        ceil_div(depth, _MOST_SPLIT_DEPTH), parts_for_accuracy(product, _SHORT_SUM) if depth > _LONG_SUM else 1
+    )
     more = [fewest << n for n in range(1, 10) if depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
     splits = [fewest, *(parts for parts in more if fits(product, parts))]
     return min(((tile, parts) for tile in fitting for parts in splits), key=seconds)

@@ -19,6 +19,9 @@ from ruda.kernels.dsl._arguments import array, layout_of, size
 MOST_BYTES = 2**25
 # Rows of partial sums start on a multiple of this, so that a GPU can store them in vectors.
 _ROW_MULTIPLE = 4
+_PARTS_AT_ONCE = 64
+# Parts that are there only for accuracy are kept this few, and this small in all.
+_ACCURATE_PARTS, _ACCURATE_BYTES = 2**12, 2**23
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,21 @@ def fits(product: Product, parts: int) -> bool:
     return parts * batches * rows * round_up(columns, _ROW_MULTIPLE) * product.dtype.itemsize <= MOST_BYTES
 
 
+def parts_for_accuracy(product: Product, terms: int) -> int:
+    """As many parts as keep each to so many terms, while they cost little. A running sum's error grows with it."""
+    batches, rows, columns, depth = product.sizes()
+    each = max(batches * rows * round_up(columns, _ROW_MULTIPLE), 1) * product.dtype.itemsize
+    return max(min(ceil_div(depth, terms), _ACCURATE_PARTS, _ACCURATE_BYTES // each), 1)
+
+
 @device
 def _merge(product: Product, split: Split, batch: Index, row: Index, column: Index, lanes: int) -> None:
     total = constant(0, product.dtype, lanes)
-    for part in range(split.parts):
-        total += split.partials.data.load(split.at(product, part, batch, row, column), lanes)
+    for first in range(0, split.parts, _PARTS_AT_ONCE):
+        some = constant(0, product.dtype, lanes)
+        for part in range(first, minimum(first + _PARTS_AT_ONCE, split.parts)):
+            some += split.partials.data.load(split.at(product, part, batch, row, column), lanes)
+        total += some
     product.epilogue.finish(batch, row, column, total)
 
 

@@ -16,7 +16,7 @@ from ruda.core import Metadata
 from ruda.core._dtypes import UNSIGNED, bool_
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index, Shape, dot, stride_of
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant
-from ruda.kernels.dsl._arguments import array, index, layout_of, on_host, size
+from ruda.kernels.dsl._arguments import array, index, layout_of, on_host, reach, size
 
 
 class View(Protocol):
@@ -110,7 +110,7 @@ class Patches:
     filter: Shape
     axes: tuple[_SlidingAxis, ...]
     padded: bool
-    # How far padding can take an offset from the image. Being an index, it widens the others if it must.
+    # How far padding can take an offset from the image.
     reach: Value
     panel = 0
 
@@ -129,7 +129,7 @@ class Patches:
             filter=Shape.of(kernel, compiled_in=True),
             axes=tuple(_SlidingAxis(size(n), index(m), size(s), index(b), size(d)) for n, m, (s, b, d), _ in each),
             padded=any(low < 0 or high > n for n, _, _, (low, high) in each),
-            reach=size(sum((max(n, high) - min(low, 0)) * max(abs(m), 1) for n, m, _, (low, high) in each)),
+            reach=reach(sum((max(n, high) - min(low, 0)) * max(abs(m), 1) for n, m, _, (low, high) in each)),
         )
 
     def locate(self, batch: Index, line: Value) -> tuple[Index, list[Value]]:
