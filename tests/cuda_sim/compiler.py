@@ -24,7 +24,7 @@ def _twin(match):
 
 
 def for_the_host(source):
-    threads, name = re.search(r"__launch_bounds__\((\d+)\) (\w+)\(", source).groups()
+    threads, name = re.search(r"__launch_bounds__\((\d+)[^)]*\) (\w+)\(", source).groups()
     source = re.sub(r'asm\("([\w.]+) [^"]*"(.*?\))\);', _twin, source)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"unsigned char *const \1 = sim_dynamic_shared;", source)
     return f'#include "device.h"\n{source}\nSIM_EXPORT({name}, {threads})\n'

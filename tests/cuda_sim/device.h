@@ -8,7 +8,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("sim_shared")))
 #define __syncthreads sim_barrier
 // Reading the place is no access of the kernel's, so it goes unchecked.

@@ -52,9 +52,15 @@ class CudaPrinter(Printer):
         parameters = ",\n    ".join(self.parameters("__restrict__"))
         return (
             f"{_PRELUDE}{_HALVES * self.uses(dt.float16)}{self.argument_struct()}\n\n"
-            f'extern "C" __global__ void __launch_bounds__({math.prod(self.function.group)}) {self.entry}(\n'
+            f'extern "C" __global__ void __launch_bounds__({self._bounds()}) {self.entry}(\n'
             f"    {parameters}) {{\n{self.local_arrays()}{self.body()}\n}}\n"
         )
+
+    def _bounds(self) -> str:
+        """Left to itself, ptxas spills part of a large register tile to fit a second large block."""
+        threads = math.prod(self.function.group)
+        held = sum(node.type.lanes for node in self.usage.live if node.op == "variable")
+        return f"{threads}, 1" if threads >= 256 and held >= 64 else f"{threads}"
 
     def local_arguments(self) -> list[int]:
         return self.local_sizes() if sum(self.local_sizes()) > _STATIC_SHARED_BYTES else []
