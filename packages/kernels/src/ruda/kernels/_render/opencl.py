@@ -18,6 +18,7 @@ class OpenCLPrinter(Printer):
     """A vector of bools is an int vector of 0 and -1, as a comparison of 32-bit operands gives.
 
     Built-in functions are called on at most `builtin_bytes` at a time. Without `unrolls`, no loop is unrolled.
+    With `declares`, the source declares the built-ins that it calls, and so compiles without the standard header.
     """
 
     TYPES: ClassVar[dict[DType, str]] = {
@@ -29,16 +30,26 @@ class OpenCLPrinter(Printer):
     LOCAL = "__local"
     LONG_SUFFIX = "L"
 
-    def __init__(self, function: Function, builtin_bytes: int = 128, unrolls: bool = True) -> None:
+    def __init__(
+        self, function: Function, builtin_bytes: int = 128, unrolls: bool = True, declares: bool = False
+    ) -> None:
         super().__init__(function)
-        self._builtin_bytes, self._unrolls = builtin_bytes, unrolls
+        self._builtin_bytes, self._unrolls, self._declares = builtin_bytes, unrolls, declares
+        self._prototypes: dict[str, None] = {}
+        self._builtin("void", "barrier", ["uint"], "convergent")
+
+    def _builtin(self, result: str, name: str, parameters: list[str], *attributes: str) -> str:
+        listed = ", ".join(("overloadable", *attributes))
+        self._prototypes[f"{result} __attribute__(({listed})) {name}({', '.join(parameters)});\n"] = None
+        return name
 
     def loop_pragma(self, unroll: bool) -> str | None:
         return super().loop_pragma(unroll) if self._unrolls else "#pragma nounroll"
 
     def preamble(self) -> str:
+        """It depends on the body, so that is printed first."""
         doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if self.uses(dt.float64) else ""
-        return f"{doubles}{self.argument_struct()}\n"
+        return f"{doubles}{''.join(self._prototypes) * self._declares}{self.argument_struct()}\n"
 
     def signature(self) -> str:
         size = ", ".join(map(str, self.function.group))
@@ -46,7 +57,8 @@ class OpenCLPrinter(Printer):
         return f"__kernel __attribute__((reqd_work_group_size({size})))\nvoid {self.entry}(\n    {parameters})"
 
     def render(self) -> str:
-        return f"{self.preamble()}\n{self.signature()} {{\n{self.local_arrays()}{self.body()}\n}}\n"
+        kernel = f"{self.signature()} {{\n{self.local_arrays()}{self.body()}\n}}\n"
+        return f"{self.preamble()}\n{kernel}"
 
     def type_name(self, type: Type) -> str:
         if type.space:
@@ -73,7 +85,8 @@ class OpenCLPrinter(Printer):
     def convert(self, text: str, source: Type, dtype: DType) -> str:
         """A vector as another element type."""
         pieces = self._pieces(source.lanes, source.dtype, dtype)
-        function = f"convert_{self.type_name(Type(dtype, len(pieces[0])))}"
+        result, given = (self.type_name(Type(each, len(pieces[0]))) for each in (dtype, source.dtype))
+        function = self._builtin(result, f"convert_{result}", [given], "const")
         return self._join(Type(dtype, source.lanes), [f"{function}({p})" for p in self._split(text, source, pieces)])
 
     def expression(self, node: Node, lane: Lane) -> str:
@@ -114,12 +127,14 @@ class OpenCLPrinter(Printer):
             case "call":
                 pieces = self._pieces(type.lanes, type.dtype)
                 columns = zip(*(self._split(self.text(arg), type, pieces) for arg in args), strict=True)
-                return self._join(type, [f"{node.attr}({', '.join(column)})" for column in columns])
+                piece = self.type_name(Type(type.dtype, len(pieces[0])))
+                function = self._builtin(piece, node.attr, [piece] * len(args), "const")
+                return self._join(type, [f"{function}({', '.join(column)})" for column in columns])
             case _:
                 return self.load(node)
 
     def id(self, kind: str, axis: int) -> str:
-        return f"{_IDS[kind]}({axis})"
+        return f"{self._builtin('size_t', _IDS[kind], ['uint'], 'const')}({axis})"
 
     def shuffle(self, node: Node) -> str:
         sources, width = (
@@ -152,17 +167,22 @@ class OpenCLPrinter(Printer):
         cast = f"(__{pointer.type.space} half *)" if pointer.type.dtype == dt.float16 else ""
         return [f"{cast}({start}{f' + {piece.start}' if piece.start else ''})" for piece in pieces]
 
-    def _accessor(self, verb: str, pointer: Node, lanes: int, aligned: bool) -> str:
-        if pointer.type.dtype != dt.float16:
-            return f"v{verb}{lanes}"
-        return f"v{verb}{'a' * (aligned and lanes > 1)}_half{suffix(lanes)}{'_rte' * (verb == 'store')}"
+    def _accessor(self, verb: str, pointer: Node, piece: Type, aligned: bool) -> str:
+        lanes, value = piece.lanes, self.type_name(piece)
+        name, address = f"v{verb}{lanes}", self.type_name(pointer.type)
+        if pointer.type.dtype == dt.float16:
+            name = f"v{verb}{'a' * (aligned and lanes > 1)}_half{suffix(lanes)}{'_rte' * (verb == 'store')}"
+            address = f"__{pointer.type.space} half *"
+        if verb == "store":
+            return self._builtin("void", name, [value, "size_t", address])
+        return self._builtin(value, name, ["size_t", f"const {address}"])
 
     def load(self, node: Node) -> str:
         (pointer, index), type = node.args, node.type
         if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, node.attr)):
             return text
         pieces = self._pieces(type.lanes, type.dtype)
-        function = self._accessor("load", pointer, len(pieces[0]), node.attr)
+        function = self._accessor("load", pointer, Type(type.dtype, len(pieces[0])), node.attr)
         return self._join(type, [f"{function}(0, {at})" for at in self._addresses(pointer, index, pieces)])
 
     def store(self, pointer: Node, index: Node, value: Node, aligned: bool) -> str:
@@ -170,6 +190,6 @@ class OpenCLPrinter(Printer):
         if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, aligned)):
             return f"{text} = {self.text(value)}"
         pieces = self._pieces(type.lanes, type.dtype)
-        function = self._accessor("store", pointer, len(pieces[0]), aligned)
+        function = self._accessor("store", pointer, Type(type.dtype, len(pieces[0])), aligned)
         pairs = zip(self._split(self.text(value), type, pieces), self._addresses(pointer, index, pieces), strict=True)
         return "; ".join(f"{function}({part}, 0, {at})" for part, at in pairs)

@@ -18,8 +18,8 @@ class PoclCpuPrinter(OpenCLPrinter):
     does not look when it gives each thread its own.
     """
 
-    def __init__(self, function: Function, builtin_bytes: int, avx512: bool) -> None:
-        super().__init__(function, builtin_bytes, unrolls=False)
+    def __init__(self, function: Function, builtin_bytes: int, avx512: bool, declares: bool) -> None:
+        super().__init__(function, builtin_bytes, unrolls=False, declares=declares)
         self._attributes = f"noinline, {_AVX512}" if avx512 else "noinline"
         self._unaligned: dict[str, Type] = {}
         self._ids: dict[str, str] = {}

@@ -47,6 +47,7 @@ class OpenCLRuntime(Runtime):
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
         self._builtin_bytes = min(vector_bytes, 32) if opencl_devices.is_fragile(queue.device) else 128
+        self._skips_header = self._is_pocl_cpu and pocl.can_skip_header(queue.device.platform.version)
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))
@@ -133,11 +134,13 @@ class OpenCLRuntime(Runtime):
 
     def _printer(self, function: Function) -> Printer:
         if self._is_pocl_cpu and function.group == (1, 1, 1):
-            return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512)
-        return OpenCLPrinter(function, self._builtin_bytes, unrolls=not self._is_pocl_cpu)
+            return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
+        return OpenCLPrinter(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
 
     def _options(self, function: Function) -> list[str]:
         options = ["-cl-std=CL1.2", "-w"]
+        if self._skips_header:
+            options.append(pocl.SKIP_HEADER)
         if function.flush_denormals and self.device.kind == "cpu":
             options.append("-cl-denorms-are-zero")
         if self._handle.single_fp_config & self._cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:

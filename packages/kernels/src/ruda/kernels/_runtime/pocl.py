@@ -12,6 +12,8 @@ from ruda.kernels._runtime import cache
 
 PLATFORM = "Portable Computing Language"
 SYSTEM_PACKAGE = "pocl-opencl-icd on Debian and Ubuntu, pocl on Fedora, Arch and conda-forge"
+# The include guard of Clang's opencl-c.h.
+SKIP_HEADER = "-D_OPENCL_H_"
 
 
 @contextmanager
@@ -43,10 +45,23 @@ def environment(**settings: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _version(platform_version: str) -> tuple[int, int] | None:
+    found = re.search(r"pocl (\d+)\.(\d+)", platform_version, re.IGNORECASE)
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def is_fragile(platform_version: str) -> bool:
     """Whether this is pip's build, or as old: one that needs a linker and may not know the CPU."""
-    version = re.search(r"pocl (\d+)\.(\d+)", platform_version, re.IGNORECASE)
-    return version is not None and (int(version[1]), int(version[2])) <= (3, 0)
+    version = _version(platform_version)
+    return version is not None and version <= (3, 0)
+
+
+def can_skip_header(platform_version: str) -> bool:
+    """pip's build parses every built-in's prototype for each kernel, which is most of a small one's compile.
+
+    With its LLVM, the types and macros are in a second header that it includes by itself.
+    """
+    return _version(platform_version) == (3, 0) and "LLVM 14." in platform_version
 
 
 def probe(index: int, identity: str, vector_bytes: int) -> int | str:
