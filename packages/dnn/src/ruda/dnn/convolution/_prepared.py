@@ -19,7 +19,7 @@ from ruda.dnn.convolution._strategies import (
     has_narrow_groups,
     plan_correlation,
 )
-from ruda.kernels import Runtime, Tensor, zeros
+from ruda.kernels import Runtime, Tensor, empty, zeros
 from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels._skeletons.gemm import panel_format
 from ruda.kernels._tensor.copying import copy
@@ -34,7 +34,8 @@ def _pack(weight: Tensor, groups: int) -> Tensor:
     outputs, inputs, *kernel = weight.shape
     outputs //= groups
     width, dtype = panel_format(weight.runtime, outputs, weight.dtype)
-    packed = zeros((groups, ceil_div(outputs, width), *kernel, inputs, width), dtype, runtime=weight.runtime)
+    make = zeros if outputs % width else empty
+    packed = make((groups, ceil_div(outputs, width), *kernel, inputs, width), dtype, runtime=weight.runtime)
     target = packed.permute(0, 1, -1, -2, *range(2, 2 + len(kernel)))
     source = weight.reshape(groups, outputs, inputs, *kernel)
     whole, rest = divmod(outputs, width)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, bool_, int64
-from ruda.core._metadata import memory_order, merge_axes, select_axes
+from ruda.core._metadata import memory_order, merge_axes, select_axes, with_axis
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot, round_up
@@ -21,6 +21,7 @@ from ruda.kernels.dsl._values import as_value
 _CPU_LEAST_ELEMENTS = 2**14
 # A strided operand is read in strips this wide, so that the rest of each cache line serves the next rows.
 _CPU_STRIP = 64
+_GATHER_RANK = 4
 
 
 def unchanged(value: Value) -> Value:
@@ -118,7 +119,11 @@ def _simplest(layouts: list[Metadata]) -> list[Metadata]:
         if abs(layout.strides[-1]) > 1 and 1 in layout.strides[:-1]:
             near = layout.strides.index(1)
             *outer, inner = (axis for axis in range(layout.ndim) if axis != near)
-            return [select_axes(each, (*outer, near, inner)) for each in merged]
+            merged = [select_axes(each, (*outer, near, inner)) for each in merged]
+            # Beside a gather a few more divisions cost little, and let ranks share a kernel.
+            for _ in range(_GATHER_RANK - layout.ndim if layout.ndim > 2 else 0):
+                merged = [with_axis(each, 0) for each in merged]
+            break
     return merged
 
 

@@ -145,9 +145,7 @@ def _multiply(
         totals, upcoming = RegisterTile(tile.rows, tile.vectors, sums.dtype, tile.lanes), runs[-1] + pitch
         for at in unrolled(0, tile.rows * tile.width, CACHE_LINE // sums.dtype.itemsize):
             slot.prefetch(at)
-        for k in range(count.astype("int64")):
-            upcoming.prefetch(k * 8)
-            accumulate(totals, tile, runs, k, panel + k * tile.width)
+        accumulate(totals, tile, runs, 1, panel, count, upcoming, tile.rows)
         if not is_first:
             for r, v, at in cells:
                 totals[r, v] += slot.load(at, tile.lanes)

@@ -79,15 +79,15 @@ class Ahead:
 class Blocks:
     """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
 
-    A `run` that is a Python int is the whole run, and short enough to unroll. An operand with no packer
-    is read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch
-    is a batch of the output.
+    Either is a Python int if it is the whole; `run` is then short enough to unroll. An operand with no packer is
+    read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch is a batch
+    of the output.
     """
 
     grid: Shape
     rows: Value
     columns: Value
-    taps: int
+    taps: Index
     run: Index
     left: Packer | TransposingPacker | None
     right: Packer | TransposingPacker | None
@@ -128,7 +128,7 @@ def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, depth: De
         table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
 
 
-def accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
+def _accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
     """Add one step of the depth to a register tile."""
     # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
     columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
@@ -136,6 +136,27 @@ def accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, p
         scale = run[at]
         for v, column in enumerate(columns):
             sums[row, v] += scale * column
+
+
+@device
+def accumulate(
+    sums: RegisterTile, tile: Tile, runs: list[Pointer], step: Index, panel: Pointer, length: Value,
+    upcoming: Pointer | None, pace: Index,
+) -> None:  # fmt: skip
+    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step.
+
+    It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
+    """
+    length, at_once = length.astype(np.int64), 4 if tile.rows * tile.vectors <= 16 else 2
+    whole = length & -at_once
+    for k in range(0, whole, at_once):
+        here, columns = [run + k * step for run in runs], panel + k * tile.width
+        for i in unrolled(at_once):
+            if upcoming is not None:
+                (upcoming + k * pace).prefetch(i * tile.width)
+            _accumulate(sums, tile, here, i * step, columns + i * tile.width)
+    for k in range(whole, length):
+        _accumulate(sums, tile, runs, k * step, panel + k * tile.width)
 
 
 @device
@@ -154,16 +175,14 @@ def _multiply(
         weights = panel + tap * tap_pitch
         if isinstance(depth.length, int):
             for k in unrolled(depth.length):
-                accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
+                _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
+        elif ahead is None:
+            accumulate(sums, tile, runs, rows.step, weights, depth.length, None, 0)
         else:
-            if ahead is not None:
-                upcoming = runs[0] + ahead.distance
-                if ahead.weights is not None:
-                    upcoming = where(ahead.weights, weights + to_next_block, upcoming)
-            for k in range(depth.length.astype(np.int64)):
-                if ahead is not None:
-                    upcoming.prefetch(k * ahead.pace)
-                accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
+            upcoming = runs[0] + ahead.distance
+            if ahead.weights is not None:
+                upcoming = where(ahead.weights, weights + to_next_block, upcoming)
+            accumulate(sums, tile, runs, rows.step, weights, depth.length, upcoming, ahead.pace)
     return sums
 
 
@@ -223,7 +242,8 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     staged = local_array(dtype, scratch.depth * tile.staged_rows)
     partials = local_array(dtype, scratch.sums)
     table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
-    tap_blocks = -(-product.taps // blocks.taps)
+    tap_blocks = (product.taps + blocks.taps - 1) // blocks.taps
+    has_all_taps = isinstance(blocks.taps, int)
     # With no depth at all there is still one block, of zeros, to put through the epilogue.
     run_blocks = maximum((end - begin + blocks.run - 1) // blocks.run, 1)
 
@@ -232,8 +252,8 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     for block in range(tap_blocks * run_blocks):
         first_tap, first = block % tap_blocks * blocks.taps, begin + block // tap_blocks * blocks.run
         depth = Depth(
-            0 if tap_blocks == 1 else first_tap,
-            product.taps if tap_blocks == 1 else minimum(blocks.taps, product.taps - first_tap),
+            0 if has_all_taps else first_tap,
+            product.taps if has_all_taps else minimum(blocks.taps, product.taps - first_tap),
             first,
             blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, end - first),
         )

@@ -27,7 +27,7 @@ from ruda.kernels.dsl._arguments import array, fixed, index, on_host, size
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
 _TILES = {
     32: ((6, 4, 1.0), (5, 4, 0.97), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)),
-    16: ((6, 2, 1.0), (8, 1, 0.6)),
+    16: ((6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.6)),
 }
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
@@ -183,7 +183,8 @@ def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
     grid = parts * batches, ceil_div(columns, task.columns), ceil_div(rows, task.rows)
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(
-        Shape.of(grid), size(task.rows), size(task.columns), taps, run if is_short else size(run_block),
+        Shape.of(grid), size(task.rows), size(task.columns), taps if taps == product.taps else size(taps),
+        run if is_short else size(run_block),
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
         ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
