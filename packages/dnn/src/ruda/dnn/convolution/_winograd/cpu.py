@@ -6,6 +6,7 @@ for one panel of output channels as it goes, uses them on a block of tiles, and 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,19 +113,19 @@ def winograd_source_cpu(
 
 @device
 def _transform_filters(
-    tiles: Tiles, tile: Tile, panel: Pointer, tap_pitch: Index, count: Value, target: Pointer, pitch: int
-) -> None:
+    tiles: Tiles, tile: Tile, first_tap: Callable[[Index, Index], Pointer], tap_pitch: Index, count: Value,
+    spectra: Pointer, pitch: int,
+) -> None:  # fmt: skip
+    """`first_tap` finds a vector of filters from its channel and its first column."""
     down, across = tiles.down, tiles.across
-    for at in range(0, count * tile.width, tile.lanes):
-        columns = [
-            down.of_filter(
-                [panel.load((i * across.taps + j) * tap_pitch + at, tile.lanes) for i in unrolled(down.taps)]
-            )
-            for j in unrolled(across.taps)
-        ]
-        for i in unrolled(down.points):
-            for j, value in enumerate(across.of_filter([column[i] for column in columns])):
-                target.store((i * across.points + j) * pitch + at, value)
+    for channel in range(count):
+        for column in range(0, tile.width, tile.lanes):
+            source, target = first_tap(channel, column), spectra + (channel * tile.width + column)
+            taps = [source.load(tap * tap_pitch, tile.lanes) for tap in unrolled(down.taps * across.taps)]
+            halfway = [down.of_filter(taps[j :: across.taps]) for j in unrolled(across.taps)]
+            for i in unrolled(down.points):
+                for j, value in enumerate(across.of_filter([each[i] for each in halfway])):
+                    target.store((i * across.points + j) * pitch, value)
 
 
 @device
@@ -184,7 +185,7 @@ def winograd_cpu(
     tiles: Tiles, spectra: Spectra, filters: Strided, packer: Packer | None, tile: Tile, room: Room, launch: Value,
     grid: Shape,
 ) -> None:  # fmt: skip
-    """Filters with no `packer` are in panels of this width already."""
+    """Filters with no `packer` are in panels of whole vectors already."""
     dtype, taps = spectra.data.dtype, tiles.down.taps * tiles.across.taps
     weight_pitch, sum_pitch = room.channels * tile.width + SKEW, room.tiles * tile.width + SKEW
     weights, sums = local_array(dtype, tiles.points * weight_pitch), local_array(dtype, tiles.points * sum_pitch)
@@ -197,13 +198,20 @@ def winograd_cpu(
     for step in range(where(tile_count > 0, spectra.steps, 0)):
         start, layer, first, count = spectra.step(tiles, slot, step)
         if packer is None:
-            offset, _ = filters.run(filters.locate(group, column), layer * taps)
-            panel, tap_pitch = filters.data + (offset + first * tile.width), tiles.inputs * tile.width
+            origin = filters.data + (layer * taps * tiles.inputs + first) * filters.panel
+            tap_pitch = tiles.inputs * filters.panel
         else:
             depth = Depth(layer * taps, taps, first, count)
             packer.pack(filters, group, (column, column + columns), depth, packed, tile.width, tile.lanes)
-            panel, tap_pitch = packed, count * tile.width
-        _transform_filters(tiles, tile, panel, tap_pitch, count, weights, weight_pitch)
+            origin, tap_pitch = packed, count * tile.width
+
+        def first_tap(channel: Index, within: Index, origin: Pointer = origin) -> Pointer:
+            if packer is not None:
+                return origin + (channel * tile.width + within)
+            line = column + minimum(within, (columns - 1) & -tile.lanes)
+            return origin + (filters.locate(group, line) + channel * filters.panel)
+
+        _transform_filters(tiles, tile, first_tap, tap_pitch, count, weights, weight_pitch)
         for point in range(tiles.points):
             left, right = start + point * spectra.point_pitch, weights + point * weight_pitch
             _multiply(tile, left, spectra.channels, tile_count, right, count, sums + point * sum_pitch, step == 0)

@@ -10,7 +10,7 @@ from ruda.dnn.convolution._problems import OUT, Correlation
 from ruda.dnn.convolution._winograd.cpu import SKEW, Room, Spectra, winograd_cpu, winograd_source_cpu
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div, cpu_share, round_up
+from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
 from ruda.kernels._skeletons.gemm.cpu import Tile
 from ruda.kernels._skeletons.gemm.cpu_blocking import choose_tile, even_blocks
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
@@ -20,7 +20,11 @@ from ruda.kernels.dsl._arguments import array, scalar, size
 _MOST_LOCAL_BYTES, _MOST_CHANNELS = 2**20, 128
 # The spectra of one launch should stay in the last level of the cache, and those of one unit must fit the workspace.
 _LAUNCH_BYTES, _MOST_BYTES = 2**22, 2**25
-_SHORT_TILE_ROWS, _SHORT_TILE_SPEED = 4, 0.85
+# For each size of register file: rows, vectors, and speed.
+_TILES = {
+    32: ((6, 4, 1.0), (4, 4, 0.92), (8, 2, 0.9), (8, 1, 0.6), (4, 1, 0.35)),
+    16: ((6, 2, 1.0), (4, 2, 0.98), (4, 3, 0.98), (8, 1, 0.6), (4, 1, 0.35)),
+}
 
 # In vector multiply-adds: one vector of each transform, for each point; a launch; and a trip of the inner loop.
 _SOURCE_COST, _FILTER_COST, _PACK_COST, _RESULT_COST, _LAUNCH_COST, _TRIP_COST = 12, 4, 3, 10, 2**16, 6
@@ -35,6 +39,10 @@ class _Blocks(NamedTuple):
     cost: float
 
 
+def _is_in_panels(runtime: Runtime, problem: Correlation) -> bool:
+    return problem.panels is not None and problem.panels.shape[-1] % cpu_lanes(runtime, problem.dtype) == 0
+
+
 def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> Room | None:
     elements = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES) // problem.dtype.itemsize * 15 // 16
     lines = (elements - sizes.points * (2 * SKEW + tile.width)) // tile.width
@@ -45,16 +53,15 @@ def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> R
 
 def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | None:
     cores, depth = runtime.limits.compute_units, sizes.layers * sizes.inputs
-    panel = problem.panels.shape[-1] if problem.panels else 0
-    best = choose_tile(runtime, problem.dtype, sizes.outputs, width=panel)
-    if _room(runtime, problem, sizes, best) is None:
-        best = best._replace(rows=_SHORT_TILE_ROWS, vectors=1)
+    filter_cost = _FILTER_COST + _PACK_COST * (not _is_in_panels(runtime, problem))
+    lanes = cpu_lanes(runtime, problem.dtype)
     source_cost, result_cost = (
         cost * (1 if image.strides[1] == 1 else _STRIDED_COST)
         for cost, image in ((_SOURCE_COST, problem.source), (_RESULT_COST, problem.out))
     )
     found = []
-    for tile, speed in ((best, 1.0), (best._replace(rows=_SHORT_TILE_ROWS), _SHORT_TILE_SPEED)):
+    for rows, vectors, speed in _TILES[runtime.limits.vector_registers]:
+        tile = Tile(rows, vectors, lanes)
         if (room := _room(runtime, problem, sizes, tile)) is None:
             continue
         channels = round_up(even_blocks(sizes.inputs, room.channels, tile.lanes), tile.lanes)
@@ -67,7 +74,7 @@ def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | N
             blocks, panels = ceil_div(sizes.tiles, tiles), ceil_div(sizes.outputs, tile.width)
             steps = sizes.layers * ceil_div(sizes.inputs, channels)
             products = round_up(sizes.tiles, tile.rows) * (depth + steps * _TRIP_COST) / speed
-            filters = blocks * depth * (_FILTER_COST + _PACK_COST * (panel != tile.width))
+            filters = blocks * depth * filter_cost
             main = panels * tile.vectors * (products + filters + sizes.tiles * result_cost)
             tasks = sizes.groups * blocks * panels
             main *= (ceil_div(tasks, cores) + 0.2) * cores / tasks
@@ -87,7 +94,8 @@ def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
     sizes = Sizes.of(problem, tile)
     blocks = _blocks(runtime, problem, sizes)
     assert blocks is not None
-    vectors = ceil_div(sizes.outputs, blocks.tile.width) * blocks.tile.vectors
+    direct = choose_tile(runtime, problem.dtype, sizes.outputs)
+    vectors = ceil_div(sizes.outputs, direct.width) * direct.vectors
     return blocks.cost / (problem.products / sizes.outputs * vectors)
 
 
@@ -116,7 +124,7 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
         shares=Divisor.of(shares),
     )  # fmt: skip
     filters = matrices.filters(problem)
-    in_panels = filters.panel == chosen.tile.width and filters.data.dtype == dtype
+    in_panels = _is_in_panels(runtime, problem)
     second = winograd_cpu._bind(
         runtime, per_launch * panels, 1, problem.products / launches / 2,
         **shared, filters=filters, tile=chosen.tile, room=chosen.room, grid=Shape.of((per_launch, panels)),

@@ -38,7 +38,7 @@ _MOST_BLOCKS = 256
 _MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
 _SHORT_RUN, _LONG_RUN = 4, 256
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
-_FEW_ROWS = 400
+_FEW_ROWS = 200
 _LONGEST_DIRECT_STEP = 32
 
 # The cost of bringing one vector to the tile, in vector FMAs.
