@@ -5,6 +5,23 @@ from ruda.kernels._ir import Function, Node, Type
 from ruda.kernels._render.opencl import OpenCLPrinter
 
 _AVX512 = 'target("avx512f,avx512vl,avx512bw,avx512dq"), min_vector_width(512)'
+_IDS = {
+    "local_id": ("0", "0", "0"),
+    "group_id": ("ruda_at % ruda_x", "ruda_at / ruda_x % ruda_y", "ruda_at / ruda_x / ruda_y"),
+    "group_count": ("ruda_x", "ruda_y", "ruda_z"),
+}
+_DRAW = """
+  const size_t ruda_x = get_global_offset(0), ruda_y = get_global_offset(1), ruda_z = get_global_offset(2);
+  const size_t ruda_all = ruda_x * ruda_y * ruda_z, ruda_cores = get_num_groups(0);
+  const size_t ruda_each = ruda_all / (64 * ruda_cores) + 1, ruda_count = (ruda_all + ruda_each - 1) / ruda_each;
+  size_t ruda_ticket;
+  while ((ruda_ticket = atomic_inc(ruda_tickets)) < ruda_count) {
+    const size_t ruda_first = ruda_ticket * ruda_each;
+    for (size_t ruda_at = ruda_first; ruda_at < ruda_first + ruda_each && ruda_at < ruda_all; ruda_at++)
+      %s
+  }
+  if (ruda_ticket == ruda_count + ruda_cores - 1) *ruda_tickets = 0;
+"""
 
 
 class PoclCpuPrinter(OpenCLPrinter):
@@ -16,6 +33,10 @@ class PoclCpuPrinter(OpenCLPrinter):
 
     Local arrays are arguments. LLVM would fold the address of a declared one into the body, where PoCL
     does not look when it gives each thread its own.
+
+    PoCL hands a thread up to half of the work-groups at once, so one slowed core holds up the rest. Instead
+    there is a work-group for each core, which draws tickets from a counter, the last argument. The real grid
+    arrives as the global offset, and whoever draws the last ticket puts the counter back to zero.
     """
 
     def __init__(self, function: Function, builtin_bytes: int, avx512: bool, declares: bool) -> None:
@@ -32,11 +53,14 @@ class PoclCpuPrinter(OpenCLPrinter):
         )
         parameters = ",\n    ".join([*self.parameters("restrict"), *(f"size_t {i}" for i in self._ids)])
         passed = [*map(self.name, self.function.pointers), "arguments", *map(self.name, self.locals)]
+        call = f"{self.entry}_body({', '.join([*passed, *self._ids.values()])});"
+        self._builtin("uint", "atomic_inc", ["volatile __global uint *"])
+        for name in ("get_global_offset", "get_num_groups"):
+            self._builtin("size_t", name, ["uint"], "const")
         return (
             f"{self.preamble()}{types}\n"
             f"__attribute__(({self._attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
-            f"{self.signature()} {{\n"
-            f"  {self.entry}_body({', '.join([*passed, *self._ids.values()])});\n}}\n"
+            f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{_DRAW % call}}}\n"
         )
 
     def parameters(self, restrict: str) -> list[str]:
@@ -52,7 +76,7 @@ class PoclCpuPrinter(OpenCLPrinter):
 
     def id(self, kind: str, axis: int) -> str:
         name = f"ruda_{kind}_{axis}"
-        self._ids[name] = super().id(kind, axis)
+        self._ids[name] = _IDS[kind][axis]
         return name
 
     def convert(self, text: str, source: Type, dtype: DType) -> str:

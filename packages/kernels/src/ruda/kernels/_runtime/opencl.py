@@ -24,6 +24,7 @@ class _Compiled(NamedTuple):
     program: Any
     kernel: Any
     set_bytes: Callable[[int, bytes], None]
+    draws_tickets: bool
 
 
 @functools.cache
@@ -137,6 +138,12 @@ class OpenCLRuntime(Runtime):
             return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
         return OpenCLPrinter(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
 
+    @functools.cached_property
+    def _tickets(self) -> Any:
+        """The counter of `PoclCpuPrinter`. The queue is in order, so all kernels can share it."""
+        flags = self._cl.mem_flags
+        return self._cl.Buffer(self._context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.uint32))
+
     def _options(self, function: Function) -> list[str]:
         options = ["-cl-std=CL1.2", "-w"]
         if self._skips_header:
@@ -161,8 +168,11 @@ class OpenCLRuntime(Runtime):
             kernel = cl.Kernel(program, printer.entry)
             for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
                 kernel.set_arg(place, cl.LocalMemory(nbytes))
+            draws_tickets = isinstance(printer, PoclCpuPrinter)
+            if draws_tickets:
+                kernel.set_arg(kernel.num_args - 1, self._tickets)
             # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
-            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg))
+            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg), draws_tickets)
         except cl.Error as error:
             raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
 
@@ -173,12 +183,14 @@ class OpenCLRuntime(Runtime):
             return b""
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
-        (_, kernel, set_bytes), group = program.handle, program.function.group
+        (_, kernel, set_bytes, draws_tickets), group, offset = program.handle, program.function.group, None
+        if draws_tickets:
+            grid, offset = (min(grid[0] * grid[1] * grid[2], self.limits.compute_units), 1, 1), grid
         try:
             for place, buffer in enumerate(buffers):
                 kernel.set_arg(place, buffer)
             set_bytes(len(buffers), scalars)
-            self._last = self._cl.enqueue_nd_range_kernel(self.queue, kernel, grid, group, None, None, True)
+            self._last = self._cl.enqueue_nd_range_kernel(self.queue, kernel, grid, group, offset, None, True)
         except self._cl.Error as error:
             raise self._failure(error, f"launching {program.function.name}") from error
 
