@@ -119,8 +119,7 @@ def poisoned_memory():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Runtime, "allocate", poisoned)
-        patch.setattr(pool, "_SMALLEST", 1)
-        patch.setattr(pool, "_PRECISION_BITS", 64)
+        patch.setattr(pool, "_size_class", lambda nbytes: max(nbytes, 1))
         yield
 
 

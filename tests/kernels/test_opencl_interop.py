@@ -95,3 +95,11 @@ def test_bad_queues_and_arrays_are_named(cl, queue):
         rk.asarray(cl.array.Array(queue, (25,), np.float32, data=array.data))
     with pytest.raises(DeviceError, match="to_pycuda"):
         rk.asarray(array).to_pycuda()
+
+
+def test_tiny_work_on_an_exported_tensor_is_on_the_queue_at_once():
+    x = rk.ones(4) + 1
+    array = x.to_pyopencl()
+    assert array.get().tolist() == [2] * 4
+    x += rk.ones(4) * 3
+    assert array.get().tolist() == [5] * 4

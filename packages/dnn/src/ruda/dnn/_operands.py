@@ -19,8 +19,9 @@ class Plan(NamedTuple):
     launch: Callable[[Sequence[Any]], None]
 
     def __call__(self, *operands: Tensor | None) -> Tensor:
-        out = Tensor._empty(self.runtime, self.layout)
-        self.launch((*operands, out))
+        runtime, layout, launch = self
+        out = Tensor._empty(runtime, layout)
+        launch((*operands, out))
         return out
 
 

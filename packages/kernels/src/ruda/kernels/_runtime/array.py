@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class DeviceArray:
     @classmethod
     def _empty(cls, runtime: Runtime, layout: Metadata) -> Self:
         """New memory for a dense layout."""
-        return cls._over(runtime, runtime.allocate(layout.size * layout.dtype.itemsize), layout)
+        return cls._over(runtime, runtime.allocate(math.prod(layout.shape) * layout.dtype.itemsize), layout)
 
     @classmethod
     def _borrow(cls, operator: str, operands: Sequence[Any], preferred: Runtime | None = None) -> Sequence[Any]:

@@ -32,6 +32,7 @@ ZERO_BYTES = 2**16
 _LAUNCHES_PER_CHECKPOINT = 256
 # A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
 _LONG_WORK = 1e10
+_TINY_WORK = 2e5
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,10 @@ class Runtime(ABC):
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
         """Queue a launch. Calls are serialised."""
 
+    def _enqueue_soon(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
+        """A back end may hold this launch back, until it is next asked for anything else."""
+        self._enqueue(program, grid, buffers, scalars)
+
     @abstractmethod
     def _event(self) -> Any:
         """An event that follows all the work queued so far."""
@@ -259,12 +264,18 @@ class Runtime(ABC):
         if data.size:
             self._read(storage.buffer, offset, data)
 
-    def launch(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float) -> None:
-        """Queue a kernel. `work`, a rough count of its operations, only decides how it is waited for."""
+    def launch(
+        self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float, shared: bool = True
+    ) -> None:
+        """Queue a kernel. `work`, a rough count of its operations, only decides how it is sent and waited for.
+
+        Unless the buffers are `shared` with another library, only this runtime can see their contents.
+        """
         if _Process.forked:
             _refuse_fork()
         with self._launch_lock:
-            self._enqueue(program, grid, buffers, scalars)
+            enqueue = self._enqueue if shared or work > _TINY_WORK else self._enqueue_soon
+            enqueue(program, grid, buffers, scalars)
             self._queued_work += work
             self._launches += 1
             if self._launches % _LAUNCHES_PER_CHECKPOINT:

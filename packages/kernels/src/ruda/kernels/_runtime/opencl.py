@@ -19,6 +19,8 @@ from ruda.kernels._runtime import huge_pages, opencl_devices, pocl
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
 
+_MOST_HELD = 32
+
 
 class _Compiled(NamedTuple):
     program: Any
@@ -42,7 +44,8 @@ class OpenCLRuntime(Runtime):
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
         self._cl = cl = opencl_devices.pyopencl()
-        self.queue, self._context, self._handle = queue, queue.context, queue.device
+        self._queue, self._context, self._handle = queue, queue.context, queue.device
+        self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
         self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
@@ -182,17 +185,45 @@ class OpenCLRuntime(Runtime):
         except self._cl.Error:
             return b""
 
+    @property
+    def queue(self) -> Any:
+        """The `pyopencl.CommandQueue`, with all of this runtime's work so far on it."""
+        if self._held:
+            self._send_held()
+        return self._queue
+
+    def _enqueue_soon(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
+        """PoCL's workers fall asleep between tiny kernels, and waking them costs several launches."""
+        self._held.append((program, grid, buffers, scalars))
+        if len(self._held) >= _MOST_HELD or not self._is_pocl_cpu:
+            self._send_held()
+
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
-        (_, kernel, set_bytes, draws_tickets), group, offset = program.handle, program.function.group, None
-        if draws_tickets:
-            grid, offset = (min(grid[0] * grid[1] * grid[2], self.limits.compute_units), 1, 1), grid
-        try:
-            for place, buffer in enumerate(buffers):
-                kernel.set_arg(place, buffer)
-            set_bytes(len(buffers), scalars)
-            self._last = self._cl.enqueue_nd_range_kernel(self.queue, kernel, grid, group, offset, None, True)
-        except self._cl.Error as error:
-            raise self._failure(error, f"launching {program.function.name}") from error
+        self._held.append((program, grid, buffers, scalars))
+        self._send_held()
+
+    def _send_held(self) -> None:
+        """A launch leaves the list once it is sent: not before, for other threads, and not without, after Ctrl-C."""
+        held, enqueue = self._held, self._cl.enqueue_nd_range_kernel
+        with self._launch_lock:
+            while held:
+                program, grid, buffers, scalars = held[0]
+                (_, kernel, set_bytes, draws_tickets), group, offset = program.handle, program.function.group, None
+                if draws_tickets:
+                    grid, offset = (min(grid[0] * grid[1] * grid[2], self.limits.compute_units), 1, 1), grid
+                is_spent = False
+                try:
+                    for place, buffer in enumerate(buffers):
+                        kernel.set_arg(place, buffer)
+                    set_bytes(len(buffers), scalars)
+                    is_spent = True
+                    self._last = enqueue(self._queue, kernel, grid, group, offset, None, True)
+                except Exception as error:
+                    is_spent = True
+                    raise self._failure(error, f"launching {program.function.name}") from error
+                finally:
+                    if is_spent:
+                        del held[0]
 
     def _event(self) -> Any:
         event = self._cl.enqueue_marker(self.queue)
@@ -205,8 +236,9 @@ class OpenCLRuntime(Runtime):
     def _wait(self, event: Any | None) -> None:
         try:
             if event is None:
+                queue = self.queue
                 event, self._last = self._last, None
-                self.queue.finish()
+                queue.finish()
             else:
                 event.wait()
         except self._cl.Error as error:

@@ -78,8 +78,8 @@ def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtim
 def export(runtime: OpenCLRuntime, storage: Storage, meta: Metadata) -> Any:
     # Views of an Array share only the buffer, so there is no telling when the last of them is dropped.
     storage.retire()
-    if storage.loan is not None:
-        storage.loan.before()
+    storage.loan = storage.loan or Loan(None)
+    storage.loan.before()
     array = importlib.import_module("pyopencl.array").Array(
         runtime.queue, meta.shape, meta.dtype, data=storage.buffer, offset=meta.offset * meta.dtype.itemsize,
         strides=strides_in_bytes(meta), events=[runtime._event()],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -35,6 +36,7 @@ class Storage:
             self._returns.append((self.buffer if self._reusable else None, self._capacity))
 
 
+@functools.lru_cache(maxsize=4096)
 def _size_class(nbytes: int) -> int:
     """`nbytes` rounded up by at most a sixteenth."""
     step = max(_SMALLEST, 1 << max(nbytes.bit_length() - _PRECISION_BITS, 0))
@@ -57,7 +59,8 @@ class Pool:
     def take(self, nbytes: int) -> Storage:
         size = _size_class(nbytes)
         with self._lock:
-            self._collect()
+            if self._returns:
+                self._collect()
             if free := self._free.get(size):
                 buffer = free.pop()
                 self._cached -= size

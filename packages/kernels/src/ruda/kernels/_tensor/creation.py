@@ -73,6 +73,15 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
 
 def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     """An operator's operands on one runtime, where host data joins the others. An absent option stays None."""
+    runtime = None
+    # The usual case is a tenth of a small call's time if it goes the long way.
+    for name, data in operands.items():
+        if type(data) is Tensor and (runtime is None or data._runtime is runtime):
+            runtime = data._runtime
+        elif data is not None or name not in _OPTIONAL:
+            break
+    else:
+        return list(operands.values())
     given = Tensor._borrow(operator, list(operands.values()))
     runtime = shared_runtime(operator, given)
     return [

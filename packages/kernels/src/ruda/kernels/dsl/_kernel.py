@@ -68,7 +68,8 @@ class Launch:
                 storage.loan.before()
         for place in self._scalar_places:
             numbers.append(scalars[place])
-        self._runtime.launch(self._program, self._grid, buffers, self._pack(*numbers, *self._fixed), self._work)
+        packed = self._pack(*numbers, *self._fixed)
+        self._runtime.launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
         for loan in loans:
             loan.after()
 
