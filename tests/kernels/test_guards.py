@@ -45,6 +45,19 @@ def test_a_second_process_compiles_nothing_until_the_cache_is_cleared(tmp_path):
     assert [path.name for path in (tmp_path / "kernels").iterdir()] == ["notes.txt"]
 
 
+def test_the_command_ends_quietly_when_its_reader_has_left(tmp_path):
+    code = """
+import os, sys
+from ruda.kernels._cli import main
+reading, writing = os.pipe()
+os.dup2(writing, 1)
+os.close(reading)
+sys.exit(main(["cache", "show"]))
+"""
+    run = python("-c", code, RUDA_CACHE_DIR=tmp_path)
+    assert (run.returncode, run.stderr) == (1, "")
+
+
 def test_no_cache_folder_needs_to_be_writable(tmp_path):
     (tmp_path / "file").touch()
     assert script(ADD, HOME=tmp_path / "file", XDG_CACHE_HOME=None, RUDA_CACHE_DIR=None) == "3.0 1"

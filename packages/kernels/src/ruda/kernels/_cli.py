@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -72,4 +73,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     caching = commands.add_parser("cache", help="show or clear the compiled kernels and tuning winners")
     caching.add_argument("action", choices=("show", "clear"))
     args = parser.parse_args(argv)
-    return _devices(args.json) if args.command == "devices" else _cache(args.action)
+    try:
+        status = _devices(args.json) if args.command == "devices" else _cache(args.action)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # A reader such as `head` has left. Python flushes again at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
