@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from ruda.core import ConvSetupError, OptionError
 from ruda.core._dtypes import DType
+from ruda.core._metadata import is_channels_last
 from ruda.dnn._operands import Plan
 from ruda.dnn._tuning import choose, layout_class, rounded
 from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _winograd
@@ -31,6 +32,8 @@ _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 PLANAR_NARROW = 4
 _GPU_NARROW = 16
 _MOST_DIRECT_CHANNELS, _MOST_DIRECT_TERMS = 32, 2**16
+# A direct weight gradient on a CPU is fast only while its partial sums stay in a core's cache.
+_MOST_CACHED_SUMS = 2**17
 _MOST_REPEATS = 2.5
 
 
@@ -139,6 +142,19 @@ def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, stra
     return _chosen(runtime, operator, tuner, problem, _key(problem), offered, best, strategy)
 
 
+def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
+    """A product would copy every patch, which takes more output channels to repay than in the forward pass."""
+    groups, outputs, _, *kernel = problem.out.shape
+    if has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16):
+        return True
+    if outputs <= PLANAR_NARROW and _direct.planar.takes_weight_gradient(runtime, problem):
+        return True
+    if runtime.schedule == "gpu" or not (is_channels_last(problem.source) and is_channels_last(problem.grad)):
+        return False
+    has_few_vectors = cpu_lanes(runtime, problem.dtype) <= outputs <= _MOST_DIRECT_CHANNELS
+    return has_few_vectors and math.prod(kernel) > 1 and problem.out.size <= _MOST_CACHED_SUMS
+
+
 def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradient, strategy: object) -> Plan:
     """The plan takes the source and the gradient."""
     if strategy in ("winograd", "col2im"):
@@ -149,10 +165,7 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
         return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))
     multiply = functools.partial(_implicit_gemm.plan_weight_gradient, runtime, problem)
     offered: dict[str, Callable[[], Step]] = {"implicit_gemm": multiply}
-    groups, outputs = problem.out.shape[:2]
-    # A product would copy every patch, which takes more output channels to repay than in the forward pass.
-    is_narrow = has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16)
-    is_narrow |= outputs <= PLANAR_NARROW and _direct.planar.takes_weight_gradient(runtime, problem)
+    is_narrow = _has_narrow_gradient(runtime, problem)
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
         offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
     offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}
