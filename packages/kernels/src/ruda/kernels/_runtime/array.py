@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -37,7 +36,7 @@ class DeviceArray:
     @classmethod
     def _empty(cls, runtime: Runtime, layout: Metadata) -> Self:
         """New memory for a dense layout."""
-        return cls._over(runtime, runtime.allocate(math.prod(layout.shape) * layout.dtype.itemsize), layout)
+        return cls._over(runtime, runtime.allocate(layout.size * layout.dtype.itemsize), layout)
 
     @classmethod
     def _borrow(cls, operator: str, operands: Sequence[Any], preferred: Runtime | None = None) -> Sequence[Any]:
