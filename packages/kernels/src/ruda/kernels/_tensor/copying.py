@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,21 +44,33 @@ def check_writable(target: Tensor, operator: str) -> None:
         )
 
 
+def _may_alias(a: Tensor, b: Tensor) -> bool:
+    return a._storage is b._storage or a._storage.loan is not None or b._storage.loan is not None
+
+
+def _span(tensor: Tensor) -> tuple[Hashable, int, int]:
+    space, start = tensor._runtime._locate(tensor._storage.buffer)
+    low, high = (start + end * tensor.dtype.itemsize for end in extent(tensor._meta))
+    return space, low, high
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether the ranges of memory that two tensors span meet."""
+    if not (_may_alias(a, b) and a.size and b.size):
+        return False
+    (space, low, high), (other_space, other_low, other_high) = _span(a), _span(b)
+    return space == other_space and low < other_high and other_low < high
+
+
+def same_elements(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are one view of one array."""
+    return a is b or (_may_alias(a, b) and a._layout._replace(offset=0) == b._layout._replace(offset=0)
+                      and _span(a) == _span(b))  # fmt: skip
+
+
 def overlap(target: Tensor, source: Tensor) -> bool:
     """Whether writing `target` element by element could change what is yet to be read from `source`."""
-    storages = target._storage, source._storage
-    if storages[0] is not storages[1] and storages[0].loan is None and storages[1].loan is None:
-        return False
-    if target is source or not (target.size and source.size):
-        return False
-    spaces, ranges = [], []
-    for tensor in (target, source):
-        space, start = tensor._runtime._locate(tensor._storage.buffer)
-        spaces.append(space)
-        ranges.append([start + end * tensor.dtype.itemsize for end in extent(tensor._meta)])
-    (a, b), (c, d) = ranges
-    same = a == c and target._layout._replace(offset=0) == source._layout._replace(offset=0)
-    return spaces[0] == spaces[1] and a < d and c < b and not same
+    return target is not source and shares_memory(target, source) and not same_elements(target, source)
 
 
 def apart_from(target: Tensor, source: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ TensorLike: TypeAlias = Any
 Shape: TypeAlias = int | Sequence[int]
 Where: TypeAlias = Runtime | str | None
 
-_OPTIONAL = frozenset(("bias", "mask", "residual"))
+_OPTIONAL = frozenset(("bias", "mask", "residual", "out"))
 
 
 def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
@@ -71,8 +71,16 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
     return tensor if runtime is None else tensor.to(runtime)
 
 
+def check_on_device(out: Any, operator: str) -> None:
+    if out is not None and not isinstance(out, Tensor):
+        raise DTypeError(f"{operator}: out must be a tensor or a device array, not {type(out).__name__}")
+
+
 def tensors(operator: str, **operands: TensorLike) -> list[Any]:
-    """An operator's operands on one runtime, where host data joins the others. An absent option stays None."""
+    """An operator's operands on one runtime, where host data joins the others. An absent option stays None.
+
+    An operand named `out` must be on the device already.
+    """
     runtime = None
     # The usual case is a tenth of a small call's time if it goes the long way.
     for name, data in operands.items():
@@ -84,6 +92,8 @@ def tensors(operator: str, **operands: TensorLike) -> list[Any]:
         return list(operands.values())
     given = Tensor._borrow(operator, list(operands.values()))
     runtime = shared_runtime(operator, given)
+    if "out" in operands:
+        check_on_device(given[list(operands).index("out")], operator)
     return [
         data
         if isinstance(data, Tensor) or (data is None and name in _OPTIONAL)
