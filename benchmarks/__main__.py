@@ -15,7 +15,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import conv, deform, matmul, models, overhead, report
+from benchmarks import conv, deform, matmul, models, overhead, prim, report
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
@@ -28,6 +28,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "wgrad": {"wgrad": conv.workloads(conv.LAYERS, "weight")},
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "deform": {"deform": deform.workloads},
+    "prim": {"prim": prim.workloads},
     "models": {"models": models.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]

@@ -30,11 +30,11 @@ class Setting(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """`peers` are PyTorch's ways of doing it, of which the fastest counts."""
+    """`peers` are other libraries' ways of doing it, of which the fastest counts. The first is PyTorch's."""
 
     name: str
     ours: Callable[[], Tensor]
-    peers: Sequence[Callable[[], torch.Tensor]]
+    peers: Sequence[Callable[[], Any]]
     flops: float
     bytes: float = 0
 
@@ -58,6 +58,16 @@ class Limits(NamedTuple):
 
 def upload(tensor: torch.Tensor) -> Tensor:
     return asarray(tensor.cpu())
+
+
+def either_peer(
+    with_torch: Callable[..., torch.Tensor], with_numpy: Callable[..., Any] | None, *operands: torch.Tensor
+) -> list[Callable[[], Any]]:
+    """PyTorch's call on `operands`, and NumPy's on the same memory if that is the host's."""
+    if with_numpy is None or operands[0].device.type != "cpu":
+        return [lambda: with_torch(*operands)]
+    arrays = [operand.numpy() for operand in operands]
+    return [lambda: with_torch(*operands), lambda: with_numpy(*arrays)]
 
 
 def our_dtype(setting: Setting) -> Any:
@@ -85,7 +95,7 @@ def _check(workload: Workload) -> None:
     expected = workload.peers[0]()
     reference = expected.double().cpu().numpy()
     error = np.linalg.norm(workload.ours().numpy().astype(np.float64) - reference) / np.linalg.norm(reference)
-    if not error <= _TOLERANCE[expected.dtype]:
+    if not error <= _TOLERANCE.get(expected.dtype, 0):
         raise SystemExit(f"{workload.name}: our result differs from PyTorch's by {error:.1e}")
 
 
