@@ -35,6 +35,7 @@ EFFECTS = frozenset(
         "variable",
         "assign",
         "store",
+        "stream",
         "prefetch",
         "barrier",
         "if",
@@ -58,7 +59,7 @@ class Node:
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
     Effects:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)
-        barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
+        stream(pointer, i, a, wanted)  barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
     Effects with blocks:
         if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll)): body
         forever: body                  scope: body, which a "leave" jump ends

@@ -12,7 +12,8 @@ _RESERVED = re.compile(
     |sizeof|static|struct|switch|template|this|throw|true|typedef|typeid|typename|typeof|union|unsigned|using
     |virtual|void|volatile|complex|imaginary|uniform|alignas|alignof|bitand|bitor|compl|xor|\w+_(eq|cast|t)
     |static_assert|thread_local|co_(await|return|yield)|(read|write)_(only|write)|vec_step|linux|unix|main
-    |barrier|(exp|expm1|log|log1p|sqrt|rsqrt|sin|cos|tanh|erf|erfc|floor|ceil|fabs|fmod|pow|rint|copysign)f?
+    |barrier|(exp(2|m1)?|log(2|10|1p)?|r?sqrt|cbrt|a?(sin|cos|tan)h?|atan2|hypot|erfc?|floor|ceil|trunc|rint)f?
+    |(fabs|fmod|fma|pow|copysign|nextafter)f?
     |(as|convert|get|cl|ruda|unaligned)_\w+|v(load|store)\w*|(thread|block)Idx|(block|grid)Dim|warpSize
     |arguments|[A-Z]\w*""",
     re.VERBOSE,

@@ -1,6 +1,6 @@
 """OpenCL C for one-item work-groups on PoCL's CPU device, using what its Clang front end offers."""
 
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, float16
 from ruda.kernels._ir import Function, Node, Type
 from ruda.kernels._render.opencl import OpenCLPrinter
 
@@ -87,6 +87,21 @@ class PoclCpuPrinter(OpenCLPrinter):
 
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"
+
+    def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
+        """The atomic operation that draws the next ticket also waits for these stores."""
+        type = value.type
+        size = type.lanes * type.dtype.itemsize
+        if size < 16 or pointer.type.dtype == float16:
+            return super().stream(pointer, index, value, wanted)
+        at, vector = self.temporary(pointer.type, self.address(pointer, index)), self.temporary(type, self.text(value))
+        name = self.type_name(type)
+        self._unaligned[f"unaligned_{name}"] = type
+        return (
+            f"if ({self.operand(wanted)} && (size_t){at} % {size} == 0) "
+            f"__builtin_nontemporal_store({vector}, (__global {name} *){at}); "
+            f"else *(__global unaligned_{name} *){at} = {vector}"
+        )
 
     def vector_at(self, pointer: Node, index: Node, type: Type, aligned: bool) -> str | None:
         if type.lanes == 1:

@@ -54,6 +54,9 @@ class Printer(ABC):
     @abstractmethod
     def float_from_bits(self, bits: int) -> str: ...
 
+    def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
+        return self.store(pointer, index, value, False)
+
     def prefetch(self, address: str) -> str | None:
         return None
 
@@ -149,6 +152,8 @@ class Printer(ABC):
                 self.line(f"{self.name(args[0])} = {self.text(args[1])};")
             case "store":
                 self.line(f"{self.store(args[0], args[1], args[2], node.attr)};")
+            case "stream":
+                self.line(f"{self.stream(*args)};")
             case "prefetch":
                 if hint := self.prefetch(self.address(*args)):
                     self.line(hint)

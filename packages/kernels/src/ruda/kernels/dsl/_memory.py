@@ -86,12 +86,22 @@ class Pointer:
 
     def store(self, index: Operand, value: Operand, *, aligned: bool = False) -> None:
         """Write the lanes of `value`, converted to this pointer's type, to consecutive elements."""
+        current().effect("store", self.node, _position(index), self._stored(value), attr=aligned)
+
+    def _stream(self, index: Operand, value: Operand, wanted: Value) -> None:
+        """As `store`. If `wanted` holds and the vector is aligned, a CPU writes it past its caches.
+
+        That saves reading each line before it is overwritten, but only if whole lines are written in turn.
+        """
+        current().effect("stream", self.node, _position(index), self._stored(value), wanted.node)
+
+    def _stored(self, value: Operand) -> Node:
         stored = convert(value, Type(compute_type(self.dtype), own_type(value).lanes))
         if self.dtype == bfloat16:
             stored = _round_to_bfloat16(stored)
         elif self.dtype == bool_:
             stored = stored.astype(uint8)
-        current().effect("store", self.node, _position(index), stored.node, attr=aligned)
+        return stored.node
 
     def prefetch(self, index: Operand) -> None:
         """Hint that this element will be used soon. Any index is safe. Only CPU devices act on it."""
