@@ -4,6 +4,7 @@ A kernel is traced. Python values are compile-time constants, and `Value`s are c
 `docs/kernels.md` is the guide.
 """
 
+from ruda.kernels.dsl import _elementary as _elementary
 from ruda.kernels.dsl._control import unrolled
 from ruda.kernels.dsl._functions import (
     bitcast,

@@ -4,36 +4,58 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ruda.core import KernelError
-from ruda.core._dtypes import DType, int32
+from ruda.core._dtypes import COMPLEX_PART, DType, int32
 from ruda.kernels._ir import EFFECTS, Node, Type
+from ruda.kernels.dsl._complex import Number, as_number, from_members, members
+from ruda.kernels.dsl._control import Call
+from ruda.kernels.dsl._structs import fingerprint
 from ruda.kernels.dsl._trace import tracing
-from ruda.kernels.dsl._values import Value, as_value
+from ruda.kernels.dsl._values import Value
+
+# Not one item, which would spell out a CPU's own versions of the mathematical functions.
+_ANY_GROUP = (32, 1, 1)
+
+
+def _parameter(dtype: DType) -> Number:
+    types = [COMPLEX_PART[dtype]] * 2 if dtype in COMPLEX_PART else [dtype]
+    return from_members([Value(Node("parameter", Type(part))) for part in types])
 
 
 class Formula:
     """A user's function, identified by what it computes now.
 
     Two lambdas with the same body share their kernels, and one whose captured state has changed does not.
+    `gives` are the dtypes of its results. With `several`, it may return a tuple, and is traced only for those dtypes.
     """
 
-    def __init__(self, function: Callable[..., Any], dtypes: Sequence[DType]) -> None:
+    def __init__(self, function: Callable[..., Any], dtypes: Sequence[DType], several: bool = False) -> None:
         self._function = function
-        with tracing((1, 1, 1), int32) as trace:
-            inputs = [Node("parameter", Type(dtype)) for dtype in dtypes]
-            result = as_value(function(*map(Value, inputs))).node
-            if result.type.lanes != 1 or any(node.op in EFFECTS for node in trace.block.nodes):
+        with tracing(_ANY_GROUP, int32) as trace:
+            trace.calls.append(Call())
+            inputs = [_parameter(dtype) for dtype in dtypes]
+            returned = function(*inputs)
+            self.is_tuple = several and isinstance(returned, tuple | list)
+            results = [as_number(result) for result in (returned if self.is_tuple else [returned])]
+            branches = not several and any(node.op in EFFECTS for node in trace.block.nodes)
+            if branches or not results or any(result.lanes != 1 for result in results):
                 raise KernelError("a formula gives one scalar, and branches only through where()")
-            numbers = {node: place for place, node in enumerate(inputs + trace.block.nodes)}
+            nodes = [part.node for number in inputs for part in members(number)] + trace.block.nodes
+            numbers = {node: place for place, node in enumerate(nodes)}
 
         def refer(node: Node) -> Hashable:
             return numbers.get(node, (node.type, repr(node.attr)))
 
-        steps = tuple((node.op, node.type, repr(node.attr), *map(refer, node.args)) for node in numbers)
         self.steps = len(trace.block.nodes)
-        self._fingerprint = steps, refer(result)
+        self.gives = tuple(result.dtype for result in results)
+        self._fingerprint: Hashable = fingerprint(function) if several else None
+        if several:
+            return
+        steps = tuple((node.op, node.type, repr(node.attr), *map(refer, node.args)) for node in numbers)
+        self._fingerprint = steps, tuple(tuple(refer(part.node) for part in members(result)) for result in results)
 
-    def __call__(self, *values: Value) -> Value:
-        return as_value(self._function(*values))
+    def __call__(self, *values: Any) -> Any:
+        returned = self._function(*values)
+        return tuple(map(as_number, returned)) if self.is_tuple else as_number(returned)
 
     def __hash__(self) -> int:
         return hash(self._fingerprint)

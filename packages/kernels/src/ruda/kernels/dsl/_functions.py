@@ -6,6 +6,7 @@ from typing import Any, overload
 from ruda.core import KernelError
 from ruda.core._dtypes import bool_
 from ruda.kernels._ir import Type
+from ruda.kernels.dsl._complex import Complex, is_complex, parts
 from ruda.kernels.dsl._memory import Pointer, reinterpret
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import (
@@ -31,9 +32,16 @@ def constant(number: Operand, dtype: Any, lanes: int = 1) -> Value:
 def where(condition: Operand, a: Pointer, b: Pointer) -> Pointer: ...
 @overload
 def where(condition: Operand, a: Operand, b: Operand) -> Value: ...
-def where(condition: Operand, a: Operand | Pointer, b: Operand | Pointer) -> Value | Pointer:
+@overload
+def where(condition: Operand, a: Complex, b: Complex | Operand) -> Complex: ...
+@overload
+def where(condition: Operand, a: Operand, b: Complex) -> Complex: ...
+def where(condition: Operand, a: Any, b: Any) -> Value | Pointer | Complex:
     """`a` where `condition` holds, else `b`. Both are computed, so neither may read out of bounds."""
     mask = as_value(condition)
+    if is_complex(a) or is_complex(b):
+        type = common_type(*parts(a), *parts(b), 0.0)
+        return Complex(*(select(mask, convert(p, type), q) for p, q in zip(parts(a), parts(b), strict=True)))
     if not (isinstance(a, Pointer) and isinstance(b, Pointer)):
         return select(mask, a, b)
     if a.node.type != b.node.type or mask.lanes != 1:

@@ -32,6 +32,8 @@ LANE_COUNTS = (1, 2, 4, 8, 16)
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = (other, self) if reflected else (self, other)
+        if _complex.is_complex(other) and op in _complex.OPERATORS:
+            return _complex.OPERATORS[op](a, b)  # type: ignore[no-any-return]
         return _COMPOSITE[op](a, b) if op in _COMPOSITE else binary(op, a, b)
 
     return method
@@ -96,12 +98,8 @@ class Value:
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
-        return binary("eq", self, other)
-
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
-        return binary("ne", self, other)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
 
     def __divmod__(self, other: Operand) -> tuple[Value, Value]:
         return self // other, self % other
@@ -282,8 +280,20 @@ def _floating(*operands: Any) -> list[Value]:
     return [convert(operand, type) for operand in operands]
 
 
+# Faster float32 versions of some functions, for kernels of one-item work-groups; see `_elementary`.
+ON_CPU: dict[str, Callable[..., Value]] = {}
+
+
 def call(name: str, *operands: Any) -> Value:
-    """A function of C's math library. Integers become float32."""
+    """A function with the meaning that it has in C's math library. Integers become float32."""
+    values = _floating(*operands)
+    if name in ON_CPU and values[0].dtype == float32 and current().group == (1, 1, 1):
+        return ON_CPU[name](*values)
+    return builtin(name, *values)
+
+
+def builtin(name: str, *operands: Any) -> Value:
+    """The target's own function."""
     values = _floating(*operands)
     return Value(current().emit("call", values[0].node.type, *(value.node for value in values), attr=name))
 
@@ -329,6 +339,8 @@ def _modulo(left: Any, right: Any) -> Value:
     remainder = call("fmod", a, b) if a.dtype.kind == "f" else binary("rem", a, b)
     if a.dtype.kind != "f" and is_nonnegative(a) and is_nonnegative(b):
         return remainder
+    if a.dtype.kind == "f":
+        remainder = select(remainder == 0, call("copysign", remainder, b), remainder)
     return select(_opposed(remainder, b), remainder + b, remainder)
 
 
@@ -349,3 +361,6 @@ _COMPOSITE: dict[str, Callable[[Any, Any], Value]] = {
     "mod": _modulo,
     "pow": _power,
 }
+
+# Complex values are made of real ones, so that module imports this one in turn.
+from ruda.kernels.dsl import _complex  # noqa: E402

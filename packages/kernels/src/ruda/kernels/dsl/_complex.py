@@ -1,0 +1,180 @@
+"""Complex numbers on the device, as pairs of real values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from ruda.core import KernelError
+from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, complex64, complex128, float64
+from ruda.kernels.dsl._values import Value, as_value, call, common_type, convert, select
+
+_CONSTANTS = (complex, np.complexfloating)
+
+
+def is_complex(number: object) -> bool:
+    return isinstance(number, (Complex, *_CONSTANTS))
+
+
+def parts(number: Any) -> tuple[Any, Any]:
+    """The real and imaginary parts. Those of a Python number stay Python numbers, which take any type."""
+    return (number.real, number.imag) if is_complex(number) else (number, 0.0)
+
+
+def _add(a: Any, b: Any) -> Complex:
+    (p, q), (r, s) = parts(a), parts(b)
+    return Complex.of(p + r, q + s)
+
+
+def _subtract(a: Any, b: Any) -> Complex:
+    (p, q), (r, s) = parts(a), parts(b)
+    return Complex.of(p - r, q - s)
+
+
+def _multiply(a: Any, b: Any) -> Complex:
+    (p, q), (r, s) = parts(a), parts(b)
+    if not is_complex(b):
+        return Complex.of(p * r, q * r)
+    return Complex.of(p * r - q * s, p * s + q * r) if is_complex(a) else Complex.of(p * r, p * s)
+
+
+def _divide(a: Any, b: Any) -> Complex:
+    """Smith's method, which squares nothing and so does not overflow early."""
+    (p, q), (r, s) = parts(a), parts(b)
+    if not is_complex(b):
+        return Complex.of(p / r, q / r)
+    type = common_type(p, q, r, s, 0.0)
+    p, q, r, s = (convert(part, type) for part in (p, q, r, s))
+    wide = abs(r) >= abs(s)
+    large, small = select(wide, r, s), select(wide, s, r)
+    ratio = select(large == 0, small, small / large)
+    size = select(large == 0, 0, large + small * ratio)
+    real = select(wide, p + q * ratio, p * ratio + q)
+    imag = select(wide, q - p * ratio, q * ratio - p)
+    return Complex(real / size, imag / size)
+
+
+def _power(base: Any, exponent: Any) -> Complex:
+    if not isinstance(exponent, int) or not -64 <= exponent <= 64:
+        raise KernelError("** on complex values needs a constant int from -64 to 64; otherwise call prim.power")
+    if exponent < 0:
+        return _divide(1, _power(base, -exponent))
+    if exponent <= 1:
+        return base if exponent else Complex.of(convert(1, base.real.node.type), 0)
+    root = _power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
+
+
+def _equal(a: Any, b: Any) -> Value:
+    (p, q), (r, s) = parts(a), parts(b)
+    return as_value(p == r) & as_value(q == s)
+
+
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": _add, "sub": _subtract, "mul": _multiply, "truediv": _divide, "pow": _power,
+    "eq": _equal, "ne": lambda a, b: ~_equal(a, b),
+}  # fmt: skip
+
+
+def _both_ways(name: str) -> tuple[Callable[[Complex, Any], Complex], Callable[[Complex, Any], Complex]]:
+    op = OPERATORS[name]
+    return op, lambda self, other: op(other, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """A complex scalar or vector that the device computes. Its parts have one float type."""
+
+    real: Value
+    imag: Value
+
+    __array_ufunc__ = None
+
+    @staticmethod
+    def of(real: Any, imag: Any) -> Complex:
+        type = common_type(real, imag, 0.0)
+        return Complex(convert(real, type), convert(imag, type))
+
+    @property
+    def dtype(self) -> DType:
+        return complex128 if self.real.dtype == float64 else complex64
+
+    @property
+    def lanes(self) -> int:
+        return self.real.lanes
+
+    def astype(self, dtype: Any) -> Number:
+        return cast(self, as_dtype(dtype, "kernel"))
+
+    def conj(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("truediv")
+    __pow__, __rpow__ = _both_ways("pow")
+
+    def __eq__(self, other: Any) -> Value:  # type: ignore[override]
+        return _equal(self, other)
+
+    def __ne__(self, other: Any) -> Value:  # type: ignore[override]
+        return ~_equal(self, other)
+
+    def __pos__(self) -> Complex:
+        return self
+
+    def __neg__(self) -> Complex:
+        return Complex(-self.real, -self.imag)
+
+    def __abs__(self) -> Value:
+        return call("hypot", self.real, self.imag)
+
+    def __bool__(self) -> NoReturn:
+        self.real.__bool__()
+
+    def refuse(self) -> str:
+        return "this needs a real value, not a complex one; take its .real, or use the function of ruda.prim"
+
+
+Number: TypeAlias = Value | Complex
+
+
+def polar(size: Value, angle: Value) -> Complex:
+    """An angle of 0 gives a real number even if `size` is infinite."""
+    return Complex.of(size * call("cos", angle), select(angle == 0, angle, size * call("sin", angle)))
+
+
+def logarithm(z: Complex) -> Complex:
+    x, y = abs(z.real), abs(z.imag)
+    large, small, size = select(x > y, x, y), select(x > y, y, x), abs(z)
+    # Near the unit circle, the rounded size would leave few digits of its logarithm.
+    near_one = 0.5 * call("log1p", (large - 1) * (large + 1) + small * small)
+    return Complex(select((size > 0.7) & (size < 1.5), near_one, call("log", size)), call("atan2", z.imag, z.real))
+
+
+def as_number(operand: Any) -> Number:
+    return Complex.of(*parts(operand)) if is_complex(operand) else as_value(operand)
+
+
+def cast(number: Any, dtype: DType) -> Number:
+    """A value or a Python number as `dtype`, which may be complex."""
+    if dtype in COMPLEX_PART:
+        return Complex.of(*(cast(part, COMPLEX_PART[dtype]) for part in parts(number)))
+    if is_complex(number) and dtype == bool_:
+        return as_number(number) != 0
+    type = common_type(number)
+    return convert(number, type._replace(dtype=dtype))
+
+
+def members(number: Number) -> tuple[Value, ...]:
+    """The real values that `number` is made of."""
+    return (number.real, number.imag) if isinstance(number, Complex) else (number,)
+
+
+def from_members(values: Any) -> Number:
+    first, *rest = values
+    return Complex(first, *rest) if rest else first
