@@ -118,7 +118,7 @@ def test_scalar_values_and_offsets_cause_no_compile(runtime):
     [
         (lambda t: t + rk.ones(2), ShapeError, r"add: shapes \(2, 3\) and \(2,\) do not broadcast"),
         (lambda t: t & t, DTypeError, "bitwise_and: needs bool or integer operands, got float32"),
-        (lambda t: -(t > 0), DTypeError, "negative: needs integer or float operands, got bool"),
+        (lambda t: -(t > 0), DTypeError, "negative: needs integer, float or complex operands, got bool"),
         (lambda t: t.astype(int).__iadd__(0.5), DTypeError, "float32, which cannot be stored in int64"),
         (lambda t: t[0].__iadd__(t), ShapeError, "does not fit the output"),
         (lambda t: t[0].expand(2, 3).__imul__(2), ShapeError, "overlaps itself"),

@@ -9,35 +9,38 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, category
+from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
+from ruda.kernels._skeletons.streams import Queue
 from ruda.kernels._tensor.tensor import Tensor
-from ruda.kernels.dsl._kernel import Launch
 
 
 def _as_bits(layout: Metadata) -> Metadata:
     """Moving bits takes one kernel per size instead of one per type, and keeps every NaN as it is."""
-    return layout._replace(dtype=UNSIGNED[layout.dtype.itemsize])
+    return layout._replace(dtype=UNSIGNED.get(layout.dtype.itemsize, layout.dtype))
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Launch:
+def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Queue:
     if target.dtype == source.dtype:
         target, source = _as_bits(target), _as_bits(source)
     return plan_map(runtime, unchanged, target, [expand(source, target.shape, "assignment")])
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_fill(runtime: Runtime, target: Metadata) -> Launch:
-    return plan_map(runtime, unchanged, _as_bits(target), [Scalar(UNSIGNED[target.dtype.itemsize])])
+def _plan_fill(runtime: Runtime, target: Metadata) -> Queue:
+    return plan_map(runtime, unchanged, _as_bits(target), [Scalar(_as_bits(target).dtype)])
+
+
+_overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)
 
 
 def check_writable(target: Tensor, operator: str) -> None:
     if target._storage.loan is not None and target._storage.loan.read_only:
         raise OptionError(f"{operator}: the array that this tensor wraps is read-only; write to a copy()")
-    if overlaps_itself(target._layout):
+    if _overlaps_itself(target._layout):
         raise ShapeError(
             f"{operator}: cannot write to a view that overlaps itself (shape {target.shape}, "
             f"strides {target.strides}); write to a copy()"
@@ -73,22 +76,25 @@ def overlap(target: Tensor, source: Tensor) -> bool:
     return target is not source and shares_memory(target, source) and not same_elements(target, source)
 
 
+def may_collide(a: Tensor, b: Tensor) -> bool:
+    """Whether two targets may have an element in common. It is exact for those of one shape, strides and size."""
+    if not shares_memory(a, b):
+        return False
+    distance, part = divmod(_span(b)[1] - _span(a)[1], a.dtype.itemsize)
+    if part or (a.shape, a.strides, a.dtype.itemsize) != (b.shape, b.strides, b.dtype.itemsize):
+        return True
+    return _overlaps_itself(Metadata((2, *a.shape), (distance, *a.strides)))
+
+
 def apart_from(target: Tensor, source: Tensor) -> Tensor:
     return copy(source) if overlap(target, source) else source
 
 
 def write(target: Tensor, source: Tensor) -> Tensor:
     """Broadcast and cast `source` into `target`, which it must not overlap."""
-    if target.dtype in COMPLEX_PART:
-        write(target.real, source.real)
-        if source.dtype in COMPLEX_PART:
-            write(target.imag, source.imag)
-        else:
-            fill(target.imag, 0)
-    elif source.dtype in COMPLEX_PART:
+    if source.dtype in COMPLEX_PART and target.dtype not in COMPLEX_PART and target.dtype != bool_:
         raise DTypeError(f"cast: {source.dtype} to {target.dtype} would lose the imaginary part; take .real first")
-    else:
-        _plan_copy(target._runtime, target._layout, source._layout)((target, source))
+    _plan_copy(target._runtime, target._layout, source._layout)((target, source))
     return target
 
 
@@ -101,14 +107,12 @@ def copy(source: Tensor, dtype: DType | None = None, order: Sequence[int] | None
 
 def fill(target: Tensor, number: Any) -> None:
     dtype = target.dtype
-    if dtype in COMPLEX_PART:
-        fill(target.real, complex(number).real)
-        fill(target.imag, complex(number).imag)
-        return
     try:
         with np.errstate(over="ignore"):
             plain = number.item() if isinstance(number, np.generic) else number
-            element = np.array((bool, int, float)[category(dtype)](plain), dtype)
+            element = np.array((bool, int, float, complex)[category(dtype)](plain), dtype)
     except (TypeError, ValueError, OverflowError):
         raise DTypeError(f"fill: {number!r} does not fit {dtype}") from None
-    _plan_fill(target._runtime, target._layout)((target,), (None, element.view(UNSIGNED[dtype.itemsize]).item()))
+    _plan_fill(target._runtime, target._layout)(
+        (target,), (None, element.view(UNSIGNED.get(dtype.itemsize, dtype)).item())
+    )

@@ -28,10 +28,10 @@ from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._skeletons.map import Position, Scalar, plan_map
+from ruda.kernels._skeletons.streams import Queue
 from ruda.kernels._tensor.host import to_numpy
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._kernel import Launch
 
 # Anything that `asarray` takes.
 TensorLike: TypeAlias = Any
@@ -167,7 +167,7 @@ def _ramp(position: Value, start: Value, step: Value) -> Value:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_ramp(runtime: Runtime, layout: Metadata, dtype: DType) -> Launch:
+def _plan_ramp(runtime: Runtime, layout: Metadata, dtype: DType) -> Queue:
     return plan_map(runtime, _ramp, layout, [Position((1,)), Scalar(dtype), Scalar(dtype)])
 
 

@@ -1,69 +1,39 @@
-"""Applies a formula to tensors and scalars: broadcasting, promotion, `out=` and the plan cache."""
+"""Applies a formula to tensors and scalars: broadcasting, `out=` and the plan cache."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import (
-    COMPLEX_PART,
-    HALVES,
-    SCALARS,
-    DType,
-    bool_,
-    category,
-    compute_type,
-    float32,
-    int64,
-    result_type,
-    scalar_type,
-)
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError
+from ruda.core._dtypes import COMPLEX_PART, HALVES, SCALARS, DType, category, compute_type, float32, scalar_type
 from ruda.core._metadata import dense, expand, memory_order
 from ruda.core._shapes import broadcast_shapes
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.map import Scalar, plan_map
+from ruda.kernels._skeletons.map import plan_maps
+from ruda.kernels._skeletons.streams import Queue, Scalar
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import upload
+from ruda.kernels._tensor.creation import check_on_device, upload
+from ruda.kernels._tensor.signatures import Rule, Typed
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._kernel import Launch
+from ruda.kernels.dsl._complex import Complex, cast
 
-_CATEGORY_NAMES = ("bool", "integer", "float")
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """`formula` gets its operands in their promoted type, whose category must be among `takes`.
-
-    It gives that type, or bool for a "comparison". A "float" operation turns integers into float32 first.
-    """
-
-    name: str
-    formula: Callable[..., Value]
-    kind: Literal["same", "float", "comparison"] = "same"
-    takes: tuple[int, ...] = (0, 1, 2)
-
-
-@dataclass(frozen=True)
-class _Promoted:
-    formula: Callable[..., Value]
-    dtype: DType
-
-    def __call__(self, *values: Value) -> Value:
-        result = self.formula(*(value.astype(self.dtype) for value in values))
-        return result.astype(bool_) if self.dtype == bool_ else result
+_PLAIN = {type(number): Scalar(scalar_type(number)) for number in (False, 0, 0.0, 0j)}
 
 
 class _Plan(NamedTuple):
-    launch: Launch
-    layout: Metadata
-    number: Callable[[Any], Any]
+    """`numbers` has the place of each scalar operand, and what prepares it for the launch."""
+
+    launch: Queue
+    layouts: list[Metadata]
+    numbers: list[tuple[int, Callable[[Any], Any]]]
+    is_tuple: bool
 
 
 def _wrapping(dtype: DType, operator: str) -> Callable[[Any], int]:
@@ -77,73 +47,123 @@ def _wrapping(dtype: DType, operator: str) -> Callable[[Any], int]:
     return wrap
 
 
-def _rounding(dtype: DType) -> Callable[[Any], float]:
-    largest = float(np.finfo(compute_type(dtype)).max)
+def _rounding(dtype: DType, operator: str) -> Callable[[Any], float]:
+    largest, is_half = float(np.finfo(compute_type(dtype)).max), dtype in HALVES
 
-    def round_once(number: Any) -> float:
-        if dtype not in HALVES and -largest <= (number := float(number)) <= largest:
-            return float(number)
+    def round_once(given: Any) -> float:
+        try:
+            number = float(given)
+        except OverflowError:
+            raise DTypeError(f"{operator}: an integer scalar is too large for {dtype}") from None
+        if not is_half and -largest <= number <= largest:
+            return number
         with np.errstate(over="ignore"):
-            return float(dtype.type(float(number)))
+            return float(dtype.type(number))
 
     return round_once
 
 
+def scalar_converter(dtype: DType, operator: str) -> Callable[[Any], Any]:
+    """Turns a scalar into the Python number that a launch packs as `dtype`."""
+    if dtype in COMPLEX_PART:
+        part = _rounding(COMPLEX_PART[dtype], operator)
+        return lambda number: complex(part(number.real), part(number.imag))
+    return (lambda *_: bool, _wrapping, _rounding)[category(dtype)](dtype, operator)
+
+
+def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
+    if broadcast_shapes([shape, out.shape], operator) != out.shape:
+        raise ShapeError(f"{operator}: the result has shape {shape}, which does not fit the output's {out.shape}")
+    if category(result) > category(out.dtype):
+        raise DTypeError(f"{operator}: the result is {result}, which cannot be stored in {out.dtype}")
+
+
 @functools.lru_cache(maxsize=4096)
-def _plan(runtime: Runtime, op: Operation, out: Metadata | None, *operands: Metadata | Scalar) -> _Plan:
-    layouts = [x for x in operands if isinstance(x, Metadata)]
-    scalars = [x.dtype.type(0) for x in operands if isinstance(x, Scalar)]
-    try:
-        dtype = result_type(*layouts, *scalars, *[0.0] * (op.kind == "float"))
-    except DTypeError as error:
-        raise DTypeError(f"{op.name}: {error}") from None
-    if dtype in COMPLEX_PART or category(dtype) not in op.takes:
-        allowed = " or ".join(_CATEGORY_NAMES[number] for number in op.takes)
-        raise DTypeError(f"{op.name}: needs {allowed} operands, got {dtype}")
-    shape = broadcast_shapes([layout.shape for layout in layouts], op.name)
-    result = bool_ if op.kind == "comparison" else dtype
-    if out is not None:
-        if broadcast_shapes([shape, out.shape], op.name) != out.shape:
-            raise ShapeError(f"{op.name}: the result has shape {shape}, which does not fit the output's {out.shape}")
-        if category(result) > category(out.dtype) or out.dtype in COMPLEX_PART:
-            raise DTypeError(f"{op.name}: the result is {result}, which cannot be stored in {out.dtype}")
-        shape = out.shape
-    computed = compute_type(dtype)
-    if op.kind == "comparison" and scalars and category(dtype) == 1 and dtype.itemsize < 8:
-        computed = int64  # A scalar that is out of range must not wrap around into it.
-    inputs = [expand(x, shape) if isinstance(x, Metadata) else Scalar(computed) for x in operands]
-    expanded = [x for x in inputs if isinstance(x, Metadata)] or [dense(shape, float32)]
-    layout = out or dense(shape, result, memory_order(*expanded))
-    number: Callable[[Any], Any] = bool
-    if category(computed) == 1:
-        number = _wrapping(computed, op.name)
-    elif category(computed) == 2:
-        # A half-precision 0.1 equals the scalar 0.1, as it does in PyTorch and NumPy.
-        number = _rounding(dtype if op.kind == "comparison" else computed)
-    return _Plan(plan_map(runtime, _Promoted(op.formula, computed), layout, inputs), layout, number)
-
-
-def apply(op: Operation, operands: Sequence[Any], out: Any = None) -> Tensor:
-    out, *operands = Tensor._borrow(op.name, (out, *operands))
-    if out is not None and not isinstance(out, Tensor):
-        raise DTypeError(f"{op.name}: out must be a tensor or a device array, not {type(out).__name__}")
-    runtime = shared_runtime(op.name, (out, *operands))
-    given = [
-        x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, op.name, "an operand") for x in operands
+def _plan(runtime: Runtime, rule: Rule, outs: tuple[Metadata | None, ...], *operands: Metadata | Scalar) -> _Plan:
+    name, signature = rule.name, rule.signature(operands)
+    if outs and len(outs) != len(signature.outputs):
+        raise OptionError(
+            f"{name}: out needs an entry for each of the {len(signature.outputs)} results, got {len(outs)}"
+        )
+    for dtype in signature.outputs:
+        runtime.require(dtype, name)
+    shape = broadcast_shapes([x.shape for x in operands if isinstance(x, Metadata)], name)
+    given = [out for out in outs if out is not None]
+    for out, result in zip(outs, signature.outputs, strict=False):
+        if out is not None:
+            _check_out(name, out, shape, result)
+    if len({out.shape for out in given}) > 1:
+        raise ShapeError(f"{name}: the outputs must have one shape, got {' and '.join(str(x.shape) for x in given)}")
+    shape = given[0].shape if given else shape
+    typed = list(zip(operands, signature.inputs, strict=True))
+    inputs = [expand(x, shape) if isinstance(x, Metadata) else Scalar(compute_type(dtype)) for x, dtype in typed]
+    order = memory_order(*(x for x in inputs if isinstance(x, Metadata)), dense(shape, float32))
+    layouts = [out or dense(shape, dtype, order) for out, dtype in itertools.zip_longest(outs, signature.outputs)]
+    for layout in layouts:
+        runtime._check_size(layout, name)
+    numbers = [
+        (place, scalar_converter(dtype, name))
+        for place, (x, dtype) in enumerate(typed, len(layouts))
+        if isinstance(x, Scalar)
     ]
-    if out is not None:
-        copying.check_writable(out, op.name)
-    plan = _plan_for(runtime, op, given, out)
-    numbers = [None, *(None if isinstance(x, Tensor) else plan.number(x) for x in given)]
-    if out is None:
-        out = Tensor._empty(runtime, plan.layout)
-    elif any(isinstance(x, Tensor) and copying.overlap(out, x) for x in given):
-        given = [copying.apart_from(out, x) if isinstance(x, Tensor) else x for x in given]
-        plan = _plan_for(runtime, op, given, out)
-    plan.launch((out, *given), numbers)
-    return cast(Tensor, out)
+    return _Plan(plan_maps(runtime, Typed(signature), layouts, inputs), layouts, numbers, signature.is_tuple)
 
 
-def _plan_for(runtime: Runtime, op: Operation, operands: Sequence[Any], out: Tensor | None) -> _Plan:
-    described = [x._layout if isinstance(x, Tensor) else Scalar(scalar_type(x)) for x in operands]
-    return _plan(runtime, op, None if out is None else out._layout, *described)
+def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
+    """Inside a formula, an operator becomes part of it."""
+    if out is not None or not all(isinstance(x, (Value, Complex, *SCALARS)) for x in operands):
+        raise DTypeError(f"{rule.name}: in a formula it takes device values and numbers, and no out; "
+                         "pass tensors to the formula as operands")  # fmt: skip
+    described = [Scalar(scalar_type(x)) if isinstance(x, SCALARS) else dense((1,), x.dtype) for x in operands]
+    signature = rule.signature(described)
+    values = [cast(x, compute_type(dtype)) for x, dtype in zip(operands, signature.inputs, strict=True)]
+    results = Typed(signature)(*values)
+    return results if signature.is_tuple else results[0]
+
+
+def _on_one_runtime(name: str, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[Runtime, list[Any], list[Any]]:
+    everything = Tensor._borrow(name, (*outs, *operands))
+    outs, operands = list(everything[: len(outs)]), everything[len(outs) :]
+    for out in outs:
+        check_on_device(out, name)
+    runtime = shared_runtime(name, everything)
+    given = [x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, name, "an operand") for x in operands]
+    return runtime, given, outs
+
+
+def _safe_to_write(name: str, outs: Sequence[Tensor], operands: list[Any]) -> list[Any]:
+    """The operands, with a copy in place of each that an output would spoil."""
+    for place, out in enumerate(outs):
+        copying.check_writable(out, name)
+        if any(copying.may_collide(out, other) for other in outs[:place]):
+            raise ShapeError(f"{name}: two of the outputs overlap; give each its own memory")
+        operands = [copying.apart_from(out, x) if isinstance(x, Tensor) else x for x in operands]
+    return operands
+
+
+def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
+    """The result, or a tuple of them. `out` may be a tuple too, with None for a result that gets new memory."""
+    outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
+    runtime, given = None, list(operands)
+    for x in (*given, *outs):
+        if type(x) is Tensor and (runtime is None or x._runtime is runtime):
+            runtime = x._runtime
+        elif type(x) not in _PLAIN or any(x is each for each in outs):
+            runtime = None
+            break
+    if runtime is None:
+        if any(isinstance(x, Value | Complex) for x in given):
+            return _inline(rule, given, out)
+        runtime, given, outs = _on_one_runtime(rule.name, given, outs)
+    if outs:
+        given = _safe_to_write(rule.name, [each for each in outs if each is not None], given)
+    described = [x._layout if type(x) is Tensor else _PLAIN.get(type(x)) or Scalar(scalar_type(x)) for x in given]
+    plan = _plan(runtime, rule, tuple([None if each is None else each._layout for each in outs]), *described)
+    arguments = (outs or [None] * len(plan.layouts)) + given
+    for place, convert in plan.numbers:
+        arguments[place] = convert(arguments[place])
+    for place, layout in enumerate(plan.layouts):
+        if arguments[place] is None:
+            arguments[place] = Tensor._empty(runtime, layout)
+    plan.launch(arguments, arguments)
+    return tuple(arguments[: len(plan.layouts)]) if plan.is_tuple else arguments[0]

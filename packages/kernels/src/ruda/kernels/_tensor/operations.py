@@ -1,16 +1,20 @@
 """The formulas behind `Tensor`'s operators, with a defined result for every input."""
 
+import math
 import operator
 from collections.abc import Callable
 
 from ruda.core._dtypes import UNSIGNED
-from ruda.kernels._tensor.elementwise import Operation
-from ruda.kernels.dsl import Value, bitcast, constant, device, where
+from ruda.kernels._tensor.signatures import ANY, BITS, INTEGER, NUMBERS, REAL, Operation
+from ruda.kernels.dsl import Value, bitcast, constant, device, exp, sqrt, where
+from ruda.kernels.dsl._complex import Complex, logarithm, polar
+from ruda.kernels.dsl._values import known
 
-_NUMBERS, _BITS = (1, 2), (0, 1)
+# NumPy's bound too. Up to here, a complex number's whole powers are products, so that 1j ** 2 is exactly -1.
+_LARGEST_EXACT_EXPONENT = 100
 
 
-def _wrapping(op: Callable[..., Value]) -> Callable[..., Value]:
+def wrapping(op: Callable[..., Value]) -> Callable[..., Value]:
     """Signed overflow is undefined in C, and unsigned overflow wraps as NumPy's does."""
 
     def formula(*values: Value) -> Value:
@@ -22,10 +26,10 @@ def _wrapping(op: Callable[..., Value]) -> Callable[..., Value]:
     return formula
 
 
-_negate, _multiply = _wrapping(operator.neg), _wrapping(operator.mul)
+_negate, _multiply = wrapping(operator.neg), wrapping(operator.mul)
 
 
-def _harmless(divisor: Value) -> Value:
+def harmless(divisor: Value) -> Value:
     """Dividing by 0 traps on a CPU, and so does dividing the lowest integer by -1."""
     return where(divisor == 0 if divisor.dtype.kind == "u" else (divisor == 0) | (divisor == -1), 1, divisor)
 
@@ -33,12 +37,12 @@ def _harmless(divisor: Value) -> Value:
 def _floor_divide(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return a // b
-    quotient = where(b == 0, 0, a // _harmless(b))
+    quotient = where(b == 0, 0, a // harmless(b))
     return quotient if a.dtype.kind == "u" else where(b == -1, _negate(a), quotient)
 
 
 def _remainder(a: Value, b: Value) -> Value:
-    return a % (b if a.dtype.kind == "f" else _harmless(b))
+    return a % (b if a.dtype.kind == "f" else harmless(b))
 
 
 @device
@@ -56,12 +60,52 @@ def _power(base: Value, exponent: Value) -> Value:
     return where((exponent < 0) & (base != 1) & (base != -1), 0, result)
 
 
+@device
+def _power_by_cases(base: Value, exponent: Value) -> Value:
+    """The usual exponents cost a branch, and no kernel of their own."""
+    if exponent == 2:
+        return base * base
+    if exponent == 3:
+        return base * base * base
+    if exponent == 0.5:
+        return sqrt(base)
+    if exponent == -0.5:
+        return 1 / sqrt(base)
+    if exponent == -1:
+        return 1 / base
+    if exponent == -2:
+        return 1 / (base * base)
+    return base**exponent
+
+
+def _scalar_power(base: Value, exponent: Value) -> Value:
+    if known(exponent) is None:
+        return _power_by_cases(base, exponent)
+    return base ** int(known(exponent)) if known(exponent) in (0, 1, 2, 3) else base**exponent
+
+
+def _complex_power(base: Complex, exponent: Complex) -> Complex:
+    scaled = exponent * logarithm(base)
+    general = polar(exp(scaled.real), scaled.imag)
+    at_zero = where(exponent.real > 0, 0.0, math.nan)
+    general = where(base == 0, Complex(at_zero, at_zero), general)
+    count = where(abs(exponent.real) < _LARGEST_EXACT_EXPONENT, abs(exponent.real), 0).astype("int32")
+    product, square = where(count & 1, base, 1), base
+    for bit in range(1, _LARGEST_EXACT_EXPONENT.bit_length()):
+        square = square * square
+        product = where(count >> bit & 1, product * square, product)
+    is_whole = (exponent.imag == 0) & (count == abs(exponent.real))
+    return where(
+        is_whole & ((base != 0) | (exponent.real >= 0)), where(exponent.real < 0, 1 / product, product), general
+    )
+
+
 def _in_range(count: Value) -> Value:
     return bitcast(count, UNSIGNED[count.dtype.itemsize]) < 8 * count.dtype.itemsize
 
 
 def _left_shift(a: Value, count: Value) -> Value:
-    return where(_in_range(count), _wrapping(operator.lshift)(a, where(_in_range(count), count, 0)), 0)
+    return where(_in_range(count), wrapping(operator.lshift)(a, where(_in_range(count), count, 0)), 0)
 
 
 def _right_shift(a: Value, count: Value) -> Value:
@@ -74,25 +118,25 @@ def _absolute(x: Value) -> Value:
 
 
 OPERATIONS = {
-    "add": Operation("add", _wrapping(operator.add)),
-    "sub": Operation("subtract", _wrapping(operator.sub), takes=_NUMBERS),
-    "mul": Operation("multiply", _multiply),
-    "truediv": Operation("divide", operator.truediv, "float"),
-    "floordiv": Operation("floor_divide", _floor_divide, takes=_NUMBERS),
-    "mod": Operation("remainder", _remainder, takes=_NUMBERS),
-    "pow": Operation("power", _power, takes=_NUMBERS),
-    "and": Operation("bitwise_and", operator.and_, takes=_BITS),
-    "or": Operation("bitwise_or", operator.or_, takes=_BITS),
-    "xor": Operation("bitwise_xor", operator.xor, takes=_BITS),
-    "lshift": Operation("left_shift", _left_shift, takes=(1,)),
-    "rshift": Operation("right_shift", _right_shift, takes=(1,)),
-    "neg": Operation("negative", _negate, takes=_NUMBERS),
-    "abs": Operation("abs", _absolute),
-    "invert": Operation("invert", operator.invert, takes=_BITS),
-    "lt": Operation("less", operator.lt, "comparison"),
-    "le": Operation("less_equal", operator.le, "comparison"),
-    "gt": Operation("greater", operator.gt, "comparison"),
-    "ge": Operation("greater_equal", operator.ge, "comparison"),
-    "eq": Operation("equal", operator.eq, "comparison"),
-    "ne": Operation("not_equal", operator.ne, "comparison"),
+    "add": Operation("add", wrapping(operator.add), ANY),
+    "sub": Operation("subtract", wrapping(operator.sub), NUMBERS),
+    "mul": Operation("multiply", _multiply, ANY),
+    "truediv": Operation("divide", operator.truediv, ANY, floats=True),
+    "floordiv": Operation("floor_divide", _floor_divide, REAL),
+    "mod": Operation("remainder", _remainder, REAL),
+    "pow": Operation("power", _power, NUMBERS, on_complex=_complex_power, on_scalar=_scalar_power),
+    "and": Operation("bitwise_and", operator.and_, BITS),
+    "or": Operation("bitwise_or", operator.or_, BITS),
+    "xor": Operation("bitwise_xor", operator.xor, BITS),
+    "lshift": Operation("left_shift", _left_shift, INTEGER),
+    "rshift": Operation("right_shift", _right_shift, INTEGER),
+    "neg": Operation("negative", _negate, NUMBERS),
+    "abs": Operation("abs", _absolute, ANY, gives="real"),
+    "invert": Operation("invert", operator.invert, BITS),
+    "lt": Operation("less", operator.lt, gives="bool"),
+    "le": Operation("less_equal", operator.le, gives="bool"),
+    "gt": Operation("greater", operator.gt, gives="bool"),
+    "ge": Operation("greater_equal", operator.ge, gives="bool"),
+    "eq": Operation("equal", operator.eq, ANY, gives="bool"),
+    "ne": Operation("not_equal", operator.ne, ANY, gives="bool"),
 }

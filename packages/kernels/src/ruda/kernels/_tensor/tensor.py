@@ -24,7 +24,8 @@ def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
         if other is None or isinstance(other, str) or type(other) is object:
             return NotImplemented  # type: ignore[no-any-return]
         operands = (other, self) if form == "reflected" else (self, other)
-        return elementwise.apply(operations.OPERATIONS[name], operands, self if form == "in place" else None)
+        result: Tensor = elementwise.apply(operations.OPERATIONS[name], operands, self if form == "in place" else None)
+        return result
 
     return method
 

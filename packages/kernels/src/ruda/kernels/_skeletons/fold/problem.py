@@ -1,0 +1,175 @@
+"""One stage of a fold: its operands, simplified on the host and addressed on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ruda.core import Metadata
+from ruda.core._metadata import dense, memory_order, merge_axes, select_axes
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Index, Shape, dot
+from ruda.kernels._skeletons.fold.reducer import Reducer, State
+from ruda.kernels._skeletons.streams import Position, Stream, layout_of
+from ruda.kernels.dsl import Value, constant, shuffle, where
+from ruda.kernels.dsl._arguments import index, reach
+from ruda.kernels.dsl._complex import Number
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Its strides along the kept axes, and along the reduced ones or, for an output, between parts."""
+
+    stream: Stream
+    kept: tuple[Index, ...]
+    reduced: tuple[Index, ...]
+
+    def offset(self, kept: Sequence[Index], reduced: Sequence[Index]) -> Index:
+        return dot(kept, self.kept) + dot(reduced, self.reduced)
+
+    def step(self, along: bool) -> Index:
+        """The stride between lanes, which lie along the last reduced axis or across the last kept one."""
+        return (self.reduced if along else self.kept)[-1]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The inputs of a later stage, and the outputs of an earlier one, are the members of states.
+
+    `ascending` says that the reduced axes are visited in row-major order.
+    """
+
+    reducer: Reducer
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    beside: Operand | None
+    kept: Shape
+    reduced: Shape
+    extent: Value
+    is_first: bool
+    is_last: bool
+    ascending: bool
+
+    def spread(self, state: Sequence[Any], lanes: int) -> State:
+        return tuple(constant(member, dtype, lanes) for member, dtype in zip(state, self.reducer.types, strict=True))
+
+    def identity(self, lanes: int) -> State:
+        return self.spread(self.reducer.identity, lanes)
+
+    def enter(self, elements: Sequence[Number], lanes: int) -> State:
+        return self.spread(self.reducer.enter(*elements) if self.is_first else elements, lanes)
+
+    def masked(self, valid: Value, state: State) -> State:
+        return tuple(where(valid, member, nothing) for member, nothing in zip(state, self.identity(1), strict=True))
+
+    def merge(self, states: Sequence[State], in_order: bool = True) -> State:
+        return self.spread(self.reducer.merge(states, in_order and self.ascending), states[0][0].lanes)
+
+    def extend(self, state: State, terms: Sequence[State]) -> State:
+        return self.merge([state, self.merge(terms)])
+
+    def collapse(self, state: State, in_order: bool) -> State:
+        """One lane for all, by merging neighbours."""
+        while (lanes := state[0].lanes) > 1:
+            state = self.merge(evens_and_odds(state, state, lanes), in_order)
+        return state
+
+    def read(
+        self, kept: Sequence[Index], reduced: Sequence[Index], along: bool, lanes: int, aligned: bool
+    ) -> list[Number]:
+        return [x.stream.load(x.offset(kept, reduced), x.step(along), lanes, aligned) for x in self.inputs]
+
+    def write(self, kept: Sequence[Index], part: Index, state: State, aligned: bool = False) -> None:
+        values = (self.reducer.finish(state),) if self.is_last else state
+        for out, value in zip(self.outputs, values, strict=True):
+            out.stream.store(out.offset(kept, [part]), value, out.kept[-1], state[0].lanes, aligned)
+
+
+def evens_and_odds(a: State, b: State, lanes: int) -> list[State]:
+    """The even ones among the first `lanes` lanes of `a` and then `b`; and the odd ones."""
+    return [tuple(shuffle(p, q, range(odd, lanes, 2)) for p, q in zip(a, b, strict=True)) for odd in (0, 1)]
+
+
+class Cut(NamedTuple):
+    """A schedule's choice: each result is folded in `parts`, by the kernel that `bind` plans for a problem."""
+
+    parts: int
+    along: bool
+    bind: Callable[[Problem], Any]
+
+
+class Stage:
+    """The layouts have the kept axes first and then the reduced ones, merged, and at least one of each.
+
+    They are those of the inputs, then of the elementwise output if there is one, and last of the result.
+    """
+
+    def __init__(
+        self, reducer: Reducer, inputs: Sequence[Metadata | Position], beside: Metadata | None, out: Metadata,
+        reduced: Sequence[int], is_first: bool,
+    ) -> None:  # fmt: skip
+        self.reducer, self.is_first, self._sources, self._has_beside = reducer, is_first, inputs, beside is not None
+        lead = inputs[0]
+        assert isinstance(lead, Metadata)
+        order = memory_order(*(x for x in inputs if isinstance(x, Metadata)))
+        kept = [axis for axis in range(lead.ndim) if axis not in reduced]
+        strides = dict(zip(kept, out.strides, strict=True))
+        spread = out._replace(shape=lead.shape, strides=tuple(strides.get(axis, 0) for axis in range(lead.ndim)))
+        given = [*(layout_of(x, lead.shape) for x in inputs), *([beside] if beside else []), spread]
+        walked = [axis for axis in order if axis in reduced] if reducer.commutes else sorted(reduced)
+        long = [axis for axis in walked if lead.shape[axis] > 1]
+        self.ascending = long == sorted(long)
+        self.kept, kept_strides = _merged(given, [axis for axis in order if axis not in reduced])
+        self.reduced, reduced_strides = _merged(given, walked)
+        *self.layouts, self.out = (
+            x._replace(shape=self.kept + self.reduced, strides=outer + inner)
+            for x, outer, inner in zip(given, kept_strides, reduced_strides, strict=True)
+        )
+        self.results, self.terms = math.prod(self.kept), math.prod(self.reduced)
+        self.work = 100.0 * max(lead.size, self.results)
+        self.arrays = [
+            x for x, source in zip(self.layouts, (*inputs, beside), strict=False) if isinstance(source, Metadata)
+        ]
+
+    def distance(self, along: bool) -> int:
+        """Between the first input's neighbours along the last reduced axis, or across the last kept one."""
+        return abs(self.layouts[0].strides[-1 if along else len(self.kept) - 1])
+
+    def partials(self, cut: Cut) -> list[Metadata]:
+        """An array for each member of the parts' states. The parts are the last axis, and lie as the lanes did."""
+        rank = len(self.kept)
+        order = range(rank + 1) if cut.along else (rank, *range(rank))
+        return [dense((*self.kept, cut.parts), dtype, order) for dtype in self.reducer.types]
+
+    def result(self) -> Metadata:
+        return select_axes(self.out, range(len(self.kept)))
+
+    def problem(self, cut: Cut) -> Problem:
+        """The launch takes the inputs, the elementwise output if there is one, and the result or the partials."""
+        rank, count = len(self.kept), len(self._sources)
+
+        def operand(place: int, source: Metadata | Position, layout: Metadata, along: bool) -> Operand:
+            strides: list[Index] = [index(stride) for stride in layout.strides]
+            lane_axis = -1 if along else rank - 1
+            strides[lane_axis] = axes.stride_of(layout.strides[lane_axis])
+            if not any(layout.strides[rank:]):
+                strides[rank:] = layout.strides[rank:]
+            return Operand(Stream.of(place, source), tuple(strides[:rank]), tuple(strides[rank:]))
+
+        sources = [x if isinstance(x, Position) else y for x, y in zip(self._sources, self.layouts, strict=False)]
+        inputs = tuple(operand(place, x, self.layouts[place], cut.along) for place, x in enumerate(sources))
+        beside = operand(count, self.layouts[-1], self.layouts[-1], cut.along) if self._has_beside else None
+        written = self.partials(cut) if cut.parts > 1 else [select_axes(self.out, range(rank + 1))]
+        outputs = tuple(operand(place, x, x, cut.along) for place, x in enumerate(written, len(self.layouts)))
+        return Problem(
+            self.reducer, inputs, outputs, beside, Shape.of(self.kept), Shape.of(self.reduced),
+            reach(max(self.terms, self.results * cut.parts)), self.is_first, cut.parts == 1, self.ascending,
+        )  # fmt: skip
+
+
+def _merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    parts = [select_axes(layout, chosen) for layout in layouts]
+    shape, strides = merge_axes(parts[0].shape, (part.strides for part in parts))
+    return (shape, strides) if shape else ((1,), [(0,)] * len(parts))

@@ -1,0 +1,71 @@
+"""What a fold computes, apart from the order in which a schedule visits the elements."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ruda.core._dtypes import DType
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._complex import Number, as_number, from_members, members
+
+# All that is known of some of a result's elements.
+State: TypeAlias = tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Reducer(ABC):
+    """`types` are those of a state's members, and `identity` is the state of no elements.
+
+    A field that is a `Value` is an argument of the kernel, and any other is compiled in.
+    """
+
+    types: tuple[DType, ...]
+    identity: tuple[Any, ...]
+
+    @property
+    def commutes(self) -> bool:
+        """Otherwise, the reduced axes are visited in row-major order."""
+        return True
+
+    @abstractmethod
+    def enter(self, *elements: Any) -> State:
+        """The state of one position, from each input's element there."""
+
+    @abstractmethod
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        """One state for several. `in_order` promises that each covers later positions than the one before."""
+
+    def finish(self, state: State) -> Any:
+        return from_members(state)
+
+    def beside(self, *elements: Any) -> Any:
+        """An elementwise result that is written in the same pass, if the fold is planned with a place for it."""
+        raise NotImplementedError
+
+
+def pairwise(states: Sequence[State], combine: Callable[[State, State], State]) -> State:
+    """A balanced tree of neighbours, which keeps both rounding errors and chains of latency short."""
+    half = len(states) // 2
+    return combine(pairwise(states[:half], combine), pairwise(states[half:], combine)) if half else states[0]
+
+
+@dataclass(frozen=True)
+class Monoid(Reducer):
+    """An associative `op` on elements that are first cast to `dtype`, which may be complex."""
+
+    op: Callable[[Any, Any], Any]
+    dtype: DType
+
+    def enter(self, *elements: Number) -> State:
+        return members(elements[0].astype(self.dtype))
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        return pairwise(states, functools.partial(_apply, self.op, self.dtype))
+
+
+def _apply(op: Callable[[Any, Any], Any], dtype: DType, a: State, b: State) -> State:
+    return members(as_number(op(from_members(a), from_members(b))).astype(dtype))

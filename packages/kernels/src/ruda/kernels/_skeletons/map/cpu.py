@@ -1,0 +1,183 @@
+"""Maps on a CPU: along rows, across rows that are too short for a vector, or in transposed tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ruda.core._dtypes import COMPLEX_PART, bool_, compute_type
+from ruda.core._metadata import is_dense
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
+from ruda.kernels._skeletons.map.problem import Operand, Operands, Problem
+from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
+from ruda.kernels.dsl import Pointer, Value, device, group_id, kernel, local_array, minimum, unrolled, where
+from ruda.kernels.dsl._arguments import fixed, size
+from ruda.kernels.dsl._complex import Number
+from ruda.kernels.dsl._kernel import Launch
+
+_LEAST_ELEMENTS = 2**14
+# A strided operand is read in strips this wide, so that the rest of each cache line serves the next rows.
+_STRIP = 64
+_LEAST_STREAMED_ROW_BYTES = 1024
+_TILE_ROWS, _TILE_COLUMNS = 64, 256
+
+
+@dataclass(frozen=True)
+class _Stores:
+    """Streaming stores must be aligned. The first output starts `skew` elements after an aligned one."""
+
+    streaming: Value
+    skew: Value
+
+    @staticmethod
+    def of(operands: Operands, run: int) -> _Stores:
+        """`run` is how many consecutive elements are written at a time."""
+        out = operands.outputs[0]
+        in_lines = is_dense(out) and not (run * out.dtype.itemsize % LINE_BYTES or out.offset)
+        is_long = run * out.dtype.itemsize >= _LEAST_STREAMED_ROW_BYTES
+        return _Stores(
+            fixed(is_worth_streaming(operands.layouts.values()) and (in_lines or is_long), bool_), size(out.offset)
+        )
+
+
+@device
+def _walk_row(
+    problem: Problem, at: Sequence[Index], first: Index, last: Value, lanes: int, stores: _Stores,
+    staged: Callable[[int, Index, int], Number] | None = None,
+) -> None:  # fmt: skip
+    starts = [x.offset(at) if isinstance(x, Operand) else 0 for x in problem.inputs]
+    targets = [out.offset(at) for out in problem.outputs]
+
+    def apply(column: Index, lanes: int) -> None:
+        def read(place: int, x: Operand) -> Number:
+            if staged is not None and x.staged:
+                return staged(place, column - first, lanes)
+            offset = starts[place] + column * x.inner
+            x.stream.read_ahead(offset, x.inner, lanes)
+            return x.stream.load(offset, x.inner, lanes)
+
+        for target, (out, value) in zip(targets, problem.results(read), strict=True):
+            out.stream.store(target + column * out.inner, value, out.inner, lanes, streaming=stores.streaming)
+
+    head = where(stores.streaming, minimum(-(stores.skew + targets[0] + first) & (lanes - 1), last - first), 0)
+    tail = (last - first - head) & (lanes - 1)
+    for column in range(first + head, last - tail, lanes):
+        apply(column, lanes)
+    for edge in range(head + tail):
+        apply(where(edge < head, first + edge, last - tail - head + edge), 1)
+
+
+@kernel
+def map_cpu(
+    problem: Problem, columns: Value, task_rows: Value, task_columns: Value, row_blocks: Divisor, stores: _Stores,
+    lanes: int,
+) -> None:  # fmt: skip
+    column_block, row_block = row_blocks.divmod(group_id())
+    first = column_block * task_columns
+    last = minimum(first + task_columns, columns)
+    for row in range(row_block * task_rows, minimum((row_block + 1) * task_rows, problem.count)):
+        _walk_row(problem, problem.shape.coordinates(row), first, last, lanes, stores)
+
+
+@kernel
+def map_flat_cpu(problem: Problem, share: Value, stores: _Stores, lanes: int) -> None:
+    """A vector spans several rows. The outputs are flat, and inputs that are not are gathered."""
+
+    def apply(first: Index, lanes: int) -> None:
+        at = problem.shape.coordinates(first + axes.lane_numbers(lanes))
+        results = problem.results(
+            lambda _, x: x.stream.load(first, 1, lanes) if x.flat else x.stream.gather(x.offset(at))
+        )
+        for out, value in results:
+            out.stream.store(first, value, 1, lanes, streaming=stores.streaming)
+
+    last = minimum((group_id() + 1) * share, problem.count)
+    whole = last - (last & (lanes - 1))
+    for first in range(group_id() * share, whole, lanes):
+        apply(first, lanes)
+    for first in range(whole, last):
+        apply(first, 1)
+
+
+@device
+def _stage(source: Pointer, stride: Index, tile: Pointer, pitch: int, rows: Value, columns: Value, side: int) -> None:
+    """Transpose into `tile`. A square at an edge steps back over its neighbour, or over the previous tile."""
+    for column in range(0, columns, side):
+        left = minimum(column, columns - side)
+        for row in range(0, rows, side):
+            top = minimum(row, rows - side)
+            for ahead in unrolled(side):
+                source.prefetch((left + 2 * side + ahead) * stride + top)
+            square = axes.transpose([source.load((left + i) * stride + top, side) for i in unrolled(side)])
+            for i in unrolled(side):
+                tile.store((top + i) * pitch + left, square[i])
+
+
+@kernel
+def map_tiles_cpu(
+    problem: Problem, tiles: Shape, rows: Value, columns: Value, height: int, width: int, side: int, stores: _Stores,
+    lanes: int,
+) -> None:  # fmt: skip
+    plane, across, down = tiles.coordinates(group_id())
+    at = problem.shape.coordinates(plane)
+    top, left = down * height, across * width
+    bottom, right = minimum(top + height, rows), minimum(left + width, columns)
+    # The margins take the squares that step back, and keep a tile's rows from sharing a cache set.
+    pitch = width + 2 * side
+    held = {
+        place: local_array(compute_type(x.stream.dtype), (height + side) * pitch) + (side * pitch + side)
+        for place, x in enumerate(problem.inputs)
+        if isinstance(x, Operand) and x.staged
+    }
+    for place, tile in held.items():
+        x = problem.inputs[place]
+        assert isinstance(x, Operand)
+        assert x.stream.data is not None
+        _stage(x.stream.data + x.offset([*at, top, left]), x.inner, tile, pitch, bottom - top, right - left, side)
+    for row in range(top, bottom):
+        start = (row - top) * pitch
+        _walk_row(problem, [*at, row], left, right, lanes, stores, lambda p, i, n: held[p].load(start + i, n))  # noqa: B023
+
+
+def _plan_tiles(runtime: Runtime, operands: Operands, lanes: int) -> Launch | None:
+    side, height, width = axes.cpu_lanes(runtime, *operands.dtypes), _TILE_ROWS, _TILE_COLUMNS
+    while (height + side) * (width + 2 * side) * operands.staged_bytes > runtime.limits.local_bytes * 7 // 8:
+        height, width = (height, width // 2) if width > height else (height // 2, width)
+        if height < side:
+            return None
+    *_, rows, columns = operands.shape
+    tiles = operands.size // (rows * columns), ceil_div(columns, width), ceil_div(rows, height)
+    return map_tiles_cpu._bind(
+        runtime, tiles[0] * tiles[1] * tiles[2], 1, operands.work,
+        problem=operands.problem(2, staging=True), tiles=Shape.of(tiles), rows=size(rows), columns=size(columns),
+        height=height, width=width, side=side, stores=_Stores.of(operands, columns), lanes=lanes,
+    )  # fmt: skip
+
+
+def plan(runtime: Runtime, operands: Operands) -> Launch:
+    *outer, columns = operands.shape
+    most = 8 if any(dtype in COMPLEX_PART for dtype in operands.dtypes) else 16
+    native = min(axes.cpu_lanes(runtime, *operands.dtypes), most)
+    in_runs = all(layout.strides[-1] in (0, 1) for layout in operands.layouts.values())
+    # Two vectors at a time overlap the latencies of a long formula, unless they leave short rows a long tail.
+    double = min(2 * native, most)
+    lanes = double if in_runs and (not outer or columns % double == 0 or columns >= 16 * double) else native
+    if operands.staged and (launch := _plan_tiles(runtime, operands, native)):
+        return launch
+    elements = round_up(axes.cpu_share(runtime, operands.size, _LEAST_ELEMENTS), 64)
+    if outer and 4 * (columns % native) > columns and all(map(is_dense, operands.outputs)):
+        return map_flat_cpu._bind(
+            runtime, ceil_div(operands.size, elements), 1, operands.work,
+            problem=operands.problem(0), share=size(elements), stores=_Stores.of(operands, elements), lanes=native,
+        )  # fmt: skip
+    is_transposed = any(abs(x.strides[-1]) > 1 and 1 in x.strides for x in operands.layouts.values())
+    task_columns = _STRIP * max(_STRIP // outer[-1], 1) if is_transposed and outer[-1] else elements
+    task_rows = max(elements // max(min(task_columns, columns), 1), 1)
+    row_blocks = ceil_div(operands.size // max(columns, 1), task_rows)
+    return map_cpu._bind(
+        runtime, row_blocks * ceil_div(columns, task_columns), 1, operands.work,
+        problem=operands.problem(1), columns=size(columns), task_rows=size(task_rows), task_columns=size(task_columns),
+        row_blocks=Divisor.of(row_blocks), stores=_Stores.of(operands, min(task_columns, columns)), lanes=lanes,
+    )  # fmt: skip
