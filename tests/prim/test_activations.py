@@ -8,7 +8,7 @@ from ruda.core import OptionError
 from ruda.kernels import asarray
 from tests.support.arrays import FLOATS, assert_close, exact, normal
 
-CASES = [(name, {}) for name in prim.__all__] + [("gelu", {"approximate": "tanh"})]
+CASES = [(name, {}) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")] + [("gelu", {"approximate": "tanh"})]
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)

@@ -1,0 +1,159 @@
+"""Arithmetic, rounding, and the parts of complex numbers."""
+
+import builtins
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ruda.core import OptionError
+from ruda.core._dtypes import SIGNED, category
+from ruda.kernels import Tensor, dsl
+from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels._tensor.elementwise import apply
+from ruda.kernels._tensor.operations import OPERATIONS, harmless
+from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, REAL, Operation
+from ruda.kernels.dsl import Value, bitcast, isnan, where
+from ruda.kernels.dsl._complex import Complex, Number, from_members, members
+from ruda.kernels.dsl._values import binary as infix
+from ruda.kernels.dsl._values import call
+from ruda.prim import _complex_functions
+from ruda.prim._functions import Unary, binary, unary
+
+add = binary(OPERATIONS["add"], "`a + b`. Integers wrap around, and bools add as `or`.")
+subtract = binary(OPERATIONS["sub"], "`a - b`.")
+multiply = binary(OPERATIONS["mul"], "`a * b`.")
+divide = binary(OPERATIONS["truediv"], "`a / b`. Integers give float32.")
+floor_divide = binary(OPERATIONS["floordiv"], "`a // b`, which rounds down. An integer divided by 0 gives 0.")
+remainder = binary(OPERATIONS["mod"], "`a % b`, which has the sign of `b`. For integers it is 0 where `b` is.")
+power = binary(OPERATIONS["pow"], "`a ** b`. A negative power of an integer is truncated.")
+negative = unary(OPERATIONS["neg"], "`-x`.")
+abs = unary(OPERATIONS["abs"], "The absolute value, which for a complex number is real.")
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    return dsl.fmod(a, b) if a.dtype.kind == "f" else infix("rem", a, harmless(b))
+
+
+def _sign(x: Value) -> Value:
+    return where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, x))) if x.dtype.kind in "if" else x != 0
+
+
+def has_sign_bit(x: Value) -> Value:
+    return bitcast(x, SIGNED[x.dtype.itemsize]) < 0 if x.dtype.kind == "f" else x < 0
+
+
+def _ignoring_nan(pick: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return where(isnan(a), b, where(isnan(b), a, pick(a, b)))
+
+
+fmod = binary(Operation("fmod", _fmod, REAL), "The remainder of a division that truncates, with the sign of `a`.")
+positive = unary(Operation("positive", lambda x: x, NUMBERS), "`+x`, a copy.")
+square = unary(Operation("square", lambda x: OPERATIONS["mul"].formula(x, x), ANY), "`x * x`.")
+reciprocal = unary(Operation("reciprocal", lambda x: 1 / x, ANY, floats=True), "`1 / x`. Integers give float32.")
+sign = unary(
+    Operation("sign", _sign, on_complex=_complex_functions.sign), "-1, 0, 1 or NaN; for complex `x`, `x / abs(x)` or 0."
+)
+copysign = binary(Operation("copysign", partial(call, "copysign"), FLOAT, floats=True), "`a` with the sign of `b`.")
+minimum = binary(Operation("minimum", dsl.minimum), "The smaller of `a` and `b`, or NaN if either is.")
+maximum = binary(Operation("maximum", dsl.maximum), "The larger of `a` and `b`, or NaN if either is.")
+fmin = binary(Operation("fmin", partial(_ignoring_nan, dsl.minimum)), "The smaller of `a` and `b`, ignoring a NaN.")
+fmax = binary(Operation("fmax", partial(_ignoring_nan, dsl.maximum)), "The larger of `a` and `b`, ignoring a NaN.")
+
+_CLIPS = {
+    (True, True): Operation("clip", lambda x, low, high: dsl.minimum(dsl.maximum(x, low), high)),
+    (True, False): Operation("clip", dsl.maximum),
+    (False, True): Operation("clip", dsl.minimum),
+    (False, False): Operation("clip", lambda x: x),
+}
+
+
+def clip(
+    x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None, *, out: TensorLike | None = None
+) -> Tensor:
+    """`minimum(maximum(x, min), max)`. The bounds broadcast, and either may be None.
+
+    >>> clip([-3, 0, 7], -1, 5).numpy()
+    array([-1,  0,  5])
+    """
+    bounds = [bound for bound in (min, max) if bound is not None]
+    dtype = getattr(x, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "iu" and all(isinstance(b, int | np.integer) for b in bounds):
+        # A bound beyond the type's range must not wrap around into it.
+        limits = np.iinfo(dtype)
+        bounds = [sorted((limits.min, int(bound), limits.max))[1] for bound in bounds]
+    result: Tensor = apply(_CLIPS[min is not None, max is not None], (x, *bounds), out)
+    return result
+
+
+def _to_whole(name: str, x: Number) -> Number:
+    return from_members([call(name, part) if part.dtype.kind == "f" else part for part in members(x)])
+
+
+def _rounding(name: str, doc: str) -> Unary:
+    return unary(Operation(name, partial(_to_whole, name)), f"{doc} Integers keep their type.")
+
+
+floor = _rounding("floor", "The largest whole number that is not above `x`.")
+ceil = _rounding("ceil", "The smallest whole number that is not below `x`.")
+trunc = _rounding("trunc", "The whole number next to `x`, toward zero.")
+rint = unary(Operation("rint", partial(_to_whole, "rint"), ANY), "The nearest whole number, with ties to even.")
+
+
+def _round_scaled(x: Number, up: Number, down: Number) -> Number:
+    def rounded(part: Value, up: Value, down: Value) -> Value:
+        whole = call("rint", part * up / down)
+        return where(builtins.abs(whole) < math.inf, where(whole == 0, whole, whole * down / up), part)
+
+    return from_members([rounded(part, members(up)[0], members(down)[0]) for part in members(x)])
+
+
+def _round_integer(x: Value, unit: Value) -> Value:
+    units, rest = divmod(x, unit)
+    goes_up = (rest > unit - rest) | ((rest == unit - rest) & (units & 1 != 0))
+    return OPERATIONS["mul"].formula(units + goes_up.astype(x.dtype), unit)  # type: ignore[no-any-return]
+
+
+_ROUND = Operation("round", partial(_to_whole, "rint"), ANY)
+_ROUND_SCALED = Operation("round", _round_scaled, ANY)
+_ROUND_INTEGER = Operation("round", _round_integer, (1,))
+_ROUND_TO_ZERO = Operation("round", lambda x: 0, (1,))
+
+
+def round(x: TensorLike, decimals: int = 0, *, out: TensorLike | None = None) -> Tensor:
+    """`x` rounded to a multiple of `10 ** -decimals`, with ties to even. It keeps its type.
+
+    >>> round([0.5, 1.5, 2.5]).numpy()
+    array([0., 2., 2.], dtype=float32)
+    """
+    if not isinstance(decimals, int | np.integer) or isinstance(decimals, bool):
+        raise OptionError(f"round: decimals must be an integer, got {decimals!r}")
+    if not isinstance(x, Value | Complex):
+        x, out = tensors("round", x=x, out=out)
+    unit = 10 ** min(builtins.abs(int(decimals)), 308)
+    call_with: tuple[Operation, tuple[Any, ...]] = _ROUND, (x,)
+    if category(x.dtype) >= 2 and decimals:
+        call_with = _ROUND_SCALED, (x, float(unit), 1.0) if decimals > 0 else (x, 1.0, float(unit))
+    elif category(x.dtype) == 1 and decimals < 0:
+        call_with = (_ROUND_INTEGER, (x, unit)) if unit <= np.iinfo(x.dtype).max else (_ROUND_TO_ZERO, (x,))
+    result: Tensor = apply(*call_with, out)
+    return result
+
+
+conj = unary(Operation("conj", lambda x: x, on_complex=Complex.conj), "The complex conjugate.")
+angle = unary(
+    Operation(
+        "angle", lambda x: call("atan2", 0, x), floats=True, gives="real",
+        on_complex=lambda z: call("atan2", z.imag, z.real),
+    ),
+    "The argument of a complex number, from -pi to pi.",
+)  # fmt: skip
+_COMPLEX = Operation("complex", Complex.of, FLOAT, floats=True, gives="complex")
+
+
+def complex(real: TensorLike, imag: TensorLike, *, out: TensorLike | None = None) -> Tensor:
+    """`real + 1j * imag`: complex128 from float64, and complex64 from every other type. The parts broadcast."""
+    result: Tensor = apply(_COMPLEX, (real, imag), out)
+    return result

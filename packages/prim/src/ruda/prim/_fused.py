@@ -1,0 +1,76 @@
+"""A user's formula as one elementwise kernel."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ruda.core import Metadata, OptionError
+from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category, compute_type, float32
+from ruda.kernels._skeletons.streams import Scalar
+from ruda.kernels._tensor.creation import TensorLike
+from ruda.kernels._tensor.elementwise import apply
+from ruda.kernels._tensor.signatures import Described, Signature, complex_type, promoted
+from ruda.kernels.dsl._formula import Formula
+from ruda.kernels.dsl._structs import fingerprint
+
+
+class Fused(Protocol):
+    def __call__(self, *operands: TensorLike, out: Any = None) -> Any: ...
+
+
+def _strongest(name: str, operands: Described, categories: tuple[int, ...]) -> DType | None:
+    """The promoted type of the tensors of these categories."""
+    tensors = [x for x in operands if isinstance(x, Metadata) and category(x.dtype) in categories]
+    return promoted(name, tensors) if tensors else None
+
+
+class _UserRule:
+    """Equal to another while the function's code, and all that it captures, are the same."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name, self._function, self._key = name, function, fingerprint(function)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _UserRule) and other._key == self._key
+
+    def signature(self, operands: Described) -> Signature:
+        inexact = _strongest(self.name, operands, (2, 3))
+        real = float32 if inexact is None else COMPLEX_PART.get(inexact, inexact)
+
+        def arrives_as(x: Metadata | Scalar) -> DType:
+            if isinstance(x, Metadata) and x.shape:
+                return compute_type(x.dtype)
+            if category(x.dtype) != 1:
+                return (bool_, bool_, compute_type(real), complex_type(real))[category(x.dtype)]
+            return _strongest(self.name, operands, (1,)) or (x.dtype if inexact is None else compute_type(real))
+
+        inputs = tuple(map(arrives_as, operands))
+        formula = Formula(self._function, inputs, several=True)
+        outputs = tuple(real if dtype == float32 and real in HALVES else dtype for dtype in formula.gives)
+        return Signature(formula, inputs, outputs, formula.is_tuple)
+
+
+def elementwise(formula: Callable[..., Any]) -> Fused:
+    """A function that applies `formula` at each position of its operands, in one kernel.
+
+    `formula` takes a device value for each operand and returns one, or a tuple for several outputs. It may call
+    the elementwise operators of `ruda.prim`, and branches only through `where`. The operands broadcast, and
+    scalars among them cause no compile. `out` is a tensor, or a tuple of them, and may hold operands.
+
+    >>> lerp = elementwise(lambda a, b, t: a + t * (b - a))
+    >>> lerp([0.0, 10.0], [4.0, 20.0], 0.25).numpy()
+    array([ 1. , 12.5], dtype=float32)
+    """
+    if not callable(formula):
+        raise OptionError(f"elementwise: formula must be a function of device values, got {formula!r}")
+    name = getattr(formula, "__name__", "<lambda>").replace("<lambda>", "elementwise")
+
+    def fused(*operands: TensorLike, out: Any = None) -> Any:
+        return apply(_UserRule(formula, name), operands, tuple(out) if isinstance(out, list) else out)
+
+    fused.__name__ = fused.__qualname__ = name
+    fused.__doc__ = formula.__doc__
+    return fused
