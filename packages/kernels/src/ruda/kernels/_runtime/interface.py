@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, KernelError, Metadata, OptionError, OutOfMemoryError
 from ruda.core._dtypes import DType, complex128, float64
+from ruda.core._errors import IndexingError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._log import log
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.device import Device, Limits
+from ruda.kernels._runtime.fault import RECORD_BYTES, Fault
 from ruda.kernels._runtime.pool import Pool, Storage
 
 API_VERSION = 1
@@ -108,7 +110,7 @@ class Runtime(ABC):
         self.device = device
         self.limits = limits
         self.schedule = _schedule(device)
-        self._pool = Pool(self._allocate, self.synchronize, limits)
+        self._pool = Pool(self._allocate, self._drain, limits)
         self._launch_lock, self._compile_lock = threading.RLock(), threading.RLock()
         self._programs: dict[Function, Program] = {}
         self._handles: dict[str, Any] = {}
@@ -117,6 +119,8 @@ class Runtime(ABC):
         self._queued_work = 0.0
         self._compiles = self._launches = self._tunings = 0
         self._zeros: Storage | None = None
+        self._faults: dict[str, Fault] = {}
+        self._suspects: dict[Fault, None] = {}
         cache.scratch()  # Its clean-up must be registered first, so that it runs after ours.
         atexit.register(self._at_exit)
 
@@ -202,7 +206,12 @@ class Runtime(ABC):
         self._pool.release()
 
     def synchronize(self) -> None:
-        """Wait for all queued work."""
+        """Wait for all queued work. Raises IndexError, once, if it has met an index out of range."""
+        self._drain()
+        if self._suspects:
+            self._raise_faults()
+
+    def _drain(self) -> None:
         if _Process.forked:
             _refuse_fork()
         unsaved, work, self._queued_work = len(self._unsaved), self._queued_work, 0.0
@@ -215,6 +224,33 @@ class Runtime(ABC):
             raise
         if unsaved:
             self._save_binaries(unsaved)
+
+    def _fault(self, message: str) -> Fault:
+        """Where kernels report the fault that `message` describes."""
+        with self._launch_lock:
+            if message not in self._faults:
+                fault = Fault(message, Storage(self._allocate(RECORD_BYTES), RECORD_BYTES))
+                self.write(fault._storage, 0, np.zeros(RECORD_BYTES, np.uint8))
+                self._faults[message] = fault
+            return self._faults[message]
+
+    def _suspect(self, fault: Fault) -> None:
+        """Call after queuing a kernel that may report `fault`."""
+        with self._launch_lock:
+            self._suspects[fault] = None
+
+    def _raise_faults(self) -> None:
+        found, record = [], np.zeros(RECORD_BYTES, np.uint8)
+        with self._launch_lock:
+            while self._suspects:
+                fault = next(iter(self._suspects))
+                self._read(fault._storage.buffer, 0, record)
+                del self._suspects[fault]
+                if text := fault.describe(record):
+                    found.append(text)
+                    self._write(fault._storage.buffer, 0, np.zeros_like(record))
+        if found:
+            raise IndexingError("; ".join(found))
 
     def time(self, call: Callable[[], object]) -> float:
         """The seconds that the device takes over the work that `call` queues, measured by events."""
@@ -254,7 +290,7 @@ class Runtime(ABC):
     def write(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
         if data.size:
             if self._queued_work > _LONG_WORK or _Process.forked:
-                self.synchronize()
+                self._drain()
             self._write(storage.buffer, offset, data)
 
     def read(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
@@ -346,7 +382,7 @@ class Runtime(ABC):
         if not _Process.forked:
             try:
                 self.synchronize()
-            except DeviceError as error:
+            except (DeviceError, IndexingError) as error:
                 log.warning("at exit: %s", error)
 
     def __reduce__(self) -> NoReturn:
