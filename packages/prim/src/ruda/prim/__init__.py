@@ -45,7 +45,9 @@ from ruda.prim._arithmetic import (
     subtract,
     trunc,
 )
+from ruda.prim._arranging import concatenate, flip, pad, stack
 from ruda.prim._fused import elementwise
+from ruda.prim._gathering import take, take_along_axis
 from ruda.prim._logic import (
     bitwise_and,
     bitwise_or,
@@ -101,6 +103,11 @@ from ruda.prim._mathematics import (
 from ruda.prim._prelu import prelu, prelu_backward
 from ruda.prim._random import random_normal, random_uniform
 from ruda.prim._reductions import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
+from ruda.prim._scans import cummax, cummin, cumprod, cumsum, scan
+from ruda.prim._scattering import index_add, scatter
+from ruda.prim._searching import bincount, compress, nonzero, searchsorted
+from ruda.prim._sorting import argsort, sort, topk
+from ruda.prim._subscripts import index, index_put
 
 # NumPy's other names for them.
 absolute = abs
@@ -138,11 +145,13 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "atan",
     "atan2",
     "atanh",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -154,11 +163,17 @@ __all__ = [
     "ceil",
     "clip",
     "complex",
+    "compress",
+    "concatenate",
     "conj",
     "conjugate",
     "copysign",
     "cos",
     "cosh",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "divide",
     "elementwise",
     "elu",
@@ -169,6 +184,7 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "flip",
     "floor",
     "floor_divide",
     "fmax",
@@ -179,6 +195,9 @@ __all__ = [
     "greater",
     "greater_equal",
     "hypot",
+    "index",
+    "index_add",
+    "index_put",
     "invert",
     "isfinite",
     "isinf",
@@ -205,7 +224,9 @@ __all__ = [
     "mod",
     "multiply",
     "negative",
+    "nonzero",
     "not_equal",
+    "pad",
     "positive",
     "pow",
     "power",
@@ -223,6 +244,9 @@ __all__ = [
     "rint",
     "round",
     "rsqrt",
+    "scan",
+    "scatter",
+    "searchsorted",
     "sigmoid",
     "sigmoid_backward",
     "sign",
@@ -231,14 +255,19 @@ __all__ = [
     "silu_backward",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
+    "stack",
     "std",
     "subtract",
     "sum",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
     "tanh_backward",
+    "topk",
     "true_divide",
     "trunc",
     "var",

@@ -1,0 +1,263 @@
+"""The kernels of a scan. Each walks chunks of lines in steps, and carries what came before from step to step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, dot
+from ruda.kernels.dsl import (
+    Pointer,
+    Value,
+    constant,
+    device,
+    global_id,
+    group_id,
+    kernel,
+    local_array,
+    local_id,
+    minimum,
+    shuffle,
+    unrolled,
+    where,
+)
+from ruda.kernels.dsl._teams import Element, Join, team_scan
+
+
+class Spread(NamedTuple):
+    """The `lanes` of a vector lie `along` a line or across neighbouring lines, and a step takes `vectors` of them.
+
+    The items of a `team` share each step of a line.
+    """
+
+    along: bool
+    lanes: int
+    vectors: int
+    team: int = 1
+    aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Element `i` of the line at some coordinates lies at `origin + dot(coordinates, outer) + i * step`."""
+
+    parts: tuple[Pointer, ...]
+    origin: Index
+    outer: tuple[Index, ...]
+    step: Index
+
+    def moved_to(self, coordinates: list[Index]) -> Lines:
+        start = self.origin + dot(coordinates, self.outer)
+        return Lines(tuple(part + start for part in self.parts), 0, self.outer, self.step)
+
+    def _lane_stride(self, spread: Spread) -> tuple[Index, bool]:
+        """A vector whose lanes run backwards is accessed forwards, and mirrored."""
+        stride = self.step if spread.along else self.outer[-1]
+        is_mirrored = isinstance(stride, int) and stride == -1 and spread.lanes > 1
+        return 1 if is_mirrored else stride, is_mirrored
+
+    def load(self, i: Index, spread: Spread) -> Element:
+        (stride, is_mirrored), lanes = self._lane_stride(spread), spread.lanes
+        at = i * self.step - is_mirrored * (lanes - 1)
+        found = (axes.load_lanes(part, at, stride, lanes, spread.aligned) for part in self.parts)
+        return tuple(_mirrored(x) if is_mirrored else constant(x, x.dtype, lanes) for x in found)
+
+    def store(self, i: Index, element: Element, spread: Spread) -> None:
+        (stride, is_mirrored), lanes = self._lane_stride(spread), spread.lanes
+        at = i * self.step - is_mirrored * (lanes - 1)
+        for part, x in zip(self.parts, element, strict=True):
+            axes.store_lanes(part, at, stride, _mirrored(x) if is_mirrored else x, lanes, spread.aligned)
+
+
+def _mirrored(x: Value) -> Value:
+    return shuffle(x, x, range(x.lanes)[::-1])
+
+
+class Carry(NamedTuple):
+    """Everything before a step, combined. For a sum of floats, `lost` is what rounding has dropped from it."""
+
+    total: Element
+    lost: Element
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Lines of `length` elements, cut into chunks of `chunk`.
+
+    With `only_totals`, `out` has an element for each chunk, and so has `seeds`, which is what precedes each.
+    """
+
+    op: Join
+    identity: Element
+    is_float_sum: bool
+    exclusive: bool
+    only_totals: bool
+    x: Lines
+    out: Lines
+    seeds: Lines | None
+    outer: Shape
+    length: Value
+    chunk: Value
+    chunks: Divisor
+
+    def nothing(self, lanes: int) -> Element:
+        return tuple(constant(part, part.dtype, lanes) for part in self.identity)
+
+    def load(self, x: Lines, i: Index, spread: Spread) -> Element:
+        return tuple(part.astype(self.identity[0].dtype) for part in x.load(i, spread))
+
+    def first_carry(self, line: list[Index], chunk: Index, spread: Spread) -> Carry:
+        spread = spread._replace(lanes=1 if spread.along else spread.lanes, aligned=False)
+        nothing = self.nothing(spread.lanes)
+        total = nothing if self.seeds is None else self.seeds.moved_to(line).load(chunk, spread)
+        return Carry(total, nothing if self.is_float_sum else ())
+
+    def finish(self, out: Lines, chunk: Index, carry: Carry, spread: Spread) -> None:
+        out.store(chunk, carry.total, spread._replace(lanes=1 if spread.along else spread.lanes, aligned=False))
+
+    def advanced(self, carry: Carry, more: Element) -> Carry:
+        if not self.is_float_sum:
+            return Carry(self.op(carry.total, more), ())
+        # Kahan's summation: a plain carry would lose all accuracy within 2**24 terms.
+        added = more[0] + carry.lost[0]
+        total = carry.total[0] + added
+        lost = added - (total - carry.total[0])
+        return Carry((total,), (where(abs(lost) < float("inf"), lost, 0),))
+
+    def _within_lanes(self, element: Element) -> Element:
+        lanes = element[0].lanes
+        for half in (1 << level for level in range(lanes.bit_length() - 1)):
+            sources = [lane // half * half - 1 if lane & half else lanes + lane for lane in range(lanes)]
+            earlier = (shuffle(x, y, sources) for x, y in zip(element, self.nothing(lanes), strict=True))
+            element = self.op(tuple(earlier), element)
+        return element
+
+    def scanned(self, elements: list[Element], carry: Carry, spread: Spread) -> tuple[list[Element], Carry]:
+        """The results for one step's vectors, and the carry after them."""
+        nothing, lanes = self.nothing(spread.lanes), spread.lanes
+        if spread.along:
+            elements = [self._within_lanes(element) for element in elements]
+        totals = [tuple(x[-1] for x in element) for element in elements] if spread.along else elements
+        results, so_far = [], None
+        for element, (before, total) in zip(
+            elements, team_scan(totals, self.op, self.identity, spread.team), strict=True
+        ):
+            lead = carry.total if so_far is None else self.op(carry.total, so_far)
+            lead = tuple(constant(x, x.dtype, lanes) for x in (self.op(lead, before) if spread.team > 1 else lead))
+            if self.exclusive and spread.along and lanes > 1:
+                shifted = [lanes, *range(lanes - 1)]
+                results.append(
+                    self.op(lead, tuple(shuffle(x, y, shifted) for x, y in zip(element, nothing, strict=True)))
+                )
+            else:
+                results.append(lead if self.exclusive else self.op(lead, element))
+            so_far = total if so_far is None else self.op(so_far, total)
+        assert so_far is not None
+        return results, self.advanced(carry, so_far)
+
+
+@device
+def _step(
+    problem: Problem, x: Lines, out: Lines, first: Index, stop: Value | None, carry: Carry, spread: Spread
+) -> Carry:
+    """With a `stop`, vectors from there on are left out."""
+    width = spread.lanes if spread.along else 1
+    places = [first + (v * spread.team + local_id() % spread.team) * width for v in unrolled(spread.vectors)]
+    elements = [
+        problem.load(x, i, spread) if stop is None or i < stop else problem.nothing(spread.lanes) for i in places
+    ]
+    results, carry = problem.scanned(elements, carry, spread)
+    for i, result in zip(places, results, strict=True):
+        if not problem.only_totals and (stop is None or i < stop):
+            out.store(i, result, spread)
+    return carry
+
+
+@device
+def _walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> None:
+    """One item's way through a chunk: whole steps, then whole vectors, then elements."""
+    x, out, first = problem.x.moved_to(line), problem.out.moved_to(line), chunk * problem.chunk
+    carry, stop = problem.first_carry(line, chunk, spread), minimum(first + problem.chunk, problem.length)
+    single = spread._replace(vectors=1)
+    stages = (spread, single, single._replace(lanes=1)) if spread.along else (spread, single)
+    for stage in tuple(dict.fromkeys(stages)):
+        stride = stage.vectors * (stage.lanes if stage.along else 1)
+        end = stop - (stop - first) % stride
+        for i in range(first, end, stride):
+            carry = _step(problem, x, out, i, None, carry, stage)
+        first = end
+    if problem.only_totals:
+        problem.finish(out, chunk, carry, spread)
+
+
+@kernel(distinct_buffers=True)
+def scan_along_cpu(problem: Problem, units: Value, share: Value, spread: Spread) -> None:
+    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
+        line, chunk = problem.chunks.divmod(unit)
+        _walk(problem, problem.outer.coordinates(line), chunk, spread)
+
+
+@kernel(distinct_buffers=True)
+def scan_across_cpu(
+    problem: Problem, units: Value, share: Value, strips: Divisor, strip: Value, width: Value, most: int, spread: Spread
+) -> None:
+    """A unit is a chunk of a strip of lines, walked row by row. The last strip also takes the lines left over."""
+    lanes = spread.lanes
+    held = [local_array(part.dtype, most) for part in problem.identity * (1 + problem.is_float_sum)]
+
+    def keep(column: Index, carry: Carry) -> None:
+        for memory, part in zip(held, carry.total + carry.lost, strict=True):
+            memory.store(column, part)
+
+    def kept(column: Index) -> Carry:
+        parts = tuple(memory.load(column, lanes) for memory in held)
+        return Carry(parts[: len(problem.identity)], parts[len(problem.identity) :])
+
+    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
+        rest, chunk = problem.chunks.divmod(unit)
+        plane, place = strips.divmod(rest)
+        corner = problem.outer.coordinates(plane * width + place * strip)
+        columns = where(place == strips.size - 1, width - place * strip, strip)
+        # The last vector steps back over the one before, and writes the same values again.
+        back = columns - lanes
+        for column in range(0, columns, lanes):
+            keep(column, problem.first_carry([*corner[:-1], corner[-1] + minimum(column, back)], chunk, spread))
+        x, out, first = problem.x.moved_to(corner), problem.out.moved_to(corner), chunk * problem.chunk
+        stop = minimum(first + problem.chunk, problem.length)
+        for stage in (spread, spread._replace(vectors=1)):
+            end = stop - (stop - first) % stage.vectors
+            for i in range(first, end, stage.vectors):
+                for column in range(0, columns, lanes):
+                    at = [0] * (len(corner) - 1) + [minimum(column, back)]
+                    keep(column, _step(problem, x.moved_to(at), out.moved_to(at), i, None, kept(column), stage))
+            first = end
+        if problem.only_totals:
+            for column in range(0, columns, lanes):
+                at = [0] * (len(corner) - 1) + [minimum(column, back)]
+                problem.finish(out.moved_to(at), chunk, kept(column), spread)
+
+
+@kernel(distinct_buffers=True)
+def scan_along_gpu(problem: Problem, units: Value, spread: Spread) -> None:
+    """Teams may meet at barriers, so all take the same number of steps, and those with no work take empty ones."""
+    unit, lanes = global_id() // spread.team, spread.lanes
+    index, chunk = problem.chunks.divmod(minimum(unit, units - 1))
+    line, first = problem.outer.coordinates(index), chunk * problem.chunk
+    x, out, carry = problem.x.moved_to(line), problem.out.moved_to(line), problem.first_carry(line, chunk, spread)
+    stop = where(unit < units, minimum(first + problem.chunk, problem.length), 0)
+    whole = stop - stop % lanes
+    for i in range(0, problem.chunk, spread.team * spread.vectors * lanes):
+        carry = _step(problem, x, out, first + i, whole, carry, spread)
+    if lanes > 1:
+        for i in range(0, problem.length % lanes, spread.team):
+            carry = _step(problem, x, out, whole + i, stop, carry, spread._replace(lanes=1, vectors=1))
+    if problem.only_totals and unit < units and local_id() % spread.team == 0:
+        problem.finish(out, chunk, carry, spread)
+
+
+@kernel(distinct_buffers=True)
+def scan_across_gpu(problem: Problem, packs: Divisor, spread: Spread) -> None:
+    chunk, pack = packs.divmod(global_id())
+    if chunk < problem.chunks.size:
+        _walk(problem, problem.outer.coordinates(pack * spread.lanes), chunk, spread)

@@ -1,0 +1,158 @@
+"""Finding elements: those that are set, how often each occurs, and where one belongs in a sorted sequence."""
+
+import functools
+
+import numpy as np
+
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError
+from ruda.core._dtypes import (
+    COMPLEX_PART,
+    FLOATS,
+    INTEGERS,
+    SCALARS,
+    bool_,
+    category,
+    compute_type,
+    float32,
+    int64,
+    promote,
+    scalar_type,
+)
+from ruda.core._metadata import dense
+from ruda.core._shapes import as_axis
+from ruda.kernels import Runtime, Tensor, zeros
+from ruda.kernels._skeletons.indexing.compaction import plan_compaction
+from ruda.kernels._skeletons.indexing.search import plan_search
+from ruda.kernels._tensor import copying
+from ruda.kernels._tensor.creation import TensorLike, tensors, upload
+from ruda.prim import _selections
+from ruda.prim._gathering import gather
+from ruda.prim._plans import PLANS, Plan, hashable
+from ruda.prim._scattering import index_add
+from ruda.prim._sorting import topk
+
+_compaction = functools.lru_cache(maxsize=PLANS)(plan_compaction)
+
+
+class _NegativeError(OptionError, IndexError):
+    """NumPy's `bincount` raises a ValueError where other operators raise an IndexError."""
+
+
+def coordinates(x: Tensor) -> Tensor:
+    """The indices of the elements that are not zero, with a row for each axis."""
+    if not x.size:
+        return Tensor._empty(x._runtime, dense((x.ndim, 0), int64))
+    if x.dtype in COMPLEX_PART:
+        x = (x.real != 0) | (x.imag != 0)
+    mask = x.contiguous() if x.dtype == bool_ else copying.copy(x, bool_, range(x.ndim))
+    plan = _compaction(mask._runtime, mask._layout)
+    ends = Tensor._empty(mask._runtime, plan.ends)
+    plan.counting((mask, ends))
+    out = Tensor._empty(mask._runtime, dense((mask.ndim, ends[-1].item()), int64))
+    if out.size:
+        plan.listing((mask, ends, out))
+    return out
+
+
+def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
+    """For each axis, the int64 indices of the elements that are not zero, in row-major order.
+
+    It waits for their number.
+
+    >>> [indices.numpy().tolist() for indices in nonzero([[0, 5], [7, 0]])]
+    [[0, 1], [1, 0]]
+    """
+    (x,) = tensors("nonzero", x=x)
+    if not x.ndim:
+        raise ShapeError("nonzero: x has no axes to give indices along; reshape(1) it first")
+    return tuple(coordinates(x))
+
+
+def compress(condition: TensorLike, x: TensorLike, axis: int | None = None) -> Tensor:
+    """The slices of `x` along `axis`, or the elements of the flattened `x`, where the 1-D `condition` holds.
+
+    It waits for their number. A `condition` that is shorter than the axis leaves the rest out.
+
+    >>> compress([True, False, True], [[1, 2], [3, 4], [5, 6]], axis=0).numpy().tolist()
+    [[1, 2], [5, 6]]
+    """
+    condition, x = tensors("compress", condition=condition, x=x)
+    if condition.ndim != 1:
+        raise ShapeError(f"compress: condition must have one axis, but its shape is {condition.shape}")
+    if axis is not None:
+        as_axis(axis, x.ndim, "compress")
+    return gather("compress", _selections.of_slices, x, coordinates(condition)[0], axis)
+
+
+def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
+    """How often each integer from 0 to the largest occurs in the 1-D `x`, as int64, or the sum of its `weights`.
+
+    It waits for that largest value. Sums have the type of the weights, or float32 if those are integers.
+
+    >>> bincount([1, 3, 1], minlength=5).numpy().tolist()
+    [0, 2, 0, 1, 0]
+    """
+    x, *rest = tensors("bincount", x=_selections.as_indices(x), **({} if weights is None else {"weights": weights}))
+    if x.ndim != 1:
+        raise ShapeError(f"bincount: x must have one axis, but its shape is {x.shape}")
+    if x.dtype not in (*INTEGERS, bool_):
+        raise DTypeError(f"bincount: x must be integers, got {x.dtype}")
+    if rest and rest[0].shape != x.shape:
+        raise ShapeError(f"bincount: weights have shape {rest[0].shape}, but must have that of x, {x.shape}")
+    length = hashable(minlength)
+    if type(length) is not int or length < 0:
+        raise OptionError(f"bincount: minlength must be an integer of 0 or more, got {minlength!r}")
+    x = x.astype(np.uint8) if x.dtype == bool_ else x
+    if x.size:
+        # Read as unsigned, a negative number is larger than any other, so one maximum finds both.
+        largest = topk(x._view(x._meta._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))), 1).values.item()
+        if largest > np.iinfo(x.dtype).max:
+            raise _NegativeError(f"bincount: x must not be negative, but holds {largest - 256**x.dtype.itemsize}")
+        length = max(length, largest + 1)
+    dtype = int64 if not rest else rest[0].dtype if category(rest[0].dtype) > 1 else float32
+    x._runtime._check_size(dense((length,), dtype), "bincount")
+    bins = zeros(length, dtype, runtime=x._runtime)
+    return index_add(bins, x, rest[0] if rest else 1, 0, out=bins)
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan_search(runtime: Runtime, sequence: Metadata, values: Metadata, side: str) -> Plan:
+    if side not in ("left", "right"):
+        raise OptionError(f'searchsorted: side must be "left" or "right", got {side!r}')
+    if sequence.ndim != 1:
+        raise ShapeError(f"searchsorted: the sorted sequence must have one axis, but its shape is {sequence.shape}")
+    try:
+        dtype = promote(sequence.dtype, values.dtype)
+    except DTypeError as error:
+        raise DTypeError(f"searchsorted: {error}") from None
+    if dtype in COMPLEX_PART:
+        raise DTypeError(f"searchsorted: needs real operands, got {sequence.dtype} and {values.dtype}")
+    out = dense(values.shape, int64)
+    runtime._check_size(out, "searchsorted")
+    return Plan(runtime, out, plan_search(runtime, sequence, values, compute_type(dtype), side == "right"))
+
+
+def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
+    """The int64 index at which each element of `v` belongs in the sorted 1-D `a`: before its equals, or after them.
+
+    `sorter` gives the indices that sort `a`, if it is not sorted itself. NaN is larger than everything.
+
+    >>> searchsorted([1, 3, 3, 5], [3, 4], side="right").numpy().tolist()
+    [3, 3]
+    """
+    operands = {"a": a} | ({} if isinstance(v, SCALARS) else {"v": v}) | ({} if sorter is None else {"sorter": sorter})
+    found = dict(zip(operands, tensors("searchsorted", **operands), strict=True))
+    a = found["a"]
+    if isinstance(v, SCALARS):
+        is_weak = category(scalar_type(v)) < 3 and (
+            a.dtype in FLOATS or (a.dtype == np.uint64 and type(v) is int and v >= 0)
+        )
+        found["v"] = upload(v, a.dtype if is_weak else None, a._runtime, "searchsorted", "v")
+    v = found["v"]
+    if sorter is not None:
+        if found["sorter"].shape != a.shape or a.ndim != 1:
+            raise ShapeError(
+                f"searchsorted: a and sorter must be 1-D and alike, got {a.shape} and {found['sorter'].shape}"
+            )
+        a = gather("searchsorted", _selections.of_slices, a, found["sorter"], 0)
+    return _plan_search(a._runtime, a._layout, v._layout, hashable(side))(a, v)

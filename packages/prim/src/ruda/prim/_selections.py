@@ -1,0 +1,77 @@
+"""The ways in which indices pick elements, and the checks on those indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core._dtypes import INTEGERS, int64
+from ruda.core._metadata import expand, select_axes
+from ruda.core._shapes import as_axis, broadcast_shapes
+from ruda.kernels._skeletons.indexing.selection import Selection, Selector
+
+
+class MismatchError(ShapeError, IndexError):
+    """Indices have shapes that do not fit. NumPy raises an IndexError for that."""
+
+
+def _is_empty(data: Any) -> bool:
+    return isinstance(data, list | tuple | range) and all(map(_is_empty, data))
+
+
+def as_indices(indices: Any) -> Any:
+    """An empty list has no type of its own, and would become float32."""
+    return np.array(indices, int64) if _is_empty(indices) else indices
+
+
+def _selector(name: str, x: Metadata, axis: int, indices: Metadata, label: str) -> Selector:
+    if indices.dtype not in INTEGERS:
+        raise DTypeError(f"{name}: indices must be integers, got {indices.dtype}")
+    complaint = f"{name}: index {{value}} is out of range for {label}, which has size {{bound}}"
+    return Selector(indices, x.shape[axis], x.strides[axis], complaint)
+
+
+def by_axes(name: str, x: Metadata, picked: Sequence[int], indices: Sequence[Metadata], at: int,
+            labels: Sequence[str]) -> Selection:  # fmt: skip
+    """The `picked` axes of `x` give way to the shape that their indices broadcast to, which starts at axis `at`."""
+    try:
+        block = broadcast_shapes([each.shape for each in indices], name)
+    except ShapeError as error:
+        raise MismatchError(str(error).replace("shapes", "indices of shapes", 1)) from None
+    kept = select_axes(x, [axis for axis in range(x.ndim) if axis not in picked])
+    shape, after = (*kept.shape[:at], *block, *kept.shape[at:]), kept.ndim - at
+    selectors = []
+    for axis, each, label in zip(picked, indices, labels, strict=True):
+        strides = (0,) * at + expand(each, block).strides + (0,) * after
+        selectors.append(_selector(name, x, axis, each._replace(shape=shape, strides=strides), label))
+    return Selection(x, shape, kept.strides[:at] + (0,) * len(block) + kept.strides[at:], tuple(selectors))
+
+
+def _axis_and_label(name: str, x: Metadata, axis: int | None) -> tuple[int, str]:
+    along = 0 if axis is None else as_axis(axis, x.ndim, name)
+    return along, "the flattened x" if axis is None else f"axis {along}"
+
+
+def of_slices(name: str, x: Metadata, axis: int | None, indices: Metadata) -> Selection:
+    """That of `take`. With no `axis`, `x` must have been flattened."""
+    along, label = _axis_and_label(name, x, axis)
+    return by_axes(name, x, [along], [indices], along, [label])
+
+
+def along_axis(name: str, x: Metadata, axis: int | None, indices: Metadata) -> Selection:
+    """That of `take_along_axis`. With no `axis`, `x` must have been flattened."""
+    along, label = _axis_and_label(name, x, axis)
+    if indices.ndim != x.ndim:
+        raise ShapeError(
+            f"{name}: indices need {x.ndim} axes, as x of shape {x.shape} has, but have shape {indices.shape}"
+        )
+    lines = x._replace(shape=(*x.shape[:along], 1, *x.shape[along + 1 :]))
+    if any(n != m and 1 not in (n, m) for n, m in zip(lines.shape, indices.shape, strict=True)):
+        raise MismatchError(
+            f"{name}: indices of shape {indices.shape} must broadcast with x, of shape {x.shape}, except along {label}"
+        )
+    shape = broadcast_shapes([lines.shape, indices.shape], name)
+    return Selection(
+        x, shape, expand(lines, shape).strides, (_selector(name, x, along, expand(indices, shape), label),)
+    )

@@ -1,0 +1,205 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ruda import prim
+from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.kernels import asarray, synchronize, zeros
+from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
+
+shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3)
+
+
+def small(rng, *shape):
+    """Floats whose sums are exact in any order."""
+    return rng.integers(-4, 5, shape).astype(np.float32)
+
+
+def scattered(x, indices, source, axis, reduce):
+    key = list(np.indices(source.shape))
+    key[axis] = np.broadcast_to(indices, source.shape)
+    expected, key = x.copy(), tuple(part.ravel() for part in key)
+    if reduce == "assign":
+        expected[key] = source.ravel()
+    else:
+        {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}[reduce].at(
+            expected, key, source.ravel()
+        )
+    return expected
+
+
+def added(x, indices, source, axis):
+    expected = x.copy()
+    np.add.at(expected, (*[slice(None)] * axis, indices), source)
+    return expected
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((7, 20), 0), ((7, 19), 0), ((7, 20), 1), ((7, 20), None)])
+def test_take_reads_slices_and_counts_negative_indices_from_the_end(rng, shape, axis):
+    x, indices = normal(rng, *shape), rng.integers(-7, 7, (3, 11))
+    assert_same(prim.take(x, indices, axis), np.take(x, indices, axis))
+
+
+@pytest.mark.parametrize("shape", [(6, 30), (1, 30)])
+def test_take_along_axis_broadcasts_the_other_axes(rng, shape):
+    x, indices = normal(rng, 6, 11), rng.integers(-11, 11, shape)
+    assert_same(prim.take_along_axis(x, indices, 1), np.take_along_axis(x, indices, 1))
+
+
+@pytest.mark.host
+@given(shapes, st.data(), layouts, layouts, seeds)
+def test_index_add_is_the_adjoint_of_take_on_any_view(shape, data, x_layout, source_layout, rng):
+    axis, x = data.draw(st.integers(0, len(shape) - 1)), small(rng, *shape)
+    indices = rng.integers(-shape[axis], shape[axis], data.draw(st.integers(0, 12)))
+    taken, tensor = np.take(x, indices, axis), on_device(x, x_layout)
+    assert_same(prim.take(tensor, indices, axis), taken)
+    assert prim.index_add(tensor, indices, on_device(taken, source_layout), axis, out=tensor) is tensor
+    assert_same(tensor, added(x, indices, taken, axis))
+
+
+def test_no_update_is_lost_at_repeated_indices():
+    assert prim.index_add(zeros(3), [0, 2, 0, 0], [1.0, 2.0, 4.0, 8.0], 0).numpy().tolist() == [13, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("reduce", "shape", "axis", "depth"),
+    [("assign", (3, 5), 1, 100), ("assign", (5, 3), 0, 20), ("add", (3, 5), 1, 100), ("add", (5, 3), 0, 20),
+     *(pytest.param(reduce, (2, 30), 1, 25, marks=pytest.mark.host) for reduce in ("mul", "min", "max"))],
+)  # fmt: skip
+def test_scatter_combines_duplicates_and_the_last_assignment_wins(rng, reduce, shape, axis, depth):
+    picked = (*shape[:axis], depth, *shape[axis + 1 :])
+    x, indices, source = small(rng, *shape), rng.integers(-shape[axis], shape[axis], picked), small(rng, *picked)
+    tensor = asarray(x)
+    assert_same(prim.scatter(tensor, indices, source, axis, reduce=reduce), scattered(x, indices, source, axis, reduce))
+    assert_same(tensor, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((5, 20), 70), *(pytest.param(*case, marks=pytest.mark.large) for case in [((3,), 5000), ((20_000,), 150_000)])],
+)
+def test_index_add_with_long_and_short_runs_of_one_index(rng, shape, count):
+    x, indices, source = small(rng, *shape), rng.integers(0, shape[0], count), small(rng, count, *shape[1:])
+    assert_same(prim.index_add(x, indices, source, 0), added(x, indices, source, 0))
+
+
+@pytest.mark.large
+def test_crowded_sums_are_accurate_and_repeat_exactly(rng):
+    indices, source = rng.integers(0, 3, 400_000), rng.random(400_000, np.float32) + 1000
+    first, second = (prim.index_add(zeros(3), indices, source, 0).numpy() for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+    np.testing.assert_allclose(first, np.bincount(indices, source), rtol=1e-6)
+
+
+@pytest.mark.host
+def test_halves_are_summed_in_single_precision():
+    found = prim.index_add(zeros(100, np.float16), np.zeros(3000, np.int32), 1, 0)
+    assert (found.dtype, found[0].item()) == (np.float16, 3000)
+
+
+@pytest.mark.host
+def test_complex_numbers_move_add_and_multiply(rng):
+    x, source = (small(rng, n) + 1j * small(rng, n).astype(np.float64) for n in (5, 7))
+    indices = rng.integers(0, 5, 7)
+    assert_same(prim.take(x, indices), x[indices])
+    for reduce in ("add", "mul"):
+        assert_same(prim.scatter(x, indices, source, 0, reduce=reduce), scattered(x, indices, source, 0, reduce))
+
+
+def test_out_may_overlap_the_source(rng):
+    x, indices = small(rng, 12), rng.permutation(12)
+    tensor = asarray(x)
+    assert_same(prim.index_add(tensor, indices, tensor, 0, out=tensor), added(x, indices, x, 0))
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**40, -(2**63)])
+def test_a_bad_index_raises_once_at_the_next_read(bad):
+    x = asarray([1.0, 2.0, 3.0, 4.0])
+    taken = prim.take(x, [1, bad], 0)
+    with pytest.raises(IndexError, match=f"take: index {bad} is out of range for axis 0, which has size 4"):
+        x.numpy()
+    assert taken.numpy().tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("count", [4, 100])
+def test_a_scatter_with_a_bad_index_writes_nothing_and_spoils_no_other(runtime, count):
+    around, indices = zeros(9), np.arange(count) % 3
+    prim.index_add(around[3:6], np.append(indices, 3), np.ones(count + 1, np.float32), 0, out=around[3:6])
+    good = prim.index_add(zeros(3), indices, np.ones(count, np.float32), 0)
+    runtime.empty_cache()
+    with pytest.raises(IndexError, match="index_add: index 3 is out of range"):
+        synchronize()
+    assert not around.numpy().any()
+    assert good.numpy().sum() == count
+
+
+@pytest.mark.host
+def test_huge_unsigned_indices_and_empty_axes_are_out_of_range():
+    with pytest.raises(IndexError, match="take"):
+        prim.take([1.0], np.array([2**64 - 1], np.uint64)).numpy()
+    with pytest.raises(IndexError, match="take_along_axis: index 0 is out of range for axis 1, which has size 0"):
+        prim.take_along_axis(zeros((1, 0)), [[0]], 1).numpy()
+    assert prim.take(zeros((0, 3)), [], 0).shape == (0, 3)
+
+
+MASK = np.arange(12).reshape(3, 4) % 3 == 0
+KEYS = [
+    [2, 0, -1],
+    ([[0], [2]], [1, 3, 3]),
+    (slice(None), [1, 1], slice(None, None, -2)),
+    ([0, 1], slice(1, 3), [4, 0]),
+    (1, slice(None), [0, 2]),
+    (..., None, [3]),
+    MASK,
+    (MASK, 2),
+    (None, slice(None), MASK[0], 1),
+    (True, [1, 2]),
+    (slice(1, None), 2),
+    [],
+]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("key", KEYS)
+def test_subscripts_read_and_write_as_in_numpy(rng, key):
+    x = small(rng, 3, 4, 5)
+    tensor, values = asarray(x), small(rng, *x[key].shape)
+    assert_same(prim.index(tensor, key), x[key])
+    x[key] = values
+    assert_same(prim.index_put(tensor, key, values), x)
+    np.add.at(x, key, values)
+    assert_same(prim.index_put(tensor, key, values, accumulate=True), x)
+
+
+def test_a_mask_on_the_device_selects_and_assigns(rng):
+    x = normal(rng, 9, 11)
+    tensor = on_device(x, "reversed_axes")
+    assert_same(prim.index(tensor, asarray(x < 0)), x[x < 0])
+    assert_same(prim.index_put(tensor, asarray(x < 0), 0), np.maximum(x, 0))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: prim.take([1], [0.0]), DTypeError, "take: indices must be integers, got float32"),
+        (lambda: prim.take([1], [0], 1), ShapeError, "take: axis 1 is out of range"),
+        (lambda: prim.take_along_axis([[1]], [0], 0), ShapeError, "take_along_axis: indices need 2 axes"),
+        (lambda: prim.take_along_axis(zeros((2, 3)), [[0], [0], [0]], 1), ShapeError, "must broadcast with x"),
+        (lambda: prim.scatter([1], [0], [1], 0, reduce="mean"), OptionError, "scatter: reduce must be one of"),
+        (lambda: prim.scatter([1], [0], [0.5], 0), DTypeError, "scatter: source is float32, which x, of int64"),
+        (lambda: prim.scatter([1j], [0], [1], 0, reduce="max"), DTypeError, "complex numbers have no order"),
+        (lambda: prim.index_add([1], [0], [1, 2], 0), ShapeError, r"index_add: source has shape \(2,\)"),
+        (lambda: prim.index_add([1.0], [0], 1, 0, out=zeros(2)), ShapeError, "index_add: out has shape"),
+        (lambda: prim.index_add([1.0, 2], [0], 1, 0, out=zeros(1).expand(2)), ShapeError, "overlaps itself"),
+        (lambda: prim.index([1, 2], [0.5]), IndexError, "index: arrays in a key must be integers or bools"),
+        (lambda: prim.index([1, 2], [True]), IndexError, r"index: a mask of shape \(1,\)"),
+        (lambda: prim.index([1, 2], ([0], [0])), IndexError, "index: 2 indices are too many"),
+        (lambda: prim.index([[1]], ([0, 0], [0, 0, 0])), IndexError, "index: indices of shapes"),
+        (lambda: prim.index_put([1], [0], 1), DTypeError, "index_put: x is written to"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

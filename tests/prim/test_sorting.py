@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ruda import prim
+from ruda.core import DTypeError, OptionError, ShapeError, bfloat16
+from ruda.kernels import asarray, zeros
+from tests.support.arrays import assert_same, layouts, on_device, seeds
+
+SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+
+
+def keys(rng, shape, dtype=np.float32):
+    """With many ties and, for floats, NaNs and zeros of both signs."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return rng.random(shape) < 0.5
+    if dtype.kind in "iu":
+        pool = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, 500, dtype, endpoint=True)
+        return rng.choice(np.append(pool, np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)), shape)
+    return rng.choice(np.append(rng.standard_normal(200), SPECIALS * 3), shape).astype(dtype)
+
+
+def stable_order(x, axis, descending):
+    x = x.astype(np.float64) if x.dtype == bfloat16 else x
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    return np.flip(x.shape[axis] - 1 - np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+def assert_same_bits(tensor, expected):
+    assert (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
+    assert tensor.numpy().tobytes() == expected.tobytes()
+
+
+def check(x, axis=-1, descending=False, layout="contiguous"):
+    order, tensor = stable_order(x, axis, descending), on_device(x, layout)
+    assert_same(prim.argsort(tensor, axis, descending=descending), order)
+    assert_same_bits(prim.sort(tensor, axis, descending=descending), np.take_along_axis(x, order, axis))
+
+
+@pytest.mark.parametrize(
+    ("shape", "descending"), [((19, 3), True), ((3, 70), False), ((1, 257), True), ((4200,), True)]
+)
+def test_sorts_are_stable_with_nans_and_both_zeros(rng, shape, descending):
+    check(keys(rng, shape), descending=descending)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(9, 1024), (2, 4096), (3, 9001), (300_001,)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32])
+def test_lengths_for_each_method(rng, shape, dtype):
+    check(keys(rng, shape, dtype), descending=dtype == np.int32)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("dtype", "length"), [(np.int64, 5000), (bfloat16, 100)])
+def test_other_sizes_of_key(rng, dtype, length):
+    check(keys(rng, (2, length), dtype))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [(np.float16, 100), (np.int16, 100), (np.float64, 5000), (np.uint64, 5000), (np.int8, 5000), (np.bool_, 5000)],
+)
+def test_every_type_has_its_order(rng, dtype, length):
+    check(keys(rng, (2, length), dtype), descending=True)
+
+
+@pytest.mark.host
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=3), st.data(), st.booleans(), layouts, seeds)
+def test_any_axis_of_any_view(shape, data, descending, layout, rng):
+    check(keys(rng, shape), data.draw(st.integers(-len(shape), len(shape) - 1)), descending, layout)
+
+
+@pytest.mark.host
+def test_descending_order_is_pytorchs(rng):
+    x = keys(rng, (4, 50))
+    assert_same(prim.argsort(x, descending=True), torch.from_numpy(x).argsort(descending=True, stable=True).numpy())
+
+
+@pytest.mark.host
+def test_complex_numbers_sort_as_in_numpy(rng):
+    x = (rng.integers(0, 3, 40) + 1j * rng.integers(0, 3, 40)).astype(np.complex64)
+    x[5], x[9] = complex(0, np.nan), complex(np.nan, 1)
+    check(x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "axis", "largest"),
+    [((3, 50), 10, -1, True), ((40, 3), 1, 0, False), ((2, 9), 9, 1, True), ((2100,), 17, 0, True),
+     *(pytest.param(*case, marks=pytest.mark.large)
+       for case in [((2, 300_001), 100, 1, False), ((2, 5000), 1024, 1, True), ((2, 5000), 3000, 1, True)])],
+)  # fmt: skip
+def test_topk_is_the_start_of_a_stable_sort(rng, shape, k, axis, largest):
+    x = keys(rng, shape)
+    order = stable_order(x, axis, largest).take(range(k), axis)
+    found = prim.topk(x, k, axis, largest=largest)
+    assert_same(found.indices, order)
+    assert_same_bits(found.values, np.take_along_axis(x, order, axis))
+
+
+def test_empty_0d_and_flattened_tensors():
+    assert prim.sort(zeros((0, 5))).shape == (0, 5)
+    assert prim.topk(zeros((2, 5)), 0).indices.shape == (2, 0)
+    assert_same(prim.sort(asarray(1.5)), np.float32(1.5))
+    assert_same(prim.argsort([[3.0, 1.0], [2.0, 0.0]], None), np.array([3, 1, 2, 0]))
+
+
+@pytest.mark.large
+def test_new_lengths_compile_nothing_and_memory_grows_with_the_input(runtime):
+    def scratch_per_element(length):
+        x = zeros(length)
+        runtime.reset_peak()
+        before = runtime.stats().bytes_in_use
+        prim.argsort(x)
+        return (runtime.stats().peak_bytes - before) / length
+
+    first, compiles = scratch_per_element(20_000), runtime.stats().compiles
+    assert scratch_per_element(20_011) < 1.01 * first
+    assert runtime.stats().compiles == compiles
+    assert scratch_per_element(200_000) < 1.1 * first
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: prim.sort([1, 2], 1), ShapeError, "sort: axis 1 is out of range"),
+        (lambda: prim.topk([1, 2], 3), OptionError, "topk: k must be an integer from 0 to 2"),
+        (lambda: prim.topk([1, 2], 1.0), OptionError, "topk: k must be an integer"),
+        (lambda: prim.topk([1j], 1), DTypeError, "topk: x is complex64"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
