@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -15,7 +16,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import conv, deform, matmul, models, overhead, prim, report
+from benchmarks import conv, deform, indexing, matmul, models, overhead, prim, report, sort
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
@@ -28,7 +29,8 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "wgrad": {"wgrad": conv.workloads(conv.LAYERS, "weight")},
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "deform": {"deform": deform.workloads},
-    "prim": {"prim": prim.workloads},
+    "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
+    "sort": {"sort": sort.workloads},
     "models": {"models": models.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]
