@@ -56,8 +56,20 @@ class Limits(NamedTuple):
     bandwidth: float
 
 
+def _shares_memory_with(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and get_runtime().device.backend == "cuda"
+
+
 def upload(tensor: torch.Tensor) -> Tensor:
-    return asarray(tensor.cpu())
+    if not _shares_memory_with(tensor):
+        return asarray(tensor.cpu())
+    # The CUDA array interface has no bfloat16.
+    return asarray(tensor.float()).astype(bfloat16) if tensor.dtype == torch.bfloat16 else asarray(tensor).copy()
+
+
+def _download(tensor: Tensor, beside: torch.Tensor) -> torch.Tensor:
+    widened = tensor.astype(np.float32) if tensor.dtype == bfloat16 else tensor
+    return torch.as_tensor(widened if _shares_memory_with(beside) else widened.numpy(), device=beside.device)
 
 
 def either_peer(
@@ -81,7 +93,7 @@ def _wait_for_peer() -> None:
 
 def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) -> float:
     # PyTorch's idle threads spin for a while, and would steal a core from whoever comes next.
-    time.sleep(_PAUSE)
+    time.sleep(0 if torch.cuda.is_initialized() else _PAUSE)  # type: ignore[no-untyped-call]
     call()
     wait()
     began = time.perf_counter()
@@ -93,8 +105,8 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
 
 def _check(workload: Workload) -> None:
     expected = workload.peers[0]()
-    reference = expected.double().cpu().numpy()
-    error = np.linalg.norm(workload.ours().numpy().astype(np.float64) - reference) / np.linalg.norm(reference)
+    reference = expected.double()
+    error = float((_download(workload.ours(), expected).double() - reference).norm() / reference.norm())
     if not error <= _TOLERANCE.get(expected.dtype, 0):
         raise SystemExit(f"{workload.name}: our result differs from PyTorch's by {error:.1e}")
 

@@ -1,6 +1,8 @@
 """Builds generated CUDA C++ for the simulated driver, in place of NVRTC."""
 
+import ctypes
 import hashlib
+import json
 import os
 import re
 import subprocess
@@ -11,21 +13,32 @@ from ruda.kernels._runtime import nvrtc
 
 HERE = Path(__file__).parent
 FLAGS = [
-    "-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
+    "-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
     # Every load and store calls the driver first, which checks it.
     "-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
     "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
 ]  # fmt: skip
 
 
-def _twin(match):
-    operands = re.findall(r'"[=+]?\w"\(([^()]*)\)', match[2])
-    return f"ptx::{match[1].replace('.', '_')}({', '.join(operands)});"
+def _operands(text):
+    return re.findall(r'"[=+]?\w"\(([^()]*)\)', text)
+
+
+def _conversion(match):
+    return f"ptx::{match[1].replace('.', '_')}({', '.join(_operands(match[2]))});"
+
+
+def _instruction(match):
+    """The statements around an instruction only turn its predicate into an int, or back."""
+    statements = (statement.strip("{} ").partition(" ")[0] for statement in match[1].split(";"))
+    (name,) = (name for name in statements if name and not name.startswith((".reg", "setp", "selp")))
+    return f"sim::instruction({', '.join([json.dumps(name), *_operands(match[2])])});"
 
 
 def for_the_host(source):
     threads, name = re.search(r"__launch_bounds__\((\d+)[^)]*\) (\w+)\(", source).groups()
-    source = re.sub(r'asm\("([\w.]+) [^"]*"(.*?\))\);', _twin, source)
+    source = re.sub(r'asm\("([\w.]+) [^"]*"(.*?\))\);', _conversion, source)
+    source = re.sub(r'asm volatile\("([^"]*)"(.*)\);', _instruction, source)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"unsigned char *const \1 = sim_dynamic_shared;", source)
     return f'#include "device.h"\n{source}\nSIM_EXPORT({name}, {threads})\n'
 
@@ -57,5 +70,12 @@ def compile_source(source, name, architecture):
     return nvrtc.Output(f"simulated cubin:{library}\0".encode(), "", "")
 
 
+def last_parameter_offset(cubin):
+    """The third word of the kernel's description."""
+    library = ctypes.CDLL(cubin.rstrip(b"\0").decode().partition(":")[2])
+    return (ctypes.c_size_t * 3).in_dll(library, "sim_kernel")[2]
+
+
 def install():
+    nvrtc.last_parameter_offset = last_parameter_offset
     nvrtc.compile_source = compile_source

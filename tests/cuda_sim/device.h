@@ -7,6 +7,8 @@
 
 #define __global__
 #define __device__
+#define __grid_constant__
+#define __cvta_generic_to_shared(p) ((unsigned char *)(p) - sim_dynamic_shared + sim::kFirstSharedAddress)
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("sim_shared")))
@@ -31,7 +33,7 @@ template <typename T> __forceinline__ T __shfl_xor_sync(unsigned members, T valu
   return value;
 }
 
-// A twin for each instruction of inline PTX, named after it, with its outputs first.
+// Twins of the conversions of inline PTX. Those of the other instructions are in the driver.
 namespace ptx {
 
 __forceinline__ void cvt_f32_f16(float &out, unsigned short in) {
@@ -53,6 +55,11 @@ namespace sim {
 
 template <Dim3 Place::*field> SIM_UNCHECKED Dim3 place() { return sim_place.*field; }
 
+template <typename... Ts> SIM_UNCHECKED void instruction(const char *name, Ts &&...operands) {
+  void *const list[] = {(void *)&operands..., nullptr};
+  sim_instruction(name, list, sizeof...(Ts));
+}
+
 // Parameters lie in the launch's buffer in order, each at its natural alignment.
 template <typename T> constexpr size_t after(size_t at) { return (at + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T); }
 
@@ -62,9 +69,17 @@ template <typename... Ts> constexpr size_t parameter_bytes(void (*)(Ts...)) {
   return at;
 }
 
+template <typename... Ts> constexpr size_t last_parameter(void (*function)(Ts...)) {
+  size_t bytes = 0;
+  ((bytes = sizeof(Ts)), ...);
+  return parameter_bytes(function) - bytes;
+}
+
 template <typename T> SIM_UNCHECKED T take(const char *parameters, size_t &at) {
+  T value;
   at = after<T>(at);
-  return *reinterpret_cast<const T *>(parameters + at - sizeof(T));
+  memcpy(&value, parameters + at - sizeof(T), sizeof(T));
+  return value;
 }
 
 template <typename... Ts> void call(void (*function)(Ts...), const char *parameters) {
@@ -78,5 +93,5 @@ template <typename... Ts> void call(void (*function)(Ts...), const char *paramet
 
 #define SIM_EXPORT(function, threads)                                                                     \
   extern "C" __attribute__((visibility("default"))) const sim::Kernel sim_kernel = {                      \
-      #function, sim::parameter_bytes(function), threads, [](const char *p) { sim::call(function, p); },  \
-      __start_sim_shared, __stop_sim_shared};
+      #function, sim::parameter_bytes(function), sim::last_parameter(function), threads,                  \
+      [](const char *p) { sim::call(function, p); }, __start_sim_shared, __stop_sim_shared};

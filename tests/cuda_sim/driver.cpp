@@ -141,15 +141,15 @@ CUresult cuDeviceGet(CUdevice *device, int index) {
 }
 CUresult cuDeviceGetName(char *name, int room, CUdevice) { return snprintf(name, room, "Simulated GPU"), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) { GIVE(bytes, sim::kMemoryBytes); }
-CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice) { return *major = 8, *minor = 6, CUDA_SUCCESS; }
+CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice) { return *major = 9, *minor = 0, CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
   switch (which) {
 #define HAS(name, number) case CU_DEVICE_ATTRIBUTE_##name: GIVE(value, number);
-    HAS(COMPUTE_CAPABILITY_MAJOR, 8) HAS(COMPUTE_CAPABILITY_MINOR, 6) HAS(MULTIPROCESSOR_COUNT, 4) HAS(WARP_SIZE, 32)
+    HAS(COMPUTE_CAPABILITY_MAJOR, 9) HAS(COMPUTE_CAPABILITY_MINOR, 0) HAS(MULTIPROCESSOR_COUNT, 4) HAS(WARP_SIZE, 32)
     HAS(MAX_THREADS_PER_BLOCK, 1024) HAS(MAX_BLOCK_DIM_X, 1024) HAS(MAX_BLOCK_DIM_Y, 1024) HAS(MAX_BLOCK_DIM_Z, 64)
     HAS(MAX_GRID_DIM_X, 2147483647) HAS(MAX_GRID_DIM_Y, 65535) HAS(MAX_GRID_DIM_Z, 65535)
     HAS(MAX_SHARED_MEMORY_PER_BLOCK, sim::kStaticSharedBytes) HAS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, sim::kSharedBytes)
-    HAS(MAX_REGISTERS_PER_BLOCK, 65536) HAS(MAX_THREADS_PER_MULTIPROCESSOR, 1536)
+    HAS(MAX_REGISTERS_PER_BLOCK, 65536) HAS(MAX_THREADS_PER_MULTIPROCESSOR, 2048)
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }

@@ -13,12 +13,12 @@
 #include <vector>
 
 sim::Place sim_place;
-alignas(128) unsigned char sim_dynamic_shared[sim::kSharedBytes];
+alignas(1024) unsigned char sim_dynamic_shared[sim::kSharedBytes];
 
 namespace sim {
 namespace {
 
-constexpr size_t kStackBytes = 256 << 10, kMostThreads = 1024, kWarp = 32, kGap = 4096;
+constexpr size_t kStackBytes = 256 << 10, kGap = 4096;
 
 char *reserve(size_t bytes) {
   return (char *)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -58,20 +58,23 @@ void prepare(Registers &registers, char *stack, void (*entry)()) {
 }
 #endif
 
-enum class State { ready, at_barrier, at_shuffle, done };
+enum class State { ready, at_barrier, at_meeting, polling, done };
 
 struct Thread {
   Registers registers;
   State state;
-  uint64_t offered, received;
-  int mask;
+  Offer offered;
 };
+struct Warp { Offer offers[kWarp]; uint64_t meeting; };
 
 // Who last touched a byte of shared memory. An epoch is the time between two barriers of a block.
 struct Touch { uint32_t written, read; uint16_t writer, reader; };
 constexpr uint16_t kMany = 0xffff;
 
 Thread threads[kMostThreads];
+Warp warps[kMostThreads / kWarp];
+uint64_t all_meetings = 0;
+bool has_progressed;
 Touch touches[kStaticSharedBytes + kSharedBytes];
 Registers scheduler;
 const Grid *grid;
@@ -90,15 +93,8 @@ void entry() {
   yield(State::done);
 }
 
-// The fiber is abandoned where it stands, before the access happens.
-void fail(CUresult code, const char *what) {
-  fault = {code, what};
-  fault.message += " by thread " + std::to_string(running) + " of block " + std::to_string(sim_place.block.x);
-  yield(State::done);
-}
-
 void touch_shared(size_t offset, size_t bytes, bool write) {
-  for (size_t at = offset; at < offset + bytes; at += bytes < 4 ? 1 : 4) {
+  for (size_t at = offset; at < offset + bytes; at += std::min<size_t>(bytes, 2)) {
     Touch &last = touches[at];
     if ((last.written == epoch && last.writer != running) || (write && last.read == epoch && last.reader != running))
       fail(CUDA_ERROR_LAUNCH_FAILED, "missing barrier: a race on shared memory");
@@ -131,13 +127,15 @@ inline void check(uintptr_t at, size_t bytes, bool write) {
   recent[0] = *found;
 }
 
-// Completes the shuffle of each warp whose threads have all arrived.
+// Completes the meeting of each warp whose threads have all arrived.
 bool exchange(unsigned count) {
   bool any = false;
   for (Thread *warp = threads; warp + kWarp <= threads + count; warp += kWarp) {
-    if (!std::all_of(warp, warp + kWarp, [](Thread &t) { return t.state == State::at_shuffle; })) continue;
+    if (!std::all_of(warp, warp + kWarp, [](Thread &t) { return t.state == State::at_meeting; })) continue;
+    Warp &met = warps[(warp - threads) / kWarp];
+    met.meeting = ++all_meetings;
     for (unsigned lane = 0; lane < kWarp; lane++) {
-      warp[lane].received = warp[(lane ^ warp[lane].mask) % kWarp].offered;
+      met.offers[lane] = warp[lane].offered;
       warp[lane].state = State::ready;
     }
     any = true;
@@ -156,16 +154,26 @@ void run_block(bool rising) {
     threads[i].state = State::ready;
   }
   auto all = [&](State s) { return std::all_of(threads, threads + count, [&](Thread &t) { return t.state == s; }); };
+  abandon_async_work();
   for (epoch++;;) {
+    bool any_polls = has_progressed = false;
     for (unsigned turn = 0; turn < count; turn++) {
       running = rising ? turn : count - 1 - turn;
-      if (threads[running].state != State::ready) continue;
+      if (threads[running].state != State::ready && threads[running].state != State::polling) continue;
       sim_place.thread = {running % size.x, running / size.x % size.y, running / size.x / size.y};
       sim_switch(&scheduler, &threads[running].registers);
       if (fault.code) return;
+      any_polls |= threads[running].state == State::polling;
     }
-    if (exchange(count)) continue;
-    if (all(State::done)) return;
+    if (exchange(count) || (any_polls && has_progressed)) continue;
+    if (any_polls) {
+      fault = {CUDA_ERROR_LAUNCH_TIMEOUT, "the block hangs at an mbarrier"};
+      return;
+    }
+    if (all(State::done)) {
+      if (abandon_async_work()) fault = {CUDA_ERROR_LAUNCH_FAILED, "missing wait: a block ended with work under way"};
+      return;
+    }
     if (!all(State::at_barrier)) {
       fault = {CUDA_ERROR_LAUNCH_FAILED, "only some threads reached a barrier or a shuffle"};
       return;
@@ -176,6 +184,30 @@ void run_block(bool rising) {
 }
 
 }  // namespace
+
+unsigned running_thread() { return running; }
+
+void fail(CUresult code, const char *what) {
+  fault = {code, what};
+  fault.message += " by thread " + std::to_string(running) + " of block " + std::to_string(sim_place.block.x);
+  yield(State::done);
+}
+
+void access(const void *address, size_t bytes, bool write) { check(uintptr_t(address), bytes, write); }
+
+void publish(const void *address, size_t bytes) {
+  std::fill_n(touches + kStaticSharedBytes + ((const unsigned char *)address - sim_dynamic_shared), bytes, Touch{});
+}
+
+const Offer *gather(const void *offered, size_t bytes) {
+  memcpy(&threads[running].offered, offered, bytes);
+  yield(State::at_meeting);
+  return warps[running / kWarp].offers;
+}
+
+uint64_t meetings() { return warps[running / kWarp].meeting; }
+void poll() { yield(State::polling); }
+void progress() { has_progressed = true; }
 
 uintptr_t allocate(size_t bytes, CUcontext context) {
   if (bytes > kMemoryBytes - allocated) return 0;
@@ -228,9 +260,8 @@ void sim_barrier() { yield(State::at_barrier); }
 
 uint64_t sim_shuffle_xor(unsigned members, uint64_t value, int mask) {
   if (members != 0xffffffff) fail(CUDA_ERROR_NOT_SUPPORTED, "a shuffle among part of a warp is not simulated");
-  threads[running].offered = value, threads[running].mask = mask;
-  yield(State::at_shuffle);
-  return threads[running].received;
+  memcpy(&value, gather(&value, sizeof value) + (running ^ mask) % kWarp, sizeof value);
+  return value;
 }
 
 #define CHECKS(bytes)                                                        \

@@ -9,7 +9,7 @@
 namespace sim {
 
 constexpr size_t kMemoryBytes = size_t(2) << 30;
-constexpr unsigned kStaticSharedBytes = 48 << 10, kSharedBytes = 99 << 10;
+constexpr unsigned kStaticSharedBytes = 48 << 10, kSharedBytes = 227 << 10, kMostThreads = 1024, kWarp = 32;
 
 struct Allocation { uintptr_t begin, end; CUcontext context; };
 
@@ -31,5 +31,25 @@ struct Fault { CUresult code = CUDA_SUCCESS; std::string message; };
 enum class Order { alternating, rising, falling };
 
 Fault run(const Grid &grid, Order order);
+
+// The rest is for the thread that is running.
+unsigned running_thread();
+// Abandons the thread where it stands.
+void fail(CUresult code, const char *what);
+void access(const void *address, size_t bytes, bool write);
+// Any thread may now read this shared memory, with no barrier before it.
+void publish(const void *address, size_t bytes);
+
+// Waits for the whole warp, and gives what each lane offered. That holds until the warp next meets.
+struct Offer { uint32_t words[16]; };
+const Offer *gather(const void *offered, size_t bytes);
+// A number that is new each time that this warp has met.
+uint64_t meetings();
+
+// Lets the others run. If none of them makes `progress`, the block hangs.
+void poll();
+void progress();
+// At the end of a block: whether copies or products were never waited for.
+bool abandon_async_work();
 
 }  // namespace sim

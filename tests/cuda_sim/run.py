@@ -53,7 +53,7 @@ def build_driver(home):
         "-fPIC",
         "-Wl,-Bsymbolic-functions",
     ]
-    sources = [HERE / "driver.cpp", HERE / "machine.cpp", stubs]
+    sources = [*sorted(HERE.glob("*.cpp")), stubs]
     subprocess.check_call(["g++", *flags, include, *sources, "-Wl,-soname,libcuda.so.1", "-o", home / "libcuda.so"])
     (home / "sitecustomize.py").write_text(SITECUSTOMIZE)
     (home / "libcuda.so.1").symlink_to("libcuda.so")

@@ -9,6 +9,7 @@ from ruda.kernels import asarray
 
 FLOATS = (float32, float16, bfloat16, float64)
 TOLERANCE = {float32: 1e-5, float16: 1e-3, bfloat16: 8e-3, float64: 1e-12}
+TF32_TOLERANCE = 1e-3
 LAYOUTS = ("contiguous", "channels_last", "reversed_axes", "sliced", "flipped", "offset")
 
 layouts = st.sampled_from(LAYOUTS)
@@ -44,12 +45,12 @@ def on_device(host, layout="contiguous"):
     return asarray(host.copy())
 
 
-def assert_close(tensor, expected, dtype=float32):
+def assert_close(tensor, expected, dtype=float32, tf32=False):
     """The relative error in the 2-norm is within what the API promises for `dtype`."""
     expected = np.asarray(expected, np.float64)
     assert (tensor.shape, tensor.dtype) == (expected.shape, dtype)
     error = np.linalg.norm(tensor.numpy().astype(np.float64) - expected)
-    assert error <= TOLERANCE[dtype] * np.linalg.norm(expected)
+    assert error <= (TF32_TOLERANCE if tf32 and dtype == float32 else TOLERANCE[dtype]) * np.linalg.norm(expected)
 
 
 def assert_same(tensor, expected):

@@ -42,7 +42,7 @@ class Problem(NamedTuple):
         suffix = "" if which == "forward" else f"_{which}_backward"
         return getattr(dnn, f"conv{'_transpose' * self.transposed}{len(self.x) - 2}d{suffix}")
 
-    def check(self, rng, which="forward", strategy=None, layouts=(LAST, LAST, LAST), dtype=float32):
+    def check(self, rng, which="forward", strategy=None, layouts=(LAST, LAST, LAST), dtype=float32, tf32=False):
         """`layouts` are those of x, the weight and the gradient."""
         x, weight = normal(rng, *self.x, dtype=dtype), normal(rng, *self.weight, dtype=dtype)
         outputs = self.weight[1] * self.options.get("groups", 1) if self.transposed else self.weight[0]
@@ -53,8 +53,9 @@ class Problem(NamedTuple):
         if which != "forward":
             grad = normal(rng, *expected.shape, dtype=dtype)
             (expected,), last = torch.autograd.grad(expected, leaves[which], exact(grad)), on_device(grad, layouts[2])
-        result = self.operator(which)(*map(on_device, (x, weight), layouts), last, strategy=strategy, **self.options)
-        assert_close(result, expected.detach(), dtype)
+        options = {"strategy": strategy, "precision": "tf32" if tf32 else "strict", **self.options}
+        result = self.operator(which)(*map(on_device, (x, weight), layouts), last, **options)
+        assert_close(result, expected.detach(), dtype, tf32)
         return result
 
 

@@ -6,7 +6,7 @@ from ruda.kernels import Device, Runtime
 from ruda.kernels._render import CudaPrinter
 from ruda.kernels._runtime.device import Limits
 
-H100 = Limits(132, 16, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 48 * 1024, 2**36, 2**36, True)
+H100 = Limits(132, 16, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 227 * 1024, 2**36, 2**36, True, 90)
 
 
 def twin(runtime, schedule=None, **limits):
@@ -30,6 +30,9 @@ class Planner(Runtime):
 
     def _allocate(self, nbytes):
         return object()
+
+    def _map_encoder(self, description):
+        return lambda buffer, offset: b""
 
     def _nothing(self, *args):
         return None

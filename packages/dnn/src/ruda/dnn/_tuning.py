@@ -1,5 +1,6 @@
 """Lets a tuner choose among the ways to plan an operator."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,7 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.core import Metadata
+from ruda.core._dtypes import float32
 from ruda.core._metadata import extent, memory_order
+from ruda.dnn._gemm.method import Method
 from ruda.dnn._operands import Plan
 from ruda.kernels import Runtime, Tensor, asarray, empty
 from ruda.kernels._skeletons.steps import Step
@@ -17,6 +20,7 @@ from ruda.kernels.tune import LocalTuner, Tunable, TunableSet
 Ways: TypeAlias = Mapping[str, Callable[[], Step]]
 
 _NOISE = 2**16 + 1
+TF32_TOLERANCE = 2e-3
 
 
 def rounded(size: int) -> int:
@@ -34,7 +38,7 @@ def layout_class(layout: Metadata | None) -> Hashable:
     return layout.dtype, memory_order(layout), 1 in strides, aligned
 
 
-def _noise(runtime: Runtime, layout: Metadata, seed: int) -> Tensor:
+def noise(runtime: Runtime, layout: Metadata, seed: int) -> Tensor:
     """Random values, small enough that no sum of their products overflows a half."""
     low, high = extent(layout)
     # A multiple of 16 keeps the alignment that the plan was made for.
@@ -53,7 +57,7 @@ class _Choice:
         self.plan = functools.cache(lambda name: Plan(runtime, out, ways[name]()))
 
     def inputs(self) -> tuple[Any, ...]:
-        return self, *(layout and _noise(self._runtime, layout, at) for at, layout in enumerate(self._operands))
+        return self, *(layout and noise(self._runtime, layout, at) for at, layout in enumerate(self._operands))
 
     def candidates(self) -> list[Tunable]:
         return [Tunable(name, functools.partial(_run, name)) for name in self._ways]
@@ -64,13 +68,15 @@ def _run(name: str, choice: _Choice, *operands: Tensor | None) -> Tensor:
 
 
 _CHOICES = TunableSet(lambda choice: choice.key, _Choice.inputs, _Choice.candidates)
+_NARROWED_CHOICES = dataclasses.replace(_CHOICES, tolerance=TF32_TOLERANCE)
 
 
 def choose(
     tuner: LocalTuner, runtime: Runtime, key: Hashable, operands: Sequence[Metadata | None], out: Metadata, ways: Ways,
-    tune: bool = False,
+    method: Method,
 ) -> tuple[str, Plan]:  # fmt: skip
-    """The winner for `key`, else the first way. With `tune`, there is a tuning whatever `RUDA_AUTOTUNE` says."""
+    """The winner for `key`, else the first way. With the strategy "autotune", there is a tuning whatever `RUDA_AUTOTUNE` says."""
     choice = _Choice(runtime, key, operands, out, ways)
-    name = tuner.select(runtime, _CHOICES, choice, tune=tune or None).name
+    tunables = _NARROWED_CHOICES if method.precision == "tf32" and out.dtype == float32 else _CHOICES
+    name = tuner.select(runtime, tunables, choice, tune=method.strategy == "autotune" or None).name
     return name, choice.plan(name)

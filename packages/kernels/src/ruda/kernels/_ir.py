@@ -44,8 +44,25 @@ EFFECTS = frozenset(
         "scope",
         "portable",
         "jump",
+        "instruction",
     )
 )
+
+
+class Address:
+    """The operand of an instruction that names memory. For a tensor map, its coordinates follow."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.parts = parts
+
+
+class Instruction(NamedTuple):
+    """One of PTX. The rest are places in the node's arguments, whose variables it may write."""
+
+    name: str
+    operands: list[Any]
+    only_written: frozenset[int]
+    immediates: frozenset[int]
 
 
 @dataclass(eq=False, slots=True)
@@ -57,13 +74,16 @@ class Node:
         INFIX(a, b), with C's `div` and `rem`   neg(a)  not(a)  select(condition, a, b)  call(*a; name)
         cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
+    Values that only CUDA has:
+        recast(pointer)  shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
     Effects:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)
         stream(pointer, i, a, wanted)  barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
+        instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:
         if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll)): body
         forever: body                  scope: body, which a "leave" jump ends
-        portable: one block for targets with warp shuffles, and one for the rest
+        portable: one block for CUDA, and one for the rest
     """
 
     op: str

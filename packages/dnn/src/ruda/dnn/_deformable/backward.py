@@ -17,7 +17,7 @@ from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.script import Part, Script
 from ruda.dnn._deformable.sweeps import plan_sweeps
-from ruda.dnn._gemm.fusion import check_precision
+from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, float_type, hashable, layout_of, result_type
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step, in_order

@@ -10,7 +10,7 @@ from ruda.dnn._deformable.blocks import Blocks, Operands
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.products import plan_output
 from ruda.dnn._deformable.script import Part, Script
-from ruda.dnn._gemm.fusion import check_precision
+from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, Plan, hashable, layout_of
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._tensor.creation import TensorLike, tensors

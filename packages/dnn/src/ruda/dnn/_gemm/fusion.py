@@ -1,4 +1,4 @@
-"""The options of every operator that is built on a matrix product."""
+"""What is fused into a matrix product: addends, and an activation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,9 +39,3 @@ def fused(operator: str, activation: Activation, dtype: DType) -> AddThenActivat
         names = ", ".join(f'"{name}"' for name in ACTIVATIONS)
         raise OptionError(f"{operator}: activation must be {names}, a formula or None; got {activation!r}")
     return _NAMED[activation]
-
-
-def check_precision(operator: str, precision: object) -> None:
-    """The value "tf32" allows narrower products; it does not require them."""
-    if precision not in ("strict", "tf32"):
-        raise OptionError(f'{operator}: precision must be "strict" or "tf32", got {precision!r}')

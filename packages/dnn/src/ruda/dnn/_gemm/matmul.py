@@ -1,40 +1,46 @@
 """`matmul` and `linear`."""
 
 import functools
-import math
 from typing import Any
 
-from ruda.core import Metadata, ShapeError
+from ruda.core import Metadata, ShapeError, UnsupportedError
 from ruda.core._dtypes import DType, as_dtype
-from ruda.core._metadata import dense, expand, select_axes, with_axis
+from ruda.core._metadata import dense, select_axes, with_axis
 from ruda.core._shapes import broadcast_shapes
-from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
+from ruda.dnn._gemm import tensor_cores
+from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
+from ruda.dnn._gemm.method import Method, StrategyOption, method_of
+from ruda.dnn._gemm.multiplying import Multiplying
 from ruda.dnn._operands import PLANS, Plan, float_type, layout_of, result_type
-from ruda.dnn._tuning import choose, layout_class, rounded
+from ruda.dnn._tuning import Ways, choose, layout_class, rounded
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.axes import Axes, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm, tilings
+from ruda.kernels._skeletons.gemm import plan_gemm, tilings
+from ruda.kernels._skeletons.gemm.tensor import Strategy, device_refusal
 from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl._arguments import array, size
 from ruda.kernels.tune import LocalTuner
 from ruda.kernels.tune._plans import cleared_by_tuning
 
-_A, _B, _BIAS, _OUT = range(4)
+_STRATEGIES = ("autotune",)
+# Smaller matrices, however many, would fill a tensor-core tile mostly with padding.
+_LEAST_TENSOR_SUMS, _LEAST_TENSOR_DEPTH = 512, 16
 _TUNER = LocalTuner("matmul")
 
 
-def matmul(a: TensorLike, b: TensorLike, *, out_dtype: Any = None, precision: str = "strict") -> Tensor:
+def matmul(
+    a: TensorLike, b: TensorLike, *, out_dtype: Any = None, strategy: StrategyOption = None, precision: str = "strict"
+) -> Tensor:
     """`[..., M, K] @ [..., K, N] -> [..., M, N]`, with the leading axes broadcast.
 
     As in NumPy, a 1-D operand is a row on the left or a column on the right, and its axis is dropped.
+    `strategy` is None, "autotune" or a `Strategy` for the tensor cores.
 
     >>> matmul([[1.0, 2.0]], [[3.0], [4.0]]).item()
     11.0
     """
-    check_precision("matmul", precision)
+    method = method_of("matmul", strategy, precision, _STRATEGIES)
     a, b = tensors("matmul", a=a, b=b)
     dtype = None if out_dtype is None else as_dtype(out_dtype, "matmul")
-    return _plan_matmul(a._runtime, a._layout, b._layout, dtype)(a, b, None)
+    return _plan_matmul(a._runtime, a._layout, b._layout, dtype, method)(a, b, None)
 
 
 def linear(
@@ -43,18 +49,19 @@ def linear(
     bias: TensorLike | None = None,
     *,
     activation: Activation = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, for `x` `[..., K]`, `weight` `[N, K]` and `bias` `[N]`."""
-    check_precision("linear", precision)
+    method = method_of("linear", strategy, precision, _STRATEGIES)
     x, weight, bias = tensors("linear", x=x, weight=weight, bias=bias)
     formula = fused("linear", activation, x.dtype)
-    return _plan_linear(x._runtime, x._layout, weight._layout, layout_of(bias), formula)(x, weight, bias)
+    return _plan_linear(x._runtime, x._layout, weight._layout, layout_of(bias), formula, method)(x, weight, bias)
 
 
 @cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
-def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | None) -> Plan:
+def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | None, method: Method) -> Plan:
     dtype = result_type(runtime, "matmul", out_dtype, float_type("matmul", a=a, b=b))
     if not a.shape or not b.shape:
         raise ShapeError(f"matmul: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}")
@@ -63,13 +70,13 @@ def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | 
         raise ShapeError(
             f"matmul: a has {a.shape[-1]} columns (shape {a.shape}) but b has {rows} rows (shape {b.shape})"
         )
-    return _plan(runtime, "matmul", a, b, None, AddThenActivate(), dtype)
+    return _plan(runtime, "matmul", a, b, None, AddThenActivate(), dtype, method)
 
 
 @cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan_linear(
-    runtime: Runtime, x: Metadata, weight: Metadata, bias: Metadata | None, formula: AddThenActivate
+    runtime: Runtime, x: Metadata, weight: Metadata, bias: Metadata | None, formula: AddThenActivate, method: Method
 ) -> Plan:
     dtype = float_type("linear", x=x, weight=weight, bias=bias)
     if weight.ndim not in (1, 2):
@@ -80,54 +87,39 @@ def _plan_linear(
         )
     if bias is not None and bias.shape not in (weight.shape[:-1], ()):
         raise ShapeError(f"linear: bias must have shape {weight.shape[:-1]} to match weight, got {bias.shape}")
-    return _plan(runtime, "linear", x, select_axes(weight, reversed(range(weight.ndim))), bias, formula, dtype)
+    return _plan(runtime, "linear", x, select_axes(weight, reversed(range(weight.ndim))), bias, formula, dtype, method)
 
 
 def _plan(
     runtime: Runtime, operator: str, a: Metadata, b: Metadata, bias: Metadata | None, formula: AddThenActivate,
-    dtype: DType,
+    dtype: DType, method: Method,
 ) -> Plan:  # fmt: skip
     kept = a.shape[-2:-1] + b.shape[1:][-1:]
     a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{operator}, in the batch axes")
-    a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
-    out = dense((*batch, a.shape[-2], b.shape[-1]), dtype)
+    out, result = dense((*batch, a.shape[-2], b.shape[-1]), dtype), dense(batch + kept, dtype)
     runtime._check_size(out, operator)
-    depth = a.shape[-1]
+    job = Multiplying(a, b, bias, formula, out)
+    product, (batches, rows, columns, depth) = job.product, job.product.sizes()
+    has_work = bool(out.size and depth)
 
-    # The last batch axes that share one b are just more rows of a.
-    split = len(batch)
-    while split and (batch[split - 1] == 1 or b.strides[split - 1] == 0):
-        split -= 1
+    if isinstance(strategy := method.strategy, Strategy):
+        forced = device_refusal(runtime, strategy, a.dtype, method.precision) or (
+            tensor_cores.force(runtime, job, strategy, method.precision)
+            if has_work
+            else lambda: job.plan_plain(runtime)
+        )
+        if isinstance(forced, str):
+            raise UnsupportedError(f'{operator}: strategy "{strategy}" cannot take this problem: {forced}')
+        return Plan(runtime, result, forced())
 
-    def batches(layout: Metadata) -> Axes:
-        return Axes.coarse(layout.shape[:split], layout.strides[:split])
-
-    def rows(layout: Metadata) -> Axes:
-        return Axes.of(layout.shape[split:-1], layout.strides[split:-1])
-
-    def columns(layout: Metadata) -> Axes:
-        return Axes.of(layout.shape[-1:], layout.strides[-1:])
-
-    def placement(place: int, layout: Metadata) -> Placement:
-        return Placement(array(place, layout), batches(layout), rows(layout), columns(layout))
-
-    addends = () if bias is None else (placement(_BIAS, expand(bias, out.shape)),)
-    product = Product(
-        left=Strided(array(_A, a), batches(a), rows(a), stride_of(a.strides[-1] if depth > 1 else 1)),
-        right=Strided(array(_B, b), batches(b), columns(b), stride_of(b.strides[-2] if depth > 1 else 1)),
-        epilogue=Epilogue(placement(_OUT, out), addends, formula),
-        batches=size(math.prod(out.shape[:split])),
-        rows=size(math.prod(out.shape[split:-1])),
-        columns=size(out.shape[-1]),
-        run=size(depth),
-    )
-    names = (None, *(tilings(runtime, product.dtype) if out.size and depth else ()))
-    ways = {name or "heuristic": functools.partial(plan_gemm, runtime, product, name) for name in names}
-    key = (
-        tuple(map(rounded, product.sizes())),
-        *map(layout_class, (a, b, bias)),
-        dtype,
-        formula.cost_class(product.dtype),
-    )
-    return choose(_TUNER, runtime, key, (a, b, bias), dense(batch + kept, dtype), ways)[1]
+    names = (None, *(tilings(runtime, product.dtype) if has_work else ()))
+    ways: Ways = {name or "heuristic": functools.partial(plan_gemm, runtime, product, name) for name in names}
+    if has_work:
+        is_wide = rows * columns >= _LEAST_TENSOR_SUMS and depth >= _LEAST_TENSOR_DEPTH
+        suits = is_wide and batches * rows * columns * depth >= tensor_cores.LEAST_PRODUCTS
+        more, best = tensor_cores.offers(runtime, job, method.precision, suits)
+        ways = {**({best: more[best], **more} if best else {}), **ways, **more}
+    layouts = map(layout_class, (a, b, bias))
+    key = tuple(map(rounded, product.sizes())), *layouts, dtype, formula.cost_class(product.dtype), method.precision
+    return choose(_TUNER, runtime, key, job.operands, result, ways, method)[1]

@@ -3,5 +3,14 @@
 from ruda.dnn.convolution._backward import conv_data_backward, conv_weight_backward
 from ruda.dnn.convolution._forward import conv_forward
 from ruda.dnn.convolution._transposed import conv_transpose_forward
+from ruda.kernels._skeletons.gemm.tensor import ConvAlgorithm, Strategy, TileKind
 
-__all__ = ["conv_data_backward", "conv_forward", "conv_transpose_forward", "conv_weight_backward"]
+__all__ = [
+    "ConvAlgorithm",
+    "Strategy",
+    "TileKind",
+    "conv_data_backward",
+    "conv_forward",
+    "conv_transpose_forward",
+    "conv_weight_backward",
+]

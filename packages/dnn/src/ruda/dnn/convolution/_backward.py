@@ -8,11 +8,11 @@ from ruda.core import ConvOptions, Metadata, ShapeError, calculate_padding_out, 
 from ruda.core._dtypes import DType, as_dtype
 from ruda.core._metadata import dense, image_like
 from ruda.core._shapes import as_shape
-from ruda.dnn._gemm.fusion import check_precision
+from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, result_type
 from ruda.dnn.convolution._geometry import check_result_shape, geometry_of, output_shape, resolve_options
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
-from ruda.dnn.convolution._strategies import check_strategy, plan_correlation, plan_weight_gradient
+from ruda.dnn.convolution._strategies import plan_correlation, plan_weight_gradient
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -34,35 +34,31 @@ def conv_data_backward(
     x_shape: Sequence[int],
     options: ConvOptions,
     *,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """The gradient of `conv_forward` for an `x` of shape `x_shape`. It has the memory format of `grad`."""
     operator = "conv_data_backward"
-    check_precision(operator, precision)
+    method = method_of(operator, strategy, precision)
     geometry, (grad, weight) = geometry_of(operator, options), tensors(operator, grad=grad, weight=weight)
     x = _in_format_of(grad._layout, as_shape(x_shape, operator), grad.dtype)
-    plan = _plan_data(grad._runtime, operator, None, x, weight._layout, grad._layout, geometry, hashable(strategy))
+    plan = _plan_data(grad._runtime, operator, None, x, weight._layout, grad._layout, geometry, method)
     return plan(grad, weight, None, None)
 
 
 def x_backward(
     operator: str, rank: int, x: TensorLike, weight: TensorLike, grad: TensorLike, geometry: tuple[Any, ...],
-    strategy: str | None, precision: str,
+    strategy: StrategyOption, precision: str,
 ) -> Tensor:  # fmt: skip
-    check_precision(operator, precision)
+    method = method_of(operator, strategy, precision)
     x, weight, grad = tensors(operator, x=x, weight=weight, grad=grad)
     layouts = x._layout, weight._layout, grad._layout
-    return _plan_data(x._runtime, operator, rank, *layouts, hashable(geometry), hashable(strategy))(
-        grad, weight, None, None
-    )
+    return _plan_data(x._runtime, operator, rank, *layouts, hashable(geometry), method)(grad, weight, None, None)
 
 
 def _checked(
-    operator: str, rank: int | None, x: Metadata, weight: Metadata, grad: Metadata, geometry: tuple[Any, ...],
-    strategy: object,
+    operator: str, rank: int | None, x: Metadata, weight: Metadata, grad: Metadata, geometry: tuple[Any, ...]
 ) -> ConvOptions:  # fmt: skip
-    check_strategy(operator, strategy)
     if rank is not None:
         check_image(operator, x, rank)
     options = resolve_options(operator, weight.ndim - 2 if rank is None else rank, weight, None, *geometry)
@@ -74,11 +70,11 @@ def _checked(
 @functools.lru_cache(maxsize=PLANS)
 def _plan_data(
     runtime: Runtime, operator: str, rank: int | None, x: Metadata, weight: Metadata, grad: Metadata,
-    geometry: tuple[Any, ...], strategy: object,
+    geometry: tuple[Any, ...], method: Method,
 ) -> Plan:  # fmt: skip
     """It is the transposed convolution of `grad`, with the output padding that restores the size of `x`."""
     float_type(operator, grad=grad, weight=weight, x=x)
-    options = _checked(operator, rank, x, weight, grad, geometry, strategy)
+    options = _checked(operator, rank, x, weight, grad, geometry)
     sizes = (
         conv_transpose_output_size(k, s, p, calculate_padding_out(k, s, p, d, n, m), d, m)
         for k, s, p, d, n, m in zip(
@@ -93,7 +89,7 @@ def _plan_data(
     )
     filters, out = grouped(weight, options.groups, swapped=True), image_like(x, (*x.shape[:2], *sizes))
     problem = Correlation(grad, filters, None, None, out, slides_of(options), transposed=True)
-    return plan_correlation(runtime, operator, problem, strategy)
+    return plan_correlation(runtime, operator, problem, method)
 
 
 def conv_weight_backward(
@@ -103,7 +99,7 @@ def conv_weight_backward(
     options: ConvOptions,
     *,
     out_dtype: Any = None,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """The gradient of `conv_forward` for a `weight` of shape `weight_shape`.
@@ -111,20 +107,20 @@ def conv_weight_backward(
     `x` and `grad` may differ in type. The result has the type of `grad` and the memory format of `x`.
     """
     operator = "conv_weight_backward"
-    check_precision(operator, precision)
+    method = method_of(operator, strategy, precision)
     geometry, (x, grad) = geometry_of(operator, options), tensors(operator, x=x, grad=grad)
     weight = _in_format_of(x._layout, as_shape(weight_shape, operator), grad.dtype)
-    rest = geometry, optional_dtype(operator, out_dtype), hashable(strategy)
+    rest = geometry, optional_dtype(operator, out_dtype), method
     return _plan_weight(x._runtime, operator, None, x._layout, weight, grad._layout, *rest)(x, grad)
 
 
 def weight_backward(
     operator: str, rank: int, x: TensorLike, weight: TensorLike, grad: TensorLike, geometry: tuple[Any, ...],
-    out_dtype: Any, strategy: str | None, precision: str,
+    out_dtype: Any, strategy: StrategyOption, precision: str,
 ) -> Tensor:  # fmt: skip
-    check_precision(operator, precision)
+    method = method_of(operator, strategy, precision)
     x, weight, grad = tensors(operator, x=x, weight=weight, grad=grad)
-    rest = hashable(geometry), optional_dtype(operator, out_dtype), hashable(strategy)
+    rest = hashable(geometry), optional_dtype(operator, out_dtype), method
     return _plan_weight(x._runtime, operator, rank, x._layout, weight._layout, grad._layout, *rest)(x, grad)
 
 
@@ -141,12 +137,12 @@ def weight_gradient_layout(
 @functools.lru_cache(maxsize=PLANS)
 def _plan_weight(
     runtime: Runtime, operator: str, rank: int | None, x: Metadata, weight: Metadata, grad: Metadata,
-    geometry: tuple[Any, ...], out_dtype: DType | None, strategy: object,
+    geometry: tuple[Any, ...], out_dtype: DType | None, method: Method,
 ) -> Plan:  # fmt: skip
     out = weight_gradient_layout(runtime, operator, x, weight, grad, out_dtype)
-    options = _checked(operator, rank, x, weight, grad, geometry, strategy)
+    options = _checked(operator, rank, x, weight, grad, geometry)
     problem = WeightGradient(x, grad, grouped(out, options.groups), slides_of(options))
-    return plan_weight_gradient(runtime, operator, problem, strategy)._replace(layout=out)
+    return plan_weight_gradient(runtime, operator, problem, method)._replace(layout=out)
 
 
 def conv_bias_backward(grad: TensorLike, *, out_dtype: Any = None) -> Tensor:

@@ -23,7 +23,7 @@ _SHORT_STEM = 12
 _LEAST_USES, _LEAST_CHANNELS = 512, 32
 
 
-def _dense_product(problem: Correlation) -> Product:
+def dense_product(problem: Correlation) -> Product:
     """Output positions by output channels."""
     groups, outputs, inputs = problem.filters.shape[:3]
     addends = tuple(matrices.placement(*addend, groups) for addend in problem.addends().items())
@@ -45,7 +45,7 @@ def tiles_the_result(problem: Correlation) -> bool:
     return problem.transposed and all(slide == Slide(k, 0, 1) and m == n * k for slide, k, n, m in each)
 
 
-def _tiling_product(problem: Correlation) -> Product:
+def tiling_product(problem: Correlation) -> Product:
     """Input positions by taps and output channels, which is every phase at once."""
     (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
 
@@ -87,8 +87,8 @@ def plan(runtime: Runtime, problem: Correlation, tiling: str | None = None) -> S
         step = plan(runtime, problem._replace(source=copy), tiling)
         return through_scratch(runtime, step, SOURCE, copy, before=plan_map(runtime, unchanged, copy, [source]))
     if tiles_the_result(problem):
-        return plan_gemm(runtime, _tiling_product(problem), tiling)
-    return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, _dense_product(phase), tiling))
+        return plan_gemm(runtime, tiling_product(problem), tiling)
+    return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, dense_product(phase), tiling))
 
 
 def _channels(place: int, image: Metadata, groups: int) -> Strided | Transposed:
@@ -99,11 +99,9 @@ def _channels(place: int, image: Metadata, groups: int) -> Strided | Transposed:
     return Strided(pixels.data, pixels.batch, Axes.of((count,), image.strides[1:2]), pixels.lines.stride)
 
 
-def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
+def weight_product(problem: WeightGradient) -> Product:
     """Output channels by taps and input channels. The depth is every position, which the skeleton splits."""
     out, forward = problem.out, problem.forward()
-    if _is_worth_padding(runtime, forward):
-        return _stems.plan_weight_gradient(runtime, problem, lambda each: plan_weight_gradient(runtime, each, tiling))
     groups, outputs, inputs, *kernel = out.shape
     if (single := matrices.sampled(forward)) is not None:
         right = _channels(SOURCE, single, groups)
@@ -111,7 +109,7 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str 
         right = Transposed(matrices.patches(forward), Divisor.of(inputs), has_taps=True)
     rows, columns = matrices.axes_of(out, (1,)), matrices.axes_of(out, (*range(3, out.ndim), 2))
     result = Placement(array(WEIGHT_GRAD, out), Axes.coarse((groups,), out.strides[:1]), rows, columns)
-    product = Product(
+    return Product(
         left=_channels(GRAD, problem.grad, groups),
         right=right,
         epilogue=Epilogue(result, (), unchanged),
@@ -120,4 +118,9 @@ def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str 
         columns=size(math.prod(kernel) * inputs),
         run=size(matrices.count_positions(problem.grad)),
     )
-    return plan_gemm(runtime, product, tiling)
+
+
+def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
+    if _is_worth_padding(runtime, problem.forward()):
+        return _stems.plan_weight_gradient(runtime, problem, lambda each: plan_weight_gradient(runtime, each, tiling))
+    return plan_gemm(runtime, weight_product(problem), tiling)

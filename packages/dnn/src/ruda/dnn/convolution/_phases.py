@@ -40,7 +40,7 @@ def _axes(problem: Correlation) -> list[list[_Phase]]:
 
 
 def count_phases(problem: Correlation) -> int:
-    return math.prod(map(len, _axes(problem)))
+    return math.prod(map(len, _axes(problem))) if problem.transposed else 1
 
 
 def phases(problem: Correlation) -> list[Correlation]:

@@ -6,7 +6,9 @@ from typing import Any
 from ruda.core import ConvOptions, Metadata
 from ruda.core._metadata import dense
 from ruda.core._options import Padding, PerAxis
-from ruda.dnn._gemm.fusion import Activation, AddThenActivate, check_precision, fused
+from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
+from ruda.dnn._gemm.method import Method, StrategyOption, method_of
+from ruda.dnn._gemm.tensor_cores import padded
 from ruda.dnn._operands import PLANS, Plan, float_type, hashable, layout_of
 from ruda.dnn.convolution._direct import filter_order
 from ruda.dnn.convolution._forward import forward
@@ -15,13 +17,14 @@ from ruda.dnn.convolution._problems import grouped
 from ruda.dnn.convolution._strategies import (
     PLANAR_NARROW,
     check_geometry,
-    check_strategy,
+    check_tensor_cores,
     has_narrow_groups,
     plan_correlation,
 )
 from ruda.kernels import Runtime, Tensor, empty, zeros
 from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels._skeletons.gemm import panel_format
+from ruda.kernels._skeletons.gemm.tensor import Strategy, strategies
 from ruda.kernels._tensor.copying import copy
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.tune._plans import cleared_by_tuning
@@ -54,24 +57,41 @@ def _side_by_side(weight: Tensor, groups: int) -> Tensor:
     return copied.reshape(weight.shape)
 
 
+def _may_take_tensor_cores(weight: Tensor, groups: int, method: Method) -> bool:
+    if method.is_forced:
+        return isinstance(method.strategy, Strategy)
+    return groups == 1 and bool(strategies(weight.runtime, weight.dtype, method.precision))
+
+
+def _by_taps(weight: Tensor) -> Tensor:
+    """A copy that the tensor cores read in place."""
+    layout = padded(weight._layout, (*range(2, weight.ndim), 0, 1))
+    copied = Tensor._empty(weight.runtime, layout)[:, : weight.shape[1]]
+    copied[...] = weight
+    return copied
+
+
 class PreparedConv:
     """A convolution with its own packed copy of the weights. `prepare_conv` makes one."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate, strategy: object
+        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate, method: Method
     ) -> None:
         runtime, groups = weight.runtime, options.groups
         shape = grouped(weight._layout, groups).shape
         is_narrow = shape[1] <= PLANAR_NARROW or has_narrow_groups(runtime, shape, weight.dtype)
         layouts: tuple[Metadata, Metadata | None]
-        if strategy == "direct" or (is_narrow and strategy in (None, "autotune")):
+        if _may_take_tensor_cores(weight, groups, method):
+            self._packed = _by_taps(weight)
+            layouts = self._packed._layout, None
+        elif method.strategy == "direct" or (is_narrow and not method.is_forced):
             self._packed = _side_by_side(weight, groups)
             layouts = self._packed._layout, None
         else:
             self._packed = _pack(weight, groups)
             layouts = dense(weight.shape, weight.dtype), self._packed._layout
         self._bias = None if bias is None else bias.copy()
-        self._problem = (*layouts, layout_of(self._bias), options, formula, strategy)
+        self._problem = (*layouts, layout_of(self._bias), options, formula, method)
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
@@ -86,11 +106,11 @@ class PreparedConv:
 @functools.lru_cache(maxsize=PLANS)
 def _plan(
     runtime: Runtime, x: Metadata, residual: Metadata | None, weight: Metadata, panels: Metadata | None,
-    bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, strategy: object,
+    bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, method: Method,
 ) -> Plan:  # fmt: skip
     float_type(_OPERATOR, weight=weight, x=x, residual=residual)
     problem = forward(_OPERATOR, x, weight, bias, residual, options, formula)
-    return plan_correlation(runtime, _OPERATOR, problem._replace(panels=panels), strategy)
+    return plan_correlation(runtime, _OPERATOR, problem._replace(panels=panels), method)
 
 
 def prepare_conv(
@@ -102,7 +122,7 @@ def prepare_conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: Activation = None,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> PreparedConv:
     """Pack a snapshot of `weight` and `bias`, of any rank, for many calls of `op(x, residual=None)`.
@@ -114,12 +134,12 @@ def prepare_conv(
     array([[[2., 4.]]], dtype=float32)
     """
     operator = "prepare_conv"
-    check_precision(operator, precision)
-    strategy = hashable(strategy)
-    check_strategy(operator, strategy)
+    method = method_of(operator, strategy, precision)
     weight, bias = tensors(operator, weight=weight, bias=bias)
     dtype = float_type(operator, weight=weight._layout, bias=layout_of(bias))
     geometry = hashable((stride, padding, dilation, groups))
     options = resolve_options(operator, weight.ndim - 2, weight._layout, layout_of(bias), *geometry)
     check_geometry(operator, strategy, weight.shape[2:], options.stride, transposed=False)
-    return PreparedConv(weight, bias, options, fused(operator, activation, dtype), strategy)
+    if isinstance(strategy, Strategy):
+        check_tensor_cores(weight.runtime, operator, method, dtype, options.groups)
+    return PreparedConv(weight, bias, options, fused(operator, activation, dtype), method)

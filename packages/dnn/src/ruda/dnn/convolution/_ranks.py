@@ -2,6 +2,7 @@
 
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._gemm.fusion import Activation
+from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn.convolution._forward import convolve
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.creation import TensorLike
@@ -18,7 +19,7 @@ def conv1d(
     groups: int = 1,
     activation: Activation = None,
     residual: TensorLike | None = None,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """`conv2d` for `x` `[N, C, L]` and `weight` `[O, C / groups, K]`."""
@@ -37,7 +38,7 @@ def conv2d(
     groups: int = 1,
     activation: Activation = None,
     residual: TensorLike | None = None,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """`activation(conv(x, weight) + bias + residual)`, with the last three fused.
@@ -64,7 +65,7 @@ def conv3d(
     groups: int = 1,
     activation: Activation = None,
     residual: TensorLike | None = None,
-    strategy: str | None = None,
+    strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
     """`conv2d` for `x` `[N, C, D, H, W]` and `weight` `[O, C / groups, KD, KH, KW]`."""

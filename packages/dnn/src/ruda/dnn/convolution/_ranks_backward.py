@@ -3,6 +3,7 @@
 from typing import Any
 
 from ruda.core._options import Padding, PerAxis
+from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn.convolution._backward import weight_backward, x_backward
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.creation import TensorLike
@@ -10,7 +11,7 @@ from ruda.kernels._tensor.creation import TensorLike
 
 def conv1d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None, precision: str = "strict",
+    dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv1d` for `x` `[N, C, L]`, which gives only its shape, type and format."""
     geometry = stride, padding, dilation, groups
@@ -19,7 +20,7 @@ def conv1d_x_backward(
 
 def conv2d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None, precision: str = "strict",
+    dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv2d` for `x` `[N, C, H, W]`, which gives only its shape, type and format."""
     geometry = stride, padding, dilation, groups
@@ -28,7 +29,7 @@ def conv2d_x_backward(
 
 def conv3d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None, precision: str = "strict",
+    dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv3d` for `x` `[N, C, D, H, W]`, which gives only its shape, type and format."""
     geometry = stride, padding, dilation, groups
@@ -37,7 +38,7 @@ def conv3d_x_backward(
 
 def conv1d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: str | None = None,
+    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv1d` for `weight`, which gives only its shape, type and format."""
@@ -47,7 +48,7 @@ def conv1d_weight_backward(
 
 def conv2d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: str | None = None,
+    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv2d` for `weight`, which gives only its shape, type and format."""
@@ -57,7 +58,7 @@ def conv2d_weight_backward(
 
 def conv3d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding | str = 0,
-    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: str | None = None,
+    dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv3d` for `weight`, which gives only its shape, type and format."""

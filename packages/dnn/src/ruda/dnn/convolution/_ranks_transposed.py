@@ -3,6 +3,7 @@
 from typing import Any
 
 from ruda.core._options import Padding, PerAxis
+from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn.convolution._transposed import convolve, weight_backward, x_backward
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.creation import TensorLike
@@ -10,7 +11,7 @@ from ruda.kernels._tensor.creation import TensorLike
 
 def conv_transpose1d(
     x: TensorLike, weight: TensorLike, bias: TensorLike | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """`conv_transpose2d` for `x` `[N, C, L]` and `weight` `[C, O / groups, K]`."""
@@ -20,7 +21,7 @@ def conv_transpose1d(
 
 def conv_transpose2d(
     x: TensorLike, weight: TensorLike, bias: TensorLike | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """Each input, times the kernel, is added to the result at `stride` times its position.
@@ -37,7 +38,7 @@ def conv_transpose2d(
 
 def conv_transpose3d(
     x: TensorLike, weight: TensorLike, bias: TensorLike | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """`conv_transpose2d` for `x` `[N, C, D, H, W]` and `weight` `[C, O / groups, KD, KH, KW]`."""
@@ -47,7 +48,7 @@ def conv_transpose3d(
 
 def conv_transpose1d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose1d` for `x` `[N, C, L]`, which gives only its shape, type and format."""
@@ -57,7 +58,7 @@ def conv_transpose1d_x_backward(
 
 def conv_transpose2d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose2d` for `x` `[N, C, H, W]`, which gives only its shape, type and format."""
@@ -67,7 +68,7 @@ def conv_transpose2d_x_backward(
 
 def conv_transpose3d_x_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: str | None = None,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose3d` for `x` `[N, C, D, H, W]`, which gives only its shape, type and format."""
@@ -78,7 +79,7 @@ def conv_transpose3d_x_backward(
 def conv_transpose1d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
     output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None,
-    strategy: str | None = None, precision: str = "strict",
+    strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose1d` for `weight`, which gives only its shape, type and format."""
     geometry = stride, padding, output_padding, dilation, groups
@@ -90,7 +91,7 @@ def conv_transpose1d_weight_backward(
 def conv_transpose2d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
     output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None,
-    strategy: str | None = None, precision: str = "strict",
+    strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose2d` for `weight`, which gives only its shape, type and format."""
     geometry = stride, padding, output_padding, dilation, groups
@@ -102,7 +103,7 @@ def conv_transpose2d_weight_backward(
 def conv_transpose3d_weight_backward(
     x: TensorLike, weight: TensorLike, grad: TensorLike, *, stride: PerAxis = 1, padding: Padding = 0,
     output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, out_dtype: Any = None,
-    strategy: str | None = None, precision: str = "strict",
+    strategy: StrategyOption = None, precision: str = "strict",
 ) -> Tensor:  # fmt: skip
     """The gradient of `conv_transpose3d` for `weight`, which gives only its shape, type and format."""
     geometry = stride, padding, output_padding, dilation, groups

@@ -5,23 +5,26 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NoReturn
 
-from ruda.core import ConvSetupError, OptionError
+from ruda.core import ConvSetupError
 from ruda.core._dtypes import DType
 from ruda.core._metadata import is_channels_last
+from ruda.dnn._gemm import tensor_cores
+from ruda.dnn._gemm.method import Method
 from ruda.dnn._operands import Plan
 from ruda.dnn._tuning import choose, layout_class, rounded
 from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _winograd
 from ruda.dnn.convolution._phases import count_phases, plan_without_products
 from ruda.dnn.convolution._problems import WEIGHT_GRAD, Correlation, WeightGradient
+from ruda.dnn.convolution._tensor_cores import Correlating, WeightGrading, suits
 from ruda.kernels import Runtime
 from ruda.kernels._log import log
 from ruda.kernels._skeletons.axes import cpu_lanes
 from ruda.kernels._skeletons.gemm import tilings
+from ruda.kernels._skeletons.gemm.tensor import Strategy, device_refusal
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._tensor.copying import fill
 from ruda.kernels.tune import LocalTuner
 
-_STRATEGIES = ("autotune", "direct", "implicit_gemm", "winograd", "col2im")
 _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "transposed convolution", "weight gradient")}
 
 # Winograd is less accurate, so it has to be clearly faster.
@@ -37,12 +40,6 @@ _MOST_CACHED_SUMS = 2**17
 _MOST_REPEATS = 2.5
 
 
-def check_strategy(operator: str, strategy: object) -> None:
-    if strategy is not None and strategy not in _STRATEGIES:
-        names = ", ".join(f'"{name}"' for name in _STRATEGIES)
-        raise OptionError(f"{operator}: strategy must be {names} or None, got {strategy!r}")
-
-
 def _refuse(operator: str, strategy: object, reason: str) -> NoReturn:
     raise ConvSetupError(f'{operator}: strategy "{strategy}" cannot take this problem: {reason}')
 
@@ -55,6 +52,15 @@ def check_geometry(
         _refuse(operator, strategy, reason)
     if strategy == "col2im" and not transposed:
         _refuse(operator, strategy, "it is for transposed convolutions and data gradients")
+
+
+def check_tensor_cores(runtime: Runtime, operator: str, method: Method, dtype: DType, groups: int) -> None:
+    """The refusals of a forced `Strategy` that do not depend on the input's shape."""
+    assert isinstance(method.strategy, Strategy)
+    if reason := device_refusal(runtime, method.strategy, dtype, method.precision):
+        _refuse(operator, method.strategy, reason)
+    if groups != 1:
+        _refuse(operator, method.strategy, f"tensor cores take only groups=1, not {groups}")
 
 
 def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
@@ -89,29 +95,42 @@ def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Ca
     return min(costs, key=costs.__getitem__)
 
 
-def _key(problem: Correlation) -> Hashable:
+def _key(problem: Correlation, method: Method) -> Hashable:
     (groups, outputs, inputs), out = problem.filters.shape[:3], problem.out
     sizes = groups, outputs, inputs, out.shape[0] * math.prod(out.shape[2:-1]), out.shape[-1]
     geometry = tuple((k, s, before > 0, d) for k, (s, before, d) in zip(problem.kernel, problem.slides, strict=True))
     layouts = tuple(map(layout_class, (*problem.operands, out)))
-    return tuple(map(rounded, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype)
+    return tuple(map(rounded, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
 
 
 def _chosen(
     runtime: Runtime, operator: str, tuner: str, problem: Correlation | WeightGradient, key: Hashable,
-    offered: dict[str, Callable[[], Step]], best: str, strategy: object,
+    offered: dict[str, Callable[[], Step]], best: str, method: Method,
 ) -> Plan:  # fmt: skip
-    if strategy in (None, "autotune"):
-        ways = {best: offered[best], **offered}
-        best, plan = choose(_TUNERS[tuner], runtime, key, problem.operands, problem.out, ways, strategy == "autotune")
-    else:
+    forward = problem if isinstance(problem, Correlation) else problem.forward()
+    job = Correlating(problem) if isinstance(problem, Correlation) else WeightGrading(problem)
+    if isinstance(method.strategy, Strategy):
+        forced = tensor_cores.force(runtime, job, method.strategy, method.precision)
+        if isinstance(forced, str):
+            _refuse(operator, method.strategy, forced)
+        plan = Plan(runtime, problem.out, forced())
+    elif method.is_forced:
         plan = Plan(runtime, problem.out, offered[best]())
+    else:
+        if forward.filters.shape[0] == 1 and forward.panels is None and count_phases(forward) <= _MOST_PHASES:
+            more, faster = tensor_cores.offers(runtime, job, method.precision, suits(forward))
+            offered, best = more | offered, faster or best
+        ways = {best: offered[best], **offered}
+        best, plan = choose(_TUNERS[tuner], runtime, key, problem.operands, problem.out, ways, method)
     log.debug("%s of %s: %s", operator, problem.source.shape, best)
     return plan
 
 
-def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, strategy: object) -> Plan:
+def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, method: Method) -> Plan:
     """The plan takes the source, the filters, the bias and the residual."""
+    strategy = method.strategy
+    if isinstance(strategy, Strategy):
+        check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.filters.shape[0])
     check_geometry(operator, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
     runtime._check_size(problem.out, operator)
     if not (problem.products and problem.out.size):
@@ -137,9 +156,9 @@ def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, stra
             _refuse(operator, strategy, str(refusals[min(refusals)]))
         best = f"winograd {min(tiles, key=lambda tile: _winograd.relative_cost(runtime, problem, tile))}"
     else:
-        best = _expected_best(runtime, problem, offered) if strategy in (None, "autotune") else str(strategy)
+        best = str(strategy) if method.is_forced else _expected_best(runtime, problem, offered)
     tuner = "transposed convolution" if problem.transposed else "convolution"
-    return _chosen(runtime, operator, tuner, problem, _key(problem), offered, best, strategy)
+    return _chosen(runtime, operator, tuner, problem, _key(problem, method), offered, best, method)
 
 
 def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
@@ -155,10 +174,13 @@ def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
     return has_few_vectors and math.prod(kernel) > 1 and problem.out.size <= _MOST_CACHED_SUMS
 
 
-def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradient, strategy: object) -> Plan:
+def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradient, method: Method) -> Plan:
     """The plan takes the source and the gradient."""
+    strategy = method.strategy
+    if isinstance(strategy, Strategy):
+        check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.out.shape[0])
     if strategy in ("winograd", "col2im"):
-        _refuse(operator, strategy, 'a weight gradient has only "direct" and "implicit_gemm"')
+        _refuse(operator, strategy, 'a weight gradient has only "direct", "implicit_gemm" and the tensor cores')
     runtime._check_size(problem.out, operator)
     forward = problem.forward()
     if not (forward.products and problem.source.size):
@@ -169,5 +191,5 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
         offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
     offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}
-    best = ("direct" if is_narrow else "implicit_gemm") if strategy in (None, "autotune") else str(strategy)
-    return _chosen(runtime, operator, "weight gradient", problem, _key(forward), offered, best, strategy)
+    best = str(strategy) if method.is_forced else "direct" if is_narrow else "implicit_gemm"
+    return _chosen(runtime, operator, "weight gradient", problem, _key(forward, method), offered, best, method)

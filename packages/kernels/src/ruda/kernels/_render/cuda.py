@@ -7,6 +7,7 @@ from typing import ClassVar
 from ruda.core import _dtypes as dt
 from ruda.core._dtypes import DType
 from ruda.kernels._ir import Node, Type
+from ruda.kernels._render import ptx
 from ruda.kernels._render.printer import Lane, Printer
 
 _IDS = {"local_id": "threadIdx", "group_id": "blockIdx", "group_count": "gridDim"}
@@ -29,6 +30,17 @@ __device__ __forceinline__ unsigned short ruda_to_half(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
 """
+_BFLOAT16 = """\
+__device__ __forceinline__ unsigned short ruda_to_bfloat16(float f) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+#else
+  const unsigned bits = ruda_bitcast<unsigned>(f);
+  return f != f ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+"""
+_TENSOR_MAPS = "template <int N> struct alignas(64) TensorMaps { unsigned char bytes[N][128]; };\n"
 
 
 class CudaPrinter(Printer):
@@ -41,6 +53,8 @@ class CudaPrinter(Printer):
     LOCAL = "__shared__"
     LONG_SUFFIX = "LL"
     WARP_SHUFFLES = True
+    # The compiler would add an offset again at every access, in 64 bits.
+    OFFSET_POINTERS = True
 
     def render(self) -> str:
         # These are printed as a whole, or mention their operands once per lane.
@@ -49,12 +63,40 @@ class CudaPrinter(Printer):
                 self.usage.inlined.discard(node)
             if node.type.lanes > 1 and node.op in ("splat", "select", "shuffle"):
                 self.usage.inlined -= {a for a in node.args if a.type.lanes == 1 or node.op == "shuffle"}
-        parameters = ",\n    ".join(self.parameters("__restrict__"))
+            if node.op == "instruction":
+                self.usage.inlined -= set(node.args)
+        maps = [f"const __grid_constant__ TensorMaps<{self.tensor_maps}> ruda_maps"] * bool(self.tensor_maps)
+        parameters = ",\n    ".join(self.parameters("__restrict__") + maps)
+        helpers = _HALVES * self.uses(dt.float16) + _BFLOAT16 * self._has("to_bfloat16") + _TENSOR_MAPS * len(maps)
         return (
-            f"{_PRELUDE}{_HALVES * self.uses(dt.float16)}{self.argument_struct()}\n\n"
+            f"{_PRELUDE}{helpers}{self.argument_struct()}\n\n"
             f'extern "C" __global__ void __launch_bounds__({self._bounds()}) {self.entry}(\n'
             f"    {parameters}) {{\n{self.local_arrays()}{self.body()}\n}}\n"
         )
+
+    def _has(self, op: str) -> bool:
+        return any(node.op == op for node in self.usage.live)
+
+    @property
+    def tensor_maps(self) -> int:
+        """How many the kernel takes, as its last parameter."""
+        return max((node.attr + 1 for node in self.usage.live if node.op == "tensor_map"), default=0)
+
+    def instruction(self, node: Node) -> None:
+        names = [
+            str(arg.attr) if place in node.attr.immediates else self.text(arg) for place, arg in enumerate(node.args)
+        ]
+        predicates = {}
+        for place, arg in enumerate(node.args):
+            if arg.type == Type(dt.bool_):
+                predicates[place] = names[place]
+                names[place] = self.temporary(Type(dt.uint32), "0" if arg.op == "variable" else f"+{names[place]}")
+            elif place not in node.attr.immediates:
+                names[place] = self.temporary(arg.type, names[place])
+        self.line(ptx.statement(node.attr, node.args, names))
+        for place, name in predicates.items():
+            if node.args[place].op == "variable":
+                self.line(f"{name} = {names[place]};")
 
     def _bounds(self) -> str:
         """Left to itself, ptxas spills part of a large register tile to fit a second large block."""
@@ -63,12 +105,14 @@ class CudaPrinter(Printer):
         return f"{threads}, 1" if threads >= 256 and held >= 64 else f"{threads}"
 
     def local_arguments(self) -> list[int]:
-        return self.local_sizes() if sum(self.local_sizes()) > _STATIC_SHARED_BYTES else []
+        is_dynamic = sum(self.local_sizes()) > _STATIC_SHARED_BYTES or self._has("shared_address")
+        return self.local_sizes() if is_dynamic else []
 
     def local_arrays(self) -> str:
         if not self.local_arguments():
             return super().local_arrays()
-        lines = ["extern __shared__ __attribute__((aligned(128))) unsigned char ruda_shared[];"]
+        # The hardware's swizzles follow address bits up to this alignment.
+        lines = ["extern __shared__ __attribute__((aligned(1024))) unsigned char ruda_shared[];"]
         for node, start in zip(self.locals, itertools.accumulate(self.local_sizes(), initial=0), strict=False):
             pointer = self.type_name(node.type)
             lines.append(f"{pointer}const {self.name(node)} = ({pointer})(ruda_shared + {start});")
@@ -130,6 +174,14 @@ class CudaPrinter(Printer):
                 return f"{node.attr}{'f' * (dtype == dt.float32)}({', '.join(self.operand(a, lane) for a in args)})"
             case "warp_xor":
                 return f"({self.TYPES[dtype]})__shfl_xor_sync(0xffffffffU, +{self.operand(args[0])}, {node.attr})"
+            case "recast":
+                return f"({self.type_name(node.type)}){self.operand(args[0])}"
+            case "shared_address":
+                return f"(unsigned)__cvta_generic_to_shared({self.text(args[0])})"
+            case "tensor_map":
+                return f"(unsigned long long)ruda_maps.bytes[{node.attr}]"
+            case "to_bfloat16":
+                return f"ruda_to_bfloat16({self.operand(args[0], lane)})"
             case _:
                 element = f"{self.operand(args[0])}[{self.text(args[1])}]"
                 return f"ruda_from_half({element})" if args[0].type.dtype == dt.float16 else element

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ruda.core import KernelError
 from ruda.core._dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
 from ruda.kernels._ir import COMPARISONS, INFIX, Block, Function, Node, Type
 from ruda.kernels._render.names import Names, entry_point
@@ -26,6 +27,8 @@ class Printer(ABC):
     LOCAL: ClassVar[str]
     LONG_SUFFIX: ClassVar[str]
     WARP_SHUFFLES: ClassVar[bool] = False
+    # Whether the launch adds the offsets to the pointers, and the kernel ignores them.
+    OFFSET_POINTERS: ClassVar[bool] = False
 
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -59,6 +62,9 @@ class Printer(ABC):
 
     def prefetch(self, address: str) -> str | None:
         return None
+
+    def instruction(self, node: Node) -> None:
+        raise KernelError(f"{self.function.name}: only CUDA has {node.attr.name}")
 
     def loop_pragma(self, unroll: bool) -> str | None:
         return "#pragma unroll" if unroll else None
@@ -117,7 +123,7 @@ class Printer(ABC):
         )
 
     def body(self) -> str:
-        for place, node in enumerate(self.function.pointers):
+        for place, node in enumerate(() if self.OFFSET_POINTERS else self.function.pointers):
             self.line(f"{self.name(node)} += arguments.offset{place};")
         for place, node in enumerate(self.function.scalars):
             if node in self.usage.live:
@@ -157,6 +163,8 @@ class Printer(ABC):
             case "prefetch":
                 if hint := self.prefetch(self.address(*args)):
                     self.line(hint)
+            case "instruction":
+                self.instruction(node)
             case "barrier":
                 if self.function.group != (1, 1, 1):
                     self.line(self.BARRIER)

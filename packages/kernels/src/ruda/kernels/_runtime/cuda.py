@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,15 +18,22 @@ from ruda.kernels._runtime import cuda_devices, nvrtc
 from ruda.kernels._runtime.cuda_context import Buffer, Context, Event, primary
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
+from ruda.kernels._runtime.tensor_maps import MAP_BYTES, TensorMap, encoder
 
 
 class _Compiled(NamedTuple):
-    """`function` is a list, so that it can be emptied while the context is current."""
+    """`function` is a list, so that it can be emptied while the context is current.
+
+    The last `map_bytes` of a launch's arguments are tensor maps, which the kernel expects at `maps_at`.
+    """
 
     function: list[Any]
     cubin: bytes
     shared_bytes: int
     addresses: struct.Struct
+    itemsizes: list[int]
+    map_bytes: int
+    maps_at: int
 
 
 class CudaRuntime(Runtime):
@@ -112,14 +119,32 @@ class CudaRuntime(Runtime):
                     function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
             except (driver.LogicError, driver.RuntimeError) as error:
                 raise KernelError(f"{name}: the driver cannot load it: {error}") from error
-            return _Compiled([function], cubin, shared_bytes, struct.Struct("Q" * len(printer.function.pointers)))
+        assert isinstance(printer, CudaPrinter)
+        addresses, map_bytes = struct.Struct("q" * len(printer.function.pointers)), printer.tensor_maps * MAP_BYTES
+        maps_at = map_bytes and nvrtc.last_parameter_offset(cubin)
+        return _Compiled(
+            [function],
+            cubin,
+            shared_bytes,
+            addresses,
+            [node.type.dtype.itemsize for node in printer.function.pointers],
+            map_bytes,
+            maps_at,
+        )
+
+    def _map_encoder(self, description: TensorMap) -> Callable[[Buffer, int], bytes]:
+        encode = encoder(description, self.context)
+        return lambda buffer, offset: encode(buffer.address + offset * description.itemsize)
 
     def _binary(self, handle: _Compiled) -> bytes:
         return handle.cubin
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Buffer], scalars: bytes) -> None:
-        (function,), _, shared_bytes, addresses = program.handle
-        arguments = addresses.pack(*[buffer.address for buffer in buffers]) + scalars
+        (function,), _, shared_bytes, addresses, itemsizes, map_bytes, maps_at = program.handle
+        each = zip(buffers, addresses.unpack_from(scalars), itemsizes, strict=True)
+        arguments = addresses.pack(*[buffer.address + offset * size for buffer, offset, size in each]) + scalars
+        if map_bytes:
+            arguments = arguments[:-map_bytes].ljust(maps_at, b"\0") + arguments[-map_bytes:]
         try:
             with self.context:
                 # This is what prepared_async_call ends in, once it has packed the arguments itself.

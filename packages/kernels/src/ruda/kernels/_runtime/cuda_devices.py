@@ -90,4 +90,5 @@ def limits(index: int) -> Limits:
         allocation_bytes=handle.total_memory(),
         memory_bytes=handle.total_memory(),
         float64=True,
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
     )

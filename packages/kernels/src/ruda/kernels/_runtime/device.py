@@ -34,7 +34,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Limits:
-    """The properties that schedules adapt to."""
+    """The properties that schedules adapt to. `capability` is CUDA's, such as 86 for 8.6, or 0 without CUDA."""
 
     compute_units: int
     vector_bytes: int
@@ -46,3 +46,4 @@ class Limits:
     allocation_bytes: int
     memory_bytes: int
     float64: bool
+    capability: int = 0

@@ -1,9 +1,13 @@
 """Compiles CUDA C++ to a cubin with NVRTC, which needs no driver and no GPU."""
 
 import functools
+import struct
 from typing import Any, NamedTuple
 
 from ruda.core import KernelError
+
+# In a cubin: the type of the sections of attributes, the form that has a payload, and a parameter's attribute.
+_INFO_SECTION, _SIZED, _PARAMETER_INFO = 0x70000000, 4, 0x17
 
 
 class Output(NamedTuple):
@@ -27,6 +31,21 @@ def version() -> tuple[int, int]:
 
 def architectures() -> list[int]:
     return list(_library().nvrtcGetSupportedArchs()[1])
+
+
+def last_parameter_offset(cubin: bytes) -> int:
+    """Where a kernel's last parameter lies. For one that is aligned to 64 bytes, that is not where C would put it."""
+    (table,), (entry_bytes, sections) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3A)
+    offsets = []
+    for section in range(sections):
+        kind, at, length = struct.unpack_from("<4xI16xQQ", cubin, table + section * entry_bytes)
+        end = at + length * (kind == _INFO_SECTION)
+        while at < end:
+            form, attribute, size = struct.unpack_from("<BBH", cubin, at)
+            if attribute == _PARAMETER_INFO:
+                offsets.append(struct.unpack_from("<H", cubin, at + 10)[0])
+            at += 4 + size * (form == _SIZED)
+    return int(max(offsets))
 
 
 def _fetch(program: Any, what: str) -> bytes:

@@ -24,6 +24,8 @@ class _Analysis:
                 self.left.add(node.attr[1])
             elif node.op == "assign" and (varies or partial):
                 self.varying.add(node.args[0])
+            elif node.op == "instruction":
+                self.varying.update(arg for arg in node.args if arg.op == "variable")
             elif node.op in ("for", "forever"):
                 uneven = varies or node in self.left
                 if node.op == "for" and uneven:

@@ -54,7 +54,7 @@ class Launch:
         # The struct starts with an int64 even if there is no pointer, which also fixes its padding.
         self._pack = struct.Struct(f"@{len(pointers) * 'q' or '8x'}{codes}0q").pack
 
-    def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> None:
+    def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = (), tensor_maps: bytes = b"") -> None:
         if self._grid is None:
             return
         buffers, numbers, loans = [], [], []
@@ -68,7 +68,7 @@ class Launch:
                 storage.loan.before()
         for place in self._scalar_places:
             numbers.append(scalars[place])
-        packed = self._pack(*numbers, *self._fixed)
+        packed = self._pack(*numbers, *self._fixed) + tensor_maps
         self._runtime.launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
         for loan in loans:
             loan.after()

@@ -18,6 +18,7 @@ from ruda.core._dtypes import (
     uint32,
 )
 from ruda.kernels._ir import Node, Type
+from ruda.kernels.dsl._instructions import on_cuda
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import (
     Operand,
@@ -40,6 +41,11 @@ def reinterpret(value: Value, dtype: DType) -> Value:
 
 
 def _round_to_bfloat16(value: Value) -> Value:
+    type = Type(uint16, value.lanes)
+    return on_cuda(type, lambda: Value(current().emit("to_bfloat16", type, value.node)), lambda: _round_bits(value))
+
+
+def _round_bits(value: Value) -> Value:
     bits = reinterpret(value, uint32)
     nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
     # Rounding could carry a NaN's payload into the exponent and make an infinity or a zero of it.
@@ -121,6 +127,11 @@ class Pointer:
 
     def __repr__(self) -> str:
         return f"<{self.node.type}>"
+
+
+def recast(pointer: Pointer, dtype: DType) -> Pointer:
+    """The same address, for elements of another type. Only CUDA has this."""
+    return Pointer(current().emit("recast", pointer.node.type._replace(dtype=dtype), pointer.node))
 
 
 def local_array(dtype: Any, length: int) -> Pointer:

@@ -20,10 +20,8 @@ def plan_gemm(runtime: Runtime, product: Product, tiling: str | None = None) -> 
 
     `tiling` is one of `tilings`. Without it, a model of the device chooses.
     """
-    out = product.epilogue.out
-    # Vectors lie along the columns, so those should be the output's contiguous axis.
-    if out.rows.strides and is_unit(out.rows.strides[-1]) and not _reads_deep_patches(runtime, product):
-        product = product.transposed()
+    if not _reads_deep_patches(runtime, product):
+        product = product.by_rows()
     if runtime.schedule == "gpu":
         return gpu_tiling.plan(runtime, product, tiling)
     thin = cpu_thin.plan(runtime, product) if tiling is None else None

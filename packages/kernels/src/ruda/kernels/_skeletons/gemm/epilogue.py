@@ -69,9 +69,13 @@ class Epilogue:
 
     def finish(self, batch: Index, row: Index, column: Index, total: Value, aligned: bool = False) -> None:
         """Store `total`, whose lanes are regular columns from `column`."""
-        lanes = total.lanes
-        values = [load_lanes(p.data, *p.at(batch, row, column), lanes, aligned) for p in self.operands]
-        result = self.formula(total, *values)
+        values = self.fetch(batch, row, column, total.lanes, aligned)
+        self.store(batch, row, column, self.formula(total, *values), total.lanes, aligned)
+
+    def fetch(self, batch: Index, row: Index, column: Index, lanes: int, aligned: bool) -> list[Value]:
+        return [load_lanes(p.data, *p.at(batch, row, column), lanes, aligned) for p in self.operands]
+
+    def store(self, batch: Index, row: Index, column: Index, result: Value, lanes: int, aligned: bool) -> None:
         store_lanes(self.out.data, *self.out.at(batch, row, column), result, lanes, aligned)
 
     def prefetch(self, batch: Index, row: Index, column: Index) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ruda.core._dtypes import DType, compute_type, promote
+from ruda.kernels._skeletons.axes import is_unit
 from ruda.kernels._skeletons.gemm.epilogue import Epilogue
 from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels.dsl import Value
@@ -32,6 +33,11 @@ class Product:
     def transposed(self) -> Product:
         epilogue = self.epilogue.transposed()
         return replace(self, left=self.right, right=self.left, epilogue=epilogue, rows=self.columns, columns=self.rows)
+
+    def by_rows(self) -> Product:
+        """Vectors lie along the columns, so those should be the output's contiguous axis."""
+        strides = self.epilogue.out.rows.strides
+        return self.transposed() if strides and is_unit(strides[-1]) else self
 
     def sizes(self) -> tuple[int, int, int, int]:
         """On the host: the batches, rows, columns and whole depth."""

@@ -13,13 +13,27 @@ from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, cpu_lanes
 from ruda.kernels._skeletons.gemm.epilogue import Placement
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.steps import Step
-from ruda.kernels.dsl import Value, constant, device, global_id, group_id, kernel, minimum
-from ruda.kernels.dsl._arguments import array, layout_of, size
+from ruda.kernels.dsl import (
+    Value,
+    barrier,
+    constant,
+    device,
+    group_id,
+    group_size,
+    kernel,
+    local_array,
+    local_id,
+    minimum,
+    unrolled,
+    where,
+)
+from ruda.kernels.dsl._arguments import array, layout_of, on_host, size
 
 MOST_BYTES = 2**25
 # Rows of partial sums start on a multiple of this, so that a GPU can store them in vectors.
 _ROW_MULTIPLE = 4
 _PARTS_AT_ONCE = 64
+_LOADS_AT_ONCE, _TEAM = 4, 16
 # Parts that are there only for accuracy are kept this few, and this small in all.
 _ACCURATE_PARTS, _ACCURATE_BYTES = 2**12, 2**23
 
@@ -80,10 +94,29 @@ def gemm_merge_cpu(product: Product, split: Split, lines: Shape, share: Value, l
 
 
 @kernel(distinct_buffers=True)
-def gemm_merge_gpu(product: Product, split: Split, outputs: Shape) -> None:
-    batch, row, column = outputs.coordinates(global_id())
+def gemm_merge_gpu(product: Product, split: Split, outputs: Shape, lanes: int, team: int) -> None:
+    """A `team` of threads shares each vector of outputs, so that a small result with many parts fills the device."""
+    across = group_size() // team
+    member, place = divmod(local_id(), across)
+    batch, row, pack = outputs.coordinates(group_id() * across + place)
+    total = constant(0, product.dtype, lanes)
     if batch < product.batches:
-        _merge(product, split, batch, row, column, 1)
+        for first in range(member, split.parts, team * _LOADS_AT_ONCE):
+            some = constant(0, product.dtype, lanes)
+            for step in unrolled(_LOADS_AT_ONCE):
+                part = first + step * team
+                at = split.at(product, minimum(part, split.parts - 1), batch, row, pack * lanes)
+                some += where(part < split.parts, split.partials.data.load(at, lanes, aligned=lanes > 1), 0)
+            total += some
+    if team > 1:
+        totals = local_array(product.dtype, group_size() * lanes)
+        totals.store(local_id() * lanes, total, aligned=lanes > 1)
+        barrier()
+        if member == 0:
+            for other in range(1, team):
+                total += totals.load((other * across + place) * lanes, lanes, aligned=lanes > 1)
+    if (batch < product.batches) & (member == 0):
+        product.epilogue.finish(batch, row, pack * lanes, total, aligned=True)
 
 
 def then_merge(runtime: Runtime, product: Product, split: Split, launch: Step) -> Step:
@@ -98,9 +131,11 @@ def then_merge(runtime: Runtime, product: Product, split: Split, launch: Step) -
         )  # fmt: skip
     else:
         group = gpu_group(runtime)
+        lanes = _ROW_MULTIPLE if columns % _ROW_MULTIPLE == 0 and product.epilogue.is_aligned(_ROW_MULTIPLE) else 1
+        team = min(_TEAM, group) if on_host(split.parts) > 2 * _TEAM else 1
         merge = gemm_merge_gpu._bind(
-            runtime, ceil_div(batches * rows * columns, group), group, partials.size,
-            product=product, split=split, outputs=Shape.of((batches, rows, columns)),
+            runtime, ceil_div(batches * rows * columns // lanes * team, group), group, partials.size,
+            product=product, split=split, outputs=Shape.of((batches, rows, columns // lanes)), lanes=lanes, team=team,
         )  # fmt: skip
 
     def in_parts(arrays: Sequence[Any]) -> None:

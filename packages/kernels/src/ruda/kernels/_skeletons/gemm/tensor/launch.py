@@ -1,0 +1,88 @@
+"""From a product and a recipe to a step, or to the reason why they do not go together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ruda.kernels._log import log
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div
+from ruda.kernels._skeletons.gemm.gpu import QUAD
+from ruda.kernels._skeletons.gemm.product import Product
+from ruda.kernels._skeletons.gemm.split import Split, then_merge
+from ruda.kernels._skeletons.gemm.tensor.boxes import Mapped, describe
+from ruda.kernels._skeletons.gemm.tensor.choice import choose_parts, padded_run
+from ruda.kernels._skeletons.gemm.tensor.copies import Depth
+from ruda.kernels._skeletons.gemm.tensor.kernel import Grid, Operand, gemm_tensor
+from ruda.kernels._skeletons.gemm.tensor.recipe import Recipe
+from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, Slab
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.dsl._arguments import on_host, size
+from ruda.kernels.dsl._kernel import Launch
+
+_BAND_ROWS = 2048
+
+
+def _slabs(product: Product, recipe: Recipe) -> tuple[Slab, Slab] | None:
+    itemsize, along_lines = product.left.data.dtype.itemsize, []
+    for view in (product.left, product.right):
+        along_lines += [along for along in (False, True) if view.is_aligned(CHUNK_BYTES // itemsize, along)][:1]
+    return recipe.slabs(itemsize, (along_lines[0], along_lines[1])) if len(along_lines) == 2 else None
+
+
+def _maps(product: Product, slabs: tuple[Slab, Slab]) -> list[Mapped | str]:
+    batches, *counts, _ = product.sizes()
+    each = zip((product.left, product.right), slabs, counts, strict=True)
+    return [describe(view, slab, batches, count, on_host(product.run), product.taps) for view, slab, count in each]
+
+
+def refusal(product: Product, recipe: Recipe) -> str | None:
+    """Why the loader cannot read these views."""
+    slabs = _slabs(product, recipe)
+    if slabs is None:
+        return f"an operand is not made of runs that are aligned to {CHUNK_BYTES} bytes"
+    reasons = [found for found in _maps(product, slabs) if isinstance(found, str)] if recipe.strategy._is_tma else []
+    return next(iter(reasons), None)
+
+
+def _with_maps(runtime: Any, product: Product, maps: list[Mapped], launch: Launch) -> Step:
+    places = [view.data.node.attr.place for view in (product.left, product.right)]
+    sides = [(place, runtime._map_encoder(each.map), each.shift) for place, each in zip(places, maps, strict=True)]
+
+    def run(arrays: Sequence[Any]) -> None:
+        encoded = [encode(arrays[at]._storage.buffer, arrays[at]._offset + shift) for at, encode, shift in sides]
+        launch(arrays, (), b"".join(encoded))
+
+    return run
+
+
+def plan(runtime: Runtime, product: Product, recipe: Recipe) -> Step:
+    """`refusal` has found nothing."""
+    product = product.by_rows()
+    slabs, run = _slabs(product, recipe), on_host(product.run)
+    assert slabs is not None
+    maps = [found for found in _maps(product, slabs) if isinstance(found, Mapped)] if recipe.strategy._is_tma else []
+    padded = padded_run(recipe, run, slabs[0].itemsize)
+    batches, rows, columns, _ = product.sizes()
+    parts = choose_parts(runtime, recipe, (batches, rows, columns, padded * product.taps), slabs[0].itemsize)
+    split = Split.of(replace(product, run=size(padded)), parts, slabs[0].width) if parts > 1 else None
+    log.debug("gemm %s: %s in %d parts", product.sizes(), recipe, parts)
+
+    row_blocks = ceil_div(rows, recipe.rows)
+    bands = ceil_div(row_blocks, _BAND_ROWS // recipe.rows)
+    grid = parts, batches, bands, ceil_div(columns, recipe.columns), ceil_div(row_blocks, bands)
+    operands = tuple(
+        Operand(slab, not maps and slab.along_lines and count % slab.chunk > 0, maps[side].folded if maps else ())
+        for side, (slab, count) in enumerate(zip(slabs, (rows, columns), strict=True))
+    )
+    launch = gemm_tensor._bind(
+        runtime, math.prod(grid), recipe.threads, product.work() / 16,
+        product=product, recipe=recipe, operands=operands, grid=Grid(Shape.of(grid), size(grid[-1])),
+        depth=Depth(size(run), Divisor.of(padded), product.taps, not maps and padded > run),
+        lanes=QUAD if split or (columns % QUAD == 0 and product.epilogue.is_aligned(QUAD)) else 1, split=split,
+    )  # fmt: skip
+    step = _with_maps(runtime, product, maps, launch) if maps else launch
+    return step if split is None else then_merge(runtime, product, split, step)
