@@ -1,7 +1,8 @@
 """Runs a command with the real PyCUDA on the simulated driver: `python tests/cuda_sim/run.py COMMAND...`.
 
 Builds the driver and PyCUDA first, into the folder CUDA_SIM_BUILD (default: .tox/cuda-sim-build). They are
-kept until their sources change. That needs g++ and CUDA's headers, but no NVIDIA driver.
+kept until their sources change. That needs g++ and CUDA's headers, but no NVIDIA driver. It also fetches
+CuTe's headers, against which a test checks the simulator.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PYCUDA = "2026.1"
+PYCUDA, CUTLASS = "2026.1", "4.2.0.0"
 SITECUSTOMIZE = f"import runpy\nrunpy.run_path({str(HERE / 'compiler.py')!r})['install']()\n"
 
 
@@ -96,6 +97,7 @@ def main(command):
     sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.*")) if not path.name.startswith("test_"))
     home = build / f"driver-{hashlib.sha256(sources + bytes(HERE)).hexdigest()[:12]}"
     pycuda = build / f"pycuda-{PYCUDA}-{sys.implementation.cache_tag}"
+    cutlass = build / f"cutlass-{CUTLASS}"
     with locked(build):
         if not (home / "libcuda.so.1").exists():
             for stale in build.glob("driver-*"):
@@ -104,6 +106,11 @@ def main(command):
         if not (pycuda / "pycuda").exists():
             print("Building PyCUDA, which takes a minute or two...", flush=True)
             build_pycuda(pycuda, home)
+        if not (cutlass / "cutlass_library").exists():
+            install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", cutlass]
+            subprocess.check_call([sys.executable, "-m", "pip", *install, f"nvidia-cutlass=={CUTLASS}"])
+    headers = cutlass / "cutlass_library/source/include", cuda_root() / "include", cuda_root() / "include/cccl"
+    os.environ["CUTE_INCLUDES"] = os.pathsep.join(map(str, headers))
     for name, folders in {"LD_LIBRARY_PATH": [home], "PYTHONPATH": [home, pycuda]}.items():
         os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
     os.environ.update(CUDA_SIM_HOME=str(home), RUDA_CACHE_DIR=str(home / "cache"), RUDA_RUNTIME="cuda")

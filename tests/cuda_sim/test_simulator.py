@@ -14,6 +14,7 @@ from ruda.kernels.dsl import global_id, kernel
 from tests.support import planted
 from tests.support.processes import python, ruda, script
 from tests.support.runtimes import twin
+from tests.support.simulator import fault_of
 
 pytestmark = pytest.mark.simulator
 RISING, FALLING = 1, 2
@@ -26,16 +27,6 @@ def simulator():
     library.simSetOrder(0)
 
 
-def fault_of(simulator, action):
-    """A fault is an error at the next wait, and it sticks until it is taken."""
-    action()
-    with pytest.raises(DeviceError, match="failed while running a kernel"):
-        rk.synchronize()
-    message = ctypes.create_string_buffer(300)
-    simulator.simTakeFault(message, len(message))
-    return message.value.decode()
-
-
 @pytest.mark.parametrize("order", [RISING, FALLING])
 @pytest.mark.parametrize(
     ("faulty", "group", "report"),
@@ -45,7 +36,7 @@ def fault_of(simulator, action):
 def test_a_planted_bug_is_caught_in_either_order(faulty, group, report, order, simulator):
     x = rk.asarray(np.zeros(8, np.float32))
     simulator.simSetOrder(order)
-    assert report in fault_of(simulator, lambda: faulty.launch(x, grid=1, group=group))
+    assert report in fault_of(lambda: faulty.launch(x, grid=1, group=group))
 
 
 def test_threads_really_run_in_both_orders(simulator):

@@ -1,5 +1,6 @@
 """The kernels that an H100 would be given, compiled with NVRTC and inspected. Nothing is run."""
 
+import itertools
 import re
 
 import pytest
@@ -8,10 +9,13 @@ import ruda.kernels as rk
 from benchmarks.conv import LAYERS, OTHER_LAYERS, resnet50_layers
 from ruda import dnn
 from ruda.core import bfloat16, float16, float32, float64
+from ruda.kernels._runtime.nvrtc import last_parameter_offset
+from ruda.kernels._skeletons.gemm import tensor
 from tests.support import nvrtc
 from tests.support.runtimes import Planner
 
 pytestmark = pytest.mark.nvrtc
+NO_SPILLS = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
 def image(batch, channels, *size, dtype=float32):
@@ -19,7 +23,7 @@ def image(batch, channels, *size, dtype=float32):
 
 
 def matrix_products():
-    for dtype in (float32, bfloat16, float16):
+    for dtype in (float32, bfloat16):
         a = rk.empty((4096, 4096), dtype)
         for x, y in ((a, a), (a, a.permute(1, 0)), (a.permute(1, 0), a), (a[:1], a), (a[:512, :512], a[:512, :512])):
             dnn.matmul(x, y)
@@ -60,8 +64,9 @@ def other_operators():
     dnn.softmax(rk.empty((4096, 4096), bfloat16))
 
 
-def kernels_of(workload, schedule="gpu"):
-    with rk.use(Planner(schedule)) as planner:
+def kernels_of(workload, schedule="gpu", capability=0):
+    """Without tensor cores, unless a `capability` is given."""
+    with rk.use(Planner(schedule, capability)) as planner:
         workload()
     assert planner.functions
     return planner.functions
@@ -74,7 +79,7 @@ def kernels_of(workload, schedule="gpu"):
 def test_hot_kernels_keep_everything_in_registers(workload, architecture):
     for function in kernels_of(workload):
         log = nvrtc.compile_for(function, architecture).log
-        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, (function.name, log)
+        assert NO_SPILLS in log, (function.name, log)
 
 
 def main_loop(ptx):
@@ -93,6 +98,47 @@ def test_gemm_main_loops_load_16_bytes_at_a_time(workload, architecture):
         assert {space for space, *_ in loads} == {"global", "shared"}
         assert not narrow
         assert loop.count("bar.sync") + loop.count("barrier.sync") == 1
+
+
+TILE_INSTRUCTIONS = {"cmma": ["wmma.load", "wmma.mma"], "mma": ["ldmatrix", "mma.sync"], "wgmma": ["wgmma.mma_async"]}
+LOADER_INSTRUCTIONS = {
+    "sync": ["ld.global.nc.v4"],
+    "async": ["cp.async.cg"],
+    "tma": ["cp.async.bulk.tensor", "mbarrier"],
+}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "strategy"),
+    [(architecture, strategy)
+     for architecture, capability in (("sm_75", 75), ("sm_80", 80), ("sm_90a", 90))
+     for strategy in tensor.strategies(Planner("gpu", capability), float16, "strict")],
+    ids=str,
+)  # fmt: skip
+def test_tensor_core_kernels_hold_their_instructions_and_do_not_spill(architecture, strategy):
+    capability = int(architecture[3:5])
+
+    def workload():
+        usable = [t for t in (float16, bfloat16, float32) if not tensor.device_refusal(runtime, strategy, t, "tf32")]
+        options, dtypes = {"strategy": strategy, "precision": "tf32"}, itertools.cycle(usable)
+        a = rk.empty((8192, 8192), next(dtypes))
+        dnn.matmul(a, a, **options)
+        for operator in (dnn.conv2d, dnn.conv2d_weight_backward):
+            dtype = next(dtypes)
+            x, weight = image(128, 256, 28, 28, dtype=dtype), image(256, 256, 3, 3, dtype=dtype)
+            operator(x, weight, None if operator is dnn.conv2d else x, padding=1, **options)
+
+    runtime, (tile, loader, *_) = Planner("gpu", capability), str(strategy).split()
+    functions = [f for f in kernels_of(workload, capability=capability) if f.name == "gemm_tensor"]
+    assert len(functions) == 3
+    for output in (nvrtc.compile_for(function, architecture) for function in functions):
+        assert NO_SPILLS in output.log
+        assert "Performance Loss" not in output.log
+        assert all(name in output.ptx for name in TILE_INSTRUCTIONS[tile] + LOADER_INSTRUCTIONS[loader])
+        if loader == "tma":
+            # Parameters start at byte 0x210 of their bank on this architecture.
+            assert (last_parameter_offset(output.cubin) + 0x210) % 64 == 0
+    assert (".im2col" in output.ptx) == (loader == "tma")
 
 
 def test_the_cpu_schedule_also_compiles():

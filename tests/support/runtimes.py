@@ -20,8 +20,8 @@ def twin(runtime, schedule=None, **limits):
 class Planner(Runtime):
     """Plans as for an H100 and records the kernels, without memory to run them on."""
 
-    def __init__(self, schedule):
-        super().__init__(Device("planner", 0, "H100", "gpu"), H100)
+    def __init__(self, schedule, capability=90):
+        super().__init__(Device("planner", 0, "H100", "gpu"), dataclasses.replace(H100, capability=capability))
         self.schedule, self.functions = schedule, []
 
     def _printer(self, function):

@@ -62,11 +62,12 @@ class Multiplying(Job):
         self.product = _product(a, b, *self._rest)
 
     def order(self, place: int) -> Sequence[int]:
-        factor = self._factors[place]
+        """That of the original, where whole chunks can lie along its lines. Otherwise they lie along the depth."""
+        factor, (_, *lines, depth) = self._factors[place], self.product.sizes()
         *batch, rows, columns = range(factor.ndim)
-        is_by_columns = factor.shape[-1] == 1 or (
-            factor.shape[-2] > 1 and abs(factor.strides[-2]) < abs(factor.strides[-1])
-        )
+        is_by_columns = abs(factor.strides[-2]) < abs(factor.strides[-1])
+        if 1 in (lines[place], depth) or (lines[_A] != self.out.shape[-2] and place == _A):
+            is_by_columns = place == _B
         return (*batch, columns, rows) if is_by_columns else (*batch, rows, columns)
 
     def products(self, factors: Layouts, strategy: Strategy) -> list[Product]:
