@@ -34,6 +34,7 @@ ENVIRONMENTS = {
 MARKERS = {
     "host": "does not depend on the back end or the schedule, so it runs once",
     "large": "too much work for Oclgrind, which interprets kernels",
+    "slow": "takes many gigabytes, so it runs only with -m slow",
     "threads": "uses a queue from several threads, which crashes Oclgrind",
     "model": "runs the pretrained ResNet-50, which it downloads",
     "gpu_schedule": "is about the GPU schedule alone",
@@ -83,6 +84,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs
+    if "slow" in config.getoption("markexpr"):
+        elsewhere -= {"slow"}
     left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
