@@ -16,12 +16,9 @@ from ruda.kernels._tensor.signatures import FLOAT, REAL, Described, Operation, R
 from ruda.kernels.dsl import Value, exp, expm1, where
 from ruda.kernels.dsl._elementary import polynomial
 
-# A least-squares fit of log(erfc(z) / t) + z**2 in t = 1 / (1 + z / 2), highest power first. The relative
-# error of erfc is below 4e-7 for every z >= 0.
-_ERFC_FIT = (
-    0.178659384, -0.857571747, 1.55608571, -1.20535052, 0.321869756,
-    -0.202083727, 0.100150206, 0.373711078, 1.00004255, -1.26551247,
-)  # fmt: skip
+# A minimax fit of erfc(x / sqrt(2)) * exp(x * x / 2) / (2 * t) in t = 1 / (1 + 0.3 * x), highest power first. Its
+# relative error is below 2e-7 for as long as the tail is a float32.
+_TAIL_FIT = (0.035423715, -0.15615836, 0.20455666, -0.05203391, 0.12769172, 0.10017596, 0.12071213, 0.119632006)
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
@@ -45,18 +42,19 @@ def _elu(x: Value, alpha: Value) -> Value:
     return where(x > 0, x, alpha * expm1(x))
 
 
-def _normal_distribution(x: Value) -> Value:
+def _normal_distribution(x: Value) -> tuple[Value, Value]:
+    """The distribution function, and `exp(-x * x / 2)`."""
+    bell = exp(-0.5 * x * x)
     if x.dtype == float64:
-        return 0.5 * dsl.erfc(x * -math.sqrt(0.5))
+        return 0.5 * dsl.erfc(x * -math.sqrt(0.5)), bell
     # The built-in error function takes four times as long as an exponential on a CPU.
-    z = abs(x) * math.sqrt(0.5)
-    t = 1 / (1 + 0.5 * z)
-    tail = 0.5 * t * exp(polynomial(t, _ERFC_FIT) - z * z)
-    return where(x < 0, tail, 1 - tail)
+    t = 1 / (1 + 0.3 * abs(x))
+    tail = t * polynomial(t, _TAIL_FIT) * bell
+    return where(x < 0, tail, 1 - tail), bell
 
 
 def _gelu(x: Value) -> Value:
-    return x * _normal_distribution(x)
+    return x * _normal_distribution(x)[0]
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -78,7 +76,8 @@ def _gated_slope(gate: Value, gate_slope: Value) -> Value:
 
 
 def _gelu_slope(x: Value) -> Value:
-    return _normal_distribution(x) + x * (exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
+    below, bell = _normal_distribution(x)
+    return below + x * (bell * (1 / math.sqrt(2 * math.pi)))
 
 
 def _gelu_tanh_slope(x: Value) -> Value:

@@ -33,7 +33,7 @@ def exponential_minus_one(z: Complex) -> Complex:
 
 
 def logarithm_of_one_plus(z: Complex) -> Complex:
-    general, near_zero = logarithm(z + 1), 0.5 * log1p(z.real * (2 + z.real) + z.imag * z.imag)
+    general, near_zero = logarithm(Complex(1 + z.real, z.imag)), 0.5 * log1p(z.real * (2 + z.real) + z.imag**2)
     return Complex(where(abs(z.real) + abs(z.imag) < 0.5, near_zero, general.real), general.imag)
 
 

@@ -1,10 +1,20 @@
 """OpenCL C for one-item work-groups on PoCL's CPU device, using what its Clang front end offers."""
 
-from ruda.core._dtypes import DType, float16
+from ruda.core._dtypes import DType, float16, int16
 from ruda.kernels._ir import Function, Node, Type
 from ruda.kernels._render.opencl import OpenCLPrinter
+from ruda.kernels._render.printer import Lane
 
 _AVX512 = 'target("avx512f,avx512vl,avx512bw,avx512dq"), min_vector_width(512)'
+# PoCL inlines built-ins only into a kernel itself. In the body each is a call, which spills every register.
+_INSTRUCTIONS = frozenset(("fabs", "copysign", "sqrt", "fma", "rint", "floor", "ceil", "trunc"))
+_HALVES = """\
+#if defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
+#define %s
+#else
+#define %s
+#endif
+"""
 _IDS = {
     "local_id": ("0", "0", "0"),
     "group_id": ("ruda_at % ruda_x", "ruda_at / ruda_x % ruda_y", "ruda_at / ruda_x / ruda_y"),
@@ -43,6 +53,7 @@ class PoclCpuPrinter(OpenCLPrinter):
         super().__init__(function, builtin_bytes, unrolls=False, declares=declares)
         self._attributes = f"noinline, {_AVX512}" if avx512 else "noinline"
         self._unaligned: dict[str, Type] = {}
+        self._macros: dict[str, str] = {}
         self._ids: dict[str, str] = {}
 
     def render(self) -> str:
@@ -58,7 +69,7 @@ class PoclCpuPrinter(OpenCLPrinter):
         for name in ("get_global_offset", "get_num_groups"):
             self._builtin("size_t", name, ["uint"], "const")
         return (
-            f"{self.preamble()}{types}\n"
+            f"{self.preamble()}{types}{''.join(self._macros.values())}\n"
             f"__attribute__(({self._attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
             f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{_DRAW % call}}}\n"
         )
@@ -82,11 +93,35 @@ class PoclCpuPrinter(OpenCLPrinter):
     def convert(self, text: str, source: Type, dtype: DType) -> str:
         return f"__builtin_convertvector({text}, {self.type_name(Type(dtype, source.lanes))})"
 
+    def special(self, node: Node, lane: Lane) -> str:
+        if node.op != "call" or node.attr not in _INSTRUCTIONS:
+            return super().special(node, lane)
+        # Clang has no such built-ins for vectors, but LLVM joins the lanes' instructions into one.
+        name, lanes = f"__builtin_{node.attr}{'f' * (node.type.dtype.itemsize == 4)}", node.type.lanes
+        args = [self.temporary(arg.type, self.text(arg)) for arg in node.args]
+        picks = [f".s{i:x}" for i in range(lanes)] if lanes > 1 else [""]
+        return self._join(node.type, [f"{name}({', '.join(arg + pick for arg in args)})" for pick in picks])
+
     def shuffle(self, node: Node) -> str:
-        return f"__builtin_shufflevector({', '.join([*map(self.text, node.args), *map(str, node.attr)])})"
+        # A load has an unaligned type, and the two operands must have the same one.
+        sources = [self.temporary(arg.type, self.text(arg)) for arg in node.args]
+        return f"__builtin_shufflevector({', '.join([*sources, *map(str, node.attr)])})"
 
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"
+
+    def _accessor(self, verb: str, pointer: Node, piece: Type, aligned: bool) -> str:
+        builtin = super()._accessor(verb, pointer, piece, aligned)
+        if pointer.type.dtype != float16 or piece.lanes != 8:
+            return builtin
+        name, bits = f"ruda_{builtin}_{pointer.type.space}", f"*(__{pointer.type.space} unaligned_short8 *)(at)"
+        self._unaligned["unaligned_short8"] = Type(int16, 8)
+        parameters, direct = {
+            "load": ("zero, at", f"__builtin_ia32_vcvtph2ps256({bits})"),
+            "store": ("value, zero, at", f"{bits} = __builtin_ia32_vcvtps2ph256(value, 0)"),
+        }[verb]
+        self._macros[name] = _HALVES % (f"{name}({parameters}) {direct}", f"{name} {builtin}")
+        return name
 
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
         """The atomic operation that draws the next ticket also waits for these stores."""

@@ -17,7 +17,7 @@ from ruda.kernels.dsl._complex import Complex, Number, cast, from_members, membe
 from ruda.kernels.dsl._values import as_value
 
 LINE_BYTES = 64
-_PREFETCH_BYTES = 2048
+LEAST_STREAMED_BYTES = 2048
 # Operands that span more than this would push a result out of a CPU's caches before anything could read it.
 _STREAMING_BYTES = 24 * 2**20
 
@@ -90,12 +90,9 @@ class Stream:
         pairs = self.data.load(2 * offset, 2 * lanes, aligned=aligned)
         return Complex(*(shuffle(pairs, pairs, range(part, 2 * lanes, 2)) for part in (0, 1)))
 
-    def read_ahead(self, offset: Index, stride: Index, count: int) -> None:
-        """For a loop on a CPU that reads `count` elements at each trip. Hardware stops at the end of a page."""
-        if self.data is not None and axes.is_unit(stride) and count > 1:
-            size, parts = self.data.dtype.itemsize, 2 if self.dtype in COMPLEX_PART else 1
-            for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + count * parts * size, LINE_BYTES):
-                self.data.prefetch(parts * offset + ahead // size)
+    def prefetch(self, offset: Index) -> None:
+        if self.data is not None:
+            self.data.prefetch(2 * offset if self.dtype in COMPLEX_PART else offset)
 
     def gather(self, offsets: Index) -> Number:
         """An element for each lane of `offsets`."""

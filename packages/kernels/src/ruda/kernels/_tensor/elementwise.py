@@ -79,7 +79,9 @@ def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DTy
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(runtime: Runtime, rule: Rule, outs: tuple[Metadata | None, ...], *operands: Metadata | Scalar) -> _Plan:
+def _plan(
+    runtime: Runtime, rule: Rule, outs: tuple[Metadata | None, ...], in_place: bool, *operands: Metadata | Scalar
+) -> _Plan:
     name, signature = rule.name, rule.signature(operands)
     if outs and len(outs) != len(signature.outputs):
         raise OptionError(
@@ -106,7 +108,7 @@ def _plan(runtime: Runtime, rule: Rule, outs: tuple[Metadata | None, ...], *oper
         for place, (x, dtype) in enumerate(typed, len(layouts))
         if isinstance(x, Scalar)
     ]
-    return _Plan(plan_maps(runtime, Typed(signature), layouts, inputs), layouts, numbers, signature.is_tuple)
+    return _Plan(plan_maps(runtime, Typed(signature), layouts, inputs, in_place), layouts, numbers, signature.is_tuple)
 
 
 def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
@@ -155,10 +157,15 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
         if any(isinstance(x, Value | Complex) for x in given):
             return _inline(rule, given, out)
         runtime, given, outs = _on_one_runtime(rule.name, given, outs)
+    targets: tuple[Metadata | None, ...] = ()
+    in_place = False
     if outs:
-        given = _safe_to_write(rule.name, [each for each in outs if each is not None], given)
+        written = [each for each in outs if each is not None]
+        given = _safe_to_write(rule.name, written, given)
+        targets = tuple([None if each is None else each._layout for each in outs])
+        in_place = any(type(x) is Tensor and x._storage is each._storage for x in given for each in written)
     described = [x._layout if type(x) is Tensor else _PLAIN.get(type(x)) or Scalar(scalar_type(x)) for x in given]
-    plan = _plan(runtime, rule, tuple([None if each is None else each._layout for each in outs]), *described)
+    plan = _plan(runtime, rule, targets, in_place, *described)
     arguments = (outs or [None] * len(plan.layouts)) + given
     for place, convert in plan.numbers:
         arguments[place] = convert(arguments[place])

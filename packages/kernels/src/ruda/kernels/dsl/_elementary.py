@@ -1,17 +1,19 @@
 """The common float32 functions for CPUs, whose OpenCL built-ins take several times as long as memory does.
 
-Each is within 3 units in the last place, denormals and special values included. The polynomials are minimax
-fits, with the highest power first.
+Each is within 3 units in the last place, or 5 for `tan` and `pow`, denormals and special values included. The
+polynomials are minimax fits, with the highest power first.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
+from typing import Any
 
 from ruda.core._dtypes import float32, int32, uint32
 from ruda.kernels.dsl._functions import bitcast, reduce_lanes, where
 from ruda.kernels.dsl._rewrite import device
-from ruda.kernels.dsl._values import ON_CPU, Value, builtin
+from ruda.kernels.dsl._values import ON_CPU, Value, as_value, builtin
 
 # (exp(r) - 1 - r) / r^2, for |r| <= log(2) / 2. The second keeps the relative error of exp(r) - 1 small too.
 _EXP = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994)
@@ -40,11 +42,16 @@ _fma, _copysign = partial(builtin, "fma"), partial(builtin, "copysign")
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule, from the highest power down."""
-    total = coefficients[0] * x + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
+    """Estrin's scheme. Horner's rule is one long chain, on whose latency a CPU would wait."""
+    terms: list[Any] = list(reversed(coefficients))
+    while len(terms) > 1:
+        terms = [low if high is None else high * x + low for low, high in zip_longest(terms[::2], terms[1::2])]
+        x = x * x
+    return as_value(terms[0])
+
+
+def _exp_near_zero(r: Value) -> Value:
+    return 1 + (r * r * polynomial(r, _EXP) + r)
 
 
 def _at_most(x: Value, bound: float) -> Value:
@@ -73,7 +80,7 @@ def _exp(x: Value) -> Value:
     x = _at_most(where(vanishes, 0, x), _OVERFLOW)
     n, power = _nearest(x * math.log2(math.e))
     r = x - n * _LOG_2[0] - n * _LOG_2[1]
-    return where(vanishes, 0, _scaled(polynomial(r, (*_EXP, 1, 1)), power))
+    return where(vanishes, 0, _scaled(_exp_near_zero(r), power))
 
 
 def _expm1_in_range(x: Value) -> Value:
@@ -180,7 +187,7 @@ def _erf(x: Value) -> Value:
     size = _at_most(abs(x), 4)
     exponent = polynomial(size - 1, _ERF_FAR)
     n, power = _nearest(exponent * math.log2(math.e))
-    far = 1 - polynomial(exponent - n * math.log(2), (*_EXP, 1, 1)) * _two_to(power)
+    far = 1 - _exp_near_zero(exponent - n * math.log(2)) * _two_to(power)
     return where(size < 1, x * polynomial(size * size, _ERF_NEAR) + x, _copysign(far, x))
 
 

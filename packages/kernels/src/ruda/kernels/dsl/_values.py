@@ -62,6 +62,8 @@ class Value:
 
     def astype(self, dtype: Any) -> Value:
         """Convert each lane. Floats are truncated toward zero on their way to an integer type."""
+        if (wanted := as_dtype(dtype, "kernel")) in COMPLEX_PART:
+            return _complex.cast(self, wanted)  # type: ignore[return-value]
         target = value_dtype(dtype)
         if target == self.dtype:
             return self

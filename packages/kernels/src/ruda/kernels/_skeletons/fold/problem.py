@@ -110,7 +110,7 @@ class Stage:
         self, reducer: Reducer, inputs: Sequence[Metadata | Position], beside: Metadata | None, out: Metadata,
         reduced: Sequence[int], is_first: bool,
     ) -> None:  # fmt: skip
-        self.reducer, self.is_first, self._sources, self._has_beside = reducer, is_first, inputs, beside is not None
+        self.reducer, self.is_first, self._sources, self.has_beside = reducer, is_first, inputs, beside is not None
         lead = inputs[0]
         assert isinstance(lead, Metadata)
         order = memory_order(*(x for x in inputs if isinstance(x, Metadata)))
@@ -160,7 +160,7 @@ class Stage:
 
         sources = [x if isinstance(x, Position) else y for x, y in zip(self._sources, self.layouts, strict=False)]
         inputs = tuple(operand(place, x, self.layouts[place], cut.along) for place, x in enumerate(sources))
-        beside = operand(count, self.layouts[-1], self.layouts[-1], cut.along) if self._has_beside else None
+        beside = operand(count, self.layouts[-1], self.layouts[-1], cut.along) if self.has_beside else None
         written = self.partials(cut) if cut.parts > 1 else [select_axes(self.out, range(rank + 1))]
         outputs = tuple(operand(place, x, x, cut.along) for place, x in enumerate(written, len(self.layouts)))
         return Problem(

@@ -19,14 +19,16 @@ def unchanged(value: Value) -> Value:
 
 
 def plan_maps(
-    runtime: Runtime, formula: Callable[..., Any], outputs: Sequence[Metadata], inputs: Sequence[Source]
-) -> Queue:
+    runtime: Runtime, formula: Callable[..., Any], outputs: Sequence[Metadata], inputs: Sequence[Source],
+    in_place: bool = False,
+) -> Queue:  # fmt: skip
     """`outputs = formula(*inputs)`. The launch takes `[*outputs, *inputs]` as both its arrays and its scalars.
 
     An element's inputs are all read before its outputs are written, so an output may be an input.
+    `in_place` says that one is, and matters only for speed.
     """
     schedule = cpu if runtime.schedule == "cpu" else gpu
-    launch: Queue = schedule.plan(runtime, Operands(formula, outputs, inputs))
+    launch: Queue = schedule.plan(runtime, Operands(formula, outputs, inputs, in_place))
     return with_complex_parts(launch, (*outputs, *inputs))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
 from ruda.kernels._skeletons.map.problem import Operand, Operands, Problem
-from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
+from ruda.kernels._skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
 from ruda.kernels.dsl import Pointer, Value, device, group_id, kernel, local_array, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import fixed, size
 from ruda.kernels.dsl._complex import Number
@@ -20,8 +21,7 @@ from ruda.kernels.dsl._kernel import Launch
 _LEAST_ELEMENTS = 2**14
 # A strided operand is read in strips this wide, so that the rest of each cache line serves the next rows.
 _STRIP = 64
-_LEAST_STREAMED_ROW_BYTES = 1024
-_TILE_ROWS, _TILE_COLUMNS = 64, 256
+_TILE_ROWS, _TILE_COLUMNS = 128, 256
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class _Stores:
         """`run` is how many consecutive elements are written at a time."""
         out = operands.outputs[0]
         in_lines = is_dense(out) and not (run * out.dtype.itemsize % LINE_BYTES or out.offset)
-        is_long = run * out.dtype.itemsize >= _LEAST_STREAMED_ROW_BYTES
-        return _Stores(
-            fixed(is_worth_streaming(operands.layouts.values()) and (in_lines or is_long), bool_), size(out.offset)
-        )
+        is_long = run * out.dtype.itemsize >= LEAST_STREAMED_BYTES
+        # In place, the lines are in the cache already.
+        is_large = is_worth_streaming(operands.layouts.values()) and not operands.in_place
+        return _Stores(fixed(is_large and (in_lines or is_long), bool_), size(out.offset))
 
 
 @device
@@ -55,14 +55,18 @@ def _walk_row(
             if staged is not None and x.staged:
                 return staged(place, column - first, lanes)
             offset = starts[place] + column * x.inner
-            x.stream.read_ahead(offset, x.inner, lanes)
+            if staged is not None and lanes > 1 and axes.is_unit(x.inner):
+                # A tile's rows are too short for the hardware to notice.
+                x.stream.prefetch(offset + 2 * x.strides[-2])
             return x.stream.load(offset, x.inner, lanes)
 
         for target, (out, value) in zip(targets, problem.results(read), strict=True):
             out.stream.store(target + column * out.inner, value, out.inner, lanes, streaming=stores.streaming)
 
-    head = where(stores.streaming, minimum(-(stores.skew + targets[0] + first) & (lanes - 1), last - first), 0)
-    tail = (last - first - head) & (lanes - 1)
+    # A line that takes both kinds of store is written several times over.
+    unit = where(stores.streaming, max(lanes, LINE_BYTES // problem.outputs[0].stream.dtype.itemsize), lanes)
+    head = where(stores.streaming, minimum(-(stores.skew + targets[0] + first) & (unit - 1), last - first), 0)
+    tail = (last - first - head) & (unit - 1)
     for column in range(first + head, last - tail, lanes):
         apply(column, lanes)
     for edge in range(head + tail):
@@ -152,7 +156,7 @@ def _plan_tiles(runtime: Runtime, operands: Operands, lanes: int) -> Launch | No
     return map_tiles_cpu._bind(
         runtime, tiles[0] * tiles[1] * tiles[2], 1, operands.work,
         problem=operands.problem(2, staging=True), tiles=Shape.of(tiles), rows=size(rows), columns=size(columns),
-        height=height, width=width, side=side, stores=_Stores.of(operands, columns), lanes=lanes,
+        height=height, width=width, side=side, stores=_Stores.of(operands, math.gcd(width, columns)), lanes=lanes,
     )  # fmt: skip
 
 

@@ -61,7 +61,10 @@ class Operands:
     If an operand is transposed, the axis along which it is dense comes second to last.
     """
 
-    def __init__(self, formula: Callable[..., Any], outputs: Sequence[Metadata], inputs: Sequence[Source]) -> None:
+    def __init__(
+        self, formula: Callable[..., Any], outputs: Sequence[Metadata], inputs: Sequence[Source], in_place: bool
+    ) -> None:
+        self.in_place = in_place
         self._formula, self._all, self._outputs = formula, (*outputs, *inputs), len(outputs)
         given = {
             place: layout_of(x, outputs[0].shape) for place, x in enumerate(self._all) if not isinstance(x, Scalar)
