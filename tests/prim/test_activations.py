@@ -4,18 +4,45 @@ import torch
 from torch.nn import functional as F
 
 from ruda import prim
-from ruda.core import OptionError
+from ruda.core import DTypeError, OptionError, ShapeError, bfloat16
 from ruda.kernels import asarray
 from tests.support.arrays import FLOATS, assert_close, exact, normal
 
 CASES = [(name, {}) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")] + [("gelu", {"approximate": "tanh"})]
+CASES += [("leaky_relu", {"negative_slope": 0.2}), ("elu", {"alpha": 1.5})]
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
+def test_activations_are_pytorchs(name, options, rng):
+    x = 3 * normal(rng, 5, 21)
+    assert_close(getattr(prim, name)(x, **options), getattr(F, name)(exact(x), **options))
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_activations_are_pytorchs(name, options, dtype, rng):
-    x = (3 * normal(rng, 5, 21)).astype(dtype)
-    assert_close(getattr(prim, name)(x, **options), getattr(F, name)(exact(x), **options), dtype)
+def test_activations_and_gradients_in_every_type(dtype, rng):
+    def everything(x, grad):
+        forward = [getattr(prim, name)(x, **options) for name, options in CASES]
+        return (*forward, *(getattr(prim, f"{name}_backward")(x, grad, **options) for name, options in CASES))
+
+    x, grad = np.append(3 * normal(rng, 99), [0, -200, 200]).astype(dtype), normal(rng, 102, dtype=dtype)
+    results, leaf = prim.elementwise(everything)(x, grad), exact(x).requires_grad_()
+    for place, (name, options) in enumerate(CASES):
+        expected = getattr(F, name)(leaf, **options)
+        assert_close(results[place], expected.detach(), dtype)
+        assert_close(results[len(CASES) + place], torch.autograd.grad(expected, leaf, exact(grad))[0], dtype)
+
+
+@pytest.mark.host
+def test_a_gradient_has_the_type_and_shape_of_x():
+    x = asarray([-1.0, 2.0], bfloat16)
+    assert_close(prim.leaky_relu_backward(x, [4.0, 4.0], negative_slope=0.5), [2, 4], bfloat16)
+    with pytest.raises(ShapeError, match=r"relu_backward: grad must have the shape of x, \(2,\), but it has \(1,\)"):
+        prim.relu_backward(x, [1.0])
+    with pytest.raises(DTypeError, match="silu_backward: x is int64"):
+        prim.silu_backward([1], [1.0])
+    with pytest.raises(OptionError, match="elu: alpha must be a real number"):
+        prim.elu(x, alpha="1")
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from ruda import prim
+from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from ruda.prim._random import philox
+from tests.support.arrays import assert_same
+
+# Counter, key and result, from the known-answer tests of Random123.
+PUBLISHED = [
+    ([0, 0, 0, 0], [0, 0], [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+    ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
+    (
+        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+        [0xA4093822, 0x299F31D0],
+        [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+    ),
+]
+
+
+def words(seed, first, count):
+    """The stream's words, from Python's integers."""
+    found = []
+    for counter in range(first // 4, (first + count) // 4 + 1):
+        state = [counter % 2**32, counter >> 32, 0, 0]
+        for step in range(10):
+            keys = [(key + step * by) % 2**32 for key, by in ((seed, 0x9E3779B9), (seed >> 32, 0xBB67AE85))]
+            p, q = divmod(state[0] * 0xD2511F53, 2**32), divmod(state[2] * 0xCD9E8D57, 2**32)
+            state = [q[0] ^ state[1] ^ keys[0], q[1], p[0] ^ state[3] ^ keys[1], p[1]]
+        found += state
+    return np.array(found[first % 4 :][:count], np.int64)
+
+
+@pytest.mark.host
+def test_philox_gives_its_published_vectors():
+    counters, keys, expected = (np.array(column, np.uint32).T.copy() for column in zip(*PUBLISHED, strict=True))
+    results = prim.elementwise(lambda *given: tuple(philox(given[:4], given[4:])))(*counters, *keys)
+    np.testing.assert_array_equal([result.numpy() for result in results], expected)
+    assert words(0, 0, 4).tolist() == PUBLISHED[0][2]
+
+
+@pytest.mark.parametrize(("seed", "offset", "count"), [(0, 0, 131), (2**64 - 5, 2**34 - 27, 90), (7, 3, 1), (7, 1, 0)])
+def test_uniform_numbers_are_the_top_bits_of_the_stream(seed, offset, count):
+    expected = (words(seed, offset, count) >> 8) / 2**24
+    assert_same(prim.random_uniform(count, seed=seed, offset=offset), expected.astype(float32))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("dtype", "bits"), [(float16, 11), (bfloat16, 8), (float64, 53)], ids=str)
+def test_other_types_take_as_many_bits_as_they_hold(dtype, bits):
+    stream = words(3, 0, 400)
+    expected = stream >> 32 - bits if bits < 32 else (stream[::2] >> 5 << 26) + (stream[1::2] >> 6)
+    assert_same(
+        prim.random_uniform((9, 11), dtype, seed=3, offset=5), (expected[5:104] / 2**bits).astype(dtype).reshape(9, 11)
+    )
+
+
+@pytest.mark.parametrize("dtype", [float32, pytest.param(float64, marks=pytest.mark.host)], ids=str)
+def test_normal_numbers_are_box_and_mullers(dtype):
+    u, turns = prim.random_uniform((100, 2), dtype, seed=1).numpy().astype(float64).T
+    expected = (np.sqrt(-2 * np.log(1 - u)) * np.exp(2j * np.pi * turns)).view(float64)
+    got = prim.random_normal(197, dtype, seed=1, offset=3).numpy()
+    np.testing.assert_allclose(got, expected[3:], rtol=0, atol=20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.large
+def test_the_distributions_pass_kolmogorovs_test():
+    count = 2**18
+    normal = torch.special.ndtr(torch.from_numpy(prim.random_normal(count, seed=11).numpy())).numpy()
+    for uniform in (prim.random_uniform(count, seed=12).numpy(), normal):
+        assert abs(np.sort(uniform) - np.arange(count) / count).max() < 1.63 / count**0.5
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"seed": -1}, OptionError, "seed must be an integer from 0"),
+        ({"offset": 1.0}, OptionError, "offset must be an integer from 0"),
+        ({"dtype": int}, DTypeError, "dtype must be one of"),
+        ({"shape": -1}, ShapeError, "shape .* has a negative size"),
+    ],
+)
+def test_bad_input_is_named(options, error, message):
+    with pytest.raises(error, match=f"random_normal: {message}"):
+        prim.random_normal(**{"shape": 2, "seed": 0, **options})
