@@ -19,7 +19,7 @@ def test_activations_are_pytorchs(name, options, rng):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [FLOATS[0], *(pytest.param(t, marks=pytest.mark.host) for t in FLOATS[1:])], ids=str)
 def test_activations_and_gradients_in_every_type(dtype, rng):
     def everything(x, grad):
         forward = [getattr(prim, name)(x, **options) for name, options in CASES]

@@ -27,6 +27,7 @@ def assert_sums(tensor, x, axis, tolerance=1e-5):
         ((4099,), None, "contiguous"),
         ((4099,), None, "offset"),
         ((37, 40), 1, "contiguous"),
+        ((5, 333), 1, "offset"),
         ((133, 3), 1, "contiguous"),
         ((600, 12), 0, "offset"),
         ((5, 6, 33), (0, 2), "sliced"),

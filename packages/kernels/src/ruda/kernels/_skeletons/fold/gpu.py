@@ -35,6 +35,9 @@ _LONGEST_CHAIN = 128
 # A fold of at most this many steps is not worth another stage, and no part is cut shorter than a quarter of it.
 _SHORT_CHAIN = 16
 _GROUPS_PER_UNIT = 32
+_NEIGHBOURS = 8
+# Rows of fewer vectors than this are read singly unless they are all aligned.
+_LEAST_SKEWED = 48
 
 
 @dataclass(frozen=True)
@@ -114,15 +117,27 @@ def _walk(
 
 
 @kernel(distinct_buffers=True)
-def fold_along_gpu(problem: Problem, teams: _Teams, results: Divisor, parts: Value, aligned: Value, lanes: int) -> None:
-    """A team's members are neighbours along the reduced axes."""
+def fold_along_gpu(
+    problem: Problem, teams: _Teams, results: Divisor, parts: Value, aligned: Value, skew: Value, lanes: int
+) -> None:
+    """A team's members are neighbours along the reduced axes.
+
+    If the arrays are `aligned` alike, `skew` elements after a vector's start, only a part's ends are read singly.
+    """
     part, result = results.divmod(teams.number)
     kept, (first, stop) = problem.kept.coordinates(result), teams.bounds(part, part < parts)
-    state, whole = problem.identity(1), first
+    state, head, tail = problem.identity(1), stop, stop
     if lanes > 1 and aligned:
-        whole = stop - (stop & (lanes - 1))
-        state = _walk(problem, state, kept, first + teams.member * lanes, whole, teams.size * lanes, True, lanes, True)
-    state = _walk(problem, state, kept, whole + teams.member, stop, teams.size, True, 1, False)
+        before = -(skew + problem.inputs[0].offset(kept, problem.reduced.coordinates(first))) & (lanes - 1)
+        head = minimum(first + before, stop)
+        tail = stop - ((stop - head) & (lanes - 1))
+    for end in range(2 if lanes > 1 else 1):
+        start, last = where(end == 0, first, tail), where(end == 0, head, stop)
+        state = _walk(problem, state, kept, start + teams.member, last, teams.size, True, 1, False)
+        if lanes > 1 and end == 0:
+            state = _walk(
+                problem, state, kept, head + teams.member * lanes, tail, teams.size * lanes, True, lanes, True
+            )
     state = _merge_team(problem, teams, state)
     if teams.member == 0 and part < parts:
         problem.write(kept, part, state)
@@ -143,31 +158,41 @@ def fold_across_gpu(problem: Problem, teams: _Teams, packs: Divisor, parts: Valu
         problem.write(kept, part, state)
 
 
-def _lanes(runtime: Runtime, stage: Stage, along: bool, group: int) -> int:
-    """The elements of one access, if the strides allow vectors."""
+def _vectors(runtime: Runtime, stage: Stage, along: bool, group: int) -> tuple[int, bool, int]:
+    """The elements of one access, if the strides allow vectors; whether the offsets do too; and the skew."""
     lanes = max(axes.GPU_ACCESS_BYTES // max(x.dtype.itemsize for x in stage.arrays), 1)
     if not along:
         state_bytes = sum(dtype.itemsize for dtype in stage.reducer.types)
         lanes = min(lanes, power_of_two_below(min(64, runtime.limits.local_bytes // (2 * group)) // state_bytes))
-    axis = len(stage.kept) - 1 + along * len(stage.reduced)
-    whole = stage.layouts[0].shape[axis] % lanes == 0 or (along and len(stage.reduced) == 1)
-    return lanes if whole and all(axes.is_aligned(x._replace(offset=0), axis, lanes) for x in stage.arrays) else 1
+    lead, axis = stage.arrays[0], len(stage.kept) - 1 + along * len(stage.reduced)
+    moving = [x for x in stage.arrays if x.strides[axis]]
+    skew, shifts = 0, (0,) * lead.ndim
+    if along and len(stage.reduced) == 1 and lead.strides[axis] == 1 and stage.terms >= _LEAST_SKEWED * lanes:
+        skew, shifts = lead.offset, (*lead.strides[:-1], 0)
+    elif lead.shape[axis] % lanes or not lead.strides[axis]:
+        return 1, False, 0
+    for x in moving:
+        relative = tuple(stride - shift for stride, shift in zip(x.strides, shifts, strict=True))
+        if not axes.is_aligned(x._replace(strides=relative, offset=0), axis, lanes):
+            return 1, False, 0
+    return lanes, all((x.offset - skew) % lanes == 0 for x in moving), skew
+
+
+def _power_of_two_above(n: int) -> int:
+    return power_of_two_below(2 * n - 1)
 
 
 def cut(runtime: Runtime, stage: Stage) -> Cut:
     group = axes.gpu_group(runtime)
     along = stage.kept[-1] == 1 or (stage.reduced[-1] > 1 and stage.distance(True) <= stage.distance(False))
-    lanes = _lanes(runtime, stage, along, group)
+    lanes, aligned, skew = _vectors(runtime, stage, along, group)
     step = (_VECTORS if lanes > 1 else _SINGLES) * (lanes if along else 1)
     packs, steps = stage.results if along else stage.results // lanes, ceil_div(stage.terms, step)
     threads = _GROUPS_PER_UNIT * runtime.limits.compute_units * group
-    # As few members as fill the device and still read whole sectors, since merging them takes barriers.
-    wanted = max(min(ceil_div(threads, max(packs, 1)), steps), min(ceil_div(stage.terms, lanes), 8) if along else 1)
-    wanted = max(wanted, ceil_div(steps, _SHORT_CHAIN))
-    beside_each_other = (
-        1 if along else min(power_of_two_below(2 * packs - 1), 32 if packs * steps > threads // 4 else 8)
-    )
-    team = min(power_of_two_below(2 * wanted - 1), max(group // beside_each_other, 1)) if stage.reducer.commutes else 1
+    # As few members as fill the device and read whole cache lines, since merging them takes barriers.
+    wanted = max(ceil_div(threads, max(packs, 1)), ceil_div(steps, _SHORT_CHAIN), _NEIGHBOURS * along)
+    abreast = 1 if along else min(_power_of_two_above(packs), 32 if packs * steps > threads // 4 else _NEIGHBOURS)
+    team = min(_power_of_two_above(min(wanted, steps)), max(group // abreast, 1)) if stage.reducer.commutes else 1
     chain = ceil_div(steps, team)
     if chain > _SHORT_CHAIN:
         longest = _SHORT_CHAIN // 4 if along and not stage.reducer.commutes else _LONGEST_CHAIN
@@ -175,12 +200,10 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     parts = max(ceil_div(steps, team * max(chain, 1)), 1)
     share = max(round_up(ceil_div(stage.terms, parts), team * step), 1)
     parts = max(ceil_div(stage.terms, share), 1)
-    axis = len(stage.kept) - 1 + along * len(stage.reduced)
-    aligned = fixed(all(x.offset % lanes == 0 or x.strides[axis] == 0 for x in stage.arrays), bool_)
     teams = _Teams.of(team, 1 if along else group // team, stage.terms, share)
-    grid = ceil_div(packs * parts, group // team)
-    named = {"results" if along else "packs": Divisor.of(packs), "parts": size(parts), "aligned": aligned}
+    named = {"results": Divisor.of(packs), "skew": size(skew)} if along else {"packs": Divisor.of(packs)}
     chosen = fold_along_gpu if along else fold_across_gpu
     return Cut(parts, along, lambda problem: chosen._bind(
-        runtime, grid, group, stage.work, problem=problem, teams=teams, lanes=lanes, **named
+        runtime, ceil_div(packs * parts, group // team), group, stage.work,
+        problem=problem, teams=teams, parts=size(parts), aligned=fixed(aligned, bool_), lanes=lanes, **named,
     ))  # fmt: skip
