@@ -161,6 +161,7 @@ def test_identities_are_arguments(runtime):
     before = len(runtime._handles)
     assert prim.reduce(x, lambda a, b: a & b, 15, 1).item() == 8
     assert len(runtime._handles) == before
+    assert prim.reduce([-7, -9], prim.maximum, -np.inf).item() == -7
     assert prim.reduce([0.0, 1.0], prim.logaddexp, -np.inf).item() == pytest.approx(np.logaddexp(0, 1))
 
 
@@ -177,7 +178,7 @@ def test_identities_are_arguments(runtime):
         (lambda x: prim.mean(x, dtype=int), DTypeError, "mean: dtype must be a float or complex type"),
         (lambda x: prim.var(x, ddof="1"), OptionError, "var: ddof must be a finite real number"),
         (lambda x: prim.reduce(x, "add", 0), OptionError, "reduce: op must be a function"),
-        (lambda x: prim.reduce([1], prim.maximum, -np.inf), DTypeError, "reduce: identity -inf does not fit int64"),
+        (lambda x: prim.reduce([1], prim.maximum, 0.5), DTypeError, "reduce: identity 0.5 does not fit int64"),
         (lambda x: prim.reduce([1], operator.truediv, 1), DTypeError, "reduce: op gives float32 but x is int64"),
     ],
 )

@@ -44,7 +44,7 @@ def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType) -> 
     return Monoid(_member_types(dtype), _parts(identity, dtype), op, compute_type(dtype))
 
 
-def _farthest(dtype: DType, largest: bool) -> Any:
+def farthest(dtype: DType, largest: bool) -> Any:
     """The value that never beats an element."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
@@ -54,7 +54,7 @@ def _farthest(dtype: DType, largest: bool) -> Any:
 def extreme(dtype: DType, largest: bool) -> Reducer:
     dtype = compute_type(dtype)
     ops = (operator.and_, operator.or_) if dtype == bool_ else (minimum, maximum)
-    return Monoid((dtype,), (_farthest(dtype, largest),), ops[largest], dtype)
+    return Monoid((dtype,), (farthest(dtype, largest),), ops[largest], dtype)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class _Locating(Reducer):
 
 def locating(dtype: DType, position: DType, largest: bool) -> Reducer:
     dtype = UNSIGNED[1] if dtype == bool_ else compute_type(dtype)
-    return _Locating((dtype, position), (_farthest(dtype, largest), 0), largest)
+    return _Locating((dtype, position), (farthest(dtype, largest), 0), largest)
 
 
 @dataclass(frozen=True)

@@ -257,11 +257,13 @@ def _identity(identity: Any, dtype: DType) -> Any:
     is_number = isinstance(identity, SCALARS)
     if not is_number:
         raise OptionError(f"reduce: identity must be a number, got {identity!r}")
-    if category(dtype) < 2 and not np.iscomplexobj(identity) and math.isfinite(identity) and identity == int(identity):
-        low, high = (0, 1) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        fits = low <= int(identity) <= high or (identity == -1 and dtype.kind == "u")
+    if category(dtype) < 2 and not np.iscomplexobj(identity):
+        low, high = (_reducers.farthest(dtype, largest) for largest in (True, False))
+        # The infinities stand for the ends of the range, and -1 for every bit.
+        identity = {-math.inf: low, math.inf: high, -1: high if dtype.kind == "u" else -1}.get(identity, identity)
+        fits = low <= identity <= high and identity == int(identity)
     else:
-        fits = category(dtype) >= builtins.max(category(scalar_type(identity)), 2)
+        fits = category(dtype) >= category(scalar_type(identity))
     if not fits:
         raise DTypeError(f"reduce: identity {identity!r} does not fit {dtype}")
     return scalar_converter(dtype, "reduce")(identity)
