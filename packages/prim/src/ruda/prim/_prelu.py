@@ -41,7 +41,7 @@ class _SlopeGradient(Monoid):
 
     def enter(self, *elements: Any) -> State:
         x, grad = (element.astype(self.dtype) for element in elements[:2])
-        return (where(x >= 0, 0, x * grad),)
+        return (where(x < 0, x * grad, 0),)
 
     def beside(self, *elements: Any) -> Value:
         return _x_gradient(*elements)
