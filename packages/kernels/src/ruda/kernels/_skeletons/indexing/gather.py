@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from ruda.kernels._skeletons import axes, faults
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels._skeletons.indexing.selection import Selection
 from ruda.kernels._skeletons.steps import Step, in_order
+from ruda.kernels._skeletons.streams import LINE_BYTES, Stream, is_worth_streaming
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -24,14 +27,17 @@ from ruda.kernels.dsl import (
     kernel,
     local_id,
     minimum,
+    reduce_lanes,
     unrolled,
+    vector,
     where,
 )
-from ruda.kernels.dsl._arguments import array, index, reach, size
+from ruda.kernels.dsl._arguments import array, fixed, index, reach, size
 
 FLAG = dense((1,), bool_)
 
 _CPU_LEAST_ELEMENTS = 2**12
+_CPU_PICKS = 8
 _GPU_PACKS = 4
 
 
@@ -74,24 +80,31 @@ class _Problem:
         at = self.shape.coordinates(number)
         return _Row(self.origin + dot(at, self.outer), [dot(at, each.outer) for each in self.selectors])
 
-    def indices(self, row: _Row, column: Index) -> list[Value]:
-        return [each.data[at + column * each.inner] for each, at in zip(self.selectors, row.indices, strict=True)]
+    def indices(self, row: _Row, column: Index, lanes: int = 1) -> list[Value]:
+        pairs = zip(self.selectors, row.indices, strict=True)
+        return [axes.load_lanes(each.data, at + column * each.inner, each.inner, lanes) for each, at in pairs]
 
-    @device
-    def resolve(self, row: _Row, indices: list[Value], reports: Value | bool = True) -> tuple[Index, Value]:
-        """Where the row would start with these indices, and whether they are all in range."""
-        start, is_valid = row.start, constant(True, bool_)
+    def locate(self, row: _Row, indices: list[Value]) -> tuple[Index, list[Value]]:
+        """Where the row would start with these indices, and whether each is in range."""
+        start, fits = row.start, []
         for each, given in zip(self.selectors, indices, strict=True):
             place = given.astype(int64)
             if given.dtype.kind == "i":
                 place += where(given < 0, each.size, 0)
-            fits = place.astype(uint64) < each.size.astype(uint64)
-            if ~fits & reports:
+            fits.append(place.astype(uint64) < each.size.astype(uint64))
+            start += where(fits[-1], place.astype(each.size.dtype), 0) * each.stride
+        return start, fits
+
+    @device
+    def resolve(self, row: _Row, indices: list[Value], reports: Value | bool = True) -> tuple[Index, Value]:
+        """As `locate`, with a report of any index that is out of range."""
+        start, fits = self.locate(row, indices)
+        for each, given, is_valid in zip(self.selectors, indices, fits, strict=True):
+            if ~is_valid & reports:
                 faults.report(each.record, given, each.size)
                 if self.spoiled is not None:
                     self.spoiled[0] = True
-            start, is_valid = start + where(fits, place.astype(each.size.dtype), 0) * each.stride, is_valid & fits
-        return start, is_valid
+        return start, functools.reduce(operator.and_, fits, constant(True, bool_))
 
     @device
     def fetch(self, start: Index, column: Index, is_valid: Value, lanes: int, aligned: bool = False) -> Value:
@@ -104,24 +117,59 @@ class _Problem:
         return found
 
 
+@dataclass(frozen=True)
+class _Caching:
+    """Whether a CPU writes past its caches, and which element of `x` it asks for early at each column of a row."""
+
+    streaming: Value
+    ahead: Value
+    ahead_step: Value
+
+
+@device
+def _copy_run(problem: _Problem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int) -> None:
+    row, out = problem.row(number), problem.out + number * problem.columns
+    start, is_valid = problem.resolve(row, problem.indices(row, 0))
+    following = problem.row(minimum(number + 2, problem.rows - 1))
+    next_start, whole = problem.locate(following, problem.indices(following, 0))[0], last - (last - first) % lanes
+    assert problem.x is not None
+    for column in range(first, whole, lanes):
+        problem.x.prefetch(next_start + column * problem.inner)
+        out._stream(column, problem.fetch(start, column, is_valid, lanes), caching.streaming)
+    for column in range(whole, last):
+        out[column] = problem.fetch(start, column, is_valid, 1)
+
+
+@device
+def _pick_each(problem: _Problem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int) -> None:
+    """Whole vectors, as far as their indices are in range, and then one element at a time."""
+    row, out, x = problem.row(number), problem.out + number * problem.columns, problem.x
+    while first + lanes <= last:
+        for each, at in zip(problem.selectors, row.indices, strict=True):
+            Stream(each.data, each.data.dtype).read_ahead(at + first * each.inner, each.inner, lanes)
+        start, fits = problem.locate(row, problem.indices(row, first, lanes))
+        if not reduce_lanes(functools.reduce(operator.and_, fits, constant(True, bool_)), operator.and_):
+            break
+        offsets = start + (first + axes.lane_numbers(lanes)) * problem.inner
+        if x is not None:
+            x.prefetch(row.start + caching.ahead + first * caching.ahead_step)
+        found = offsets if x is None else vector([x[offsets[lane]] for lane in unrolled(lanes)])
+        out._stream(first, found, caching.streaming)
+        first += lanes
+    for column in range(first, last):
+        start, is_valid = problem.resolve(row, problem.indices(row, column))
+        out[column] = problem.fetch(start, column, is_valid, 1)
+
+
 @kernel(distinct_buffers=True)
-def gather_cpu(problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, lanes: int) -> None:
+def gather_cpu(
+    problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, caching: _Caching, lanes: int
+) -> None:
     column_block, row_block = row_blocks.divmod(group_id())
     first = column_block * task_columns
     last = minimum(first + task_columns, problem.columns)
     for number in range(row_block * task_rows, minimum((row_block + 1) * task_rows, problem.rows)):
-        row, out = problem.row(number), problem.out + number * problem.columns
-        if problem.is_uniform:
-            start, is_valid = problem.resolve(row, problem.indices(row, 0))
-            whole = last - (last - first) % lanes
-            for column in range(first, whole, lanes):
-                out.store(column, problem.fetch(start, column, is_valid, lanes))
-            for column in range(whole, last):
-                out[column] = problem.fetch(start, column, is_valid, 1)
-        else:
-            for column in range(first, last):
-                start, is_valid = problem.resolve(row, problem.indices(row, column))
-                out[column] = problem.fetch(start, column, is_valid, 1)
+        (_copy_run if problem.is_uniform else _pick_each)(problem, number, first, last, caching, lanes)
 
 
 @kernel(distinct_buffers=True)
@@ -152,7 +200,7 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
     rows, is_uniform = math.prod(outer), x is not None and columns > 1 and not any(steps[-1] for steps in theirs)
     selectors = tuple(
         _Indices(
-            array(2 + n, each.indices), tuple(map(index, steps[:-1])), 0 if is_uniform else index(steps[-1]),
+            array(2 + n, each.indices), tuple(map(index, steps[:-1])), axes.stride_of(steps[-1]),
             size(each.size), index(each.stride), faults.record(2 + len(chosen) + n),
         )
         for n, (each, steps) in enumerate(zip(chosen, theirs, strict=True))
@@ -160,7 +208,7 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
     problem = _Problem(
         None if x is None else array(0, x), array(1, out), array(0, FLAG) if x is None else None, selectors,
         Shape.of(outer), index(origin), tuple(map(index, own[:-1])),
-        1 if is_uniform and own[-1] == 1 else index(own[-1]), size(rows), size(columns), is_uniform,
+        axes.stride_of(own[-1]), size(rows), size(columns), is_uniform,
         reach(high - low),
     )  # fmt: skip
     work, has_runs = 200.0 * out.size, is_uniform and own[-1] == 1
@@ -169,10 +217,15 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
         elements = axes.cpu_share(runtime, out.size, _CPU_LEAST_ELEMENTS)
         task_rows, task_columns = max(elements // columns, 1), axes.round_up(elements, 64)
         row_blocks = ceil_div(rows, task_rows)
+        streams = (rows == 1 or columns * out.dtype.itemsize % LINE_BYTES == 0) and is_worth_streaming((out, out))
+        # When each row is picked from a line of its own, most of which it reads, the next line is worth loading.
+        line = chosen[0] if len(chosen) == 1 and chosen[0].size <= columns else None
+        caching = _Caching(fixed(streams, bool_), index(own[-2] if line else 0), index(line.stride if line else 0))
         launch = gather_cpu._bind(
             runtime, row_blocks * ceil_div(columns, task_columns), 1, work,
             problem=problem, task_rows=size(task_rows), task_columns=size(task_columns),
-            row_blocks=Divisor.of(row_blocks), lanes=axes.cpu_lanes(runtime, out.dtype) if has_runs else 1,
+            row_blocks=Divisor.of(row_blocks), caching=caching,
+            lanes=axes.cpu_lanes(runtime, out.dtype) if is_uniform else _CPU_PICKS,
         )  # fmt: skip
     else:
         lanes, group = 1, axes.gpu_group(runtime, 128)

@@ -30,7 +30,8 @@ from ruda.kernels.dsl._arguments import array, fixed, index, size
 _CPU_LEAST_ELEMENTS = 2**14
 # Every owner reads all the keys, so more of them would stop paying.
 _CPU_MOST_OWNERS = 16
-_CPU_OWNED_BYTES = 2**10
+_CPU_OWNED_BYTES = 2**12
+_CPU_CACHED_BYTES = 2**19
 _GPU_SHORT_DEPTH = 32
 _GPU_LONG_DEPTH = 2**12
 _GPU_LINES_PER_UNIT = 2**8
@@ -128,8 +129,8 @@ class _Scatter:
         rows = select_axes(self.source, order)
         updates = Updates(
             self.op, compute_type(selection.array.dtype), array(_FLAG, FLAG), array(_KEYS, keys), size(keys.size),
-            size(self.width), array(_TARGET, selection.array), index(lowest), size(unit),
-            self._column_step(selection.strides), array(_SOURCE, self.source), Axes.coarse(rows.shape, rows.strides),
+            size(self.width), array(_TARGET, selection.array), index(lowest), axes.stride_of(unit) if is_cpu else size(unit),
+            self._column_step(selection.strides), array(_SOURCE, self.source), (Axes.of if is_cpu else Axes.coarse)(rows.shape, rows.strides),
             self._column_step(self.source.strides), aligned,
         )  # fmt: skip
         if is_cpu:
@@ -156,7 +157,9 @@ class _Scatter:
         cores, segment = runtime.limits.compute_units, count // segments
         share = segment * axes.cpu_share(runtime, segments, _CPU_LEAST_ELEMENTS // (segment * self.width))
         owners = 1
-        if share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
+        # Choosing an owner's updates takes as long as applying one, unless that is a row or misses the cache.
+        is_slow = self.width > 4 or target.size * target.dtype.itemsize // segments > _CPU_CACHED_BYTES
+        if is_slow and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
             owners = axes.power_of_two_below(min(cores // ceil_div(count, share), _CPU_MOST_OWNERS))
         shift = max(_CPU_OWNED_BYTES // (unit * target.dtype.itemsize), 1).bit_length() - 1
         lanes = 2 if self.in_pairs else axes.cpu_lanes(runtime, target.dtype, self.source.dtype)

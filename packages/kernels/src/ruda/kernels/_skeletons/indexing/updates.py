@@ -8,13 +8,27 @@ from dataclasses import dataclass
 from ruda.core._dtypes import DType, int32
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index
-from ruda.kernels.dsl import Pointer, Value, constant, global_id, group_id, kernel, local_array, minimum, where
+from ruda.kernels.dsl import (
+    Pointer,
+    Value,
+    constant,
+    device,
+    global_id,
+    group_id,
+    kernel,
+    local_array,
+    minimum,
+    unrolled,
+    where,
+)
 
 Combine = Callable[[Value, Value], Value]
 
 # A run of equal keys is combined in pieces this long, then the pieces are, and so on.
 PIECE = 32
-_CPU_BLOCK = 512
+_CPU_BLOCK = 2048
+_CPU_BATCH = 4
+_CPU_AHEAD = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Updates:
     width: Value
     target: Pointer
     origin: Value
-    unit: Value
+    unit: Index
     target_step: Index
     source: Pointer
     rows: Axes
@@ -54,30 +68,59 @@ class Updates:
         axes.store_lanes(self.target, at, self.target_step, value, lanes, self.aligned)
 
 
+@device
+def _apply_row(updates: Updates, i: Index, later: Index, lanes: int, is_ragged: bool) -> None:
+    """Apply update `i`, and ask for the memory of a `later` one."""
+    key, row, next_place = updates.keys[i], updates.rows.offset(i), updates.place(updates.keys[later])
+    whole, next_row = updates.width - updates.width % lanes, updates.rows.offset(later)
+    for column in range(0, whole, lanes):
+        updates.target.prefetch(next_place + column * updates.target_step)
+        updates.source.prefetch(next_row + column * updates.source_step)
+        updates.apply(key, column, updates.load(row, column, lanes))
+    if is_ragged:
+        for column in range(whole, updates.width):
+            updates.apply(key, column, updates.load(row, column, 1))
+
+
+@device
+def _apply_listed(
+    updates: Updates, listed: Callable[[Index], Index], start: Index, stop: Index, lanes: int, is_ragged: bool
+) -> None:
+    """`lanes` is 0 for rows of one element."""
+    if lanes:
+        for j in range(start, stop):
+            _apply_row(updates, listed(j), listed(minimum(j + 2, stop - 1)), lanes, is_ragged)
+        return
+    # Batches load first and store last, which keeps the loads from waiting on stores whose addresses are not known.
+    whole = stop - minimum(_CPU_AHEAD + (stop - start) % _CPU_BATCH, stop - start)
+    for j in range(start, whole, _CPU_BATCH):
+        batch = [listed(j + e) for e in unrolled(_CPU_BATCH)]
+        found = [(updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
+        for e in unrolled(_CPU_BATCH):
+            updates.target.prefetch(updates.place(updates.keys[listed(j + _CPU_AHEAD + e)]))
+        for key, value in found:
+            updates.apply(key, 0, value)
+    for j in range(whole, stop):
+        updates.apply(updates.keys[listed(j)], 0, updates.load(updates.rows.offset(listed(j)), 0, 1))
+
+
 @kernel(distinct_buffers=True)
 def update_cpu(updates: Updates, share: Value, owners: Divisor, shift: Value, lanes: int, is_ragged: bool) -> None:
-    """The groups that read one share of the updates each own some of the keys. `lanes` is 0 for rows of one."""
+    """The groups that read one share of the updates each own some of the keys."""
     if updates.spoiled[0]:
         return
     part, owner = owners.divmod(group_id())
-    own, stop = local_array(int32, _CPU_BLOCK), minimum((part + 1) * share, updates.count)
-    for first in range(part * share, stop, _CPU_BLOCK):
-        keys, count = updates.keys + first, 0
+    start, stop, own = part * share, minimum((part + 1) * share, updates.count), local_array(share.dtype, _CPU_BLOCK)
+    if owners.size == 1:
+        _apply_listed(updates, lambda j: j, start, stop, lanes, is_ragged)
+        return
+    for first in range(start, stop, _CPU_BLOCK):
+        count = 0
         # Listing them first takes no branch, which would be mispredicted and keep cache misses from overlapping.
-        for i in range(minimum(stop - first, _CPU_BLOCK).astype(int32)):
+        for i in range(first, minimum(first + _CPU_BLOCK, stop)):
             own[count] = i
-            count += ((keys[i] >> shift) & (owners.size - 1) == owner).astype(int32)
-        for j in range(count):
-            key, row = keys[own[j]], updates.rows.offset(first + own[j])
-            if not lanes:
-                updates.apply(key, 0, updates.load(row, 0, 1))
-            else:
-                whole = updates.width - updates.width % lanes
-                for column in range(0, whole, lanes):
-                    updates.apply(key, column, updates.load(row, column, lanes))
-                if is_ragged:
-                    for column in range(whole, updates.width):
-                        updates.apply(key, column, updates.load(row, column, 1))
+            count += ((updates.keys[i] >> shift) & (owners.size - 1) == owner).astype(int32)
+        _apply_listed(updates, lambda j: own[j], 0, count, lanes, is_ragged)
 
 
 @kernel(distinct_buffers=True)

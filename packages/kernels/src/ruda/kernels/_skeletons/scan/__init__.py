@@ -7,11 +7,11 @@ smaller scan turns those into what precedes each chunk, and another kernel scans
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, bool_
 from ruda.core._metadata import dense, memory_order, merge_axes, select_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
@@ -19,11 +19,13 @@ from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_
 from ruda.kernels._skeletons.scan import kernels
 from ruda.kernels._skeletons.scan.kernels import Lines, Problem, Spread
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels.dsl._arguments import array, fixed, index, size
 from ruda.kernels.dsl._teams import WARP, Element, Join
 
 _CPU_LEAST_ELEMENTS = 2**14
 _CPU_LEAST_CHUNK = 2**16
+_CPU_LEAST_LINE = 32
 _CPU_STRIP_BYTES = 2**12
 _CPU_VECTORS = 4
 _GPU_ITEMS_PER_UNIT = 2**10
@@ -89,11 +91,15 @@ class _Scan:
 
     def _problem(self, spread: Spread, chunk: int, totals: Metadata | None, seeds: Metadata | None) -> Problem:
         monoid, along = self.monoid, spread.along
+        out = self._lines(1, totals or self.out, self.reverse and totals is None, along)
+        if self.runtime.schedule == "cpu" and totals is None:
+            in_lines = self.length >= 256 if along else self.width * self.out.dtype.itemsize % LINE_BYTES == 0
+            out = replace(out, streaming=fixed(in_lines and is_worth_streaming((self.x, self.out)), bool_))
         return Problem(
             monoid.op, tuple(fixed(number, monoid.dtype) for number in monoid.identity),
             monoid.is_sum and monoid.dtype.kind == "f", self.exclusive and totals is None, totals is not None,
             self._lines(0, self.x, self.reverse, along),
-            self._lines(1, totals or self.out, self.reverse and totals is None, along),
+            out,
             None if seeds is None else self._lines(2, seeds, False, along),
             Shape.of(self.x.shape[:-1]), size(self.length), size(chunk), Divisor.of(ceil_div(self.length, chunk)),
         )  # fmt: skip
@@ -129,8 +135,11 @@ class _Scan:
 
     def _cpu_spread(self) -> tuple[Spread, int]:
         lanes = axes.cpu_lanes(self.runtime, self.x.dtype, self.monoid.dtype)
-        along = not self.lines_are_nearer and (self.length >= lanes or self.width < lanes)
-        spread = Spread(along, lanes if along else min(lanes, axes.power_of_two_below(self.width)), _CPU_VECTORS)
+        along = not self.lines_are_nearer and (self.length >= _CPU_LEAST_LINE or self.width < lanes)
+        if not along:
+            # A whole cache line, which must be written at once to get past the caches.
+            lanes = min(max(lanes, LINE_BYTES // self.monoid.dtype.itemsize), 16, axes.power_of_two_below(self.width))
+        spread = Spread(along, lanes, _CPU_VECTORS)
         units = self.lines if along else self.lines // self.width * self._strips(spread)[0]
         if units >= self.runtime.limits.compute_units:
             return spread, self.length

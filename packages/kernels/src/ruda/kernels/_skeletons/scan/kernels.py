@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, dot
+from ruda.kernels._skeletons.streams import Stream
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -46,10 +48,10 @@ class Lines:
     origin: Index
     outer: tuple[Index, ...]
     step: Index
+    streaming: Value | None = None
 
     def moved_to(self, coordinates: list[Index]) -> Lines:
-        start = self.origin + dot(coordinates, self.outer)
-        return Lines(tuple(part + start for part in self.parts), 0, self.outer, self.step)
+        return replace(self, origin=self.origin + dot(coordinates, self.outer))
 
     def _lane_stride(self, spread: Spread) -> tuple[Index, bool]:
         """A vector whose lanes run backwards is accessed forwards, and mirrored."""
@@ -59,15 +61,24 @@ class Lines:
 
     def load(self, i: Index, spread: Spread) -> Element:
         (stride, is_mirrored), lanes = self._lane_stride(spread), spread.lanes
-        at = i * self.step - is_mirrored * (lanes - 1)
+        at = self.origin + i * self.step - is_mirrored * (lanes - 1)
         found = (axes.load_lanes(part, at, stride, lanes, spread.aligned) for part in self.parts)
         return tuple(_mirrored(x) if is_mirrored else constant(x, x.dtype, lanes) for x in found)
 
     def store(self, i: Index, element: Element, spread: Spread) -> None:
         (stride, is_mirrored), lanes = self._lane_stride(spread), spread.lanes
-        at = i * self.step - is_mirrored * (lanes - 1)
+        at = self.origin + i * self.step - is_mirrored * (lanes - 1)
         for part, x in zip(self.parts, element, strict=True):
-            axes.store_lanes(part, at, stride, _mirrored(x) if is_mirrored else x, lanes, spread.aligned)
+            Stream(part, part.dtype).store(
+                at, _mirrored(x) if is_mirrored else x, stride, lanes, spread.aligned, self.streaming
+            )
+
+    def read_ahead(self, i: Index, spread: Spread) -> None:
+        for part in self.parts:
+            if spread.along:
+                Stream(part, part.dtype).read_ahead(
+                    self.origin + i * self.step, self.step, spread.lanes * spread.vectors
+                )
 
 
 def _mirrored(x: Value) -> Value:
@@ -122,8 +133,7 @@ class Problem:
         # Kahan's summation: a plain carry would lose all accuracy within 2**24 terms.
         added = more[0] + carry.lost[0]
         total = carry.total[0] + added
-        lost = added - (total - carry.total[0])
-        return Carry((total,), (where(abs(lost) < float("inf"), lost, 0),))
+        return Carry((total,), (where(abs(total) < math.inf, added - (total - carry.total[0]), 0),))
 
     def _within_lanes(self, element: Element) -> Element:
         lanes = element[0].lanes
@@ -164,6 +174,7 @@ def _step(
     """With a `stop`, vectors from there on are left out."""
     width = spread.lanes if spread.along else 1
     places = [first + (v * spread.team + local_id() % spread.team) * width for v in unrolled(spread.vectors)]
+    x.read_ahead(first, spread)
     elements = [
         problem.load(x, i, spread) if stop is None or i < stop else problem.nothing(spread.lanes) for i in places
     ]
@@ -181,6 +192,12 @@ def _walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> 
     carry, stop = problem.first_carry(line, chunk, spread), minimum(first + problem.chunk, problem.length)
     single = spread._replace(vectors=1)
     stages = (spread, single, single._replace(lanes=1)) if spread.along else (spread, single)
+    if spread.along and out.streaming is not None and axes.is_unit(out.step):
+        # Only aligned vectors can be written past the caches.
+        head = first + where(out.streaming, minimum(-(out.origin + first) & (spread.lanes - 1), stop - first), 0)
+        for i in range(first, head):
+            carry = _step(problem, x, out, i, None, carry, stages[-1])
+        first = head
     for stage in tuple(dict.fromkeys(stages)):
         stride = stage.vectors * (stage.lanes if stage.along else 1)
         end = stop - (stop - first) % stride
