@@ -129,9 +129,10 @@ class _Scatter:
         rows = select_axes(self.source, order)
         updates = Updates(
             self.op, compute_type(selection.array.dtype), array(_FLAG, FLAG), array(_KEYS, keys), size(keys.size),
-            size(self.width), array(_TARGET, selection.array), index(lowest), axes.stride_of(unit) if is_cpu else size(unit),
-            self._column_step(selection.strides), array(_SOURCE, self.source), (Axes.of if is_cpu else Axes.coarse)(rows.shape, rows.strides),
-            self._column_step(self.source.strides), aligned,
+            size(self.width), array(_TARGET, selection.array), index(lowest), 1 if is_cpu and unit == 1 else size(unit),
+            self._column_step(selection.strides), array(_SOURCE, self.source),
+            (Axes.of if is_cpu else Axes.coarse)(rows.shape, rows.strides), self._column_step(self.source.strides),
+            aligned,
         )  # fmt: skip
         if is_cpu:
             apply = self._on_cpu(updates, keys.size, unit)

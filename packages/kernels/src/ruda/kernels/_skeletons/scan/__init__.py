@@ -26,7 +26,9 @@ from ruda.kernels.dsl._teams import WARP, Element, Join
 _CPU_LEAST_ELEMENTS = 2**14
 _CPU_LEAST_CHUNK = 2**16
 _CPU_LEAST_LINE = 32
-_CPU_STRIP_BYTES = 2**12
+_CPU_STRIP_BYTES = 2**13
+_CPU_LEAST_STRIP = 256
+_PAGE_BYTES = 2**12
 _CPU_VECTORS = 4
 _GPU_ITEMS_PER_UNIT = 2**10
 _GPU_STEP_BYTES = 64
@@ -129,9 +131,13 @@ class _Scan:
     def _strips(self, spread: Spread) -> tuple[int, int, int]:
         """How many strips the neighbouring lines make on a CPU, their width, and a bound on the last one's."""
         most = min(_CPU_STRIP_BYTES, self.runtime.limits.local_bytes // 8) // self.monoid.dtype.itemsize
+        cores = ceil_div(self.runtime.limits.compute_units, self.lines // self.width)
+        count = max(
+            min(round_up(ceil_div(self.width, most), cores), self.width // _CPU_LEAST_STRIP), ceil_div(self.width, most)
+        )
         # Gathered lines should stay in the cache from one row to the next.
-        strip = most if abs(self.x.strides[-2]) <= 2 else 4 * spread.lanes
-        return max(self.width // strip, 1), strip, 2 * most
+        strip = round_up(ceil_div(self.width, count), 16) if abs(self.x.strides[-2]) <= 2 else 4 * spread.lanes
+        return (self.width - spread.lanes) // strip + 1, strip, most + 32
 
     def _cpu_spread(self) -> tuple[Spread, int]:
         lanes = axes.cpu_lanes(self.runtime, self.x.dtype, self.monoid.dtype)
@@ -139,7 +145,13 @@ class _Scan:
         if not along:
             # A whole cache line, which must be written at once to get past the caches.
             lanes = min(max(lanes, LINE_BYTES // self.monoid.dtype.itemsize), 16, axes.power_of_two_below(self.width))
-        spread = Spread(along, lanes, _CPU_VECTORS)
+        # Rows that are whole pages apart look alike to the caches, and the loads of one wait for the stores of another.
+        collides = (
+            not along
+            and self.width >= _CPU_LEAST_STRIP
+            and self.x.strides[-1] * self.x.dtype.itemsize % _PAGE_BYTES == 0
+        )
+        spread = Spread(along, lanes, 1 if collides else _CPU_VECTORS)
         units = self.lines if along else self.lines // self.width * self._strips(spread)[0]
         if units >= self.runtime.limits.compute_units:
             return spread, self.length

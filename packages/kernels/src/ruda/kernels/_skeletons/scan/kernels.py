@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -133,7 +132,8 @@ class Problem:
         # Kahan's summation: a plain carry would lose all accuracy within 2**24 terms.
         added = more[0] + carry.lost[0]
         total = carry.total[0] + added
-        return Carry((total,), (where(abs(total) < math.inf, added - (total - carry.total[0]), 0),))
+        is_finite = total - total == 0
+        return Carry((total,), (where(is_finite, added - (total - carry.total[0]), 0),))
 
     def _within_lanes(self, element: Element) -> Element:
         lanes = element[0].lanes
@@ -219,7 +219,7 @@ def scan_along_cpu(problem: Problem, units: Value, share: Value, spread: Spread)
 def scan_across_cpu(
     problem: Problem, units: Value, share: Value, strips: Divisor, strip: Value, width: Value, most: int, spread: Spread
 ) -> None:
-    """A unit is a chunk of a strip of lines, walked row by row. The last strip also takes the lines left over."""
+    """A unit is a chunk of a strip of lines, walked row by row. The last strip has the lines that are left."""
     lanes = spread.lanes
     held = [local_array(part.dtype, most) for part in problem.identity * (1 + problem.is_float_sum)]
 
@@ -242,7 +242,7 @@ def scan_across_cpu(
             keep(column, problem.first_carry([*corner[:-1], corner[-1] + minimum(column, back)], chunk, spread))
         x, out, first = problem.x.moved_to(corner), problem.out.moved_to(corner), chunk * problem.chunk
         stop = minimum(first + problem.chunk, problem.length)
-        for stage in (spread, spread._replace(vectors=1)):
+        for stage in tuple(dict.fromkeys((spread, spread._replace(vectors=1)))):
             end = stop - (stop - first) % stage.vectors
             for i in range(first, end, stage.vectors):
                 for column in range(0, columns, lanes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ruda.core import Metadata
@@ -21,7 +22,6 @@ from ruda.kernels.dsl import (
     kernel,
     local_array,
     local_id,
-    minimum,
     unrolled,
     where,
 )
@@ -91,14 +91,29 @@ class _Counters:
         barrier()
 
 
+@device
+def _for_each(length: Value, each: int, body: Callable[[Index], None]) -> None:
+    """Neighbouring items take neighbouring places. A full chunk needs no test, so its accesses can overlap."""
+    if length == each * group_size():
+        for e in compiler_unrolled(each):
+            body(e * group_size() + local_id())
+    else:
+        for i in range(local_id(), length, group_size()):
+            body(i)
+
+
+def _copy(length: Value, each: int, target: Pointer, source: Pointer) -> None:
+    _for_each(length, each, lambda i: target.store(i, source[i]))
+
+
 @kernel(distinct_buffers=True)
 def count_digits_gpu(step: Pass, rows: int, each: int) -> None:
     chunk, counters, item, team = step.locate(), _Counters.cleared(rows), local_id(), group_size() // rows
-    places = [e * group_size() + item for e in unrolled(each)]
-    loaded = [chunk.x[minimum(i, chunk.length - 1)] for i in places]
-    for i, bits in zip(places, loaded, strict=True):
-        if i < chunk.length:
-            counters.count(step.digit(bits))
+
+    def tally(i: Index) -> None:
+        counters.count(step.digit(chunk.x[i]))
+
+    _for_each(chunk.length, each, tally)
     barrier()
     total = constant(0, uint32)
     for i in compiler_unrolled(rows):
@@ -115,19 +130,16 @@ def move_by_digit_gpu(step: Pass, values: Pointer, positions: Positions | None, 
     chunk, counters, item, tile = step.locate(), _Counters.cleared(rows), local_id(), each * group_size()
     staged, sources = local_array(step.x.dtype, tile), local_array(uint16, tile)
     shifts, carried = local_array(step.counts.dtype, 2 * rows), local_array(step.counts.dtype, tile)
-    for e in compiler_unrolled(each):
-        i = e * group_size() + item
-        staged[i] = chunk.x[minimum(i, chunk.length - 1)]
+    _copy(chunk.length, each, staged, chunk.x)
     if positions is not None and not positions.is_first:
-        for e in compiler_unrolled(each):
-            i = e * group_size() + item
-            carried[i] = positions.held[chunk.row + chunk.first + minimum(i, chunk.length - 1)]
+        _copy(chunk.length, each, carried, positions.held + (chunk.row + chunk.first))
     for digit in range(item, 2 * rows, group_size()):
         shifts[digit] = chunk.counts[digit * step.chunks.size]
     barrier()
 
+    # What lies past the end gets the highest digit, and so stays last.
     own = [item * each + e for e in unrolled(each)]
-    digits = [where(i < chunk.length, step.digit(staged[i]), 2 * rows - 1) for i in own]
+    digits = [step.digit(staged[i]) | where(i < chunk.length, 0, 2 * rows - 1) for i in own]
     ranks = [counters.count(digit) for digit in digits]
     counters.scan()
     ranks = [rank + counters.read(digit, item) for rank, digit in zip(ranks, digits, strict=True)]
@@ -137,16 +149,18 @@ def move_by_digit_gpu(step: Pass, values: Pointer, positions: Positions | None, 
         shifts[digit] -= counters.read(digit, 0)
     barrier()
 
-    for e in compiler_unrolled(each):
-        rank = e * group_size() + item
+    def emit(rank: Index, indices: Pointer | None, moves_values: Value | bool) -> None:
         source = sources[rank].astype(int32)
         bits = staged[source]
-        place, is_real = chunk.row + shifts[step.digit(bits)] + rank, rank < chunk.length
-        if is_real & (True if positions is None else positions.moves_values):
-            values[place] = bits
-        if positions is not None:
-            position = chunk.first + source if positions.is_first else carried[source]
-            if is_real & positions.is_last:
-                positions.indices[place] = position
-            if is_real & ~positions.is_last:
-                positions.moved[place] = position
+        place = shifts[step.digit(bits)] + rank
+        if positions is not None and indices is not None:
+            (indices + chunk.row)[place] = where(positions.is_first, chunk.first + source, carried[source])
+        if moves_values:
+            (values + chunk.row)[place] = bits
+
+    if positions is None:
+        _for_each(chunk.length, each, lambda rank: emit(rank, None, True))
+    elif positions.is_last:
+        _for_each(chunk.length, each, lambda rank: emit(rank, positions.indices, positions.moves_values))
+    else:
+        _for_each(chunk.length, each, lambda rank: emit(rank, positions.moved, True))
