@@ -20,6 +20,7 @@ Index: TypeAlias = Value | int
 GPU_ACCESS_BYTES = 16
 # Enough work-groups per core to even out cores that are slowed or start late.
 _TASKS_PER_CORE = 8
+_AHEAD_BYTES = 2048
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -176,6 +177,13 @@ def store_lanes(data: Pointer, offset: Index, stride: Index, value: Value, lanes
     else:
         for lane in range(lanes):
             data[offset + lane * stride] = value[lane]
+
+
+def read_ahead(data: Pointer, offset: Index, stride: Index, count: int) -> None:
+    """For a loop on a CPU that reads `count` consecutive elements at each trip."""
+    if is_unit(stride) and count > 1:
+        for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + count * data.dtype.itemsize, 64):
+            data.prefetch(offset + ahead // data.dtype.itemsize)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

@@ -16,7 +16,7 @@ from ruda.kernels._skeletons import axes, faults
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels._skeletons.indexing.selection import Selection
 from ruda.kernels._skeletons.steps import Step, in_order
-from ruda.kernels._skeletons.streams import LINE_BYTES, Stream, is_worth_streaming
+from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -146,7 +146,7 @@ def _pick_each(problem: _Problem, number: Index, first: Value, last: Value, cach
     row, out, x = problem.row(number), problem.out + number * problem.columns, problem.x
     while first + lanes <= last:
         for each, at in zip(problem.selectors, row.indices, strict=True):
-            Stream(each.data, each.data.dtype).read_ahead(at + first * each.inner, each.inner, lanes)
+            axes.read_ahead(each.data, at + first * each.inner, each.inner, lanes)
         start, fits = problem.locate(row, problem.indices(row, first, lanes))
         if not reduce_lanes(functools.reduce(operator.and_, fits, constant(True, bool_)), operator.and_):
             break

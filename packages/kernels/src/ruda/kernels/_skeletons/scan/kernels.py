@@ -72,13 +72,6 @@ class Lines:
                 at, _mirrored(x) if is_mirrored else x, stride, lanes, spread.aligned, self.streaming
             )
 
-    def read_ahead(self, i: Index, spread: Spread) -> None:
-        for part in self.parts:
-            if spread.along:
-                Stream(part, part.dtype).read_ahead(
-                    self.origin + i * self.step, self.step, spread.lanes * spread.vectors
-                )
-
 
 def _mirrored(x: Value) -> Value:
     return shuffle(x, x, range(x.lanes)[::-1])
@@ -174,7 +167,8 @@ def _step(
     """With a `stop`, vectors from there on are left out."""
     width = spread.lanes if spread.along else 1
     places = [first + (v * spread.team + local_id() % spread.team) * width for v in unrolled(spread.vectors)]
-    x.read_ahead(first, spread)
+    for part in x.parts if spread.along else ():
+        axes.read_ahead(part, x.origin + first * x.step, x.step, spread.lanes * spread.vectors)
     elements = [
         problem.load(x, i, spread) if stop is None or i < stop else problem.nothing(spread.lanes) for i in places
     ]

@@ -10,7 +10,7 @@ from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, ceil_div
 from ruda.kernels._skeletons.sort.order import key_type
 from ruda.kernels._skeletons.sort.radix.passes import Chunk, Pass, Positions, Tiling
-from ruda.kernels._skeletons.streams import LINE_BYTES, Stream
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import Pointer, Value, constant, device, kernel, local_array, minimum, reduce_lanes, unrolled
 from ruda.kernels.dsl._values import as_value
 
@@ -34,7 +34,7 @@ def _find_digits(step: Pass, x: Pointer, count: Value, digits: Pointer, lanes: i
     """Whether they are all the same, as the high digits of small or sorted numbers are."""
     whole, first, spread = count - count % lanes, step.digit(x[0]), constant(0, int32, lanes)
     for i in range(0, whole, lanes):
-        Stream(x, x.dtype).read_ahead(i, 1, lanes)
+        axes.read_ahead(x, i, 1, lanes)
         found = step.digit(x.load(i, lanes))
         digits.store(i, found)
         spread |= found ^ first
