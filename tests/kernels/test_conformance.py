@@ -84,6 +84,14 @@ def test_the_pool_counts_reuses_and_releases(fresh):
     assert (fresh.stats().cached_bytes, fresh.stats().peak_bytes) == (0, 0)
 
 
+def test_memory_from_a_reference_cycle_can_be_used_again(fresh):
+    cycle = [rk.empty(1000)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert_same(rk.asarray(np.ones(1000, float32)), np.ones(1000, float32))
+
+
 def test_running_out_of_memory_is_survivable(runtime):
     with rk.use(twin(runtime, memory_bytes=10_000, allocation_bytes=8000)):
         with pytest.raises(OutOfMemoryError, match="largest buffer"):

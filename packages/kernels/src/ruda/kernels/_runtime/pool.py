@@ -19,10 +19,10 @@ _PRECISION_BITS = 5
 class Storage:
     """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped."""
 
-    __slots__ = ("_capacity", "_returns", "_reusable", "buffer", "loan", "nbytes")
+    __slots__ = ("_capacity", "_pool", "_reusable", "buffer", "loan", "nbytes")
 
-    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, returns: deque[tuple[Any, int]] | None = None):
-        self.buffer, self.nbytes, self._capacity, self._returns = buffer, nbytes, capacity, returns
+    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, pool: Pool | None = None):
+        self.buffer, self.nbytes, self._capacity, self._pool = buffer, nbytes, capacity, pool
         self.loan: Loan | None = None
         self._reusable = True
 
@@ -32,8 +32,9 @@ class Storage:
 
     def __del__(self) -> None:
         # This may run on any thread, even inside the pool's lock, so it only leaves a note.
-        if self._returns is not None:
-            self._returns.append((self.buffer if self._reusable else None, self._capacity))
+        if self._pool is not None:
+            del self._pool._lent[id(self.buffer)]
+            self._pool._returns.append((self.buffer if self._reusable else None, self._capacity))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,6 +54,8 @@ class Pool:
         self._allocate, self._wait, self._limits = allocate, wait, limits
         self._lock = threading.RLock()
         self._returns: deque[tuple[Any, int]] = deque()
+        # Held only by a tensor in a reference cycle, a buffer would be finalised along with its return to the pool.
+        self._lent: dict[int, Any] = {}
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         self._in_use = self._peak = self._cached = self._most_ever = 0
 
@@ -71,7 +74,8 @@ class Pool:
             if self._in_use > self._peak:
                 self._peak = self._in_use
                 self._most_ever = max(self._most_ever, self._peak)
-        return Storage(buffer, nbytes, size, self._returns)
+            self._lent[id(buffer)] = buffer
+        return Storage(buffer, nbytes, size, self)
 
     def _collect(self) -> None:
         while self._returns:
