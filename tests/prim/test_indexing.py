@@ -143,6 +143,15 @@ def test_huge_unsigned_indices_and_empty_axes_are_out_of_range():
     assert prim.take(zeros((0, 3)), [], 0).shape == (0, 3)
 
 
+@pytest.mark.slow
+def test_indices_past_2_to_the_32():
+    x, far = zeros(2**32 + 9, np.uint8), [2**32 + 1, 2**31 + 5, -1, 2**32 + 1]
+    prim.index_add(x, far, [1, 2, 4, 8], 0, out=x)
+    assert prim.take(x, far).numpy().tolist() == [9, 2, 4, 9]
+    assert prim.nonzero(x)[0].numpy().tolist() == [2**31 + 5, 2**32 + 1, 2**32 + 8]
+    assert prim.topk(x, 2).indices.numpy().tolist() == [2**32 + 1, 2**32 + 8]
+
+
 MASK = np.arange(12).reshape(3, 4) % 3 == 0
 KEYS = [
     [2, 0, -1],
@@ -176,7 +185,8 @@ def test_a_mask_on_the_device_selects_and_assigns(rng):
     x = normal(rng, 9, 11)
     tensor = on_device(x, "reversed_axes")
     assert_same(prim.index(tensor, asarray(x < 0)), x[x < 0])
-    assert_same(prim.index_put(tensor, asarray(x < 0), 0), np.maximum(x, 0))
+    assert_same(prim.index_put(tensor, asarray(x < 0), -x[x < 0]), abs(x))
+    assert_same(prim.index_put(tensor, asarray(x[:, 0] < 0), 0), np.where(x[:, :1] < 0, 0, abs(x)))
 
 
 @pytest.mark.host

@@ -107,6 +107,15 @@ def test_types_and_extremes(rng):
     assert_same(prim.cummax(floats), np.maximum.accumulate(floats))
     pairs = (small(rng, 50) + 1j * small(rng, 50)).astype(np.complex64)
     assert_same(prim.cumsum(pairs), np.cumsum(pairs))
+    assert_same(prim.scan(pairs, lambda a, b: a + b, 0, exclusive=True), np.cumsum(pairs) - pairs)
+
+
+@pytest.mark.slow
+def test_a_line_of_more_than_2_to_the_32_elements():
+    x = zeros(2**32 + 1, np.uint8)
+    x[0] = x[-1] = 1
+    found = prim.cumsum(x, dtype=np.uint8)
+    assert (prim.min(found[:-1]).item(), prim.max(found[:-1]).item(), found[-1].item()) == (1, 1, 2)
 
 
 def test_empty_and_0d_tensors():
@@ -130,7 +139,7 @@ def test_another_identity_or_length_compiles_nothing(runtime):
         (lambda: prim.cummax([1j]), DTypeError, "cummax: x is complex64"),
         (lambda: prim.cumsum([1j], dtype=np.float32), DTypeError, "cumsum: .* imaginary part"),
         (lambda: prim.scan([1], maximum, 0.5), DTypeError, "scan: identity 0.5 does not fit int64"),
-        (lambda: prim.scan([1], maximum, None), OptionError, "scan: identity must be a real number"),
+        (lambda: prim.scan([1], maximum, None), OptionError, "scan: identity must be a number"),
         (lambda: prim.scan([1], "add", 0), OptionError, "scan: op must be a function"),
         (lambda: prim.scan([1], max, 0), KernelError, "no truth value"),
     ],

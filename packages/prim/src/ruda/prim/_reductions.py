@@ -12,7 +12,6 @@ import numpy as np
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import (
     COMPLEX_PART,
-    SCALARS,
     DType,
     as_dtype,
     bool_,
@@ -21,7 +20,6 @@ from ruda.core._dtypes import (
     float32,
     int32,
     int64,
-    scalar_type,
     uint64,
 )
 from ruda.core._metadata import dense, memory_order, select_axes
@@ -31,10 +29,10 @@ from ruda.kernels._skeletons.fold import Reducer, plan_fold
 from ruda.kernels._skeletons.steps import picking
 from ruda.kernels._skeletons.streams import Position
 from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels._tensor.elementwise import scalar_converter
 from ruda.kernels._tensor.signatures import ORDERED, check_category
 from ruda.kernels.dsl._formula import Formula
 from ruda.prim import _reducers
+from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -126,8 +124,6 @@ def _locate(largest: bool, problem: _Problem) -> Plan:
 
 def _custom(problem: _Problem, op: Formula, identity: Any, _sign: str) -> Plan:
     dtype = compute_type(problem.x.dtype)
-    if category(op.gives[0]) > category(dtype) and dtype != bool_:
-        raise DTypeError(f"reduce: op gives {op.gives[0]} but x is {problem.x.dtype}; cast x with astype")
     known = (each for each, takes in _COMMUTATIVE.items() if category(dtype) in takes)
     forms = (form for each in known for form in (each, lambda a, b, each=each: each(b, a)))
     commutes = builtins.any(op == Formula(form, [dtype, dtype]) for form in forms)
@@ -246,24 +242,5 @@ def reduce(
     15
     """
     (x,) = tensors("reduce", x=x)
-    dtype = compute_type(x.dtype)
-    if not callable(op):
-        raise OptionError(f"reduce: op must be a function of two device values, got {op!r}")
-    start = _identity(identity, dtype)
-    return _run("reduce", x, axis, keepdims, Formula(op, [dtype, dtype]), start, repr(start))
-
-
-def _identity(identity: Any, dtype: DType) -> Any:
-    is_number = isinstance(identity, SCALARS)
-    if not is_number:
-        raise OptionError(f"reduce: identity must be a number, got {identity!r}")
-    if category(dtype) < 2 and not np.iscomplexobj(identity):
-        low, high = (_reducers.farthest(dtype, largest) for largest in (True, False))
-        # The infinities stand for the ends of the range, and -1 for every bit.
-        identity = {-math.inf: low, math.inf: high, -1: high if dtype.kind == "u" else -1}.get(identity, identity)
-        fits = low <= identity <= high and identity == int(identity)
-    else:
-        fits = category(dtype) >= category(scalar_type(identity))
-    if not fits:
-        raise DTypeError(f"reduce: identity {identity!r} does not fit {dtype}")
-    return scalar_converter(dtype, "reduce")(identity)
+    formula, start = checked_operator("reduce", op, identity, x.dtype)
+    return _run("reduce", x, axis, keepdims, formula, start, repr(start))

@@ -1,84 +1,75 @@
 """Running sums, products and extremes, and scans with a user's own operator."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import COMPLEX_PART, SCALARS, DType, as_dtype, bool_, category, compute_type, int64
-from ruda.core._metadata import dense, memory_order
+from ruda.core import DTypeError, Metadata
+from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, int64
+from ruda.core._metadata import dense, memory_order, subscript
 from ruda.core._shapes import as_axis
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.scan import Monoid, addition, plan_scan
-from ruda.kernels._skeletons.steps import Step, in_order, picking
+from ruda.kernels._skeletons.steps import in_order, picking
+from ruda.kernels._skeletons.streams import as_parts, in_every_lane
 from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl import Value, constant, maximum, minimum
+from ruda.kernels.dsl import maximum, minimum
+from ruda.kernels.dsl._complex import cast, from_members, members
 from ruda.kernels.dsl._formula import Formula
 from ruda.kernels.dsl._teams import Element
+from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable
+from ruda.prim._reducers import farthest
 
-Operator = Callable[[Value, Value], Value]
+Operator = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
-class _OnOnePart:
+class _OnParts:
     op: Operator
+    dtype: DType
 
     def __call__(self, a: Element, b: Element) -> Element:
-        return (constant(self.op(a[0], b[0]), a[0].dtype, max(a[0].lanes, b[0].lanes)),)
+        result = cast(self.op(from_members(a), from_members(b)), self.dtype)
+        return members(in_every_lane(result, max(a[0].lanes, b[0].lanes)))
 
 
-def _multiply(a: Value, b: Value) -> Value:
-    return a * b
-
-
-def _complex_product(a: Element, b: Element) -> Element:
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
-
-
-def _extremes(dtype: DType) -> tuple[Any, Any]:
-    if dtype.kind in "iu":
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    return (False, True) if dtype == bool_ else (-np.inf, np.inf)
-
-
-def _monoid(name: str, dtype: DType) -> Monoid:
+def _monoid(op: Operator, identity: Any, dtype: DType) -> Monoid:
     if dtype in COMPLEX_PART:
-        if name == "cumprod":
-            return Monoid(_complex_product, (1, 0), COMPLEX_PART[dtype])
-        if name == "cumsum":
-            return addition(COMPLEX_PART[dtype])
-        raise DTypeError(f"{name}: x is {dtype}, and complex numbers have no order; pass its real part or its abs")
-    dtype = compute_type(dtype)
+        return Monoid(_OnParts(op, dtype), (identity.real, identity.imag), COMPLEX_PART[dtype])
+    return Monoid(_OnParts(op, dtype), (identity,), dtype)
+
+
+def _named_monoid(name: str, dtype: DType) -> Monoid:
     if name == "cumprod":
-        return Monoid(_OnOnePart(_multiply), (1,), dtype)
+        return _monoid(operator.mul, 1, dtype)
     if name == "cumsum" and dtype != bool_:
-        return addition(dtype)
-    lowest, highest = _extremes(dtype)
-    op, identity = (minimum, highest) if name == "cummin" else (maximum, lowest)
-    return Monoid(_OnOnePart(op), (identity,), dtype)
+        return addition(COMPLEX_PART.get(dtype, dtype))
+    if dtype in COMPLEX_PART:
+        raise DTypeError(f"{name}: x is {dtype}, and complex numbers have no order; pass its real part or its abs")
+    return _monoid(minimum if name == "cummin" else maximum, farthest(dtype, name != "cummin"), dtype)
 
 
-def _on_parts(runtime: Runtime, monoid: Monoid, x: Metadata, out: Metadata, axis: int) -> Step:
-    x, out = (
-        Metadata(each.shape, tuple(2 * s for s in each.strides), 2 * each.offset + 1, monoid.dtype) for each in (x, out)
-    )
-    step = plan_scan(runtime, monoid, x, out, axis)
-    if len(monoid.identity) == 1:
+def _plan(runtime: Runtime, name: str, monoid: Monoid, x: Metadata, axis: int, dtype: DType, **options: bool) -> Plan:
+    along, out = as_axis(axis, x.ndim, name), dense(x.shape, dtype, memory_order(x))
+    runtime.require(dtype, name)
+    runtime._check_size(out, name)
+    if dtype not in COMPLEX_PART:
+        return Plan(runtime, out, plan_scan(runtime, monoid, x, out, along, **options))
+    source, target = (subscript(as_parts(each), (..., 1)) for each in (x, out))
+    step = plan_scan(runtime, monoid, source, target, along, **options)
+    if monoid.is_sum:
         step = in_order(picking(step, 0, 2), picking(step, 1, 3))
-    return lambda arrays: step([part for array in arrays for part in (array.real, array.imag)])
+    return Plan(runtime, out, lambda arrays: step([part for array in arrays for part in (array.real, array.imag)]))
 
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan_named(runtime: Runtime, name: str, x: Metadata, axis: int, dtype: DType) -> Plan:
-    along, monoid = as_axis(axis, x.ndim, name), _monoid(name, dtype)
-    runtime.require(dtype, name)
-    out = dense(x.shape, dtype, memory_order(x))
-    runtime._check_size(out, name)
-    return Plan(runtime, out, (_on_parts if dtype in COMPLEX_PART else plan_scan)(runtime, monoid, x, out, along))
+    return _plan(runtime, name, _named_monoid(name, compute_type(dtype)), x, axis, dtype)
 
 
 def _accumulate(name: str, x: TensorLike, axis: int | None, dtype: Any = None) -> Tensor:
@@ -122,27 +113,12 @@ def cummax(x: TensorLike, axis: int | None = None) -> Tensor:
     return _accumulate("cummax", x, axis)
 
 
-def _identity(number: Any, dtype: DType) -> bytes:
-    """As bytes, which tell the zeros apart and make NaN equal itself."""
-    if np.iscomplexobj(number) or not issubclass(type(number), SCALARS):
-        raise OptionError(f"scan: identity must be a real number, got {number!r:.80}")
-    if dtype.kind != "f":
-        lowest, highest = _extremes(dtype)
-        number = lowest if number == -np.inf else highest if number == np.inf else number
-        if not (lowest <= number <= highest and number == int(number)):
-            raise DTypeError(f"scan: identity {number} does not fit {dtype}, the type of x")
-    with np.errstate(over="ignore"):
-        return np.array(number, dtype).tobytes()
-
-
 @functools.lru_cache(maxsize=PLANS)
 def _plan_own(
-    runtime: Runtime, x: Metadata, op: Formula, identity: bytes, axis: int, exclusive: bool, reverse: bool
+    runtime: Runtime, x: Metadata, op: Formula, identity: Any, _sign: str, axis: int, exclusive: bool, reverse: bool
 ) -> Plan:
-    along, dtype, out = as_axis(axis, x.ndim, "scan"), compute_type(x.dtype), dense(x.shape, x.dtype, memory_order(x))
-    runtime._check_size(out, "scan")
-    monoid = Monoid(_OnOnePart(op), (np.frombuffer(identity, dtype).item(),), dtype)
-    return Plan(runtime, out, plan_scan(runtime, monoid, x, out, along, exclusive=exclusive, reverse=reverse))
+    monoid = _monoid(op, identity, compute_type(x.dtype))
+    return _plan(runtime, "scan", monoid, x, axis, x.dtype, exclusive=exclusive, reverse=reverse)
 
 
 def scan(
@@ -159,10 +135,6 @@ def scan(
     [3, 3, 3, 7, 7]
     """
     (x,) = tensors("scan", x=x)
-    if x.dtype in COMPLEX_PART:
-        raise DTypeError(f"scan: x is {x.dtype}, and a formula takes real values; scan its real and imag parts")
-    if not callable(op):
-        raise OptionError(f"scan: op must be a function of two device values, got {op!r:.80}")
-    dtype = compute_type(x.dtype)
-    formula, start = Formula(op, (dtype, dtype)), _identity(identity, dtype)
-    return _plan_own(x._runtime, x._layout, formula, start, hashable(axis), bool(exclusive), bool(reverse))(x)
+    formula, start = checked_operator("scan", op, identity, x.dtype)
+    options = hashable(axis), bool(exclusive), bool(reverse)
+    return _plan_own(x._runtime, x._layout, formula, start, repr(start), *options)(x)

@@ -2,18 +2,29 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, HALVES, SCALARS, DType, category, compute_type, float64, scalar_type
+from ruda.core._dtypes import (
+    COMPLEX_PART,
+    HALVES,
+    SCALARS,
+    DType,
+    category,
+    compute_type,
+    float64,
+    promote,
+    scalar_type,
+)
 from ruda.core._metadata import dense, expand, memory_order
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.indexing.scatter import plan_scatter
-from ruda.kernels._skeletons.indexing.selection import Selection, in_parts
+from ruda.kernels._skeletons.indexing.selection import Selection
 from ruda.kernels._skeletons.indexing.updates import Combine
 from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, through_scratch
+from ruda.kernels._skeletons.streams import as_parts
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors, upload
 from ruda.kernels.dsl import Value, maximum, minimum, vector
@@ -25,7 +36,8 @@ _REDUCTIONS: dict[str, Combine | None] = {
     "assign": None, "add": operator.add, "mul": operator.mul, "min": minimum, "max": maximum,
 }  # fmt: skip
 # With this many updates for each element, a sum that takes them one by one needs more than float32.
-_CROWDED = 64
+_CROWDED = 16
+_FEW = 128
 
 
 def _complex_product(a: Value, b: Value) -> Value:
@@ -34,8 +46,8 @@ def _complex_product(a: Value, b: Value) -> Value:
 
 def _working_type(runtime: Runtime, target: Metadata, updates: int, reduce: str) -> DType:
     is_serial = runtime.schedule == "cpu" and runtime.limits.float64
-    if reduce == "add" and category(target.dtype) == 2 and is_serial and updates >= _CROWDED * target.size:
-        return float64
+    if reduce == "add" and category(target.dtype) >= 2 and is_serial and updates >= _CROWDED * target.size + _FEW:
+        return promote(target.dtype, float64)
     return compute_type(target.dtype) if reduce in ("add", "mul") else target.dtype
 
 
@@ -48,30 +60,31 @@ def _fitted(name: str, what: str, source: Metadata, shape: tuple[int, ...]) -> M
         raise ShapeError(f"{name}: {what} has shape {source.shape}, but the indices select {shape}") from None
 
 
+def _plan_in_place(runtime: Runtime, selection: Selection, source: Metadata, reduce: str, distinct: bool) -> Step:
+    if selection.array.dtype not in COMPLEX_PART:
+        return plan_scatter(runtime, selection, source, _REDUCTIONS[reduce], distinct=distinct)
+    op = _complex_product if reduce == "mul" else _REDUCTIONS[reduce]
+    step = plan_scatter(
+        runtime, selection.in_parts(), as_parts(source), op, distinct=distinct, in_pairs=reduce == "mul"
+    )
+    return lambda arrays: step((arrays[0].real, arrays[1].real, *arrays[2:]))
+
+
 def plan_writing(
-    runtime: Runtime, name: str, select: Any, target: Metadata, source: Metadata, reduce: str,
-    what: str = "source", distinct: bool = False,
+    runtime: Runtime, name: str, select: Callable[[Metadata], Selection], target: Metadata, source: Metadata,
+    reduce: str, what: str = "source", distinct: bool = False,
 ) -> Step:  # fmt: skip
     """`select` gives the selection from a layout of the target. The step takes `[target, source, *indices]`."""
-    selection: Selection = select(target)
-    source, op = _fitted(name, what, source, selection.shape), _REDUCTIONS[reduce]
-    if target.dtype in COMPLEX_PART:
-        if reduce in ("min", "max"):
-            raise DTypeError(f'{name}: x is {target.dtype}, and complex numbers have no order for reduce="{reduce}"')
-        op, in_pairs = (_complex_product, True) if reduce == "mul" else (op, False)
-        step = plan_scatter(runtime, selection.in_parts(), in_parts(source), op, distinct=distinct, in_pairs=in_pairs)
-        return lambda arrays: step((arrays[0].real, arrays[1].real, *arrays[2:]))
+    selection = select(target)
+    source = _fitted(name, what, source, selection.shape)
+    if target.dtype in COMPLEX_PART and reduce in ("min", "max"):
+        raise DTypeError(f'{name}: x is {target.dtype}, and complex numbers have no order for reduce="{reduce}"')
     working = _working_type(runtime, target, source.size, reduce)
     if working == target.dtype or distinct or not (source.size and target.size):
-        return plan_scatter(runtime, selection, source, op, distinct=distinct)
+        return _plan_in_place(runtime, selection, source, reduce, distinct)
     wide = dense(target.shape, working, memory_order(target))
     casts = plan_map(runtime, unchanged, wide, [target]), plan_map(runtime, unchanged, target, [wide])
-    return through_scratch(runtime, plan_scatter(runtime, select(wide), source, op), 0, wide, *casts)
-
-
-def source_type(x: DType, source: DType, reduce: str) -> DType:
-    """What the source is cast to first. Sums and products of halves take it as it is, to round only once."""
-    return source if x in HALVES and reduce in ("add", "mul") else x
+    return through_scratch(runtime, _plan_in_place(runtime, select(wide), source, reduce, distinct), 0, wide, *casts)
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -82,52 +95,56 @@ def _plan(
     return plan_writing(runtime, name, lambda layout: select(name, layout, axis, indices), target, source, reduce)
 
 
-def check_source(name: str, what: str, x: DType, source: DType) -> None:
-    if category(source) > category(x):
-        raise DTypeError(f"{name}: {what} is {source}, which x, of {x}, cannot hold; cast one with astype")
+def as_source(name: str, what: str, x: Tensor, given: Any, tensor: Tensor | None, reduce: str, casts: bool) -> Tensor:
+    """`given`, which is a scalar or else has become `tensor`, in the type that updates `x`.
+
+    Only if it `casts` may that lose a fraction. Python's numbers do not go by way of float32.
+    """
+    own = scalar_type(given) if tensor is None else tensor.dtype
+    if category(own) > category(x.dtype) and (own in COMPLEX_PART or not casts):
+        raise DTypeError(f"{name}: {what} is {own}, which x, of {x.dtype}, cannot hold; cast one with astype")
+    # Sums and products of halves are rounded only at the end.
+    keeps_precision = x.dtype in HALVES and reduce in ("add", "mul")
+    wanted = compute_type(x.dtype) if keeps_precision else x.dtype
+    if tensor is None:
+        tensor = Tensor._empty(x._runtime, dense((), wanted))
+        try:
+            copying.fill(tensor, given)
+        except DTypeError:
+            raise DTypeError(f"{name}: {what}, {given!r}, does not fit {x.dtype}") from None
+    elif own != wanted and isinstance(given, list | tuple):
+        tensor = upload(given, wanted, x._runtime, name, what)
+    return tensor if tensor.dtype == wanted or keeps_precision else tensor.astype(wanted)
 
 
-def as_source(name: str, what: str, x: Tensor, source: Any, reduce: str) -> Tensor:
-    """A scalar is weak: it goes straight to the type of `x`."""
-    if isinstance(source, SCALARS):
-        number = Tensor._empty(x._runtime, dense((), source_type(x.dtype, compute_type(x.dtype), reduce)))
-        copying.fill(number, source)
-        return number
-    if isinstance(source, list | tuple):
-        return upload(source, source_type(x.dtype, compute_type(x.dtype), reduce), x._runtime, name, what)
-    wanted = source_type(x.dtype, source.dtype, reduce)
-    return source if wanted == source.dtype else source.astype(wanted)  # type: ignore[no-any-return]
+def _check_out(name: str, x: Tensor, out: Tensor) -> None:
+    if out.shape != x.shape:
+        raise ShapeError(f"{name}: out has shape {out.shape}, but must have that of x, {x.shape}")
+    if category(x.dtype) > category(out.dtype):
+        raise DTypeError(f"{name}: the result is {x.dtype}, which cannot be stored in out, of {out.dtype}")
+    copying.check_writable(out, name)
 
 
-def _scatter(name: str, select: Select, given: Sequence[Any], axis: int | None, reduce: str) -> Tensor:
-    x, indices, source, out = given
-    is_scalar = isinstance(source, SCALARS)
-    operands = {"x": x, "indices": _selections.as_indices(indices), "out": out} | (
-        {} if is_scalar else {"source": source}
-    )
-    x, indices, out, *rest = tensors(name, **operands)
-    check_source(name, "source", x.dtype, scalar_type(source) if is_scalar else rest[0].dtype)
+def _scatter(name: str, select: Select, operands: Sequence[Any], axis: int | None, reduce: str) -> Tensor:
+    x, indices, given, out = operands
+    if isinstance(given, SCALARS):
+        source, (x, indices, out) = None, tensors(name, x=x, indices=_selections.as_indices(indices), out=out)
+    else:
+        x, indices, source, out = tensors(name, x=x, indices=_selections.as_indices(indices), source=given, out=out)
     if out is not None:
-        if out.shape != x.shape:
-            raise ShapeError(f"{name}: out has shape {out.shape}, but must have that of x, {x.shape}")
-        if category(x.dtype) > category(out.dtype):
-            raise DTypeError(f"{name}: the result is {x.dtype}, which cannot be stored in out, of {out.dtype}")
-        copying.check_writable(out, name)
-    if not (is_scalar or (isinstance(source, list | tuple) and rest[0].dtype != x.dtype)):
-        source = rest[0]
-    source = as_source(name, "source", x, source, reduce)
-
-    is_direct = out is not None and out.dtype == x.dtype and (axis is not None or x.ndim == 1)
-    order = None if axis is None else memory_order(x._layout)
-    result = out if is_direct else Tensor._empty(x._runtime, dense(x.shape, x.dtype, order))
-    if is_direct:
+        _check_out(name, x, out)
+    source = as_source(name, "source", x, given, source, reduce, casts=False)
+    if out is not None and out.dtype == x.dtype and (axis is not None or x.ndim == 1):
+        result: Tensor = out
         indices, source = (each.copy() if copying.shares_memory(out, each) else each for each in (indices, source))
+    else:
+        result = Tensor._empty(x._runtime, dense(x.shape, x.dtype, None if axis is None else memory_order(x._layout)))
     target = result.reshape(-1) if axis is None else result
     step = _plan(x._runtime, name, select, target._layout, indices._layout, source._layout, hashable(axis), reduce)
     if not copying.same_elements(result, x):
         copying.write(result, copying.apart_from(result, x))
     step((target, source, indices))
-    return result if out is None or is_direct else copying.write(out, result)
+    return result if out is None or out is result else copying.write(out, result)
 
 
 def scatter(

@@ -10,6 +10,7 @@ from ruda.core._dtypes import (
     FLOATS,
     INTEGERS,
     SCALARS,
+    UNSIGNED,
     bool_,
     category,
     compute_type,
@@ -25,11 +26,10 @@ from ruda.kernels._skeletons.indexing.compaction import plan_compaction
 from ruda.kernels._skeletons.indexing.search import plan_search
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors, upload
-from ruda.prim import _selections
+from ruda.prim import _reductions, _selections
 from ruda.prim._gathering import gather
 from ruda.prim._plans import PLANS, Plan, hashable
 from ruda.prim._scattering import index_add
-from ruda.prim._sorting import topk
 
 _compaction = functools.lru_cache(maxsize=PLANS)(plan_compaction)
 
@@ -42,8 +42,7 @@ def coordinates(x: Tensor) -> Tensor:
     """The indices of the elements that are not zero, with a row for each axis."""
     if not x.size:
         return Tensor._empty(x._runtime, dense((x.ndim, 0), int64))
-    if x.dtype in COMPLEX_PART:
-        x = (x.real != 0) | (x.imag != 0)
+    x = x != 0 if x.dtype in COMPLEX_PART else x
     mask = x.contiguous() if x.dtype == bool_ else copying.copy(x, bool_, range(x.ndim))
     plan = _compaction(mask._runtime, mask._layout)
     ends = Tensor._empty(mask._runtime, plan.ends)
@@ -105,7 +104,7 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     x = x.astype(np.uint8) if x.dtype == bool_ else x
     if x.size:
         # Read as unsigned, a negative number is larger than any other, so one maximum finds both.
-        largest = topk(x._view(x._meta._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))), 1).values.item()
+        largest = _reductions.max(x._view(x._meta._replace(dtype=UNSIGNED[x.dtype.itemsize]))).item()
         if largest > np.iinfo(x.dtype).max:
             raise _NegativeError(f"bincount: x must not be negative, but holds {largest - 256**x.dtype.itemsize}")
         length = max(length, largest + 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import INTEGERS, SCALARS, bool_, scalar_type
+from ruda.core._dtypes import INTEGERS, SCALARS, bool_
 from ruda.core._errors import IndexingError
 from ruda.core._metadata import reshape
 from ruda.kernels import Runtime, Tensor
@@ -16,8 +16,9 @@ from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.prim import _selections
 from ruda.prim._gathering import plan_reading
+from ruda.prim._logic import where
 from ruda.prim._plans import PLANS, Plan
-from ruda.prim._scattering import as_source, check_source, plan_writing
+from ruda.prim._scattering import as_source, plan_writing
 from ruda.prim._searching import coordinates
 
 
@@ -59,9 +60,12 @@ def _axes_taken(item: Any) -> int:
     return int(item is not None and item is not Ellipsis)
 
 
-def _parse(name: str, x: Tensor, key: Any) -> tuple[Tensor, list[Tensor], _Picking]:
+def _is_leading_mask(item: Any, x: Tensor) -> bool:
+    return isinstance(item, Tensor) and item.dtype == bool_ and item.shape == x.shape[: item.ndim]
+
+
+def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor], _Picking]:
     """The view that the key's slices and integers give, and the index arrays for its other axes."""
-    items = _entries(name, x, key)
     basic: list[Any] = []
     for item in items:
         basic += ([slice(None)] * _axes_taken(item) or [None]) if isinstance(item, Tensor) else [item]
@@ -126,7 +130,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
     [[5, 6], [2, 3]]
     """
     (x,) = tensors("index", x=x)
-    view, indices, picking = _parse("index", x, key)
+    view, indices, picking = _parse("index", x, _entries("index", x, key))
     return _plan_read(x._runtime, view._layout, picking)(view, *indices) if indices else view.copy()
 
 
@@ -144,15 +148,15 @@ def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool =
     (x,) = Tensor._borrow(name, [x])
     if not isinstance(x, Tensor):
         raise DTypeError(f"{name}: x is written to, so it must be a tensor or a device array, not {type(x).__name__}")
-    given = values if isinstance(values, SCALARS) else tensors(name, x=x, values=values)[1]
-    dtype = given.dtype if isinstance(given, Tensor) else scalar_type(given)
-    if accumulate or dtype.kind == "c":
-        check_source(name, "values", x.dtype, dtype)
-    view, indices, picking = _parse(name, x, key)
+    source = None if isinstance(values, SCALARS) else tensors(name, x=x, values=values)[1]
+    source = as_source(name, "values", x, values, source, reduce, casts=not accumulate)
+    items = _entries(name, x, key)
+    if not accumulate and not source.ndim and len(items) == 1 and _is_leading_mask(items[0], x):
+        # One value for all needs no count of the selected elements, and so does not wait.
+        copying.check_writable(x, name)
+        return where(items[0][(..., *[None] * (x.ndim - items[0].ndim))], source, x, out=x)
+    view, indices, picking = _parse(name, x, items)
     copying.check_writable(view, name)
-    source = as_source(
-        name, "values", x, values if isinstance(values, list | tuple) and dtype != x.dtype else given, reduce
-    )
     source, *indices = (each.copy() if copying.shares_memory(view, each) else each for each in (source, *indices))
     picking = picking._replace(indices=tuple(each._layout for each in indices))
     _plan_write(x._runtime, view._layout, picking, source._layout, reduce)((view, source, *indices))

@@ -52,7 +52,8 @@ def is_worth_streaming(layouts: Iterable[Metadata]) -> bool:
     return sum((extent(x)[1] - extent(x)[0]) * x.dtype.itemsize for x in layouts) >= _STREAMING_BYTES
 
 
-def _as_parts(layout: Metadata) -> Metadata:
+def as_parts(layout: Metadata) -> Metadata:
+    """A complex array as a real one with a last axis of two."""
     strides = (*(2 * stride for stride in layout.strides), 1)
     return Metadata((*layout.shape, 2), strides, 2 * layout.offset, COMPLEX_PART[layout.dtype])
 
@@ -77,7 +78,7 @@ class Stream:
     def of(place: int, source: Metadata | Position) -> Stream:
         if isinstance(source, Position):
             return Stream(None, source.dtype)
-        return Stream(array(place, _as_parts(source) if source.dtype in COMPLEX_PART else source), source.dtype)
+        return Stream(array(place, as_parts(source) if source.dtype in COMPLEX_PART else source), source.dtype)
 
     def load(self, offset: Index, stride: Index = 1, lanes: int = 1, aligned: bool = False) -> Number:
         """Elements `stride` apart. With a stride of 0 this is a scalar, which stands for every lane."""
@@ -132,7 +133,7 @@ def scalar_input(place: int, dtype: DType, count: int) -> Number:
 def with_complex_parts(queue: Queue, operands: Sequence[Source]) -> Queue:
     """A kernel sees a complex array as twice as many floats, and a complex scalar as two numbers."""
     places = [place for place, x in enumerate(operands) if x.dtype in COMPLEX_PART]
-    layouts = {place: _as_parts(x) for place in places if isinstance(x := operands[place], Metadata)}
+    layouts = {place: as_parts(x) for place in places if isinstance(x := operands[place], Metadata)}
 
     def run(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> None:
         views, numbers = list(arrays), [*scalars, *scalars]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import COMPLEX_PART
 from ruda.core._metadata import with_axis
+from ruda.kernels._skeletons.streams import as_parts
 
 
 class Selector(NamedTuple):
@@ -35,10 +35,4 @@ class Selection(NamedTuple):
             )
             for each in self.selectors
         )
-        return Selection(in_parts(self.array), shape, (*(2 * stride for stride in self.strides), 1), selectors)
-
-
-def in_parts(layout: Metadata) -> Metadata:
-    """A complex array as a real one with a last axis of two."""
-    strides = (*(2 * stride for stride in layout.strides), 1)
-    return Metadata((*layout.shape, 2), strides, 2 * layout.offset, COMPLEX_PART[layout.dtype])
+        return Selection(as_parts(self.array), shape, (*(2 * stride for stride in self.strides), 1), selectors)

@@ -1,4 +1,4 @@
-"""The kernels of a scan. Each walks chunks of lines in steps, and carries what came before from step to step."""
+"""What every scan kernel does: it walks a chunk of a line in steps, and carries what came before."""
 
 from __future__ import annotations
 
@@ -13,10 +13,6 @@ from ruda.kernels.dsl import (
     Value,
     constant,
     device,
-    global_id,
-    group_id,
-    kernel,
-    local_array,
     local_id,
     minimum,
     shuffle,
@@ -104,6 +100,10 @@ class Problem:
     chunk: Value
     chunks: Divisor
 
+    def in_turn(self, unit: Index, units: Value) -> Index:
+        """A second reading starts from the end, which the first has left in the caches."""
+        return unit if self.seeds is None else units - 1 - unit
+
     def nothing(self, lanes: int) -> Element:
         return tuple(constant(part, part.dtype, lanes) for part in self.identity)
 
@@ -161,7 +161,7 @@ class Problem:
 
 
 @device
-def _step(
+def take_step(
     problem: Problem, x: Lines, out: Lines, first: Index, stop: Value | None, carry: Carry, spread: Spread
 ) -> Carry:
     """With a `stop`, vectors from there on are left out."""
@@ -180,7 +180,7 @@ def _step(
 
 
 @device
-def _walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> None:
+def walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> None:
     """One item's way through a chunk: whole steps, then whole vectors, then elements."""
     x, out, first = problem.x.moved_to(line), problem.out.moved_to(line), chunk * problem.chunk
     carry, stop = problem.first_carry(line, chunk, spread), minimum(first + problem.chunk, problem.length)
@@ -190,85 +190,13 @@ def _walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> 
         # Only aligned vectors can be written past the caches.
         head = first + where(out.streaming, minimum(-(out.origin + first) & (spread.lanes - 1), stop - first), 0)
         for i in range(first, head):
-            carry = _step(problem, x, out, i, None, carry, stages[-1])
+            carry = take_step(problem, x, out, i, None, carry, stages[-1])
         first = head
     for stage in tuple(dict.fromkeys(stages)):
         stride = stage.vectors * (stage.lanes if stage.along else 1)
         end = stop - (stop - first) % stride
         for i in range(first, end, stride):
-            carry = _step(problem, x, out, i, None, carry, stage)
+            carry = take_step(problem, x, out, i, None, carry, stage)
         first = end
     if problem.only_totals:
         problem.finish(out, chunk, carry, spread)
-
-
-@kernel(distinct_buffers=True)
-def scan_along_cpu(problem: Problem, units: Value, share: Value, spread: Spread) -> None:
-    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
-        line, chunk = problem.chunks.divmod(unit)
-        _walk(problem, problem.outer.coordinates(line), chunk, spread)
-
-
-@kernel(distinct_buffers=True)
-def scan_across_cpu(
-    problem: Problem, units: Value, share: Value, strips: Divisor, strip: Value, width: Value, most: int, spread: Spread
-) -> None:
-    """A unit is a chunk of a strip of lines, walked row by row. The last strip has the lines that are left."""
-    lanes = spread.lanes
-    held = [local_array(part.dtype, most) for part in problem.identity * (1 + problem.is_float_sum)]
-
-    def keep(column: Index, carry: Carry) -> None:
-        for memory, part in zip(held, carry.total + carry.lost, strict=True):
-            memory.store(column, part)
-
-    def kept(column: Index) -> Carry:
-        parts = tuple(memory.load(column, lanes) for memory in held)
-        return Carry(parts[: len(problem.identity)], parts[len(problem.identity) :])
-
-    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
-        rest, chunk = problem.chunks.divmod(unit)
-        plane, place = strips.divmod(rest)
-        corner = problem.outer.coordinates(plane * width + place * strip)
-        columns = where(place == strips.size - 1, width - place * strip, strip)
-        # The last vector steps back over the one before, and writes the same values again.
-        back = columns - lanes
-        for column in range(0, columns, lanes):
-            keep(column, problem.first_carry([*corner[:-1], corner[-1] + minimum(column, back)], chunk, spread))
-        x, out, first = problem.x.moved_to(corner), problem.out.moved_to(corner), chunk * problem.chunk
-        stop = minimum(first + problem.chunk, problem.length)
-        for stage in tuple(dict.fromkeys((spread, spread._replace(vectors=1)))):
-            end = stop - (stop - first) % stage.vectors
-            for i in range(first, end, stage.vectors):
-                for column in range(0, columns, lanes):
-                    at = [0] * (len(corner) - 1) + [minimum(column, back)]
-                    keep(column, _step(problem, x.moved_to(at), out.moved_to(at), i, None, kept(column), stage))
-            first = end
-        if problem.only_totals:
-            for column in range(0, columns, lanes):
-                at = [0] * (len(corner) - 1) + [minimum(column, back)]
-                problem.finish(out.moved_to(at), chunk, kept(column), spread)
-
-
-@kernel(distinct_buffers=True)
-def scan_along_gpu(problem: Problem, units: Value, spread: Spread) -> None:
-    """Teams may meet at barriers, so all take the same number of steps, and those with no work take empty ones."""
-    unit, lanes = global_id() // spread.team, spread.lanes
-    index, chunk = problem.chunks.divmod(minimum(unit, units - 1))
-    line, first = problem.outer.coordinates(index), chunk * problem.chunk
-    x, out, carry = problem.x.moved_to(line), problem.out.moved_to(line), problem.first_carry(line, chunk, spread)
-    stop = where(unit < units, minimum(first + problem.chunk, problem.length), 0)
-    whole = stop - stop % lanes
-    for i in range(0, problem.chunk, spread.team * spread.vectors * lanes):
-        carry = _step(problem, x, out, first + i, whole, carry, spread)
-    if lanes > 1:
-        for i in range(0, problem.length % lanes, spread.team):
-            carry = _step(problem, x, out, whole + i, stop, carry, spread._replace(lanes=1, vectors=1))
-    if problem.only_totals and unit < units and local_id() % spread.team == 0:
-        problem.finish(out, chunk, carry, spread)
-
-
-@kernel(distinct_buffers=True)
-def scan_across_gpu(problem: Problem, packs: Divisor, spread: Spread) -> None:
-    chunk, pack = packs.divmod(global_id())
-    if chunk < problem.chunks.size:
-        _walk(problem, problem.outer.coordinates(pack * spread.lanes), chunk, spread)
