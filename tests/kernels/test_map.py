@@ -21,10 +21,12 @@ def test_transposed_operands_are_tiled(shape, dtype, rng):
     assert_same(tensor, a - b)
 
 
-@pytest.mark.parametrize("shape", [(700, 3), (31, 40)])
+@pytest.mark.parametrize("shape", [(700, 3), (31, 44), pytest.param((90, 511), marks=pytest.mark.large)])
 def test_short_rows_broadcast(shape, rng):
-    a, b = normal(rng, *shape), normal(rng, shape[1])
-    assert_same(on_device(a) * b, a * b)
+    a, row, column = rng.integers(-9, 9, shape).astype(float32), np.arange(shape[1]), np.arange(shape[0])[:, None]
+    combine = prim.elementwise(lambda a, row, column, sliced: (a * row + column) * sliced)
+    result = combine(a, row.astype(float32), column.astype(float32), on_device(a, "sliced"))
+    assert_same(result, ((a * row + column) * a).astype(float32))
 
 
 @pytest.mark.host

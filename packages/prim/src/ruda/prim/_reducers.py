@@ -13,11 +13,7 @@ from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type
 from ruda.kernels._skeletons.fold import Monoid, Reducer, State, pairwise
 from ruda.kernels.dsl import Value, isnan, maximum, minimum, sqrt, where
 from ruda.kernels.dsl._arguments import fixed
-from ruda.kernels.dsl._complex import Number, from_members, members
-
-
-def _member_types(dtype: DType) -> tuple[DType, ...]:
-    return (COMPLEX_PART[dtype],) * 2 if dtype in COMPLEX_PART else (compute_type(dtype),)
+from ruda.kernels.dsl._complex import Number, from_members, member_types, members
 
 
 def _parts(number: Any, dtype: DType) -> tuple[Any, ...]:
@@ -41,7 +37,7 @@ def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType) -> 
         return _Wrapping((unsigned,), (identity,), op, unsigned, dtype)
     if dtype == bool_:
         op = operator.and_ if identity else operator.or_
-    return Monoid(_member_types(dtype), _parts(identity, dtype), op, compute_type(dtype))
+    return Monoid(member_types(dtype), _parts(identity, dtype), op, compute_type(dtype))
 
 
 def farthest(dtype: DType, largest: bool) -> Any:
@@ -67,7 +63,7 @@ class _Custom(Monoid):
 
 
 def custom(op: Callable[[Any, Any], Any], identity: Any, dtype: DType, commutes: bool) -> Reducer:
-    types = _member_types(dtype)
+    types = member_types(dtype)
     return _Custom(types, tuple(map(fixed, _parts(identity, dtype), types)), op, compute_type(dtype), commutes)
 
 
@@ -80,7 +76,7 @@ class _Mean(Monoid):
 
 
 def averaging(dtype: DType, count: int) -> Reducer:
-    types = _member_types(dtype)
+    types = member_types(dtype)
     return _Mean(types, _parts(0, dtype), operator.add, compute_type(dtype), fixed(count, types[0]))
 
 
@@ -151,6 +147,6 @@ def _total(terms: Sequence[Value]) -> Value:
 
 
 def varying(dtype: DType, divisor: float, takes_root: bool) -> Reducer:
-    types = _member_types(dtype)
+    types = member_types(dtype)
     types = (types[0], types[0], *types)
     return _Variance(types, (0,) * len(types), compute_type(dtype), fixed(divisor, types[0]), takes_root)

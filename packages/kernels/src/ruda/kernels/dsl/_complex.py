@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from ruda.core import KernelError
-from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, complex64, complex128, float64
+from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, complex64, complex128, compute_type, float64
 from ruda.kernels.dsl._values import Value, as_value, call, common_type, convert, select
 
 _CONSTANTS = (complex, np.complexfloating)
@@ -173,6 +173,11 @@ def cast(number: Any, dtype: DType) -> Number:
 def members(number: Number) -> tuple[Value, ...]:
     """The real values that `number` is made of."""
     return (number.real, number.imag) if isinstance(number, Complex) else (number,)
+
+
+def member_types(dtype: DType) -> tuple[DType, ...]:
+    """The types of the members of a number that is stored as `dtype`."""
+    return (COMPLEX_PART[dtype],) * 2 if dtype in COMPLEX_PART else (compute_type(dtype),)
 
 
 def from_members(values: Any) -> Number:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ruda.core import KernelError
-from ruda.core._dtypes import COMPLEX_PART, DType, int32
+from ruda.core._dtypes import DType, int32
 from ruda.kernels._ir import EFFECTS, Node, Type
-from ruda.kernels.dsl._complex import Number, as_number, from_members, members
+from ruda.kernels.dsl._complex import Number, as_number, from_members, member_types, members
 from ruda.kernels.dsl._control import Call
 from ruda.kernels.dsl._structs import fingerprint
 from ruda.kernels.dsl._trace import tracing
@@ -17,8 +17,7 @@ _ANY_GROUP = (32, 1, 1)
 
 
 def _parameter(dtype: DType) -> Number:
-    types = [COMPLEX_PART[dtype]] * 2 if dtype in COMPLEX_PART else [dtype]
-    return from_members([Value(Node("parameter", Type(part))) for part in types])
+    return from_members([Value(Node("parameter", Type(part))) for part in member_types(dtype)])
 
 
 class Formula:

@@ -144,7 +144,7 @@ def fold_along_cpu(
 @kernel(distinct_buffers=True)
 def fold_across_cpu(
     problem: Problem, units: Value, share: Value, order: Shape, rows: _Spans, columns: _Spans, outer: Shape,
-    streaming: Value, far_apart: bool, block: int, lanes: int,
+    streaming: Value, step: int, far_apart: bool, block: int, lanes: int,
 ) -> None:  # fmt: skip
     """The states of a block of results stay in the first cache, while a few rows at a time stream past.
 
@@ -164,8 +164,9 @@ def fold_across_cpu(
         at, (first, last), (top, bottom) = outer.coordinates(line), columns.bounds(span), rows.bounds(part)
         for place in range(0, last - first, lanes):
             keep(place, problem.identity(lanes))
-        steps = (bottom - top) // _STEP
-        for start, trips, count in ((top, steps, _STEP), (top + steps * _STEP, (bottom - top) % _STEP, 1)):
+        steps, rest = divmod(bottom - top, step)
+        stretches = [(top, steps, step), (top + steps * step, rest, 1)] if step > 1 else [(top, steps, 1)]
+        for start, trips, count in stretches:
             for trip in range(trips):
                 chosen = [trip + i * trips if far_apart else trip * count + i for i in unrolled(count)]
                 each = [problem.reduced.coordinates(start + row) for row in chosen]
@@ -222,7 +223,9 @@ def _across(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
     columns, column_count = _Spans.of(width, span, lanes)
     lines = math.prod(outer) if width else 0
     wanted = axes.cpu_share(runtime, stage.terms * lines * column_count, _LEAST_ELEMENTS // max(min(width, span), 1))
-    rows, parts = _Spans.of(stage.terms, min(round_up(max(wanted, 64), _STEP), _LONGEST_CHAIN * _STEP))
+    # What is written beside must go out in order.
+    step = 1 if stage.has_beside else _STEP
+    rows, parts = _Spans.of(stage.terms, min(round_up(max(wanted, 64), step), _LONGEST_CHAIN * step))
     far_apart = stage.is_first and stage.reducer.commutes and len(stage.arrays) == len(stage.layouts)
     far_apart &= not stage.has_beside
     units = lines * parts * column_count
@@ -231,7 +234,7 @@ def _across(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
         runtime, ceil_div(units, share), 1, stage.work,
         problem=problem, units=size(units), share=size(share), order=Shape.of((lines, parts, column_count)),
         rows=rows, columns=columns, outer=Shape.of(outer), streaming=_streaming(stage, width, False),
-        far_apart=far_apart, block=block, lanes=lanes,
+        step=step, far_apart=far_apart, block=block, lanes=lanes,
     ))  # fmt: skip
 
 

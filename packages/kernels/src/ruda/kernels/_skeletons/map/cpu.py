@@ -1,26 +1,30 @@
-"""Maps on a CPU: along rows, across rows that are too short for a vector, or in transposed tiles."""
+"""Maps on a CPU: along rows, across short rows, or in transposed tiles."""
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ruda.core import Metadata
 from ruda.core._dtypes import COMPLEX_PART, bool_, compute_type
 from ruda.core._metadata import is_dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
 from ruda.kernels._skeletons.map.problem import Operand, Operands, Problem
-from ruda.kernels._skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
+from ruda.kernels._skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, in_every_lane, is_worth_streaming
 from ruda.kernels.dsl import Pointer, Value, device, group_id, kernel, local_array, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import fixed, size
-from ruda.kernels.dsl._complex import Number
+from ruda.kernels.dsl._complex import Number, from_members, member_types, members
 from ruda.kernels.dsl._kernel import Launch
 
 _LEAST_ELEMENTS = 2**14
 # A strided operand is read in strips this wide, so that the rest of each cache line serves the next rows.
 _STRIP = 64
+_FLAT_BLOCK, _LONGEST_FLAT_ROW = 1024, 512
+_FLAT_ELEMENTS = _FLAT_BLOCK + 2 * _LONGEST_FLAT_ROW + 16
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 
 
@@ -85,24 +89,78 @@ def map_cpu(
         _walk_row(problem, problem.shape.coordinates(row), first, last, lanes, stores)
 
 
-@kernel
-def map_flat_cpu(problem: Problem, share: Value, stores: _Stores, lanes: int) -> None:
-    """A vector spans several rows. The outputs are flat, and inputs that are not are gathered."""
+class _Access(enum.Enum):
+    """How `map_flat_cpu` reads an input that is not flat."""
 
-    def apply(first: Index, lanes: int) -> None:
-        at = problem.shape.coordinates(first + axes.lane_numbers(lanes))
-        results = problem.results(
-            lambda _, x: x.stream.load(first, 1, lanes) if x.flat else x.stream.gather(x.offset(at))
-        )
-        for out, value in results:
+    GATHERED = enum.auto()
+    ONE_ROW = enum.auto()
+    ROWS = enum.auto()
+    ROW_CONSTANTS = enum.auto()
+
+    @staticmethod
+    def of(x: Metadata | None, lanes: int) -> _Access | None:
+        if x is None or is_dense(x):
+            return None
+        if not any(x.strides[:-1]):
+            return _Access.ONE_ROW
+        if not x.strides[-1]:
+            return _Access.ROW_CONSTANTS
+        return _Access.ROWS if x.shape[-1] >= lanes else _Access.GATHERED
+
+
+@device
+def _lay_out(
+    x: Operand, access: _Access, held: Sequence[Pointer], rows: Shape, top: Index, count: Value, columns: Value,
+    lanes: int,
+) -> None:  # fmt: skip
+    """Copy rows to local memory, without gaps. The last vector of a row steps back, or spills into the next row."""
+    lanes = 1 if access is _Access.ONE_ROW else lanes
+    for row in range(count):
+        start = x.offset(rows.coordinates(top + row))
+        for column in range(0, columns, lanes):
+            at = minimum(column, columns - lanes) if access is _Access.ROWS else column
+            values = in_every_lane(x.stream.load(start + at * x.inner, x.inner, lanes), lanes)
+            for array, value in zip(held, members(values), strict=True):
+                array.store(row * columns + at, value)
+
+
+@kernel
+def map_flat_cpu(
+    problem: Problem, columns: Divisor, count: Value, share: Value, accesses: tuple[_Access | None, ...],
+    stores: _Stores, native: int, lanes: int,
+) -> None:  # fmt: skip
+    """For short rows and flat outputs. Other inputs are made flat, a block at a time, so that vectors can span rows."""
+    held = {
+        place: (x, access, [local_array(dtype, _FLAT_ELEMENTS) for dtype in member_types(x.stream.dtype)])
+        for place, (x, access) in enumerate(zip(problem.inputs, accesses, strict=True))
+        if isinstance(x, Operand) and access is not None and access is not _Access.GATHERED
+    }
+
+    def apply(first: Index, in_block: Index, lanes: int) -> None:
+        def read(place: int, x: Operand) -> Number:
+            if place in held:
+                return from_members([array.load(in_block, lanes) for array in held[place][2]])
+            if x.flat:
+                return x.stream.load(first, 1, lanes)
+            row, column = columns.divmod(first + axes.lane_numbers(lanes))
+            return x.stream.gather(x.offset([*problem.shape.coordinates(row), column]))
+
+        for out, value in problem.results(read):
             out.stream.store(first, value, 1, lanes, streaming=stores.streaming)
 
-    last = minimum((group_id() + 1) * share, problem.count)
-    whole = last - (last & (lanes - 1))
-    for first in range(group_id() * share, whole, lanes):
-        apply(first, lanes)
-    for first in range(whole, last):
-        apply(first, 1)
+    begin, end = group_id() * share, minimum((group_id() + 1) * share, count)
+    for first in range(begin, end, _FLAT_BLOCK):
+        length, (top, skipped) = minimum(end - first, _FLAT_BLOCK), columns.divmod(first)
+        for x, access, arrays in held.values():
+            is_once = access is _Access.ONE_ROW
+            if not is_once or first == begin:
+                rows = columns.divmod(length - 1 + (columns.size - 1 if is_once else skipped))[0] + 1
+                _lay_out(x, access, arrays, problem.shape, top, rows, columns.size, native)
+        whole = length - (length & (lanes - 1))
+        for i in range(0, whole, lanes):
+            apply(first + i, skipped + i, lanes)
+        for i in range(whole, length):
+            apply(first + i, skipped + i, 1)
 
 
 @device
@@ -160,6 +218,21 @@ def _plan_tiles(runtime: Runtime, operands: Operands, lanes: int) -> Launch | No
     )  # fmt: skip
 
 
+def _plan_flat(runtime: Runtime, operands: Operands, share: int, native: int, lanes: int) -> Launch | None:
+    columns, inputs = operands.shape[-1], [operands.layouts.get(place) for place in operands.input_places]
+    needed = _FLAT_ELEMENTS * sum(compute_type(x.dtype).itemsize for x in inputs if x is not None and not is_dense(x))
+    fits = columns <= _LONGEST_FLAT_ROW and needed <= runtime.limits.local_bytes * 7 // 8
+    if not (fits and all(map(is_dense, operands.outputs))):
+        return None
+    accesses = tuple(_Access.of(x, native) for x in inputs)
+    return map_flat_cpu._bind(
+        runtime, ceil_div(operands.size, share), 1, operands.work,
+        problem=operands.problem(1, flattening=True), columns=Divisor.of(columns), count=size(operands.size),
+        share=size(share), accesses=accesses, stores=_Stores.of(operands, share), native=native,
+        lanes=native if _Access.GATHERED in accesses else lanes,
+    )  # fmt: skip
+
+
 def plan(runtime: Runtime, operands: Operands) -> Launch:
     *outer, columns = operands.shape
     most = 8 if any(dtype in COMPLEX_PART for dtype in operands.dtypes) else 16
@@ -171,11 +244,8 @@ def plan(runtime: Runtime, operands: Operands) -> Launch:
     if operands.staged and (launch := _plan_tiles(runtime, operands, native)):
         return launch
     elements = round_up(axes.cpu_share(runtime, operands.size, _LEAST_ELEMENTS), 64)
-    if outer and 4 * (columns % native) > columns and all(map(is_dense, operands.outputs)):
-        return map_flat_cpu._bind(
-            runtime, ceil_div(operands.size, elements), 1, operands.work,
-            problem=operands.problem(0), share=size(elements), stores=_Stores.of(operands, elements), lanes=native,
-        )  # fmt: skip
+    if outer and columns % double and (launch := _plan_flat(runtime, operands, elements, native, double)):
+        return launch
     is_transposed = any(abs(x.strides[-1]) > 1 and 1 in x.strides for x in operands.layouts.values())
     task_columns = _STRIP * max(_STRIP // outer[-1], 1) if is_transposed and outer[-1] else elements
     task_rows = max(elements // max(min(task_columns, columns), 1), 1)

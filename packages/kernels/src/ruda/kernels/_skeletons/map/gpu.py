@@ -133,10 +133,10 @@ def plan(runtime: Runtime, operands: Operands) -> Launch:
     vectors = [x for x in operands.layouts.values() if in_runs(x) and x.strides[-1]]
     if aligned:
         aligned = fixed(all(x.offset % lanes == 0 for x in vectors), bool_)
-    problem, group = operands.problem(0), axes.gpu_group(runtime)
-    places = range(len(problem.outputs), len(problem.outputs) + len(problem.inputs))
+    problem, group = operands.problem(0, flattening=True), axes.gpu_group(runtime)
+    inputs = map(operands.layouts.get, operands.input_places)
     return map_gpu._bind(
         runtime, ceil_div(operands.size, group * lanes), group, operands.work,
         problem=problem, aligned=aligned, lanes=lanes,
-        in_runs=tuple(place in operands.layouts and in_runs(operands.layouts[place]) for place in places),
+        in_runs=tuple(x is not None and in_runs(x) for x in inputs),
     )  # fmt: skip

@@ -73,6 +73,7 @@ class Operands:
         self.shape, self.size = self.layouts[0].shape, outputs[0].size
         self.dtypes = [layout.dtype for layout in given.values()]
         self.outputs = [self.layouts[place] for place in range(len(outputs))]
+        self.input_places = range(len(outputs), len(self._all))
         self.work = 100.0 * self.size
         self.staged = [
             place
@@ -85,7 +86,7 @@ class Operands:
         """What local memory holds for each position of a tile."""
         return sum(compute_type(self.layouts[place].dtype).itemsize for place in self.staged)
 
-    def problem(self, looped: int, staging: bool = False) -> Problem:
+    def problem(self, looped: int, staging: bool = False, flattening: bool = False) -> Problem:
         """For a kernel that loops over the last few axes itself."""
 
         def operand(place: int, source: Source) -> Any:
@@ -94,7 +95,7 @@ class Operands:
             layout = self.layouts[place]
             *outer, inner = layout.strides
             strides = (*map(index, outer), axes.stride_of(inner)) if any(layout.strides) else layout.strides
-            flat = not looped and is_dense(layout)
+            flat = flattening and is_dense(layout)
             return Operand(Stream.of(place, source), strides, flat, staging and place in self.staged)
 
         operands = tuple(operand(place, source) for place, source in enumerate(self._all))
