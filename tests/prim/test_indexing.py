@@ -103,8 +103,9 @@ def test_complex_numbers_move_add_and_multiply(rng):
     x, source = (small(rng, n) + 1j * small(rng, n).astype(np.float64) for n in (5, 7))
     indices = rng.integers(0, 5, 7)
     assert_same(prim.take(x, indices), x[indices])
-    for reduce in ("add", "mul"):
-        assert_same(prim.scatter(x, indices, source, 0, reduce=reduce), scattered(x, indices, source, 0, reduce))
+    assert_same(prim.scatter(x, indices, source, 0, reduce="mul"), scattered(x, indices, source, 0, "mul"))
+    x, indices, source = x.astype(np.complex64), np.tile(indices, 50), np.tile(source, 50).astype(np.complex64)
+    assert_same(prim.index_add(x, indices, source, 0), added(x, indices, source, 0))
 
 
 def test_out_may_overlap_the_source(rng):

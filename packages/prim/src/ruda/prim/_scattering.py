@@ -67,7 +67,7 @@ def _plan_in_place(runtime: Runtime, selection: Selection, source: Metadata, red
     step = plan_scatter(
         runtime, selection.in_parts(), as_parts(source), op, distinct=distinct, in_pairs=reduce == "mul"
     )
-    return lambda arrays: step((arrays[0].real, arrays[1].real, *arrays[2:]))
+    return lambda arrays: step((*(x._view(as_parts(x._meta)) for x in arrays[:2]), *arrays[2:]))
 
 
 def plan_writing(
