@@ -16,7 +16,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import conv, deform, indexing, matmul, models, overhead, prim, report, sort
+from benchmarks import attention, conv, deform, indexing, matmul, models, overhead, prim, report, sort
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
@@ -29,6 +29,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "wgrad": {"wgrad": conv.workloads(conv.LAYERS, "weight")},
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "deform": {"deform": deform.workloads},
+    "attention": {"attention": attention.forward, "attention backward": attention.backward},
     "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
     "sort": {"sort": sort.workloads},
     "models": {"models": models.workloads},

@@ -2,6 +2,7 @@
 #include "instructions.h"
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 #include <unordered_map>
 
@@ -10,6 +11,16 @@ namespace sim {
 bool Name::has(const char *part) const { return std::find(begin(), end(), part) != end(); }
 
 namespace {
+
+uint32_t narrowed(uint32_t bits, bool is_brain) {
+  float single;
+  memcpy(&single, &bits, 4);
+  if (is_brain) return single != single ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const _Float16 half = single;
+  uint16_t result;
+  memcpy(&result, &half, 2);
+  return result;
+}
 
 Twin warp_twin(const Name &name) {
   if (name[0] == "shfl" && name.has("idx"))
@@ -25,6 +36,9 @@ Twin warp_twin(const Name &name) {
   if (name[0] == "popc") return [](Operands o) { o.at(0) = __builtin_popcount(o.at(1)); };
   if (name[0] == "cvt" && name.has("rna") && name.has("tf32"))
     return [](Operands o) { o.at(0) = (o.at(1) >> 23 & 0xff) == 0xff ? o.at(1) : (o.at(1) + 0x1000) & ~0x1fffu; };
+  if (name[0] == "ex2") return [](Operands o) { o.at<float>(0) = o.at<float>(1) < -126 ? 0 : exp2f(o.at<float>(1)); };
+  if (name[0] == "cvt" && (name.has("f16x2") || name.has("bf16x2")))
+    return [is_brain = name.has("bf16x2")](Operands o) { o.at(0) = narrowed(o.at(1), is_brain) << 16 | narrowed(o.at(2), is_brain); };
   return nullptr;
 }
 

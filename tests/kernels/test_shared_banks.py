@@ -10,7 +10,7 @@ import pytest
 
 from ruda.core import bfloat16, float32
 from ruda.kernels._skeletons.gemm import tensor
-from ruda.kernels._skeletons.gemm.tensor import TileKind, copies, tiles
+from ruda.kernels._skeletons.gemm.tensor import TileKind, copies, fragments, tiles
 from ruda.kernels._skeletons.gemm.tensor.slab import Slab
 from tests.support.runtimes import Planner
 
@@ -57,7 +57,7 @@ def accesses(patch, thread, recipe, slabs, dtype):
         "recast": lambda memory, _: Memory(log, memory.at, 4), "Register": lambda *_: SimpleNamespace(value=0),
         "constant": lambda number, _: number, "vector": list, "minimum": min,
     }  # fmt: skip
-    for module, (name, fake) in itertools.product((tiles, copies), fakes.items()):
+    for module, (name, fake) in itertools.product((tiles, copies, fragments), fakes.items()):
         patch.setattr(module, name, fake, raising=False)
     tile = tiles.TILES[recipe.strategy.tile_kind](recipe, slabs, dtype)
     if recipe.strategy.tile_kind is not TileKind.WGMMA:

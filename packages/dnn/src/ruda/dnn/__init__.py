@@ -3,6 +3,7 @@
 On a CPU they treat denormal floats as zero.
 """
 
+from ruda.dnn._attention.operators import attention, attention_backward, attention_with_stats
 from ruda.dnn._deformable.backward import deform_conv2d_backward
 from ruda.dnn._deformable.forward import deform_conv2d
 from ruda.dnn._gemm.matmul import linear, matmul
@@ -41,6 +42,9 @@ __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "attention",
+    "attention_backward",
+    "attention_with_stats",
     "conv1d",
     "conv1d_weight_backward",
     "conv1d_x_backward",

@@ -1,6 +1,10 @@
 """The checks that operators share."""
 
-from ruda.core import DTypeError, Metadata, ShapeError
+from collections.abc import Sequence
+
+import numpy as np
+
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import FLOATS, HALVES, DType, float32
 from ruda.kernels import Runtime, Tensor
 from ruda.prim._plans import PLANS as PLANS
@@ -39,3 +43,9 @@ def check_image(operator: str, x: Metadata, rank: int, name: str = "x") -> None:
         raise ShapeError(f"{operator}: {name} must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}")
     if 0 in x.shape[2:]:
         raise ShapeError(f"{operator}: {name} has shape {x.shape}; only its batch and channels may be empty")
+
+
+def checked_needs(operator: str, needs: Sequence[bool], names: Sequence[str]) -> tuple[bool, ...]:
+    if isinstance(needs, tuple | list) and len(needs) == len(names) and {*map(type, needs)} <= {bool, np.bool_}:
+        return tuple(needs)
+    raise OptionError(f"{operator}: needs must be {len(names)} bools, for {', '.join(names)}; got {needs!r}")

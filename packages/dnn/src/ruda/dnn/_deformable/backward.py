@@ -6,9 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ruda.core import Metadata, OptionError, ShapeError
+from ruda.core import Metadata, ShapeError
 from ruda.core._dtypes import DType, as_dtype
 from ruda.core._metadata import dense, image_like
 from ruda.core._options import Padding, PerAxis
@@ -18,7 +16,7 @@ from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.script import Part, Script
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.method import check_precision
-from ruda.dnn._operands import PLANS, float_type, hashable, layout_of, result_type
+from ruda.dnn._operands import PLANS, checked_needs, float_type, hashable, layout_of, result_type
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._skeletons.sum import plan_sum
@@ -64,20 +62,13 @@ def deform_conv2d_backward(
     ([[[[0.5, 1.0]]]], 5.0, None)
     """
     check_precision(_OPERATOR, precision)
-    wanted = _checked_needs(needs)
+    wanted = checked_needs(_OPERATOR, needs, DeformConvGradients._fields)
     operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias, grad=grad)
     runtime, dtype = operands[X]._runtime, None if out_dtype is None else as_dtype(out_dtype, _OPERATOR)
     layouts, step = _plan(runtime, *map(layout_of, operands), hashable((stride, padding, dilation)), wanted, dtype)
     gradients = DeformConvGradients(*[layout and Tensor._empty(runtime, layout) for layout in layouts])
     step((*operands, *gradients))
     return gradients
-
-
-def _checked_needs(needs: Sequence[bool]) -> tuple[bool, ...]:
-    names = DeformConvGradients._fields
-    if isinstance(needs, tuple | list) and len(needs) == len(names) and {*map(type, needs)} <= {bool, np.bool_}:
-        return tuple(needs)
-    raise OptionError(f"{_OPERATOR}: needs must be {len(names)} bools, for {', '.join(names)}; got {needs!r}")
 
 
 @functools.lru_cache(maxsize=PLANS)

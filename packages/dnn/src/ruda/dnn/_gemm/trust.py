@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from ruda.core import DeviceError, KernelError, Metadata
+from ruda.core._dtypes import float32
 from ruda.dnn._operands import Plan
 from ruda.dnn._tuning import TF32_TOLERANCE, noise
 from ruda.kernels import Runtime
@@ -38,9 +39,9 @@ def _try(
     inputs = [layout and noise(runtime, layout, seed) for seed, layout in enumerate(operands)]
     # It is kept, so that the candidate's result cannot get this memory with the right answer in it.
     reference = Plan(runtime, out, plain())(*inputs)
-    expected = reference.numpy()
+    expected, tolerance = reference.numpy(), TF32_TOLERANCE if out.dtype == float32 else None
     try:
-        fault = disagreement([Plan(runtime, out, candidate())(*inputs).numpy()], [expected], TF32_TOLERANCE) or ""
+        fault = disagreement([Plan(runtime, out, candidate())(*inputs).numpy()], [expected], tolerance) or ""
     except KernelError as error:
         fault = str(error)
     except DeviceError as error:

@@ -38,7 +38,7 @@ TensorLike: TypeAlias = Any
 Shape: TypeAlias = int | Sequence[int]
 Where: TypeAlias = Runtime | str | None
 
-_OPTIONAL = frozenset(("bias", "mask", "residual", "out"))
+_OPTIONAL = frozenset(("bias", "mask", "attn_mask", "attn_bias", "residual", "out"))
 
 
 def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:

@@ -24,6 +24,9 @@ class Register:
     def value(self) -> Value:
         return Value(current().emit("read", self.node.type, self.node))
 
+    def assign(self, value: Value) -> None:
+        current().effect("assign", self.node, value.node)
+
 
 def instruction(name: str, *operands: Any, holding: Any = ()) -> None:
     """Emit the PTX instruction `name`. It keeps its place among the other instructions and the memory accesses.

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ruda.core._dtypes import int32, uint16, uint32
 from ruda.kernels._skeletons.axes import Divisor, Index
+from ruda.kernels._skeletons.gemm.tensor.fragments import start_copy
 from ruda.kernels._skeletons.gemm.tensor.recipe import Recipe
-from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, Slab
+from ruda.kernels._skeletons.gemm.tensor.slab import Slab
 from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels.dsl import Pointer, Value, constant, device, local_id, minimum, unrolled, vector, where
-from ruda.kernels.dsl._instructions import Address, instruction, shared_address
+from ruda.kernels.dsl._instructions import Address, shared_address
 from ruda.kernels.dsl._memory import recast
 
 
@@ -100,10 +101,7 @@ class Share:
         """Begin to copy this thread's part of the slab at depth `first`."""
         for place, offset, inside, count in self._chunks(first):
             size = where(inside, constant(count, int32) * self.slab.itemsize, 0)
-            address = Address(shared_address(target) + place)
-            instruction(
-                "cp.async.cg.shared.global.L2::128B", address, Address(self.view.data + offset), CHUNK_BYTES, size
-            )
+            start_copy(Address(shared_address(target) + place), self.view.data + offset, size)
 
     def fetch(self, first: Value) -> list[Value]:
         return [_read(self.view.data + chunk.offset, chunk, self.slab) for chunk in self._chunks(first)]

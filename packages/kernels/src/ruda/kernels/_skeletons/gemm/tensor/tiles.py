@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ruda.core._dtypes import DType, bfloat16, float16, float32, uint32, uint64
+from ruda.core._dtypes import DType, float16, float32, uint32, uint64
 from ruda.kernels._skeletons.axes import Index
+from ruda.kernels._skeletons.gemm.tensor import fragments
+from ruda.kernels._skeletons.gemm.tensor.fragments import LINES, TYPE_NAMES
 from ruda.kernels._skeletons.gemm.tensor.recipe import WARP, Recipe, TileKind
 from ruda.kernels._skeletons.gemm.tensor.slab import ROW_BYTES, Slab
-from ruda.kernels.dsl import Pointer, Value, constant, local_id, vector
+from ruda.kernels.dsl import Pointer, Value, local_id, vector
 from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
 from ruda.kernels.dsl._memory import recast
 
-_NAMES = {float16: "f16", bfloat16: "bf16", float32: "tf32"}
-# Fragments are this many lines, and two chunks of the depth.
-_LINES = 16
 _WARPGROUP_ROWS = 64
 
 
@@ -37,18 +36,17 @@ class Tile:
 
     def __init__(self, recipe: Recipe, slabs: tuple[Slab, Slab], dtype: DType) -> None:
         self.recipe, self.slabs, self.dtype = recipe, slabs, dtype
-        self.high, self.wide = recipe.rows // recipe.down // _LINES, recipe.columns // recipe.across // _LINES
+        self.high, self.wide = recipe.rows // recipe.down // LINES, recipe.columns // recipe.across // LINES
         warp, self.lane = divmod(local_id(), WARP)
-        self.corner = warp // recipe.across * (self.high * _LINES), warp % recipe.across * (self.wide * _LINES)
-        zero = constant(0, float32)
-        self.sums = [[[Register(float32, zero) for _ in range(8)] for _ in range(self.wide)] for _ in range(self.high)]
+        self.corner = warp // recipe.across * (self.high * LINES), warp % recipe.across * (self.wide * LINES)
+        self.sums = [[fragments.zero_block() for _ in range(self.wide)] for _ in range(self.high)]
 
     def add(self, lefts: Pointer, rights: Pointer) -> None:
         """Add the product of two slabs, given by their first bytes."""
         slab = self.slabs[0]
         for k in range(0, slab.width, 2 * slab.chunk):
-            rows = [self._load(0, lefts, block * _LINES, k) for block in range(self.high)]
-            columns = [self._load(1, rights, block * _LINES, k) for block in range(self.wide)]
+            rows = [self._load(0, lefts, block * LINES, k) for block in range(self.high)]
+            columns = [self._load(1, rights, block * LINES, k) for block in range(self.wide)]
             for row, sums in zip(rows, self.sums, strict=True):
                 for column, block in zip(columns, sums, strict=True):
                     self._multiply(block, row, column)
@@ -64,7 +62,7 @@ class Tile:
         """Wait until the sums are whole, and this warp reads no slab any more."""
 
     def _first_row(self, block: int) -> Index:
-        return self.corner[0] + block * _LINES
+        return self.corner[0] + block * LINES
 
     def deposit(self, target: Pointer) -> None:
         """Write the sums by rows. A thread has pairs of columns, in rows 8 apart and in columns 8 apart."""
@@ -74,7 +72,7 @@ class Tile:
             for across, block in enumerate(sums):
                 for pair in range(4):
                     values = vector([register.value for register in block[2 * pair : 2 * pair + 2]])
-                    start.store(pair % 2 * 8 * pitch + across * _LINES + pair // 2 * 8, values, aligned=True)
+                    start.store(pair % 2 * 8 * pitch + across * LINES + pair // 2 * 8, values, aligned=True)
 
 
 class Fragments(Tile):
@@ -90,13 +88,13 @@ class Fragments(Tile):
     def _load(self, side: int, slab: Pointer, lines: int, k: int) -> list[Value]:
         layout, fragment = self.slabs[side], _registers(8 if self.dtype == float16 else 4)
         address = shared_address(slab) + layout.moved(layout.at(self.corner[side], 0), lines, k)
-        name = f"wmma.load.{'ab'[side]}.sync.aligned.{self._layout(side)}.{self._shape}.shared.{_NAMES[self.dtype]}"
+        name = f"wmma.load.{'ab'[side]}.sync.aligned.{self._layout(side)}.{self._shape}.shared.{TYPE_NAMES[self.dtype]}"
         instruction(name, fragment, Address(address), layout.pitch // layout.itemsize)
         values = [register.value for register in fragment]
         return _rounded(values) if self.dtype == float32 else values
 
     def _multiply(self, block: list[Register], row: list[Value], column: list[Value]) -> None:
-        operands = "" if self.dtype == float16 else f".{_NAMES[self.dtype]}" * 2
+        operands = "" if self.dtype == float16 else f".{TYPE_NAMES[self.dtype]}" * 2
         name = f"wmma.mma.sync.aligned.{self._layout(0)}.{self._layout(1)}.{self._shape}.f32{operands}.f32"
         instruction(name, block, row, column, block)
 
@@ -105,12 +103,7 @@ class Fragments(Tile):
         for down, sums in enumerate(self.sums):
             start = shared_address(target + (self._first_row(down) * pitch + self.corner[1]))
             for across, block in enumerate(sums):
-                instruction(name, Address(start + across * _LINES * 4), [register.value for register in block], pitch)
-
-
-def _quarter(side: int, number: Index) -> tuple[Index, Index]:
-    """Which half of a fragment's lines, and which chunk of its depth, each of its four registers holds."""
-    return (number % 2, number // 2) if side == 0 else (number // 2, number % 2)
+                instruction(name, Address(start + across * LINES * 4), [register.value for register in block], pitch)
 
 
 class Matrices(Tile):
@@ -120,21 +113,13 @@ class Matrices(Tile):
         layout, lane, first = self.slabs[side], self.lane, self.corner[side]
         if layout.along_lines and self.dtype == float32:
             start = recast(slab + layout.at(first + lane // 4, lane % 4), uint32)
-            quarters = (_quarter(side, number) for number in range(4))
+            quarters = (fragments.quarter(side, number) for number in range(4))
             return _rounded([start[layout.moved(0, lines + 8 * half, k + 4 * deep) // 4] for half, deep in quarters])
-        half, deep = _quarter(side, lane // 8)
-        line, depth = first + half * 8, deep * layout.chunk
-        place = layout.at(line, depth + lane % 8) if layout.along_lines else layout.at(line + lane % 8, depth)
-        fragment, name = _registers(4), f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * layout.along_lines}.shared.b16"
-        instruction(name, fragment, Address(shared_address(slab) + layout.moved(place, lines, k)))
-        values = [register.value for register in fragment]
+        values = fragments.load(layout, slab, side, lane, first, lines, k)
         return _rounded(values) if self.dtype == float32 else values
 
     def _multiply(self, block: list[Register], row: list[Value], column: list[Value]) -> None:
-        type = _NAMES[self.dtype]
-        name = f"mma.sync.aligned.m16n8k{2 * self.slabs[0].chunk}.row.col.f32.{type}.{type}.f32"
-        instruction(name, block[:4], row, column[:2], block[:4])
-        instruction(name, block[4:], row, column[2:], block[4:])
+        fragments.multiply(block, row, column, self.dtype)
 
 
 def _descriptor(layout: Slab, address: Value) -> Value:
@@ -157,11 +142,11 @@ class Warpgroups(Tile):
 
     def _first_row(self, block: int) -> Index:
         warpgroup, warp = divmod(local_id() // WARP, 4)
-        return (warpgroup * self.high + block) * _WARPGROUP_ROWS + warp * _LINES
+        return (warpgroup * self.high + block) * _WARPGROUP_ROWS + warp * LINES
 
     def add(self, lefts: Pointer, rights: Pointer) -> None:
         """On return the slabs before these are free, and these are still being read."""
-        (left, right), type = self.slabs, _NAMES[self.dtype]
+        (left, right), type = self.slabs, TYPE_NAMES[self.dtype]
         name = f"wgmma.mma_async.sync.aligned.m64n{self.recipe.columns}k16.f32.{type}.{type}"
         rows = _descriptor(left, shared_address(lefts) + self._warpgroup * (self.high * _WARPGROUP_ROWS * ROW_BYTES))
         columns, transposed = (

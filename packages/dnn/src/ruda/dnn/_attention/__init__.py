@@ -1,0 +1,1 @@
+"""Flash attention: the passes are written once, on an engine for each kind of device."""

@@ -1,0 +1,155 @@
+"""The forward pass. A work-group owns rows, and keeps a running maximum, total and output for each."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ruda.dnn._attention.problem import Matrix, Problem, Row
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Index
+from ruda.kernels.dsl import (
+    RegisterTile,
+    Value,
+    constant,
+    device,
+    exp,
+    global_id,
+    group_id,
+    kernel,
+    log,
+    minimum,
+    unrolled,
+    where,
+)
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A work-group for each batch, each of `parts` and each of `blocks`. A part has `share` of the other lines."""
+
+    shape: axes.Shape
+    parts: Value
+    share: Value
+    blocks: Value
+
+
+def column_of(state: RegisterTile) -> Column:
+    return [state[r, 0] for r in range(state.rows)]
+
+
+@device
+def store_lines(engine: Engine, target: Matrix, batch: Index, columns: list[Column]) -> None:
+    """Each column is one element of the owned lines."""
+    for r, lines in enumerate(engine.lines):
+        for lane in unrolled(engine.lanes):
+            if (lines[lane] < engine.count) & engine.is_leader():
+                for element, column in enumerate(columns):
+                    target.line(batch, lines[lane])[element] = column[r][lane]
+
+
+@device
+def _scores(problem: Problem, engine: Engine, tile: Any, block: Block, rows: list[Row]) -> None:
+    def change(key: Value, products: Column) -> list[Column]:
+        key = minimum(key, block.end - 1)
+        return [[problem.score(product, row, key)[0] for product, row in zip(products, rows, strict=True)]]
+
+    def hide(key: Value, scores: Column) -> list[Column]:
+        return [[where(key <= row.last_key, score, -math.inf) for score, row in zip(scores, rows, strict=True)]]
+
+    if problem.changes_scores:
+        engine.each(change, block, tile)
+    if block.first + engine.shape.block - 1 > problem.last_key(engine.first):
+        engine.each(hide, block, tile)
+
+
+def _weigh(
+    problem: Problem,
+    engine: Engine,
+    tile: Any,
+    block: Block,
+    rows: list[Row],
+    peaks: RegisterTile,
+    totals: RegisterTile,
+) -> Column:
+    """Turn the scores into weights, against the new `peaks`. It gives the factors that bring older sums in line."""
+    before, rate, added = column_of(peaks), problem.unit * LOG2_E, engine.state(0)
+
+    def climb(_: Value, scores: Column) -> None:
+        for r, score in enumerate(scores):
+            peaks[r, 0] = engine.larger(peaks[r, 0], score)
+
+    def weigh(key: Value, scores: Column) -> list[Column]:
+        weights = [engine.exp2((score - base) * rate) for score, base in zip(scores, bases, strict=True)]
+        for r, weight in enumerate(weights):
+            added[r, 0] += weight
+        return [[problem.dropped(weight, row, key) for weight, row in zip(weights, rows, strict=True)]]
+
+    engine.each(climb, block, tile)
+    agreed = engine.agree(engine.larger, column_of(peaks))
+    # A row that has seen nothing yet must not subtract one infinity from another.
+    bases = [where(peak == -math.inf, 0, peak) for peak in agreed]
+    engine.each(weigh, block, tile)
+    decay = [engine.exp2((old - base) * rate) for old, base in zip(before, bases, strict=True)]
+    for r, peak in enumerate(agreed):
+        peaks[r, 0], totals[r, 0] = peak, totals[r, 0] * decay[r] + added[r, 0]
+    return decay
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def attention_forward(problem: Problem, shape: Shape, detail: Any, grid: Grid, output: Matrix, stats: Matrix) -> None:
+    batch, part, number = grid.shape.coordinates(group_id())
+    # Under a causal mask the last rows have the most work, so they start first.
+    first = (grid.blocks - 1 - number) * shape.owned
+    engine = shape.engine(shape, problem.dtype, first, problem.rows, detail)
+    rows = [problem.row(batch, engine.existing(line)) for line in engine.lines]
+    begin = part * grid.share
+    end = minimum(begin + grid.share, problem.last_key(engine.existing(first + shape.owned - 1)) + 1)
+
+    queries, take = engine.hold(problem.query, batch), engine.stream([problem.key, problem.value], batch, begin, end)
+    sums, peaks, totals = engine.sums(problem.value.width), engine.state(-math.inf), engine.state(0)
+    for start in range(begin, end, shape.block):
+        block = Block(start, end)
+        keys, values = take(block)
+        tile = engine.products(queries, keys, block)
+        _scores(problem, engine, tile, block, rows)
+        engine.accumulate(sums, tile, values, block, _weigh(problem, engine, tile, block, rows, peaks, totals))
+    engine.settle()
+
+    whole, place = engine.agree(operator.add, column_of(totals)), batch * grid.parts + part
+    engine.write(sums, [where(total == 0, 0, problem.boost / total) for total in whole], output, place)
+    logs = [where(total == 0, 0, log(total)) for total in whole]
+    store_lines(engine, stats, place, [[peak * problem.unit for peak in column_of(peaks)], logs])
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def attention_merge(
+    outputs: Matrix,
+    each: Matrix,
+    parts: Value,
+    items: axes.Shape,
+    count: Value,
+    run: int,
+    output: Matrix,
+    stats: Matrix,
+) -> None:
+    """Join the results of the parts of the keys. An item takes `run` elements of a row."""
+    batch, row, piece = items.coordinates(global_id())
+    if global_id() < count:
+        peak = total = constant(-math.inf, each.data.dtype)
+        for part in range(batch * parts, (batch + 1) * parts):
+            peak = where(each.line(part, row)[0] > peak, each.line(part, row)[0], peak)
+        for element in range(piece * run, piece * run + run):
+            total = value = constant(0, each.data.dtype)
+            for part in range(batch * parts, (batch + 1) * parts):
+                own = each.line(part, row)
+                weight = exp(own[0] - where(peak == -math.inf, 0, peak) + own[1])
+                total, value = total + weight, value + weight * outputs.line(part, row)[element]
+            output.line(batch, row)[element] = where(total == 0, 0, value / total)
+        if piece == 0:
+            stats.line(batch, row)[0], stats.line(batch, row)[1] = peak, where(total == 0, 0, log(total))

@@ -1,0 +1,225 @@
+"""The engine for a CPU. Owned lines lie across the lanes, so a softmax needs no step across a vector."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ruda.core._dtypes import DType, float32, uint32
+from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ruda.dnn._attention.problem import Matrix
+from ruda.kernels._skeletons.axes import Index, lane_numbers, round_up, transpose
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    bitcast,
+    constant,
+    device,
+    exp,
+    local_array,
+    minimum,
+    unrolled,
+    where,
+)
+
+# 2^x on [-0.5, 0.5], from the highest power down. Interpolated at Chebyshev's nodes; the error is under 1e-7.
+_EXP2 = (1.5461444e-4, 1.3400428e-3, 9.6180567e-3, 5.5503272e-2, 2.4022651e-1, 6.9314721e-1, 1.0)
+# Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_SUMS_IN_REGISTERS = 12
+
+
+class _Taken(NamedTuple):
+    """`starts` holds the offset of each line of the block."""
+
+    matrix: Matrix
+    starts: Pointer
+
+
+class _Panel(NamedTuple):
+    """`[width][owned line]`."""
+
+    data: Pointer
+    width: int
+
+
+class Vectors(Engine):
+    """It reads only lines whose elements are adjacent, and of the type of the sums."""
+
+    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value, lanes: int) -> None:
+        super().__init__(shape, dtype, first, count)
+        self.lanes, self._vectors = lanes, shape.owned // lanes
+        self._step = 4 if self._vectors > 1 else 8
+        self.lines = [first + v * lanes + lane_numbers(lanes) for v in range(self._vectors)]
+
+    def exp2(self, x: Value) -> Value:
+        if x.dtype != float32:
+            return exp(x * math.log(2))
+        x = where(x < -127, -127, x)
+        rounded = x + _ROUNDER
+        rest, result = x - (rounded - _ROUNDER), constant(_EXP2[0], float32)
+        for coefficient in _EXP2[1:]:
+            result = result * rest + coefficient
+        return result * bitcast(bitcast(rounded, uint32) << 23, float32)
+
+    def _column(self, memory: Pointer, at: Index) -> Column:
+        return [
+            memory.load(at * self.shape.owned + v * self.lanes, self.lanes, aligned=True) for v in range(self._vectors)
+        ]
+
+    def _store(self, memory: Pointer, at: Index, column: Sequence[Value]) -> None:
+        for v, value in enumerate(column):
+            memory.store(at * self.shape.owned + v * self.lanes, constant(value, self.dtype, self.lanes), aligned=True)
+
+    def _size(self, block: Block) -> Value:
+        return minimum(block.end - block.first, self.shape.block)
+
+    @device
+    def hold(self, matrix: Matrix, batch: Index) -> _Panel:
+        owned, lanes, whole = self.shape.owned, self.lanes, matrix.width // self.lanes * self.lanes
+        panel = local_array(self.dtype, matrix.width * owned)
+        for first in range(0, owned, lanes):
+            lines = [matrix.line(batch, self.existing(self.first + first + lane)) for lane in unrolled(lanes)]
+            for start in range(0, whole, lanes):
+                for at, value in enumerate(transpose([line.load(start, lanes) for line in lines])):
+                    panel.store((start + at) * owned + first, value, aligned=True)
+            for at in range(whole, matrix.width):
+                for lane, line in enumerate(lines):
+                    panel[at * owned + first + lane] = line[at]
+        return _Panel(panel, matrix.width)
+
+    def stream(
+        self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
+    ) -> Callable[[Block], list[Any]]:
+        taken = [_Taken(matrix, local_array(self.count.dtype, self.shape.block)) for matrix in matrices]
+        return lambda block: self._locate(taken, batch, block)
+
+    @device
+    def _locate(self, taken: list[_Taken], batch: Index, block: Block) -> list[_Taken]:
+        for at in range(self.shape.block):
+            for matrix, starts in taken:
+                starts[at] = matrix.at.start(batch, minimum(block.first + at, block.end - 1))
+        return taken
+
+    @device
+    def _zeros(self, length: int) -> Pointer:
+        memory = local_array(self.dtype, length * self.shape.owned)
+        for at in range(0, length * self.shape.owned, self.lanes):
+            memory.store(at, constant(0, self.dtype, self.lanes), aligned=True)
+        return memory
+
+    def tile(self) -> Pointer:
+        return self._zeros(self.shape.block)
+
+    @device
+    def products(self, held: _Panel, taken: _Taken, block: Block) -> Pointer:
+        tile, step = local_array(self.dtype, self.shape.block * self.shape.owned), self._step
+        for first in range(0, self._size(block), step):
+            lines = [taken.matrix.data + taken.starts[first + at] for at in unrolled(step)]
+            sums = RegisterTile(step, self._vectors, self.dtype, self.lanes)
+            for element in range(held.width):
+                _add_outer(sums, [line[element] for line in lines], self._column(held.data, element))
+            for at in unrolled(step):
+                self._store(tile, first + at, [sums[at, v] for v in unrolled(self._vectors)])
+        return tile
+
+    @device
+    def each(self, visit: Callable[..., Sequence[Column] | None], block: Block, *tiles: Pointer) -> None:
+        for at in range(self._size(block)):
+            columns = visit(block.first + at, *[self._column(tile, at) for tile in tiles])
+            for tile, column in zip(tiles, columns or (), strict=False):
+                self._store(tile, at, column)
+
+    def agree(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
+        return column
+
+    def is_leader(self) -> bool:
+        return True
+
+    def sums(self, width: int) -> _Panel:
+        return _Panel(self._zeros(round_up(width, self.lanes)), width)
+
+    @device
+    def accumulate(self, sums: _Panel, tile: Pointer, taken: _Taken, block: Block, decay: Column | None = None) -> None:
+        def add(first: Index, count: int) -> None:
+            found, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), taken.matrix.data + first
+            for other in range(self._size(block)):
+                line = source + taken.starts[other]
+                _add_outer(found, [line[at] for at in unrolled(count)], self._column(tile, other))
+            for at in unrolled(count):
+                before = self._column(sums.data, first + at)
+                after = [(old if decay is None else old * decay[v]) + found[at, v] for v, old in enumerate(before)]
+                self._store(sums.data, first + at, after)
+
+        whole = sums.width // self._step * self._step
+        for first in range(0, whole, self._step):
+            add(first, self._step)
+        if whole < sums.width:
+            add(whole, sums.width - whole)
+
+    @device
+    def write(self, sums: _Panel, factors: Column, target: Matrix, batch: Index) -> None:
+        owned, lanes = self.shape.owned, self.lanes
+        scales = local_array(self.dtype, owned)
+        self._store(scales, 0, factors)
+        for first in range(0, minimum(self.count - self.first, owned), lanes):
+            # Lines that are not there hold what the last one does.
+            lines = [target.line(batch, self.existing(self.first + first + lane)) for lane in unrolled(lanes)]
+            whole, scale = sums.width // lanes * lanes, scales.load(first, lanes, aligned=True)
+            for start in range(0, whole, lanes):
+                block = [
+                    sums.data.load((start + at) * owned + first, lanes, aligned=True) * scale for at in unrolled(lanes)
+                ]
+                for line, value in zip(lines, transpose(block), strict=True):
+                    line.store(start, value)
+            for at in range(whole, sums.width):
+                for lane, line in enumerate(lines):
+                    line[at] = sums.data[at * owned + first + lane] * scale[lane]
+
+    @device
+    def hold_by_lines(self, matrix: Matrix, batch: Index) -> _Panel:
+        """`[owned line][width]` for `spread`, in whole vectors. What is not there is zero."""
+        width = round_up(matrix.width, self.lanes)
+        lines = self._zeros(width)
+        for at in range(minimum(self.count - self.first, self.shape.owned)):
+            line = matrix.line(batch, self.first + at)
+            for start in range(0, matrix.width - self.lanes + 1, self.lanes):
+                lines.store(at * width + start, line.load(start, self.lanes), aligned=True)
+            for element in range(matrix.width // self.lanes * self.lanes, matrix.width):
+                lines[at * width + element] = line[element]
+        return _Panel(lines, width)
+
+    @device
+    def spread(self, tile: Pointer, held: _Panel, block: Block, target: Pointer, factor: Value) -> None:
+        """Add `factor * tile.T @ held` to the block's lines of `target`, which are as wide as `held`'s."""
+        owned, lanes, size = self.shape.owned, self.lanes, self._size(block)
+
+        def add(first: Index, start: Index, vectors: int) -> None:
+            step = _SUMS_IN_REGISTERS // 2
+            others = [minimum(first + at, size - 1) for at in unrolled(step)]
+            found = RegisterTile(step, vectors, self.dtype, lanes)
+            for line in range(owned):
+                row = [
+                    held.data.load(line * held.width + start + v * lanes, lanes, aligned=True)
+                    for v in unrolled(vectors)
+                ]
+                _add_outer(found, [tile[other * owned + line] for other in others], row)
+            for at, other in enumerate(others):
+                if first + at < size:
+                    for v in unrolled(vectors):
+                        place = (block.first + other) * held.width + start + v * lanes
+                        target.store(place, target.load(place, lanes) + found[at, v] * factor)
+
+        for first in range(0, size, _SUMS_IN_REGISTERS // 2):
+            for start in range(0, held.width - lanes, 2 * lanes):
+                add(first, start, 2)
+            if held.width // lanes % 2:
+                add(first, held.width - lanes, 1)
+
+
+def _add_outer(sums: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value]) -> None:
+    for row, scalar in enumerate(scalars):
+        for v, value in enumerate(vectors):
+            sums[row, v] += scalar * value
