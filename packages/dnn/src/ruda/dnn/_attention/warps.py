@@ -64,8 +64,9 @@ class Warps(Engine):
     def _copy(self, matrix: Matrix, batch: Index, block: Block, target: _Staged) -> None:
         """Zeros fill the last fragment of each line."""
         line, element, step = local_id() // 8, local_id() % 8 * _SLAB.chunk, self.shape.items // 8
+        origin = matrix.at.batch.offset(batch) + element
         for below in range(0, target.lines, step):
-            source = matrix.line(batch, minimum(block.first + line + below, block.end - 1)) + element
+            source = matrix.data + (origin + matrix.at.lines.offset(minimum(block.first + line + below, block.end - 1)))
             for start in range(0, matrix.width, _SLAB.width):
                 left, size = matrix.width - start, constant(CHUNK_BYTES, int32)
                 if left < _SLAB.width:
