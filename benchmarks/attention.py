@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -57,7 +57,7 @@ def _passes(setting: Setting, layer: Layer, is_backward: bool) -> Workload:
     *operands, grad = (setting.normal(setting.scale, layer.heads, length, layer.width) for length in lengths)
     bias = setting.normal(1, layer.heads, layer.queries, layer.keys) if layer.has_bias else None
     ours, peer = list(map(upload, operands)), functools.partial(_peer, layer, bias)
-    options = {
+    options: dict[str, Any] = {
         "attn_bias": None if bias is None else upload(bias),
         "is_causal": layer.is_causal,
         "softcap": layer.softcap,
@@ -69,10 +69,12 @@ def _passes(setting: Setting, layer: Layer, is_backward: bool) -> Workload:
         )
 
     leaves = [operand.requires_grad_() for operand in operands]
-    result, saved = peer(*leaves), (upload(grad), *dnn.attention_with_stats(*ours, **options))
+    result, saved = peer(*leaves), [upload(grad), *dnn.attention_with_stats(*ours, **options)]
+
+    gradients = functools.partial(dnn.attention_backward, *ours, *saved, **options)
 
     def backward() -> Tensor:
-        found = dnn.attention_backward(*ours, *saved, **options).query
+        found = gradients().query
         assert found is not None
         return found
 

@@ -12,6 +12,7 @@ from ruda.kernels import Runtime, get_runtime
 from ruda.kernels._runtime import cache, pocl, pool
 from ruda.kernels._runtime.opencl import OpenCLRuntime
 from tests.support import nvrtc
+from tests.support.runtimes import Planner
 
 
 class Environment(NamedTuple):
@@ -144,7 +145,8 @@ def compiled_for_cuda(environment):
 
     def also_for_cuda(runtime, function):
         found = program(runtime, function)
-        nvrtc.compile_everywhere(function)
+        if not isinstance(runtime, Planner):
+            nvrtc.compile_everywhere(function)
         return found
 
     with pytest.MonkeyPatch.context() as patch:

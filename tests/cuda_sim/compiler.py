@@ -13,7 +13,8 @@ from ruda.kernels._runtime import nvrtc
 
 HERE = Path(__file__).parent
 FLAGS = [
-    "-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions",
+    "-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing",
+    "-fno-exceptions",
     # Every load and store calls the driver first, which checks it.
     "-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
     "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",

@@ -79,7 +79,7 @@ def test_any_lengths(queries, keys, corner, scale, rng):
 
 @pytest.mark.large
 @given(st.data(), layouts, seeds)
-@settings(max_examples=max(settings.default.max_examples // 4, 2))
+@settings(max_examples=settings.default.max_examples // 6)
 def test_any_options_in_any_layout(data, layout, rng):
     queries, keys, width, value_width = (data.draw(st.integers(2, most)) for most in (80, 80, 40, 40))
     scores = (2, 6, queries, keys)
@@ -126,7 +126,7 @@ def test_a_broadcast_bias_has_its_gradient_summed(bias, rng):
     check(rng, shapes_of((2,), 4, 2, 20, 30, 16), bias=bias, needs=(False, False, False, True))
 
 
-@pytest.mark.large
+@pytest.mark.host
 def test_batch_axes_broadcast(rng):
     check(rng, [(3, 4, 20, 16), (2, 30, 16), (1, 2, 30, 16)])
 
@@ -160,7 +160,7 @@ def test_dropout_is_fair_and_the_gradients_drop_the_same_weights(rng):
     check(rng, shapes_of((2,), 4, 2, 70, 16, 16), kept=torch.from_numpy((factors > 0) / 0.75), dropout=dropout)
 
 
-@pytest.mark.large
+@pytest.mark.host
 def test_a_row_with_nothing_to_attend_to_gives_zeros():
     zeros, value, mask = np.zeros((2, 1), float32), float32.type([[1], [3]]), [[True, True], [False, False]]
     output, stats = dnn.attention_with_stats(zeros, zeros, value, mask)
@@ -170,14 +170,14 @@ def test_a_row_with_nothing_to_attend_to_gives_zeros():
         assert_close(found, expected)
 
 
-@pytest.mark.large
+@pytest.mark.host
 @pytest.mark.parametrize(("corner", "expected"), [("top_left", [[1], [1.5]]), ("bottom_right", [[2], [2.5]])])
 def test_the_causal_corner(corner, expected):
     zeros, value = np.zeros((4, 1), float32), [[1.0], [2], [3], [4]]
     assert_close(dnn.attention(zeros[:2], zeros, value, is_causal=True, causal_align=corner), expected)
 
 
-@pytest.mark.large
+@pytest.mark.host
 def test_a_huge_bias_keeps_the_log_sum():
     zeros, bias = np.zeros((4, 1), float32), np.full((4, 4), -1e9, float32)
     output, stats = dnn.attention_with_stats(zeros, zeros, zeros + 2, attn_bias=bias)

@@ -28,6 +28,7 @@ VALID = [
     for pair in [(SYNC_CYCLIC, CMMA), (SYNC_STRIDED, MMA), (ASYNC_CYCLIC, CMMA), (ASYNC_STRIDED, MMA), (TMA, CMMA),
                  (TMA, MMA), (ASYNC_STRIDED, WGMMA), (TMA, WGMMA)]
 ]  # fmt: skip
+EVERY = [Strategy(*pair) for pair in itertools.product(ConvAlgorithm, TileKind)]
 FORMS = {"N": "contiguous", "T": "reversed_axes"}
 PROBLEMS = [
     Problem((3, 19, 70), (21, 19, 3), {"stride": 2, "padding": 1}),
@@ -101,7 +102,7 @@ def test_any_batch_of_products_in_any_layout(data, sizes, arrangement, rng):
 @pytest.mark.cuda
 def test_every_shape_of_the_fastest_strategy(rng, monkeypatch, request):
     request.addfinalizer(clear_plans)
-    strategy = tensor.strategies(rk.get_runtime(), float16, "strict")[0]
+    strategy = tensor.strategies(rk.get_runtime(), float16, "strict", unasked=False)[0]
     for recipe in tensor.recipes(rk.get_runtime(), strategy, float16):
         monkeypatch.setattr(tensor, "recipes", lambda *_, only=recipe: [only])
         clear_plans()
@@ -157,9 +158,9 @@ def test_a_kernel_that_fails_its_check_warns_and_is_passed_over(rng, runtime, mo
 @pytest.mark.cuda
 def test_a_card_without_hoppers_instructions_takes_mma(rng, runtime, caplog):
     capability = min(runtime.limits.capability, 86)
-    with rk.use(twin(runtime, capability=capability, local_bytes=min(runtime.limits.local_bytes, 99 << 10))):
-        with caplog.at_level(logging.DEBUG, "ruda"):
-            check_matmul(rng, None, float16, [(128, 256), (256, 128)], [FORMS["N"]] * 2)
+    older = twin(runtime, capability=capability, local_bytes=min(runtime.limits.local_bytes, 99 << 10))
+    with rk.use(older), caplog.at_level(logging.DEBUG, "ruda"):
+        check_matmul(rng, None, float16, [(128, 256), (256, 128)], [FORMS["N"]] * 2)
     assert (": mma async strided" if capability >= 80 else ": cmma sync cyclic") in caplog.text
 
 
@@ -182,8 +183,7 @@ def images(dtype=bfloat16, size=8, groups=1):
         (90, VALID[1], {"groups": 2}, {"groups": 2}, "only groups=1"),
         (90, VALID[5], {"size": 30}, {"stride": 9}, "strides up to 8"),
         (90, VALID[5], {}, {"padding": 200}, "less than 128"),
-        *((90, each, {}, {}, "tiles go with") for each in itertools.starmap(Strategy, itertools.product(ConvAlgorithm, TileKind))
-          if each not in VALID),
+        *((90, each, {}, {}, "tiles go with") for each in EVERY if each not in VALID),
     ],
 )  # fmt: skip
 def test_a_forced_strategy_gives_its_reason(capability, strategy, operands, options, reason):
@@ -204,7 +204,7 @@ def test_an_operand_too_large_to_align_is_refused():
 @pytest.mark.opencl
 def test_opencl_refuses_and_bad_strategies_are_named():
     a = rk.ones((8, 8), float16)
-    with pytest.raises(UnsupportedError, match='matmul: strategy "mma tma" cannot .* through CUDA'):
+    with pytest.raises(UnsupportedError, match=r'matmul: strategy "mma tma" cannot .* through CUDA'):
         dnn.matmul(a, a, strategy=VALID[5])
     with pytest.raises(ConvSetupError, match="through CUDA"):
         dnn.prepare_conv(a[None], strategy=VALID[5])

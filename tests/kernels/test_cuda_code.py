@@ -112,7 +112,7 @@ LOADER_INSTRUCTIONS = {
     ("architecture", "strategy"),
     [(architecture, strategy)
      for architecture, capability in (("sm_75", 75), ("sm_80", 80), ("sm_90a", 90))
-     for strategy in tensor.strategies(Planner("gpu", capability), float16, "strict")],
+     for strategy in tensor.strategies(Planner("gpu", capability), float16, "strict", unasked=False)],
     ids=str,
 )  # fmt: skip
 def test_tensor_core_kernels_hold_their_instructions_and_do_not_spill(architecture, strategy):
@@ -139,6 +139,20 @@ def test_tensor_core_kernels_hold_their_instructions_and_do_not_spill(architectu
             # Parameters start at byte 0x210 of their bank on this architecture.
             assert (last_parameter_offset(output.cubin) + 0x210) % 64 == 0
     assert (".im2col" in output.ptx) == (loader == "tma")
+
+
+@pytest.mark.parametrize(("architecture", "dtype", "width"), [("sm_80", float16, 64), ("sm_90a", bfloat16, 128)])
+def test_attention_on_tensor_cores_does_not_spill(architecture, dtype, width, monkeypatch):
+    def workload():
+        x = rk.empty((16, 16, 1024, width), dtype)
+        dnn.attention_backward(x, x, x, x, *dnn.attention_with_stats(x, x, x))
+
+    monkeypatch.setattr("ruda.dnn._attention.trials.is_trusted", lambda *_: True)
+    functions = [f for f in kernels_of(workload, capability=int(architecture[3:5])) if f.name != "attention_row_terms"]
+    assert len(functions) == 3
+    for output in (nvrtc.compile_for(function, architecture) for function in functions):
+        assert NO_SPILLS in output.log
+        assert all(name in output.ptx for name in ("mma.sync", "ldmatrix", "cp.async.cg"))
 
 
 def test_the_cpu_schedule_also_compiles():

@@ -75,7 +75,7 @@ def choose(
     tuner: LocalTuner, runtime: Runtime, key: Hashable, operands: Sequence[Metadata | None], out: Metadata, ways: Ways,
     method: Method,
 ) -> tuple[str, Plan]:  # fmt: skip
-    """The winner for `key`, else the first way. With the strategy "autotune", there is a tuning whatever `RUDA_AUTOTUNE` says."""
+    """The winner for `key`, else the first way. "autotune" tunes, whatever `RUDA_AUTOTUNE` says."""
     choice = _Choice(runtime, key, operands, out, ways)
     tunables = _NARROWED_CHOICES if method.precision == "tf32" and out.dtype == float32 else _CHOICES
     name = tuner.select(runtime, tunables, choice, tune=method.strategy == "autotune" or None).name

@@ -29,6 +29,7 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
+from ruda.kernels.dsl._values import as_value
 
 # A row's terms are one aligned vector: its maximum, its log-sum to base 2, and its sum of `grad * output`.
 TERMS = 4
@@ -111,7 +112,9 @@ def _differentiate(
 def _one(
     problem: Problem, engine: Engine, query: _Query, key: Value, product: Value, flows: list[Value], through_cap: bool
 ) -> list[Value]:
-    (row, (peak, log_sum, total)), (score, slope) = query, problem.score(product, query.row, key)
+    row, (peak, log_sum, total) = query
+    given = zip((problem.mask, problem.bias), row.starts, strict=True)
+    score, slope = problem.score(product, *(None if each is None else each.gather(start, key) for each, start in given))
     weight = engine.exp2((score * problem.unit - peak) * LOG2_E - log_sum)
     found = [problem.dropped(weight, row, key)]
     for flow in flows:
@@ -124,11 +127,11 @@ def _one(
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def attention_query_gradient(
-    problem: Problem, shape: Shape, detail: Any, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix
+    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix
 ) -> None:
     batch, _, number = grid.shape.coordinates(group_id())
     first = (grid.blocks - 1 - number) * shape.owned
-    engine = shape.engine(shape, problem.dtype, first, problem.rows, detail)
+    engine = shape.start(problem.dtype, first, problem.rows)
     own = [_query(problem, terms, batch, engine.existing(line)) for line in engine.lines]
     begin, end = 0 * first, problem.last_key(engine.existing(first + shape.owned - 1)) + 1
 
@@ -149,7 +152,7 @@ def attention_query_gradient(
 
 @device
 def _sweep_rows(
-    problem: Problem, engine: Engine, batch: Index, begin: Value, end: Value, grad: Matrix, terms: Matrix,
+    problem: Problem, engine: Engine, batch: Index, begin: Index, end: Value, grad: Matrix, terms: Matrix,
     use: Callable[[Block, list[Any], list[Any]], None], with_flows: bool = True, through_cap: bool = True,
 ) -> None:  # fmt: skip
     """For an engine that owns keys: `use(block, tiles, [queries, grads])` for each block of rows."""
@@ -161,7 +164,7 @@ def _sweep_rows(
 
     held = [engine.hold(each, batch) for each in (problem.key, problem.value)[: 1 + with_flows]]
     take, last = (
-        engine.stream([problem.query, grad], batch, begin, end),
+        engine.stream([problem.query, grad], batch, as_value(begin), end),
         engine.existing(engine.first + engine.shape.owned - 1),
     )
     for start in range(begin, end, engine.shape.block):
@@ -199,26 +202,26 @@ def _key_block(
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def attention_key_gradients(
-    problem: Problem, shape: Shape, detail: Any, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
+    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
     value_grad: Matrix | None,
 ) -> None:  # fmt: skip
     batch, _, number = grid.shape.coordinates(group_id())
-    engine = shape.engine(shape, problem.dtype, number * shape.owned, problem.keys, detail)
+    engine = shape.start(problem.dtype, number * shape.owned, problem.keys)
     _key_block(problem, engine, batch, grad, terms, key_grad, value_grad)
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def attention_all_gradients(
-    problem: Problem, shape: Shape, detail: int, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
+    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
     value_grad: Matrix | None, query_parts: Matrix,
 ) -> None:  # fmt: skip
     """On a CPU a work-group takes many blocks of keys, and so can own a part of the queries' gradient as well."""
     batch, part, _ = grid.shape.coordinates(group_id())
     query_sums = query_parts.line(batch * grid.parts + part, 0)
-    for at in range(0, problem.rows * round_up(problem.query.width, detail), detail):
-        query_sums.store(at, constant(0, problem.dtype, detail))
+    for at in range(0, problem.rows * round_up(problem.query.width, shape.detail), shape.detail):
+        query_sums.store(at, constant(0, problem.dtype, shape.detail))
     for first in range(part * shape.owned, problem.keys, grid.parts * shape.owned):
-        engine = shape.engine(shape, problem.dtype, first, problem.keys, detail)
+        engine = shape.start(problem.dtype, first, problem.keys)
         _key_block(problem, engine, batch, grad, terms, key_grad, value_grad, query_sums)
 
 
@@ -234,12 +237,12 @@ def _store_columns(
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def attention_bias_gradient(
-    problem: Problem, shape: Shape, detail: Any, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix, members: Value,
-    sums_rows: bool,
+    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix,
+    members: Value, sums_rows: bool,
 ) -> None:  # fmt: skip
-    """Each `members` batches share a bias. A work-group owns keys, and a part of the rows or, if they share one, all."""
+    """Each `members` batches share a bias. A work-group owns keys, and a block of rows or, to sum them, all."""
     kept, part, number = grid.shape.coordinates(group_id())
-    engine = shape.engine(shape, problem.dtype, number * shape.owned, problem.keys, detail)
+    engine = shape.start(problem.dtype, number * shape.owned, problem.keys)
     own = Block(part * grid.share, minimum((part + 1) * grid.share, problem.rows))
     totals = engine.state(0) if sums_rows else engine.tile()
 

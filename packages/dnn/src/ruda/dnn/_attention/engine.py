@@ -14,25 +14,30 @@ from ruda.core._dtypes import DType
 from ruda.dnn._attention.problem import Matrix
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import RegisterTile, Value, minimum, where
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl._values import as_value, call
 
 # A value for each of an item's owned lines.
 Column: TypeAlias = list[Value]
 
 
 class Shape(NamedTuple):
-    """A work-group of `items` owns `owned` lines, and takes `block` others at a time."""
+    """A work-group of `items` owns `owned` lines, and takes `block` others at a time. `detail` is the engine's."""
 
     engine: type[Engine]
     items: int
     owned: int
     block: int
+    detail: Any
+
+    def start(self, dtype: DType, first: Index, count: Value) -> Engine:
+        """For the work-group that owns the lines from `first` on, out of `count`."""
+        return self.engine(self, dtype, as_value(first), count)
 
 
 class Block(NamedTuple):
     """The other lines from `first` on. Those from `end` on are not there, and repeat the last that is."""
 
-    first: Value
+    first: Index
     end: Value
 
 
@@ -60,6 +65,10 @@ class Engine(ABC):
         """If one is NaN, either may be the result."""
         return where(a > b, a, b)
 
+    def reader(self, matrix: Matrix, starts: Column, block: Block) -> Callable[[Index], Column]:
+        """What reads a column of a mask or a bias, whose owned lines have these `starts`."""
+        return lambda other: [matrix.gather(start, minimum(other, block.end - 1)) for start in starts]
+
     @abstractmethod
     def hold(self, matrix: Matrix, batch: Index) -> Any:
         """The owned lines of `matrix`, ready for `products` once a block has been taken."""
@@ -83,7 +92,7 @@ class Engine(ABC):
 
     @abstractmethod
     def each(self, visit: Callable[..., Sequence[Column] | None], block: Block, *tiles: Any) -> None:
-        """Call `visit(other, *columns)` for this item's part of the tiles. What it returns replaces the first columns."""
+        """Call `visit(other, *columns)` on this item's columns. What it returns replaces the first tiles'."""
 
     @abstractmethod
     def agree(self, op: Callable[[Value, Value], Value], column: Column) -> Column:

@@ -55,9 +55,12 @@ def store_lines(engine: Engine, target: Matrix, batch: Index, columns: list[Colu
 
 @device
 def _scores(problem: Problem, engine: Engine, tile: Any, block: Block, rows: list[Row]) -> None:
+    given = enumerate((problem.mask, problem.bias))
+    readers = [each and engine.reader(each, [row.starts[at] for row in rows], block) for at, each in given]
+
     def change(key: Value, products: Column) -> list[Column]:
-        key = minimum(key, block.end - 1)
-        return [[problem.score(product, row, key)[0] for product, row in zip(products, rows, strict=True)]]
+        columns = [read(key) if read else [None] * len(rows) for read in readers]
+        return [[problem.score(*each)[0] for each in zip(products, *columns, strict=True)]]
 
     def hide(key: Value, scores: Column) -> list[Column]:
         return [[where(key <= row.last_key, score, -math.inf) for score, row in zip(scores, rows, strict=True)]]
@@ -102,11 +105,11 @@ def _weigh(
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def attention_forward(problem: Problem, shape: Shape, detail: Any, grid: Grid, output: Matrix, stats: Matrix) -> None:
+def attention_forward(problem: Problem, shape: Shape, grid: Grid, output: Matrix, stats: Matrix) -> None:
     batch, part, number = grid.shape.coordinates(group_id())
     # Under a causal mask the last rows have the most work, so they start first.
     first = (grid.blocks - 1 - number) * shape.owned
-    engine = shape.engine(shape, problem.dtype, first, problem.rows, detail)
+    engine = shape.start(problem.dtype, first, problem.rows)
     rows = [problem.row(batch, engine.existing(line)) for line in engine.lines]
     begin = part * grid.share
     end = minimum(begin + grid.share, problem.last_key(engine.existing(first + shape.owned - 1)) + 1)

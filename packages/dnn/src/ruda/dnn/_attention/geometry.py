@@ -25,7 +25,7 @@ class Options(NamedTuple):
 
 
 def _number(operator: str, name: str, given: Any, wanted: str, low: float, high: float) -> float:
-    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not low <= given <= high:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not low <= float(given) <= high:
         raise OptionError(f"{operator}: {name} must be {wanted}, got {given!r}")
     return float(given)
 

@@ -100,7 +100,7 @@ def _run(
     operator: str, operands: Sequence[Any], options: Options, seed: int, needs: tuple[bool, ...] | None = None
 ) -> list[Any]:
     """`operands` are by their places. So is what it returns, with the results among them."""
-    arrays = [*operands, *[None] * (at.PLACES - len(operands))]
+    arrays: list[Any] = [*operands, *[None] * (at.PLACES - len(operands))]
     runtime = arrays[at.QUERY]._runtime
     results, step = _plan(runtime, operator, tuple(map(layout_of, arrays)), options, needs)
     for place, layout in results.items():

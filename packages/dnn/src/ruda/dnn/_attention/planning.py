@@ -19,7 +19,6 @@ from ruda.dnn._attention.problem import Dropout, Lines, Matrix, Problem
 from ruda.dnn._attention.shapes import Load
 from ruda.dnn._attention.threads import TEAM
 from ruda.dnn._attention.vectors import Vectors
-from ruda.dnn._attention.warps import Warps
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
@@ -87,11 +86,13 @@ class Planner:
         numbers = arrange(geometry.as_rows(dense(geometry.of_queries(1), uint32)))
         threshold, group = min(round(dropout * 2**32), 2**32 - 1), numbers.shape[-2]
         number = functools.partial(fixed, dtype=geometry.sums)
+        query, key, value = (self._matrix(place, arrange) for place in (at.QUERY, at.KEY, at.VALUE))
         mask, bias = (self._matrix(place, arrange) if place in self._layouts else None for place in (at.MASK, at.BIAS))
         return Problem(
-            *(self._matrix(place, arrange) for place in (at.QUERY, at.KEY, at.VALUE)), mask, bias,
+            query, key, value, mask, bias,
             dropout=Dropout(Lines.of(numbers), scalar(at.SEED, uint64), fixed(threshold, uint32)) if dropout else None,
-            rows=size(geometry.queries * group), keys=size(geometry.keys), heads=Divisor.of(group) if group > 1 else None,
+            rows=size(geometry.queries * group), keys=size(geometry.keys),
+            heads=Divisor.of(group) if group > 1 else None,
             shift=index({None: geometry.keys, "top_left": 0}.get(corner, geometry.keys - geometry.queries)),
             scale=number(scale), softcap=None if softcap is None else number(softcap), scales_scores=scales_scores,
             unit=number(1 if scales_scores else scale), boost=number(1 / (1 - dropout) if dropout < 1 else 0),
@@ -100,23 +101,18 @@ class Planner:
     def _shape(self, load: Load) -> Shape:
         runtime, geometry = self._runtime, self._geometry
         special = shapes.for_warps if self._tensor_cores else shapes.for_vectors if runtime.schedule == "cpu" else None
-        return (special and special(runtime, geometry, load)) or shapes.for_threads(runtime, geometry, load)
+        streamed = (self._layouts[place] for place in _STREAMED if place in self._layouts)
+        aligned = all(x.shape[-1] % 4 == 0 and (x.strides[-1] != 1 or is_aligned(x, x.ndim - 1, 4)) for x in streamed)
+        return (special and special(runtime, geometry, load)) or shapes.for_threads(runtime, geometry, load, aligned)
 
     def _bind(self, kernel: Kernel, shape: Shape, grid: tuple[int, int, int], share: int = 0, **rest: Any) -> Step:
         runtime, geometry = self._runtime, self._geometry
-        streamed = (self._layouts[place] for place in _STREAMED if place in self._layouts)
-        detail: object = all(
-            x.shape[-1] % 4 == 0 and (x.strides[-1] != 1 or is_aligned(x, x.ndim - 1, 4)) for x in streamed
-        )
-        detail = {Vectors: cpu_lanes(runtime, geometry.dtype), Warps: geometry.dtype}.get(shape.engine, detail)
         work = 8.0 * geometry.batches * (geometry.rows + 16) * geometry.keys * (geometry.width + geometry.value_width)
         arguments = {
             "problem": self._problem(),
             "grid": Grid(axes.Shape.of(grid), size(grid[1]), size(share), size(grid[2])),
         }
-        launch = kernel._bind(
-            runtime, math.prod(grid), shape.items, work, shape=shape, detail=detail, **arguments | rest
-        )
+        launch = kernel._bind(runtime, math.prod(grid), shape.items, work, shape=shape, **arguments | rest)
         return lambda arrays: launch(arrays, arrays)
 
     def _dense_rows(self, place: int, batches: int, width: int) -> tuple[Matrix, Metadata]:
@@ -148,7 +144,8 @@ class Planner:
         items = batches, geometry.rows, geometry.value_width // run
         merge = forward.attention_merge._bind(
             runtime, ceil_div(math.prod(items), group), group, 20.0 * scratch[0].size, outputs=outputs, each=each,
-            parts=size(parts), items=axes.Shape.of(items), count=size(math.prod(items)), run=run, output=output, stats=stats,
+            parts=size(parts), items=axes.Shape.of(items), count=size(math.prod(items)), run=run,
+            output=output, stats=stats,
         )  # fmt: skip
         return self._with_copies(with_scratch(runtime, in_order(bind(output=outputs, stats=each), merge), *scratch))
 

@@ -7,7 +7,7 @@ once for all of them, and the sum over them in a key's gradient is part of the s
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, compute_type, int64, uint32, uint64
@@ -95,11 +95,10 @@ class Dropout:
 
 
 class Row(NamedTuple):
-    """What is worked out once for a row. `last_key` is the last that it may see."""
+    """`last_key` is the last that it may see, and `starts` are in the mask and the bias."""
 
     last_key: Value
-    mask_at: Value | None
-    bias_at: Value | None
+    starts: list[Any]
     hashed: Value | None
 
 
@@ -134,7 +133,7 @@ class Problem:
     def changes_scores(self) -> bool:
         return self.scales_scores or self.mask is not None
 
-    def last_key(self, row: Value) -> Value:
+    def last_key(self, row: Index) -> Value:
         position = row if self.heads is None else self.heads.divmod(row)[0]
         return minimum(position + self.shift, self.keys - 1)
 
@@ -143,10 +142,10 @@ class Problem:
         return (key - self.shift) * (1 if self.heads is None else self.heads.size)
 
     def row(self, batch: Index, row: Value) -> Row:
-        mask_at, bias_at = (each and each.at.start(batch, row) for each in (self.mask, self.bias))
-        return Row(self.last_key(row), mask_at, bias_at, self.dropout and self.dropout.of_row(batch, row))
+        starts = [each and each.at.start(batch, row) for each in (self.mask, self.bias)]
+        return Row(self.last_key(row), starts, None if self.dropout is None else self.dropout.of_row(batch, row))
 
-    def score(self, product: Value, row: Row, key: Value) -> tuple[Value, Value | None]:
+    def score(self, product: Value, mask: Value | None, bias: Value | None) -> tuple[Value, Value | None]:
         """The score of a query and a key, and the slope of the soft cap there."""
         score, slope = product, None
         if self.softcap is not None:
@@ -154,11 +153,8 @@ class Problem:
             score, slope = capped * self.softcap, 1 - capped * capped
         elif self.scales_scores:
             score = product * self.scale
-        if self.bias is not None and row.bias_at is not None:
-            score += self.bias.gather(row.bias_at, key)
-        if self.mask is not None and row.mask_at is not None:
-            score = where(self.mask.gather(row.mask_at, key), score, -float("inf"))
-        return score, slope
+        score = score if bias is None else score + bias
+        return score if mask is None else where(mask, score, -float("inf")), slope
 
     def dropped(self, weight: Value, row: Row, key: Value) -> Value:
         """`weight`, or 0 if dropout takes it. Those that are left are yet to be multiplied by `boost`."""

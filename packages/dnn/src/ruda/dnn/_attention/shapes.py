@@ -14,7 +14,7 @@ from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_u
 
 _MOST_TENSOR_WIDTH = 256
 # The floats that a thread may keep in sums and tiles, leaving room for fragments and addresses.
-_WARP_REGISTERS, _THREAD_REGISTERS = 192, 128
+_WARP_REGISTERS, _THREAD_REGISTERS = 160, 128
 
 
 class Load(NamedTuple):
@@ -37,14 +37,14 @@ def for_vectors(runtime: Runtime, geometry: Geometry, load: Load) -> Shape | Non
     floats = sum(round_up(width, lanes) for width in (*load.held, *load.sums)) + load.tiles * block + 1
     for vectors in (3 if runtime.limits.vector_registers < 32 else 4, 1)[load.lines <= lanes :]:
         if vectors * lanes * floats * geometry.sums.itemsize + 2048 <= runtime.limits.local_bytes:
-            return Shape(Vectors, 1, vectors * lanes, block)
+            return Shape(Vectors, 1, vectors * lanes, block, lanes)
     return None
 
 
-def for_threads(runtime: Runtime, geometry: Geometry, load: Load) -> Shape:
+def for_threads(runtime: Runtime, geometry: Geometry, load: Load, aligned: bool) -> Shape:
     items = gpu_group(runtime, 128)
     for lines, block in ((4, 64), (2, 64), (2, 32), (1, 32), (1, 16)):
-        shape = Shape(threads.Threads, items, lines * items // threads.TEAM, block)
+        shape = Shape(threads.Threads, items, lines * items // threads.TEAM, block, aligned)
         words = lines * (sum(load.sums) + load.tiles * block) // threads.TEAM * geometry.sums.itemsize // 4
         fits = threads.local_elements(shape) * geometry.sums.itemsize + 256 <= runtime.limits.local_bytes
         if fits and words <= _THREAD_REGISTERS and (lines <= 2 or load.lines > shape.owned // 2):
@@ -63,5 +63,5 @@ def for_warps(runtime: Runtime, geometry: Geometry, load: Load) -> Shape | None:
             needed = sum(warps.shared_bytes(owned, width) for width in load.held)
             needed += sum(2 * warps.shared_bytes(block, width) for width in streamed)
             if words <= _WARP_REGISTERS and needed <= room:
-                return Shape(warps.Warps, 128, owned, block)
+                return Shape(warps.Warps, 128, owned, block, geometry.dtype)
     return None

@@ -23,7 +23,6 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._control import compiler_unrolled
 
 TEAM, _QUAD = 8, 4
 # A strip is this many elements of each line. Its rows are padded, so that eight lines share no bank.
@@ -43,11 +42,11 @@ class _Lines(NamedTuple):
 
 
 class Threads(Engine):
-    """With `aligned`, each four adjacent elements of every operand are one aligned vector."""
+    """Its detail is whether each four adjacent elements of every operand are one aligned vector."""
 
-    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value, aligned: bool) -> None:
+    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value) -> None:
         super().__init__(shape, dtype, first, count)
-        self._aligned, self._teams = aligned, shape.items // TEAM
+        self._aligned, self._teams = shape.detail, shape.items // TEAM
         self._team, self._member = divmod(local_id(), TEAM)
         self._places = [self._team + at for at in range(0, shape.owned, self._teams)]
         self.lines = [first + at for at in self._places]
@@ -100,7 +99,7 @@ class Threads(Engine):
             self._deposit(own, self._own)
             self._deposit(other, self._other)
             barrier()
-            for quad in compiler_unrolled(TEAM):
+            for quad in range(TEAM):
                 rows = [self._own.load(at * _PITCH + quad * _QUAD, _QUAD, aligned=True) for at in self._places]
                 for column in unrolled(tile.vectors):
                     line = self._other.load((column * TEAM + self._member) * _PITCH + quad * _QUAD, _QUAD, aligned=True)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ruda.core._dtypes import DType, float32, uint32
 from ruda.dnn._attention.engine import Block, Column, Engine, Shape
 from ruda.dnn._attention.problem import Matrix
-from ruda.kernels._skeletons.axes import Index, lane_numbers, round_up, transpose
+from ruda.kernels._skeletons.axes import Index, is_unit, lane_numbers, round_up, transpose
+from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -29,13 +30,15 @@ _EXP2 = (1.5461444e-4, 1.3400428e-3, 9.6180567e-3, 5.5503272e-2, 2.4022651e-1, 6
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _SUMS_IN_REGISTERS = 12
+_UNROLL = 4
 
 
 class _Taken(NamedTuple):
-    """`starts` holds the offset of each line of the block."""
+    """`starts` holds the offset of each line of the block. `coming` are matrices to prefetch, from an offset on."""
 
     matrix: Matrix
     starts: Pointer
+    coming: list[tuple[Matrix, Value]]
 
 
 class _Panel(NamedTuple):
@@ -46,11 +49,12 @@ class _Panel(NamedTuple):
 
 
 class Vectors(Engine):
-    """It reads only lines whose elements are adjacent, and of the type of the sums."""
+    """It reads only lines whose elements are adjacent, and of the type of the sums. Its detail is the lanes."""
 
-    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value, lanes: int) -> None:
+    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value) -> None:
         super().__init__(shape, dtype, first, count)
-        self.lanes, self._vectors = lanes, shape.owned // lanes
+        self.lanes = lanes = shape.detail
+        self._vectors = shape.owned // lanes
         self._step = 4 if self._vectors > 1 else 8
         self.lines = [first + v * lanes + lane_numbers(lanes) for v in range(self._vectors)]
 
@@ -77,6 +81,23 @@ class Vectors(Engine):
         return minimum(block.end - block.first, self.shape.block)
 
     @device
+    def reader(self, matrix: Matrix, starts: Column, block: Block) -> Callable[[Index], Column]:
+        """Long lines fall in one set of the cache, so they are read a vector at a time, and transposed."""
+        gather, lanes = Engine.reader(self, matrix, starts, block), self.lanes
+        tile, size = local_array(self.dtype, self.shape.block * self.shape.owned), self._size(block)
+        whole = size // lanes * lanes * int(is_unit(matrix.step))
+        for v, start in enumerate(starts):
+            lines = [matrix.data + (start[lane] + block.first) for lane in unrolled(lanes)]
+            for first in range(0, whole, lanes):
+                for at, value in enumerate(transpose([line.load(first, lanes).astype(self.dtype) for line in lines])):
+                    tile.store((first + at) * self.shape.owned + v * lanes, value, aligned=True)
+                for line in lines:
+                    line.prefetch(first + self.shape.block)
+        for at in range(whole, size):
+            self._store(tile, at, gather(block.first + at))
+        return lambda other: self._column(tile, other - block.first)
+
+    @device
     def hold(self, matrix: Matrix, batch: Index) -> _Panel:
         owned, lanes, whole = self.shape.owned, self.lanes, matrix.width // self.lanes * self.lanes
         panel = local_array(self.dtype, matrix.width * owned)
@@ -93,15 +114,26 @@ class Vectors(Engine):
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
-        taken = [_Taken(matrix, local_array(self.count.dtype, self.shape.block)) for matrix in matrices]
+        taken = [_Taken(matrix, local_array(self.count.dtype, self.shape.block), []) for matrix in matrices]
         return lambda block: self._locate(taken, batch, block)
 
     @device
     def _locate(self, taken: list[_Taken], batch: Index, block: Block) -> list[_Taken]:
         for at in range(self.shape.block):
-            for matrix, starts in taken:
+            for matrix, starts, _ in taken:
                 starts[at] = matrix.at.start(batch, minimum(block.first + at, block.end - 1))
-        return taken
+        if self._vectors > 1:
+            return taken
+        # With so few owned lines, memory sets the pace. The first product asks for what is read next.
+        (first, second), lines = taken, (block.first + 2 * self._step, block.first)
+        coming = [(each.matrix, each.matrix.at.start(batch, line)) for each, line in zip(taken, lines, strict=True)]
+        return [first._replace(coming=coming), second]
+
+    def _prefetch(self, coming: list[tuple[Matrix, Value]], line: Index, element: Index) -> None:
+        """As many elements as one trip of the product's loop reads, in the order of memory."""
+        for matrix, start in coming:
+            for at in range(0, self._step * _UNROLL, CACHE_LINE // self.dtype.itemsize):
+                matrix.data.prefetch(start + line * matrix.at.lines.strides[0] + element + at)
 
     @device
     def _zeros(self, length: int) -> Pointer:
@@ -119,7 +151,11 @@ class Vectors(Engine):
         for first in range(0, self._size(block), step):
             lines = [taken.matrix.data + taken.starts[first + at] for at in unrolled(step)]
             sums = RegisterTile(step, self._vectors, self.dtype, self.lanes)
-            for element in range(held.width):
+            for element in range(0, held.width - _UNROLL + 1, _UNROLL):
+                self._prefetch(taken.coming, first + element * step // held.width, element * step % held.width)
+                for at in unrolled(_UNROLL):
+                    _add_outer(sums, [line[element + at] for line in lines], self._column(held.data, element + at))
+            for element in unrolled(held.width // _UNROLL * _UNROLL, held.width):
                 _add_outer(sums, [line[element] for line in lines], self._column(held.data, element))
             for at in unrolled(step):
                 self._store(tile, first + at, [sums[at, v] for v in unrolled(self._vectors)])
@@ -145,9 +181,17 @@ class Vectors(Engine):
     def accumulate(self, sums: _Panel, tile: Pointer, taken: _Taken, block: Block, decay: Column | None = None) -> None:
         def add(first: Index, count: int) -> None:
             found, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), taken.matrix.data + first
-            for other in range(self._size(block)):
+            size = self._size(block)
+
+            def add_line(other: Index) -> None:
                 line = source + taken.starts[other]
                 _add_outer(found, [line[at] for at in unrolled(count)], self._column(tile, other))
+
+            for other in range(0, size - _UNROLL + 1, _UNROLL):
+                for ahead in unrolled(_UNROLL):
+                    add_line(other + ahead)
+            for other in range(size // _UNROLL * _UNROLL, size):
+                add_line(other)
             for at in unrolled(count):
                 before = self._column(sums.data, first + at)
                 after = [(old if decay is None else old * decay[v]) + found[at, v] for v, old in enumerate(before)]

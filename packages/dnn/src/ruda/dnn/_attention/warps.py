@@ -44,12 +44,12 @@ def _cells(blocks: Blocks, across: int, pair: int, second: int) -> list[Register
 
 
 class Warps(Engine):
-    """It reads only lines that are made of aligned chunks. A warp owns whole lines, and four threads share one."""
+    """It reads only lines that are made of aligned chunks. Its detail is their type. Four threads share a line."""
 
-    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value, half: DType) -> None:
+    def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value) -> None:
         super().__init__(shape, dtype, first, count)
         warp, self._lane = divmod(local_id(), WARP)
-        self._half, self._high = half, shape.owned * WARP // shape.items // LINES
+        self._half, self._high = shape.detail, shape.owned * WARP // shape.items // LINES
         self._top = warp * (self._high * LINES)
         self.lines = [first + self._top + self._lane // 4 + at for at in range(0, self._high * LINES, 8)]
 
@@ -86,7 +86,7 @@ class Warps(Engine):
         sizes = [shared_bytes(lines, matrix.width) for matrix in matrices]
         memories = [local_array(uint8, 2 * size) for size in sizes]
 
-        def stage(first: Value) -> list[_Staged]:
+        def stage(first: Index) -> list[_Staged]:
             turn, each = (first - begin) // lines % 2, zip(matrices, memories, sizes, strict=True)
             return [_Staged(memory + turn * size, lines, matrix.width) for matrix, memory, size in each]
 

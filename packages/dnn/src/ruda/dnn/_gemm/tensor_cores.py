@@ -145,7 +145,7 @@ def offers(runtime: Runtime, job: Job, precision: str, suits: bool) -> Offers:
     rankings = sorted((ranked for ranked in each if not isinstance(ranked, str)), key=lambda ranked: ranked[0][0])
     leaders = [ranked[0][1] for ranked in rankings]
     others = [recipe for _, recipe in sorted(itertools.chain(*rankings), key=lambda pair: pair[0])]
-    ways = {
+    ways: dict[str, Callable[[], Step]] = {
         str(recipe): functools.partial(_plan, runtime, job, recipe) for recipe in others[:_SHAPES_TO_TUNE] + leaders
     }
     best = next((recipe for recipe in leaders if suits and _passes_trial(runtime, job, recipe)), None)

@@ -49,16 +49,23 @@ class Mapped(NamedTuple):
     folded: tuple[Folded, ...]
 
 
+def _box(slab: Slab) -> tuple[int, int]:
+    """A box is as wide as a row's pitch, so that it brings its own padding."""
+    return slab.pitch // slab.itemsize, slab.width if slab.along_lines else slab.lines
+
+
 def _matrix(view: Strided, slab: Slab, batches: int, lines: int, run: int, taps: int) -> Mapped | str:
     if view.lines.stride is None:
         return "TMA needs evenly spaced rows"
     axes = [(run, on_host(view.step)), (lines, on_host(view.lines.stride))]
     (near, _), (far, stride) = axes[::-1] if slab.along_lines else axes
-    folded, sizes, units = zip(_fold(view.taps, taps, slab.chunk), _fold(view.batch, batches, slab.chunk), strict=True)
-    box = slab.pitch // slab.itemsize, slab.width if slab.along_lines else slab.lines, 1, 1
-    strides = stride if far > 1 else slab.chunk, *units
-    shift = -sum(on_host(each.origin) * unit for each, unit in zip(folded, units, strict=True))
-    return Mapped(TensorMap(slab.itemsize, (near, far, *sizes), strides, box, slab.swizzled), shift, folded)
+    folds = _fold(view.taps, taps, slab.chunk), _fold(view.batch, batches, slab.chunk)
+    sizes = near, far, *(size for _, size, _ in folds)
+    strides = stride if far > 1 else slab.chunk, *(unit for _, _, unit in folds)
+    shift = -sum(on_host(folded.origin) * unit for folded, _, unit in folds)
+    return Mapped(
+        TensorMap(slab.itemsize, sizes, strides, (*_box(slab), 1, 1), slab.swizzled), shift, (folds[0][0], folds[1][0])
+    )
 
 
 def _image(view: Patches, slab: Slab, taps: int) -> Mapped | str:
@@ -73,9 +80,8 @@ def _image(view: Patches, slab: Slab, taps: int) -> Mapped | str:
     order = (*range(image.ndim - 1, 1, -1), 0)
     sizes = image.shape[1], *(image.shape[axis] for axis in order)
     strides = tuple(image.strides[axis] if image.shape[axis] > 1 else slab.chunk for axis in order)
-    box = slab.pitch // slab.itemsize, slab.width if slab.along_lines else slab.lines
     windows = Windows(tuple(lower[::-1]), tuple(upper[::-1]), tuple(steps[::-1]))
-    return Mapped(TensorMap(slab.itemsize, sizes, strides, box, slab.swizzled, windows), 0, ())
+    return Mapped(TensorMap(slab.itemsize, sizes, strides, _box(slab), slab.swizzled, windows), 0, ())
 
 
 def describe(view: View | Transposed, slab: Slab, batches: int, lines: int, run: int, taps: int) -> Mapped | str:

@@ -24,14 +24,22 @@ _PAIRS = {
 }
 # Rows, columns, warps down and across, and stages.
 _WARPGROUP_SHAPES = [
-    (128, 256, 8, 1, 4), (256, 128, 8, 1, 4), (128, 128, 8, 1, 3), (128, 128, 8, 1, 2), (128, 128, 8, 1, 5), (256, 64, 8, 1, 2),
-    (128, 64, 4, 1, 4), (128, 64, 4, 1, 3), (128, 64, 4, 1, 2), (64, 128, 4, 1, 4), (64, 128, 4, 1, 3), (64, 128, 4, 1, 2), (64, 256, 4, 1, 2), (64, 64, 4, 1, 4), (64, 64, 4, 1, 2),
+    (128, 256, 8, 1, 4), (256, 128, 8, 1, 4), (128, 128, 8, 1, 3), (128, 64, 4, 1, 3), (64, 128, 4, 1, 3),
+    (64, 64, 4, 1, 4),
 ]  # fmt: skip
 _WARP_SHAPES = [(128, 128, 2, 2, 3), (128, 64, 2, 2, 3), (64, 128, 2, 2, 3), (64, 64, 2, 2, 4)]
 # A slab on its way through registers leaves room for half as many sums.
 _SYNC_SHAPES = [(128, 128, 2, 4, 2), (64, 64, 2, 2, 2)]
 # One float32 running sum stays within the accuracy that we promise up to about this many terms.
 _MOST_SPLIT_DEPTH, _LEAST_SPLIT_SLABS = 2**14, 4
+# A fault in a TMA kernel can hang where another would fail its check. So those are chosen unasked only on the compute
+# capabilities that they have run on.
+_TMA_HAS_RUN_ON: tuple[int, ...] = ()
+
+# The model is of an H100's multiprocessor, from its data sheet. It gives the sums that a cycle adds a slab to, the
+# bytes that it gets in a cycle, and the cycles that a load and a launch take.
+_SUMS_PER_CYCLE = {TileKind.WGMMA: 32, TileKind.MMA: 19, TileKind.CMMA: 16}
+_L2_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH, _HERTZ = 42, 14, 1300, 5000, 1.7e9
 
 
 def device_refusal(runtime: Runtime, strategy: Strategy, dtype: DType, precision: str) -> str | None:
@@ -54,15 +62,11 @@ def device_refusal(runtime: Runtime, strategy: Strategy, dtype: DType, precision
     return None
 
 
-def strategies(runtime: Runtime, dtype: DType, precision: str) -> list[Strategy]:
-    """Those that may be chosen unasked, the most promising first.
-
-    A fault in a TMA kernel can hang where another would fail its check, so they are chosen only on the
-    architecture that they have run on.
-    """
+def strategies(runtime: Runtime, dtype: DType, precision: str, unasked: bool = True) -> list[Strategy]:
+    """Those that the device has, the most promising first. With `unasked`, only those that need not be forced."""
     every = (Strategy(algorithm, kind) for kind, algorithms in _PAIRS.items() for algorithm in algorithms)
     usable = (each for each in every if device_refusal(runtime, each, dtype, precision) is None)
-    return [each for each in usable if not each._is_tma or runtime.limits.capability == 90]
+    return [each for each in usable if not (unasked and each._is_tma) or runtime.limits.capability in _TMA_HAS_RUN_ON]
 
 
 def _shared_bytes(recipe: Recipe, itemsize: int) -> int:
@@ -73,29 +77,26 @@ def recipes(runtime: Runtime, strategy: Strategy, dtype: DType) -> list[Recipe]:
     """The shapes that this device has room for, with fewer stages where that makes room."""
     is_warpgroups = strategy.tile_kind is TileKind.WGMMA
     found = []
-    for *shape, most in _WARPGROUP_SHAPES if is_warpgroups else _SYNC_SHAPES if strategy._is_sync else _WARP_SHAPES:
-        each = (Recipe(strategy, *shape, stages) for stages in range(most, 1, -1))
+    shapes = _WARPGROUP_SHAPES if is_warpgroups else _SYNC_SHAPES if strategy._is_sync else _WARP_SHAPES
+    for rows, columns, down, across, most in shapes:
+        each = (Recipe(strategy, rows, columns, down, across, stages) for stages in range(most, 1, -1))
         found += [recipe for recipe in each if _shared_bytes(recipe, dtype.itemsize) < runtime.limits.local_bytes][:1]
     return list(dict.fromkeys(found))
 
 
 def _seconds(runtime: Runtime, recipe: Recipe, sizes: Sizes, itemsize: int, parts: int) -> float:
-    batches, rows, columns, depth = sizes
-    units, width = runtime.limits.compute_units, ROW_BYTES // itemsize
-    resident = max(runtime.limits.local_bytes // _shared_bytes(recipe, itemsize), 1)
+    """Work-groups that share a multiprocessor take turns at its units, and hide each other's waits."""
+    (batches, rows, columns, depth), strategy, units = sizes, recipe.strategy, runtime.limits.compute_units
+    area, resident = recipe.rows * recipe.columns, max(runtime.limits.local_bytes // _shared_bytes(recipe, itemsize), 1)
     groups = parts * batches * ceil_div(rows, recipe.rows) * ceil_div(columns, recipe.columns)
-    slabs, on_busiest = ceil_div(ceil_div(depth, width), parts), ceil_div(groups, units)
-    area = recipe.rows * recipe.columns
-    kind = recipe.strategy.tile_kind
-    slab = (
-        (1 if recipe.strategy._is_tma else 1.5 if recipe.strategy._is_sync else 1.1)
-        * {TileKind.WGMMA: 1, TileKind.MMA: 1.7, TileKind.CMMA: 2}[kind]
-        * max(area / 32, (recipe.rows + recipe.columns) * 3)
-    )
-    busy, alone = slabs * slab + area / 8, slabs * max(slab, 1200 / (recipe.stages - 1)) + area / 8 + 3000
-    cycles = max(on_busiest * busy, ceil_div(on_busiest, resident) * alone)
-    merge = 0 if parts == 1 else 5000 + parts * batches * rows * columns * 4 / 16 / units
-    return (cycles + merge) / 1.7e9
+    slabs, on_busiest = ceil_div(ceil_div(depth * itemsize, ROW_BYTES), parts), ceil_div(groups, units)
+    slab = max(area / _SUMS_PER_CYCLE[strategy.tile_kind], (recipe.rows + recipe.columns) * ROW_BYTES / _L2_BYTES)
+    slab *= 1 if strategy._is_tma else 1.5 if strategy._is_sync else 1.1
+    ending = area * itemsize / _MEMORY_BYTES
+    alone = slabs * max(slab, _LATENCY / (recipe.stages - 1)) + ending + 2 * _LATENCY
+    cycles = max(on_busiest * (slabs * slab + ending), ceil_div(on_busiest, resident) * alone)
+    merge = 0 if parts == 1 else _LAUNCH + 4 * parts * batches * rows * columns / (_MEMORY_BYTES * units)
+    return (cycles + merge) / _HERTZ
 
 
 def choose_parts(runtime: Runtime, recipe: Recipe, sizes: Sizes, itemsize: int) -> int:

@@ -31,12 +31,12 @@ class Depth:
 
 
 class _Chunk(NamedTuple):
-    """The first `count` elements come from `offset`, if it is `inside`. The rest are zeros."""
+    """The first `length` elements come from `offset`, if it is `inside`. The rest are zeros."""
 
     place: Index
     offset: Value
     inside: Value
-    count: Index
+    length: Index
 
 
 def _rows(recipe: Recipe, count: int) -> tuple[Value, range]:
@@ -78,7 +78,7 @@ class Share:
         located = list(zip(lines, (view.locate(batch, at) for at in starts), counts, strict=True))
         return Share(view, slab, depth, slab.at(line, k), k, tuple(depths), located)
 
-    def _chunks(self, first: Value) -> list[_Chunk]:
+    def _chunks(self, first: Index) -> list[_Chunk]:
         view, slab, depth, found = self.view, self.slab, self.depth, []
         for step in self.depths:
             k = first + self.k + step
@@ -103,7 +103,7 @@ class Share:
             size = where(inside, constant(count, int32) * self.slab.itemsize, 0)
             start_copy(Address(shared_address(target) + place), self.view.data + offset, size)
 
-    def fetch(self, first: Value) -> list[Value]:
+    def fetch(self, first: Index) -> list[Value]:
         return [_read(self.view.data + chunk.offset, chunk, self.slab) for chunk in self._chunks(first)]
 
     def deposit(self, values: list[Value], target: Pointer) -> None:
@@ -124,11 +124,11 @@ def _element(source: Pointer, at: int, count: Index) -> Value:
 def _read(source: Pointer, chunk: _Chunk, slab: Slab) -> Value:
     words = constant(0, uint32, 4)
     if chunk.inside:
-        if chunk.count == slab.chunk:
+        if chunk.length == slab.chunk:
             words = recast(source, uint32).load(0, 4, aligned=True)
         elif slab.itemsize == 4:
-            words = vector([_element(recast(source, uint32), at, chunk.count) for at in unrolled(4)])
+            words = vector([_element(recast(source, uint32), at, chunk.length) for at in unrolled(4)])
         else:
-            halves = [_element(recast(source, uint16), at, chunk.count) for at in unrolled(8)]
+            halves = [_element(recast(source, uint16), at, chunk.length) for at in unrolled(8)]
             words = vector([halves[at] | halves[at + 1] << 16 for at in unrolled(0, 8, 2)])
     return words

@@ -4,11 +4,15 @@ A *fragment* is 16 lines by two chunks of the depth, in four registers of each t
 sums, in eight: pairs of columns, in rows that are 8 apart, and then the same 8 columns on.
 """
 
+from typing import TypeVar
+
 from ruda.core._dtypes import DType, bfloat16, float16, float32
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, Slab
 from ruda.kernels.dsl import Pointer, Value, constant
 from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
+
+_Number = TypeVar("_Number", int, Value)
 
 LINES = 16
 TYPE_NAMES = {float16: "f16", bfloat16: "bf16", float32: "tf32"}
@@ -23,7 +27,7 @@ def zero_block() -> list[Register]:
     return [Register(float32, constant(0, float32)) for _ in range(8)]
 
 
-def quarter(side: int, number: Index) -> tuple[Index, Index]:
+def quarter(side: int, number: _Number) -> tuple[_Number, _Number]:
     """Which half of the lines, and which chunk of the depth, a register of a left (0) or right (1) fragment holds."""
     return (number % 2, number // 2) if side == 0 else (number // 2, number % 2)
 
