@@ -119,7 +119,7 @@ def test_tensor_core_kernels_hold_their_instructions_and_do_not_spill(architectu
     capability = int(architecture[3:5])
 
     def workload():
-        usable = [t for t in (float16, bfloat16, float32) if not tensor.device_refusal(runtime, strategy, t, "tf32")]
+        usable = [t for t in (float32, float16, bfloat16) if not tensor.device_refusal(runtime, strategy, t, "tf32")]
         options, dtypes = {"strategy": strategy, "precision": "tf32"}, itertools.cycle(usable)
         a = rk.empty((8192, 8192), next(dtypes))
         dnn.matmul(a, a, **options)
