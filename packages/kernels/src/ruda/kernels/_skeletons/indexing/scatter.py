@@ -179,7 +179,7 @@ class _Scatter:
         return launch
 
     def _by_sorting(self, updates: Updates, keys: Metadata, highest: int, lanes: int) -> Step:
-        order = dense(keys.shape, int32 if keys.shape[1] < 2**31 else int64)
+        order = dense(keys.shape, int64)
         scratch, count = [keys, order], keys.size
         steps = [picking(plan_sort(self.runtime, keys, keys, order, bits=max(highest.bit_length(), 1)), _KEYS, 4, 5)]
         updates = dataclasses.replace(updates, keys=array(4, keys))

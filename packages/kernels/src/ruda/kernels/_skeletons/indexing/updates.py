@@ -21,6 +21,7 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
+from ruda.kernels.dsl._values import as_value
 
 Combine = Callable[[Value, Value], Value]
 
@@ -155,8 +156,9 @@ def update_sorted_gpu(
         return
     key, column = keys[i], pack * lanes
 
-    def load(j: Value) -> Value:
-        row = j if origin is None else j - origin.segment.divmod(j)[1] + origin.order[j]
+    def load(j: Index) -> Value:
+        j = as_value(j)
+        row = j if origin is None else j - origin.segment.divmod(j)[1] + origin.order[j].astype(j.dtype)
         return updates.load(updates.rows.offset(row), column, lanes)
 
     if updates.op is None or later is None:
