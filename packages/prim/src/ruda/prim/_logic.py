@@ -42,7 +42,7 @@ logical_not = unary(Operation("logical_not", operator.invert, conditions=1), "`n
 
 
 def _is_infinite(x: Value) -> Value:
-    return abs(x) == math.inf if x.dtype.kind == "f" else x != x
+    return abs(x) == math.inf if x.dtype.kind == "f" else dsl.isnan(x)
 
 
 def _in_any_part(test: Callable[[Value], Value], x: Number) -> Value:

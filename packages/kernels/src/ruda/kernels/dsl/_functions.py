@@ -69,7 +69,7 @@ def maximum(a: Operand, b: Operand) -> Value:
 
 
 def isnan(x: Value) -> Value:
-    return x != x
+    return x != x if x.dtype.kind in "fc" else constant(False, bool_, x.lanes)
 
 
 def bitcast(x: Value, dtype: Any) -> Value:
