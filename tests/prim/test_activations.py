@@ -18,8 +18,8 @@ def test_activations_are_pytorchs(name, options, rng):
     assert_close(getattr(prim, name)(x, **options), getattr(F, name)(exact(x), **options))
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("dtype", [FLOATS[0], *(pytest.param(t, marks=pytest.mark.host) for t in FLOATS[1:])], ids=str)
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_activations_and_gradients_in_every_type(dtype, rng):
     def everything(x, grad):
         forward = [getattr(prim, name)(x, **options) for name, options in CASES]

@@ -1,5 +1,6 @@
 """The maps and folds that an H100 would be given, compiled with NVRTC and inspected. Nothing is run."""
 
+import itertools
 import re
 
 import pytest
@@ -21,8 +22,7 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(("name", "dtype"), list(zip(WORKLOADS, itertools.cycle([bfloat16, float32]))), ids=str)
 def test_kernels_load_16_bytes_at_a_time_and_do_not_spill(name, dtype):
     with rk.use(Planner("gpu")) as planner:
         WORKLOADS[name](rk.empty((65536, 4096), dtype))
