@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import functools
 from collections.abc import Iterator
 
 from benchmarks.method import Setting, Workload, upload
@@ -26,7 +27,7 @@ def product(setting: Setting, batch: int, m: int, k: int, n: int, form: str = "N
     x, y = upload(a), upload(b)
     # Operands that fit a cache can beat the copy bandwidth, so it only bounds the large ones.
     traffic = b.nbytes if b.nbytes >= 2**25 else 0
-    return Workload(name, lambda: dnn.matmul(x, y), [lambda: a @ b], 2.0 * batch * m * k * n, traffic)
+    return Workload(name, functools.partial(dnn.matmul, x, y), [lambda: a @ b], 2.0 * batch * m * k * n, traffic)
 
 
 def workloads(setting: Setting) -> Iterator[Workload]:

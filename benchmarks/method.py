@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ruda.core import bfloat16
+from ruda.core import bfloat16, float32
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 
 ROUNDS = 7
@@ -33,7 +32,7 @@ class Workload(NamedTuple):
     """`peers` are other libraries' ways of doing it, of which the fastest counts. The first is PyTorch's."""
 
     name: str
-    ours: Callable[[], Tensor]
+    ours: Callable[..., Tensor]
     peers: Sequence[Callable[[], Any]]
     flops: float
     bytes: float = 0
@@ -68,7 +67,7 @@ def upload(tensor: torch.Tensor) -> Tensor:
 
 
 def _download(tensor: Tensor, beside: torch.Tensor) -> torch.Tensor:
-    widened = tensor.astype(np.float32) if tensor.dtype == bfloat16 else tensor
+    widened = tensor.astype(float32) if tensor.dtype == bfloat16 else tensor
     return torch.as_tensor(widened if _shares_memory_with(beside) else widened.numpy(), device=beside.device)
 
 
@@ -83,7 +82,7 @@ def either_peer(
 
 
 def our_dtype(setting: Setting) -> Any:
-    return bfloat16 if setting.dtype == torch.bfloat16 else np.float32
+    return bfloat16 if setting.dtype == torch.bfloat16 else float32
 
 
 def _wait_for_peer() -> None:
