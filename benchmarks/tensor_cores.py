@@ -15,7 +15,8 @@ def workloads(setting: Setting) -> Iterator[Workload]:
     usable = strategies(get_runtime(), our_dtype(setting), "strict", unasked=False)
     if not usable:
         return
-    problems = {"matmul": matmul.product(setting, 1, *[256 * setting.scale] * 3)}
+    side = 256 * setting.scale
+    problems = {"matmul": matmul.product(setting, 1, side, side, side)}
     for name, which in (("conv", "forward"), ("dgrad", "x"), ("wgrad", "weight")):
         (problems[name],) = conv.workloads([_LAYER], which)(setting)
     for name, problem in problems.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from ruda.kernels._log import log
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div
+from ruda.kernels._skeletons.axes import Axes, Divisor, Shape, ceil_div, is_unit
 from ruda.kernels._skeletons.gemm.gpu import QUAD
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.gemm.split import Split, then_merge
@@ -19,11 +19,23 @@ from ruda.kernels._skeletons.gemm.tensor.copies import Depth
 from ruda.kernels._skeletons.gemm.tensor.kernel import Grid, Operand, gemm_tensor
 from ruda.kernels._skeletons.gemm.tensor.recipe import Recipe
 from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, Slab
+from ruda.kernels._skeletons.gemm.views import Strided
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl._arguments import on_host, size
 from ruda.kernels.dsl._kernel import Launch
 
 _BAND_ROWS = 2048
+
+
+def _prepared(product: Product) -> Product:
+    """A lone line may as well be said to have neighbours, so that chunks can lie across it."""
+    left, right = (
+        replace(view, lines=Axes.of((2,), (1,)))
+        if isinstance(view, Strided) and not view.lines.strides and not is_unit(view.step)
+        else view
+        for view in (product.left, product.right)
+    )
+    return replace(product, left=left, right=right).by_rows()
 
 
 def _slabs(product: Product, recipe: Recipe) -> tuple[Slab, Slab] | None:
@@ -41,6 +53,7 @@ def _maps(product: Product, slabs: tuple[Slab, Slab]) -> list[Mapped | str]:
 
 def refusal(product: Product, recipe: Recipe) -> str | None:
     """Why the loader cannot read these views."""
+    product = _prepared(product)
     slabs = _slabs(product, recipe)
     if slabs is None:
         return f"an operand is not made of runs that are aligned to {CHUNK_BYTES} bytes"
@@ -61,7 +74,7 @@ def _with_maps(runtime: Any, product: Product, maps: list[Mapped], launch: Launc
 
 def plan(runtime: Runtime, product: Product, recipe: Recipe) -> Step:
     """`refusal` has found nothing."""
-    product = product.by_rows()
+    product = _prepared(product)
     slabs, run = _slabs(product, recipe), on_host(product.run)
     assert slabs is not None
     maps = [found for found in _maps(product, slabs) if isinstance(found, Mapped)] if recipe.strategy._is_tma else []
