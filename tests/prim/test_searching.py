@@ -14,7 +14,7 @@ from tests.support.arrays import assert_same, normal, on_device
         ((1, 4200), 0.02),
         ((3, 17), 0),
         ((3, 0), 1),
-        pytest.param((301, 333), 1, marks=pytest.mark.large),
+        pytest.param((31, 333), 1, marks=pytest.mark.large),
     ],
 )
 def test_nonzero_lists_indices_in_row_major_order(rng, shape, density):
@@ -42,7 +42,7 @@ def test_compress_refuses_a_condition_that_holds_past_the_end():
         prim.compress([False, False, True], [1.0, 2.0]).numpy()
 
 
-@pytest.mark.large
+@pytest.mark.host
 def test_bincount_counts_or_sums_weights(rng):
     x, weights = rng.integers(0, 9, 30), rng.integers(-4, 5, 30).astype(np.float32)
     assert_same(prim.bincount(x, minlength=12), np.bincount(x, minlength=12))

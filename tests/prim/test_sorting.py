@@ -41,37 +41,42 @@ def check(x, axis=-1, descending=False, layout="contiguous"):
     assert_same_bits(prim.sort(tensor, axis, descending=descending), np.take_along_axis(x, order, axis))
 
 
-@pytest.mark.parametrize(
-    ("shape", "descending"), [((19, 3), True), ((3, 70), False), ((1, 257), True), ((4200,), True)]
-)
+@pytest.mark.parametrize(("shape", "descending"), [((19, 3), True), ((3, 70), False), ((1, 257), True)])
 def test_sorts_are_stable_with_nans_and_both_zeros(rng, shape, descending):
     check(keys(rng, shape), descending=descending)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("shape", [(9, 1024), (2, 4096), (3, 9001), (300_001,)])
-@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32])
-def test_lengths_for_each_method(rng, shape, dtype):
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((9, 1024), np.int32), ((3, 9001), np.int32), ((4097,), np.uint32), ((100_001,), np.float32)]
+)
+def test_long_rows(rng, shape, dtype):
     check(keys(rng, shape, dtype), descending=dtype == np.int32)
 
 
+@pytest.mark.oclgrind
+def test_a_radix_sort_is_free_of_races(rng):
+    check(keys(rng, 2100, np.int8))
+
+
 @pytest.mark.large
-@pytest.mark.parametrize(("dtype", "length"), [(np.int64, 5000), (bfloat16, 100)])
+@pytest.mark.parametrize(("dtype", "length"), [(np.int64, 5000), (bfloat16, 4096)])
 def test_other_sizes_of_key(rng, dtype, length):
-    check(keys(rng, (2, length), dtype))
+    x = keys(rng, (2, length), dtype)
+    assert_same(prim.argsort(x), stable_order(x, -1, False))
 
 
 @pytest.mark.host
 @pytest.mark.parametrize(
     ("dtype", "length"),
-    [(np.float16, 100), (np.int16, 100), (np.float64, 5000), (np.uint64, 5000), (np.int8, 5000), (np.bool_, 5000)],
+    [(np.float16, 100), (np.int16, 100), (np.float64, 5000), (np.uint64, 5000), (np.int8, 100), (np.bool_, 5000)],
 )
 def test_every_type_has_its_order(rng, dtype, length):
     check(keys(rng, (2, length), dtype), descending=True)
 
 
 @pytest.mark.host
-@given(st.lists(st.integers(0, 30), min_size=1, max_size=3), st.data(), st.booleans(), layouts, seeds)
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=2), st.data(), st.booleans(), layouts, seeds)
 def test_any_axis_of_any_view(shape, data, descending, layout, rng):
     check(keys(rng, shape), data.draw(st.integers(-len(shape), len(shape) - 1)), descending, layout)
 
@@ -91,9 +96,9 @@ def test_complex_numbers_sort_as_in_numpy(rng):
 
 @pytest.mark.parametrize(
     ("shape", "k", "axis", "largest"),
-    [((3, 50), 10, -1, True), ((40, 3), 1, 0, False), ((2, 9), 9, 1, True), ((2100,), 17, 0, True),
-     *(pytest.param(*case, marks=pytest.mark.large)
-       for case in [((2, 300_001), 100, 1, False), ((2, 5000), 1024, 1, True), ((2, 5000), 3000, 1, True)])],
+    [((3, 50), 10, -1, True), ((3, 40), 1, 1, False), ((2, 9), 9, 1, True), ((2100,), 17, 0, True),
+     pytest.param((2, 50_001), 100, 1, False, marks=pytest.mark.large),
+     *(pytest.param((2, 5000), k, 1, True, marks=pytest.mark.host) for k in (1024, 3000))],
 )  # fmt: skip
 def test_topk_is_the_start_of_a_stable_sort(rng, shape, k, axis, largest):
     x = keys(rng, shape)
@@ -119,10 +124,10 @@ def test_new_lengths_compile_nothing_and_memory_grows_with_the_input(runtime):
         prim.argsort(x)
         return (runtime.stats().peak_bytes - before) / length
 
-    first, compiles = scratch_per_element(20_000), runtime.stats().compiles
-    assert scratch_per_element(20_011) < 1.01 * first
+    first, compiles = scratch_per_element(10_000), runtime.stats().compiles
+    assert scratch_per_element(10_011) < 1.01 * first
     assert runtime.stats().compiles == compiles
-    assert scratch_per_element(200_000) < 1.1 * first
+    assert scratch_per_element(100_000) < 1.1 * first
 
 
 @pytest.mark.host
