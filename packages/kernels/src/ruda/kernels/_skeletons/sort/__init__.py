@@ -10,7 +10,7 @@ from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.sort.order import as_bits
 from ruda.kernels._skeletons.sort.radix import plan_radix
-from ruda.kernels._skeletons.sort.short import longest, plan_short
+from ruda.kernels._skeletons.sort.short import longest, plan_short, sifted_part
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
 
 _USUAL_PART = {"cpu": 2**10, "gpu": 2**11}
@@ -55,6 +55,7 @@ def _plan_selection(
     """Each round keeps the best of each part of a row. They stay in the order of the parts, so ties still resolve."""
     (rows, length), kept = x.shape, values.shape[1]
     part = min(max(_USUAL_PART[runtime.schedule], 4 << (kept - 1).bit_length()), longest(runtime, x.dtype))
+    part = sifted_part(runtime, x, kept) or part
     parts = ceil_div(length, part)
     if parts == 1:
         return plan_short(runtime, x, descending, values, indices, length, kept, origins)

@@ -36,6 +36,7 @@ from ruda.kernels.dsl._control import compiler_unrolled
 from ruda.kernels.dsl._values import as_value
 
 _LONGEST = 2**12
+_MOST_SIFTED = 32
 _GPU_TILE = 2**11
 _CPU_LEAST_ELEMENTS = 2**12
 
@@ -169,6 +170,27 @@ def sort_short_cpu(problem: _Problem, share: Value, entries: int, lanes: int) ->
 
 
 @kernel(distinct_buffers=True)
+def sift_cpu(problem: _Problem, lanes: int) -> None:
+    """Keeps a sorted list of the best so far. Most vectors of a long part have nothing that beats its last entry."""
+    part, kept, tile = problem.locate(group_id()), problem.kept.size.astype(int32), problem.tile(_MOST_SIFTED, 1)
+    x, (keys, positions) = problem.x + (part.row + part.first), tile.planes
+    for first in range(0, part.length, lanes):
+        if first >= kept and first + lanes <= part.length:
+            axes.read_ahead(x, first, 1, lanes)
+            if not reduce_lanes(problem.key(x.load(first, lanes)) < keys[kept - 1], lambda a, b: a | b):
+                continue
+        for i in range(first, minimum(first + lanes, part.length)):
+            key, place = problem.key(x[i]), minimum(i, kept - 1)
+            if i < kept or key < keys[place]:
+                while place > 0 and key < keys[place - 1]:
+                    keys[place], positions[place] = keys[place - 1], positions[place - 1]
+                    place -= 1
+                keys[place], positions[place] = key, i
+    for rank in range(minimum(kept, part.length)):
+        problem.emit(tile, rank, part, rank)
+
+
+@kernel(distinct_buffers=True)
 def sort_short_gpu(problem: _Problem, entries: int) -> None:
     """A tile holds as many parts as fit, each padded to a power of two."""
     tile, held = problem.tile(entries, 1), entries >> problem.row_bits
@@ -195,6 +217,13 @@ def longest(runtime: Runtime, dtype: DType) -> int:
     return min(axes.power_of_two_below(runtime.limits.local_bytes // entry), _LONGEST)
 
 
+def sifted_part(runtime: Runtime, x: Metadata, kept: int) -> int | None:
+    """The length of a part, if so few are kept of so many that a CPU should not sort at all."""
+    if runtime.schedule != "cpu" or kept > _MOST_SIFTED or x.shape[1] <= longest(runtime, x.dtype):
+        return None
+    return min(axes.cpu_share(runtime, x.size, 2**15), 2**28)
+
+
 def plan_short(
     runtime: Runtime, x: Metadata, descending: bool, values: Metadata | None, indices: Metadata | None,
     part: int, kept: int, origins: Metadata | None = None,
@@ -202,6 +231,7 @@ def plan_short(
     """The `kept` first results of each `part` of each row, side by side.
 
     The step takes `[x, values, indices, origins]`. A last part shorter than `kept` leaves some results unwritten.
+    A part is no longer than `longest` gives, unless `sifted_part` allows it.
     """
     (rows, length), is_cpu = x.shape, runtime.schedule == "cpu"
     row_bits, kept_bits = (max(n - 1, HELD - 1).bit_length() for n in (part, kept))
@@ -214,6 +244,9 @@ def plan_short(
         Divisor.of(kept), fixed(row_bits, int32), fixed(kept_bits, int32), has_positions,
     )  # fmt: skip
     entries, work = longest(runtime, x.dtype), 1000.0 * x.size
+    if part > entries:
+        lanes = 2 * min(axes.cpu_lanes(runtime, key_type(x.dtype)), 8)
+        return sift_cpu._bind(runtime, units, 1, work, problem=problem, lanes=lanes)
     if is_cpu:
         lanes = axes.cpu_lanes(runtime, key_type(x.dtype))
         share = axes.round_up(axes.cpu_share(runtime, units, _CPU_LEAST_ELEMENTS // part), lanes)
