@@ -64,7 +64,7 @@ def test_pad_fills_an_empty_tensor():
         (lambda: prim.stack(3), DTypeError, "stack: arrays must be a list"),
         (lambda: prim.flip([1], (0, -1)), OptionError, "flip: .* twice"),
         (lambda: prim.pad([1], -1), OptionError, "pad: pad_width must be integers of 0 or more"),
-        (lambda: prim.pad([1], (1, 2, 3)), OptionError, "pad: pad_width must be a number"),
+        (lambda: prim.pad([1], (1, 2, 3)), OptionError, "pad: pad_width must be an integer"),
         (lambda: prim.pad([1], 1, "mean"), OptionError, "pad: mode must be one of"),
         (lambda: prim.pad([1], 1, "edge", constant_values=2), OptionError, "pad: constant_values goes with"),
         (lambda: prim.pad([1], 1, constant_values=np.nan), DTypeError, "pad: constant_values nan do not fit int64"),

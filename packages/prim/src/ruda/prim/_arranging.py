@@ -104,14 +104,14 @@ def flip(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
     return flipped.copy()
 
 
-def _pairs(given: Any, rank: int, what: str) -> list[list[Any]]:
+def _pairs(given: Any, rank: int, what: str, kind: str) -> list[list[Any]]:
     try:
         pairs: list[list[Any]] = np.broadcast_to(np.array(given, object), (rank, 2)).tolist()
     except ValueError:
         pairs = [[None]]
     if not all(isinstance(number, SCALARS) for pair in pairs for number in pair):
         raise OptionError(
-            f"pad: {what} must be a number, a (before, after) pair, or {rank} such pairs, got {given!r:.80}"
+            f"pad: {what} must be {kind}, a (before, after) pair, or {rank} such pairs, got {given!r:.80}"
         )
     return pairs
 
@@ -145,7 +145,7 @@ def _plan_pad(runtime: Runtime, x: Metadata, pad_width: Any, mode: str) -> tuple
     """The result, the place of `x` in it, and the borders in the order in which to fill them."""
     if mode not in _MODES:
         raise OptionError(f"pad: mode must be one of {', '.join(map(repr, _MODES))}, got {mode!r}")
-    widths = _pairs(pad_width, x.ndim, "pad_width")
+    widths = _pairs(pad_width, x.ndim, "pad_width", "an integer")
     if not all(type(n) is int and n >= 0 for pair in widths for n in pair):
         raise OptionError(f"pad: pad_width must be integers of 0 or more, got {pad_width!r}")
     out = dense([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype, memory_order(x))
@@ -187,7 +187,11 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
     is_scalar = isinstance(constant_values, SCALARS)
     if mode != "constant" and not (is_scalar and constant_values == 0):
         raise OptionError(f'pad: constant_values goes with mode="constant", not "{mode}"')
-    constants = [[constant_values] * 2] * x.ndim if is_scalar else _pairs(constant_values, x.ndim, "constant_values")
+    constants = (
+        [[constant_values] * 2] * x.ndim
+        if is_scalar
+        else _pairs(constant_values, x.ndim, "constant_values", "a number")
+    )
     out = Tensor._empty(x._runtime, layout)
     try:
         for target, source in borders:
