@@ -1,6 +1,6 @@
 """Neural-network operators. Where the docs are silent, they behave like `torch.nn.functional`.
 
-On a CPU they treat denormal floats as zero.
+On a CPU they may treat denormal floats as zero.
 """
 
 from ruda.dnn._attention.operators import attention, attention_backward, attention_with_stats

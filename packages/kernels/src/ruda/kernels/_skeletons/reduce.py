@@ -35,7 +35,6 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl._arguments import array, index, size
 from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl._values import assume_nonnegative
 
 Combine = Callable[[Value, Value], Value]
 Term = Callable[[Value], Value]
@@ -64,10 +63,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class _Problem:
-    """Rows are flattened `outer` axes, and a row's `length` elements are flattened `inner` axes.
-
-    With a `whole`, the first outer axis counts the parts of longer rows, and the last part ends there.
-    """
+    """Rows are flattened `outer` axes, and a row's `length` elements are flattened `inner` axes."""
 
     program: Callable[[Row], None]
     x: _Array
@@ -75,7 +71,6 @@ class _Problem:
     outer: Shape
     inner: Shape
     length: Value
-    whole: Value | None
 
 
 @dataclass(frozen=True)
@@ -159,10 +154,7 @@ class Row:
 
 def _run(problem: _Problem, row: Index, spread: _Spread) -> None:
     at = problem.outer.coordinates(row)
-    length = problem.length
-    if problem.whole is not None:
-        length = assume_nonnegative(minimum(length, problem.whole - at[0] * length))
-    problem.program(Row(problem, spread, dot(at, problem.x.outer), dot(at, problem.out.outer), length))
+    problem.program(Row(problem, spread, dot(at, problem.x.outer), dot(at, problem.out.outer), problem.length))
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
@@ -192,28 +184,19 @@ def _merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[i
 
 def plan_reduce(
     runtime: Runtime, program: Callable[[Row], None], x: Metadata, out: Metadata, reduced: Sequence[int],
-    part: int | None = None,
 ) -> Launch:  # fmt: skip
-    """Run `program` on each row, which spans the `reduced` axes. The launch takes `[x, out]`.
-
-    With `part`, the one reduced axis is cut into rows that long, and `out` has an element along it for each.
-    """
+    """Run `program` on each row, which spans the `reduced` axes. The launch takes `[x, out]`."""
     keeps_shape = out.shape == x.shape
     out = out._replace(strides=tuple(0 if n == 1 else s for n, s in zip(out.shape, out.strides, strict=True)))
     order = memory_order(x)
     outer, outer_strides = _merged((x, out), [axis for axis in order if axis not in reduced])
     inner, inner_strides = _merged((x, out), [axis for axis in order if axis in reduced])
-    whole = None
-    if part is not None:
-        steps = inner_strides[0][0] * part, inner_strides[1][0]
-        outer_strides = [(step, *strides) for step, strides in zip(steps, outer_strides, strict=True)]
-        outer, inner, whole = (ceil_div(inner[0], part), *outer), (part,), size(inner[0])
     rows, length, width = math.prod(outer), math.prod(inner), outer[-1]
     x_at, out_at = (
         _Array(array(place, layout), _strides(outer_strides[place]), _strides(inner_strides[place]))
         for place, layout in enumerate((x, out))
     )
-    problem = _Problem(program, x_at, out_at, Shape.of(outer), Shape.of(inner), size(length), whole)
+    problem = _Problem(program, x_at, out_at, Shape.of(outer), Shape.of(inner), size(length))
     rows_are_nearer = width > 1 and abs(outer_strides[0][-1]) < abs(inner_strides[0][-1])
     work = 100.0 * x.size
 
