@@ -218,3 +218,24 @@ def test_a_mask_on_the_device_selects_and_assigns(rng):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.host
+def test_cores_share_out_many_sums_into_few_bins(rng):
+    x, indices, source = (
+        -np.zeros((3, 7), np.float32).T,
+        rng.integers(0, 6, 2**17 + 1),
+        rng.random((2**17 + 1, 3), np.float32),
+    )
+    x[1] = 5
+    expected = x.astype(np.float64)
+    np.add.at(expected, indices, source)
+    found = prim.index_add(x, indices, source, 0).numpy()
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert np.signbit(found[6]).all()
+
+    target, indices[-1] = asarray(x), 7
+    prim.index_add(target, indices, source, 0, out=target)
+    with pytest.raises(IndexError, match="index_add"):
+        synchronize()
+    np.testing.assert_array_equal(target.numpy(), x)

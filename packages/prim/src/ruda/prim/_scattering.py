@@ -23,7 +23,7 @@ from ruda.kernels._skeletons.indexing.scatter import plan_scatter
 from ruda.kernels._skeletons.indexing.selection import Selection
 from ruda.kernels._skeletons.indexing.updates import Combine
 from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, through_scratch
+from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, through_scratch
 from ruda.kernels._skeletons.streams import as_parts
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors, upload
@@ -38,6 +38,7 @@ _REDUCTIONS: dict[str, Combine | None] = {
 # With this many updates for each element, a sum that takes them one by one needs more than float32.
 _CROWDED = 16
 _FEW = 128
+_MOST_COPIES, _LEAST_SHARE = 8, 2**15
 
 
 def _complex_product(a: Value, b: Value) -> Value:
@@ -70,6 +71,20 @@ def _plan_in_place(runtime: Runtime, selection: Selection, source: Metadata, red
     return lambda arrays: step((*(x._view(as_parts(x._meta)) for x in arrays[:2]), *arrays[2:]))
 
 
+def _plan_in_copies(runtime: Runtime, selection: Selection, target: Metadata, source: Metadata, copies: int) -> Step:
+    """Each core adds its share of the updates to a copy of its own. Adding −0 changes nothing, not even a sign."""
+    wide, every = selection.array, dense((copies * target.size,), selection.array.dtype)
+    clear, widen = plan_map(runtime, lambda: -0.0, every, []), plan_map(runtime, unchanged, wide, [target])
+    join = plan_map(runtime, _total, target, [wide._replace(offset=copy * wide.size) for copy in range(copies)])
+    join_copies = picking(shifted(join, {1 + copy: copy * wide.size for copy in range(copies)}), 0, *[1] * copies)
+    scatter = plan_scatter(runtime, selection, source, operator.add, copies=copies)
+    return through_scratch(runtime, scatter, 0, every, in_order(clear, widen), join_copies)
+
+
+def _total(*terms: Value) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
 def plan_writing(
     runtime: Runtime, name: str, select: Callable[[Metadata], Selection], target: Metadata, source: Metadata,
     reduce: str, what: str = "source", distinct: bool = False,
@@ -83,6 +98,9 @@ def plan_writing(
     if working == target.dtype or distinct or not (source.size and target.size):
         return _plan_in_place(runtime, selection, source, reduce, distinct)
     wide = dense(target.shape, working, memory_order(target))
+    copies = min(runtime.limits.compute_units, _MOST_COPIES)
+    if working == float64 and source.size >= copies * max(_CROWDED * target.size, _LEAST_SHARE):
+        return _plan_in_copies(runtime, select(wide), target, source, copies)
     casts = plan_map(runtime, unchanged, wide, [target]), plan_map(runtime, unchanged, target, [wide])
     return through_scratch(runtime, _plan_in_place(runtime, select(wide), source, reduce, distinct), 0, wide, *casts)
 

@@ -78,6 +78,7 @@ class _Scatter:
     op: Combine | None
     roles: _Roles
     in_pairs: bool
+    copies: int
 
     def _count(self, chosen: Sequence[int]) -> int:
         return math.prod(self.selection.shape[axis] for axis in chosen)
@@ -160,14 +161,17 @@ class _Scatter:
         owners = 1
         # Choosing an owner's updates takes as long as applying one, unless that is a row or misses the cache.
         is_slow = self.width > 4 or target.size * target.dtype.itemsize // segments > _CPU_CACHED_BYTES
-        if is_slow and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
+        if self.copies > 1:
+            share = ceil_div(count, self.copies)
+        elif is_slow and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
             owners = axes.power_of_two_below(min(cores // ceil_div(count, share), _CPU_MOST_OWNERS))
         shift = max(_CPU_OWNED_BYTES // (unit * target.dtype.itemsize), 1).bit_length() - 1
         lanes = 2 if self.in_pairs else axes.cpu_lanes(runtime, target.dtype, self.source.dtype)
         return kernels.update_cpu._bind(
             runtime, ceil_div(count, share) * owners, 1, 200.0 * count * self.width,
             updates=updates, share=size(share), owners=Divisor.of(owners), shift=fixed(shift, int32),
-            lanes=lanes if self.width > 1 else 0, is_ragged=not self.in_pairs,
+            apart=size(target.size * (self.copies > 1)), lanes=lanes if self.width > 1 else 0,
+            is_ragged=not self.in_pairs,
         )  # fmt: skip
 
     def _gpu_launch(self, kernel: Any, rows: int, lanes: int, **arguments: Any) -> Step:
@@ -204,13 +208,14 @@ class _Scatter:
 
 def plan_scatter(
     runtime: Runtime, selection: Selection, source: Metadata, op: Combine | None, *,
-    distinct: bool = False, in_pairs: bool = False,
+    distinct: bool = False, in_pairs: bool = False, copies: int = 1,
 ) -> Step:  # fmt: skip
     """Each selected element becomes `op(itself, source)`, or else the last of its sources in row-major order.
 
     The step takes `[array, source, *indices]`, and writes nothing if any index is out of range. `source` has the
     selection's shape and, without an `op`, the array's type. `distinct` promises that no element is selected twice.
-    With `in_pairs`, `op` takes the last axis, of two, as one vector.
+    With `in_pairs`, `op` takes the last axis, of two, as one vector. On a CPU, the array may be the first of some
+    dense `copies` that follow each other, among which the updates are then shared out.
     """
     if not source.size:
         return in_order()
@@ -220,4 +225,4 @@ def plan_scatter(
     roles = _Roles.of(selection, source, in_pairs)
     if distinct:
         roles = _Roles(roles.leading + roles.colliding, [], roles.trailing, roles.width)
-    return _Scatter(runtime, selection, source, op, roles, in_pairs).plan()
+    return _Scatter(runtime, selection, source, op, roles, in_pairs, copies).plan()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ruda.core._dtypes import DType, int32
 from ruda.kernels._skeletons import axes
@@ -106,11 +106,14 @@ def _apply_listed(
 
 
 @kernel(distinct_buffers=True)
-def update_cpu(updates: Updates, share: Value, owners: Divisor, shift: Value, lanes: int, is_ragged: bool) -> None:
-    """The groups that read one share of the updates each own some of the keys."""
+def update_cpu(
+    updates: Updates, share: Value, owners: Divisor, shift: Value, apart: Value, lanes: int, is_ragged: bool
+) -> None:
+    """The groups that read one share of the updates each own some of the keys. Shares' targets lie `apart`."""
     if updates.spoiled[0]:
         return
     part, owner = owners.divmod(group_id())
+    updates = replace(updates, target=updates.target + part * apart)
     start, stop, own = part * share, minimum((part + 1) * share, updates.count), local_array(share.dtype, _CPU_BLOCK)
     if owners.size == 1:
         _apply_listed(updates, lambda j: j, start, stop, lanes, is_ragged)
