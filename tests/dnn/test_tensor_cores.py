@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 
 import numpy as np
 import pytest
@@ -212,3 +213,17 @@ def test_opencl_refuses_and_bad_strategies_are_named():
         dnn.linear(a, a, strategy="winograd")
     with pytest.raises(OptionError, match="tile_kind must be a member of TileKind"):
         Strategy(TMA, "mma")
+
+
+@pytest.mark.cuda
+def test_the_tuner_accepts_tf32_beside_float32(rng, runtime, monkeypatch, tmp_path, caplog):
+    """They differ by more than two float32 kernels may."""
+    strategies = tensor.strategies(runtime, float32, "tf32")[:1]
+    monkeypatch.setenv("RUDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tensor, "strategies", lambda *_: strategies)
+    monkeypatch.setattr(tensor, "recipes", lambda *args, real=tensor.recipes: real(*args)[-1:])
+    monkeypatch.setattr(sys.modules["ruda.dnn._gemm.matmul"], "tilings", lambda *_: [])
+    with caplog.at_level(logging.DEBUG, "ruda"):
+        check_matmul(rng, "autotune", float32, [(64, 72), (72, 64)], [FORMS["N"]] * 2)
+    assert "relative error" not in caplog.text
+    assert all(any("tuned to" in line and str(each) in line for line in caplog.messages) for each in strategies)
