@@ -84,7 +84,8 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
             cache.store(key, str(width).encode())
             return width
         lines = run.stderr.strip().splitlines() or [f"exit status {run.returncode}"]
-        said = next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:200]
+        # The compiler's own message says more than the traceback around it.
+        said = next((line for line in lines if re.match(r"error\b|\S+ error:", line)), lines[-1]).strip()[:200]
         if shutil.which("ld") is None or "link" in run.stderr.lower():
             return (
                 f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
