@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import ruda.kernels as rk
 from ruda.kernels._runtime import opencl_devices
 from tests.support.processes import python, ruda, script
 
@@ -135,5 +136,7 @@ def test_pips_pocl_without_a_linker_is_reported_instead_of_aborting(tmp_path):
         PATH=os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable)]),
     )  # fmt: skip
     assert run.returncode == 1
-    assert "cannot link kernels" in run.stderr
+    # On a CPU that it does not know, it never gets as far as the linker.
+    (listed,) = (device for device in rk.devices() if device.spec == f"opencl:{fragile[0]}")
+    assert ("cannot run kernels on this CPU" if listed.reason else "cannot link kernels") in run.stderr
     assert "pocl-opencl-icd" in run.stderr

@@ -69,8 +69,8 @@ class OpenCLPrinter(Printer):
     def float_from_bits(self, bits: int) -> str:
         return f"as_float({bits:#x}U)"
 
-    def _pieces(self, lanes: int, *dtypes: DType) -> list[range]:
-        width = min(lanes, self._builtin_bytes // max(dtype.itemsize for dtype in dtypes))
+    def _pieces(self, lanes: int, *dtypes: DType, most: int = 16) -> list[range]:
+        width = min(lanes, most, self._builtin_bytes // max(dtype.itemsize for dtype in dtypes))
         return [range(start, start + width) for start in range(0, lanes, width)]
 
     def _join(self, type: Type, pieces: list[str]) -> str:
@@ -125,7 +125,9 @@ class OpenCLPrinter(Printer):
             case "select":
                 return self._select(node)
             case "call":
-                pieces = self._pieces(type.lanes, type.dtype)
+                # With AVX-512, PoCL 3.1 gets some remainders of eight doubles wrong.
+                is_faulty = node.attr == "fmod" and type.dtype == dt.float64
+                pieces = self._pieces(type.lanes, type.dtype, most=4 if is_faulty else 16)
                 columns = zip(*(self._split(self.text(arg), type, pieces) for arg in args), strict=True)
                 piece = self.type_name(Type(type.dtype, len(pieces[0])))
                 function = self._builtin(piece, node.attr, [piece] * len(args), "const")

@@ -14,6 +14,7 @@ PLATFORM = "Portable Computing Language"
 SYSTEM_PACKAGE = "pocl-opencl-icd on Debian and Ubuntu, pocl on Fedora, Arch and conda-forge"
 # The include guard of Clang's opencl-c.h.
 SKIP_HEADER = "-D_OPENCL_H_"
+_UNKNOWN_CPU = "unknown target CPU"
 
 
 @contextmanager
@@ -68,7 +69,7 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
     """The widest vectors, in bytes, at which a kernel runs in a subprocess; or why none does."""
     key = cache.key("probe", identity, vector_bytes, shutil.which("ld"))
     if known := cache.load(key):
-        return int(known)
+        return int(known) if known.isdigit() else known.decode()
     said = ""
     for width in sorted({vector_bytes, min(vector_bytes, 32), 16}, reverse=True):
         try:
@@ -90,4 +91,9 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
             return (
                 f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
             )
-    return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
+        if _UNKNOWN_CPU in said:
+            break
+    reason = f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
+    if _UNKNOWN_CPU in said:
+        cache.store(key, reason.encode())  # Any other failure may have passed by the next try.
+    return reason
