@@ -29,13 +29,17 @@ class Setting(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """`peers` are other libraries' ways of doing it, of which the fastest counts. The first is PyTorch's."""
+    """`peers` are other libraries' ways of doing it, of which the fastest counts. The first is PyTorch's.
+
+    Our result is checked against the first's, or against `expected` if that one is too inexact.
+    """
 
     name: str
     ours: Callable[..., Tensor]
     peers: Sequence[Callable[[], Any]]
     flops: float
     bytes: float = 0
+    expected: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
 
 
 def _check(workload: Workload) -> None:
-    expected = workload.peers[0]()
+    expected = (workload.expected or workload.peers[0])()
     reference = expected.double()
     error = float((_download(workload.ours(), expected).double() - reference).norm() / reference.norm())
     if not error <= _TOLERANCE.get(expected.dtype, 0):

@@ -4,10 +4,29 @@ On a CPU they may treat denormal floats as zero.
 """
 
 from ruda.dnn._attention.operators import attention, attention_backward, attention_with_stats
+from ruda.dnn._ctc.operators import ctc_alpha_beta, ctc_loss, ctc_loss_backward
 from ruda.dnn._deformable.backward import deform_conv2d_backward
 from ruda.dnn._deformable.forward import deform_conv2d
+from ruda.dnn._gemm.linear_backward import linear_backward
 from ruda.dnn._gemm.matmul import linear, matmul
-from ruda.dnn._normalization.softmax import log_softmax, softmax
+from ruda.dnn._normalization.channels import (
+    batch_norm,
+    batch_norm_backward,
+    batch_norm_with_stats,
+    group_norm,
+    group_norm_backward,
+    group_norm_with_stats,
+)
+from ruda.dnn._normalization.cross_entropy import cross_entropy, cross_entropy_backward
+from ruda.dnn._normalization.layer import (
+    layer_norm,
+    layer_norm_backward,
+    layer_norm_with_stats,
+    rms_norm,
+    rms_norm_backward,
+    rms_norm_with_stats,
+)
+from ruda.dnn._normalization.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from ruda.dnn._pooling.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from ruda.dnn._pooling.maximum import max_pool1d, max_pool2d, max_pool3d
 from ruda.dnn.convolution._backward import conv_bias_backward
@@ -45,6 +64,9 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_with_stats",
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_with_stats",
     "conv1d",
     "conv1d_weight_backward",
     "conv1d_x_backward",
@@ -64,14 +86,31 @@ __all__ = [
     "conv_transpose3d",
     "conv_transpose3d_weight_backward",
     "conv_transpose3d_x_backward",
+    "cross_entropy",
+    "cross_entropy_backward",
+    "ctc_alpha_beta",
+    "ctc_loss",
+    "ctc_loss_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "group_norm",
+    "group_norm_backward",
+    "group_norm_with_stats",
+    "layer_norm",
+    "layer_norm_backward",
+    "layer_norm_with_stats",
     "linear",
+    "linear_backward",
     "log_softmax",
+    "log_softmax_backward",
     "matmul",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
     "prepare_conv",
+    "rms_norm",
+    "rms_norm_backward",
+    "rms_norm_with_stats",
     "softmax",
+    "softmax_backward",
 ]  # fmt: skip

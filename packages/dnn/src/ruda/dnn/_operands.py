@@ -1,6 +1,8 @@
 """The checks that operators share."""
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +18,14 @@ def layout_of(tensor: Tensor | None) -> Metadata | None:
     return None if tensor is None else tensor._layout
 
 
-def float_type(operator: str, **operands: Metadata | None) -> DType:
-    """The one float type of the operands. A `bias` may be float32 beside half data."""
+def float_type(operator: str, wide: Collection[str] = ("bias",), /, **operands: Metadata | None) -> DType:
+    """The one float type of the operands. The `wide` ones may be float32 beside half data."""
     (first, leader), *others = ((name, x) for name, x in operands.items() if x is not None)
     dtype = leader.dtype
     if dtype not in FLOATS:
         raise DTypeError(f"{operator}: {first} is {dtype}; cast it to one of {', '.join(map(str, FLOATS))}")
     for name, x in others:
-        if x.dtype != dtype and not (name == "bias" and dtype in HALVES and x.dtype == float32):
+        if x.dtype != dtype and not (name in wide and dtype in HALVES and x.dtype == float32):
             raise DTypeError(f"{operator}: {name} is {x.dtype} but {first} is {dtype}; cast one with astype")
     return dtype
 
@@ -43,6 +45,24 @@ def check_image(operator: str, x: Metadata, rank: int, name: str = "x") -> None:
         raise ShapeError(f"{operator}: {name} must have {rank + 2} axes, [N, C, {spatial}], but its shape is {x.shape}")
     if 0 in x.shape[2:]:
         raise ShapeError(f"{operator}: {name} has shape {x.shape}; only its batch and channels may be empty")
+
+
+def check_shape(operator: str, name: str, layout: Metadata, shape: tuple[int, ...], whose: str) -> None:
+    if layout.shape != shape:
+        raise ShapeError(f"{operator}: {name} must have shape {shape}, as {whose}, but its shape is {layout.shape}")
+
+
+def as_real(operator: str, name: str, given: Any, wanted: str, low: float, high: float) -> float:
+    is_real = type(given) is float or (isinstance(given, numbers.Real) and not isinstance(given, bool))
+    if not is_real or not low <= given <= high:
+        raise OptionError(f"{operator}: {name} must be {wanted}, got {given!r}")
+    return float(given)
+
+
+def as_flag(operator: str, name: str, given: Any) -> bool:
+    if not isinstance(given, bool | np.bool_):
+        raise OptionError(f"{operator}: {name} must be True or False, got {given!r}")
+    return bool(given)
 
 
 def checked_needs(operator: str, needs: Sequence[bool], names: Sequence[str]) -> tuple[bool, ...]:

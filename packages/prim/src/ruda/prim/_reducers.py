@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type
-from ruda.kernels._skeletons.fold import Monoid, Reducer, State, pairwise
+from ruda.kernels._skeletons.fold import Moments, Monoid, Reducer, State, pairwise
 from ruda.kernels.dsl import Value, isnan, maximum, minimum, sqrt, where
 from ruda.kernels.dsl._arguments import fixed
 from ruda.kernels.dsl._complex import Number, from_members, member_types, members
@@ -111,39 +111,13 @@ def locating(dtype: DType, position: DType, largest: bool) -> Reducer:
 
 
 @dataclass(frozen=True)
-class _Variance(Reducer):
-    """A count, the squared deviations' sum and the mean, merged as Chan, Golub and LeVeque do.
-
-    The inputs are the elements and the first of them. Subtracting that keeps a large mean from costing digits.
-    """
-
-    dtype: DType
+class _Variance(Moments):
     divisor: Value
     takes_root: bool
-
-    def enter(self, *elements: Any) -> tuple[Any, ...]:
-        x, first = (element.astype(self.dtype) for element in elements)
-        return 1, 0, *members(x - first)
-
-    def merge(self, states: Sequence[State], in_order: bool) -> State:
-        counts, squares, *means = zip(*states, strict=True)
-        count = _total(counts)
-        scale = 1 / where(count > 0, count, 1)
-        centres = [_total([n * m for n, m in zip(counts, part, strict=True)]) * scale for part in means]
-        spreads = [
-            n * (m - centre) ** 2
-            for part, centre in zip(means, centres, strict=True)
-            for n, m in zip(counts, part, strict=True)
-        ]
-        return count, _total(squares) + _total(spreads), *centres
 
     def finish(self, state: State) -> Value:
         variance = state[1] / self.divisor
         return sqrt(variance) if self.takes_root else variance
-
-
-def _total(terms: Sequence[Value]) -> Value:
-    return pairwise([(term,) for term in terms], lambda a, b: (a[0] + b[0],))[0]
 
 
 def varying(dtype: DType, divisor: float, takes_root: bool) -> Reducer:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import FLOATS, DType, bool_, compute_type
 from ruda.core._metadata import expand, select_axes
 from ruda.core._shapes import broadcast_shapes
-from ruda.dnn._operands import float_type
+from ruda.dnn._operands import as_flag, as_real, float_type
 
 _MOST_WIDTH = 1024
 
@@ -24,23 +21,15 @@ class Options(NamedTuple):
     dropout: float = 0.0
 
 
-def _number(operator: str, name: str, given: Any, wanted: str, low: float, high: float) -> float:
-    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not low <= float(given) <= high:
-        raise OptionError(f"{operator}: {name} must be {wanted}, got {given!r}")
-    return float(given)
-
-
 def options_of(operator: str, scale: Any, softcap: Any, is_causal: Any, causal_align: Any, dropout_p: Any) -> Options:
     largest = 3.4e38
-    if not isinstance(is_causal, bool | np.bool_):
-        raise OptionError(f"{operator}: is_causal must be True or False, got {is_causal!r}")
     if not isinstance(causal_align, str) or causal_align not in ("top_left", "bottom_right"):
         raise OptionError(f'{operator}: causal_align must be "top_left" or "bottom_right", got {causal_align!r}')
     return Options(
-        None if scale is None else _number(operator, "scale", scale, "a finite number or None", -largest, largest),
-        None if softcap is None else _number(operator, "softcap", softcap, "a positive number or None", 1e-30, largest),
-        causal_align if is_causal else None,
-        _number(operator, "dropout_p", dropout_p, "a number from 0 to 1", 0, 1),
+        None if scale is None else as_real(operator, "scale", scale, "a finite number or None", -largest, largest),
+        None if softcap is None else as_real(operator, "softcap", softcap, "a positive number or None", 1e-30, largest),
+        causal_align if as_flag(operator, "is_causal", is_causal) else None,
+        as_real(operator, "dropout_p", dropout_p, "a number from 0 to 1", 0, 1),
     )
 
 

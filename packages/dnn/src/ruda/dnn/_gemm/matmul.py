@@ -20,7 +20,7 @@ from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.tune import LocalTuner
 from ruda.kernels.tune._plans import cleared_by_tuning
 
-_STRATEGIES = ("autotune",)
+STRATEGIES = ("autotune",)
 # Smaller matrices, however many, would fill a tensor-core tile mostly with padding.
 _LEAST_TENSOR_SUMS, _LEAST_TENSOR_DEPTH = 512, 16
 _TUNER = LocalTuner("matmul")
@@ -37,10 +37,10 @@ def matmul(
     >>> matmul([[1.0, 2.0]], [[3.0], [4.0]]).item()
     11.0
     """
-    method = method_of("matmul", strategy, precision, _STRATEGIES)
+    method = method_of("matmul", strategy, precision, STRATEGIES)
     a, b = tensors("matmul", a=a, b=b)
     dtype = None if out_dtype is None else as_dtype(out_dtype, "matmul")
-    return _plan_matmul(a._runtime, a._layout, b._layout, dtype, method)(a, b, None)
+    return plan_matmul(a._runtime, "matmul", a._layout, b._layout, dtype, method)(a, b, None)
 
 
 def linear(
@@ -53,7 +53,7 @@ def linear(
     precision: str = "strict",
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, for `x` `[..., K]`, `weight` `[N, K]` and `bias` `[N]`."""
-    method = method_of("linear", strategy, precision, _STRATEGIES)
+    method = method_of("linear", strategy, precision, STRATEGIES)
     x, weight, bias = tensors("linear", x=x, weight=weight, bias=bias)
     formula = fused("linear", activation, x.dtype)
     return _plan_linear(x._runtime, x._layout, weight._layout, layout_of(bias), formula, method)(x, weight, bias)
@@ -61,16 +61,30 @@ def linear(
 
 @cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
-def _plan_matmul(runtime: Runtime, a: Metadata, b: Metadata, out_dtype: DType | None, method: Method) -> Plan:
-    dtype = result_type(runtime, "matmul", out_dtype, float_type("matmul", a=a, b=b))
+def plan_matmul(
+    runtime: Runtime, operator: str, a: Metadata, b: Metadata, out_dtype: DType | None, method: Method
+) -> Plan:
+    dtype = result_type(runtime, operator, out_dtype, float_type(operator, a=a, b=b))
     if not a.shape or not b.shape:
-        raise ShapeError(f"matmul: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}")
+        raise ShapeError(
+            f"{operator}: a and b need at least one axis each, but their shapes are {a.shape} and {b.shape}"
+        )
     rows = b.shape[max(b.ndim - 2, 0)]
     if a.shape[-1] != rows:
         raise ShapeError(
-            f"matmul: a has {a.shape[-1]} columns (shape {a.shape}) but b has {rows} rows (shape {b.shape})"
+            f"{operator}: a has {a.shape[-1]} columns (shape {a.shape}) but b has {rows} rows (shape {b.shape})"
         )
-    return _plan(runtime, "matmul", a, b, None, AddThenActivate(), dtype, method)
+    return _plan(runtime, operator, a, b, None, AddThenActivate(), dtype, method)
+
+
+def check_linear(operator: str, x: Metadata, weight: Metadata) -> None:
+    if weight.ndim not in (1, 2):
+        raise ShapeError(f"{operator}: weight must be [out_features, in_features], but its shape is {weight.shape}")
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise ShapeError(
+            f"{operator}: weight expects {weight.shape[-1]} input features (shape {weight.shape}) "
+            f"but x has shape {x.shape}"
+        )
 
 
 @cleared_by_tuning
@@ -79,12 +93,7 @@ def _plan_linear(
     runtime: Runtime, x: Metadata, weight: Metadata, bias: Metadata | None, formula: AddThenActivate, method: Method
 ) -> Plan:
     dtype = float_type("linear", x=x, weight=weight, bias=bias)
-    if weight.ndim not in (1, 2):
-        raise ShapeError(f"linear: weight must be [out_features, in_features], but its shape is {weight.shape}")
-    if x.shape[-1:] != weight.shape[-1:]:
-        raise ShapeError(
-            f"linear: weight expects {weight.shape[-1]} input features (shape {weight.shape}) but x has shape {x.shape}"
-        )
+    check_linear("linear", x, weight)
     if bias is not None and bias.shape not in (weight.shape[:-1], ()):
         raise ShapeError(f"linear: bias must have shape {weight.shape[:-1]} to match weight, got {bias.shape}")
     return _plan(runtime, "linear", x, select_axes(weight, reversed(range(weight.ndim))), bias, formula, dtype, method)

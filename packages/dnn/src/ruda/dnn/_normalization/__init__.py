@@ -1,1 +1,1 @@
-"""Operators that rescale each row by its own statistics."""
+"""Norms, softmax and cross-entropy."""

@@ -10,7 +10,7 @@ from ruda.core._metadata import image_like
 from ruda.core._options import as_count, spread
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.reduce import Row, plan_reduce
+from ruda.kernels._skeletons.rows import Row, plan_rows
 from ruda.kernels._skeletons.window import Adaptive, Fold, Span, plan_window
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.dsl import Value
@@ -46,7 +46,7 @@ def _pool(rank: int, x: TensorLike, output_size: OutputSize) -> Tensor:
 
 
 def _row_mean(row: Row) -> None:
-    row.write(row.reduce(op.add, 0) / row.length)
+    row.write(out=row.sum(lambda at: at.x) / row.length)
 
 
 def _window_mean(total: Value, spans: Sequence[Span]) -> Value:
@@ -63,6 +63,6 @@ def _plan(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: 
     )
     out = image_like(x, x.shape[:2] + sizes)
     if set(sizes) == {1}:
-        return Plan(runtime, out, plan_reduce(runtime, _row_mean, x, out, range(2, x.ndim)))
+        return Plan(runtime, out, plan_rows(runtime, _row_mean, {"x": x, "out": out}, range(2, x.ndim)))
     windows = list(map(Adaptive.of, x.shape[2:], sizes))
     return Plan(runtime, out, plan_window(runtime, Fold(op.add, 0, _window_mean), x, out, windows))

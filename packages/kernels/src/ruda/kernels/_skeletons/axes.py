@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, compute_type, int32, uint32, uint64
-from ruda.core._metadata import merge_axes
+from ruda.core._metadata import merge_axes, select_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import Pointer, Value, constant, shuffle, vector
 from ruda.kernels.dsl._arguments import fixed, index, on_host, size
@@ -64,6 +64,13 @@ def is_aligned(layout: Metadata, axis: int, lanes: int) -> bool:
     others = (s for a, (n, s) in enumerate(zip(layout.shape, layout.strides, strict=True)) if a != axis and n > 1)
     stride = layout.strides[axis]
     return stride == 0 or (stride == 1 and all(step % lanes == 0 for step in (layout.offset, *others)))
+
+
+def merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The sizes of the `chosen` axes of arrays of one shape, merged but at least one; and each array's strides."""
+    parts = [select_axes(layout, chosen) for layout in layouts]
+    shape, strides = merge_axes(parts[0].shape, (part.strides for part in parts))
+    return (shape, strides) if shape else ((1,), [(0,)] * len(parts))
 
 
 @dataclass(frozen=True)

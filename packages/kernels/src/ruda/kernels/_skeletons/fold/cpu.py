@@ -240,7 +240,7 @@ def _across(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
 
 def cut(runtime: Runtime, stage: Stage) -> Cut:
     dtypes = [*stage.reducer.types, *(x.dtype for x in stage.layouts)]
-    most = 8 if any(dtype in COMPLEX_PART for dtype in (*dtypes, stage.out.dtype)) else 16
+    most = 8 if any(dtype in COMPLEX_PART for dtype in (*dtypes, stage.outs[0].dtype)) else 16
     lanes, length, width = min(axes.cpu_lanes(runtime, *dtypes), most), stage.reduced[-1], stage.kept[-1]
     along = length >= lanes and (width < lanes or stage.distance(True) <= stage.distance(False))
     if stage.has_beside and (length if along else width) >= 8 * lanes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._metadata import dense, memory_order, merge_axes, select_axes
+from ruda.core._metadata import dense, memory_order, select_axes
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, Shape, dot
 from ruda.kernels._skeletons.fold.reducer import Reducer, State
@@ -82,8 +82,8 @@ class Problem:
         return [x.stream.load(x.offset(kept, reduced), x.step(along), lanes, aligned) for x in self.inputs]
 
     def write(self, kept: Sequence[Index], part: Index, state: State, aligned: bool = False) -> None:
-        values = (self.reducer.finish(state),) if self.is_last else state
-        for out, value in zip(self.outputs, values, strict=True):
+        values = self.reducer.finish(state) if self.is_last else state
+        for out, value in zip(self.outputs, values if isinstance(values, tuple) else (values,), strict=True):
             out.stream.store(out.offset(kept, [part]), value, out.kept[-1], state[0].lanes, aligned)
 
 
@@ -103,15 +103,15 @@ class Cut(NamedTuple):
 class Stage:
     """The layouts have the kept axes first and then the reduced ones, merged, and at least one of each.
 
-    They are those of the inputs, then of the elementwise output if there is one, and last of the result.
+    They are those of the inputs, and then of the elementwise output if there is one. The `outs` are alike.
     """
 
     def __init__(
-        self, reducer: Reducer, inputs: Sequence[Metadata | Position], beside: Metadata | None, out: Metadata,
-        reduced: Sequence[int], is_first: bool,
+        self, reducer: Reducer, inputs: Sequence[Metadata | Position], beside: Metadata | None,
+        outs: Sequence[Metadata], reduced: Sequence[int], is_first: bool,
     ) -> None:  # fmt: skip
         self.reducer, self.is_first, self._sources, self.has_beside = reducer, is_first, inputs, beside is not None
-        lead = inputs[0]
+        lead, out = inputs[0], outs[0]
         assert isinstance(lead, Metadata)
         order = memory_order(*(x for x in inputs if isinstance(x, Metadata)))
         kept = [axis for axis in range(lead.ndim) if axis not in reduced]
@@ -121,12 +121,13 @@ class Stage:
         walked = [axis for axis in order if axis in reduced] if reducer.commutes else sorted(reduced)
         long = [axis for axis in walked if lead.shape[axis] > 1]
         self.ascending = long == sorted(long)
-        self.kept, kept_strides = _merged(given, [axis for axis in order if axis not in reduced])
-        self.reduced, reduced_strides = _merged(given, walked)
-        *self.layouts, self.out = (
+        self.kept, kept_strides = axes.merged(given, [axis for axis in order if axis not in reduced])
+        self.reduced, reduced_strides = axes.merged(given, walked)
+        *self.layouts, out = (
             x._replace(shape=self.kept + self.reduced, strides=outer + inner)
             for x, outer, inner in zip(given, kept_strides, reduced_strides, strict=True)
         )
+        self.outs = [out._replace(dtype=each.dtype) for each in outs]
         self.results, self.terms = math.prod(self.kept), math.prod(self.reduced)
         self.work = 100.0 * max(lead.size, self.results)
         self.arrays = [
@@ -143,8 +144,9 @@ class Stage:
         order = range(rank + 1) if cut.along else (rank, *range(rank))
         return [dense((*self.kept, cut.parts), dtype, order) for dtype in self.reducer.types]
 
-    def result(self) -> Metadata:
-        return select_axes(self.out, range(len(self.kept)))
+    def results_alone(self) -> list[Metadata]:
+        """Without the reduced axes."""
+        return [select_axes(out, range(len(self.kept))) for out in self.outs]
 
     def problem(self, cut: Cut) -> Problem:
         """The launch takes the inputs, the elementwise output if there is one, and the result or the partials."""
@@ -161,15 +163,9 @@ class Stage:
         sources = [x if isinstance(x, Position) else y for x, y in zip(self._sources, self.layouts, strict=False)]
         inputs = tuple(operand(place, x, self.layouts[place], cut.along) for place, x in enumerate(sources))
         beside = operand(count, self.layouts[-1], self.layouts[-1], cut.along) if self.has_beside else None
-        written = self.partials(cut) if cut.parts > 1 else [select_axes(self.out, range(rank + 1))]
+        written = self.partials(cut) if cut.parts > 1 else [select_axes(out, range(rank + 1)) for out in self.outs]
         outputs = tuple(operand(place, x, x, cut.along) for place, x in enumerate(written, len(self.layouts)))
         return Problem(
             self.reducer, inputs, outputs, beside, Shape.of(self.kept), Shape.of(self.reduced),
             reach(max(self.terms, self.results * cut.parts)), self.is_first, cut.parts == 1, self.ascending,
         )  # fmt: skip
-
-
-def _merged(layouts: Sequence[Metadata], chosen: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    parts = [select_axes(layout, chosen) for layout in layouts]
-    shape, strides = merge_axes(parts[0].shape, (part.strides for part in parts))
-    return (shape, strides) if shape else ((1,), [(0,)] * len(parts))

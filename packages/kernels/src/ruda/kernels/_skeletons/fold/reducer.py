@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ruda.core._dtypes import DType
-from ruda.kernels.dsl import Value
+from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl._complex import Number, as_number, from_members, members
 
 # All that is known of some of a result's elements.
@@ -69,3 +69,37 @@ class Monoid(Reducer):
 
 def _apply(op: Callable[[Any, Any], Any], dtype: DType, a: State, b: State) -> State:
     return members(as_number(op(from_members(a), from_members(b))).astype(dtype))
+
+
+@dataclass(frozen=True)
+class Moments(Reducer):
+    """A count, the squared deviations' sum and the mean, merged as Chan, Golub and LeVeque do.
+
+    The inputs are the elements and the first of them. Subtracting that keeps a large mean from costing digits.
+    """
+
+    dtype: DType
+
+    def enter(self, *elements: Any) -> tuple[Any, ...]:
+        x, first = (element.astype(self.dtype) for element in elements)
+        return 1, 0, *members(x - first)
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        counts, squares, *means = zip(*states, strict=True)
+        count = _total(counts)
+        scale = 1 / where(count > 0, count, 1)
+        centres = [_total([n * m for n, m in zip(counts, part, strict=True)]) * scale for part in means]
+        spreads = [
+            n * (m - centre) ** 2
+            for part, centre in zip(means, centres, strict=True)
+            for n, m in zip(counts, part, strict=True)
+        ]
+        return count, _total(squares) + _total(spreads), *centres
+
+    def finish(self, state: State) -> Any:
+        """The squared deviations' sum, and how far the mean lies from the first element."""
+        return state[1], from_members(state[2:])
+
+
+def _total(terms: Sequence[Value]) -> Value:
+    return pairwise([(term,) for term in terms], lambda a, b: (a[0] + b[0],))[0]

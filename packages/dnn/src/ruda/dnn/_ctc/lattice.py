@@ -1,0 +1,124 @@
+"""The lattice of one sample: its frames by its states, which are a blank before, between and after its labels.
+
+A row of the lattice holds the blanks and then the labels, so that a vector of either is one access. Label `i` has
+slot `i + 1`. Blank `j` then lies between the slots `j` and `j + 1`, whichever way the frames are walked.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core._dtypes import DType, int32
+from ruda.core._metadata import dense
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Index
+from ruda.kernels.dsl import Pointer, Value, exp, group_size, local_id, log1p, maximum, vector, where
+from ruda.kernels.dsl._arguments import array, index, size
+
+NEVER = -math.inf
+
+
+def log_add(a: Value, b: Value) -> Value:
+    top = maximum(a, b)
+    return where(top == NEVER, top, top + log1p(exp(-abs(a - b))))
+
+
+def larger(a: Value, b: Value) -> Value:
+    return where(a > b, a, b)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """The last stride is compiled in if it is 0 or 1."""
+
+    data: Pointer
+    strides: tuple[Index, ...]
+
+    @staticmethod
+    def of(place: int, layout: Metadata, lanes_along_last: bool = False) -> Strided:
+        *outer, last = layout.strides
+        return Strided(
+            array(place, layout), (*map(index, outer), (axes.stride_of if lanes_along_last else index)(last))
+        )
+
+    def at(self, *coordinates: Index) -> Pointer:
+        return self.data + axes.dot(coordinates, self.strides[: len(coordinates)])
+
+    def __getitem__(self, position: Index) -> Value:
+        """An element of an array of one axis."""
+        return self.at(position)[0]
+
+    def picked(self, frame: Index, sample: Index, classes: Value) -> Value:
+        line = self.at(frame, sample)
+        return vector([line[classes[lane] * self.strides[2]] for lane in range(classes.lanes)])
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """For each sample and each of `ways` directions: `rows` rows of log-probabilities, and a record of integers.
+
+    Row 0 is the start, and row `k` has taken `k` frames. With two rows, they take turns. A row's last element is the
+    whole number that was taken out of the others. A record has the class in each slot; for each slot the next of the
+    same class, or 0, with its bits inverted if an earlier one has that class too; and the numbers of frames and labels.
+    """
+
+    values: Pointer
+    records: Pointer
+    ways: Value
+    rows: Value
+    width: Value
+    lanes: int
+
+    @staticmethod
+    def plan(
+        place: int, samples: int, ways: int, rows: int, labels: int, lanes: int, dtype: DType
+    ) -> tuple[Lattice, list[Metadata]]:
+        """With the layouts of its two arrays, which a launch gives from `place` on."""
+        width = axes.round_up(labels + 2, lanes) + lanes
+        layouts = [dense((samples, ways, rows, 2 * width + 1), dtype), dense((samples, ways, 2 * width + 2), int32)]
+        values, records = (array(at, layout) for at, layout in enumerate(layouts, place))
+        return Lattice(values, records, size(ways), size(rows), size(width), lanes), layouts
+
+    def row(self, sample: Index, way: Index, taken: Index) -> Row:
+        place = (sample * self.ways + way) * self.rows + where(self.rows == 2, taken & 1, taken)
+        start = self.values + place * (2 * self.width + 1)
+        return Row(start, start + self.width, start + 2 * self.width)
+
+    def record(self, sample: Index, way: Index) -> Record:
+        start = self.records + (sample * self.ways + way) * (2 * self.width + 2)
+        return Record(start, start + self.width, start + 2 * self.width)
+
+    @property
+    def first(self) -> Value:
+        """The first blank of this work-item, whose next is a `pace` further on."""
+        return local_id() * self.lanes
+
+    @property
+    def pace(self) -> int:
+        return group_size() * self.lanes
+
+
+@dataclass(frozen=True)
+class Row:
+    blanks: Pointer
+    slots: Pointer
+    shift: Pointer
+
+
+@dataclass(frozen=True)
+class Record:
+    classes: Pointer
+    links: Pointer
+    counts: Pointer
+
+
+def only_labels(values: Value, first_slot: Index, labels: Value) -> Value:
+    """`values` in the slots that hold one of the sample's `labels`."""
+    slots = first_slot + axes.lane_numbers(values.lanes)
+    return where((slots >= 1) & (slots <= labels), values, NEVER)
+
+
+def only_blanks(values: Value, first: Index, labels: Value) -> Value:
+    return where(first + axes.lane_numbers(values.lanes) <= labels, values, NEVER)

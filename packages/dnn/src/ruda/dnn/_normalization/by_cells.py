@@ -1,0 +1,137 @@
+"""Norms of channels in three steps: a sum over each cell, a few coefficients for each cell, and a map.
+
+This reads `x` twice, but in the order of memory and on every core, whatever the layout and however few the rows.
+"""
+
+from dataclasses import dataclass
+
+from ruda.dnn._deformable.script import Part
+from ruda.dnn._normalization.by_rows import biased, weighted
+from ruda.dnn._normalization.job import Job
+from ruda.kernels._skeletons.fold import Moments, State
+from ruda.kernels._skeletons.rows import Elements, Row
+from ruda.kernels.dsl import Value, sqrt
+
+# The axis of a group's members, along which the cells of a row lie.
+_MEMBERS = (2,)
+
+
+def _cells(job: Job, *names: str) -> dict[str, Part]:
+    return {name: job.scratch(job.norm.other_than(job.norm.within_cells)) for name in names}
+
+
+def _affine(x: Value, centre: Value, scale: Value, shift: Value) -> Value:
+    return (x - centre) * scale + shift
+
+
+@dataclass(frozen=True)
+class _FromMoments:
+    """A cell has `count` elements. Their mean is `first + distance`, which is kept apart from it until the end."""
+
+    eps: Value
+    count: Value
+
+    def __call__(self, row: Row) -> None:
+        origin = row.own.first
+
+        def place(at: Elements) -> Value:
+            found: Value = at.first - origin + at.distance
+            return found
+
+        middle = row.sum(place) / row.length
+        variance = row.sum(lambda at: at.squares / self.count + (place(at) - middle) ** 2) / row.length
+        mean, rstd = origin + middle, 1 / sqrt(variance + self.eps)
+        residue = origin - mean + middle
+        row.write(out_mean=mean, out_rstd=rstd, out_variance=variance)
+
+        def coefficients(at: Elements) -> dict[str, Value]:
+            scale = weighted(rstd, at)
+            return {"out_centre": mean, "out_scale": scale, "out_shift": biased(-residue * scale, at)}
+
+        row.rewrite(coefficients)
+
+
+def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
+    x, within = job["x"], job.norm.within_cells
+    first, moments = x.front(within, (1,) * len(within)), _cells(job, "squares", "distance")
+    job.fold(Moments((job.dtype,) * 3, (0, 0, 0), job.dtype), list(moments.values()), within, x, first)
+    coefficients = _cells(job, "out_centre", "out_scale", "out_shift")
+    parts = {**moments, "first": first, **job.pick("weight", "bias"), **coefficients, **statistics}
+    job.rows(_FromMoments(job.number(eps), job.number(job.norm.count(within))), parts, _MEMBERS)
+    job.map(_affine, [job["out"]], x, *coefficients.values())
+
+
+@dataclass(frozen=True)
+class _FromRunning:
+    eps: Value
+
+    def __call__(self, row: Row) -> None:
+        own = row.own
+        rstd = 1 / sqrt(own.running_var + self.eps)
+        row.write(out_scale=weighted(rstd, own), out_mean=own.running_mean, out_rstd=rstd)
+
+
+def _scaled(x: Value, centre: Value, scale: Value, shift: Value | None = None) -> Value:
+    return (x - centre) * scale if shift is None else _affine(x, centre, scale, shift)
+
+
+def evaluate(job: Job, eps: float) -> None:
+    """Batch norm with its running statistics."""
+    scale = _cells(job, "out_scale")
+    parts = scale | job.pick("running_mean", "running_var", "weight", "out_mean", "out_rstd")
+    job.rows(_FromRunning(job.number(eps)), parts, _MEMBERS)
+    shift = [job["bias"]] if job.has("bias") else []
+    job.map(_scaled, [job["out"]], job["x"], job["running_mean"], *scale.values(), *shift)
+
+
+def _cell_terms(x: Value, grad: Value, centre: Value) -> State:
+    return grad * (x - centre), grad
+
+
+@dataclass(frozen=True)
+class _FromSums:
+    """A row has `count` elements. Without it, the statistics were constants."""
+
+    count: Value | None
+
+    def __call__(self, row: Row) -> None:
+        rstd, of_row = row.own.rstd, {}
+        if self.count is not None:
+            total, projection = row.sums(2, lambda at: (weighted(at.total, at), weighted(at.moment * rstd, at)))
+            scale = -rstd / self.count
+            of_row = {"out_slope": projection * scale * rstd, "out_shift": total * scale}
+
+        def coefficients(at: Elements) -> dict[str, Value]:
+            of_parameters = {} if at.total is None else {"out_weight": at.moment * rstd, "out_bias": at.total}
+            return {"out_scale": weighted(rstd, at), **of_row, **of_parameters}
+
+        row.rewrite(coefficients)
+
+
+def _x_gradient(grad: Value, scale: Value, *affine: Value) -> Value:
+    return grad * scale + _affine(*affine) if affine else grad * scale
+
+
+def _both(a: Value, b: Value) -> State:
+    return a, b
+
+
+def backward(job: Job, is_training: bool) -> None:
+    norm, x, grad, centre = job.norm, job["x"], job["grad"], job["mean"]
+    parameters = job.pick("out_weight", "out_bias")
+    if norm.count(_MEMBERS) != 1:
+        # With a mean for each channel, the groups and their members are walked as one axis.
+        (centre,) = _cells(job, "centre").values()
+        job.map(lambda mean: mean, [centre], job["mean"])
+    sums = _cells(job, "moment", "total") if is_training or job.has(*parameters) else {}
+    job.sums(_cell_terms, list(sums.values()), norm.within_cells, x, grad, centre)
+    of_x = _cells(job, "out_scale", *("out_slope", "out_shift") * is_training) if job.has("out_x") else {}
+    of_cells = parameters if norm.spans_batch else _cells(job, *("out_weight",) * job.has("out_weight"))
+    program = _FromSums(job.number(norm.count(norm.reduced)) if is_training else None)
+    job.rows(program, {**sums, **of_x, **job.pick("rstd", "weight"), **of_cells}, _MEMBERS)
+    if of_x:
+        scale, *others = of_x.values()
+        job.map(_x_gradient, [job["out_x"]], grad, scale, *([x, centre, *others] if others else []))
+    if not norm.spans_batch:
+        total = sums["total"]
+        job.sums(_both, list(parameters.values()), [0], of_cells.get("out_weight") or total, total)
