@@ -141,3 +141,24 @@ def test_bad_input_is_named_before_any_launch(action, error, message, runtime):
     with pytest.raises(error, match=message):
         action(tensor)
     assert runtime.stats().launches == launches
+
+
+@pytest.mark.parametrize(
+    ("x", "weight"), [((2, 5, 19), (7, 19)), ((19,), (7, 19)), ((0, 19), (7, 19)), ((5, 19), (19,))]
+)
+def test_the_gradients_of_linear_are_pytorchs(x, weight, rng):
+    operands = normal(rng, *x), normal(rng, *weight), normal(rng, *weight[:-1])
+    leaves, grad = [exact(each).requires_grad_() for each in operands], normal(rng, *x[:-1], *weight[:-1])
+    expected = torch.autograd.grad(torch.inner(*leaves[:2]) + leaves[2], leaves, exact(grad))
+    for got, wanted in zip(dnn.linear_backward(*operands[:2], grad), expected, strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.host
+def test_linear_backward_gives_what_is_needed_in_the_type_asked_for():
+    x, weight, grad = (np.ones(shape, np.float16) for shape in ((3, 2), (4, 2), (3, 4)))
+    found = dnn.linear_backward(x, weight, grad, needs=(False, True, False), out_dtype=float32)
+    assert (found.x, found.bias) == (None, None)
+    assert_close(found.weight, np.full((4, 2), 3))
+    with pytest.raises(ShapeError, match=r"linear_backward: grad must have shape \(3, 4\)"):
+        dnn.linear_backward(x, weight, x)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import torch
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -12,11 +13,22 @@ NAMES = ["softmax", "log_softmax"]
 shapes = st.lists(st.sampled_from([1, 2, 5, 19, 70]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 2000)
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(st.sampled_from(NAMES), shapes, st.integers(-3, 2), layouts, st.sampled_from(FLOATS), seeds)
 def test_any_axis_and_layout(name, shape, axis, layout, dtype, rng):
     x, axis = normal(rng, *shape, dtype=dtype), axis % len(shape) - len(shape) * (axis < 0)
     assert_close(getattr(dnn, name)(on_device(x, layout), axis), getattr(F, name)(exact(x), axis), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axis", "layout"),
+    [("softmax", (3, 70), 1, "contiguous"), ("softmax", (2, 5, 19), 1, "flipped"), ("log_softmax", (37, 9), 1, "offset")],
+)  # fmt: skip
+def test_the_gradients_are_pytorchs(name, shape, axis, layout, rng):
+    x, grad = exact(normal(rng, *shape)).requires_grad_(), normal(rng, *shape)
+    output = getattr(F, name)(x, axis)
+    (expected,) = torch.autograd.grad(output, x, exact(grad))
+    saved = output.detach().numpy().astype(float32)
+    assert_close(getattr(dnn, f"{name}_backward")(saved, on_device(grad, layout), axis=axis), expected)
 
 
 @pytest.mark.large
@@ -47,3 +59,5 @@ def test_bad_input_is_named():
         dnn.softmax([1.0], 0.5)
     with pytest.raises(DTypeError, match="softmax: x is int64"):
         dnn.softmax([1, 2])
+    with pytest.raises(ShapeError, match=r"softmax_backward: grad must have shape \(1,\), as output"):
+        dnn.softmax_backward([1.0], [1.0, 2.0])

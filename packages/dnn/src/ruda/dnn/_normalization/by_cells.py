@@ -58,7 +58,7 @@ def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
     coefficients = _cells(job, "out_centre", "out_scale", "out_shift")
     parts = {**moments, "first": first, **job.pick("weight", "bias"), **coefficients, **statistics}
     job.rows(_FromMoments(job.number(eps), job.number(job.norm.count(within))), parts, _MEMBERS)
-    job.map(_affine, [job["out"]], x, *coefficients.values())
+    job.apply(_affine, job["out"], x, *coefficients.values())
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def evaluate(job: Job, eps: float) -> None:
     parts = scale | job.pick("running_mean", "running_var", "weight", "out_mean", "out_rstd")
     job.rows(_FromRunning(job.number(eps)), parts, _MEMBERS)
     shift = [job["bias"]] if job.has("bias") else []
-    job.map(_scaled, [job["out"]], job["x"], job["running_mean"], *scale.values(), *shift)
+    job.apply(_scaled, job["out"], job["x"], job["running_mean"], *scale.values(), *shift)
 
 
 def _cell_terms(x: Value, grad: Value, centre: Value) -> State:
@@ -131,7 +131,7 @@ def backward(job: Job, is_training: bool) -> None:
     job.rows(program, {**sums, **of_x, **job.pick("rstd", "weight"), **of_cells}, _MEMBERS)
     if of_x:
         scale, *others = of_x.values()
-        job.map(_x_gradient, [job["out_x"]], grad, scale, *([x, centre, *others] if others else []))
+        job.apply(_x_gradient, job["out_x"], grad, scale, *([x, centre, *others] if others else []))
     if not norm.spans_batch:
         total = sums["total"]
         job.sums(_both, list(parameters.values()), [0], of_cells.get("out_weight") or total, total)

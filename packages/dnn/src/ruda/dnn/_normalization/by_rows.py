@@ -43,8 +43,8 @@ class _Scale:
 
 
 def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
-    program = (_Centre if job.norm.is_centred else _Scale)(job.number(eps))
-    job.rows(program, {**job.pick("x", "weight", "bias", "out"), **statistics}, job.norm.reduced)
+    norm, parts = job.norm, {**job.pick("x", "weight", "bias", "out"), **statistics}
+    job.rows((_Centre if norm.is_centred else _Scale)(job.number(eps)), parts, norm.reduced, folds=1 + norm.is_centred)
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,6 @@ def backward(job: Job) -> None:
     if job.has("out_x") and can_tally(job.runtime, layouts(parts | parameters), norm.reduced):
         return job.rows(program, parts | parameters, norm.reduced, *parameters)
     if job.has("out_x"):
-        job.rows(program, parts, norm.reduced)
+        job.rows(program, parts, norm.reduced, folds=1)
     inputs = [part for part in job.pick("x", "grad", "rstd", "mean").values() if part is not None]
     return job.sums(_parameter_terms, list(parameters.values()), norm.other_than(norm.weighted), *inputs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type
-from ruda.core._metadata import dense, expand, select_axes
+from ruda.core._metadata import dense, expand, is_dense, select_axes
 from ruda.dnn._deformable.script import Part, Script
 from ruda.dnn._normalization.norm import Norm
 from ruda.kernels import Runtime
@@ -20,6 +20,7 @@ from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._arguments import fixed
 
 Parts = Mapping[str, Part | None]
+_SMALL_PLANES = range(16, 1024)
 
 
 def layouts(parts: Parts) -> dict[str, Metadata | None]:
@@ -38,6 +39,15 @@ class _Sums(Reducer):
 
     def finish(self, state: State) -> State:
         return state
+
+
+@dataclass(frozen=True)
+class _Elementwise:
+    formula: Callable[..., Value]
+    inputs: int
+
+    def __call__(self, row: Row) -> None:
+        row.rewrite(lambda at: {"out": self.formula(*(getattr(at, f"input_{i}") for i in range(self.inputs)))})
 
 
 class Job:
@@ -66,15 +76,26 @@ class Job:
     def scratch(self, axes: Sequence[int]) -> Part:
         return self.script.scratch(self.norm.placed(dense(self.norm.sizes(axes), self.dtype), axes))
 
-    def rows(self, program: Callable[[Row], None], parts: Parts, reduced: Sequence[int], *tallies: str) -> None:
+    def rows(
+        self, program: Callable[[Row], None], parts: Parts, reduced: Sequence[int], *tallies: str, folds: int = 2
+    ) -> None:
         def plan(runtime: Runtime, *_: Metadata) -> Any:
-            return plan_rows(runtime, program, layouts(parts), reduced, tallies)
+            return plan_rows(runtime, program, layouts(parts), reduced, tallies, folds)
 
         self.script.add(plan, *parts.values())
 
     def map(self, formula: Callable[..., Any], outputs: Sequence[Part], *inputs: Part) -> None:
         spread = [expand(x.layout, outputs[0].shape) for x in inputs]
         self.script.add(lambda runtime, *x: plan_maps(runtime, formula, x[: len(outputs)], spread), *outputs, *inputs)
+
+    def apply(self, formula: Callable[..., Value], out: Part, *inputs: Part) -> None:
+        """A map over the data. On a CPU, small planes go one at a time, with their coefficients in registers."""
+        planes = range(3, out.layout.ndim)
+        if self.runtime.schedule == "cpu" and is_dense(out.layout) and self.norm.count(planes) in _SMALL_PLANES:
+            parts = {f"input_{place}": x for place, x in enumerate(inputs)}
+            self.rows(_Elementwise(formula, len(inputs)), {"out": out, **parts}, planes, folds=0)
+        else:
+            self.map(formula, [out], *inputs)
 
     def fold(self, reducer: Reducer, outputs: Sequence[Part], reduced: Sequence[int], *inputs: Part) -> None:
         spread = [expand(x.layout, inputs[0].shape) for x in inputs]

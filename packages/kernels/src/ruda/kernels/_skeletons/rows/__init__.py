@@ -25,13 +25,13 @@ def can_tally(runtime: Runtime, operands: Mapping[str, Metadata | None], reduced
 
 def plan_rows(
     runtime: Runtime, program: Callable[[Row], None], operands: Mapping[str, Metadata | None], reduced: Sequence[int],
-    tallies: Collection[str] = (),
+    tallies: Collection[str] = (), folds: int = 2,
 ) -> Step:  # fmt: skip
     """Run `program` on each row, which spans the `reduced` axes. The step takes the operands in their order.
 
     They broadcast to the shape of the first. The names of those that are written start with "out", and they share no
     memory with the others. `tallies` are dense outputs of one shape, which get the sum of all that is written to each
-    of their elements.
+    of their elements. How many `folds` the program makes matters only for speed.
     """
     if runtime.schedule == "gpu":
         return gpu.plan(runtime, program, Operands(operands, reduced))
@@ -39,7 +39,7 @@ def plan_rows(
     dtype = compute_type(next(x for x in operands.values() if x is not None).dtype)
     count = max((x.size for x in sums.values()), default=0)
     widened = {name: x._replace(dtype=dtype) for name, x in sums.items()}
-    launch, copies = cpu.plan(runtime, program, Operands({**operands, **widened}, reduced), sums, count)
+    launch, copies = cpu.plan(runtime, program, Operands({**operands, **widened}, reduced), sums, count, folds)
     if not sums:
         return launch
     partials = dense((copies, count), dtype)

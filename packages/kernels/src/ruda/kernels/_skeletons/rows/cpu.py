@@ -12,6 +12,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
 from ruda.kernels._skeletons.fold import State
+from ruda.kernels._skeletons.rows import staging
 from ruda.kernels._skeletons.rows.problem import Operand, Operands, Problem
 from ruda.kernels._skeletons.rows.row import Elements, Folding, Formula, Row, Term
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
@@ -28,6 +29,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl._arguments import fixed, size
+from ruda.kernels.dsl._control import unrolled_if_known
 from ruda.kernels.dsl._kernel import Launch
 
 _LEAST_ELEMENTS = 2**13
@@ -49,7 +51,7 @@ class _Walk:
     """
 
     shape: Shape
-    runs: Value
+    runs: Index
     columns: Value
     block: Value
     ahead: Value
@@ -77,7 +79,7 @@ class _Row(Row):
 
     def _at(self, run: Sequence[Index], column: Index, fetches: bool) -> Elements:
         for x in self.problem.operands:
-            if fetches and x.streams and axes.is_unit(x.step) and not x.name.startswith("out"):
+            if fetches and x.streams and axes.is_unit(x.step) and not x.is_output:
                 x.data.prefetch(x.offset(self.place, (*run, column)) + self.walk.ahead * x.outer[-1])
         return Elements(self, (*run, column), self.lanes)
 
@@ -90,7 +92,7 @@ class _Row(Row):
     def fold(self, folding: Folding) -> State:
         walk, pace, fetches = self.walk, self.pace, self._fetches()
         whole, total = walk.columns - walk.columns % (_STEP * pace), folding.nothing(self)
-        for number in range(walk.runs):
+        for number in unrolled_if_known(walk.runs):
             run, of_run = walk.shape.coordinates(number), folding.nothing(self)
             for block in range(0, whole, walk.block):
                 partial = folding.nothing(self)
@@ -121,7 +123,7 @@ class _Row(Row):
         walk, lanes, fetches = self.walk, self.lanes, self._fetches()
         tallies = [x for x in self.problem.operands if x.name in walk.tallies]
         by_run = [x for x in tallies if isinstance(x.step, int) and x.step == 0]
-        for number in range(walk.runs):
+        for number in unrolled_if_known(walk.runs):
             run = walk.shape.coordinates(number)
             of_run = [constant(0, self.problem.dtype, lanes)] * len(by_run)
             for column in range(0, walk.columns, self.pace):
@@ -138,7 +140,7 @@ class _Row(Row):
                 self._tally(x, run, reduce_lanes(total, operator.add), 1)
 
     def _store(self, out: Operand, offset: Index, value: Value) -> None:
-        if axes.is_unit(out.step) and self.lanes > 1:
+        if out.streams and axes.is_unit(out.step) and self.lanes > 1:
             out.data._stream(offset, constant(value, value.dtype, self.lanes), self.walk.streaming)
         else:
             axes.store_lanes(out.data, offset, out.step, value, self.lanes)
@@ -150,19 +152,30 @@ class _Row(Row):
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def rows_cpu(
-    problem: Problem, walk: _Walk, units: Value, share: Value, packs: Divisor, width: Value, lanes: int
+    problem: Problem,
+    walk: _Walk,
+    units: Value,
+    share: Value,
+    packs: Divisor,
+    width: Value,
+    staged: tuple[str, ...],
+    lanes: int,
 ) -> None:
     for x in problem.operands:
         if x.name in walk.tallies:
             for i in range(walk.tally_size):
                 x.data[group_id() * walk.tally_size + i] = 0
+    tiles = staging.staged(problem, staged, lanes)
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
         row: Index = unit
         if not problem.along:
             # The last vector of rows steps back over the one before, and writes the same values again.
             line, pack = packs.divmod(unit)
             row = line * width + minimum(pack * lanes, width - lanes)
-        problem.program(_Row(problem, problem.outer.coordinates(row), lanes, False, walk))
+        place = problem.outer.coordinates(row)
+        staging.exchange(problem, tiles, place, walk.columns, lanes, outputs=False)
+        problem.program(_Row(tiles, place, lanes, False, walk))
+        staging.exchange(problem, tiles, place, walk.columns, lanes, outputs=True)
 
 
 def lies_along(runtime: Runtime, operands: Operands) -> bool:
@@ -170,8 +183,25 @@ def lies_along(runtime: Runtime, operands: Operands) -> bool:
     return operands.inner[-1] >= _LEAST_RUN and not (operands.rows_are_nearer and is_wide)
 
 
+def _staged(operands: Operands, lanes: int, folds: int) -> tuple[str, ...]:
+    """The operands to turn on their side, if rows are so short that combining lanes would take most of the time."""
+    if (
+        len(operands.inner) > 1
+        or operands.length > min(staging.LONGEST_ROW, folds * folds * lanes)
+        or operands.outer[-1] < lanes
+    ):
+        return ()
+    across = operands.lane_axis(along=False)
+    return tuple(name for name, x in operands.layouts.items() if x.strides[-1] == 1 and x.strides[across])
+
+
 def plan(
-    runtime: Runtime, program: Callable[[Row], None], operands: Operands, tallies: Collection[str], tally_size: int
+    runtime: Runtime,
+    program: Callable[[Row], None],
+    operands: Operands,
+    tallies: Collection[str],
+    tally_size: int,
+    folds: int,
 ) -> tuple[Launch, int]:
     """The launch, and how many copies of each tally it fills."""
     along, lead, (*runs, columns), width = (
@@ -181,6 +211,8 @@ def plan(
         operands.outer[-1],
     )
     lanes = min(axes.cpu_lanes(runtime, lead.dtype), axes.power_of_two_below(columns if along else width))
+    staged = _staged(operands, lanes, folds) if along and not tallies else ()
+    along = along and not staged
     abreast, pace = (1, lanes) if along else (lanes, 1)
     packs = ceil_div(width, abreast)
     units = operands.rows // max(width, 1) * packs
@@ -194,7 +226,7 @@ def plan(
     in_lines = (columns if along else width) * lead.dtype.itemsize % LINE_BYTES == 0
     streamed = [x for x in operands.layouts.values() if 0 not in x.strides[-1:]]
     walk = _Walk(
-        Shape.of(runs), size(math.prod(runs)), size(columns),
+        Shape.of(runs), size(math.prod(runs)) if runs else 1, size(columns),
         block=size(_STEP * pace * max(math.isqrt(columns // (_STEP * pace)), _SHORTEST_BLOCK)),
         ahead=size(abreast * (elements * lead.dtype.itemsize <= _FETCHED_BYTES)),
         streaming=fixed(in_lines and is_worth_streaming(streamed), bool_),
@@ -203,5 +235,5 @@ def plan(
     groups = ceil_div(units, share)
     return rows_cpu._bind(
         runtime, groups, 1, operands.work, problem=operands.problem(program, along), walk=walk, units=size(units),
-        share=size(share), packs=Divisor.of(packs), width=size(width), lanes=lanes,
+        share=size(share), packs=Divisor.of(packs), width=size(width), staged=staged, lanes=lanes,
     ), groups  # fmt: skip

@@ -27,6 +27,10 @@ class Operand:
     step: Index
     streams: bool
 
+    @property
+    def is_output(self) -> bool:
+        return self.name.startswith("out")
+
     def offset(self, row: Sequence[Index], within: Sequence[Index] = ()) -> Index:
         """Of the element whose remaining coordinates are zero."""
         return dot(row, self.outer) + dot(within, self.inner[: len(within)])
