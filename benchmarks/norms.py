@@ -98,7 +98,7 @@ def _ctc(setting: Setting, frames: int, samples: int, classes: int, labels: int)
     ours = [upload(each.to(setting.device)) for each in (log_probs, targets, *lengths, grad)]
 
     def peer(x: torch.Tensor) -> torch.Tensor:
-        return F.ctc_loss(x, targets, *lengths, reduction="none")
+        return F.ctc_loss(x, targets, lengths[0], lengths[1], reduction="none")
 
     title = f"CTC {frames}×{samples}×{classes}, {labels} labels"
     yield Workload(title, functools.partial(dnn.ctc_loss, *ours[:4]), [lambda: peer(log_probs)], 0)

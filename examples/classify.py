@@ -15,6 +15,7 @@ from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 
 try:
     import checkpoint
+    import hub
     import photos
     import resnet
 except ModuleNotFoundError as error:
@@ -76,7 +77,7 @@ def main() -> int:
     args = parser.parse_args()
     try:
         return classify(args.images, args.model)
-    except (RudaError, checkpoint.CheckpointError) as error:
+    except (RudaError, hub.CheckpointError) as error:
         print(f"classify: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

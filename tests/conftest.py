@@ -37,7 +37,7 @@ MARKERS = {
     "large": "too much work for Oclgrind, which interprets kernels",
     "slow": "takes many gigabytes, so it runs only with -m slow",
     "threads": "uses a queue from several threads, which crashes Oclgrind",
-    "model": "runs the pretrained ResNet-50, which it downloads",
+    "model": "runs a pretrained model, which it downloads",
     "gpu_schedule": "is about the GPU schedule alone",
     "opencl": "is about the OpenCL back end",
     "cuda": "is about the CUDA back end",

@@ -65,8 +65,9 @@ def _tests(spec: str, kind: str) -> Step:
         tests += ["--environment", "cuda-sim", "-m", "not simulator"]
     else:
         tests += ["--environment", "cuda" if spec.startswith("cuda") else "opencl-gpu-schedule"]
-    # That file needs the demo's own libraries, and the network.
-    tests += ["--ignore", "tests/examples/test_classify.py", "--report-failures-at-once"]
+    # Those files need the examples' own libraries, and the network.
+    tests += [f"--ignore=tests/examples/test_{name}.py" for name in ("classify", "generate")]
+    tests += ["--report-failures-at-once"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, 8))]
     return Step("Tests", tests)

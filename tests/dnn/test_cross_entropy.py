@@ -21,8 +21,12 @@ def check(logits, target, grad, layout="contiguous", **options):
 
 @pytest.mark.parametrize(
     ("shape", "layout", "dtype", "classes"),
-    [((5, 131), "offset", float32, int64), ((2, 5, 3, 7), "contiguous", bfloat16, uint8), ((37, 10), "offset", float32, int64)],
-)  # fmt: skip
+    [
+        ((5, 131), "offset", float32, int64),
+        ((2, 5, 3, 7), "contiguous", bfloat16, uint8),
+        ((37, 10), "offset", float32, int64),
+    ],
+)
 def test_classes_of_which_one_is_ignored(shape, layout, dtype, classes, rng):
     target = rng.integers(0, shape[1], (shape[0], *shape[2:])).astype(classes)
     target.flat[1] = 2

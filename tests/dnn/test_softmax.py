@@ -21,8 +21,12 @@ def test_any_axis_and_layout(name, shape, axis, layout, dtype, rng):
 
 @pytest.mark.parametrize(
     ("name", "shape", "axis", "layout"),
-    [("softmax", (3, 70), 1, "contiguous"), ("softmax", (2, 5, 19), 1, "flipped"), ("log_softmax", (37, 9), 1, "offset")],
-)  # fmt: skip
+    [
+        ("softmax", (3, 70), 1, "contiguous"),
+        ("softmax", (2, 5, 19), 1, "flipped"),
+        ("log_softmax", (37, 9), 1, "offset"),
+    ],
+)
 def test_the_gradients_are_pytorchs(name, shape, axis, layout, rng):
     x, grad = exact(normal(rng, *shape)).requires_grad_(), normal(rng, *shape)
     output = getattr(F, name)(x, axis)

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -6,18 +7,16 @@ import torch
 from PIL import Image
 
 import checkpoint
+import hub
 import photos
 import resnet
 from ruda.kernels import asarray
-from tests.support.processes import python
+from tests.support.processes import example
 
 pytestmark = pytest.mark.host
 
 
-def classify(*args, **variables):
-    """Run the example in a process where PyTorch cannot be imported."""
-    code = "import runpy, sys; sys.modules['torch'] = None; sys.path.insert(0, 'examples'); "
-    return python("-c", code + "runpy.run_path('examples/classify.py', run_name='__main__')", *args, **variables)
+classify = functools.partial(example, "classify")
 
 
 def relative_error(folder, pixels):
@@ -106,7 +105,7 @@ class TestFiles:
 
     def test_a_bad_model_folder_is_named(self, small_model, tmp_path):
         def complaint():
-            with pytest.raises(checkpoint.CheckpointError) as caught:
+            with pytest.raises(hub.CheckpointError) as caught:
                 checkpoint.load(tmp_path)
             return str(caught.value)
 

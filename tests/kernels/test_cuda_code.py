@@ -8,7 +8,7 @@ import pytest
 import ruda.kernels as rk
 from benchmarks.conv import LAYERS, OTHER_LAYERS, resnet50_layers
 from ruda import dnn
-from ruda.core import bfloat16, float16, float32, float64
+from ruda.core import bfloat16, float16, float32, float64, int64
 from ruda.kernels._runtime.nvrtc import last_parameter_offset
 from ruda.kernels._skeletons.gemm import tensor
 from tests.support import nvrtc
@@ -64,6 +64,15 @@ def other_operators():
     dnn.softmax(rk.empty((4096, 4096), bfloat16))
 
 
+def norms_and_losses():
+    x, weight, labels = rk.empty((4096, 4096), bfloat16), rk.empty(4096), rk.empty(4096, int64)
+    dnn.layer_norm_backward(x, weight, *dnn.layer_norm_with_stats(x, weight, weight))
+    dnn.cross_entropy_backward(x, labels, x[0])
+    pixels = image(64, 4096, 7, 7)
+    dnn.batch_norm_backward(pixels, weight, *dnn.batch_norm_with_stats(pixels, weight, training=True), training=True)
+    dnn.ctc_loss_backward(rk.empty((500, 4096, 32)), rk.empty((4096, 150), int64), labels, labels, weight)
+
+
 def kernels_of(workload, schedule="gpu", capability=0):
     """Without tensor cores, unless a `capability` is given."""
     with rk.use(Planner(schedule, capability)) as planner:
@@ -74,7 +83,8 @@ def kernels_of(workload, schedule="gpu", capability=0):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize(
-    "workload", [matrix_products, resnet_layers, awkward_products, convolution_passes, other_operators]
+    "workload",
+    [matrix_products, resnet_layers, awkward_products, convolution_passes, other_operators, norms_and_losses],
 )
 def test_hot_kernels_keep_everything_in_registers(workload, architecture):
     for function in kernels_of(workload):

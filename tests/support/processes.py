@@ -23,5 +23,11 @@ def script(code, **variables):
     return run.stdout.strip()
 
 
+def example(name, *args, **variables):
+    """Runs an example in a process where PyTorch cannot be imported."""
+    code = "import runpy, sys; sys.modules['torch'] = None; sys.path.insert(0, 'examples'); "
+    return python("-c", code + f"runpy.run_path('examples/{name}.py', run_name='__main__')", *args, **variables)
+
+
 def ruda(*args, **variables):
     return python("-c", "import sys; from ruda.kernels._cli import main; sys.exit(main())", *args, **variables)

@@ -77,7 +77,7 @@ def ctc_loss_backward(
 def _run(operator: str, blank: int, zero_infinity: bool, *given: TensorLike) -> list[Any]:
     """The losses, and the one or two other results."""
     names = ("log_probs", "targets", "input_lengths", "target_lengths", "grad")
-    operands = [*tensors(operator, **dict(zip(names, given, strict=False))), None][: len(names)]
+    operands: list[Any] = [*tensors(operator, **dict(zip(names, given, strict=False))), None][: len(names)]
     runtime, targets, lengths = operands[_LOG_PROBS]._runtime, operands[_TARGETS], operands[_TARGET_LENGTHS]
     longest = None
     if targets.ndim == 1 and lengths.dtype.kind in "iu":
@@ -134,8 +134,8 @@ def _plan(
     transcripts = Transcripts(
         Strided.of(_TARGETS, targets if targets.ndim == 2 else with_axis(targets, 0)),
         Strided.of(_INPUT_LENGTHS, input_lengths), Strided.of(_TARGET_LENGTHS, target_lengths),
-        fixed(targets.ndim == 1, bool_), *map(size, (targets.shape[-1], frames, classes, blank)),
-        *map(record, range(_FAULTS, _FAULTS + 3)),
+        fixed(targets.ndim == 1, bool_), size(targets.shape[-1]), size(frames), size(classes), size(blank),
+        record(_FAULTS), record(_FAULTS + 1), record(_FAULTS + 2),
     )  # fmt: skip
     work = 200.0 * (frames + 1) * samples * (labels + classes)
     steps: list[Step] = [
