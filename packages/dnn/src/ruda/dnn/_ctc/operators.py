@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def ctc_loss(
     >>> round(ctc_loss(thirds, [[1, 1]], [3], [2]).item(), 4)
     3.2958
     """
-    return _run(_LOSS, blank, zero_infinity, log_probs, targets, input_lengths, target_lengths)[0]
+    return cast(Tensor, _run(_LOSS, blank, zero_infinity, log_probs, targets, input_lengths, target_lengths)[0])
 
 
 def ctc_alpha_beta(
@@ -71,7 +71,8 @@ def ctc_loss_backward(
 
     It is zero past each input length, and for an impossible target whatever `zero_infinity` is.
     """
-    return _run(_BACKWARD, blank, zero_infinity, log_probs, targets, input_lengths, target_lengths, grad)[1]
+    operands = log_probs, targets, input_lengths, target_lengths, grad
+    return cast(Tensor, _run(_BACKWARD, blank, zero_infinity, *operands)[1])
 
 
 def _run(operator: str, blank: int, zero_infinity: bool, *given: TensorLike) -> list[Any]:

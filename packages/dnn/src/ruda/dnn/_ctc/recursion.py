@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass
 
-from ruda.core._dtypes import compute_type, int32, int64
+from ruda.core._dtypes import compute_type, int64
 from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, log_add, only_blanks, only_labels
 from ruda.kernels._skeletons.axes import lane_numbers
 from ruda.kernels._skeletons.faults import report
@@ -43,29 +43,29 @@ class Transcripts:
 
 
 @device
-def _checked(given: Value, most: Value, fault: Pointer, bound: Value, instead: Value | int) -> Value:
+def _checked(given: Value, most: Value, instead: Value | int, reports: Value, fault: Pointer, bound: Value) -> Value:
     wide = given.astype(int64)
     is_valid = (wide >= 0) & (wide <= most)
-    if not is_valid:
+    if reports and not is_valid:
         report(fault, wide, bound)
     return where(is_valid, wide, instead).astype(most.dtype)
 
 
 @device
-def _read_transcript(given: Transcripts, sample: Value, lattice: Lattice, record: Record) -> tuple[Value, Value]:
+def _read_transcript(given: Transcripts, sample: Value, way: Value, lattice: Lattice) -> tuple[Value, Value]:
     """The numbers of frames and of labels. A bad number becomes 0, and a bad label the blank."""
-    before = constant(0, int64)
+    record, before, leads = lattice.record(sample, way), constant(0, int64), (way == 0) & (local_id() == 0)
     for other in range(local_id(), where(given.is_joined, sample, 0), group_size()):
         before += minimum(maximum(given.target_lengths[other].astype(int64), 0), given.room)
     start = minimum(group_reduce(before, operator.add), given.room).astype(given.room.dtype)
     room = minimum(given.room - start, lattice.width - lattice.lanes - 2)
-    frames = _checked(given.input_lengths[sample], given.frames, given.bad_frames, given.frames, 0)
-    labels = _checked(given.target_lengths[sample], room, given.bad_length, given.room - start, 0)
+    frames = _checked(given.input_lengths[sample], given.frames, 0, leads, given.bad_frames, given.frames)
+    labels = _checked(given.target_lengths[sample], room, 0, leads, given.bad_length, given.room - start)
     for slot in range(local_id(), lattice.width, group_size()):
         label = given.blank
         if slot >= 1 and slot <= labels:
             found = given.targets.at(sample, start + slot - 1)[0]
-            label = _checked(found, given.classes - 1, given.bad_label, given.classes, given.blank)
+            label = _checked(found, given.classes - 1, given.blank, way == 0, given.bad_label, given.classes)
         record.classes[slot] = label
     if local_id() == 0:
         record.counts[0], record.counts[1] = frames, labels
@@ -91,7 +91,7 @@ def ctc_recursion(log_probs: Strided, given: Transcripts, lattice: Lattice, loss
     """`impossible` is the loss of a target that no path gives."""
     (sample, way), lanes = divmod(group_id(), lattice.ways), lattice.lanes
     record, dtype = lattice.record(sample, way), compute_type(log_probs.data.dtype)
-    frames, labels = _read_transcript(given, sample, lattice, record)
+    frames, labels = _read_transcript(given, sample, way, lattice)
     if way == 1:
         _link_classes(record, labels)
     row, nothing = lattice.row(sample, way, 0), constant(NEVER, dtype, lanes)
@@ -126,7 +126,7 @@ def ctc_recursion(log_probs: Strided, given: Transcripts, lattice: Lattice, loss
     barrier()
     if local_id() == 0 and way == 0:
         row = lattice.row(sample, way, frames)
-        likelihood = log_add(row.blanks[labels], only_labels(row.slots[labels], labels, labels))
+        likelihood = log_add(row.blanks[labels], where(labels > 0, row.slots[labels], NEVER))
         losses[sample] = where(likelihood == NEVER, impossible, 0 - likelihood - taken_out)
 
 
@@ -141,5 +141,5 @@ def ctc_unpack(lattice: Lattice, alpha: Pointer, beta: Pointer, samples: Value, 
         for state in range(local_id(), states, group_size()):
             value = constant(NEVER, row.shift.dtype)
             if frame < frames and state <= 2 * labels:
-                value = where((state & 1).astype(int32) == 0, row.blanks, row.slots)[(state + 1) >> 1] + row.shift[0]
+                value = where(state & 1 == 0, row.blanks, row.slots)[(state + 1) >> 1] + row.shift[0]
             out[group_id() * states + state] = value

@@ -1,6 +1,7 @@
 """Compiles CUDA C++ to a cubin with NVRTC, which needs no driver and no GPU."""
 
 import functools
+import re
 import struct
 from typing import Any, NamedTuple
 
@@ -57,8 +58,16 @@ def _fetch(program: Any, what: str) -> bytes:
 
 def compile_source(source: str, name: str, architecture: str) -> Output:
     """`architecture` is a name such as "sm_80". The log has each kernel's registers and spills."""
-    nvrtc = _library()
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
+    output = _compile(source, name, architecture, options)
+    if re.search(r"[1-9]\d* bytes spill stores", output.log):
+        # ptxas spills a few registers if one more block then fits on a multiprocessor, unless it is told how many do.
+        return _compile(source, name, architecture, [*options, b"--ptxas-options=--minnctapersm=1"])
+    return output
+
+
+def _compile(source: str, name: str, architecture: str, options: list[bytes]) -> Output:
+    nvrtc = _library()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
