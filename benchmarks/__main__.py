@@ -17,6 +17,7 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 import torch
 
 from benchmarks import attention, conv, deform, indexing, matmul, models, overhead, prim, report, sort, tensor_cores
+from benchmarks import fft
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
@@ -32,6 +33,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "attention": {"attention": attention.forward, "attention backward": attention.backward},
     "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
     "sort": {"sort": sort.workloads},
+    "fft": {"fft": fft.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
     "models": {"models": models.workloads},
 }

@@ -14,7 +14,7 @@ from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 ROUNDS = 7
 _PAUSE = 0.03
 _TIMING = 0.02
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.bfloat16: 3e-2}
 
 
 class Setting(NamedTuple):
@@ -104,8 +104,8 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
 
 def _check(workload: Workload) -> None:
     expected = workload.peers[0]()
-    reference = expected.double()
-    error = float((_download(workload.ours(), expected).double() - reference).norm() / reference.norm())
+    reference = expected.to(torch.promote_types(expected.dtype, torch.float64))
+    error = float((_download(workload.ours(), expected).to(reference.dtype) - reference).norm() / reference.norm())
     if not error <= _TOLERANCE.get(expected.dtype, 0):
         raise SystemExit(f"{workload.name}: our result differs from PyTorch's by {error:.1e}")
 

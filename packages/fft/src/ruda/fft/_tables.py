@@ -1,0 +1,99 @@
+"""Roots of unity and chirps. They are made in float64, rounded once, and shared by the plans that use them."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core._dtypes import DType, int32
+from ruda.fft._lengths import divisors
+from ruda.kernels import Runtime, Tensor
+from ruda.kernels._tensor.creation import upload
+from ruda.kernels.dsl import Pointer
+from ruda.kernels.dsl._arguments import array
+
+Table: TypeAlias = NDArray[Any]
+_Made = TypeVar("_Made")
+
+_QUARTER_TURNS = np.array([1, -1j, -1, 1j])
+_SHORT = 64
+_shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def roots(exponents: Any, n: int, inverse: bool = False) -> Table:
+    """`exp(∓2πi exponents / n)`. The angle is reduced in integers, so quarter turns are exact."""
+    fourfold = 4 * (np.asarray(exponents, np.int64) % n)
+    quarters = (fourfold + n // 2) // n
+    found: Table = np.exp((fourfold - quarters * n) * (-0.5j * np.pi / n)) * _QUARTER_TURNS[quarters & 3]
+    return found.conj() if inverse else found
+
+
+def twiddles(rows: int, columns: int, n: int, inverse: bool = False, apart: int = 1) -> Table:
+    """The root of unity for each product of a row's number, a column's and `apart`."""
+    return roots(np.outer(apart * np.arange(rows), np.arange(columns)), n, inverse)
+
+
+def fold_turns(m: int, inverse: bool) -> Table:
+    """What `folded` takes, for bins 0 to `m`."""
+    return roots(2 * np.arange(m + 1) + m, 4 * m, inverse)
+
+
+def chirp(n: int, inverse: bool) -> Table:
+    """`exp(∓πi k² / n)`, with which Bluestein's algorithm makes a convolution of a transform."""
+    k = np.arange(n, dtype=np.int64)
+    return roots(k * k, 2 * n, inverse)
+
+
+def chirp_filter(weights: Table, inputs: int, outputs: int, length: int) -> Table:
+    """The other side of that convolution, wrapped to `length`, and divided by it for the inverse transform."""
+    taps = np.zeros(length, np.complex128)
+    taps[:outputs], taps[length - inputs + 1 :] = weights[:outputs], weights[inputs - 1 : 0 : -1]
+    return taps.conj() / length
+
+
+def spectrum_of(table: Table) -> Table:
+    """The transform of a short table of smooth length, along its last axis."""
+    n = table.shape[-1]
+    first = max(divisor for divisor in divisors(n) if divisor <= _SHORT)
+    columns = np.einsum("kj,...jc->...kc", twiddles(first, first, first), table.reshape(*table.shape[:-1], first, -1))
+    rows = spectrum_of(columns * twiddles(first, n // first, n)) if first < n else columns
+    return rows.swapaxes(-1, -2).reshape(table.shape)
+
+
+def shared(make: Callable[..., _Made], *arguments: Hashable) -> _Made:
+    """`make(*arguments)`, which is made again only once no plan holds it."""
+    with _lock:
+        found: _Made | None = _shared.get((make, arguments))
+        if found is None:
+            found = _shared[make, arguments] = make(*arguments)
+        return found
+
+
+def on_device(runtime: Runtime, dtype: DType, table: Table) -> Tensor:
+    """Integers become int32, and complex numbers become pairs of `dtype`."""
+    flat = np.ascontiguousarray(table).ravel()
+    numbers = flat.view(np.float64).astype(dtype) if flat.dtype.kind == "c" else flat.astype(int32)
+    return upload(numbers, None, runtime, "fft", "a table")
+
+
+def _made_on_device(runtime: Runtime, dtype: DType, make: Callable[..., Table], *arguments: Hashable) -> Tensor:
+    return on_device(runtime, dtype, make(*arguments))
+
+
+class Tables:
+    """The tables of one kernel, which its launch takes after the four operands."""
+
+    def __init__(self, runtime: Runtime, dtype: DType) -> None:
+        self._runtime, self._dtype = runtime, dtype
+        self.arrays: list[Tensor] = []
+
+    def hold(self, table: Tensor) -> Pointer:
+        self.arrays.append(table)
+        return array(3 + len(self.arrays), table._layout)
+
+    def add(self, make: Callable[..., Table], *arguments: Hashable) -> Pointer:
+        return self.hold(shared(_made_on_device, self._runtime, self._dtype, make, *arguments))

@@ -1,0 +1,181 @@
+"""Cuts a batch into tiles of neighbouring lines, and addresses those lines on the device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ruda.core import Metadata
+from ruda.core._metadata import memory_order, merge_axes
+from ruda.fft._jobs import Job, Lines
+from ruda.fft._tables import Tables, twiddles
+from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, dot
+from ruda.kernels.dsl import Pointer, Value, constant, device, shuffle, vector, where
+from ruda.kernels.dsl._arguments import array, index, size
+from ruda.kernels.dsl._complex import Complex
+
+# Fewer outer axes are padded to this many, so that ranks share a kernel.
+_OUTER_RANK = 2
+_TYPICAL_WIDTH = 16
+
+
+class Axis(NamedTuple):
+    """An axis of the batch. `strides` and `places` are the source's, then the target's."""
+
+    size: int = 1
+    strides: tuple[int, int] = (0, 0)
+    places: tuple[int, int] = (0, 0)
+    turns: bool = False
+
+
+class Tiling:
+    """The batch's axes, merged: the one that runs `across` the lines of a tile, and the `outer` ones."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, source, target = job, job.source, job.target
+        turns = [int(job.whole > 0 and axis == len(job.batch) - 1) for axis in range(len(job.batch))]
+        order = memory_order(*(Metadata(job.batch, lines.strides) for lines in (target, source)))
+        columns = (source.strides, target.strides, source.places, target.places, turns)
+        sizes, merged = merge_axes([job.batch[a] for a in order], ([column[a] for a in order] for column in columns))
+        axes = [Axis(n, (a, b), (c, d), bool(e)) for n, a, b, c, d, e in zip(sizes, *merged, strict=True)] or [Axis()]
+        self.across = axes.pop(min(reversed(range(len(axes))), key=lambda at: self._cost(axes[at])))
+        self.outer = [Axis()] * (_OUTER_RANK - len(axes)) + axes
+        self.slabs = math.prod(axis.size for axis in self.outer)
+
+    def _cost(self, axis: Axis) -> float:
+        """Lines or tiles that are contiguous move quickly, and a short axis leaves tiles part empty."""
+        cost = 3 * ceil_div(axis.size, _TYPICAL_WIDTH) * _TYPICAL_WIDTH / axis.size
+        for lines, stride in zip((self.job.source, self.job.target), axis.strides, strict=True):
+            cost += 1 if stride == lines.unit else 1.5 if lines.step == lines.unit else 4 + (abs(stride) > 8)
+        return cost
+
+    def lines(self, side: int) -> Lines:
+        return self.job.target if side else self.job.source
+
+    def is_columnar(self, side: int) -> bool:
+        """Whether neighbouring lines are nearer in memory than the points of one line."""
+        return self.across.size > 1 and 0 < abs(self.across.strides[side]) < abs(self.lines(side).step)
+
+    def shape(self, *inner: int) -> Shape:
+        """Splits a work-group's number into its outer coordinates, and those of `inner`."""
+        return Shape.of([*(axis.size for axis in self.outer), *inner])
+
+    def side(self, side: int, specialised: bool = False) -> Side:
+        """The source, 0, or the target, 1. A `specialised` one compiles its kind of memory into the kernel."""
+        job, lines, axes = self.job, self.lines(side), (*self.outer, self.across)
+        strides, points = [axis.strides[side] for axis in axes], job.writes if side else job.reads
+        span = Metadata((*(axis.size for axis in axes), points + 1), (*strides, lines.step), 0, job.dtype)
+        is_even = all(n % 2 == 0 for n in (*strides, lines.step, lines.offset, lines.limit))
+        whole_pairs = specialised and lines.is_interleaved and is_even
+        return Side(
+            array(2 * side, span),
+            None if whole_pairs or (specialised and lines.gap is None) else array(2 * side + 1, span),
+            index(lines.gap or 0), 2 if whole_pairs and lines.step == 2 else index(lines.step),
+            tuple(map(index, strides)), tuple(size(axis.places[side]) for axis in axes),
+            size(lines.spread), size(lines.limit), whole_pairs,
+        )  # fmt: skip
+
+    def turns(self, tables: Tables, width: int) -> Turns:
+        """Without `job.whole`, the tables are a stand-in that must not be read."""
+        job, apart = self.job, width if self.across.turns else 1
+        n, whole = (job.n, job.whole) if job.whole else (1, 1)
+        coarse = tables.add(twiddles, ceil_div(whole // n, apart), n, whole, job.inverse, apart)
+        fine = tables.add(twiddles, n, width, whole, job.inverse, int(self.across.turns))
+        return Turns(coarse, fine, tuple(size(n * axis.turns) for axis in (*self.outer, self.across)), width)
+
+
+def entry(table: Pointer, at: Index, lanes: int = 1) -> Complex:
+    """One complex number of a table, or several across the lanes of a CPU's vector."""
+    if lanes == 1:
+        pair = table.load(2 * at, 2, aligned=True)
+        return Complex(pair[0], pair[1])
+    return deinterleaved(table + 2 * at, lanes)
+
+
+def deinterleaved(data: Pointer, lanes: int, backwards: bool = False) -> Complex:
+    low, high = data.load(0, lanes), data.load(lanes, lanes)
+    return Complex(*(shuffle(low, high, range(part, 2 * lanes, 2)[:: -1 if backwards else 1]) for part in (0, 1)))
+
+
+def interleaved(z: Complex) -> list[Value]:
+    order = [lane + part for lane in range(z.lanes) for part in (0, z.lanes)]
+    return [shuffle(z.real, z.imag, half) for half in (order[: z.lanes], order[z.lanes :])]
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The twiddles between two passes, as the product of one for each tile and one for each line in a tile."""
+
+    coarse: Pointer
+    fine: Pointer
+    strides: tuple[Value, ...]
+    width: int
+
+    def of_tile(self, coordinates: list[Index]) -> Pointer:
+        return self.coarse + 2 * dot(coordinates, self.strides)
+
+    def at(self, of_tile: Pointer, k: Index, line: Index = 0, lanes: int = 1) -> Complex:
+        return entry(self.fine, k * self.width + line, lanes) * entry(of_tile, k)
+
+
+@dataclass(frozen=True)
+class Side:
+    """`Lines` on the device. The last of `strides` and `places` is across a tile.
+
+    With `whole_pairs`, a point is one aligned access to `real`.
+    """
+
+    real: Pointer
+    imag: Pointer | None
+    gap: Value
+    step: Index
+    strides: tuple[Value, ...]
+    places: tuple[Value, ...]
+    spread: Value
+    limit: Value
+    whole_pairs: bool
+
+    def line(self, coordinates: list[Index], exists: Value | bool = True) -> Line:
+        room = where(exists, self.limit - 2 * dot(coordinates, self.places), 0)
+        return Line(self, dot(coordinates, self.strides), room)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line, a point at a time. `room` is what is left of the limit at its first point."""
+
+    side: Side
+    start: Index
+    room: Value
+
+    def _place(self, point: Index, further: int) -> tuple[Index, Value]:
+        # Kept apart, the two terms let the points of one butterfly share most of this arithmetic.
+        side = self.side
+        at = self.start + point * side.step + further * side.step
+        return at, self.room - 2 * point * side.spread - 2 * further * side.spread
+
+    @device
+    def load(self, point: Index, further: int = 0) -> Complex:
+        side, (at, room) = self.side, self._place(point, further)
+        real = imag = constant(0, side.real.dtype)
+        if room > 0:
+            if side.whole_pairs:
+                pair = side.real.load(at, 2, aligned=True)
+                real, imag = pair[0], pair[1]
+            else:
+                real = side.real[at]
+        if side.imag is not None and room > 1:
+            imag = side.imag[at + side.gap]
+        return Complex(real, imag)
+
+    @device
+    def store(self, z: Complex, point: Index, further: int = 0) -> None:
+        side, (at, room) = self.side, self._place(point, further)
+        if room > 0:
+            if side.whole_pairs:
+                side.real.store(at, vector([z.real, z.imag]), aligned=True)
+            else:
+                side.real[at] = z.real
+            if side.imag is not None:
+                side.imag[at + side.gap] = z.imag
