@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ruda.core._dtypes import bool_
 from ruda.fft._butterflies import folded
 from ruda.fft._jobs import Job, Pass
 from ruda.fft._tables import Tables, fold_turns
-from ruda.fft._tiles import Line, Side, Tiling, deinterleaved, entry, interleaved
+from ruda.fft._tiles import Line, Side, Tiling, entry, interleaved
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, cpu_lanes, gpu_group
-from ruda.kernels.dsl import Pointer, Value, device, group_id, group_size, kernel, local_id, minimum, where
+from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, gpu_group
+from ruda.kernels.dsl import Pointer, Value, group_id, group_size, kernel, local_id, minimum, shuffle, where
 from ruda.kernels.dsl._arguments import fixed, size
 from ruda.kernels.dsl._complex import Complex
 
 _CPU_SHARE = 4096
 _POINTS_PER_THREAD = 4
 _LEAST_COLUMNS = 16
-
-
-def at_edge(z: Complex, is_edge: Value, weight: Value) -> Complex:
-    return Complex(where(is_edge, z.real * weight, z.real), where(is_edge, 0, z.imag))
 
 
 @dataclass(frozen=True)
@@ -36,61 +33,64 @@ class Half:
     def of(job: Job, tables: Tables, n: Value | int) -> Half:
         return Half(n, fixed(job.edge, job.dtype), tables.add(fold_turns, job.n, job.inverse) if job.paired else None)
 
-    def read(self, line: Line, k: Value) -> Complex:
-        """Point `k` of what the inverse transform takes."""
-        z = at_edge(line.load(k), k == 0, self.edge)
-        if self.turns is None:
-            return z
-        return folded(z, at_edge(line.load(self.n - k), k == 0, self.edge), entry(self.turns, k))[0]
+    def edged(self, z: Complex, k: Value) -> Complex:
+        return Complex(where(k == 0, z.real * self.edge, z.real), where(k == 0, 0, z.imag))
 
-    def sources(self, k: Value) -> tuple[Value, Value]:
-        """The two points of the forward transform's result that bin `k` is made of."""
-        return where(k == self.n, 0, k), where(k == 0, 0, self.n - k)
+    def unfold(self, line: Line, k: Value) -> tuple[Complex, ...]:
+        """What the inverse transform takes for point `k` and, with `turns`, for point `n - k`."""
+        z = self.edged(line.load(k), k)
+        return (z,) if self.turns is None else folded(z, self.edged(line.load(self.n - k), k), entry(self.turns, k))
 
-    def bin(self, z: Complex, mirror: Complex, k: Value) -> Complex:
-        if self.turns is not None:
-            z = folded(z, mirror, entry(self.turns, k))[0]
-        return at_edge(z, (k == 0) | (k == self.n), self.edge)
+    def fold(self, load: Callable[[Value], Complex], k: Value) -> tuple[Complex, ...]:
+        """Bin `k` and, with `turns`, bin `n - k`, from the result of the forward transform."""
+        z = load(k)
+        bins = (z,) if self.turns is None else folded(z, load(where(k == 0, 0, self.n - k)), entry(self.turns, k))
+        return tuple(self.edged(each, k) for each in bins)
+
+    def store(self, line: Line, k: Value, points: tuple[Complex, ...], scale: Value) -> None:
+        for z, point in zip(points, (k, self.n - k), strict=False):
+            line.store(z * scale, point)
 
 
 @dataclass(frozen=True)
-class _Formula:
-    """A product with `factors`, or else the step to or from `half`."""
+class _Weighing:
+    factors: Pointer
+    scale: Value
 
-    factors: Pointer | None
-    half: Half | None
+    def point(self, source: Line, target: Line, k: Value) -> None:
+        target.store(source.load(k) * entry(self.factors, k) * self.scale, k)
+
+    def points(self, source: Pointer, k: Value, lanes: int) -> list[tuple[Value, Complex]]:
+        """The same for a vector of a contiguous line: each result, after the place of its first point."""
+        return [(k, entry(source, k, lanes) * entry(self.factors, k, lanes) * self.scale)]
+
+
+@dataclass(frozen=True)
+class _Halving:
+    half: Half
     inverse: bool
     scale: Value
 
-    def point(self, line: Line, k: Value) -> Complex:
-        if self.half is None:
-            assert self.factors is not None
-            return line.load(k) * entry(self.factors, k) * self.scale
-        if self.inverse:
-            return self.half.read(line, k) * self.scale
-        near, far = self.half.sources(k)
-        return self.half.bin(line.load(near), line.load(far), k) * self.scale
+    def point(self, source: Line, target: Line, k: Value) -> None:
+        half = self.half
+        half.store(target, k, half.unfold(source, k) if self.inverse else half.fold(source.load, k), self.scale)
 
-    def points(self, data: Pointer, k: Value, lanes: int) -> Complex:
-        """The same away from the edges, for a contiguous line."""
-        z = deinterleaved(data + 2 * k, lanes)
-        if self.factors is not None:
-            z = z * entry(self.factors, k, lanes)
-        elif self.half is not None and self.half.turns is not None:
-            mirror = deinterleaved(data + 2 * (self.half.n - k - lanes + 1), lanes, backwards=True)
-            z = folded(z, mirror, entry(self.half.turns, k, lanes))[0]
-        return z * self.scale
+    def points(self, source: Pointer, k: Value, lanes: int) -> list[tuple[Value, Complex]]:
+        z, far = entry(source, k, lanes), self.half.n - k - (lanes - 1)
+        if self.half.turns is None:
+            return [(k, z * self.scale)]
+        low, high = folded(z, _reversed(entry(source, far, lanes)), entry(self.half.turns, k, lanes))
+        return [(k, low * self.scale), (far, _reversed(high * self.scale))]
 
 
-@device
-def _one(formula: _Formula, source: Side, target: Side, coordinates: list[Index], k: Value) -> None:
-    target.line(coordinates).store(formula.point(source.line(coordinates), k), k)
+def _reversed(z: Complex) -> Complex:
+    return Complex(*(shuffle(part, part, range(z.lanes)[::-1]) for part in (z.real, z.imag)))
 
 
 @kernel
 def fft_pointwise(
-    formula: _Formula, source: Side, target: Side, shape: Shape, length: Value, share: int, columnar: Value,
-    inner: tuple[Value, Value], lanes: int,
+    formula: _Weighing | _Halving, source: Side, target: Side, shape: Shape, length: Value, share: int,
+    columnar: Value, inner: tuple[Value, Value], lanes: int,
 ) -> None:  # fmt: skip
     """A group takes `share` points of one line or, if `columnar`, one point of so many lines.
 
@@ -99,13 +99,15 @@ def fft_pointwise(
     *outer, slow, part = shape.coordinates(group_id())
     fast, end = part * share + local_id(), minimum((part + 1) * share, length)
     while fast < end:
+        line = [*outer, where(columnar, fast, slow)]
+        given, wanted = source.line(line), target.line(line)
         if lanes > 1 and fast >= inner[0] and fast + lanes <= minimum(end, inner[1]):
-            z = formula.points(source.real + source.line([*outer, slow]).start, fast, lanes)
-            for half, floats in enumerate(interleaved(z)):
-                target.real.store(target.line([*outer, slow]).start + 2 * fast + half * lanes, floats)
+            for k, z in formula.points(source.real + given.start, fast, lanes):
+                for half, floats in enumerate(interleaved(z)):
+                    target.real.store(wanted.start + 2 * k + half * lanes, floats)
             fast += lanes
         else:
-            _one(formula, source, target, [*outer, where(columnar, fast, slow)], where(columnar, slow, fast))
+            formula.point(given, wanted, where(columnar, slow, fast))
             fast += group_size()
 
 
@@ -114,10 +116,10 @@ def plan(runtime: Runtime, job: Job, factors: Tensor | None = None) -> Pass:
     tiling, tables, is_cpu = Tiling(job), Tables(runtime, job.dtype), runtime.schedule == "cpu"
     scale, source, target = fixed(job.scale, job.dtype), job.source, job.target
     if factors is None:
-        formula = _Formula(None, Half.of(job, tables, size(job.n)), job.inverse, scale)
+        formula: _Weighing | _Halving = _Halving(Half.of(job, tables, size(job.n)), job.inverse, scale)
     else:
-        formula = _Formula(tables.hold(factors), None, False, scale)
-    points = min(job.writes, target.limit // 2)
+        formula = _Weighing(tables.hold(factors), scale)
+    points = job.n // 2 + 1 if job.real else job.n
     columnar = tiling.is_columnar(1) and tiling.across.size >= _LEAST_COLUMNS
     slow, length = (points, tiling.across.size) if columnar else (tiling.across.size, points)
     group = 1 if is_cpu else gpu_group(runtime)

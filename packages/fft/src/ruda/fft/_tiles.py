@@ -11,7 +11,7 @@ from ruda.core._metadata import memory_order, merge_axes
 from ruda.fft._jobs import Job, Lines
 from ruda.fft._tables import Tables, twiddles
 from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, dot
-from ruda.kernels.dsl import Pointer, Value, constant, device, shuffle, vector, where
+from ruda.kernels.dsl import Pointer, Value, constant, device, shuffle, vector
 from ruda.kernels.dsl._arguments import array, index, size
 from ruda.kernels.dsl._complex import Complex
 
@@ -61,19 +61,23 @@ class Tiling:
         """Splits a work-group's number into its outer coordinates, and those of `inner`."""
         return Shape.of([*(axis.size for axis in self.outer), *inner])
 
-    def side(self, side: int, specialised: bool = False) -> Side:
-        """The source, 0, or the target, 1. A `specialised` one compiles its kind of memory into the kernel."""
+    def side(self, side: int, specialised: bool = False, overshoots: bool = True) -> Side:
+        """The source, 0, or the target, 1. A `specialised` one compiles its kind of memory into the kernel.
+
+        Unless the kernel `overshoots` the job's points, they are tested only if some do not exist.
+        """
         job, lines, axes = self.job, self.lines(side), (*self.outer, self.across)
         strides, points = [axis.strides[side] for axis in axes], job.writes if side else job.reads
         span = Metadata((*(axis.size for axis in axes), points + 1), (*strides, lines.step), 0, job.dtype)
         is_even = all(n % 2 == 0 for n in (*strides, lines.step, lines.offset, lines.limit))
         whole_pairs = specialised and lines.is_interleaved and is_even
+        last = sum((axis.size - 1) * axis.places[side] for axis in axes) + (points - 1) * lines.spread
         return Side(
             array(2 * side, span),
             None if whole_pairs or (specialised and lines.gap is None) else array(2 * side + 1, span),
             index(lines.gap or 0), 2 if whole_pairs and lines.step == 2 else index(lines.step),
             tuple(map(index, strides)), tuple(size(axis.places[side]) for axis in axes),
-            size(lines.spread), size(lines.limit), whole_pairs,
+            size(lines.spread), size(lines.limit), whole_pairs, overshoots or lines.limit < 2 * (last + 1),
         )  # fmt: skip
 
     def turns(self, tables: Tables, width: int) -> Turns:
@@ -93,9 +97,9 @@ def entry(table: Pointer, at: Index, lanes: int = 1) -> Complex:
     return deinterleaved(table + 2 * at, lanes)
 
 
-def deinterleaved(data: Pointer, lanes: int, backwards: bool = False) -> Complex:
+def deinterleaved(data: Pointer, lanes: int) -> Complex:
     low, high = data.load(0, lanes), data.load(lanes, lanes)
-    return Complex(*(shuffle(low, high, range(part, 2 * lanes, 2)[:: -1 if backwards else 1]) for part in (0, 1)))
+    return Complex(*(shuffle(low, high, range(part, 2 * lanes, 2)) for part in (0, 1)))
 
 
 def interleaved(z: Complex) -> list[Value]:
@@ -135,10 +139,10 @@ class Side:
     spread: Value
     limit: Value
     whole_pairs: bool
+    bounded: bool
 
-    def line(self, coordinates: list[Index], exists: Value | bool = True) -> Line:
-        room = where(exists, self.limit - 2 * dot(coordinates, self.places), 0)
-        return Line(self, dot(coordinates, self.strides), room)
+    def line(self, coordinates: list[Index]) -> Line:
+        return Line(self, dot(coordinates, self.strides), self.limit - 2 * dot(coordinates, self.places))
 
 
 @dataclass(frozen=True)
@@ -149,11 +153,11 @@ class Line:
     start: Index
     room: Value
 
-    def _place(self, point: Index, further: int) -> tuple[Index, Value]:
+    def _place(self, point: Index, further: int) -> tuple[Index, Index]:
         # Kept apart, the two terms let the points of one butterfly share most of this arithmetic.
         side = self.side
         at = self.start + point * side.step + further * side.step
-        return at, self.room - 2 * point * side.spread - 2 * further * side.spread
+        return at, self.room - 2 * point * side.spread - 2 * further * side.spread if side.bounded else 2
 
     @device
     def load(self, point: Index, further: int = 0) -> Complex:

@@ -15,6 +15,7 @@ from ruda.fft._tables import Table, Tables
 from ruda.fft._tiles import Tiling
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import ceil_div
+from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._arguments import fixed, size
 
 
@@ -44,14 +45,16 @@ def plan(runtime: Runtime, job: Job) -> Pass:
     tiling, tables, length = Tiling(job), Tables(runtime, job.dtype), job.length_on_chip(LARGEST_RADIX)
     convolves, columnar = length != job.n, (tiling.is_columnar(0), tiling.is_columnar(1))
     block = shape_block(runtime, job.dtype, length, convolves, job.paired and not job.inverse, columnar)
-    n, chirp = size(job.n) if convolves else job.n, None
+    n: Value | int = job.n
+    most, chirp = length, None
     if convolves:
+        n, most = size(job.n), 2 * length // 3 + 1 if job.bins < job.n else length // 2
         spectrum = tables.add(_spectrum, job.n, min(job.reads, job.n), min(job.writes, job.n), length)
         chirp = Chirp(tables.add(_chirp, job.n, length), spectrum)
     half = Half.of(job, tables, n) if job.real else None
     ends = Ends(
-        tiling.side(0, True), tiling.side(1, True), half if job.inverse else None, None if job.inverse else half,
-        chirp, tiling.turns(tables, block.lines) if job.whole else None, n, size(tiling.across.size),
+        *(tiling.side(side, True, convolves) for side in (0, 1)), half if job.inverse else None, None if job.inverse else half,
+        chirp, tiling.turns(tables, block.lines) if job.whole else None, n, most, size(tiling.across.size),
         fixed(-1.0 if job.inverse else 1.0, job.dtype), fixed(job.scale, job.dtype),
     )  # fmt: skip
     twiddles = tuple(

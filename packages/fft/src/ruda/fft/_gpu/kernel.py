@@ -11,7 +11,7 @@ from ruda.fft._butterflies import dft
 from ruda.fft._gpu.blocks import Block, Stage
 from ruda.fft._pointwise import Half
 from ruda.fft._tiles import Line, Side, Turns, entry
-from ruda.kernels._skeletons.axes import Index, Shape
+from ruda.kernels._skeletons.axes import Index, Shape, ceil_div
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -27,6 +27,8 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl._complex import Complex
 
+_CACHED_TWIDDLES = 512
+
 
 @dataclass(frozen=True)
 class Chirp:
@@ -38,7 +40,10 @@ class Chirp:
 
 @dataclass(frozen=True)
 class Ends:
-    """What happens to points on their way in and out. An inverse conjugates both ways: its `sign` is -1."""
+    """What happens to points on their way in and out. An inverse conjugates both ways: its `sign` is -1.
+
+    A convolution serves any `n` up to `most`.
+    """
 
     source: Side
     target: Side
@@ -47,6 +52,7 @@ class Ends:
     chirp: Chirp | None
     turns: Turns | None
     n: Value | int
+    most: int
     lines: Value
     sign: Value
     scale: Value
@@ -56,13 +62,25 @@ class Ends:
         return k if self.chirp is None else minimum(k, self.n - spare)
 
     def take(self, line: Line, first: Value, further: int) -> Complex:
+        if further >= self.most:
+            return Complex.of(constant(0, self.scale.dtype), 0)
         k = first + further
-        z = line.load(first, further) if self.half_in is None else self.half_in.read(line, self.within(k, 0))
+        z = line.load(first, further) if self.half_in is None else self.half_in.unfold(line, self.within(k, 0))[0]
         z = Complex(z.real, z.imag * self.sign)
         return z if self.chirp is None else z * entry(self.chirp.weights, k)
 
     def transformed(self, z: Complex, k: Value) -> Complex:
         return z if self.chirp is None else z.conj() * entry(self.chirp.weights, k)
+
+
+def _powers(row: Pointer, stage: Stage) -> list[Complex]:
+    """A butterfly's twiddles. A large table would not stay in the cache, so most are then a product of two."""
+    read = 4 if stage.done * stage.radix > _CACHED_TWIDDLES else 1
+    found: dict[int, Complex] = {}
+    for q in range(1, stage.radix):
+        rest = q % read
+        found[q] = found[q - rest] * found[rest] if 0 < rest < q else entry(row, q * stage.done)
+    return list(found.values())
 
 
 class _Work(NamedTuple):
@@ -101,8 +119,11 @@ class _Group:
         ]
 
     def line(self, side: Side, work: _Work) -> Line:
-        number = self.tile * self.block.lines + work.line
-        return side.line([*self.outer, number], number < self.ends.lines)
+        """Lines past the last one read it again."""
+        return side.line([*self.outer, minimum(self.tile * self.block.lines + work.line, self.ends.lines - 1)])
+
+    def writes(self, work: _Work) -> Value:
+        return (self.tile * self.block.lines + work.line < self.ends.lines) & work.active
 
     def butterfly(self, stage: Stage, twiddles: Pointer | None, is_first: bool, work: _Work) -> list[Complex]:
         ends, block, (_, line, j) = self.ends, self.block, work
@@ -113,8 +134,8 @@ class _Group:
         else:
             points = [entry(self.shared, block.slot(line, j, further)) for further in steps]
         if twiddles is not None:
-            row = twiddles + 2 * (j % stage.done)
-            points[1:] = [z * entry(row, q * stage.done) for q, z in enumerate(points[1:], 1)]
+            factors = _powers(twiddles + 2 * (j % stage.done), stage)
+            points[1:] = [z * factor for z, factor in zip(points[1:], factors, strict=True)]
         bins = dft(points)
         if stage.convolves and ends.chirp is not None:
             spectrum = ends.chirp.spectrum + 2 * j
@@ -130,18 +151,17 @@ class _Group:
     def store(self, work: _Work, bins: list[Complex]) -> None:
         ends, target, apart = self.ends, self.line(self.ends.target, work), self.block.length // len(bins)
         of_tile = None if ends.turns is None else ends.turns.of_tile([*self.outer, self.tile])
-        for q, z in enumerate(bins):
+        for q, z in enumerate(bins[: ceil_div(ends.most, apart)]):
             k = work.place + q * apart
             z = ends.transformed(z, k)
             z = Complex(z.real * ends.scale, z.imag * (ends.scale * ends.sign))
             if ends.turns is not None and of_tile is not None:
                 z = z * ends.turns.at(of_tile, ends.within(k, 1), work.line)
-            target.store(z if ends.half_out is None else ends.half_out.bin(z, z, k), work.place, q * apart)
+            target.store(z if ends.half_out is None else ends.half_out.edged(z, k), work.place, q * apart)
 
     def fold(self, half: Half, work: _Work) -> None:
-        k = self.ends.within(work.place, 0)
-        z, mirror = (entry(self.shared, self.block.slot(work.line, point)) for point in half.sources(k))
-        self.line(self.ends.target, work).store(half.bin(z, mirror, k) * self.ends.scale, work.place)
+        bins = half.fold(lambda k: entry(self.shared, self.block.slot(work.line, k)), work.place)
+        half.store(self.line(self.ends.target, work), work.place, bins, self.ends.scale)
 
     def run(self, twiddles: tuple[Pointer | None, ...], columnar: bool) -> None:
         block, half, zero = self.block, self.ends.half_out, constant(0, self.shared.dtype)
@@ -154,12 +174,15 @@ class _Group:
             if at > 1 and not stores:
                 barrier()
             for work, bins in zip(works, found, strict=True):
-                _done_if(work.active, partial(self.store if stores else partial(self.share, stage, is_last), work, bins))
+                if stores:
+                    _done_if(self.writes(work), partial(self.store, work, bins))
+                else:
+                    _done_if(work.active, partial(self.share, stage, is_last, work, bins))
             if not stores:
                 barrier()
         if half is not None and folds:
-            for work in self.works((block.length if self.ends.chirp is None else block.length // 2) + 1, columnar):
-                _done_if(work.active, partial(self.fold, half, work))
+            for work in self.works(self.ends.most // 2 + 1, columnar):
+                _done_if(self.writes(work) & (work.place <= self.ends.n // 2), partial(self.fold, half, work))
 
 
 @kernel
