@@ -16,8 +16,20 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import attention, conv, deform, indexing, matmul, models, overhead, prim, report, sort, tensor_cores
-from benchmarks import fft
+from benchmarks import (
+    attention,
+    conv,
+    deform,
+    fft,
+    indexing,
+    matmul,
+    models,
+    overhead,
+    prim,
+    report,
+    sort,
+    tensor_cores,
+)
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError

@@ -33,7 +33,10 @@ def transforms(setting: Setting, batch: int, lengths: tuple[int, ...]) -> Iterat
             lambda a, name=name, options=options: _with_scipy(name, a, *options),
             x,
         )
-        ours, numbers = functools.partial(getattr(fft, name), upload(x), *options), batch * points * (1 + (kind == "fft"))
+        ours, numbers = (
+            functools.partial(getattr(fft, name), upload(x), *options),
+            batch * points * (1 + (kind == "fft")),
+        )
         title = f"{name}, {batch} of {'×'.join(map(str, lengths))}"
         yield Workload(title, ours, peers, 2.5 * numbers * math.log2(points), 8 * numbers)
 

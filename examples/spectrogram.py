@@ -104,7 +104,9 @@ def draw(sound: Path, picture: Path, window: int, width: int) -> str:
     queue = cl.CommandQueue(cl.Context([rk.get_runtime("opencl").queue.device]))  # type: ignore[attr-defined]
     image = Image.fromarray(spectrogram(cl.array.to_device(queue, signal), window, width).get())
     shades = np.linspace(0, len(_COLOURS) - 1, 256)
-    image.putpalette(np.array([np.interp(shades, range(len(_COLOURS)), part) for part in _COLOURS.T], np.uint8).T.tobytes())
+    image.putpalette(
+        np.array([np.interp(shades, range(len(_COLOURS)), part) for part in _COLOURS.T], np.uint8).T.tobytes()
+    )
     image.save(picture, "PNG")
     return f"{picture}: {image.width} × {image.height}, {signal.shape[1] / max(rate, 1):.2f} s, 0 to {rate / 2:g} Hz"
 

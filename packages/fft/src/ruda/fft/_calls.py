@@ -1,20 +1,23 @@
 """What every transform does with its arguments: checks them, and queues a plan on the tensors."""
 
+import functools
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import COMPLEX_PART, DType, category, complex128, float32, float64
 from ruda.core._shapes import as_axis, as_integers
 from ruda.fft._jobs import Parts
-from ruda.fft._plans import Transform, plan
+from ruda.fft._plans import MOST_PLANS, Transform, plan
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors
 
 # The power of the length that divides a forward transform. The inverse takes what is left of 1.
 _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
+_result = functools.lru_cache(maxsize=MOST_PLANS)(Transform.result)
 
 
 def precision(dtype: DType) -> DType:
@@ -27,9 +30,9 @@ def check_real(operator: str, name: str, x: Tensor, advice: str = "") -> None:
 
 
 def as_length(operator: str, name: str, n: Any, least: int = 1) -> int:
-    if isinstance(n, bool) or not hasattr(n, "__index__") or getattr(n, "ndim", 0):
+    if isinstance(n, bool) or not isinstance(n, Integral):
         raise ShapeError(f"{operator}: {name} must be an integer, got {n!r}")
-    if n < least:
+    if int(n) < least:
         raise ShapeError(f"{operator}: {name} must be at least {least}, got {n}")
     return int(n)
 
@@ -103,7 +106,7 @@ def run(operator: str, transform: Transform, inputs: Sequence[Tensor], out: Tens
     """`inputs` and the results are one tensor, or the two parts of a split spectrum."""
     runtime = inputs[0]._runtime
     dtype = float64 if float64 in [precision(x.dtype) for x in inputs] else float32
-    result = transform.result(inputs[0]._layout, dtype)
+    result = _result(transform, inputs[0]._layout, dtype)
     runtime._check_size(result, operator)
     if out is not None:
         _check_out(operator, out, result)

@@ -70,7 +70,7 @@ class Job(NamedTuple):
     If they are `real`, the spectrum is half of one, whose first bin is real and is multiplied by `edge`. If they
     are also `paired`, the signal's points are pairs of real numbers, and bin `n` is like the first.
     With `whole`, this is the first pass over lines of that length: bin `k` of the line at `j` on the batch's
-    last axis is multiplied by the root of unity for `j * k`. `final` says that nothing here reads the target.
+    last axis is multiplied by the root of unity for `j * k`. A CPU may write a `streamed` target past its caches.
     """
 
     dtype: DType
@@ -84,7 +84,7 @@ class Job(NamedTuple):
     paired: bool = False
     edge: float = 1.0
     whole: int = 0
-    final: bool = True
+    streamed: bool = False
 
     @property
     def lines(self) -> int:
@@ -121,6 +121,11 @@ class Job(NamedTuple):
         return lines, dense((2 * math.prod(shape),), self.dtype)
 
 
+def _moved(parts: Parts, floats: int) -> Parts:
+    real, imag = (part._view(part._layout._replace(offset=part._offset + floats)) for part in parts)
+    return real, imag
+
+
 class Pass(NamedTuple):
     """Queues the kernels that read one pair of arrays and write another. It keeps its tables alive."""
 
@@ -135,6 +140,15 @@ class Pass(NamedTuple):
         def run(source: Parts, target: Parts) -> None:
             self.run(source, target)
             second.run(target, target)
+
+        return Pass(run, self.tables + second.tables)
+
+    def then_moved(self, second: Pass, times: int, distances: tuple[int, int]) -> Pass:
+        """This pass so many times, each further on in the source and the target, and then `second` past those."""
+
+        def run(source: Parts, target: Parts) -> None:
+            for at, step in enumerate([self] * times + [second]):
+                step.run(_moved(source, at * distances[0]), _moved(target, at * distances[1]))
 
         return Pass(run, self.tables + second.tables)
 

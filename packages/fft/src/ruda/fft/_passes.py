@@ -12,6 +12,7 @@ from ruda.kernels._skeletons.axes import round_up
 
 # Factors that are multiples of this fill whole tiles and whole lines of the cache.
 _TILE = 16
+_PIECE_BYTES = 2**21
 
 
 class _Schedule(Protocol):
@@ -32,14 +33,34 @@ def plan(runtime: Runtime, job: Job) -> Pass:
     can_split = prime < job.n and schedule.fits(runtime, job._replace(n=prime, real=False, paired=False))
     if schedule.fits(runtime, job) and not (can_split and schedule.prefers_passes(runtime, job)):
         return schedule.plan(runtime, job)
+    if runtime.schedule == "cpu" and (in_pieces := _in_pieces(runtime, job)):
+        return in_pieces
     if job.real:
         return _through_complex(runtime, job)
     return _in_two(runtime, job) if can_split else _by_convolution(runtime, job)
 
 
+def _in_pieces(runtime: Runtime, job: Job) -> Pass | None:
+    """A few lines at a time, so that what one pass writes is still in a cache when the next reads it."""
+    axes = [axis for axis, size in enumerate(job.batch) if size > 1 and job.source.strides[axis] > abs(job.source.step)]
+    if not axes or job.source.spread > 1 or job.target.spread > 1:
+        return None
+    axis = max(axes, key=job.source.strides.__getitem__)
+    size, each = job.batch[axis], job.lines // job.batch[axis] * job.n * 2 * job.dtype.itemsize
+    piece = max(_PIECE_BYTES // each, 1)
+    if size < 2 * piece:
+        return None
+    times = (size - 1) // piece
+    first, last = (
+        plan(runtime, job._replace(batch=(*job.batch[:axis], count, *job.batch[axis + 1 :])))
+        for count in (piece, size - times * piece)
+    )
+    return first.then_moved(last, times, (piece * job.source.strides[axis], piece * job.target.strides[axis]))
+
+
 def _through_complex(runtime: Runtime, job: Job) -> Pass:
     lines, scratch = job.scratch(min(job.n, job.bins))
-    before, after = job._replace(target=lines, final=False), job._replace(source=lines, scale=1.0)
+    before, after = job._replace(target=lines, streamed=False), job._replace(source=lines, scale=1.0)
     if job.inverse:
         first, second = _pointwise.plan(runtime, before), plan(runtime, after._replace(real=False, paired=False))
     else:
@@ -70,7 +91,7 @@ def _in_two(runtime: Runtime, job: Job) -> Pass:
     by_row = Lines((*lines.strides, pitch * lines.step), lines.step, 1, 2 * columns, places=places)
     first = job._replace(
         batch=(*job.batch, columns), n=rows, source=job.source.dealt(columns), target=by_column, whole=job.n,
-        scale=1.0, final=False,
+        scale=1.0, streamed=False,
     )  # fmt: skip
     second = job._replace(batch=(*job.batch, rows), n=columns, source=by_row, target=job.target.dealt(rows))
     return _schedule(runtime).plan(runtime, first).then(runtime, scratch, plan(runtime, second))
@@ -97,7 +118,7 @@ def _by_convolution(runtime: Runtime, job: Job) -> Pass:
     spectrum = _tables.shared(_filter_spectrum, runtime, job.dtype, job.n, job.inverse, inputs, outputs, length)
     lines, scratch = job.scratch(length)
     given, wanted = lines._replace(limit=2 * inputs), lines._replace(limit=2 * outputs)
-    inner = Job(job.dtype, job.batch, length, lines, lines, final=False)
+    inner = Job(job.dtype, job.batch, length, lines, lines)
     whole = _pointwise.plan(runtime, inner._replace(n=inputs, source=job.source, target=given), chirp)
     for step in (
         plan(runtime, inner._replace(source=given)),

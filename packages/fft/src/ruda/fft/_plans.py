@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import COMPLEX_PART, DType
@@ -12,6 +12,7 @@ from ruda.core._metadata import dense, memory_order
 from ruda.fft import _passes
 from ruda.fft._jobs import Job, Lines, Pass
 from ruda.kernels import Runtime, Tensor
+from ruda.kernels._skeletons.streams import is_worth_streaming
 from ruda.kernels._tensor.signatures import complex_type
 
 MOST_PLANS = 512
@@ -32,12 +33,16 @@ class Transform(NamedTuple):
     edge: float = 1.0
     split: bool = False
 
-    def kind(self, step: int) -> Literal["complex", "real"]:
-        return "real" if self.real and step == (len(self.axes) - 1 if self.inverse else 0) else "complex"
+    def is_real(self, step: int) -> bool:
+        return self.real and step == (len(self.axes) - 1 if self.inverse else 0)
+
+    def reads(self, step: int) -> int:
+        _, n = self.axes[step]
+        return n // 2 + 1 if self.is_real(step) and self.inverse else n
 
     def shape_after(self, shape: tuple[int, ...], step: int) -> tuple[int, ...]:
         axis, n = self.axes[step]
-        return _resized(shape, axis, n // 2 + 1 if self.kind(step) == "real" and not self.inverse else n)
+        return _resized(shape, axis, n // 2 + 1 if self.is_real(step) and not self.inverse else n)
 
     def result(self, x: Metadata, dtype: DType) -> Metadata:
         """Its axes lie in memory in the order of those of `x`."""
@@ -50,8 +55,8 @@ class Transform(NamedTuple):
     def cropped(self, x: Metadata) -> Metadata:
         """Only what is read of `x`."""
         shape = list(x.shape)
-        for step, (axis, n) in reversed(list(enumerate(self.axes))):
-            shape[axis] = min(x.shape[axis], n // 2 + 1 if self.kind(step) == "real" and self.inverse else n)
+        for step, (axis, _) in reversed(list(enumerate(self.axes))):
+            shape[axis] = min(x.shape[axis], self.reads(step))
         return x._replace(shape=tuple(shape))
 
 
@@ -61,14 +66,14 @@ def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 
 def _job(transform: Transform, step: int, dtype: DType, source: Metadata, target: Metadata) -> Job:
     (axis, n), inverse, is_last = transform.axes[step], transform.inverse, step == len(transform.axes) - 1
-    reads = n // 2 + 1 if transform.kind(step) == "real" and inverse else n
-    source = source._replace(shape=_resized(source.shape, axis, min(source.shape[axis], reads)))
+    source = source._replace(shape=_resized(source.shape, axis, min(source.shape[axis], transform.reads(step))))
     job = Job(
         dtype, target.shape[:axis] + target.shape[axis + 1 :], n,
         Lines.of(source, axis, transform.split and inverse), Lines.of(target, axis, transform.split and not inverse),
-        inverse, transform.scale if is_last else 1.0, edge=transform.edge, final=len(transform.axes) == 1,
+        inverse, transform.scale if is_last else 1.0, edge=transform.edge,
+        streamed=len(transform.axes) == 1 and is_worth_streaming([source, target]),
     )  # fmt: skip
-    if transform.kind(step) == "complex":
+    if not transform.is_real(step):
         return job
     if n % 2:
         # Going back, each bin but the first stands for its mirror image too.
@@ -85,21 +90,18 @@ def _plan(runtime: Runtime, transform: Transform, x: Metadata, out: Metadata) ->
     layouts = [transform.cropped(x)]
     for step in range(len(transform.axes)):
         layouts.append(dense(transform.shape_after(layouts[-1].shape, step), complex_type(dtype), order))
-    last = layouts[-1]
-    for step in reversed(range(1, len(layouts))):
-        if layouts[step] != last:
-            break
-        layouts[step] = out
-        if out.dtype not in COMPLEX_PART:
-            break
+    first_in_out = len(layouts) - 1
+    while first_in_out > 1 and out.dtype in COMPLEX_PART and layouts[first_in_out - 1].shape == out.shape:
+        first_in_out -= 1
+    layouts[first_in_out:] = [out] * (len(layouts) - first_in_out)
     passes = [
         _passes.plan(runtime, _job(transform, step, dtype, *layouts[step : step + 2]))
         for step in range(len(transform.axes))
     ]
     whole = passes[0]
-    for source, target, step in zip(layouts[1:], layouts[2:], passes[1:], strict=False):
+    for source, target, later in zip(layouts[1:], layouts[2:], passes[1:], strict=False):
         scratch = dense((2 * source.size,), dtype)
-        whole = whole.then_in_place(step) if source == target else whole.then(runtime, scratch, step)
+        whole = whole.then_in_place(later) if source == target else whole.then(runtime, scratch, later)
     return whole
 
 

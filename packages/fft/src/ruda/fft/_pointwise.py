@@ -18,7 +18,6 @@ from ruda.kernels.dsl._complex import Complex
 
 _CPU_SHARE = 4096
 _POINTS_PER_THREAD = 4
-_LEAST_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -89,26 +88,26 @@ def _reversed(z: Complex) -> Complex:
 
 @kernel
 def fft_pointwise(
-    formula: _Weighing | _Halving, source: Side, target: Side, shape: Shape, length: Value, share: int,
+    formula: _Weighing | _Halving, source: Side, target: Side, shape: Shape, count: Value, share: int,
     columnar: Value, inner: tuple[Value, Value], lanes: int,
 ) -> None:  # fmt: skip
-    """A group takes `share` points of one line or, if `columnar`, one point of so many lines.
+    """A group takes `share` points, which follow one another along a line or, if `columnar`, across the lines.
 
-    Vectors may take the points between the two of `inner`.
+    Vectors may take the points of a line between the two of `inner`.
     """
-    *outer, slow, part = shape.coordinates(group_id())
-    fast, end = part * share + local_id(), minimum((part + 1) * share, length)
-    while fast < end:
-        line = [*outer, where(columnar, fast, slow)]
+    at, end = group_id() * share + local_id(), minimum((group_id() + 1) * share, count)
+    while at < end:
+        *outer, slow, fast = shape.coordinates(at)
+        line, k = [*outer, where(columnar, fast, slow)], where(columnar, slow, fast)
         given, wanted = source.line(line), target.line(line)
-        if lanes > 1 and fast >= inner[0] and fast + lanes <= minimum(end, inner[1]):
-            for k, z in formula.points(source.real + given.start, fast, lanes):
+        if lanes > 1 and k >= inner[0] and k + lanes <= inner[1] and at + lanes <= end:
+            for first, z in formula.points(source.real + given.start, k, lanes):
                 for half, floats in enumerate(interleaved(z)):
-                    target.real.store(wanted.start + 2 * k + half * lanes, floats)
-            fast += lanes
+                    target.real.store(wanted.start + 2 * first + half * lanes, floats)
+            at += lanes
         else:
-            formula.point(given, wanted, where(columnar, slow, fast))
-            fast += group_size()
+            formula.point(given, wanted, k)
+            at += group_size()
 
 
 def plan(runtime: Runtime, job: Job, factors: Tensor | None = None) -> Pass:
@@ -120,17 +119,16 @@ def plan(runtime: Runtime, job: Job, factors: Tensor | None = None) -> Pass:
     else:
         formula = _Weighing(tables.hold(factors), scale)
     points = job.n // 2 + 1 if job.real else job.n
-    columnar = tiling.is_columnar(1) and tiling.across.size >= _LEAST_COLUMNS
-    slow, length = (points, tiling.across.size) if columnar else (tiling.across.size, points)
+    columnar, count = tiling.is_columnar(1), job.lines * points
     group = 1 if is_cpu else gpu_group(runtime)
     share = _CPU_SHARE if is_cpu else group * _POINTS_PER_THREAD
     is_contiguous = not columnar and all(lines.is_interleaved and lines.step == 2 for lines in (source, target))
     present = min(source.limit // 2, job.n)
-    inner = max(job.n - present + 1 if job.paired else 0, int(job.real)), present * is_contiguous
+    inner = max(job.n - present + 1 if job.paired else 0, int(job.real)), min(present, points) * is_contiguous
     launch = fft_pointwise._bind(
-        runtime, tiling.slabs * slow * ceil_div(length, share), group, job.work,
+        runtime, ceil_div(count, share), group, job.work,
         formula=formula, source=tiling.side(0, True), target=tiling.side(1, True),
-        shape=tiling.shape(slow, ceil_div(length, share)), length=size(length), share=share,
+        shape=tiling.shape(*(points, tiling.across.size)[:: 1 if columnar else -1]), count=size(count), share=share,
         columnar=fixed(columnar, bool_), inner=tuple(map(size, inner)),
         lanes=cpu_lanes(runtime, job.dtype) if is_cpu else 1,
     )  # fmt: skip

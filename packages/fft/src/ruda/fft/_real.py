@@ -15,7 +15,9 @@ def rfft_split(x: TensorLike, *, n: int | None = None, axis: int = -1, norm: Nor
     (x,) = tensors("rfft_split", x=x)
     check_real("rfft_split", "x", x)
     axes = one_axis("rfft_split", x.shape, n, axis, False)
-    real, imag = run("rfft_split", Transform(axes, False, True, scale_of("rfft_split", norm, axes, False), split=True), [x])
+    real, imag = run(
+        "rfft_split", Transform(axes, False, True, scale_of("rfft_split", norm, axes, False), split=True), [x]
+    )
     return real, imag
 
 

@@ -58,7 +58,7 @@ class Tiling:
         return self.across.size > 1 and 0 < abs(self.across.strides[side]) < abs(self.lines(side).step)
 
     def shape(self, *inner: int) -> Shape:
-        """Splits a work-group's number into its outer coordinates, and those of `inner`."""
+        """Splits a number into its outer coordinates, and those of `inner`."""
         return Shape.of([*(axis.size for axis in self.outer), *inner])
 
     def side(self, side: int, specialised: bool = False, overshoots: bool = True) -> Side:

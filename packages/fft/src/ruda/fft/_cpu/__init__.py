@@ -3,7 +3,6 @@
 The length, the direction and the layouts are all arguments, so there is one kernel for each precision.
 """
 
-import os
 from ruda.core._dtypes import DType, bool_
 from ruda.fft._cpu import moves, program
 from ruda.fft._cpu.moves import Port
@@ -14,14 +13,14 @@ from ruda.fft._tables import Tables, shared
 from ruda.fft._tiles import Tiling, Turns
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, cpu_share
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import Pointer, Value, group_id, kernel, local_array, minimum
 from ruda.kernels.dsl._arguments import fixed, size
 
 _TILE_BYTES = 2**20
 _LEAST_POINTS = 2**14
-_STREAMING_BYTES = 24 * 2**20
-# Below this length, a second pass costs more than the lanes that a small batch leaves empty.
-_WORTH_SPLITTING = 2048
+# Up to this length, a second pass costs more than the lanes that a small batch leaves empty.
+_WORTH_SPLITTING = 4096
 
 
 @kernel
@@ -58,7 +57,7 @@ def fits(runtime: Runtime, job: Job) -> bool:
 
 
 def prefers_passes(runtime: Runtime, job: Job) -> bool:
-    return job.n >= _WORTH_SPLITTING and 2 * job.lines <= cpu_lanes(runtime, job.dtype)
+    return job.n > _WORTH_SPLITTING and 2 * job.lines <= cpu_lanes(runtime, job.dtype)
 
 
 def _kind(tiling: Tiling, side: int) -> int:
@@ -92,11 +91,9 @@ def plan(runtime: Runtime, job: Job) -> Pass:
     edge = job.edge * (0.5 if not job.paired else 1 if job.inverse else 2)
     tiles = ceil_div(tiling.across.size, lanes)
     share = min(cpu_share(runtime, tiles * tiling.slabs, _LEAST_POINTS // (lanes * length)), tiles)
-    moved = job.lines * (job.reads + job.writes) * 2 * job.dtype.itemsize
-    is_aligned = all(n * job.dtype.itemsize % 64 == 0 for n in (job.target.offset, max(tiling.across.strides[1], job.target.step)))
-    streaming = job.final and is_aligned and moved >= _STREAMING_BYTES and not os.environ.get("NOSTREAM")
+    starts = job.target.offset, max(tiling.across.strides[1], job.target.step)
+    streaming = job.streamed and all(floats * job.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
     paces = _pace(tiling, 0, lanes, written.visits), 0 if streaming else _pace(tiling, 1, lanes, written.visits)
-    if os.environ.get("NOPACE"): paces = [p * int(c) for p, c in zip(paces, os.environ["NOPACE"])]
     launch = fft_tiles._bind(
         runtime, tiling.slabs * ceil_div(tiles, share), 1, job.work,
         source=_port(tiling, 0, source_slots), target=_port(tiling, 1, target_slots),

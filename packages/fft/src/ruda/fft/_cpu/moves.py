@@ -42,14 +42,14 @@ class Port:
         start, whole = dot(coordinates, side.strides), self._reach(room - 2 * (lines - 1) * side.places[-1])
         fits = where(self.kind == ROWS, whole * self.density >= tile.lanes, lines == tile.lanes)
         kind = where(fits, self.kind, SCATTERED)
-        whole = where(kind == SCATTERED, 0, whole)
+        whole = where(fits | (4 * lines > tile.lanes), whole, 0)
         pointers = side.real + start, side.imag + (start + side.gap)
         return Mover(self, tile, *pointers, lines, room, kind, whole, self._reach(room + 1))
 
 
 @dataclass(frozen=True)
 class Mover:
-    """The `lines` of one tile. Vectors move the first `whole` points, and scalars the rest, up to `some`."""
+    """The `lines` of one tile. Its first `whole` points move in all lanes at once, and the rest up to `some` singly."""
 
     port: Port
     tile: Tile
@@ -61,14 +61,14 @@ class Mover:
     whole: Value
     some: Value
 
-    def _part(self, part: Value) -> Pointer:
+    def _part(self, part: Index) -> Pointer:
         return where(part == 0, self.real, self.imag)
 
     def _rows(self) -> list[Value]:
         """Lanes past the last line repeat it."""
         return [minimum(lane, self.lines - 1) * self.port.side.strides[-1] for lane in range(self.tile.lanes)]
 
-    def _block(self, run: Value, start: Value) -> tuple[Pointer, list[Value]]:
+    def _block(self, run: Index, start: Index) -> tuple[Pointer, list[Value]]:
         """A vector of each row, and its floats' slots. The last block overlaps the one before."""
         port, lanes = self.port, self.tile.lanes
         start, apart = minimum(start, self.whole * port.density - lanes), 3 - port.density
@@ -93,11 +93,10 @@ class Mover:
     @device
     def load(self, filled: Value) -> None:
         """The first `filled` points of the tile are zero where the lines have nothing for them."""
-        port, tile, step = self.port, self.tile, self.port.side.step
+        port, tile, step, rows = self.port, self.tile, self.port.side.step, self._rows()
         for point in range(where(port.parts == 2, self.whole, 0), filled):
             tile[port.slots[2 * point]] = Complex(tile.zeros(), tile.zeros())
         if self.kind == ROWS:
-            rows = self._rows()
             for run in range(port.runs):
                 for start in range(0, self.whole * port.density, tile.lanes):
                     data, slots = self._block(run, start)
@@ -113,21 +112,24 @@ class Mover:
         else:
             for point in range(self.whole):
                 for part in range(port.parts):
-                    data = self._part(part) + point * step
+                    data, slot = self._part(part) + point * step, tile.data + port.slots[2 * point + part]
                     data.prefetch(_POINTS_AHEAD * step)
-                    tile.data.store(port.slots[2 * point + part], data.load(0, tile.lanes))
+                    if self.kind == COLUMNS:
+                        slot.store(0, data.load(0, tile.lanes))
+                    else:
+                        for lane in unrolled(tile.lanes):
+                            slot[lane] = data[rows[lane]]
         self._scalars(None)
 
     @device
     def store(self, scale: Value, streaming: Value) -> None:
-        port, tile, step = self.port, self.tile, self.port.side.step
+        """Lanes are stored backwards, so that the last line overwrites those past it."""
+        port, tile, step, rows = self.port, self.tile, self.port.side.step, self._rows()
         if self.kind == ROWS:
-            rows = self._rows()
             for run in range(port.runs):
                 for start in range(0, self.whole * port.density, tile.lanes):
                     data, slots = self._block(run, start)
                     vectors = transpose([tile.vector(slot) * scale for slot in slots])
-                    # Backwards, so that the last line overwrites the lanes past it.
                     for lane in reversed(unrolled(tile.lanes)):
                         data._stream(rows[lane], vectors[lane], streaming)
         elif self.kind == PAIRED_COLUMNS:
@@ -141,7 +143,11 @@ class Mover:
         else:
             for point in range(self.whole):
                 for part in range(port.parts):
-                    data = self._part(part) + point * step
+                    data, slot = self._part(part) + point * step, tile.data + port.slots[2 * point + part]
                     data.prefetch(_POINTS_AHEAD * step)
-                    data.store(0, tile.vector(port.slots[2 * point + part]) * scale)
+                    if self.kind == COLUMNS:
+                        data.store(0, slot.load(0, tile.lanes) * scale)
+                    else:
+                        for lane in reversed(unrolled(tile.lanes)):
+                            data[rows[lane]] = slot[lane] * scale
         self._scalars(scale)

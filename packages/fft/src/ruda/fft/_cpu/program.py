@@ -18,7 +18,7 @@ from ruda.kernels import Runtime
 
 # These have generated code. Other primes up to the largest take a loop, at a cost that grows with their size.
 RADICES = (8, 4, 5, 3, 2, 7)
-LARGEST_RADIX = 43
+LARGEST_RADIX = 31
 # Kinds of run that are not a radix.
 FOLD, EDGE = -1, -2
 RUN_FIELDS = 6

@@ -77,7 +77,7 @@ class _Run:
         return aheads
 
     @device
-    def _finish(self, z: Complex, step: Value, radix: Value, k: Index) -> None:
+    def _finish(self, z: Complex, step: Index, radix: Value, k: Index) -> None:
         if self.has_factors:
             z = z * _factor(self.factors, step * radix + k)
         self.tile[self.places[step] + k * self.stride] = z
