@@ -52,7 +52,7 @@ def plan(runtime: Runtime, job: Job) -> Pass:
         spectrum = tables.add(_spectrum, job.n, min(job.reads, job.n), min(job.writes, job.n), length)
         chirp = Chirp(tables.add(_chirp, job.n, length), spectrum)
     half = Half.of(job, tables, n) if job.real else None
-    source, target = (tiling.side(side, specialised=True, overshoots=convolves) for side in (0, 1))
+    source, target = (tiling.side(side, specialised=True, overshoots=convolves or job.bins < job.n) for side in (0, 1))
     ends = Ends(
         source, target, half if job.inverse else None, None if job.inverse else half,
         chirp, tiling.turns(tables, block.lines) if job.whole else None, n, most, size(tiling.across.size),
