@@ -169,15 +169,15 @@ class _Group:
         for at, (stage, table) in enumerate(zip(block.stages, twiddles, strict=True), 1):
             works, is_last = self.works(block.length // stage.radix, stage.columnar), at == len(block.stages)
             blank = [Complex(zero, zero)] * stage.radix
-            found = [_computed_if(w.active, partial(self.butterfly, stage, table, at == 1, w), blank) for w in works]
             stores = is_last and not folds
+            if stores:
+                works = [work._replace(active=self.writes(work)) for work in works]
+            found = [_computed_if(w.active, partial(self.butterfly, stage, table, at == 1, w), blank) for w in works]
             if at > 1 and not stores:
                 barrier()
             for work, bins in zip(works, found, strict=True):
-                if stores:
-                    _done_if(self.writes(work), partial(self.store, work, bins))
-                else:
-                    _done_if(work.active, partial(self.share, stage, is_last, work, bins))
+                finish = self.store if stores else partial(self.share, stage, is_last)
+                _done_if(work.active, partial(finish, work, bins))
             if not stores:
                 barrier()
         if half is not None and folds:
