@@ -19,7 +19,7 @@ Table: TypeAlias = NDArray[Any]
 _Made = TypeVar("_Made")
 
 _QUARTER_TURNS = np.array([1, -1j, -1, 1j])
-_SHORT = 64
+_SHORT, _CACHED = 64, 2**15
 _shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
@@ -44,15 +44,16 @@ def fold_turns(m: int, inverse: bool) -> Table:
 
 def chirp(n: int, inverse: bool) -> Table:
     """`exp(∓πi k² / n)`, with which Bluestein's algorithm makes a convolution of a transform."""
-    k = np.arange(n, dtype=np.int64)
-    return roots(k * k, 2 * n, inverse)
+    k = np.arange(n // 2 + 1, dtype=np.int64)
+    first = np.concatenate([roots(part * part, 2 * n, inverse) for part in np.array_split(k, n // _CACHED + 1)])
+    return np.concatenate([first, first[(n - 1) // 2 : 0 : -1] * (-1) ** n])
 
 
 def chirp_filter(weights: Table, inputs: int, outputs: int, length: int) -> Table:
     """The other side of that convolution, wrapped to `length`, and divided by it for the inverse transform."""
-    taps = np.zeros(length, np.complex128)
-    taps[:outputs], taps[length - inputs + 1 :] = weights[:outputs], weights[inputs - 1 : 0 : -1]
-    return taps.conj() / length
+    taps, scaled = np.zeros(length, np.complex128), weights.conj() * (1 / length)
+    taps[:outputs], taps[length - inputs + 1 :] = scaled[:outputs], scaled[inputs - 1 : 0 : -1]
+    return taps
 
 
 def spectrum_of(table: Table) -> Table:

@@ -16,6 +16,14 @@ ROWS, PAIRED_COLUMNS, COLUMNS, SCATTERED = range(4)
 _POINTS_AHEAD = 16
 
 
+def _move(data: Pointer, slot: Pointer, lanes: int, scale: Value | None) -> None:
+    """Stores to `data` if there is a `scale`, and else loads from it."""
+    if scale is None:
+        slot.store(0, data.load(0, lanes))
+    else:
+        data.store(0, slot.load(0, lanes) * scale)
+
+
 @dataclass(frozen=True)
 class Port:
     """`slots` has the place in a tile of each float of a line. A line has `parts` floats to a point.
@@ -75,20 +83,31 @@ class Mover:
         slots = port.slots + (start * apart + run)
         return self._part(run) + start, [slots[lane * apart] for lane in range(lanes)]
 
+    def _floats(self, point: Index, part: Index) -> tuple[Pointer, Pointer]:
+        """One part of a point of the first line, in memory and in the tile."""
+        return self._part(part) + point * self.port.side.step, self.tile.data + self.port.slots[2 * point + part]
+
+    @device
+    def _by_part(self, rows: list[Value], scale: Value | None) -> None:
+        for point in range(self.whole):
+            for part in range(self.port.parts):
+                data, slot = self._floats(point, part)
+                data.prefetch(_POINTS_AHEAD * self.port.side.step)
+                if self.kind == COLUMNS:
+                    _move(data, slot, self.tile.lanes, scale)
+                else:
+                    for lane in reversed(unrolled(self.tile.lanes)):
+                        _move(data + rows[lane], slot + lane, 1, scale)
+
     @device
     def _scalars(self, scale: Value | None) -> None:
-        """Stores if there is a `scale`, and else loads."""
-        port, side = self.port, self.port.side
+        side = self.port.side
         for point in range(self.whole, self.some):
-            for part in range(port.parts):
-                data, slot = self._part(part) + point * side.step, self.tile.data + port.slots[2 * point + part]
-                room = self.room - 2 * point * side.spread - part
+            for part in range(self.port.parts):
+                (data, slot), room = self._floats(point, part), self.room - 2 * point * side.spread - part
                 for lane in range(self.lines):
                     if 2 * lane * side.places[-1] < room:
-                        if scale is None:
-                            slot[lane] = data[lane * side.strides[-1]]
-                        else:
-                            data[lane * side.strides[-1]] = slot[lane] * scale
+                        _move(data + lane * side.strides[-1], slot + lane, 1, scale)
 
     @device
     def load(self, filled: Value) -> None:
@@ -110,15 +129,7 @@ class Mover:
                     data.prefetch(_POINTS_AHEAD * step + further)
                 tile[port.slots[2 * point]] = deinterleaved(data, tile.lanes)
         else:
-            for point in range(self.whole):
-                for part in range(port.parts):
-                    data, slot = self._part(part) + point * step, tile.data + port.slots[2 * point + part]
-                    data.prefetch(_POINTS_AHEAD * step)
-                    if self.kind == COLUMNS:
-                        slot.store(0, data.load(0, tile.lanes))
-                    else:
-                        for lane in unrolled(tile.lanes):
-                            slot[lane] = data[rows[lane]]
+            self._by_part(rows, None)
         self._scalars(None)
 
     @device
@@ -141,13 +152,5 @@ class Mover:
                 for half, floats in enumerate(interleaved(tile[port.slots[2 * point]] * scale)):
                     data._stream(half * tile.lanes, floats, streaming)
         else:
-            for point in range(self.whole):
-                for part in range(port.parts):
-                    data, slot = self._part(part) + point * step, tile.data + port.slots[2 * point + part]
-                    data.prefetch(_POINTS_AHEAD * step)
-                    if self.kind == COLUMNS:
-                        data.store(0, slot.load(0, tile.lanes) * scale)
-                    else:
-                        for lane in reversed(unrolled(tile.lanes)):
-                            data[rows[lane]] = slot[lane] * scale
+            self._by_part(rows, scale)
         self._scalars(scale)
