@@ -20,6 +20,7 @@ from benchmarks import (
     attention,
     conv,
     deform,
+    fft,
     indexing,
     matmul,
     models,
@@ -46,6 +47,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "layers": {"layers": norms.workloads},
     "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
     "sort": {"sort": sort.workloads},
+    "fft": {"fft": fft.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
     "models": {"models": models.workloads},
 }
