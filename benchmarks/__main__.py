@@ -16,7 +16,21 @@ if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
 
 import torch
 
-from benchmarks import attention, conv, deform, indexing, matmul, models, overhead, prim, report, sort, tensor_cores
+from benchmarks import (
+    attention,
+    conv,
+    deform,
+    indexing,
+    matmul,
+    models,
+    overhead,
+    pooling,
+    prim,
+    report,
+    sampling,
+    sort,
+    tensor_cores,
+)
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
@@ -30,6 +44,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "deform": {"deform": deform.workloads},
     "attention": {"attention": attention.forward, "attention backward": attention.backward},
+    "layers": {"layers": lambda setting: itertools.chain(pooling.workloads(setting), sampling.workloads(setting))},
     "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
     "sort": {"sort": sort.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},

@@ -7,9 +7,45 @@ from ruda.dnn._attention.operators import attention, attention_backward, attenti
 from ruda.dnn._deformable.backward import deform_conv2d_backward
 from ruda.dnn._deformable.forward import deform_conv2d
 from ruda.dnn._gemm.matmul import linear, matmul
+from ruda.dnn._grid_sampling.operators import grid_sample, grid_sample_backward
+from ruda.dnn._interpolation.operators import interpolate, interpolate_backward
 from ruda.dnn._normalization.softmax import log_softmax, softmax
-from ruda.dnn._pooling.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from ruda.dnn._pooling.maximum import max_pool1d, max_pool2d, max_pool3d
+from ruda.dnn._pooling.adaptive import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool1d_backward,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool2d_backward,
+    adaptive_avg_pool3d,
+    adaptive_avg_pool3d_backward,
+    adaptive_max_pool1d,
+    adaptive_max_pool1d_with_indices,
+    adaptive_max_pool1d_with_indices_backward,
+    adaptive_max_pool2d,
+    adaptive_max_pool2d_with_indices,
+    adaptive_max_pool2d_with_indices_backward,
+    adaptive_max_pool3d,
+    adaptive_max_pool3d_with_indices,
+    adaptive_max_pool3d_with_indices_backward,
+)
+from ruda.dnn._pooling.average import (
+    avg_pool1d,
+    avg_pool1d_backward,
+    avg_pool2d,
+    avg_pool2d_backward,
+    avg_pool3d,
+    avg_pool3d_backward,
+)
+from ruda.dnn._pooling.maximum import (
+    max_pool1d,
+    max_pool1d_with_indices,
+    max_pool1d_with_indices_backward,
+    max_pool2d,
+    max_pool2d_with_indices,
+    max_pool2d_with_indices_backward,
+    max_pool3d,
+    max_pool3d_with_indices,
+    max_pool3d_with_indices_backward,
+)
 from ruda.dnn.convolution._backward import conv_bias_backward
 from ruda.dnn.convolution._prepared import PreparedConv, prepare_conv
 from ruda.dnn.convolution._ranks import conv1d, conv2d, conv3d
@@ -40,11 +76,29 @@ __all__ = [
     "Strategy",
     "TileKind",
     "adaptive_avg_pool1d",
+    "adaptive_avg_pool1d_backward",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
     "adaptive_avg_pool3d",
+    "adaptive_avg_pool3d_backward",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices",
+    "adaptive_max_pool1d_with_indices_backward",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_with_indices",
+    "adaptive_max_pool2d_with_indices_backward",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_with_indices",
+    "adaptive_max_pool3d_with_indices_backward",
     "attention",
     "attention_backward",
     "attention_with_stats",
+    "avg_pool1d",
+    "avg_pool1d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "avg_pool3d",
+    "avg_pool3d_backward",
     "conv1d",
     "conv1d_weight_backward",
     "conv1d_x_backward",
@@ -66,12 +120,22 @@ __all__ = [
     "conv_transpose3d_x_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "grid_sample",
+    "grid_sample_backward",
+    "interpolate",
+    "interpolate_backward",
     "linear",
     "log_softmax",
     "matmul",
     "max_pool1d",
+    "max_pool1d_with_indices",
+    "max_pool1d_with_indices_backward",
     "max_pool2d",
+    "max_pool2d_with_indices",
+    "max_pool2d_with_indices_backward",
     "max_pool3d",
+    "max_pool3d_with_indices",
+    "max_pool3d_with_indices_backward",
     "prepare_conv",
     "softmax",
 ]  # fmt: skip

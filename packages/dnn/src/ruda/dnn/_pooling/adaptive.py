@@ -1,26 +1,26 @@
-"""Adaptive average pooling."""
+"""Adaptive pooling: the size of the result is given, and the windows follow from it."""
 
 import functools
-import operator as op
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ruda.core import Metadata
+from ruda.core._dtypes import DType, as_dtype, int64
 from ruda.core._metadata import image_like
-from ruda.core._options import as_count, spread
-from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable
+from ruda.dnn._operands import PLANS, Plan, check_image, hashable
+from ruda.dnn._pooling import maxima, means
+from ruda.dnn._pooling.geometry import adaptive_layout, check_grad
+from ruda.dnn._pooling.maxima import IndexedPlan, Maxima
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.reduce import Row, plan_reduce
-from ruda.kernels._skeletons.window import Adaptive, Fold, Span, plan_window
+from ruda.kernels._skeletons.window.spans import Adaptive
 from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl import Value
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 
 def adaptive_avg_pool1d(x: TensorLike, output_size: OutputSize) -> Tensor:
     """`adaptive_avg_pool2d` for `[N, C, L]`."""
-    return _pool(1, x, output_size)
+    return _pool("adaptive_avg_pool1d", 1, x, output_size, _plan_means)
 
 
 def adaptive_avg_pool2d(x: TensorLike, output_size: OutputSize) -> Tensor:
@@ -31,38 +31,125 @@ def adaptive_avg_pool2d(x: TensorLike, output_size: OutputSize) -> Tensor:
     >>> adaptive_avg_pool2d([[[[1.0, 2.0], [3.0, 6.0]]]], 1).item()
     3.0
     """
-    return _pool(2, x, output_size)
+    return _pool("adaptive_avg_pool2d", 2, x, output_size, _plan_means)
 
 
 def adaptive_avg_pool3d(x: TensorLike, output_size: OutputSize) -> Tensor:
     """`adaptive_avg_pool2d` for `[N, C, D, H, W]`."""
-    return _pool(3, x, output_size)
+    return _pool("adaptive_avg_pool3d", 3, x, output_size, _plan_means)
 
 
-def _pool(rank: int, x: TensorLike, output_size: OutputSize) -> Tensor:
-    operator = f"adaptive_avg_pool{rank}d"
+def adaptive_avg_pool1d_backward(x: TensorLike, grad: TensorLike) -> Tensor:
+    """`adaptive_avg_pool2d_backward` for `[N, C, L]`."""
+    return _means_backward(1, x, grad)
+
+
+def adaptive_avg_pool2d_backward(x: TensorLike, grad: TensorLike) -> Tensor:
+    """The gradient of `x`, `[N, C, H, W]`, from that of the result. `x` gives only its shape, type and format."""
+    return _means_backward(2, x, grad)
+
+
+def adaptive_avg_pool3d_backward(x: TensorLike, grad: TensorLike) -> Tensor:
+    """`adaptive_avg_pool2d_backward` for `[N, C, D, H, W]`."""
+    return _means_backward(3, x, grad)
+
+
+def adaptive_max_pool1d(x: TensorLike, output_size: OutputSize) -> Tensor:
+    """`adaptive_max_pool2d` for `[N, C, L]`."""
+    return _pool("adaptive_max_pool1d", 1, x, output_size, _plan_maxima)
+
+
+def adaptive_max_pool2d(x: TensorLike, output_size: OutputSize) -> Tensor:
+    """The largest element of `[N, C, H, W]` in each window of `adaptive_avg_pool2d`, or NaN if it holds one."""
+    return _pool("adaptive_max_pool2d", 2, x, output_size, _plan_maxima)
+
+
+def adaptive_max_pool3d(x: TensorLike, output_size: OutputSize) -> Tensor:
+    """`adaptive_max_pool2d` for `[N, C, D, H, W]`."""
+    return _pool("adaptive_max_pool3d", 3, x, output_size, _plan_maxima)
+
+
+def adaptive_max_pool1d_with_indices(x: TensorLike, output_size: OutputSize, *, index_dtype: Any = int64) -> Maxima:
+    """`adaptive_max_pool2d_with_indices` for `[N, C, L]`."""
+    return _maxima_with_indices(1, x, output_size, index_dtype)
+
+
+def adaptive_max_pool2d_with_indices(x: TensorLike, output_size: OutputSize, *, index_dtype: Any = int64) -> Maxima:
+    """`adaptive_max_pool2d` of `[N, C, H, W]`, and indices as `max_pool2d_with_indices` gives them."""
+    return _maxima_with_indices(2, x, output_size, index_dtype)
+
+
+def adaptive_max_pool3d_with_indices(x: TensorLike, output_size: OutputSize, *, index_dtype: Any = int64) -> Maxima:
+    """`adaptive_max_pool2d_with_indices` for `[N, C, D, H, W]`."""
+    return _maxima_with_indices(3, x, output_size, index_dtype)
+
+
+def adaptive_max_pool1d_with_indices_backward(x: TensorLike, grad: TensorLike, indices: TensorLike) -> Tensor:
+    """`adaptive_max_pool2d_with_indices_backward` for `[N, C, L]`."""
+    return _maxima_backward(1, x, grad, indices)
+
+
+def adaptive_max_pool2d_with_indices_backward(x: TensorLike, grad: TensorLike, indices: TensorLike) -> Tensor:
+    """The gradient of `x`, `[N, C, H, W]`, from that of the result and the `indices` that came with it."""
+    return _maxima_backward(2, x, grad, indices)
+
+
+def adaptive_max_pool3d_with_indices_backward(x: TensorLike, grad: TensorLike, indices: TensorLike) -> Tensor:
+    """`adaptive_max_pool2d_with_indices_backward` for `[N, C, D, H, W]`."""
+    return _maxima_backward(3, x, grad, indices)
+
+
+def _pool(operator: str, rank: int, x: TensorLike, output_size: OutputSize, planner: Callable[..., Plan]) -> Tensor:
     (x,) = tensors(operator, x=x)
-    return _plan(x._runtime, operator, rank, x._layout, hashable(output_size))(x)
+    return planner(x._runtime, operator, rank, x._layout, hashable(output_size))(x)
 
 
-def _row_mean(row: Row) -> None:
-    row.write(row.reduce(op.add, 0) / row.length)
+def _means_backward(rank: int, x: TensorLike, grad: TensorLike) -> Tensor:
+    operator = f"adaptive_avg_pool{rank}d_backward"
+    x, grad = tensors(operator, x=x, grad=grad)
+    return _plan_backward(x._runtime, operator, rank, x._layout, grad._layout, None)(grad)
 
 
-def _window_mean(total: Value, spans: Sequence[Span]) -> Value:
-    return total / functools.reduce(op.mul, (span.stop - span.start for span in spans))
+def _maxima_with_indices(rank: int, x: TensorLike, output_size: OutputSize, dtype: Any) -> Maxima:
+    operator = f"adaptive_max_pool{rank}d_with_indices"
+    (x,), dtype = tensors(operator, x=x), as_dtype(dtype, operator)
+    return _plan_indices(x._runtime, operator, rank, x._layout, hashable(output_size), dtype)(x)
+
+
+def _maxima_backward(rank: int, x: TensorLike, grad: TensorLike, indices: TensorLike) -> Tensor:
+    operator = f"adaptive_max_pool{rank}d_with_indices_backward"
+    x, grad, indices = tensors(operator, x=x, grad=grad, indices=indices)
+    return _plan_backward(x._runtime, operator, rank, x._layout, grad._layout, indices._layout)(grad, indices)
 
 
 @functools.lru_cache(maxsize=PLANS)
-def _plan(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any) -> Plan:
-    float_type(operator, x=x)
+def _plan_means(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any) -> Plan:
+    out = adaptive_layout(runtime, operator, rank, x, output_size)
+    return Plan(runtime, out, means.plan_adaptive(runtime, x, out))
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan_maxima(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any) -> Plan:
+    out = adaptive_layout(runtime, operator, rank, x, output_size)
+    return maxima.plan_values(runtime, x, out, means.adaptive_axes(x.shape[2:], out.shape[2:]))
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan_indices(
+    runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any, dtype: DType
+) -> IndexedPlan:
+    out = adaptive_layout(runtime, operator, rank, x, output_size)
+    return maxima.plan_indices(runtime, operator, x, out, list(map(Adaptive.axis, x.shape[2:], out.shape[2:])), dtype)
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan_backward(
+    runtime: Runtime, operator: str, rank: int, x: Metadata, grad: Metadata, indices: Metadata | None
+) -> Plan:
     check_image(operator, x, rank)
-    sizes = tuple(
-        old if new is None else as_count(new, 0, operator, "output_size")
-        for old, new in zip(x.shape[2:], spread(output_size, rank, operator, "output_size"), strict=True)
-    )
-    out = image_like(x, x.shape[:2] + sizes)
-    if set(sizes) == {1}:
-        return Plan(runtime, out, plan_reduce(runtime, _row_mean, x, out, range(2, x.ndim)))
-    windows = list(map(Adaptive.of, x.shape[2:], sizes))
-    return Plan(runtime, out, plan_window(runtime, Fold(op.add, 0, _window_mean), x, out, windows))
+    check_grad(operator, x, grad)
+    if indices is not None:
+        axes = list(map(Adaptive.axis, grad.shape[2:], x.shape[2:]))
+        return maxima.plan_gradient(runtime, operator, x, grad, indices, axes)
+    out = image_like(x, x.shape)
+    return Plan(runtime, out, means.plan_adaptive_gradient(runtime, grad, out))

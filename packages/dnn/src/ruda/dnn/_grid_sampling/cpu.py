@@ -1,0 +1,211 @@
+"""The CPU schedule: the taps of a block of points are found in vectors, and then each point visits its channels.
+
+The image's gradient is added up in the order of the points, by one work-group for each image and range of channels.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core._dtypes import compute_type, int32
+from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Divisor, ceil_div
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.dsl import (
+    Pointer,
+    Value,
+    constant,
+    device,
+    group_id,
+    kernel,
+    local_array,
+    minimum,
+    reduce_lanes,
+    shuffle,
+    unrolled,
+    vector,
+    where,
+)
+from ruda.kernels.dsl._arguments import array, size
+
+_BLOCK = 64
+_LEAST_READS = 2**13
+
+Around = Sequence[Sequence[Tap]]
+
+
+@dataclass(frozen=True)
+class _Points:
+    """Each image has `count` of them. `width` are located at a time, and a vector has `lanes` channels."""
+
+    sampler: Sampler
+    grid: Pointer
+    count: Value
+    channels: Value
+    width: int
+    lanes: int
+
+    @device
+    def _coordinates(self, first: Value, left: Value) -> list[Value]:
+        """Those of each axis, for a vector of points of which only `left` may exist."""
+        rank, width, at = len(self.sampler.lengths), self.width, self.grid + first * len(self.sampler.lengths)
+        if rank == 2 and left >= width:
+            return [shuffle(at.load(0, width), at.load(width, width), range(k, 2 * width, 2)) for k in (1, 0)]
+        points = [minimum(lane, left - 1) * rank for lane in unrolled(width)]
+        return [vector([at[point + k] for point in points]) for k in unrolled(rank - 1, -1, -1)]
+
+    @device
+    def each(
+        self, x: Channels, image: Value, start: Value, stop: Value, visit: Callable[[Value, Around, bool], None]
+    ) -> None:
+        """Call `visit(point, taps, are_all_inside)`. A tap's pixel is an offset in `x`."""
+        rank, count, dtype = len(self.sampler.lengths), self.sampler.taps, compute_type(self.grid.dtype)
+        types = self.count.dtype, int32, dtype, dtype
+        held, whole = [local_array(each, rank * count * _BLOCK) for each in types], local_array(int32, _BLOCK)
+        for block in range(start, stop, _BLOCK):
+            length = minimum(stop - block, _BLOCK)
+            for i in range(0, length, self.width):
+                coordinates = self._coordinates(image * self.count + block + i, length - i)
+                found = [self.sampler.along(axis, coordinates[axis]) for axis in unrolled(rank)]
+                taps = [tap._replace(pixel=tap.pixel * x.spatial[a]) for a in unrolled(rank) for tap in found[a]]
+                whole.store(i, is_inside(taps).astype(int32))
+                for row, tap in enumerate(taps):
+                    for table, part in zip(held, tap, strict=True):
+                        table.store(row * _BLOCK + i, part.astype(table.dtype))
+            for i in range(length):
+                taps = [Tap(*[table[row * _BLOCK + i] for table in held]) for row in unrolled(rank * count)]
+                around = [taps[axis * count : (axis + 1) * count] for axis in unrolled(rank)]
+                if whole[i] != 0:
+                    visit(block + i, around, True)
+                else:
+                    visit(block + i, around, False)
+
+    def read(self, plane: Pointer, around: Around, are_inside: bool) -> list[Value]:
+        loaded = [(plane.load(sum(tap.pixel for tap in taps), self.lanes), taps) for taps in corners(around)]
+        return [value if are_inside else where(is_inside(taps) != 0, value, 0) for value, taps in loaded]
+
+    def own(self, shares: Divisor, share: Value) -> tuple[Value, Value, Value]:
+        """The work-group's image, and where its share of the points starts and stops."""
+        image, number = shares.divmod(group_id())
+        return image, number * share, minimum((number + 1) * share, self.count)
+
+    def fresh(self, values: Value, first: Value, channel: Value) -> Value:
+        """Zero in the lanes before `first`, which a vector that stepped back to `channel` has in common with another."""
+        return where(axes.lane_numbers(self.lanes) >= (first - channel).astype(int32), values, 0)
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def grid_sample_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor, share: Value) -> None:
+    (image, start, stop), lanes = points.own(shares, share), points.lanes
+
+    def visit(point: Value, around: Around, are_inside: bool) -> None:
+        target = out.data + (image * out.batch + point * out.spatial[0])
+        for first in range(0, points.channels, lanes):
+            channel = minimum(first, points.channels - lanes) if lanes > 1 else first
+            values = points.read(x.data + (image * x.batch + channel * x.channel), around, are_inside)
+            target.store(channel * out.channel, blend(values, around))
+
+    points.each(x, image, start, stop, visit)
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def grid_gradient_cpu(
+    points: _Points, x: Channels, grad: Channels, out: Pointer, shares: Divisor, share: Value
+) -> None:
+    (image, start, stop), lanes, rank = points.own(shares, share), points.lanes, len(x.spatial)
+
+    def visit(point: Value, around: Around, are_inside: bool) -> None:
+        upstream = grad.data + (image * grad.batch + point * grad.spatial[0])
+        dots = [constant(0, compute_type(out.dtype), lanes)] * len(corners(around))
+        for first in range(0, points.channels, lanes):
+            channel = minimum(first, points.channels - lanes) if lanes > 1 else first
+            values = points.read(x.data + (image * x.batch + channel * x.channel), around, are_inside)
+            factor = upstream.load(channel * grad.channel, lanes)
+            factor = points.fresh(factor, first, channel) if lanes > 1 else factor
+            dots = [total + factor * value for total, value in zip(dots, values, strict=True)]
+        for axis in unrolled(rank):
+            slope = reduce_lanes(blend(dots, around, axis), operator.add)
+            out[(image * points.count + point) * rank + (rank - 1 - axis)] = slope
+
+    points.each(x, image, start, stop, visit)
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def grid_scatter_cpu(
+    points: _Points, grad: Channels, sums: Channels, pixels: Value, shares: Divisor, share: Value
+) -> None:
+    (image, number), lanes = shares.divmod(group_id()), points.lanes
+    start, stop = number * share, where(number == shares.size - 1, points.channels, (number + 1) * share)
+    planes, zero = sums.data + image * sums.batch, constant(0, sums.data.dtype, points.width)
+    if lanes > 1:
+        for pixel in range(pixels):
+            for first in range(start, stop, lanes):
+                planes.store(pixel * points.channels + minimum(first, stop - lanes), constant(0, zero.dtype, lanes))
+    else:
+        for plane in range(start, stop):
+            for pixel in range(pixels):
+                planes[plane * sums.channel + pixel * sums.spatial[-1]] = 0
+
+    def visit(point: Value, around: Around, are_inside: bool) -> None:
+        upstream = grad.data + (image * grad.batch + point * grad.spatial[0])
+        for first in range(start, stop, lanes):
+            channel = minimum(first, stop - lanes) if lanes > 1 else first
+            factor = upstream.load(channel * grad.channel, lanes)
+            factor = points.fresh(factor, first, channel) if lanes > 1 else factor
+            for taps in corners(around):
+                at, term = channel * sums.channel + sum(tap.pixel for tap in taps), math.prod(t.weight for t in taps)
+                if are_inside or is_inside(taps) != 0:
+                    planes.store(at, planes.load(at, lanes) + term * factor)
+
+    points.each(sums, image, constant(0, pixels.dtype), points.count, visit)
+
+
+def channel_lanes(runtime: Runtime, x: Metadata) -> int:
+    """Above 1, the kernels need every array's channels to be adjacent."""
+    return min(axes.cpu_lanes(runtime, x.dtype), axes.power_of_two_below(x.shape[1])) if x.shape[1] >= 4 else 1
+
+
+def _points(runtime: Runtime, x: Metadata, place: int, grid: Metadata, options: Options, lanes: int) -> _Points:
+    width, count = axes.cpu_lanes(runtime, grid.dtype), math.prod(grid.shape[1:-1])
+    sampler = Sampler.of(x, options)
+    return _Points(sampler, array(place, grid), size(count), size(x.shape[1]), width, lanes)
+
+
+def plan_reading(
+    runtime: Runtime, x: Metadata, grid: Metadata, samples: Metadata, grid_grad: Metadata | None, options: Options,
+    lanes: int,
+) -> Step:  # fmt: skip
+    """The step takes `[x, grid, samples]` and writes the last; or with `grid_grad`, takes and writes that too."""
+    points, (images, channels, count) = _points(runtime, x, 1, grid, options, lanes), samples.shape
+    share = axes.round_up(axes.cpu_share(runtime, images * count, _LEAST_READS // max(channels, 1)), _BLOCK)
+    shares = ceil_div(count, share)
+    share, at_points = axes.round_up(ceil_div(count, shares), points.width), Channels.of(2, samples, points.lanes)
+    function, results = grid_sample_cpu, {"out": at_points}
+    if grid_grad is not None:
+        function, results = grid_gradient_cpu, {"grad": at_points, "out": array(3, grid_grad)}
+    return function._bind(
+        runtime, images * shares, 1, 400.0 * (samples.size + grid.size),
+        points=points, x=Channels.of(0, x, points.lanes), shares=Divisor.of(shares), share=size(share), **results,
+    )  # fmt: skip
+
+
+def plan_scatter(
+    runtime: Runtime, grid: Metadata, grad: Metadata, sums: Metadata, options: Options, lanes: int
+) -> Step:
+    """The step takes `[grid, grad, sums]`, and `sums` is dense and of the type that is computed in."""
+    points, (images, channels, *lengths) = _points(runtime, sums, 0, grid, options, lanes), sums.shape
+    cores = runtime.limits.compute_units
+    # Every share finds the taps again, and two that wrote to one cache line would fight over it.
+    unit = 64 // sums.dtype.itemsize if sums.strides[1] == 1 else 1
+    shares = max(min(cores // math.gcd(images, cores) if images < 2 * cores else 1, channels // unit), 1)
+    return grid_scatter_cpu._bind(
+        runtime, images * shares, 1, 400.0 * (grad.size + sums.size),
+        points=points, grad=Channels.of(1, grad, lanes), sums=Channels.of(2, sums, lanes),
+        pixels=size(math.prod(lengths)), shares=Divisor.of(shares), share=size(channels // unit // shares * unit),
+    )  # fmt: skip

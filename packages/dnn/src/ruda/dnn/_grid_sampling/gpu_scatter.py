@@ -1,0 +1,152 @@
+"""The GPU schedule of the image's gradient: points are sorted by where they fall, and each pixel gathers its own.
+
+A point's *anchor* is the first pixel that it reads along each axis. Even where the padding folds its taps, they all
+lie within as many pixels of that as there are taps.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core._dtypes import compute_type, int64, uint32, uint64
+from ruda.core._metadata import dense, is_channels_last
+from ruda.dnn._grid_sampling.gpu import vector_lanes
+from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, is_inside
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
+from ruda.kernels._skeletons.sort import plan_sort
+from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels.dsl import Pointer, Value, constant, device, global_id, kernel, maximum, minimum, unrolled, where
+from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl._values import as_value
+
+_GRID, _GRAD, _OUT, _ANCHORS, _WEIGHTS, _SORTED, _ORDER, _STARTS = range(8)
+# The channels that a thread takes, in vectors or else one by one. They share the search for a pixel's points.
+_VECTORS, _SCALARS = 2, 4
+
+
+def _flat(sampler: Sampler, pixel: Sequence[Index]) -> Index:
+    flat: Index = 0
+    for length, coordinate in zip(sampler.lengths, pixel, strict=False):
+        flat = flat * length + coordinate
+    return flat
+
+
+@kernel(distinct_buffers=True)
+def grid_anchors_gpu(sampler: Sampler, grid: Pointer, anchors: Pointer, weights: Pointer, total: Value) -> None:
+    """`weights` gets, for each axis, those of the pixels from the anchor on. A point outside the image sorts last."""
+    point = global_id()
+    if point < total:
+        around = sampler.around(grid, point)
+        anchor = [functools.reduce(minimum, (tap.pixel for tap in taps)) for taps in around]
+        for axis, taps in enumerate(around):
+            for step in unrolled(sampler.taps):
+                parts = [where(tap.inside & (tap.pixel == anchor[axis] + step), tap.weight, 0) for tap in taps]
+                weights[(point * len(around) + axis) * sampler.taps + step] = functools.reduce(operator.add, parts)
+        touches = [taps[0]._replace(inside=functools.reduce(operator.or_, (t.inside for t in taps))) for taps in around]
+        anchors[point] = where(is_inside(touches), _flat(sampler, anchor), math.prod(sampler.lengths))
+
+
+@kernel(distinct_buffers=True)
+def grid_starts_gpu(anchors: Pointer, starts: Pointer, count: Value, cells: Divisor, total: Value) -> None:
+    """For each image and pixel, and one after the last, how many of its sorted anchors come before."""
+    if global_id() < total:
+        image, cell = cells.divmod(global_id())
+        low, left = constant(0, count.dtype), count
+        while left > 0:
+            half = left - (left >> 1)
+            low = where(anchors[image * count + low + half - 1].astype(cell.dtype) < cell, low + half, low)
+            left -= half
+        starts[global_id()] = low
+
+
+@dataclass(frozen=True)
+class _Lists:
+    """The points of one image: their `order` by anchor, where each anchor `starts` in that, and what they carry."""
+
+    sampler: Sampler
+    starts: Pointer
+    order: Pointer
+    weights: Pointer
+    grad: Channels
+    lanes: int
+
+    @device
+    def gather(self, pixel: Sequence[Value], channels: Sequence[Value], anchor: Sequence[Value] = ()) -> list[Value]:
+        """What the pixel gets from the points whose anchors have these first coordinates."""
+        taps, rank, grad, lanes = self.sampler.taps, len(pixel), self.grad, self.lanes
+        totals = [constant(0, self.weights.dtype, lanes)] * len(channels)
+        if len(anchor) < rank:
+            for place in range(maximum(pixel[len(anchor)] - (taps - 1), 0), pixel[len(anchor)] + 1):
+                totals = list(map(operator.add, totals, self.gather(pixel, channels, (*anchor, place))))
+            return totals
+        cell = _flat(self.sampler, anchor)
+        for entry in range(self.starts[cell].astype(pixel[0].dtype), self.starts[cell + 1].astype(pixel[0].dtype)):
+            point = self.order[entry].astype(entry.dtype)
+            shares = [self.weights[(point * rank + a) * taps + pixel[a] - anchor[a]] for a in unrolled(rank)]
+            weight, at = functools.reduce(operator.mul, shares), grad.data + point * grad.spatial[0]
+            loaded = [at.load(channel * grad.channel, lanes, aligned=lanes > 1) for channel in channels]
+            totals = [total + weight * value for total, value in zip(totals, loaded, strict=True)]
+        return totals
+
+
+@kernel(distinct_buffers=True)
+def grid_gather_gpu(
+    lists: _Lists, out: Channels, threads: Shape, images: Value, count: Value, channels: Value, packs: Value,
+    vectors: int, channels_last: bool,
+) -> None:  # fmt: skip
+    image, *pixel = map(as_value, threads.coordinates(global_id()))
+    if image >= images:
+        return
+    pack, lanes, sampler, grad = pixel.pop() if channels_last else pixel.pop(0), lists.lanes, lists.sampler, lists.grad
+    own = [(pack + v * packs) * lanes for v in unrolled(vectors)]
+    of_image = _Lists(
+        sampler, lists.starts + image * (math.prod(sampler.lengths) + 1), lists.order + image * count,
+        lists.weights + image * count * (len(pixel) * sampler.taps),
+        Channels(grad.data + image * grad.batch, grad.batch, grad.channel, grad.spatial), lanes,
+    )  # fmt: skip
+    totals = of_image.gather(pixel, [minimum(channel, channels - lanes) for channel in own])
+    target = out.data + (image * out.batch + dot(pixel, out.spatial))
+    for channel, total in zip(own, totals, strict=True):
+        if channel < channels:
+            target.store(channel * out.channel, total, aligned=lanes > 1)
+
+
+def plan_scatter(runtime: Runtime, grid: Metadata, grad: Metadata, out: Metadata, options: Options) -> Step:
+    """The step takes `[grid, grad, out]`."""
+    (images, channels, *lengths), count, sampler = out.shape, grad.shape[2], Sampler.of(out, options)
+    pixels, group, lanes = math.prod(lengths), axes.gpu_group(runtime), vector_lanes(out, grad)
+    anchors, order = dense((images, count), uint32 if pixels < 2**32 else uint64), dense((images, count), int64)
+    weights = dense((images, count, len(lengths), TAPS[options.mode]), compute_type(out.dtype))
+    starts = dense((images, pixels + 1), uint32 if count < 2**32 else uint64)
+    vectors, channels_last = _VECTORS if lanes > 1 else _SCALARS, is_channels_last(out)
+    packs = ceil_div(channels, lanes * vectors)
+    threads = (images, *lengths, packs) if channels_last else (images, packs, *lengths)
+    lists = _Lists(
+        sampler, array(_STARTS, starts), array(_ORDER, order), array(_WEIGHTS, weights),
+        Channels.of(_GRAD, grad, lanes), lanes,
+    )  # fmt: skip
+    find_anchors = grid_anchors_gpu._bind(
+        runtime, ceil_div(anchors.size, group), group, 200.0 * anchors.size,
+        sampler=sampler, grid=array(_GRID, grid), anchors=array(_ANCHORS, anchors), weights=array(_WEIGHTS, weights),
+        total=size(anchors.size),
+    )  # fmt: skip
+    sort = picking(plan_sort(runtime, anchors, anchors, order, bits=pixels.bit_length()), _ANCHORS, _SORTED, _ORDER)
+    find_starts = grid_starts_gpu._bind(
+        runtime, ceil_div(starts.size, group), group, 400.0 * starts.size,
+        anchors=array(_SORTED, anchors), starts=array(_STARTS, starts), count=size(count),
+        cells=Divisor.of(pixels + 1), total=size(starts.size),
+    )  # fmt: skip
+    gather = grid_gather_gpu._bind(
+        runtime, ceil_div(math.prod(threads), group), group, 400.0 * (grad.size + out.size),
+        lists=lists, out=Channels.of(_OUT, out, lanes), threads=Shape.of(threads), images=size(images),
+        count=size(count), channels=size(channels), packs=size(packs), vectors=vectors, channels_last=channels_last,
+    )  # fmt: skip
+    steps = in_order(find_anchors, sort, find_starts, gather)
+    return with_scratch(runtime, steps, anchors, weights, anchors, order, starts)

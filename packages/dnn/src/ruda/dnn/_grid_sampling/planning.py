@@ -1,0 +1,102 @@
+"""From the caller's layouts to those that a schedule's kernels take."""
+
+import functools
+from collections.abc import Callable
+
+from ruda.core import Metadata
+from ruda.core._dtypes import compute_type
+from ruda.core._metadata import channels_last_order, dense, is_dense, reshape
+from ruda.dnn._grid_sampling import cpu, gpu, gpu_scatter
+from ruda.dnn._grid_sampling.points import TAPS, Options
+from ruda.kernels import Runtime
+from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
+from ruda.kernels._skeletons.steps import Step, in_order, picking, through_scratch
+
+# The places of a step's arrays. The samples are the result going forward, and its gradient going backward.
+X, GRID, SAMPLES, X_GRAD, GRID_GRAD = range(5)
+
+
+def _flattened(samples: Metadata) -> Metadata | None:
+    """`[N, C, points]`, if that is a view."""
+    points = samples.size // (samples.shape[0] * samples.shape[1])
+    return reshape(samples, (*samples.shape[:2], points))
+
+
+def _channels_last(layout: Metadata) -> Metadata:
+    return dense(layout.shape, layout.dtype, channels_last_order(layout.ndim))
+
+
+def _lanes(runtime: Runtime, x: Metadata, samples: Metadata, options: Options) -> int:
+    """How many channels a CPU takes at a time. Transposing an image does not pay for a few samples of it."""
+    is_sparse = x.strides[1] != 1 and samples.size * TAPS[options.mode] ** (x.ndim - 2) * 8 < x.size
+    return 1 if runtime.schedule != "cpu" or is_sparse else cpu.channel_lanes(runtime, x)
+
+
+def _reader(runtime: Runtime, lanes: int) -> Callable[..., Step]:
+    return functools.partial(cpu.plan_reading, lanes=lanes) if runtime.schedule == "cpu" else gpu.plan_reading
+
+
+def _clear(runtime: Runtime, layout: Metadata, place: int) -> Step:
+    fill = plan_map(runtime, unchanged, layout, [Scalar(compute_type(layout.dtype))])
+    return lambda arrays: fill((arrays[place], None), (0, 0.0))
+
+
+def _staged(runtime: Runtime, step: Step, given: list[Metadata], wanted: list[Metadata], written: int) -> Step:
+    """`step` gets copies of the arrays that are not as it wants them. That at `written` is copied out instead."""
+    for place, (old, new) in enumerate(zip(given, wanted, strict=True)):
+        if old != new and place == written:
+            step = through_scratch(runtime, step, place, new, after=plan_map(runtime, unchanged, old, [new]))
+        elif old != new:
+            step = through_scratch(runtime, step, place, new, before=plan_map(runtime, unchanged, new, [old]))
+    return step
+
+
+def _suitable(x: Metadata, grid: Metadata, samples: Metadata, lanes: int) -> tuple[list[Metadata], Metadata]:
+    """Layouts for the three, and that of the samples with one spatial axis."""
+    x, samples = (each if lanes == 1 or each.strides[1] == 1 else _channels_last(each) for each in (x, samples))
+    if _flattened(samples) is None:
+        samples = _channels_last(samples) if x.strides[1] == 1 else dense(samples.shape, samples.dtype)
+    flat = _flattened(samples)
+    assert flat is not None
+    return [x, grid if is_dense(grid) else dense(grid.shape, grid.dtype), samples], flat
+
+
+def plan_forward(runtime: Runtime, x: Metadata, grid: Metadata, out: Metadata, options: Options) -> Step:
+    if not out.size:
+        return in_order()
+    lanes = _lanes(runtime, x, out, options)
+    wanted, flat = _suitable(x, grid, out, lanes)
+    step = _reader(runtime, lanes)(runtime, *wanted[:SAMPLES], flat, None, options)
+    return _staged(runtime, step, [x, grid, out], wanted, SAMPLES)
+
+
+def plan_backward(
+    runtime: Runtime, x: Metadata, grid: Metadata, grad: Metadata, x_grad: Metadata | None,
+    grid_grad: Metadata | None, options: Options,
+) -> Step:  # fmt: skip
+    steps: list[Step] = []
+    if grid_grad and (not grad.size or options.mode == "nearest"):
+        steps, grid_grad = [_clear(runtime, grid_grad, GRID_GRAD)], None
+    if x_grad and not grad.size:
+        steps, x_grad = [*steps, _clear(runtime, x_grad, X_GRAD)], None
+    if not (x_grad or grid_grad):
+        return in_order(*steps)
+    lanes, is_cpu = _lanes(runtime, x, grad, options), runtime.schedule == "cpu"
+    wanted, flat = _suitable(x, grid, grad, lanes)
+    given = [x, grid, grad]
+    if grid_grad:
+        reading = _reader(runtime, lanes)(runtime, *wanted[:SAMPLES], flat, grid_grad, options)
+        steps.append(picking(reading, X, GRID, SAMPLES, GRID_GRAD))
+    else:
+        wanted[X] = x
+    if x_grad and is_cpu:
+        sums = (_channels_last(x_grad) if lanes > 1 else x_grad)._replace(dtype=compute_type(x.dtype))
+        steps.append(
+            picking(cpu.plan_scatter(runtime, wanted[GRID], flat, sums, options, lanes), GRID, SAMPLES, X_GRAD)
+        )
+        given, wanted = [*given, x_grad], [*wanted, sums]
+    elif x_grad:
+        steps.append(
+            picking(gpu_scatter.plan_scatter(runtime, wanted[GRID], flat, x_grad, options), GRID, SAMPLES, X_GRAD)
+        )
+    return _staged(runtime, in_order(*steps), given, wanted, X_GRAD)

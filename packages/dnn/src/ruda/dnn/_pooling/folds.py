@@ -1,0 +1,99 @@
+"""How the inputs of a window combine: sums, maxima, and the gradient of a maximum."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ruda.core._dtypes import UNSIGNED
+from ruda.kernels._skeletons.axes import Index, dot
+from ruda.kernels._skeletons.faults import report
+from ruda.kernels._skeletons.window import State
+from ruda.kernels._skeletons.window.spans import Span
+from ruda.kernels.dsl import Pointer, Value, constant, device, isnan, maximum, reduce_lanes, where
+
+
+@dataclass(frozen=True)
+class _Plain:
+    """A fold of one input, whose state is its result."""
+
+    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
+        return elements
+
+    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
+        return states
+
+
+@dataclass(frozen=True)
+class Sum(_Plain):
+    """Weighted if the spans have weights, and divided by their shares if they have those."""
+
+    def identity(self, spans: Sequence[Span]) -> tuple[float]:
+        return (0.0,)
+
+    def merge(self, total: State, later: State) -> State:
+        return (total[0] + later[0],)
+
+    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
+        shares = [span.share.astype(states[0][0].dtype) for span in spans if span.share is not None]
+        return [(total / functools.reduce(operator.mul, shares),) for (total,) in states] if shares else states
+
+
+@dataclass(frozen=True)
+class Maximum(_Plain):
+    def identity(self, spans: Sequence[Span]) -> tuple[float]:
+        return (-math.inf,)
+
+    def merge(self, total: State, later: State) -> State:
+        # In this form it is a CPU's own maximum, under a mask.
+        return (where(isnan(later[0]), later[0], where(later[0] > total[0], later[0], total[0])),)
+
+
+@dataclass(frozen=True)
+class PlacedMaximum(_Plain):
+    """With the position of the last NaN, or else of the first maximum, in a plane that has these strides."""
+
+    strides: tuple[Index, ...]
+
+    def identity(self, spans: Sequence[Span]) -> tuple[float, Value]:
+        firsts = [span.start + span.skipped for span in spans]
+        is_empty = functools.reduce(operator.or_, (at >= span.stop for at, span in zip(firsts, spans, strict=True)))
+        return -math.inf, where(is_empty, -1, dot(firsts, self.strides))
+
+    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
+        position = dot(source, self.strides)
+        assert isinstance(position, Value)
+        return elements[0], constant(position, position.dtype, elements[0].lanes)
+
+    def merge(self, total: State, later: State) -> State:
+        wins = (later[0] > total[0]) | isnan(later[0])
+        return tuple(where(wins, new, old) for new, old in zip(later, total, strict=True))
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The sum of the gradients whose index is the output's own position. It also keeps the worst index that it saw."""
+
+    strides: tuple[Index, ...]
+    plane: Value
+    fault: Pointer
+
+    def identity(self, spans: Sequence[Span]) -> tuple[float, Value]:
+        return 0.0, constant(0, UNSIGNED[self.plane.dtype.itemsize])
+
+    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
+        grad, index = elements
+        return where(index == dot(target, self.strides), grad, 0), index.astype(UNSIGNED[index.dtype.itemsize]) + 1
+
+    def merge(self, total: State, later: State) -> State:
+        return total[0] + later[0], maximum(total[1], later[1])
+
+    @device
+    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
+        worst = functools.reduce(maximum, (state[1] for state in states))
+        if reduce_lanes(worst, maximum) > self.plane.astype(worst.dtype):
+            report(self.fault, self.plane, self.plane)
+        return [state[:1] for state in states]

@@ -1,0 +1,68 @@
+"""The plans of max pooling, sliding or adaptive: the values, their indices, and the gradient from those."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core._dtypes import DType, int32, int64
+from ruda.core._metadata import dense, image_like
+from ruda.dnn._operands import Plan
+from ruda.dnn._pooling.folds import Maximum, PlacedMaximum, Routed
+from ruda.kernels import Runtime, Tensor
+from ruda.kernels._skeletons import faults
+from ruda.kernels._skeletons.axes import Index
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.window import plan_separable, plan_window
+from ruda.kernels._skeletons.window.spans import Axis
+from ruda.kernels.dsl._arguments import size
+
+
+class Maxima(NamedTuple):
+    """`indices` has each maximum's position in its own plane of `x`, counted in row-major order."""
+
+    output: Tensor
+    indices: Tensor
+
+
+class IndexedPlan(NamedTuple):
+    layouts: tuple[Metadata, Metadata]
+    step: Step
+
+    def __call__(self, x: Tensor) -> Maxima:
+        results = Maxima(*[Tensor._empty(x._runtime, layout) for layout in self.layouts])
+        self.step((x, *results))
+        return results
+
+
+def _plane_strides(x: Metadata) -> tuple[Index, ...]:
+    return (*map(size, dense(x.shape[2:], x.dtype).strides[:-1]), 1)
+
+
+def plan_values(runtime: Runtime, x: Metadata, out: Metadata, axes: Sequence[Axis]) -> Plan:
+    return Plan(runtime, out, plan_separable(runtime, Maximum(), x, out, axes))
+
+
+def plan_indices(
+    runtime: Runtime, operator: str, x: Metadata, out: Metadata, axes: Sequence[Axis], dtype: DType
+) -> IndexedPlan:
+    if dtype not in (int32, int64):
+        raise DTypeError(f"{operator}: index_dtype must be int32 or int64, got {dtype}")
+    if dtype == int32 and math.prod(x.shape[2:]) > 2**31:
+        raise DTypeError(f"{operator}: index_dtype int32 cannot count the positions of {x.shape[2:]}; use int64")
+    layouts = out, out._replace(dtype=dtype)
+    return IndexedPlan(layouts, plan_window(runtime, PlacedMaximum(_plane_strides(x)), [x], layouts, axes))
+
+
+def plan_gradient(
+    runtime: Runtime, operator: str, x: Metadata, grad: Metadata, indices: Metadata, axes: Sequence[Axis]
+) -> Plan:
+    """`axes` give the windows that hold each input. The plan takes `grad` and `indices`."""
+    if indices.dtype not in (int32, int64):
+        raise DTypeError(f"{operator}: indices must be int32 or int64, got {indices.dtype}")
+    if indices.shape != grad.shape:
+        raise ShapeError(f"{operator}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")
+    out, fold = image_like(x, x.shape), Routed(_plane_strides(x), size(math.prod(x.shape[2:])), faults.record(3))
+    complaint = f"{operator}: indices has an entry that is out of range for a plane of x, which has {{bound}} elements"
+    step = plan_window(runtime, fold, [grad, indices], [out], axes)
+    return Plan(runtime, out, faults.reporting(runtime, step, complaint))

@@ -1,0 +1,110 @@
+"""Windows on a CPU, with channels across the lanes. Images whose channels are planes go to `cpu_planar`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ruda.core import Metadata
+from ruda.core._dtypes import bool_
+from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import ceil_div, dot
+from ruda.kernels._skeletons.map import plan_map, unchanged
+from ruda.kernels._skeletons.steps import Step, through_scratch
+from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
+from ruda.kernels._skeletons.window import cpu_planar
+from ruda.kernels._skeletons.window.problem import Problem, Task
+from ruda.kernels._skeletons.window.spans import Span
+from ruda.kernels._skeletons.window.tiles import Tiles, walk
+from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
+from ruda.kernels.dsl._arguments import fixed, size
+
+_VECTORS = 4
+_MOST_CHANNELS = 2048
+_LEAST_READS = 2**14
+# In the units of `cost`, which are about a cycle.
+LAUNCH_COST = 2e4
+_MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 5
+
+
+@kernel(distinct_buffers=True, flush_denormals=True)
+def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
+    (batch, number, box), lanes = tiles.own(), problem.lanes
+    stop = where((number + 2) * share > channels, channels, (number + 1) * share)
+
+    def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
+        for first in range(number * share, stop, lanes * vectors):
+            # The last vectors step back over those before, and write the same values again.
+            own = [minimum(first + v * lanes, stop - lanes) for v in unrolled(vectors)]
+            results = problem.results([x.bundle(batch, own) for x in problem.inputs], target, spans)
+            for place, out in enumerate(problem.outputs):
+                pixel = out.data + dot(target, out.spatial)
+                for start, result in zip(out.bundle(batch, own).starts, results, strict=True):
+                    pixel._stream(start, result[place], streaming)
+
+    walk(problem.windows, box, visit)
+
+
+def _vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
+    """The lanes of a vector, and how many vectors a position takes at a time."""
+    lanes = min(axes.cpu_lanes(runtime, out.dtype), axes.power_of_two_below(out.shape[1]))
+    if not is_channels_last(out):
+        return 1, min(axes.power_of_two_below(out.shape[1]), _VECTORS)
+    needed = ceil_div(out.shape[1], lanes)
+    return lanes, ceil_div(needed, ceil_div(needed, _VECTORS))
+
+
+def _direct_cost(runtime: Runtime, task: Task) -> float:
+    x, out = task.inputs[0], task.outputs[0]
+    lanes, vectors = _vectors(runtime, out)
+    computed = out.size // out.shape[1] * ceil_div(out.shape[1], lanes * vectors)
+    moved = (min(x.size, 4 * task.taps * out.size) + out.size) / axes.cpu_lanes(runtime, out.dtype)
+    return computed * (task.taps + _POSITION_COST) * (vectors + 2) * 0.7 + _MEMORY_COST * moved
+
+
+def _planar_cost(runtime: Runtime, task: Task) -> float:
+    x, out = task.inputs[0], task.outputs[0]
+    if is_channels_last(out) or not cpu_planar.fits(runtime, task):
+        return math.inf
+    planes, (lanes, vectors) = out.shape[0] * out.shape[1], cpu_planar.vectors(runtime, out)
+    sets = ceil_div(planes, lanes * vectors) / planes
+    computing = sets * out.size * (task.taps + _POSITION_COST) * (vectors + 2) * 0.7
+    return computing + (x.size + out.size) * (sets * vectors * _TRANSPOSING_COST + _MEMORY_COST / lanes)
+
+
+def cost(runtime: Runtime, task: Task) -> float:
+    return min(_direct_cost(runtime, task), _planar_cost(runtime, task))
+
+
+def _plan_direct(runtime: Runtime, task: Task) -> Step:
+    out = task.outputs[0]
+    (batch, channels, *lengths), (lanes, vectors) = out.shape, _vectors(runtime, out)
+    share = min(_MOST_CHANNELS, channels) if lanes > 1 else vectors
+    sets = channels // share
+    least = int(_LEAST_READS / (share * max(task.taps, 1)))
+    left, sides = axes.cpu_share(runtime, batch * sets * math.prod(lengths), least), []
+    for length in reversed(lengths):
+        sides.append(ceil_div(length, ceil_div(length, left)))
+        left = max(left // length, 1)
+    tiles, count = Tiles.of(batch, sets, sides[::-1], lengths)
+    in_lines = lanes > 1 and channels % (lanes * vectors) == 0 == channels * out.dtype.itemsize % LINE_BYTES
+    return window_cpu._bind(
+        runtime, count, 1, task.work,
+        problem=task.problem(lanes), tiles=tiles, share=size(share), channels=size(channels),
+        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors,
+    )  # fmt: skip
+
+
+def plan(runtime: Runtime, task: Task) -> Step:
+    """An input whose layout does not suit the kernel is copied first."""
+    is_planar = _planar_cost(runtime, task) < _direct_cost(runtime, task)
+    order = channels_last_order(task.outputs[0].ndim) if is_channels_last(task.outputs[0]) else None
+    suits = [is_dense(x) if is_planar else order is None or x.strides[1] == 1 for x in task.inputs]
+    inputs = [x if fine else dense(x.shape, x.dtype, order) for x, fine in zip(task.inputs, suits, strict=True)]
+    step = (cpu_planar.plan if is_planar else _plan_direct)(runtime, task._replace(inputs=inputs))
+    for place, (given, wanted) in enumerate(zip(task.inputs, inputs, strict=True)):
+        if not suits[place]:
+            step = through_scratch(runtime, step, place, wanted, plan_map(runtime, unchanged, wanted, [given]))
+    return step

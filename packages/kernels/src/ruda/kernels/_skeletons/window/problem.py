@@ -1,0 +1,160 @@
+"""What the window skeleton computes for one position, apart from where a schedule keeps the images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from ruda.core import Metadata
+from ruda.core._dtypes import DType, compute_type, int32, int64
+from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.axes import Index, dot
+from ruda.kernels._skeletons.window.spans import Axis, Span, Window
+from ruda.kernels.dsl import Pointer, Value, constant, device, maximum, minimum
+from ruda.kernels.dsl._arguments import array, index
+
+State: TypeAlias = tuple[Value, ...]
+
+# A longer window is combined in blocks, and those in blocks again, so that a sum's rounding errors grow slowly.
+_LONGEST_CHAIN = 512
+_BLOCKS = (2**16, 2**8)
+
+
+class Fold(Protocol):
+    """How the inputs of a window combine. A state is about one vector of channels."""
+
+    def identity(self, spans: Sequence[Span]) -> tuple[Value | float, ...]:
+        """The state of an empty window. Python numbers take the type that the first input is computed in."""
+
+    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
+        """The state of each input's element at `source`, for the output at `target`."""
+
+    def merge(self, total: State, later: State) -> State: ...
+
+    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
+        """For each state, an element of each output."""
+
+
+class Task(NamedTuple):
+    """Images are `[N, C, ...]`, with an entry of `axes` for each spatial axis."""
+
+    fold: Fold
+    inputs: Sequence[Metadata]
+    outputs: Sequence[Metadata]
+    axes: Sequence[Axis]
+
+    @property
+    def taps(self) -> float:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def work(self) -> float:
+        return 100.0 * (self.inputs[0].size + self.outputs[0].size) + self.taps * self.outputs[0].size
+
+    def problem(self, lanes: int, aligned: bool = False) -> Problem:
+        images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
+        blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
+        windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
+        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned)
+
+
+@dataclass(frozen=True)
+class Image:
+    data: Pointer
+    batch: Index
+    channel: Index
+    spatial: tuple[Index, ...]
+
+    @staticmethod
+    def of(place: int, layout: Metadata) -> Image:
+        batch, channel, *spatial = layout.strides
+        return Image(array(place, layout), index(batch), 1 if channel == 1 else index(channel), (*map(index, spatial),))
+
+    def bundle(self, batch: Index, channels: Sequence[Index]) -> Bundle:
+        return Bundle(self, tuple(batch * self.batch + channel * self.channel for channel in channels))
+
+
+class Bundle(NamedTuple):
+    """Some vectors of an image's channels, by their offsets at the origin."""
+
+    image: Image
+    starts: tuple[Index, ...]
+
+
+def narrowed(element: Value, index_type: DType) -> Value:
+    """An image of integers holds positions, which saturate to the kernel's type of index."""
+    if element.dtype == int64 and index_type == int32:
+        element = minimum(maximum(element, -(2**31)), 2**31 - 1)
+    return element if element.dtype.kind == "f" else element.astype(index_type)
+
+
+@dataclass(frozen=True)
+class Problem:
+    fold: Fold
+    inputs: tuple[Image, ...]
+    outputs: tuple[Image, ...]
+    windows: tuple[Window, ...]
+    blocks: tuple[tuple[int, ...], ...]
+    lanes: int
+    aligned: bool
+
+    def results(self, sources: Sequence[Bundle], target: Sequence[Value], spans: Sequence[Span]) -> Sequence[State]:
+        """For each vector of channels, an element of each output."""
+        dtype = compute_type(sources[0].image.data.dtype)
+        identity = tuple(
+            constant(part, part.dtype if isinstance(part, Value) else dtype, self.lanes)
+            for part in self.fold.identity(spans)
+        )
+        return self.fold.finish(_Sweep(self, sources, target, spans, identity).over([]), spans)
+
+
+class _Sweep(NamedTuple):
+    """Each axis has its own partial result, which keeps a sum accurate and weighs each line only once."""
+
+    problem: Problem
+    sources: Sequence[Bundle]
+    target: Sequence[Value]
+    spans: Sequence[Span]
+    identity: State
+
+    def over(self, source: Sequence[Index]) -> list[State]:
+        """The part of the window whose first coordinates are `source`."""
+        if len(source) == len(self.spans):
+            vectors = zip(*(self._read(bundle, source) for bundle in self.sources), strict=True)
+            return [self.problem.fold.enter(elements, source, self.target) for elements in vectors]
+        span = self.spans[len(source)]
+        if span.taps is None:
+            return self._along(source, span.start + span.skipped, span.stop, self.problem.blocks[len(source)])
+        totals, *others = (self._term(source, coordinate, tap) for tap, coordinate in enumerate(span.taps))
+        for other in others:
+            totals = self._merged(totals, other)
+        return totals
+
+    def _read(self, bundle: Bundle, source: Sequence[Index]) -> list[Value]:
+        (image, starts), lanes, aligned = bundle, self.problem.lanes, self.problem.aligned
+        pixel = image.data + dot(source, image.spatial)
+        loaded = (axes.load_lanes(pixel, start, image.channel, lanes, aligned) for start in starts)
+        return [narrowed(element, self.target[0].dtype) for element in loaded]
+
+    def _term(self, source: Sequence[Index], coordinate: Index, tap: Index) -> list[State]:
+        states, weigh = self.over([*source, coordinate]), self.spans[len(source)].weight
+        if weigh is None:
+            return states
+        weight = weigh(tap)
+        return [(state[0] * weight,) for state in states]
+
+    def _merged(self, totals: Sequence[State], later: Sequence[State]) -> list[State]:
+        return list(map(self.problem.fold.merge, totals, later))
+
+    @device
+    def _along(self, source: Sequence[Index], start: Value, stop: Value, blocks: Sequence[int]) -> list[State]:
+        totals, step = [self.identity] * len(self.sources[0].starts), self.spans[len(source)].step
+        if blocks and isinstance(step, int):
+            for first in range(start, stop, blocks[0]):
+                totals = self._merged(totals, self._along(source, first, minimum(first + blocks[0], stop), blocks[1:]))
+        else:
+            for coordinate in range(start, stop, step):
+                totals = self._merged(totals, self._term(source, coordinate, coordinate))
+        return totals
