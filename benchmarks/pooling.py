@@ -47,17 +47,17 @@ def formats(*images: torch.Tensor) -> list[tuple[str, Sequence[torch.Tensor]]]:
 
 
 def peer_backward(forward: Call, grad: torch.Tensor, *operands: torch.Tensor) -> Call:
-    """The node that autograd would run, without its engine. The forward pass is outside the timing."""
-    result = forward(*[operand.detach().requires_grad_() for operand in operands])
-    node, inputs = result.grad_fn, (grad,)
-    if node.name().startswith("Squeeze"):
-        # The 1-D operators are the 2-D ones between two views.
-        node, inputs = node.next_functions[0][0], (grad.unsqueeze(-2),)
+    """The nodes that autograd would run, without its engine. The forward pass is outside the timing."""
+    nodes = [forward(*[operand.detach().requires_grad_() for operand in operands]).grad_fn]
+    while (earlier := nodes[-1].next_functions[0][0]).next_functions:
+        nodes.append(earlier)
 
     def run() -> torch.Tensor:
-        grads = node(*inputs)
-        first: torch.Tensor = grads[0] if isinstance(grads, tuple) else grads
-        return first.view(operands[0].shape) if result.ndim < first.ndim else first
+        passed = grad
+        for node in nodes:
+            grads = node(passed)
+            passed = grads[0] if isinstance(grads, tuple) else grads
+        return passed
 
     return run
 

@@ -17,6 +17,8 @@ from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, ceil_div
 from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.streams import LINE_BYTES
+from ruda.kernels._skeletons.window.layouts import channel_parts
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -200,12 +202,10 @@ def plan_scatter(
 ) -> Step:
     """The step takes `[grid, grad, sums]`, and `sums` is dense and of the type that is computed in."""
     points, (images, channels, *lengths) = _points(runtime, sums, 0, grid, options, lanes), sums.shape
-    cores = runtime.limits.compute_units
-    # Every share finds the taps again, and two that wrote to one cache line would fight over it.
-    unit = 64 // sums.dtype.itemsize if sums.strides[1] == 1 else 1
-    shares = max(min(cores // math.gcd(images, cores) if images < 2 * cores else 1, channels // unit), 1)
+    unit = LINE_BYTES // sums.dtype.itemsize if sums.strides[1] == 1 else 1
+    shares, share = channel_parts(runtime, images, channels, unit)
     return grid_scatter_cpu._bind(
         runtime, images * shares, 1, 400.0 * (grad.size + sums.size),
         points=points, grad=Channels.of(1, grad, lanes), sums=Channels.of(2, sums, lanes),
-        pixels=size(math.prod(lengths)), shares=Divisor.of(shares), share=size(channels // unit // shares * unit),
+        pixels=size(math.prod(lengths)), shares=Divisor.of(shares), share=size(share),
     )  # fmt: skip

@@ -10,7 +10,8 @@ from ruda.dnn._grid_sampling import cpu, gpu, gpu_scatter
 from ruda.dnn._grid_sampling.points import TAPS, Options
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, in_order, picking, through_scratch
+from ruda.kernels._skeletons.steps import Step, in_order, picking
+from ruda.kernels._skeletons.window.layouts import in_layouts
 
 # The places of a step's arrays. The samples are the result going forward, and its gradient going backward.
 X, GRID, SAMPLES, X_GRAD, GRID_GRAD = range(5)
@@ -41,16 +42,6 @@ def _clear(runtime: Runtime, layout: Metadata, place: int) -> Step:
     return lambda arrays: fill((arrays[place], None), (0, 0.0))
 
 
-def _staged(runtime: Runtime, step: Step, given: list[Metadata], wanted: list[Metadata], written: int) -> Step:
-    """`step` gets copies of the arrays that are not as it wants them. That at `written` is copied out instead."""
-    for place, (old, new) in enumerate(zip(given, wanted, strict=True)):
-        if old != new and place == written:
-            step = through_scratch(runtime, step, place, new, after=plan_map(runtime, unchanged, old, [new]))
-        elif old != new:
-            step = through_scratch(runtime, step, place, new, before=plan_map(runtime, unchanged, new, [old]))
-    return step
-
-
 def _suitable(x: Metadata, grid: Metadata, samples: Metadata, lanes: int) -> tuple[list[Metadata], Metadata]:
     """Layouts for the three, and that of the samples with one spatial axis."""
     x, samples = (each if lanes == 1 or each.strides[1] == 1 else _channels_last(each) for each in (x, samples))
@@ -67,7 +58,7 @@ def plan_forward(runtime: Runtime, x: Metadata, grid: Metadata, out: Metadata, o
     lanes = _lanes(runtime, x, out, options)
     wanted, flat = _suitable(x, grid, out, lanes)
     step = _reader(runtime, lanes)(runtime, *wanted[:SAMPLES], flat, None, options)
-    return _staged(runtime, step, [x, grid, out], wanted, SAMPLES)
+    return in_layouts(runtime, step, [x, grid, out], wanted, SAMPLES)
 
 
 def plan_backward(
@@ -99,4 +90,4 @@ def plan_backward(
         steps.append(
             picking(gpu_scatter.plan_scatter(runtime, wanted[GRID], flat, x_grad, options), GRID, SAMPLES, X_GRAD)
         )
-    return _staged(runtime, in_order(*steps), given, wanted, X_GRAD)
+    return in_layouts(runtime, in_order(*steps), given, wanted, X_GRAD)

@@ -38,13 +38,13 @@ class _Listed:
     def span(self, position: Value) -> Span:
         if self.taps is None:
             start, stop = (self.bounds[2 * position + end].astype(position.dtype) for end in (0, 1))
-            span, first = Span(start, stop), position * self.pitch - start
+            span, first = Span(start, stop), position * self.pitch
         else:
             origin, first = self.bounds[position].astype(position.dtype), position * self.taps
             taps = clamped_taps(origin, self.taps, self.length) if self.taps > 1 else (origin,)
             span = Span(maximum(origin, 0), minimum(origin + self.taps, self.length), taps=taps)
         weights = self.weights
-        return span if weights is None else span._replace(weight=lambda tap: weights[first + tap])
+        return span if weights is None else span._replace(weight=lambda tap, _: (weights + first)[tap])
 
 
 def _band(resize: Resize, is_adjoint: bool) -> Band:

@@ -131,7 +131,7 @@ def _plan_means(runtime: Runtime, operator: str, rank: int, x: Metadata, output_
 @functools.lru_cache(maxsize=PLANS)
 def _plan_maxima(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any) -> Plan:
     out = adaptive_layout(runtime, operator, rank, x, output_size)
-    return maxima.plan_values(runtime, x, out, means.adaptive_axes(x.shape[2:], out.shape[2:]))
+    return maxima.plan_values(runtime, x, out, means.adaptive_axes(x, out, is_mean=False))
 
 
 @functools.lru_cache(maxsize=PLANS)

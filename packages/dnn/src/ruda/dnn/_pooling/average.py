@@ -92,9 +92,7 @@ def _axis(slide: Slide, with_padding: bool, divisor: int | None, grad: Metadata 
         return UNCHANGED
     length, kernel, stride, padding, _, windows = slide
     margin, end = padding * with_padding, (windows - 1) * stride - padding + kernel
-    is_inside = not padding and end <= length
-    counted = Counted(-margin, length + margin, divisor or 0)
-    forward = Sliding.axis(length, kernel, stride, padding, unrolled=is_inside and kernel == 2, counted=counted)
+    forward = Sliding.axis(*slide, Counted(-margin, length + margin, divisor or 0))
     if grad is None:
         return forward
     if divisor or (margin == padding and end <= length + margin):

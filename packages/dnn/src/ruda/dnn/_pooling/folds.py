@@ -1,4 +1,4 @@
-"""How the inputs of a window combine: sums, maxima, and the gradient of a maximum."""
+"""How the inputs of a window combine: sums, maxima, and maxima with their positions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ruda.core._dtypes import UNSIGNED
+from ruda.core import Metadata
+from ruda.core._metadata import dense
 from ruda.kernels._skeletons.axes import Index, dot
-from ruda.kernels._skeletons.faults import report
 from ruda.kernels._skeletons.window import State
 from ruda.kernels._skeletons.window.spans import Span
-from ruda.kernels.dsl import Pointer, Value, constant, device, isnan, maximum, reduce_lanes, where
+from ruda.kernels.dsl import Value, constant, isnan, where
+from ruda.kernels.dsl._arguments import size
 
 
 @dataclass(frozen=True)
@@ -73,27 +74,6 @@ class PlacedMaximum(_Plain):
         return tuple(where(wins, new, old) for new, old in zip(later, total, strict=True))
 
 
-@dataclass(frozen=True)
-class Routed:
-    """The sum of the gradients whose index is the output's own position. It also keeps the worst index that it saw."""
-
-    strides: tuple[Index, ...]
-    plane: Value
-    fault: Pointer
-
-    def identity(self, spans: Sequence[Span]) -> tuple[float, Value]:
-        return 0.0, constant(0, UNSIGNED[self.plane.dtype.itemsize])
-
-    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
-        grad, index = elements
-        return where(index == dot(target, self.strides), grad, 0), index.astype(UNSIGNED[index.dtype.itemsize]) + 1
-
-    def merge(self, total: State, later: State) -> State:
-        return total[0] + later[0], maximum(total[1], later[1])
-
-    @device
-    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
-        worst = functools.reduce(maximum, (state[1] for state in states))
-        if reduce_lanes(worst, maximum) > self.plane.astype(worst.dtype):
-            report(self.fault, self.plane, self.plane)
-        return [state[:1] for state in states]
+def plane_strides(x: Metadata) -> tuple[Index, ...]:
+    """Those that indices are counted with."""
+    return (*map(size, dense(x.shape[2:], x.dtype).strides[:-1]), 1)

@@ -6,16 +6,14 @@ from typing import NamedTuple
 
 from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core._dtypes import DType, int32, int64
-from ruda.core._metadata import dense, image_like
+from ruda.core._metadata import image_like
 from ruda.dnn._operands import Plan
-from ruda.dnn._pooling.folds import Maximum, PlacedMaximum, Routed
+from ruda.dnn._pooling.folds import Maximum, PlacedMaximum, plane_strides
+from ruda.dnn._pooling.routing import plan_routing
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons import faults
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.window import plan_separable, plan_window
 from ruda.kernels._skeletons.window.spans import Axis
-from ruda.kernels.dsl._arguments import size
 
 
 class Maxima(NamedTuple):
@@ -35,10 +33,6 @@ class IndexedPlan(NamedTuple):
         return results
 
 
-def _plane_strides(x: Metadata) -> tuple[Index, ...]:
-    return (*map(size, dense(x.shape[2:], x.dtype).strides[:-1]), 1)
-
-
 def plan_values(runtime: Runtime, x: Metadata, out: Metadata, axes: Sequence[Axis]) -> Plan:
     return Plan(runtime, out, plan_separable(runtime, Maximum(), x, out, axes))
 
@@ -51,7 +45,7 @@ def plan_indices(
     if dtype == int32 and math.prod(x.shape[2:]) > 2**31:
         raise DTypeError(f"{operator}: index_dtype int32 cannot count the positions of {x.shape[2:]}; use int64")
     layouts = out, out._replace(dtype=dtype)
-    return IndexedPlan(layouts, plan_window(runtime, PlacedMaximum(_plane_strides(x)), [x], layouts, axes))
+    return IndexedPlan(layouts, plan_window(runtime, PlacedMaximum(plane_strides(x)), [x], layouts, axes))
 
 
 def plan_gradient(
@@ -62,7 +56,5 @@ def plan_gradient(
         raise DTypeError(f"{operator}: indices must be int32 or int64, got {indices.dtype}")
     if indices.shape != grad.shape:
         raise ShapeError(f"{operator}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")
-    out, fold = image_like(x, x.shape), Routed(_plane_strides(x), size(math.prod(x.shape[2:])), faults.record(3))
-    complaint = f"{operator}: indices has an entry that is out of range for a plane of x, which has {{bound}} elements"
-    step = plan_window(runtime, fold, [grad, indices], [out], axes)
-    return Plan(runtime, out, faults.reporting(runtime, step, complaint))
+    out = image_like(x, x.shape)
+    return Plan(runtime, out, plan_routing(runtime, operator, grad, indices, out, axes))

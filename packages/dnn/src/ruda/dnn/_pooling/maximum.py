@@ -14,9 +14,6 @@ from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.window.spans import UNCHANGED, Axis, Covering, Sliding
 from ruda.kernels._tensor.creation import TensorLike, tensors
 
-# The loops over windows up to this size are unrolled, at the price of a kernel for each size.
-_MOST_UNROLLED = 3
-
 
 def max_pool1d(
     x: TensorLike, kernel_size: PerAxis, *, stride: PerAxis | None = None, padding: PerAxis = 0, dilation: PerAxis = 1,
@@ -128,7 +125,7 @@ def _backward(
 
 
 def _axis(slide: Slide) -> Axis:
-    return UNCHANGED if slide.is_identity else Sliding.axis(*slide[:5], unrolled=slide.kernel <= _MOST_UNROLLED)
+    return UNCHANGED if slide.is_identity else Sliding.axis(*slide)
 
 
 @functools.lru_cache(maxsize=PLANS)

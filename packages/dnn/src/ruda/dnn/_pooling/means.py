@@ -1,7 +1,6 @@
 """The plans of average pooling, sliding or adaptive, and of its gradient."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
@@ -12,9 +11,8 @@ from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.reduce import Row, plan_reduce
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.window import plan_separable
-from ruda.kernels._skeletons.window.spans import UNCHANGED, Adaptive, Axis, Covering, Span, Window
+from ruda.kernels._skeletons.window.spans import UNCHANGED, Adaptive, Axis, Counted, Covering, Sliding, Span, Window
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._values import as_value
 
 
 @dataclass(frozen=True)
@@ -25,8 +23,8 @@ class _Shared:
     forward: Window
     dtype: DType
 
-    def _part(self, window: Index) -> Value:
-        share = self.forward.span(as_value(window)).share
+    def _part(self, tap: Index, window: Value) -> Value:
+        share = self.forward.span(window).share
         assert share is not None
         return 1 / share.astype(self.dtype)
 
@@ -43,15 +41,25 @@ def _row_mean(row: Row) -> None:
     row.write(row.reduce(operator.add, 0) / row.length)
 
 
-def adaptive_axes(lengths: Sequence[int], counts: Sequence[int]) -> list[Axis]:
-    return [UNCHANGED if n == count else Adaptive.axis(n, count) for n, count in zip(lengths, counts, strict=True)]
+def _adaptive_axis(length: int, count: int, is_mean: bool) -> Axis:
+    if not count or length % count:
+        return Adaptive.axis(length, count)
+    kernel, counted = length // count, Counted(0, length) if is_mean else None
+    return UNCHANGED if kernel == 1 else Sliding.axis(length, kernel, kernel, 0, 1, count, counted)
+
+
+def adaptive_axes(x: Metadata, out: Metadata, is_mean: bool) -> list[Axis]:
+    return [_adaptive_axis(*sizes, is_mean) for sizes in zip(x.shape[2:], out.shape[2:], strict=True)]
+
+
+REDUCE = True
 
 
 def plan_adaptive(runtime: Runtime, x: Metadata, out: Metadata) -> Step:
     """The step takes `[x, out]`."""
-    if set(out.shape[2:]) == {1}:
+    if set(out.shape[2:]) == {1} and REDUCE:
         return plan_reduce(runtime, _row_mean, x, out, range(2, x.ndim))
-    return plan_separable(runtime, Sum(), x, out, adaptive_axes(x.shape[2:], out.shape[2:]))
+    return plan_separable(runtime, Sum(), x, out, adaptive_axes(x, out, is_mean=True))
 
 
 def plan_adaptive_gradient(runtime: Runtime, grad: Metadata, out: Metadata) -> Step:

@@ -106,7 +106,7 @@ def fold_along_cpu(
             starts = [(outer.coordinates(at * runs.each + run), span * columns.each) for at, _, span in places]
 
             def term(i: int, column: Index, lanes: int = lanes, streaming: Value | None = streaming) -> State:
-                at, (outer_at, first) = kept[i], starts[i]  # noqa: B023
+                at, (outer_at, first) = kept[i], starts[i]
                 return _term(problem, at, [*outer_at, first + column], True, lanes, streaming)
 
             def extend_singly(states: list[State], first: Index, last: Value) -> list[State]:

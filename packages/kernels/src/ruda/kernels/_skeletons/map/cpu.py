@@ -200,7 +200,7 @@ def map_tiles_cpu(
         _stage(x.stream.data + x.offset([*at, top, left]), x.inner, tile, pitch, bottom - top, right - left, side)
     for row in range(top, bottom):
         start = (row - top) * pitch
-        _walk_row(problem, [*at, row], left, right, lanes, stores, lambda p, i, n: held[p].load(start + i, n))  # noqa: B023
+        _walk_row(problem, [*at, row], left, right, lanes, stores, lambda p, i, n: held[p].load(start + i, n))
 
 
 def _plan_tiles(runtime: Runtime, operands: Operands, lanes: int) -> Launch | None:

@@ -99,8 +99,8 @@ def map_tiles_gpu(problem: Problem, tiles: Shape, rows: Value, columns: Value, s
 
         def read(place: int, x: Operand) -> Number:
             if x.staged:
-                return vector([held[place][(step + line + i * apart) * pitch + within] for i in unrolled(lanes)])  # noqa: B023
-            return x.stream.gather(x.offset(each))  # noqa: B023
+                return vector([held[place][(step + line + i * apart) * pitch + within] for i in unrolled(lanes)])
+            return x.stream.gather(x.offset(each))
 
         for out, value in problem.results(read):
             _scatter(out, out.offset(each), value, wanted < rows)

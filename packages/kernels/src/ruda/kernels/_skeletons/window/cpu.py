@@ -10,11 +10,11 @@ from ruda.core._dtypes import bool_
 from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import ceil_div, dot
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, through_scratch
+from ruda.kernels._skeletons.axes import ceil_div
+from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels._skeletons.window import cpu_planar
+from ruda.kernels._skeletons.window.layouts import in_layouts
 from ruda.kernels._skeletons.window.problem import Problem, Task
 from ruda.kernels._skeletons.window.spans import Span
 from ruda.kernels._skeletons.window.tiles import Tiles, walk
@@ -22,6 +22,8 @@ from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import fixed, size
 
 _VECTORS = 4
+_AHEAD = 0
+_STREAM = True
 _MOST_CHANNELS = 2048
 _LEAST_READS = 2**14
 # In the units of `cost`, which are about a cycle.
@@ -31,20 +33,22 @@ _MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 5
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
-    (batch, number, box), lanes = tiles.own(), problem.lanes
-    stop = where((number + 2) * share > channels, channels, (number + 1) * share)
+    lanes = problem.lanes
+    for tile in range(*tiles.own()):
+        batch, number, box = tiles.locate(tile)
+        # The last set takes the channels that are left over.
+        stop = where((number + 2) * share > channels, channels, (number + 1) * share)
 
-    def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
-        for first in range(number * share, stop, lanes * vectors):
-            # The last vectors step back over those before, and write the same values again.
-            own = [minimum(first + v * lanes, stop - lanes) for v in unrolled(vectors)]
-            results = problem.results([x.bundle(batch, own) for x in problem.inputs], target, spans)
-            for place, out in enumerate(problem.outputs):
-                pixel = out.data + dot(target, out.spatial)
-                for start, result in zip(out.bundle(batch, own).starts, results, strict=True):
-                    pixel._stream(start, result[place], streaming)
+        def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
+            for first in range(number * share, stop, lanes * vectors):
+                # The last vectors step back over those before, and write the same values again.
+                own = [minimum(first + v * lanes, stop - lanes) for v in unrolled(vectors)]
+                results = problem.results([x.bundle(batch, own) for x in problem.inputs], target, spans)
+                for place, out in enumerate([out.bundle(batch, own) for out in problem.outputs]):
+                    for start, result in zip(out.starts, results, strict=True):
+                        out.pixel(target)._stream(start, result[place], streaming)
 
-    walk(problem.windows, box, visit)
+        walk(problem.windows, box, visit)
 
 
 def _vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
@@ -88,12 +92,12 @@ def _plan_direct(runtime: Runtime, task: Task) -> Step:
     for length in reversed(lengths):
         sides.append(ceil_div(length, ceil_div(length, left)))
         left = max(left // length, 1)
-    tiles, count = Tiles.of(batch, sets, sides[::-1], lengths)
+    tiles, count = Tiles.of(runtime, batch, sets, sides[::-1], lengths, least // math.prod(sides))
     in_lines = lanes > 1 and channels % (lanes * vectors) == 0 == channels * out.dtype.itemsize % LINE_BYTES
     return window_cpu._bind(
         runtime, count, 1, task.work,
-        problem=task.problem(lanes), tiles=tiles, share=size(share), channels=size(channels),
-        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors,
+        problem=task.problem(lanes, ahead=_AHEAD), tiles=tiles, share=size(share), channels=size(channels),
+        streaming=fixed(_STREAM and in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors,
     )  # fmt: skip
 
 
@@ -104,7 +108,4 @@ def plan(runtime: Runtime, task: Task) -> Step:
     suits = [is_dense(x) if is_planar else order is None or x.strides[1] == 1 for x in task.inputs]
     inputs = [x if fine else dense(x.shape, x.dtype, order) for x, fine in zip(task.inputs, suits, strict=True)]
     step = (cpu_planar.plan if is_planar else _plan_direct)(runtime, task._replace(inputs=inputs))
-    for place, (given, wanted) in enumerate(zip(task.inputs, inputs, strict=True)):
-        if not suits[place]:
-            step = through_scratch(runtime, step, place, wanted, plan_map(runtime, unchanged, wanted, [given]))
-    return step
+    return in_layouts(runtime, step, task.inputs, inputs)

@@ -7,7 +7,6 @@ geometry is one loop. The results are transposed back.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,128 +17,171 @@ from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, ceil_div, dot
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
-from ruda.kernels._skeletons.window.problem import Bundle, Image, Problem, Task, narrowed
+from ruda.kernels._skeletons.window.problem import Bundle, Image, Problem, Task
 from ruda.kernels._skeletons.window.spans import Span
 from ruda.kernels._skeletons.window.tiles import Box, Tiles, walk
-from ruda.kernels.dsl import Pointer, Value, device, kernel, local_array, maximum, minimum, unrolled, where
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    device,
+    kernel,
+    local_array,
+    maximum,
+    minimum,
+    unrolled,
+    vector,
+    where,
+)
 from ruda.kernels.dsl._arguments import fixed, reach, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl._values import assume_nonnegative
 
-_VECTORS = int(os.environ.get("V", 2))
+_VECTORS = 2
 _MOST_PIXELS = 4096
 # What a box should take of the second-level cache, and the pixels that starting a run costs as much as.
-_WANTED_BYTES = int(os.environ.get("B", 256)) * 1024
+_WANTED_BYTES = 256 * 1024
 _RUN_PIXELS = 32
-_AHEAD = int(os.environ.get("A", 128))
+_IN = _OUT = _STREAM = True
 _LEAST_PIXELS = 256
 
 
 @dataclass(frozen=True)
 class _Planes:
-    """The planes of a work-group, from `first` on. Those after `last` repeat it. Each has the shape `lengths`."""
+    """A box in each of some planes, from `first` on. Those after `last` repeat it. Each has the shape `lengths`."""
 
     first: Value
     last: Value
     lengths: tuple[Value, ...]
+    box: Box
     lanes: int
     vectors: int
 
-    def held(self, data: Pointer, box: Box) -> Bundle:
-        """A box in local memory, indexed by the coordinates that it has in its plane."""
+    def _strides(self) -> list[Index]:
+        return [math.prod(self.lengths[axis + 1 :]) for axis in range(len(self.lengths))]
+
+    def _runs(self) -> tuple[list[Value], Value]:
+        """The box's sides, and the length of each of its unbroken parts."""
+        sides = [stop - start for start, stop in self.box]
+        run, is_whole = sides[-1], sides[-1] == self.lengths[-1]
+        for side, length in zip(sides[-2::-1], self.lengths[-2::-1], strict=True):
+            run, is_whole = where(is_whole, run * side, run), is_whole & (side == length)
+        return sides, run
+
+    def held(self, data: Pointer) -> Bundle:
+        """The box in local memory, indexed by the coordinates that it has in its plane."""
         strides: list[Index] = [self.lanes * self.vectors]
-        for start, stop in box[:0:-1]:
+        for start, stop in self.box[:0:-1]:
             strides.insert(0, strides[0] * (stop - start))
-        origin = -dot([start for start, _ in box], strides)
-        return Bundle(Image(data, 0, 1, tuple(strides)), tuple(origin + v * self.lanes for v in range(self.vectors)))
+        origin = -dot([start for start, _ in self.box], strides)
+        return Bundle(Image(data, 0, 1, tuple(strides)), origin, tuple(v * self.lanes for v in range(self.vectors)))
 
     @device
-    def each_run(self, box: Box, visit: Callable[[Sequence[Value], Value, Value], None]) -> None:
-        """Call `visit(offsets, place, length)` for each unbroken part of the box, in each vector of planes."""
-        sides, strides = [stop - start for start, stop in box], [as_value(1)]
-        run, is_whole = sides[-1], sides[-1] == self.lengths[-1]
-        for axis in unrolled(len(box) - 1, 0, -1):
-            strides = [strides[0] * self.lengths[axis], *strides]
-            run = where(is_whole, run * sides[axis - 1], run)
-            is_whole &= sides[axis - 1] == self.lengths[axis - 1]
+    def _each_run(self, data: Pointer, visit: Callable[[Sequence[Pointer], Value, Value], None]) -> None:
+        """Call `visit(rows, place, length)` for each unbroken part of the box, in each vector of planes."""
+        (sides, run), strides = self._runs(), self._strides()
         for v in range(self.vectors):
             planes = [minimum(self.first + v * self.lanes + lane, self.last) for lane in unrolled(self.lanes)]
             for done in range(0, math.prod(sides), maximum(run, 1)):
-                rest, offset = done, dot([start for start, _ in box], strides)
+                rest, offset = done, dot([start for start, _ in self.box], strides)
                 for side, stride in zip(sides[::-1], strides[::-1], strict=True):
-                    rest, offset = rest // side, offset + rest % side * stride
-                offsets = [plane * strides[0] * self.lengths[0] + offset for plane in planes]
-                visit(offsets, (done * self.vectors + v) * self.lanes, run)
+                    rest, offset = rest // assume_nonnegative(side), offset + rest % side * stride
+                rows = [data + (plane * math.prod(self.lengths) + offset) for plane in planes]
+                visit(rows, (done * self.vectors + v) * self.lanes, run)
 
     @device
-    def fetch(self, data: Pointer, box: Box, held: Pointer) -> None:
+    def fetch(self, data: Pointer, held: Pointer) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(offsets: Sequence[Value], place: Value, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], place: Value, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
-                    if _AHEAD:
-                        for offset in offsets:
-                            data.prefetch(offset + at + _AHEAD)
-                    square = axes.transpose([narrowed(data.load(o + at, lanes), run.dtype) for o in offsets])
+                    square, pixel = axes.transpose([row.load(at, lanes) for row in rows]), held + (place + at * pitch)
                     for i in unrolled(lanes):
-                        held.store(place + (at + i) * pitch, square[i])
+                        pixel.store(i * pitch, square[i])
             else:
                 for at in range(run):
-                    for lane in unrolled(lanes):
-                        held[place + at * pitch + lane] = narrowed(data[offsets[lane] + at], run.dtype)
+                    held.store(place + at * pitch, vector([row[at] for row in rows]))
 
-        self.each_run(box, copy)
+        self._each_run(data, copy)
 
     @device
-    def deliver(self, data: Pointer, box: Box, held: Pointer, streaming: Value) -> None:
+    def deliver(self, data: Pointer, held: Pointer, streaming: Value) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(offsets: Sequence[Value], place: Value, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], place: Value, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
-                    square = axes.transpose([held.load(place + (at + i) * pitch, lanes) for i in unrolled(lanes)])
-                    for lane in unrolled(lanes):
-                        data._stream(offsets[lane] + at, square[lane], streaming)
+                    pixel = held + (place + at * pitch)
+                    square = axes.transpose([pixel.load(i * pitch, lanes) for i in unrolled(lanes)])
+                    for row, values in zip(rows, square, strict=True):
+                        row._stream(at, values, streaming)
             else:
                 for at in range(run):
-                    for lane in unrolled(lanes):
-                        data[offsets[lane] + at] = held[place + at * pitch + lane]
+                    for lane, row in enumerate(rows):
+                        row[at] = (held + (place + at * pitch))[lane]
 
-        self.each_run(box, copy)
+        self._each_run(data, copy)
+
+    def prefetcher(self, data: Pointer, calls: Value, wanted: Value) -> Callable[[], None]:
+        """What brings the box into the cache, a little at each of so many calls. It gives up on a broken box."""
+        (sides, run), line = self._runs(), LINE_BYTES // data.dtype.itemsize
+        plane, count = math.prod(self.lengths), self.lanes * self.vectors
+        lines = (run + 2 * line - 2) // line
+        rate = where(wanted & (run == math.prod(sides)), (lines * count + calls - 1) // calls, 0)
+        first = self.first * plane + dot([start for start, _ in self.box], self._strides())
+        # The next line, and how many are left of its plane's.
+        cursor = RegisterTile(1, 2, first.dtype)
+        cursor[0, 0], cursor[0, 1] = first, lines
+
+        @device
+        def advance() -> None:
+            for _ in range(rate):
+                data.prefetch(cursor[0, 0])
+                cursor[0, 0] += line
+                cursor[0, 1] -= 1
+                if cursor[0, 1] == 0:
+                    cursor[0, 0], cursor[0, 1] = cursor[0, 0] + plane - lines * line, lines
+
+        return advance
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def window_planar_cpu(
-    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, widest: Value,
+    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, pin: Value, pout: Value, widest: Value,
     vectors: int, pixels: int,
 ) -> None:  # fmt: skip
-    (_, number, box), lanes = tiles.own(), problem.lanes
-    before = _Planes(number * (lanes * vectors), planes - 1, lengths, lanes, vectors)
-    after = _Planes(before.first, before.last, tiles.lengths, lanes, vectors)
-    needed = [
-        (w.span(start).start, w.span(stop - 1).stop) for w, (start, stop) in zip(problem.windows, box, strict=True)
-    ]
+    (x,), lanes = problem.inputs, problem.lanes
+    types = [planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *problem.outputs)]
+    source, *targets = [local_array(dtype, pixels * lanes * vectors) for dtype in types]
 
-    def room(image: Image) -> Pointer:
-        dtype = planes.dtype if image.data.dtype.kind == "i" else compute_type(image.data.dtype)
-        return local_array(dtype, pixels * lanes * vectors)
+    def boxes(tile: Value) -> tuple[_Planes, _Planes]:
+        _, number, box = tiles.locate(tile)
+        needed = [(w.span(a).start, w.span(b - 1).stop) for w, (a, b) in zip(problem.windows, box, strict=True)]
+        own = number * (lanes * vectors), planes - 1
+        return _Planes(*own, lengths, needed, lanes, vectors), _Planes(*own, tiles.lengths, box, lanes, vectors)
 
-    sources = [before.held(room(x), needed) for x in problem.inputs]
-    targets = [after.held(room(out), box) for out in problem.outputs]
+    first, last = tiles.own()
+    for tile in range(first, last):
+        (before, after), (following, _) = boxes(tile), boxes(minimum(tile + 1, last - 1))
+        calls = math.prod([stop - start for start, stop in after.box])
+        # Memory would otherwise be idle while the results are computed.
+        hints = [following.prefetcher(x.data, calls, pin & (tile + 1 < last))]
+        hints += [after.prefetcher(out.data, calls, pout & ~streaming) for out in problem.outputs]
 
-    def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
-        results = problem.results(sources, target, spans)
-        for place, (image, starts) in enumerate(targets):
-            for start, result in zip(starts, results, strict=True):
-                image.data.store(start + dot(target, image.spatial), result[place])
+        def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
+            for hint in hints:
+                hint()
+            results = problem.results([before.held(source)], target, spans)
+            for place, out in enumerate(map(after.held, targets)):
+                for start, result in zip(out.starts, results, strict=True):
+                    out.pixel(target).store(start, result[place])
 
-    for x, source in zip(problem.inputs, sources, strict=True):
-        before.fetch(x.data, needed, source.image.data)
-    walk(problem.windows, box, visit)
-    for out, held in zip(problem.outputs, targets, strict=True):
-        after.deliver(out.data, box, held.image.data, streaming)
+        before.fetch(x.data, source)
+        walk(problem.windows, after.box, visit)
+        for out, held in zip(problem.outputs, targets, strict=True):
+            after.deliver(out.data, held, streaming)
 
 
 def vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
@@ -199,11 +241,11 @@ def plan(runtime: Runtime, task: Task) -> Step:
     planes, (lanes, count), lengths = out.shape[0] * out.shape[1], vectors(runtime, out), out.shape[2:]
     sets = ceil_div(planes, lanes * count)
     sides = _sides(runtime, task, sets)
-    tiles, groups = Tiles.of(1, sets, sides, lengths)
+    tiles, groups = Tiles.of(runtime, 1, sets, sides, lengths, 1)
     in_lines = lanes * out.dtype.itemsize == LINE_BYTES and lengths[-1] % lanes == 0 == sides[-1] % lanes
     return window_planar_cpu._bind(
         runtime, groups, 1, task.work,
         problem=task.problem(lanes), tiles=tiles, lengths=tuple(map(size, x.shape[2:])), planes=size(planes),
-        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
-        widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pixels=_capacity(runtime, task),
+        streaming=fixed(_STREAM and in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
+        widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pin=fixed(_IN,bool_), pout=fixed(_OUT,bool_), pixels=_capacity(runtime, task),
     )  # fmt: skip

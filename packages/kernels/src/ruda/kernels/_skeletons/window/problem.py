@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type, int32, int64
+from ruda.core._dtypes import compute_type
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, dot
 from ruda.kernels._skeletons.window.spans import Axis, Span, Window
-from ruda.kernels.dsl import Pointer, Value, constant, device, maximum, minimum
+from ruda.kernels.dsl import Pointer, Value, constant, device, minimum, where
 from ruda.kernels.dsl._arguments import array, index
 
 State: TypeAlias = tuple[Value, ...]
@@ -53,11 +53,11 @@ class Task(NamedTuple):
     def work(self) -> float:
         return 100.0 * (self.inputs[0].size + self.outputs[0].size) + self.taps * self.outputs[0].size
 
-    def problem(self, lanes: int, aligned: bool = False) -> Problem:
+    def problem(self, lanes: int, aligned: bool = False, ahead: int = 0) -> Problem:
         images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
         blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
         windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
-        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned)
+        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned, ahead)
 
 
 @dataclass(frozen=True)
@@ -73,21 +73,18 @@ class Image:
         return Image(array(place, layout), index(batch), 1 if channel == 1 else index(channel), (*map(index, spatial),))
 
     def bundle(self, batch: Index, channels: Sequence[Index]) -> Bundle:
-        return Bundle(self, tuple(batch * self.batch + channel * self.channel for channel in channels))
+        return Bundle(self, batch * self.batch, tuple(channel * self.channel for channel in channels))
 
 
 class Bundle(NamedTuple):
-    """Some vectors of an image's channels, by their offsets at the origin."""
+    """Some vectors of an image's channels, by their offsets from a pixel. `origin` is that of the pixel at zero."""
 
     image: Image
+    origin: Index
     starts: tuple[Index, ...]
 
-
-def narrowed(element: Value, index_type: DType) -> Value:
-    """An image of integers holds positions, which saturate to the kernel's type of index."""
-    if element.dtype == int64 and index_type == int32:
-        element = minimum(maximum(element, -(2**31)), 2**31 - 1)
-    return element if element.dtype.kind == "f" else element.astype(index_type)
+    def pixel(self, position: Sequence[Index]) -> Pointer:
+        return self.image.data + (self.origin + dot(position, self.image.spatial))
 
 
 @dataclass(frozen=True)
@@ -99,6 +96,7 @@ class Problem:
     blocks: tuple[tuple[int, ...], ...]
     lanes: int
     aligned: bool
+    ahead: int
 
     def results(self, sources: Sequence[Bundle], target: Sequence[Value], spans: Sequence[Span]) -> Sequence[State]:
         """For each vector of channels, an element of each output."""
@@ -133,28 +131,31 @@ class _Sweep(NamedTuple):
         return totals
 
     def _read(self, bundle: Bundle, source: Sequence[Index]) -> list[Value]:
-        (image, starts), lanes, aligned = bundle, self.problem.lanes, self.problem.aligned
-        pixel = image.data + dot(source, image.spatial)
-        loaded = (axes.load_lanes(pixel, start, image.channel, lanes, aligned) for start in starts)
-        return [narrowed(element, self.target[0].dtype) for element in loaded]
+        pixel, problem = bundle.pixel(source), self.problem
+        if problem.ahead:
+            for start in bundle.starts:
+                (pixel + start).prefetch(problem.ahead)
+        return [axes.load_lanes(pixel, at, bundle.image.channel, problem.lanes, problem.aligned) for at in bundle.starts]
 
-    def _term(self, source: Sequence[Index], coordinate: Index, tap: Index) -> list[State]:
-        states, weigh = self.over([*source, coordinate]), self.spans[len(source)].weight
-        if weigh is None:
+    def _term(self, source: Sequence[Index], coordinate: Value, tap: Index) -> list[State]:
+        states, span = self.over([*source, coordinate]), self.spans[len(source)]
+        if span.present is not None and isinstance(tap, int):
+            states = [tuple(where(span.present[tap], part, 0) for part in state) for state in states]
+        if span.weight is None:
             return states
-        weight = weigh(tap)
-        return [(state[0] * weight,) for state in states]
+        weight = span.weight(tap, coordinate)
+        return [(total * weight,) for (total,) in states]
 
     def _merged(self, totals: Sequence[State], later: Sequence[State]) -> list[State]:
         return list(map(self.problem.fold.merge, totals, later))
 
     @device
     def _along(self, source: Sequence[Index], start: Value, stop: Value, blocks: Sequence[int]) -> list[State]:
-        totals, step = [self.identity] * len(self.sources[0].starts), self.spans[len(source)].step
-        if blocks and isinstance(step, int):
+        totals, span = [self.identity] * len(self.sources[0].starts), self.spans[len(source)]
+        if blocks and isinstance(span.step, int):
             for first in range(start, stop, blocks[0]):
                 totals = self._merged(totals, self._along(source, first, minimum(first + blocks[0], stop), blocks[1:]))
         else:
-            for coordinate in range(start, stop, step):
-                totals = self._merged(totals, self._term(source, coordinate, coordinate))
+            for coordinate in range(start, stop, span.step):
+                totals = self._merged(totals, self._term(source, coordinate, coordinate - span.start))
         return totals

@@ -11,12 +11,15 @@ from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels.dsl import Value, maximum, minimum, where
 from ruda.kernels.dsl._arguments import index, size
 
+# The loop over a window of up to this many taps is unrolled, at the price of a kernel for each number.
+_MOST_UNROLLED = 3
+
 
 class Span(NamedTuple):
     """One window: the coordinates from `start + skipped` up to `stop`, all inside the image.
 
-    `taps` lists them instead, where their number is compiled in, and may repeat one. `weight` takes a tap's number
-    or else a coordinate. `share` is what an average divides by.
+    `taps` lists them instead, where their number is compiled in. It may repeat one, and a sum takes only those that
+    are `present`. `weight` takes a tap's number and its coordinate. `share` is what an average divides by.
     """
 
     start: Value
@@ -24,7 +27,8 @@ class Span(NamedTuple):
     step: Index = 1
     skipped: Index = 0
     taps: tuple[Value, ...] | None = None
-    weight: Callable[[Index], Value] | None = None
+    present: tuple[Value, ...] | None = None
+    weight: Callable[[Index, Value], Value] | None = None
     share: Value | None = None
 
 
@@ -66,7 +70,7 @@ class Counted(NamedTuple):
 
 @dataclass(frozen=True)
 class Sliding:
-    """Windows of one size at a regular stride. Padding is left out, or with `taps` repeats the edge."""
+    """Windows of one size at a regular stride, less their padding. Those of an average are `counted`."""
 
     length: Value
     stride: Value
@@ -75,16 +79,18 @@ class Sliding:
     dilation: Divisor | None
     taps: int | None
     counted: Counted | None
+    is_masked: bool
 
     @staticmethod
     def axis(
-        length: int, kernel: int, stride: int, before: int, dilation: int = 1, *, unrolled: bool = False,
-        counted: Counted | None = None,
-    ) -> Axis:  # fmt: skip
+        length: int, kernel: int, stride: int, before: int, dilation: int, count: int, counted: Counted | None = None
+    ) -> Axis:
         extent = dilation * (kernel - 1) + 1
+        taps = kernel if kernel <= _MOST_UNROLLED and dilation == 1 else None
         window = Sliding(
             size(length), size(stride), size(before), size(extent), None if dilation == 1 else Divisor.of(dilation),
-            kernel if unrolled and dilation == 1 else None, counted and Counted(*(index(int(n)) for n in counted)),
+            taps, counted and Counted(*(index(int(n)) for n in counted)),
+            bool(taps and counted and (before or (count - 1) * stride + extent > length)),
         )  # fmt: skip
         return Axis(window, min(kernel, length), lambda count: min((count - 1) * stride + extent, length))
 
@@ -98,7 +104,11 @@ class Sliding:
         if self.dilation is not None:
             _, late = self.dilation.divmod(span.start - origin + self.dilation.size - 1)
             return span._replace(step=self.dilation.size, skipped=self.dilation.size - 1 - late)
-        return span._replace(taps=clamped_taps(origin, self.taps, self.length)) if self.taps else span
+        if self.taps is None:
+            return span
+        taps = clamped_taps(origin, self.taps, self.length)
+        present = tuple(at == origin + tap for tap, at in enumerate(taps)) if self.is_masked else None
+        return span._replace(taps=taps, present=present)
 
 
 @dataclass(frozen=True)
@@ -135,15 +145,23 @@ class Covering:
     before: Value
     extent: Value
     share: Value | None
+    taps: int | None
 
     @staticmethod
     def axis(count: int, extent: int, stride: int, before: int, share: int | None = None) -> Axis:
+        taps = ceil_div(extent, stride)
         window = Covering(
-            size(count), Divisor.of(stride), size(before), size(extent), None if share is None else index(share)
-        )
-        return Axis(window, min(extent / stride, count), lambda some: min(ceil_div(some + extent - 1, stride), count))
+            size(count), Divisor.of(stride), size(before), size(extent), None if share is None else index(share),
+            taps if taps <= _MOST_UNROLLED else None,
+        )  # fmt: skip
+        return Axis(window, min(taps, count), lambda some: min(ceil_div(some - 1, stride) + taps, count))
 
     def span(self, position: Value) -> Span:
-        end = position + self.before + self.stride.size
-        start, stop = (minimum(self.stride.divmod(n)[0], self.count) for n in (maximum(end - self.extent, 0), end))
-        return Span(start, stop, share=self.share)
+        last, within = self.stride.divmod(position + self.before)
+        if self.taps is None:
+            start, _ = self.stride.divmod(maximum(position + self.before + self.stride.size - self.extent, 0))
+            return Span(minimum(start, self.count), minimum(last + 1, self.count), share=self.share)
+        taps = clamped_taps(last - (self.taps - 1), self.taps, self.count)
+        backs = zip(range(self.taps - 1, -1, -1), taps, strict=True)
+        present = tuple((at == last - back) & (within + back * self.stride.size < self.extent) for back, at in backs)
+        return Span(taps[0], taps[-1] + 1, taps=taps, present=present, share=self.share)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ruda.kernels._skeletons.axes import Shape, ceil_div
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_share
 from ruda.kernels._skeletons.window.spans import Span, Window
 from ruda.kernels.dsl import Value, device, group_id, minimum
 from ruda.kernels.dsl._arguments import size
@@ -17,21 +18,31 @@ Box = Sequence[tuple[Value, Value]]
 
 @dataclass(frozen=True)
 class Tiles:
-    """A work-group has one box of one set of channels. The last channels of an image are a set of any size."""
+    """A tile is one box of one set of channels of one image. A work-group takes `share` neighbouring ones."""
 
     grid: Shape
     sides: tuple[Value, ...]
     lengths: tuple[Value, ...]
+    count: Value
+    share: Value
 
     @staticmethod
-    def of(batch: int, sets: int, sides: Sequence[int], lengths: Sequence[int]) -> tuple[Tiles, int]:
-        """With their number."""
+    def of(
+        runtime: Runtime, batch: int, sets: int, sides: Sequence[int], lengths: Sequence[int], least: int
+    ) -> tuple[Tiles, int]:
+        """With the number of work-groups, each of which has at least `least` tiles."""
         grid = (batch, sets, *map(ceil_div, lengths, sides))
-        return Tiles(Shape.of(grid), tuple(map(size, sides)), tuple(map(size, lengths))), math.prod(grid)
+        count = math.prod(grid)
+        share = cpu_share(runtime, count, least)
+        tiles = Tiles(Shape.of(grid), (*map(size, sides),), (*map(size, lengths),), size(count), size(share))
+        return tiles, ceil_div(count, share)
 
-    def own(self) -> tuple[Value, Value, Box]:
+    def own(self) -> tuple[Value, Value]:
+        return group_id() * self.share, minimum((group_id() + 1) * self.share, self.count)
+
+    def locate(self, tile: Value) -> tuple[Value, Value, Box]:
         """The image, the set of channels, and where the box starts and stops along each axis."""
-        batch, channels, *places = (assume_nonnegative(as_value(at)) for at in self.grid.coordinates(group_id()))
+        batch, channels, *places = (assume_nonnegative(as_value(at)) for at in self.grid.coordinates(tile))
         sizes = zip(places, self.sides, self.lengths, strict=True)
         return batch, channels, [(at * side, minimum((at + 1) * side, length)) for at, side, length in sizes]
 

@@ -105,7 +105,7 @@ def _distribute(step: Pass, lanes: int, move: Callable[[Chunk, Put], None]) -> N
             free[digits[0]] = start + count
         else:
             _in_batches(count, allot)
-        move(chunk, lambda target, element: put(target + chunk.row, element, first, count))  # noqa: B023
+        move(chunk, lambda target, element: put(target + chunk.row, element, first, count))
 
 
 @kernel(distinct_buffers=True)
