@@ -72,7 +72,7 @@ class Node:
     Values, as `op(args; attr)`:
         constant(; number)  parameter(; call slot)  local(; length)  counter  id(; (kind, axis))
         INFIX(a, b), with C's `div` and `rem`   neg(a)  not(a)  select(condition, a, b)  call(*a; name)
-        cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)
+        cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)  permute(a, b, lanes)
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
     Values that only CUDA has:
         recast(pointer)  shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)

@@ -63,7 +63,7 @@ class CudaPrinter(Printer):
                 self.usage.inlined.discard(node)
             if node.type.lanes > 1 and node.op in ("splat", "select", "shuffle"):
                 self.usage.inlined -= {a for a in node.args if a.type.lanes == 1 or node.op == "shuffle"}
-            if node.op == "instruction":
+            if node.op in ("instruction", "permute"):
                 self.usage.inlined -= set(node.args)
         maps = [f"const __grid_constant__ TensorMaps<{self.tensor_maps}> ruda_maps"] * bool(self.tensor_maps)
         parameters = ",\n    ".join(self.parameters("__restrict__") + maps)
@@ -160,6 +160,9 @@ class CudaPrinter(Printer):
             case "shuffle":
                 source, place = divmod(node.attr[lane], args[0].type.lanes)
                 return self.operand(args[source], place)
+            case "permute":
+                a, b, at, width = *map(self.name, args[:2]), self.operand(args[2], lane), node.type.lanes
+                return f"({at} & {width} ? {b} : {a}).v[{at} & {width - 1}]"
             case "read":
                 return self.operand(args[0], lane)
             case "id":

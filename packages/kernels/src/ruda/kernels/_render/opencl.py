@@ -112,6 +112,8 @@ class OpenCLPrinter(Printer):
                 return f"({text} != 0)" if type.dtype == dt.bool_ else text
             case "shuffle":
                 return self.shuffle(node)
+            case "permute":
+                return self.permute(node)
             case "read":
                 return self.name(args[0])
             case "id":
@@ -142,6 +144,11 @@ class OpenCLPrinter(Printer):
             node.args[0].type.lanes,
         )
         return self._join(node.type, [f"{sources[i // width]}.s{i % width:x}" for i in node.attr])
+
+    def permute(self, node: Node) -> str:
+        name, mask = self.type_name(node.type), f"uint{node.type.lanes}"
+        a, b, lanes = map(self.text, node.args)
+        return f"{self._builtin(name, 'shuffle2', [name, name, mask], 'const')}({a}, {b}, as_{mask}({lanes}))"
 
     def _select(self, node: Node) -> str:
         condition, a, b = map(self.operand, node.args)

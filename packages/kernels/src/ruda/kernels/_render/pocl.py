@@ -15,6 +15,13 @@ _HALVES = """\
 #define %s
 #endif
 """
+_PERMUTE = """\
+#ifdef __AVX2__
+#define ruda_permute8 __builtin_ia32_permvarsf256
+#else
+#define ruda_permute8 __builtin_shufflevector
+#endif
+"""
 _IDS = {
     "local_id": ("0", "0", "0"),
     "group_id": ("ruda_at % ruda_x", "ruda_at / ruda_x % ruda_y", "ruda_at / ruda_x / ruda_y"),
@@ -106,6 +113,15 @@ class PoclCpuPrinter(OpenCLPrinter):
         # A load has an unaligned type, and the two operands must have the same one.
         sources = [self.temporary(arg.type, self.text(arg)) for arg in node.args]
         return f"__builtin_shufflevector({', '.join([*sources, *map(str, node.attr)])})"
+
+    def permute(self, node: Node) -> str:
+        width, (a, b, lanes) = node.type.lanes, (self.temporary(arg.type, self.text(arg)) for arg in node.args)
+        if width == 16 and _AVX512 in self._attributes:
+            return f"__builtin_ia32_vpermi2varps512({a}, {lanes}, {b})"
+        self._macros["ruda_permute8"] = _PERMUTE
+        pick = "ruda_permute8" if width == 8 else "__builtin_shufflevector"
+        first, second = (self.temporary(node.type, f"{pick}({source}, {lanes})") for source in (a, b))
+        return first if a == b else f"({lanes} << {32 - width.bit_length()}) < 0 ? {second} : {first}"
 
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"

@@ -101,6 +101,11 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     return Value(current().emit("shuffle", Type(a.dtype, len(lanes)), a.node, b.node, attr=tuple(lanes)))
 
 
+def permute(a: Value, b: Value, lanes: Value) -> Value:
+    """`shuffle` of float32 vectors by an int32 vector as wide, whose lanes count modulo twice that width."""
+    return Value(current().emit("permute", a.node.type, a.node, b.node, lanes.node))
+
+
 def reduce_lanes(x: Value, op: Callable[[Value, Value], Value]) -> Value:
     """Combine the lanes of `x` pairwise with an associative and commutative `op`."""
     while x.lanes > 1:

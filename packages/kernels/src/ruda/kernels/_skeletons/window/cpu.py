@@ -13,11 +13,11 @@ from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
-from ruda.kernels._skeletons.window import cpu_planar
+from ruda.kernels._skeletons.window import cpu_planar, cpu_rows
 from ruda.kernels._skeletons.window.layouts import in_layouts
 from ruda.kernels._skeletons.window.problem import Problem, Task
 from ruda.kernels._skeletons.window.spans import Span
-from ruda.kernels._skeletons.window.tiles import Tiles, walk
+from ruda.kernels._skeletons.window.tiles import Tiles, box_sides, walk
 from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import fixed, size
 
@@ -28,7 +28,7 @@ _MOST_CHANNELS = 2048
 _LEAST_READS = 2**14
 # In the units of `cost`, which are about a cycle.
 LAUNCH_COST = 2e4
-_MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 5
+_MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 10
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
@@ -78,8 +78,22 @@ def _planar_cost(runtime: Runtime, task: Task) -> float:
     return computing + (x.size + out.size) * (sets * vectors * _TRANSPOSING_COST + _MEMORY_COST / lanes)
 
 
+def _rows_cost(runtime: Runtime, task: Task) -> float:
+    x, out, cut = task.inputs[0], task.outputs[0], cpu_rows.cut_of(runtime, task)
+    if is_channels_last(out) or cut is None:
+        return math.inf
+    (*outer, last), rows = task.axes, out.size // out.shape[-1]
+    across = ceil_div(x.shape[-1], cut.read) * (math.prod(axis.taps for axis in outer) + 2)
+    along = ceil_div(out.shape[-1], cut.written) * (last.taps * ceil_div(cut.sources, 2) + cut.sources + 2)
+    tables = out.shape[-1] * (10 + 5 * last.taps)
+    return ROWS * (rows * (across + along + 24 / cut.planes) + tables + _MEMORY_COST * (x.size + out.size) / cut.width)
+
+
+ROWS = 1
+
+
 def cost(runtime: Runtime, task: Task) -> float:
-    return min(_direct_cost(runtime, task), _planar_cost(runtime, task))
+    return min(_direct_cost(runtime, task), _planar_cost(runtime, task), _rows_cost(runtime, task))
 
 
 def _plan_direct(runtime: Runtime, task: Task) -> Step:
@@ -88,11 +102,8 @@ def _plan_direct(runtime: Runtime, task: Task) -> Step:
     share = min(_MOST_CHANNELS, channels) if lanes > 1 else vectors
     sets = channels // share
     least = int(_LEAST_READS / (share * max(task.taps, 1)))
-    left, sides = axes.cpu_share(runtime, batch * sets * math.prod(lengths), least), []
-    for length in reversed(lengths):
-        sides.append(ceil_div(length, ceil_div(length, left)))
-        left = max(left // length, 1)
-    tiles, count = Tiles.of(runtime, batch, sets, sides[::-1], lengths, least // math.prod(sides))
+    sides = box_sides(lengths, axes.cpu_share(runtime, batch * sets * math.prod(lengths), least))
+    tiles, count = Tiles.of(runtime, batch, sets, sides, lengths, least // math.prod(sides))
     in_lines = lanes > 1 and channels % (lanes * vectors) == 0 == channels * out.dtype.itemsize % LINE_BYTES
     return window_cpu._bind(
         runtime, count, 1, task.work,
@@ -103,9 +114,11 @@ def _plan_direct(runtime: Runtime, task: Task) -> Step:
 
 def plan(runtime: Runtime, task: Task) -> Step:
     """An input whose layout does not suit the kernel is copied first."""
-    is_planar = _planar_cost(runtime, task) < _direct_cost(runtime, task)
+    kernels = {_plan_direct: _direct_cost, cpu_planar.plan: _planar_cost, cpu_rows.plan: _rows_cost}
+    planner = min(kernels, key=lambda planner: kernels[planner](runtime, task))
+    is_planar = planner is not _plan_direct
     order = channels_last_order(task.outputs[0].ndim) if is_channels_last(task.outputs[0]) else None
     suits = [is_dense(x) if is_planar else order is None or x.strides[1] == 1 for x in task.inputs]
     inputs = [x if fine else dense(x.shape, x.dtype, order) for x, fine in zip(task.inputs, suits, strict=True)]
-    step = (cpu_planar.plan if is_planar else _plan_direct)(runtime, task._replace(inputs=inputs))
+    step = planner(runtime, task._replace(inputs=inputs))
     return in_layouts(runtime, step, task.inputs, inputs)

@@ -47,6 +47,15 @@ class Tiles:
         return batch, channels, [(at * side, minimum((at + 1) * side, length)) for at, side, length in sizes]
 
 
+def box_sides(lengths: Sequence[int], most: int) -> list[int]:
+    """Those of nearly equal, unbroken boxes of at most `most` positions."""
+    sides: list[int] = []
+    for length in reversed(lengths):
+        sides.insert(0, ceil_div(length, ceil_div(length, most)))
+        most = max(most // length, 1)
+    return sides
+
+
 @device
 def walk(
     windows: Sequence[Window], box: Box, visit: Callable[[Sequence[Value], Sequence[Span]], None],

@@ -1,0 +1,31 @@
+"""Getting images into the layouts that a kernel takes, and sharing their channels among a CPU's cores."""
+
+import math
+from collections.abc import Sequence
+
+from ruda.core import Metadata
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.map import plan_map, unchanged
+from ruda.kernels._skeletons.steps import Step, through_scratch
+
+
+def in_layouts(
+    runtime: Runtime, step: Step, given: Sequence[Metadata], wanted: Sequence[Metadata], written: int | None = None
+) -> Step:
+    """`step` gets copies of the arrays that are not as it wants them. That at `written` is copied out instead."""
+    for place, (old, new) in enumerate(zip(given, wanted, strict=True)):
+        if old != new and place == written:
+            step = through_scratch(runtime, step, place, new, after=plan_map(runtime, unchanged, old, [new]))
+        elif old != new:
+            step = through_scratch(runtime, step, place, new, before=plan_map(runtime, unchanged, new, [old]))
+    return step
+
+
+def channel_parts(runtime: Runtime, images: int, channels: int, unit: int) -> tuple[int, int]:
+    """The fewest parts of each image that keep the cores evenly busy, and the channels in each but the last.
+
+    Those are a multiple of `unit`, so that two cores need not fight over a cache line.
+    """
+    cores = runtime.limits.compute_units
+    parts = max(min(cores // math.gcd(images, cores) if images < 2 * cores else 1, channels // unit), 1)
+    return parts, channels // unit // parts * unit if parts > 1 else channels
