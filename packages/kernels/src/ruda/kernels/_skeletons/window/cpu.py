@@ -22,7 +22,7 @@ from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
 from ruda.kernels.dsl._arguments import fixed, size
 
 _VECTORS = 4
-_AHEAD = 0
+_AHEAD = _OUT = 0
 _STREAM = True
 _MOST_CHANNELS = 2048
 _LEAST_READS = 2**14
@@ -32,7 +32,7 @@ _MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 10
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
-def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
+def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int, oa:int) -> None:
     lanes = problem.lanes
     for tile in range(*tiles.own()):
         batch, number, box = tiles.locate(tile)
@@ -46,6 +46,8 @@ def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, st
                 results = problem.results([x.bundle(batch, own) for x in problem.inputs], target, spans)
                 for place, out in enumerate([out.bundle(batch, own) for out in problem.outputs]):
                     for start, result in zip(out.starts, results, strict=True):
+                        if oa:
+                            (out.pixel(target)+start).prefetch(oa)
                         out.pixel(target)._stream(start, result[place], streaming)
 
         walk(problem.windows, box, visit)
@@ -108,7 +110,7 @@ def _plan_direct(runtime: Runtime, task: Task) -> Step:
     return window_cpu._bind(
         runtime, count, 1, task.work,
         problem=task.problem(lanes, ahead=_AHEAD), tiles=tiles, share=size(share), channels=size(channels),
-        streaming=fixed(_STREAM and in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors,
+        streaming=fixed(_STREAM and in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors, oa=_OUT,
     )  # fmt: skip
 
 

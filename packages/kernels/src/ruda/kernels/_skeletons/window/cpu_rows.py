@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ruda.core import Metadata
 from ruda.core._dtypes import bool_, compute_type, float32, int32
 from ruda.core._metadata import dense
 from ruda.kernels._runtime.interface import Runtime
@@ -32,9 +33,8 @@ _MOST_SOURCES = 4
 _LINES, _ROWS, _ENTRIES = 6144, 128, 4096
 _LOCAL_BYTES = 2**17
 _LEAST_ELEMENTS = 2**15
-_STREAM = True
-_AHEAD = 0
-_OUT = 0
+_AHEAD = 256
+_SMALL_PLANE = 4096
 
 
 class Cut(NamedTuple):
@@ -117,7 +117,7 @@ def _picked(vectors: Sequence[Value], lanes: Value) -> Value:
 @kernel(distinct_buffers=True, flush_denormals=True)
 def window_rows_cpu(
     problem: Problem, tiles: Tiles, planes: Value, length: Value, columns: Value, strip: Value, pitch: Value,
-    taps: Value, streaming: Value, cut: Cut, oa: int,
+    taps: Value, cut: Cut, ahead: Value,
 ) -> None:  # fmt: skip
     """The tiles' images are strips of the rows, and their channels are planes."""
     (x,), (out,), (*outer, window) = problem.inputs, problem.outputs, problem.windows
@@ -161,9 +161,8 @@ def window_rows_cpu(
             for block in range(blocks):
                 at = minimum(left + block * cut.written, right - cut.written)
                 for target, result in zip(targets, table.fold(block, held, row_shares[row] if has_share else None), strict=True):
-                    if oa:
-                        (target + at).prefetch(oa)
-                    target._stream(at, shuffle(result, result, range(cut.written)), streaming)
+                    target.prefetch(at + ahead)
+                    target.store(at, shuffle(result, result, range(cut.written)))
 
 
 def cut_of(runtime: Runtime, task: Task) -> Cut | None:
@@ -180,6 +179,12 @@ def cut_of(runtime: Runtime, task: Task) -> Cut | None:
     return Cut(width, read, written, ceil_div(reach(written), width), min(planes, _PLANES))
 
 
+def _ahead(image: Metadata, cut: Cut) -> int:
+    """How far on to prefetch. The hardware does not follow several short runs at once."""
+    plane = math.prod(image.shape[2:])
+    return _AHEAD if plane > _SMALL_PLANE else axes.round_up(cut.planes * _AHEAD, cut.planes * plane)
+
+
 def plan(runtime: Runtime, task: Task) -> Step:
     """The images are contiguous."""
     (x,), (out,), cut, reach = task.inputs, task.outputs, cut_of(runtime, task), task.axes[-1].reach
@@ -194,10 +199,9 @@ def plan(runtime: Runtime, task: Task) -> Step:
     least = _LEAST_ELEMENTS // (cut.planes * math.prod(sides) * max(pitch, strip))
     tiles, groups = Tiles.of(runtime, strips, ceil_div(planes, cut.planes), sides, lengths, least)
     as_planes = [[dense((planes, 1, *each.shape[2:]), each.dtype)] for each in (x, out)]
-    in_lines = cut.written * out.dtype.itemsize == LINE_BYTES and columns % cut.written == 0
     return window_rows_cpu._bind(
         runtime, groups, 1, task.work,
-        problem=Task(task.fold, *as_planes, task.axes).problem(cut.read, ahead=_AHEAD), tiles=tiles, planes=size(planes),
+        problem=Task(task.fold, *as_planes, task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles, planes=size(planes),
         length=size(x.shape[-1]), columns=size(columns), strip=size(strip), pitch=size(pitch), taps=size(reach(1)),
-        streaming=fixed(_STREAM and in_lines and is_worth_streaming((x, out)), bool_), cut=cut, oa=_OUT,
+        cut=cut, ahead=size(_ahead(out, cut)),
     )  # fmt: skip

@@ -57,7 +57,7 @@ class Task(NamedTuple):
         images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
         blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
         windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
-        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned, ahead)
+        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned, index(ahead) if ahead else None)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Problem:
     blocks: tuple[tuple[int, ...], ...]
     lanes: int
     aligned: bool
-    ahead: int
+    ahead: Value | None
 
     def results(self, sources: Sequence[Bundle], target: Sequence[Value], spans: Sequence[Span]) -> Sequence[State]:
         """For each vector of channels, an element of each output."""
@@ -132,9 +132,9 @@ class _Sweep(NamedTuple):
 
     def _read(self, bundle: Bundle, source: Sequence[Index]) -> list[Value]:
         pixel, problem = bundle.pixel(source), self.problem
-        if problem.ahead:
+        if problem.ahead is not None:
             for start in bundle.starts:
-                (pixel + start).prefetch(problem.ahead)
+                (pixel + problem.ahead).prefetch(start)
         return [axes.load_lanes(pixel, at, bundle.image.channel, problem.lanes, problem.aligned) for at in bundle.starts]
 
     def _term(self, source: Sequence[Index], coordinate: Value, tap: Index) -> list[State]:
