@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import itertools
 import json
 import os
 import sys
@@ -26,8 +25,10 @@ from benchmarks import (
     models,
     norms,
     overhead,
+    pooling,
     prim,
     report,
+    sampling,
     sort,
     tensor_cores,
 )
@@ -36,7 +37,14 @@ from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import RudaError
 from ruda.kernels import get_runtime
 
-_SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
+Workloads = Callable[[Setting], Iterator[Workload]]
+
+
+def _joined(*parts: Workloads) -> Workloads:
+    return lambda setting: (workload for part in parts for workload in part(setting))
+
+
+_SECTIONS: dict[str, dict[str, Workloads]] = {
     "matmul": {"matmul": matmul.workloads},
     "conv": {"conv": conv.workloads(conv.LAYERS)},
     "dgrad": {"dgrad": conv.workloads(conv.LAYERS, "x")},
@@ -44,8 +52,8 @@ _SECTIONS: dict[str, dict[str, Callable[[Setting], Iterator[Workload]]]] = {
     "conv_transpose": {"conv_transpose": conv.workloads(conv.TRANSPOSED_LAYERS)},
     "deform": {"deform": deform.workloads},
     "attention": {"attention": attention.forward, "attention backward": attention.backward},
-    "layers": {"layers": norms.workloads},
-    "prim": {"prim": lambda setting: itertools.chain(prim.workloads(setting), indexing.workloads(setting))},
+    "layers": {"layers": _joined(pooling.workloads, sampling.workloads, norms.workloads)},
+    "prim": {"prim": _joined(prim.workloads, indexing.workloads)},
     "sort": {"sort": sort.workloads},
     "fft": {"fft": fft.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},

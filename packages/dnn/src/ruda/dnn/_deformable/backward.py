@@ -13,7 +13,7 @@ from ruda.core._options import Padding, PerAxis
 from ruda.dnn._deformable.blocks import POSITIONS, Operands
 from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
 from ruda.dnn._deformable.geometry import resolve
-from ruda.dnn._deformable.script import Part, Script
+from ruda.dnn._script import Part, Script
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, checked_needs, float_type, hashable, layout_of, result_type

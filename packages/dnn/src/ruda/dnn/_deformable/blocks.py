@@ -10,7 +10,7 @@ from ruda.core._dtypes import DType, compute_type
 from ruda.core._metadata import channels_last_order, dense, is_dense
 from ruda.dnn._deformable import cpu, gpu, gpu_scatter
 from ruda.dnn._deformable.geometry import Geometry
-from ruda.dnn._deformable.script import Box, Part, Script, boxes
+from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
 
 POSITIONS = (0, 2, 3)

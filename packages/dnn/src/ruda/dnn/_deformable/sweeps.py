@@ -9,7 +9,7 @@ from __future__ import annotations
 from ruda.core._metadata import dense, is_dense
 from ruda.dnn._deformable.blocks import CHANNELS_LAST, IMAGE_BYTES, WEIGHT_ORDER, Blocks, Operands
 from ruda.dnn._deformable.products import plan_columns_gradient, plan_weight_gradient
-from ruda.dnn._deformable.script import Box, Part, Script, boxes
+from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.steps import Step
 
