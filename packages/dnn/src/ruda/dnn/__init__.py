@@ -9,6 +9,8 @@ from ruda.dnn._deformable.backward import deform_conv2d_backward
 from ruda.dnn._deformable.forward import deform_conv2d
 from ruda.dnn._gemm.linear_backward import linear_backward
 from ruda.dnn._gemm.matmul import linear, matmul
+from ruda.dnn._grid_sampling.operators import grid_sample, grid_sample_backward
+from ruda.dnn._interpolation.operators import interpolate, interpolate_backward
 from ruda.dnn._normalization.channels import (
     batch_norm,
     batch_norm_backward,
@@ -27,8 +29,6 @@ from ruda.dnn._normalization.layer import (
     rms_norm_with_stats,
 )
 from ruda.dnn._normalization.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
-from ruda.dnn._grid_sampling.operators import grid_sample, grid_sample_backward
-from ruda.dnn._interpolation.operators import interpolate, interpolate_backward
 from ruda.dnn._pooling.adaptive import (
     adaptive_avg_pool1d,
     adaptive_avg_pool1d_backward,
@@ -112,15 +112,15 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_with_stats",
-    "batch_norm",
-    "batch_norm_backward",
-    "batch_norm_with_stats",
     "avg_pool1d",
     "avg_pool1d_backward",
     "avg_pool2d",
     "avg_pool2d_backward",
     "avg_pool3d",
     "avg_pool3d_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_with_stats",
     "conv1d",
     "conv1d_weight_backward",
     "conv1d_x_backward",
@@ -147,16 +147,16 @@ __all__ = [
     "ctc_loss_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "grid_sample",
+    "grid_sample_backward",
     "group_norm",
     "group_norm_backward",
     "group_norm_with_stats",
+    "interpolate",
+    "interpolate_backward",
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_with_stats",
-    "grid_sample",
-    "grid_sample_backward",
-    "interpolate",
-    "interpolate_backward",
     "linear",
     "linear_backward",
     "log_softmax",

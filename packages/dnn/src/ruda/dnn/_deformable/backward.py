@@ -13,10 +13,10 @@ from ruda.core._options import Padding, PerAxis
 from ruda.dnn._deformable.blocks import POSITIONS, Operands
 from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
 from ruda.dnn._deformable.geometry import resolve
-from ruda.dnn._script import Part, Script
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, checked_needs, float_type, hashable, layout_of, result_type
+from ruda.dnn._script import Part, Script
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._skeletons.sum import plan_sum

@@ -9,9 +9,9 @@ from ruda.core._options import Padding, PerAxis
 from ruda.dnn._deformable.blocks import Blocks, Operands
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.products import plan_output
-from ruda.dnn._script import Part, Script
 from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, Plan, hashable, layout_of
+from ruda.dnn._script import Part, Script
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._tensor.creation import TensorLike, tensors
 

@@ -98,7 +98,7 @@ class _Points:
         return image, number * share, minimum((number + 1) * share, self.count)
 
     def fresh(self, values: Value, first: Value, channel: Value) -> Value:
-        """Zero in the lanes before `first`, which a vector that stepped back to `channel` has in common with another."""
+        """Zero in the lanes before `first`, which a vector that stepped back to `channel` shares with another."""
         return where(axes.lane_numbers(self.lanes) >= (first - channel).astype(int32), values, 0)
 
 

@@ -58,7 +58,7 @@ def _contents(resize: Resize, band: Band, dtype: DType) -> list[NDArray[Any]]:
 
 
 def _upload(runtime: Runtime, contents: NDArray[Any]) -> DeviceArray:
-    """A table is part of a plan, like its kernels, and so is not counted among the pool's memory if it can be helped."""
+    """A table is part of a plan, like its kernels, so it stays outside the pool unless memory is short."""
     buffer = runtime._allocate(contents.nbytes)
     storage = runtime.allocate(contents.nbytes) if buffer is None else Storage(buffer, contents.nbytes)
     runtime.write(storage, 0, contents.reshape(-1).view(np.uint8))

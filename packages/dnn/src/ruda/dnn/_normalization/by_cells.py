@@ -5,9 +5,9 @@ This reads `x` twice, but in the order of memory and on every core, whatever the
 
 from dataclasses import dataclass
 
-from ruda.dnn._script import Part
 from ruda.dnn._normalization.by_rows import biased, weighted
 from ruda.dnn._normalization.job import Job
+from ruda.dnn._script import Part
 from ruda.kernels._skeletons.fold import Moments, State
 from ruda.kernels._skeletons.rows import Elements, Row
 from ruda.kernels.dsl import Value, sqrt

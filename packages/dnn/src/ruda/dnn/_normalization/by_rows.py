@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ruda.dnn._script import Part
 from ruda.dnn._normalization.job import Job, layouts
+from ruda.dnn._script import Part
 from ruda.kernels._skeletons.fold import State
 from ruda.kernels._skeletons.rows import Elements, Row, can_tally
 from ruda.kernels.dsl import Value, maximum, sqrt

@@ -10,8 +10,8 @@ from typing import Any
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type
 from ruda.core._metadata import dense, expand, is_dense, select_axes
-from ruda.dnn._script import Part, Script
 from ruda.dnn._normalization.norm import Norm
+from ruda.dnn._script import Part, Script
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.fold import Reducer, State, pairwise, plan_folds
 from ruda.kernels._skeletons.map import plan_maps

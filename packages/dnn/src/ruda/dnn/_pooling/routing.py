@@ -84,7 +84,7 @@ def _clear(data: Pointer, start: Value, stop: Value, lanes: int) -> None:
 
 @dataclass(frozen=True)
 class _Sums:
-    """The channels from `first` up to `last` of one image, `[position, channel]`. They are zeroed as they are reached."""
+    """The channels from `first` up to `last` of one image, `[position, channel]`. Each is zeroed when reached."""
 
     data: Pointer
     plane: Value
@@ -136,7 +136,7 @@ def route_cpu(
     grad: Pointer, indices: Pointer, out: Pointer, fault: Pointer, images: Value, share: Value, windows: Value,
     plane: Value, channels: Index, parts: Divisor, part: Value, ahead: Value, lanes: int,
 ) -> None:  # fmt: skip
-    """A work-group has a `share` of the images and a `part` of their channels. With one channel, an image is a plane."""
+    """A work-group has a `share` of the images and a `part` of their channels. An image of one channel is a plane."""
     (number, place), is_planar = parts.divmod(group_id()), axes.is_unit(channels)
     own = (0, 1) if is_planar else (place * part, where(place == parts.size - 1, channels, (place + 1) * part))
     for image in range(number * share, minimum((number + 1) * share, images)):

@@ -41,7 +41,6 @@ _MOST_PIXELS = 4096
 # What a box should take of the second-level cache, and the pixels that starting a run costs as much as.
 _WANTED_BYTES = 256 * 1024
 _RUN_PIXELS = 32
-_IN = _OUT = _STREAM = True
 _LEAST_PIXELS = 256
 
 
@@ -149,11 +148,13 @@ class _Planes:
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def window_planar_cpu(
-    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, pin: Value, pout: Value, widest: Value,
+    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, widest: Value,
     vectors: int, pixels: int,
 ) -> None:  # fmt: skip
     (x,), lanes = problem.inputs, problem.lanes
-    types = [planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *problem.outputs)]
+    types = [
+        planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *problem.outputs)
+    ]
     source, *targets = [local_array(dtype, pixels * lanes * vectors) for dtype in types]
 
     def boxes(tile: Value) -> tuple[_Planes, _Planes]:
@@ -167,8 +168,8 @@ def window_planar_cpu(
         (before, after), (following, _) = boxes(tile), boxes(minimum(tile + 1, last - 1))
         calls = math.prod([stop - start for start, stop in after.box])
         # Memory would otherwise be idle while the results are computed.
-        hints = [following.prefetcher(x.data, calls, pin & (tile + 1 < last))]
-        hints += [after.prefetcher(out.data, calls, pout & ~streaming) for out in problem.outputs]
+        hints = [following.prefetcher(x.data, calls, tile + 1 < last)]
+        hints += [after.prefetcher(out.data, calls, ~streaming) for out in problem.outputs]
 
         def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
             for hint in hints:
@@ -246,6 +247,6 @@ def plan(runtime: Runtime, task: Task) -> Step:
     return window_planar_cpu._bind(
         runtime, groups, 1, task.work,
         problem=task.problem(lanes), tiles=tiles, lengths=tuple(map(size, x.shape[2:])), planes=size(planes),
-        streaming=fixed(_STREAM and in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
-        widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pin=fixed(_IN,bool_), pout=fixed(_OUT,bool_), pixels=_capacity(runtime, task),
+        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
+        widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pixels=_capacity(runtime, task),
     )  # fmt: skip

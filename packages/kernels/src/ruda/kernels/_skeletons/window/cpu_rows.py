@@ -12,18 +12,29 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import bool_, compute_type, float32, int32
+from ruda.core._dtypes import compute_type, float32, int32
 from ruda.core._metadata import dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, ceil_div
 from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels._skeletons.window.problem import Bundle, Problem, Task
 from ruda.kernels._skeletons.window.spans import Span
 from ruda.kernels._skeletons.window.tiles import Tiles, box_sides, walk
-from ruda.kernels.dsl import RegisterTile, Pointer, Value, constant, device, kernel, local_array, minimum, shuffle, unrolled, where
-from ruda.kernels.dsl._arguments import fixed, size
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    constant,
+    device,
+    kernel,
+    local_array,
+    minimum,
+    shuffle,
+    unrolled,
+    where,
+)
+from ruda.kernels.dsl._arguments import size
 from ruda.kernels.dsl._control import unrolled_if_known
 from ruda.kernels.dsl._functions import permute
 
@@ -91,7 +102,9 @@ class _Table:
     def fold(self, block: Value, lines: Sequence[Pointer], share: Value | None) -> list[Value]:
         """The results of each line, whose own windows had this `share`."""
         (span, count), width, fold = self._shape(), self.cut.width, self.problem.fold
-        sources = [[(line + self.bases[block]).load(s * width, width) for s in unrolled(self.cut.sources)] for line in lines]
+        sources = [
+            [(line + self.bases[block]).load(s * width, width) for s in unrolled(self.cut.sources)] for line in lines
+        ]
         (identity,), is_masked = fold.identity([span]), span.taps is None or span.present is not None
 
         def terms(tap: Index) -> list[tuple[Value]]:
@@ -160,7 +173,9 @@ def window_rows_cpu(
             targets = [out.data + (plane * out.batch + row_offsets[row]) for plane in own]
             for block in range(blocks):
                 at = minimum(left + block * cut.written, right - cut.written)
-                for target, result in zip(targets, table.fold(block, held, row_shares[row] if has_share else None), strict=True):
+                for target, result in zip(
+                    targets, table.fold(block, held, row_shares[row] if has_share else None), strict=True
+                ):
                     target.prefetch(at + ahead)
                     target.store(at, shuffle(result, result, range(cut.written)))
 
@@ -201,7 +216,7 @@ def plan(runtime: Runtime, task: Task) -> Step:
     as_planes = [[dense((planes, 1, *each.shape[2:]), each.dtype)] for each in (x, out)]
     return window_rows_cpu._bind(
         runtime, groups, 1, task.work,
-        problem=Task(task.fold, *as_planes, task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles, planes=size(planes),
-        length=size(x.shape[-1]), columns=size(columns), strip=size(strip), pitch=size(pitch), taps=size(reach(1)),
-        cut=cut, ahead=size(_ahead(out, cut)),
+        problem=Task(task.fold, *as_planes, task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles,
+        planes=size(planes), length=size(x.shape[-1]), columns=size(columns), strip=size(strip), pitch=size(pitch),
+        taps=size(reach(1)), cut=cut, ahead=size(_ahead(out, cut)),
     )  # fmt: skip

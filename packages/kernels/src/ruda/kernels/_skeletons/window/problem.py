@@ -57,7 +57,16 @@ class Task(NamedTuple):
         images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
         blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
         windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
-        return Problem(self.fold, tuple(images[:count]), tuple(images[count:]), windows, blocks, lanes, aligned, index(ahead) if ahead else None)
+        return Problem(
+            self.fold,
+            tuple(images[:count]),
+            tuple(images[count:]),
+            windows,
+            blocks,
+            lanes,
+            aligned,
+            index(ahead) if ahead else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -135,7 +144,9 @@ class _Sweep(NamedTuple):
         if problem.ahead is not None:
             for start in bundle.starts:
                 (pixel + problem.ahead).prefetch(start)
-        return [axes.load_lanes(pixel, at, bundle.image.channel, problem.lanes, problem.aligned) for at in bundle.starts]
+        return [
+            axes.load_lanes(pixel, at, bundle.image.channel, problem.lanes, problem.aligned) for at in bundle.starts
+        ]
 
     def _term(self, source: Sequence[Index], coordinate: Value, tap: Index) -> list[State]:
         states, span = self.over([*source, coordinate]), self.spans[len(source)]
