@@ -105,7 +105,7 @@ def test_a_formula_is_known_by_what_it_computes(runtime):
     x, results = rk.ones((1, 1)), []
     for scale in (2, 3, 2, 3):
         before = len(runtime._programs)
-        results.append(dnn.linear(x, x, activation=lambda y: y * scale).item())
+        results.append(dnn.linear(x, x, activation=lambda y: y * scale).item())  # noqa: B023
     assert results == [2, 3, 2, 3]
     assert len(runtime._programs) == before
 

@@ -80,7 +80,7 @@ def test_every_pass_in_every_rank(strategy, which, rng, environment):
     turn = VALID.index(strategy) + PASSES.index(which)
     for problem in PROBLEMS if environment == "cuda" else [PROBLEMS[turn % 3]]:
         dtype = dtype_for(strategy, turn // 3)
-        check_or_refused(strategy, dtype, lambda: problem.check(rng, which, strategy, dtype=dtype, tf32=True))
+        check_or_refused(strategy, dtype, lambda: problem.check(rng, which, strategy, dtype=dtype, tf32=True))  # noqa: B023
 
 
 @pytest.mark.cuda
