@@ -25,6 +25,14 @@ def exact(host):
     return None if host is None else torch.from_numpy(np.array(host, np.float64))
 
 
+def differentiated(function, rng, *operands):
+    """PyTorch's result in float64, a random gradient for it in the first operand's type, and the operands' own."""
+    leaves = [exact(operand).requires_grad_() for operand in operands]
+    result = function(*leaves)
+    grad = normal(rng, *result.shape, dtype=operands[0].dtype)
+    return result.detach().numpy(), grad, torch.autograd.grad(result, leaves, exact(grad))
+
+
 def on_device(host, layout="contiguous"):
     """A tensor with the values of `host`. Whatever lies in the gaps of a view is NaN, or all ones."""
     host = np.asarray(host)

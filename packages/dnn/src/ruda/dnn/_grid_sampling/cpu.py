@@ -15,7 +15,7 @@ from ruda.core._dtypes import compute_type, int32
 from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, ceil_div
+from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels._skeletons.window.layouts import channel_parts
@@ -35,6 +35,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl._values import as_value
 
 _BLOCK = 64
 _LEAST_READS = 2**13
@@ -64,7 +65,7 @@ class _Points:
 
     @device
     def each(
-        self, x: Channels, image: Value, start: Value, stop: Value, visit: Callable[[Value, Around, bool], None]
+        self, x: Channels, image: Value, start: Value, stop: Value, visit: Callable[[Index, Around, bool], None]
     ) -> None:
         """Call `visit(point, taps, are_all_inside)`. A tap's pixel is an offset in `x`."""
         rank, count, dtype = len(self.sampler.lengths), self.sampler.taps, compute_type(self.grid.dtype)
@@ -97,16 +98,16 @@ class _Points:
         image, number = shares.divmod(group_id())
         return image, number * share, minimum((number + 1) * share, self.count)
 
-    def fresh(self, values: Value, first: Value, channel: Value) -> Value:
+    def fresh(self, values: Value, first: Index, channel: Index) -> Value:
         """Zero in the lanes before `first`, which a vector that stepped back to `channel` shares with another."""
-        return where(axes.lane_numbers(self.lanes) >= (first - channel).astype(int32), values, 0)
+        return where(axes.lane_numbers(self.lanes) >= as_value(first - channel).astype(int32), values, 0)
 
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def grid_sample_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor, share: Value) -> None:
     (image, start, stop), lanes = points.own(shares, share), points.lanes
 
-    def visit(point: Value, around: Around, are_inside: bool) -> None:
+    def visit(point: Index, around: Around, are_inside: bool) -> None:
         target = out.data + (image * out.batch + point * out.spatial[0])
         for first in range(0, points.channels, lanes):
             channel = minimum(first, points.channels - lanes) if lanes > 1 else first
@@ -122,7 +123,7 @@ def grid_gradient_cpu(
 ) -> None:
     (image, start, stop), lanes, rank = points.own(shares, share), points.lanes, len(x.spatial)
 
-    def visit(point: Value, around: Around, are_inside: bool) -> None:
+    def visit(point: Index, around: Around, are_inside: bool) -> None:
         upstream = grad.data + (image * grad.batch + point * grad.spatial[0])
         dots = [constant(0, compute_type(out.dtype), lanes)] * len(corners(around))
         for first in range(0, points.channels, lanes):
@@ -154,7 +155,7 @@ def grid_scatter_cpu(
             for pixel in range(pixels):
                 planes[plane * sums.channel + pixel * sums.spatial[-1]] = 0
 
-    def visit(point: Value, around: Around, are_inside: bool) -> None:
+    def visit(point: Index, around: Around, are_inside: bool) -> None:
         upstream = grad.data + (image * grad.batch + point * grad.spatial[0])
         for first in range(start, stop, lanes):
             channel = minimum(first, stop - lanes) if lanes > 1 else first
@@ -188,7 +189,8 @@ def plan_reading(
     share = axes.round_up(axes.cpu_share(runtime, images * count, _LEAST_READS // max(channels, 1)), _BLOCK)
     shares = ceil_div(count, share)
     share, at_points = axes.round_up(ceil_div(count, shares), points.width), Channels.of(2, samples, points.lanes)
-    function, results = grid_sample_cpu, {"out": at_points}
+    function = grid_sample_cpu
+    results: dict[str, Channels | Pointer] = {"out": at_points}
     if grid_grad is not None:
         function, results = grid_gradient_cpu, {"grad": at_points, "out": array(3, grid_grad)}
     return function._bind(

@@ -13,7 +13,7 @@ from ruda.core._metadata import is_channels_last
 from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, ceil_div, dot
+from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, dot
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import (
     Pointer,
@@ -60,7 +60,7 @@ class _Teams:
         sample = samples.data + (image * samples.batch + place * samples.spatial[0])
         return self.x.data + image * self.x.batch, sample, self.sampler.around(self.grid, point)
 
-    def read(self, image: Pointer, channel: Value, around: Sequence[Sequence[Tap]]) -> list[Value]:
+    def read(self, image: Pointer, channel: Index, around: Sequence[Sequence[Tap]]) -> list[Value]:
         plane, lanes = image + channel * self.x.channel, self.lanes
         places = [(dot([tap.pixel for tap in taps], self.x.spatial), is_inside(taps)) for taps in corners(around)]
         return [where(inside, plane.load(at, lanes, aligned=lanes > 1), 0) for at, inside in places]

@@ -78,7 +78,7 @@ class _Lists:
     lanes: int
 
     @device
-    def gather(self, pixel: Sequence[Value], channels: Sequence[Value], anchor: Sequence[Value] = ()) -> list[Value]:
+    def gather(self, pixel: Sequence[Value], channels: Sequence[Value], anchor: Sequence[Index] = ()) -> list[Value]:
         """What the pixel gets from the points whose anchors have these first coordinates."""
         taps, rank, grad, lanes = self.sampler.taps, len(pixel), self.grad, self.lanes
         totals = [constant(0, self.weights.dtype, lanes)] * len(channels)
@@ -88,7 +88,7 @@ class _Lists:
             return totals
         cell = _flat(self.sampler, anchor)
         for entry in range(self.starts[cell].astype(pixel[0].dtype), self.starts[cell + 1].astype(pixel[0].dtype)):
-            point = self.order[entry].astype(entry.dtype)
+            point = self.order[entry].astype(pixel[0].dtype)
             shares = [self.weights[(point * rank + a) * taps + pixel[a] - anchor[a]] for a in unrolled(rank)]
             weight, at = functools.reduce(operator.mul, shares), grad.data + point * grad.spatial[0]
             loaded = [at.load(channel * grad.channel, lanes, aligned=lanes > 1) for channel in channels]

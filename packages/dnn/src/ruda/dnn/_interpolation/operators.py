@@ -2,9 +2,10 @@
 
 import functools
 import math
-import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core._dtypes import compute_type
@@ -30,6 +31,7 @@ _RANKS = {
     "lanczos3": None,
 }  # fmt: skip
 _UNFILTERED = ("nearest", "nearest-exact", "area")
+_REAL = (int, float, np.integer, np.floating)
 
 
 def interpolate(
@@ -83,7 +85,7 @@ def _factors(operator: str, given: Any) -> tuple[float, ...] | None:
         return None
     plain = given.tolist() if hasattr(given, "tolist") else given
     entries = plain if isinstance(plain, tuple | list) else (plain,)
-    if all(isinstance(each, numbers.Real) and type(each) is not bool and 0 < each < 2**48 for each in entries):
+    if all(type(each) is not bool and isinstance(each, _REAL) and 0 < each < 2**48 for each in entries):
         return tuple(map(float, entries))
     raise OptionError(f"{operator}: scale_factor must be a positive number below 2**48, or one per axis; got {given!r}")
 
@@ -117,7 +119,8 @@ def _sizes(operator: str, x: Metadata, size: Any, factors: tuple[float, ...] | N
 
 
 def _plan_filters(runtime: Runtime, x: Metadata, out: Metadata, resizes: Sequence[Resize], is_adjoint: bool) -> Step:
-    axes, getters = [UNCHANGED] * len(resizes), []
+    axes = [UNCHANGED] * len(resizes)
+    getters: list[Callable[[], Sequence[Any]]] = []
     for number, resize in enumerate(resizes):
         if out.size and not resize.is_identity:
             axes[number], tables = listed(runtime, resize, is_adjoint, compute_type(x.dtype), 2 + 2 * len(getters))
@@ -138,7 +141,7 @@ def _plan(
         sizes = _sizes(operator, x, size, factors)
         source, out = x, pooled(runtime, operator, x, sizes)
     else:
-        check_grad(operator, x, grad, factors and _sizes(operator, x, None, factors))
+        check_grad(operator, x, grad, _sizes(operator, x, None, factors) if factors else None)
         check_image(operator, grad, x.ndim - 2, "grad")
         source, out, sizes = grad, image_like(x, x.shape), grad.shape[2:]
     if mode == "area":

@@ -63,7 +63,8 @@ def plan_adaptive_gradient(runtime: Runtime, grad: Metadata, out: Metadata) -> S
 
     def adjoint(length: int, count: int) -> Axis:
         if count and length % count == 0:
-            return UNCHANGED if length == count else Covering.axis(count, *[length // count] * 2, 0, length // count)
+            kernel = length // count
+            return UNCHANGED if kernel == 1 else Covering.axis(count, kernel, kernel, 0, kernel)
         return shared(Adaptive.axis(count, length), Adaptive.axis(length, count), grad.dtype)
 
     return plan_separable(runtime, Sum(), grad, out, list(map(adjoint, out.shape[2:], grad.shape[2:])))

@@ -73,7 +73,7 @@ class _Gathered:
 
 
 @device
-def _clear(data: Pointer, start: Value, stop: Value, lanes: int) -> None:
+def _clear(data: Pointer, start: Index, stop: Index, lanes: int) -> None:
     if stop - start >= lanes:
         for at in range(start, stop, lanes):
             data.store(minimum(at, stop - lanes), constant(0, data.dtype, lanes))
@@ -138,16 +138,17 @@ def route_cpu(
 ) -> None:  # fmt: skip
     """A work-group has a `share` of the images and a `part` of their channels. An image of one channel is a plane."""
     (number, place), is_planar = parts.divmod(group_id()), axes.is_unit(channels)
-    own = (0, 1) if is_planar else (place * part, where(place == parts.size - 1, channels, (place + 1) * part))
+    first: Index = 0 if is_planar else place * part
+    last: Index = 1 if is_planar else where(place == parts.size - 1, channels, (place + 1) * part)
     for image in range(number * share, minimum((number + 1) * share, images)):
-        sums = _Sums(out + image * plane * channels, plane, channels, *own, fault, lanes)
+        sums = _Sums(out + image * plane * channels, plane, channels, first, last, fault, lanes)
         start, cleared = image * windows * channels, minimum(ahead, plane)
         sums.clear(constant(0, plane.dtype), cleared)
         if is_planar:
             cleared = sums.add(grad + start, indices + start, 0, windows, cleared, ahead)
         else:
             for at in range(start, start + windows * channels, channels):
-                cleared = sums.add(grad + at, indices + at, *own, cleared, ahead)
+                cleared = sums.add(grad + at, indices + at, first, last, cleared, ahead)
         sums.clear(cleared, plane)
 
 

@@ -27,7 +27,7 @@ def plan_window(
     """The inputs have one shape, `[N, C, ...]`, and the outputs one dense layout. The step takes them in turn."""
     if not outputs[0].size:
         return in_order()
-    return (cpu if runtime.schedule == "cpu" else gpu).plan(runtime, Task(fold, inputs, outputs, axes))
+    return (cpu.plan if runtime.schedule == "cpu" else gpu.plan)(runtime, Task(fold, inputs, outputs, axes))
 
 
 def _passes(whole: Task, order: Sequence[int], turns: Sequence[int]) -> list[Task]:
@@ -63,7 +63,8 @@ def plan_separable(runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, axe
         return plan_window(runtime, fold, [x], [out], axes)
     options = [[whole], *(_passes(whole, order, turns) for turns in itertools.permutations(changed))]
     tasks = min(options, key=lambda tasks: sum(schedule.cost(runtime, task) + schedule.LAUNCH_COST for task in tasks))
-    *early, (last, _) = ((schedule.plan(runtime, task), task.outputs[0]) for task in tasks)
+    early = [(schedule.plan(runtime, task), task.outputs[0]) for task in tasks[:-1]]
+    last: Step = schedule.plan(runtime, tasks[-1])
 
     def run(arrays: Sequence[Any]) -> None:
         source = arrays[0]

@@ -34,7 +34,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl._arguments import fixed, reach, size
-from ruda.kernels.dsl._values import assume_nonnegative
+from ruda.kernels.dsl._values import as_value, assume_nonnegative
 
 _VECTORS = 2
 _MOST_PIXELS = 4096
@@ -75,13 +75,13 @@ class _Planes:
         return Bundle(Image(data, 0, 1, tuple(strides)), origin, tuple(v * self.lanes for v in range(self.vectors)))
 
     @device
-    def _each_run(self, data: Pointer, visit: Callable[[Sequence[Pointer], Value, Value], None]) -> None:
+    def _each_run(self, data: Pointer, visit: Callable[[Sequence[Pointer], Index, Value], None]) -> None:
         """Call `visit(rows, place, length)` for each unbroken part of the box, in each vector of planes."""
         (sides, run), strides = self._runs(), self._strides()
         for v in range(self.vectors):
             planes = [minimum(self.first + v * self.lanes + lane, self.last) for lane in unrolled(self.lanes)]
             for done in range(0, math.prod(sides), maximum(run, 1)):
-                rest, offset = done, dot([start for start, _ in self.box], strides)
+                rest, offset = as_value(done), dot([start for start, _ in self.box], strides)
                 for side, stride in zip(sides[::-1], strides[::-1], strict=True):
                     rest, offset = rest // assume_nonnegative(side), offset + rest % side * stride
                 rows = [data + (plane * math.prod(self.lengths) + offset) for plane in planes]
@@ -91,7 +91,7 @@ class _Planes:
     def fetch(self, data: Pointer, held: Pointer) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(rows: Sequence[Pointer], place: Value, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], place: Index, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
@@ -99,8 +99,8 @@ class _Planes:
                     for i in unrolled(lanes):
                         pixel.store(i * pitch, square[i])
             else:
-                for at in range(run):
-                    held.store(place + at * pitch, vector([row[at] for row in rows]))
+                for column in range(run):
+                    held.store(place + column * pitch, vector([row[column] for row in rows]))
 
         self._each_run(data, copy)
 
@@ -108,7 +108,7 @@ class _Planes:
     def deliver(self, data: Pointer, held: Pointer, streaming: Value) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(rows: Sequence[Pointer], place: Value, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], place: Index, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
@@ -117,13 +117,13 @@ class _Planes:
                     for row, values in zip(rows, square, strict=True):
                         row._stream(at, values, streaming)
             else:
-                for at in range(run):
+                for column in range(run):
                     for lane, row in enumerate(rows):
-                        row[at] = (held + (place + at * pitch))[lane]
+                        row[column] = (held + (place + column * pitch))[lane]
 
         self._each_run(data, copy)
 
-    def prefetcher(self, data: Pointer, calls: Value, wanted: Value) -> Callable[[], None]:
+    def prefetcher(self, data: Pointer, calls: Index, wanted: Value) -> Callable[[], None]:
         """What brings the box into the cache, a little at each of so many calls. It gives up on a broken box."""
         (sides, run), line = self._runs(), LINE_BYTES // data.dtype.itemsize
         plane, count = math.prod(self.lengths), self.lanes * self.vectors
@@ -157,7 +157,7 @@ def window_planar_cpu(
     ]
     source, *targets = [local_array(dtype, pixels * lanes * vectors) for dtype in types]
 
-    def boxes(tile: Value) -> tuple[_Planes, _Planes]:
+    def boxes(tile: Index) -> tuple[_Planes, _Planes]:
         _, number, box = tiles.locate(tile)
         needed = [(w.span(a).start, w.span(b - 1).stop) for w, (a, b) in zip(problem.windows, box, strict=True)]
         own = number * (lanes * vectors), planes - 1

@@ -18,7 +18,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, ceil_div
 from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._skeletons.window.problem import Bundle, Problem, Task
+from ruda.kernels._skeletons.window.problem import Bundle, Problem, State, Task
 from ruda.kernels._skeletons.window.spans import Span
 from ruda.kernels._skeletons.window.tiles import Tiles, box_sides, walk
 from ruda.kernels.dsl import (
@@ -79,7 +79,7 @@ class _Table:
         return span, self.taps if span.taps is None else len(span.taps)
 
     @device
-    def fill(self, block: Value, column: Value, origin: Value) -> None:
+    def fill(self, block: Index, column: Value, origin: Value) -> None:
         window, (width, _, written, *_), (_, count) = self.problem.windows[-1], self.cut, self._shape()
         base = window.span(column).start
         self.bases[block] = base - origin
@@ -91,7 +91,7 @@ class _Table:
                 entry = (block * count + tap) * width + lane
                 if span.taps is None:
                     coordinate = span.start + span.skipped + tap * span.step
-                    is_present = coordinate < span.stop
+                    is_present: Value | bool = coordinate < span.stop
                 else:
                     coordinate, is_present = span.taps[tap], True if span.present is None else span.present[tap]
                 self.lanes[entry] = where(is_present, coordinate - base, -1)
@@ -99,7 +99,7 @@ class _Table:
                     self.weights[entry] = span.weight(tap, coordinate) if is_present else 0.0
 
     @device
-    def fold(self, block: Value, lines: Sequence[Pointer], share: Value | None) -> list[Value]:
+    def fold(self, block: Index, lines: Sequence[Pointer], share: Value | None) -> list[Value]:
         """The results of each line, whose own windows had this `share`."""
         (span, count), width, fold = self._shape(), self.cut.width, self.problem.fold
         sources = [
@@ -107,7 +107,7 @@ class _Table:
         ]
         (identity,), is_masked = fold.identity([span]), span.taps is None or span.present is not None
 
-        def terms(tap: Index) -> list[tuple[Value]]:
+        def terms(tap: Index) -> list[State]:
             entry = (block * count + tap) * width
             lanes = self.lanes.load(entry, width)
             values = [_picked(vectors, lanes) for vectors in sources]
@@ -173,9 +173,8 @@ def window_rows_cpu(
             targets = [out.data + (plane * out.batch + row_offsets[row]) for plane in own]
             for block in range(blocks):
                 at = minimum(left + block * cut.written, right - cut.written)
-                for target, result in zip(
-                    targets, table.fold(block, held, row_shares[row] if has_share else None), strict=True
-                ):
+                results = table.fold(block, held, row_shares[row] if has_share else None)
+                for target, result in zip(targets, results, strict=True):
                     target.prefetch(at + ahead)
                     target.store(at, shuffle(result, result, range(cut.written)))
 
@@ -213,10 +212,10 @@ def plan(runtime: Runtime, task: Task) -> Step:
     sides = box_sides(lengths, min(_LINES // (cut.planes * pitch), _ROWS))
     least = _LEAST_ELEMENTS // (cut.planes * math.prod(sides) * max(pitch, strip))
     tiles, groups = Tiles.of(runtime, strips, ceil_div(planes, cut.planes), sides, lengths, least)
-    as_planes = [[dense((planes, 1, *each.shape[2:]), each.dtype)] for each in (x, out)]
+    source, target = (dense((planes, 1, *each.shape[2:]), each.dtype) for each in (x, out))
     return window_rows_cpu._bind(
         runtime, groups, 1, task.work,
-        problem=Task(task.fold, *as_planes, task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles,
+        problem=Task(task.fold, [source], [target], task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles,
         planes=size(planes), length=size(x.shape[-1]), columns=size(columns), strip=size(strip), pitch=size(pitch),
         taps=size(reach(1)), cut=cut, ahead=size(_ahead(out, cut)),
     )  # fmt: skip

@@ -14,6 +14,7 @@ from ruda.kernels._skeletons.axes import Index, dot
 from ruda.kernels._skeletons.window.spans import Axis, Span, Window
 from ruda.kernels.dsl import Pointer, Value, constant, device, minimum, where
 from ruda.kernels.dsl._arguments import array, index
+from ruda.kernels.dsl._values import as_value
 
 State: TypeAlias = tuple[Value, ...]
 
@@ -57,16 +58,8 @@ class Task(NamedTuple):
         images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
         blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
         windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
-        return Problem(
-            self.fold,
-            tuple(images[:count]),
-            tuple(images[count:]),
-            windows,
-            blocks,
-            lanes,
-            aligned,
-            index(ahead) if ahead else None,
-        )
+        inputs, outputs = tuple(images[:count]), tuple(images[count:])
+        return Problem(self.fold, inputs, outputs, windows, blocks, lanes, aligned, index(ahead) if ahead else None)
 
 
 @dataclass(frozen=True)
@@ -161,12 +154,12 @@ class _Sweep(NamedTuple):
         return list(map(self.problem.fold.merge, totals, later))
 
     @device
-    def _along(self, source: Sequence[Index], start: Value, stop: Value, blocks: Sequence[int]) -> list[State]:
+    def _along(self, source: Sequence[Index], start: Index, stop: Value, blocks: Sequence[int]) -> list[State]:
         totals, span = [self.identity] * len(self.sources[0].starts), self.spans[len(source)]
         if blocks and isinstance(span.step, int):
             for first in range(start, stop, blocks[0]):
                 totals = self._merged(totals, self._along(source, first, minimum(first + blocks[0], stop), blocks[1:]))
         else:
             for coordinate in range(start, stop, span.step):
-                totals = self._merged(totals, self._term(source, coordinate, coordinate - span.start))
+                totals = self._merged(totals, self._term(source, as_value(coordinate), coordinate - span.start))
         return totals

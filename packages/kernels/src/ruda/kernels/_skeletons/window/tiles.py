@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_share
+from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, cpu_share
 from ruda.kernels._skeletons.window.spans import Span, Window
 from ruda.kernels.dsl import Value, device, group_id, minimum
 from ruda.kernels.dsl._arguments import size
@@ -40,7 +40,7 @@ class Tiles:
     def own(self) -> tuple[Value, Value]:
         return group_id() * self.share, minimum((group_id() + 1) * self.share, self.count)
 
-    def locate(self, tile: Value) -> tuple[Value, Value, Box]:
+    def locate(self, tile: Index) -> tuple[Value, Value, Box]:
         """The image, the set of channels, and where the box starts and stops along each axis."""
         batch, channels, *places = (assume_nonnegative(as_value(at)) for at in self.grid.coordinates(tile))
         sizes = zip(places, self.sides, self.lengths, strict=True)
@@ -65,5 +65,6 @@ def walk(
     if len(target) == len(box):
         visit(target, spans)
     else:
-        for position in range(*box[len(target)]):
+        for step in range(*box[len(target)]):
+            position = as_value(step)
             walk(windows, box, visit, (*target, position), (*spans, windows[len(target)].span(position)))
