@@ -136,7 +136,7 @@ def test_a_window_of_padding_alone_has_no_index_and_no_gradient():
 def test_an_index_outside_the_plane_is_reported():
     x = rk.ones((1, 1, 4))
     with pytest.raises(IndexError, match="max_pool1d_with_indices_backward: index 4 is out of range"):
-        dnn.max_pool1d_with_indices_backward(x, x[..., :2], [[[0, 4]]], kernel_size=2).numpy()
+        dnn.max_pool1d_with_indices_backward(x, x[..., :2], [[[0, 4]]], kernel_size=1, stride=2).numpy()
 
 
 def test_max_pooling_passes_nan_on_and_never_sees_the_padding():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -158,7 +159,8 @@ class OpenCLRuntime(Runtime):
         return options
 
     def _toolchain(self, function: Function) -> str:
-        return f"{opencl_devices.identity(self._handle)} | {self.limits.vector_bytes} | {self._options(function)}"
+        options = [*self._options(function), os.environ.get("POCL_EXTRA_BUILD_FLAGS", "")]
+        return f"{opencl_devices.identity(self._handle)} | {self.limits.vector_bytes} | {options}"
 
     def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
         cl = self._cl

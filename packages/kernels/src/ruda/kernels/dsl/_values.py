@@ -240,6 +240,8 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
         return b if left is True else a if right is True else None
     if a.dtype.kind not in "iu":
         return None
+    if op == "eq" and a.node is b.node:
+        return literal(True, bool_, a.lanes)
     if right is not None and right == _NEUTRAL.get(op):
         return a
     if op in _FOLDS and left == _NEUTRAL[op]:
