@@ -178,7 +178,7 @@ def test_the_cpu_schedule_also_compiles():
             dnn.matmul(b[:1], b)
 
     functions = kernels_of(workload, "cpu")
-    names = "map fold_across window reduce gemm gemm_dots gemm_rows winograd winograd_source"
+    names = "map fold_across window rows gemm gemm_dots gemm_rows winograd winograd_source"
     names += " direct direct_weights planar planar_weights"
     assert {f.name for f in functions} == {"col2im", *(f"{name}_cpu" for name in names.split())}
     for function in functions:
