@@ -60,7 +60,7 @@ class _WithClasses:
         # A uint64 past the largest int64 has wrapped, and could now pass for the ignored class.
         is_ignored = (label == self.ignored) & (label >= 0) if given.dtype.kind == "u" else label == self.ignored
         in_range = (label >= 0) & (label < classes)
-        is_bad = ~in_range & ~is_ignored
+        is_bad = ~in_range & ~is_ignored & row.speaks
         for lane in unrolled(label.lanes):
             if is_bad[lane]:
                 report(self.fault, label[lane], classes)

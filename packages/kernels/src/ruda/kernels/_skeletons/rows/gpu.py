@@ -67,6 +67,10 @@ class _Row(Row):
     def loads(self) -> int:
         return _VECTORS if self.lanes > 1 else _SINGLES
 
+    @property
+    def speaks(self) -> Value:
+        return self.is_active & (self.member == 0)
+
     def _trip(self, first: Index) -> list[tuple[Value, Elements]]:
         """Whether each place of a trip lies in the row, and the elements there or at its first place."""
         wanted = [first + i * self.walk.team * self.pace for i in range(self.loads)]
@@ -119,7 +123,7 @@ class _Row(Row):
 
     @device
     def write(self, **values: Value) -> None:
-        if self.is_active and self.member == 0:
+        if self.speaks:
             Row.write(self, **values)
 
 

@@ -93,6 +93,11 @@ class Row(ABC):
     def abreast(self) -> int:
         return 1 if self.problem.along else self.lanes
 
+    @property
+    def speaks(self) -> Value | bool:
+        """True in one of the work-items that share the row."""
+        return True
+
     def has(self, name: str) -> bool:
         return self.problem.find(name) is not None
 
