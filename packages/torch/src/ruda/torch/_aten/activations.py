@@ -1,0 +1,69 @@
+"""Activation functions and their gradients."""
+
+from typing import Any
+
+from ruda import prim
+from ruda.kernels import Tensor
+from ruda.kernels._tensor.signatures import REAL
+from ruda.kernels.dsl import Value, exp, expm1, where
+from ruda.torch._aten.pointwise import formula, fused
+from ruda.torch._dispatch import native
+
+for _name in ("relu", "silu", "leaky_relu"):
+    native(_name, "pointwise")(getattr(prim, _name))
+
+
+def _clamped(x: Value, low: Any, high: Any) -> Value:
+    return where(x < low, low, where(x > high, high, x))
+
+
+def _hardswish_gradient(grad: Value, x: Value) -> Value:
+    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+def _elu_gradient(grad: Value, alpha: Value, scale: Value, rate: Value, is_result: Value, x: Value) -> Value:
+    below = where(is_result != 0, x + alpha * scale, alpha * scale * exp(x * rate))
+    return grad * where(x <= 0, rate * below, scale)
+
+
+formula("sigmoid", prim.sigmoid, floats=True, on_complex=lambda z: 1 / (1 + prim.exp(-z)))
+formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3))
+formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
+formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
+formula("threshold", lambda x, threshold, value: where(x <= threshold, value, x), REAL)
+formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL)
+formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
+formula("hardtanh", _clamped, REAL)
+formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
+formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))
+formula("hardswish", lambda x: x * _clamped(x + 3, 0, 6) / 6)
+formula("hardswish_backward", _hardswish_gradient)
+formula("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate)))
+formula("elu_backward", _elu_gradient)
+
+
+@native("gelu", "pointwise")
+def gelu(x: Tensor, approximate: str, out: Tensor | None = None) -> Tensor:
+    return prim.gelu(x, approximate=approximate, out=out)
+
+
+@native("gelu_backward", "kept")
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+    return prim.gelu_backward(x, grad, approximate=approximate)
+
+
+@native("_prelu_kernel", "kept")
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    return prim.prelu(x, weight.reshape(-1))
+
+
+# At zero PyTorch applies the slope, and `prelu_backward` does not.
+_prelu_gradient = fused("prelu_backward", lambda x, grad, slope: where(x > 0, grad, grad * slope))
+
+
+@native("_prelu_kernel_backward", "kept")
+def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    slopes = prim.prelu_backward(x, weight.reshape(-1), grad, needs=(False, True)).alpha
+    assert slopes is not None
+    return _prelu_gradient(x, grad, weight), slopes.reshape(weight.shape)

@@ -1,0 +1,50 @@
+"""Convolutions and transposed convolutions. PyTorch adds any missing batch axis before it calls these."""
+
+from typing import Any
+
+from ruda import dnn
+from ruda.core import ShapeError
+from ruda.kernels import Tensor
+from ruda.torch._aten.products import precision
+from ruda.torch._dispatch import native
+from ruda.torch._tensors import as_image, is_torch_channels_last
+
+
+def _resolve(weight: Tensor, *geometry: Any) -> tuple[str, dict[str, Any]]:
+    """The name of ruda's operator, and its options. A list of one serves every axis."""
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    if not 3 <= weight.ndim <= 5:
+        raise ShapeError(f"the weight must have 3 to 5 axes, but its shape is {weight.shape}")
+    lists = {"stride": stride, "padding": padding, "dilation": dilation}
+    lists |= {"output_padding": output_padding} if transposed else {}
+    options = {name: values[0] if len(values) == 1 else tuple(values) for name, values in lists.items()}
+    return f"conv{'_transpose' * transposed}{weight.ndim - 2}d", {**options, "groups": groups, "precision": precision()}
+
+
+def _formatted(x: Tensor, weight: Tensor) -> Tensor:
+    """A channels-last weight makes the result channels-last too. A 1×1 filter shows no format."""
+    if is_torch_channels_last(weight) and x.ndim == weight.ndim and max(weight.shape[2:]) > 1:
+        return x.contiguous("channels_last")
+    return as_image(x)
+
+
+@native("convolution", "kept")
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    name, options = _resolve(weight, *geometry)
+    return getattr(dnn, name)(_formatted(x, weight), weight, bias, **options)
+
+
+@native("convolution_backward", "kept")
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> tuple[Any, ...]:
+    *geometry, needs = rest
+    name, options = _resolve(weight, *geometry)
+    return (
+        getattr(dnn, f"{name}_x_backward")(x, weight, grad, **options) if needs[0] else None,
+        getattr(dnn, f"{name}_weight_backward")(x, weight, grad, **options) if needs[1] else None,
+        dnn.conv_bias_backward(grad) if needs[2] else None,
+    )
+
+
+@native("convolution_overrideable", "kept")
+def convolution_from_composite(*operands: Any) -> Any:
+    return convolution(*operands)

@@ -1,0 +1,26 @@
+"""The three operators under `torch.fft`."""
+
+from ruda import fft
+from ruda.kernels import Tensor
+from ruda.torch._dispatch import native
+
+# By ATen's number for the divisor: none, the root of the length, and the length.
+_FORWARD = ("backward", "ortho", "forward")
+_INVERSE = _FORWARD[::-1]
+
+
+@native("_fft_c2c")
+def complex_to_complex(x: Tensor, dims: list[int], divisor: int, is_forward: bool) -> Tensor:
+    if not dims:
+        return x
+    return fft.fftn(x, None, dims, _FORWARD[divisor]) if is_forward else fft.ifftn(x, None, dims, _INVERSE[divisor])
+
+
+@native("_fft_r2c")
+def real_to_complex(x: Tensor, dims: list[int], divisor: int, is_onesided: bool) -> Tensor:
+    return (fft.rfftn if is_onesided else fft.fftn)(x, None, dims, _FORWARD[divisor])
+
+
+@native("_fft_c2r")
+def complex_to_real(x: Tensor, dims: list[int], divisor: int, length: int) -> Tensor:
+    return fft.irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), length], dims, _INVERSE[divisor])

@@ -1,0 +1,139 @@
+"""Pooling, resizing and sampling."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda import dnn, prim
+from ruda.core import OptionError
+from ruda.core._dtypes import FLOATS
+from ruda.core._metadata import image_like
+from ruda.kernels import Tensor, asarray, zeros
+from ruda.torch._dispatch import native
+from ruda.torch._tensors import as_image, is_torch_channels_last, runtime
+
+_WINDOW = ("kernel_size", "stride", "padding")
+_MAXIMUM, _AVERAGE = (*_WINDOW, "dilation", "ceil_mode"), (*_WINDOW, "ceil_mode", "count_include_pad", "divisor_override")
+
+
+def _pooling(operator: str, rank: int, names: Sequence[str], is_backward: bool) -> Callable[..., Any]:
+    """ATen gives a gradient before `x`, and indices after the options. An image may lack its batch axis."""
+
+    def run(*arguments: Any) -> Any:
+        tensors, options = ([each for each in arguments if isinstance(each, Tensor) == kind] for kind in (True, False))
+        grad, (x, *indices) = tensors[:is_backward], tensors[is_backward:]
+        is_batched = x.ndim != rank + 1
+        x, *others = (each if is_batched else each[None] for each in (x, *grad, *indices))
+        options = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in options]
+        results = getattr(dnn, operator)(x if is_backward else as_image(x), *others, **dict(zip(names, options, strict=True)))
+        if is_batched:
+            return results
+        return tuple(each[0].contiguous() for each in results) if isinstance(results, tuple) else results[0].contiguous()
+
+    return run
+
+
+for _rank in (2, 3):
+    for _theirs, _ours, _options in [
+        (f"max_pool{_rank}d_with_indices", f"max_pool{_rank}d_with_indices", _MAXIMUM),
+        (f"avg_pool{_rank}d", f"avg_pool{_rank}d", _AVERAGE),
+        (f"_adaptive_avg_pool{_rank}d", f"adaptive_avg_pool{_rank}d", ()),
+        (f"adaptive_max_pool{_rank}d", f"adaptive_max_pool{_rank}d_with_indices", ()),
+    ]:
+        native(_theirs, "kept")(_pooling(_ours, _rank, _options or ("output_size",), False))
+        native(f"{_theirs}_backward", "kept")(_pooling(f"{_ours}_backward", _rank, _options, True))
+
+
+def _stand_in(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """An `x` that gives a backward function its shape, type and format. It is never read."""
+    return grad._view(image_like(grad._layout, shape))
+
+
+@functools.lru_cache(maxsize=256)
+def _nearest_sources(mode: str, length: int, count: int, scale: float | None) -> Tensor | None:
+    """What each output reads by PyTorch's float32 arithmetic, or None if that is what exact quotients give."""
+    places, is_centred = np.arange(count), mode == "nearest-exact"
+    if not is_centred and count in (length, 2 * length):
+        return None
+    step = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
+    sources = np.minimum(((places + 0.5 * is_centred) * step).astype(np.float32).astype(np.int64), length - 1)
+    is_exact = (sources == (2 * places + is_centred) * length // (2 * count)).all()
+    return None if is_exact else asarray(sources, runtime=runtime())
+
+
+def _nearest_plan(mode: str, shape: Sequence[int], size: Sequence[int], scales: Sequence[Any]) -> Any:
+    """The size to which `interpolate` takes the image, and the axes that are then left to `take`."""
+    found = map(functools.partial(_nearest_sources, mode), shape[2:], size, scales)
+    listed = {axis: sources for axis, sources in enumerate(found, 2) if sources is not None}
+    return [shape[axis] if axis in listed else n for axis, n in enumerate(size, 2)], listed
+
+
+def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Tensor:
+    first, listed = _nearest_plan(mode, x.shape, size, scales)
+    result = dnn.interpolate(as_image(x if x.dtype in FLOATS else x.astype("float32")), first, mode=mode)
+    for axis, sources in listed.items():
+        result = prim.take(result, sources, axis)
+    result = result.contiguous("channels_last") if is_torch_channels_last(x) else result
+    return result if x.dtype in FLOATS else result.astype(x.dtype)
+
+
+def _nearest_backward(mode: str, grad: Tensor, size: list[int], shape: list[int], *scales: float | None) -> Tensor:
+    for axis, sources in _nearest_plan(mode, shape, size, scales)[1].items():
+        sums = zeros((*grad.shape[:axis], shape[axis], *grad.shape[axis + 1 :]), grad.dtype, runtime=grad.runtime)
+        grad = prim.index_add(sums, sources, grad, axis, out=sums)
+    return dnn.interpolate_backward(_stand_in(grad, shape), grad, mode=mode)
+
+
+def _factors(shape: Sequence[int], size: list[int], align_corners: bool, scales: Sequence[Any]) -> Any:
+    if align_corners or not any(scales):
+        return None
+    if not all(scales) or [math.floor(n * scale) for n, scale in zip(shape[2:], scales, strict=True)] != size:
+        raise NotImplementedError(f"on the ruda device, the scales {scales} must give the output size {size}")
+    return scales
+
+
+def _filter(options: dict[str, Any], x: Tensor, size: list[int], align_corners: bool, *scales: Any) -> Tensor:
+    factors = _factors(x.shape, size, align_corners, scales)
+    sizes = None if factors else size
+    return dnn.interpolate(as_image(x), sizes, scale_factor=factors, align_corners=align_corners, **options)
+
+
+def _filter_backward(
+    options: dict[str, Any], grad: Tensor, size: list[int], shape: list[int], align_corners: bool, *scales: Any
+) -> Tensor:
+    x, factors = _stand_in(grad, shape), _factors(shape, size, align_corners, scales)
+    return dnn.interpolate_backward(x, grad, scale_factor=factors, align_corners=align_corners, **options)
+
+
+for _rank in (1, 2, 3):
+    for _theirs, _mode in {f"upsample_nearest{_rank}d": "nearest", f"_upsample_nearest_exact{_rank}d": "nearest-exact"}.items():
+        native(_theirs, "kept")(functools.partial(_nearest, _mode))
+        native(f"{_theirs}_backward", "kept")(functools.partial(_nearest_backward, _mode))
+for _theirs, _mode in {
+    "upsample_linear1d": "linear", "upsample_bilinear2d": "bilinear", "upsample_trilinear3d": "trilinear",
+    "upsample_bicubic2d": "bicubic", "_upsample_bilinear2d_aa": "bilinear", "_upsample_bicubic2d_aa": "bicubic",
+    "_upsample_lanczos2d_aa": "lanczos3",
+}.items():  # fmt: skip
+    _filtering = {"mode": _mode, "antialias": _theirs.endswith("_aa")}
+    native(_theirs, "kept")(functools.partial(_filter, _filtering))
+    native(f"{_theirs}_backward", "kept")(functools.partial(_filter_backward, _filtering))
+
+
+def _sampling(mode: int, padding: int, align_corners: bool) -> dict[str, Any]:
+    if mode not in range(3) or padding not in range(3):
+        raise OptionError(f"there is no interpolation mode {mode} or no padding mode {padding}")
+    names = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[padding]
+    return {"mode": names[0], "padding_mode": names[1], "align_corners": align_corners}
+
+
+@native("grid_sampler_2d grid_sampler_3d")
+def grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    return dnn.grid_sample(x, grid, **_sampling(*options))
+
+
+@native("grid_sampler_2d_backward grid_sampler_3d_backward", "kept")
+def grid_sample_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    return dnn.grid_sample_backward(x, grid, grad, **_sampling(*options[:-1]), needs=options[-1])

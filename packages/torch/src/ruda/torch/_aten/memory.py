@@ -1,0 +1,159 @@
+"""Allocation, views, copies and fills."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ruda import prim
+from ruda.core import Metadata, ShapeError
+from ruda.core._dtypes import COMPLEX_PART, DType, bool_, category
+from ruda.core._metadata import channels_last_order, dense, extent, memory_order
+from ruda.kernels import Tensor, arange
+from ruda.kernels._tensor import copying
+from ruda.torch import _tensors
+from ruda.torch._dispatch import composite, native, operators, register
+from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtime, to_ruda, to_torch, upload
+
+# The CPU's kernels for these touch only metadata.
+for _op in operators("as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"):
+    register(_op, functools.partial(_op.redispatch, ON_CPU))
+
+
+def _nbytes(meta: Metadata) -> int:
+    if min((*meta.shape, *meta.strides, meta.offset)) < 0:
+        raise ShapeError(f"a size or a stride is negative in {meta.shape} and {meta.strides}")
+    return extent(meta)[1] * meta.dtype.itemsize if meta.size else 0
+
+
+def _formatted(shape: Sequence[int], dtype: DType, memory_format: Any) -> Metadata:
+    rank = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
+    if rank not in (None, len(shape)):
+        raise RuntimeError(f"required rank {rank} tensor to use {memory_format} format")
+    return dense(shape, dtype, channels_last_order(rank) if rank else None)
+
+
+def _allocated(meta: Metadata, device: torch.device | None) -> torch.Tensor:
+    _tensors.check_device(device)
+    runtime().require(meta.dtype, "empty")
+    return to_torch(Tensor._over(runtime(), runtime().allocate(_nbytes(meta)), meta))
+
+
+@composite("empty.memory_format")
+def empty(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any, memory_format: Any) -> torch.Tensor:
+    return _allocated(_formatted(size, our_dtype(dtype or torch.get_default_dtype()), memory_format), device)
+
+
+@composite("empty_strided")
+def empty_strided(size: list[int], stride: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) -> Any:
+    return _allocated(Metadata(tuple(size), tuple(stride), 0, our_dtype(dtype or torch.get_default_dtype())), device)
+
+
+def _placed(tensor: torch.Tensor, storage: Any, meta: Metadata) -> torch.Tensor:
+    if storage.device != DEVICE:
+        raise RuntimeError(f"set_: the tensor is on {DEVICE}, but the storage is on {storage.device}")
+    if _nbytes(meta) > storage.nbytes():
+        _tensors.resize_storage(storage, _nbytes(meta))
+    return _tensors.place(tensor, storage, meta)
+
+
+@composite("set_.source_Storage_storage_offset")
+def set_view(self: torch.Tensor, storage: Any, offset: int, size: list[int], stride: list[int]) -> torch.Tensor:
+    meta = dense(size, our_dtype(self.dtype))
+    return _placed(self, storage, meta._replace(offset=offset, strides=tuple(stride) or meta.strides))
+
+
+@composite("set_.source_Storage")
+def set_storage(self: torch.Tensor, storage: Any) -> torch.Tensor:
+    return set_view(self, storage, 0, [storage.nbytes() // self.element_size()], [])
+
+
+@composite("set_.source_Tensor set_")
+def set_tensor(self: torch.Tensor, source: torch.Tensor | None = None) -> torch.Tensor:
+    source = self.new_empty(0) if source is None else source
+    return set_view(self, source.untyped_storage(), int(source.storage_offset()), [*source.shape], [*source.stride()])
+
+
+@composite("resize_")
+def resize(self: torch.Tensor, size: list[int], memory_format: Any) -> torch.Tensor:
+    if list(self.shape) == size and memory_format is None:
+        return self
+    meta = _formatted(size, our_dtype(self.dtype), memory_format)._replace(offset=int(self.storage_offset()))
+    return _placed(self, self.untyped_storage(), meta)
+
+
+def castable(x: Tensor, dtype: DType) -> Tensor:
+    """PyTorch lets a cast drop the imaginary part."""
+    return x.real if dtype not in COMPLEX_PART and dtype != bool_ else x
+
+
+def _on_device(source: torch.Tensor, dtype: torch.dtype) -> Tensor:
+    """The host does the cast if the device may lack the source's type."""
+    if source.device == DEVICE:
+        return castable(to_ruda(source), our_dtype(dtype))
+    return upload(source.detach().to("cpu", dtype))
+
+
+@composite("copy_")
+def copy(self: torch.Tensor, source: Any, non_blocking: bool) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return self.fill_(source)
+    if self.device != DEVICE:
+        return self if self.is_meta else self.copy_(download(to_ruda(source)))
+    target, x = raw(self), _on_device(source, self.dtype)
+    x = prim.conj(x) if self.is_conj() else x
+    if x.ndim > target.ndim:
+        raise ShapeError(f"shape {x.shape} cannot be broadcast to {target.shape}")
+    target[...] = -x if self.is_neg() else x
+    return self
+
+
+@composite("_to_copy")
+def to_copy(
+    self: torch.Tensor, dtype: Any, layout: Any, device: Any, pinned: Any, non_blocking: bool, memory_format: Any
+) -> torch.Tensor:
+    dtype, device = dtype or self.dtype, device or self.device
+    keeps_order = memory_format in (None, torch.preserve_format)
+    if layout not in (None, torch.strided):
+        raise NotImplementedError(f"the ruda device has no {layout} tensors")
+    if device.type != DEVICE.type:
+        return copy(torch.empty_like(self, dtype=dtype, device=device, memory_format=memory_format), self, False)
+    _tensors.check_device(device)
+    x = _on_device(self, dtype)
+    runtime().require(our_dtype(dtype), "to")
+    order = memory_order(x._layout if keeps_order else _formatted(x.shape, x.dtype, memory_format))
+    return to_torch(x if keeps_order and self.device != DEVICE else copying.copy(x, our_dtype(dtype), order))
+
+
+@native("_local_scalar_dense")
+def item(x: Tensor) -> Any:
+    return x.item()
+
+
+def as_element(number: Any, dtype: DType) -> Any:
+    """A number or a 0-d tensor, as an element of `dtype`. Integers wrap around."""
+    if isinstance(number, Tensor):
+        return number if number.dtype == dtype else castable(number, dtype).astype(dtype)
+    kind = category(dtype)
+    number = (bool, int, float, complex)[kind](number.real if kind in (1, 2) else number)
+    return number % 2 ** (8 * dtype.itemsize) if dtype.kind == "u" else number
+
+
+@native("fill_.Scalar fill_.Tensor zero_")
+def fill(x: Tensor, value: Any = 0) -> None:
+    # PyTorch allows a fill of an expanded tensor.
+    x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+    x[...] = as_element(value, x.dtype)
+
+
+def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    if not step or (end - start) * step < 0:
+        raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
+    ramp = arange(start, end, step, our_dtype(out.dtype), runtime=runtime())
+    raw(out if out.numel() == ramp.size else out.resize_(ramp.size))[...] = ramp.reshape(out.shape)
+    return out
+
+
+register(torch.ops.aten.arange.start_out, _arange_into)
+register(torch.ops.aten.record_stream.default, lambda tensor, stream: None)

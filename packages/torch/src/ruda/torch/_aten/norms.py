@@ -1,0 +1,123 @@
+"""Norms and softmax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ruda import dnn, prim
+from ruda.core import ShapeError
+from ruda.core._dtypes import DType, compute_type, float32
+from ruda.kernels import Tensor, empty
+from ruda.torch._aten.reductions import axis_of, lifted
+from ruda.torch._dispatch import native
+from ruda.torch._tensors import as_image
+
+
+def _first_axis(x: Tensor, shape: list[int]) -> int:
+    if not shape or list(x.shape[-len(shape) :]) != shape:
+        raise ShapeError(f"given normalized_shape={shape}, expected an input that ends so, but got {x.shape}")
+    return x.ndim - len(shape)
+
+
+def _broadcastable(statistic: Tensor, x: Tensor) -> Tensor:
+    return statistic.reshape(*statistic.shape, *[1] * (x.ndim - statistic.ndim))
+
+
+@native("native_layer_norm")
+def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    output, mean, rstd = dnn.layer_norm_with_stats(x, weight, bias, axis=_first_axis(x, shape), eps=eps)
+    return output, _broadcastable(mean, x), _broadcastable(rstd, x)
+
+
+@native("native_layer_norm_backward", "kept")
+def layer_norm_backward(
+    grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, weight: Any, bias: Any, needs: list[bool]
+) -> Any:
+    axis = _first_axis(x, shape)
+    statistics = (each.reshape(x.shape[:axis]) for each in (mean, rstd))
+    return dnn.layer_norm_backward(x, weight, grad, *statistics, axis=axis, needs=needs)
+
+
+@native("_fused_rms_norm")
+def rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> tuple[Tensor, ...]:
+    eps = float(np.finfo(compute_type(x.dtype)).eps) if eps is None else eps
+    output, rstd = dnn.rms_norm_with_stats(x, weight, axis=_first_axis(x, shape), eps=eps)
+    return output, _broadcastable(rstd, x)
+
+
+@native("_fused_rms_norm_backward", "kept")
+def rms_norm_backward(grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Any, needs: list[bool]) -> Any:
+    axis = _first_axis(x, shape)
+    return dnn.rms_norm_backward(x, weight, grad, rstd.reshape(x.shape[:axis]), axis=axis, needs=needs)
+
+
+@native("native_group_norm", "kept")
+def group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, size: int, groups: int, eps: float) -> Any:
+    return dnn.group_norm_with_stats(as_image(x), weight, bias, groups=groups, eps=eps)
+
+
+@native("native_group_norm_backward", "kept")
+def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *sizes: Any) -> Any:
+    *_, groups, needs = sizes
+    return dnn.group_norm_backward(x, weight, grad, mean, rstd, groups=groups, needs=needs)
+
+
+@native("native_batch_norm _native_batch_norm_legit", "kept")
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    options: dict[str, Any] = {"running_mean": mean, "running_var": variance, "momentum": momentum, "eps": eps}
+    if training:
+        return dnn.batch_norm_with_stats(as_image(x), weight, bias, training=True, **options)
+    nothing = empty(0, compute_type(x.dtype), runtime=x.runtime)
+    return dnn.batch_norm(as_image(x), weight, bias, **options), nothing, nothing
+
+
+@native("_native_batch_norm_legit.no_stats", "kept")
+def batch_norm_without_running(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
+    return batch_norm(x, weight, bias, None, None, *options)
+
+
+@native("native_batch_norm_backward", "kept")
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Any, running_mean: Any, variance: Any, mean: Any, rstd: Any, training: bool,
+    eps: float, needs: list[bool],
+) -> Any:  # fmt: skip
+    if not training:
+        wide = compute_type(x.dtype)
+        mean, rstd = running_mean.astype(wide), prim.rsqrt(variance.astype(wide) + eps)
+    return dnn.batch_norm_backward(x, weight, grad, mean, rstd, training=training, needs=needs)
+
+
+def _weight_axes(v: Tensor, dim: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(v.ndim) if axis != dim)
+
+
+@native("_weight_norm_interface")
+def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    wide = v.astype(compute_type(v.dtype))
+    norms = prim.sqrt(prim.sum(wide * wide, _weight_axes(v, dim), keepdims=True))
+    return (wide * (g / norms)).astype(v.dtype), norms
+
+
+@native("_weight_norm_interface_backward")
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    direction = v / norms
+    along = prim.sum(grad * direction, _weight_axes(v, dim), keepdims=True)
+    return ((grad - direction * along) * (g / norms)).astype(v.dtype), along.astype(g.dtype)
+
+
+def _softmax(function: Callable[..., Tensor], x: Tensor, dim: int, widens: bool) -> Tensor:
+    return function(lifted(x.astype(float32) if widens else x), axis_of(x, dim)).reshape(x.shape)
+
+
+def _softmax_backward(function: Callable[..., Tensor], grad: Tensor, output: Tensor, dim: int, dtype: DType) -> Tensor:
+    result = function(lifted(output), lifted(grad), axis=axis_of(output, dim)).reshape(output.shape)
+    return result if result.dtype == dtype else result.astype(dtype)
+
+
+for _name in ("softmax", "log_softmax"):
+    native(f"_{_name}")(functools.partial(_softmax, getattr(dnn, _name)))
+    native(f"_{_name}_backward_data", "kept")(functools.partial(_softmax_backward, getattr(dnn, f"{_name}_backward")))

@@ -1,0 +1,127 @@
+"""Sorts, selection by rank, searches and counts."""
+
+import functools
+import math
+from typing import Any
+
+from ruda import prim
+from ruda.core._dtypes import bool_, category, int32, int64, result_type
+from ruda.kernels import Tensor, asarray, full, ones, zeros
+from ruda.torch._aten.reductions import axis_of, lifted
+from ruda.torch._dispatch import native
+
+
+@native("sort.stable", "kept")
+def sort(x: Tensor, stable: Any, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    axis = axis_of(x, dim)
+    order = prim.argsort(lifted(x), axis, descending=descending)
+    return prim.take_along_axis(lifted(x), order, axis).reshape(x.shape), order.reshape(x.shape)
+
+
+@native("topk")
+def topk(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Tensor, ...]:
+    results = prim.topk(lifted(x), k, axis_of(x, dim), largest=largest)
+    return tuple(each if x.ndim else each.reshape(()) for each in results)
+
+
+def _ranked(x: Tensor, rank: Tensor | int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    axis, line = axis_of(x, dim), lifted(x)
+    ranks = full((1,) * line.ndim, rank, int64, runtime=x.runtime) if isinstance(rank, int) else rank
+    index = prim.take_along_axis(prim.argsort(line, axis), ranks, axis)
+    shape = index.shape if keepdim and x.ndim else index.shape[:axis] + index.shape[axis + 1 :]
+    return prim.take_along_axis(line, index, axis).reshape(shape), index.reshape(shape)
+
+
+@native("kthvalue")
+def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    if not 1 <= k <= lifted(x).shape[axis_of(x, dim)]:
+        raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {dim}")
+    return _ranked(x, k - 1, dim, keepdim)
+
+
+def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(skips_nan, x.reshape(-1), 0)[0] if x.size else full((), math.nan, x.dtype, runtime=x.runtime)
+    line, axis = lifted(x), axis_of(x, dim)
+    numbers = prim.sum(line == line, axis, keepdims=True)
+    middle = prim.maximum(numbers - 1, 0) // 2
+    return _ranked(x, middle if skips_nan else prim.where(numbers < line.shape[axis], numbers, middle), dim, keepdim)
+
+
+native("median median.dim")(functools.partial(_median, False))
+native("nanmedian nanmedian.dim")(functools.partial(_median, True))
+
+
+def search_rows(rows: Tensor, values: Tensor, right: bool) -> Tensor:
+    """A bisection of each sorted row for its own values."""
+    length, low = rows.shape[-1], zeros(values.shape, int64, runtime=rows.runtime)
+    for bit in reversed(range(length.bit_length())):
+        probe = low + (1 << bit)
+        seen = prim.take_along_axis(rows, prim.minimum(probe, length) - 1, -1)
+        low = prim.where((probe <= length) & ~(seen > values if right else seen >= values), probe, low)
+    return low
+
+
+@native("searchsorted.Tensor searchsorted.Scalar")
+def searchsorted(rows: Tensor, values: Any, narrow: bool, right: bool, side: str | None, sorter: Any) -> Tensor:
+    right, dtype = right or side == "right", result_type(rows, values)
+    rows, values = (asarray(each, dtype, runtime=rows.runtime) for each in (rows, values))
+    rows = rows if sorter is None else prim.take_along_axis(rows, sorter, -1)
+    if rows.ndim == 1:
+        places = prim.searchsorted(rows, values, "right" if right else "left")
+    else:
+        places = search_rows(rows, values, right)
+    return places.astype(int32) if narrow else places
+
+
+@native("bucketize.Tensor bucketize.Scalar")
+def bucketize(values: Any, boundaries: Tensor, narrow: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, values, narrow, right, None, None)
+
+
+@native("bincount")
+def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
+    if weights is not None and weights.dtype != "float32":
+        weights = weights.astype("float64")
+    return prim.bincount(x, weights, minlength)
+
+
+@native("histc")
+def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    if low == high and x.size:
+        low, high = prim.min(x).item(), prim.max(x).item()
+    low, high = (low - 1, high + 1) if low == high else (low, high)
+    if not (math.isfinite(low) and math.isfinite(high) and low < high):
+        raise RuntimeError(f"histc: the range [{low}, {high}] must be finite and not empty")
+    x = x.reshape(-1)
+    scaled = (x if category(x.dtype) == 2 and x.dtype.itemsize > 2 else x.astype("float32")) - low
+    places = prim.where((x >= low) & (x <= high), prim.minimum(scaled * bins / (high - low), bins - 1), bins)
+    return prim.bincount(places.astype(int64), None, bins + 1)[:bins].astype(x.dtype)
+
+
+def _runs(line: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the runs of equal neighbours: the values, the run of each element, and the lengths."""
+    starts = ones(line.shape, bool_, runtime=line.runtime)
+    starts[1:] = line[1:] != line[:-1]
+    runs = prim.cumsum(starts) - 1
+    return prim.compress(starts, line), runs, prim.bincount(runs)
+
+
+def _asked(results: tuple[Tensor, ...], *wanted: bool) -> tuple[Tensor, ...]:
+    nothing = zeros(0, int64, runtime=results[0].runtime)
+    return tuple(each if is_wanted else nothing for each, is_wanted in zip(results, (True, *wanted), strict=False))
+
+
+@native("_unique _unique2")
+def unique(x: Tensor, is_sorted: bool, *wanted: bool) -> tuple[Tensor, ...]:
+    ordered, order = sort(x.reshape(-1), True, 0, False)
+    values, runs, counts = _runs(ordered)
+    return _asked((values, prim.scatter(runs, order, runs, 0).reshape(x.shape), counts), *wanted)
+
+
+@native("unique_consecutive")
+def unique_consecutive(x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> tuple[Tensor, ...]:
+    if dim is not None and x.ndim != 1:
+        raise NotImplementedError("aten::unique_consecutive takes no dim on the ruda device")
+    values, runs, counts = _runs(x.reshape(-1))
+    return _asked((values, runs.reshape(x.shape), counts), with_inverse, with_counts)

@@ -1,0 +1,49 @@
+"""Replaces the parts of PyTorch that need an allocator in C++, which a device written in Python cannot give it.
+
+Each replacement leaves other devices to the original.
+"""
+
+from typing import Any
+
+import torch
+
+from ruda.torch._dispatch import operators, register
+from ruda.torch._tensors import DEVICE, check_device, resize_storage, runtime, torch_storage
+
+_Storage: Any = torch.UntypedStorage
+_BASE: Any = torch._C.StorageBase
+_print_elements = torch._tensor_str._tensor_str
+
+
+def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != DEVICE.type:
+        return _BASE.__new__(cls, *args, **kwargs)
+    check_device(torch.device(device))
+    contents = args[0] if args else 0
+    if isinstance(contents, int):
+        return torch_storage(runtime().allocate(contents))
+    return torch.tensor(contents, dtype=torch.uint8, device=DEVICE).untyped_storage()
+
+
+def _empty_storage(self: Any) -> Any:
+    return torch_storage(runtime().allocate(0)) if self.device == DEVICE else _BASE.new(self)
+
+
+def _resize(self: Any, nbytes: int) -> Any:
+    if self.device != DEVICE:
+        return _BASE.resize_(self, nbytes)
+    resize_storage(self, nbytes)
+    return self
+
+
+def _print_from_host(self: torch.Tensor, indent: int) -> Any:
+    """On the device, choosing a format would compile a dozen kernels."""
+    return _print_elements(self.cpu() if self.device == DEVICE else self, indent)  # type: ignore[no-untyped-call]
+
+
+_Storage.__new__, _Storage.new, _Storage.resize_ = staticmethod(_new_storage), _empty_storage, _resize
+torch._tensor_str._tensor_str = _print_from_host
+
+# Our device is now the one that memory is pinned for, and its copies need no pinning.
+register(*operators("_pin_memory"), lambda self, device=None: self.clone(), "CPU")

@@ -1,0 +1,125 @@
+"""PyTorch's tensors on our device, and ruda's views of the same memory.
+
+A PyTorch storage has a made-up address, which nothing reads, and carries ruda's storage as an attribute. It is not on
+the tensor, because `detach` and `Parameter` make new tensors on the same storage.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+
+from ruda.core import Metadata, _dtypes
+from ruda.core._dtypes import DType
+from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense, memory_order
+from ruda.kernels import Runtime, Tensor, asarray, get_runtime
+from ruda.kernels._runtime.pool import Storage
+
+DEVICE = torch.device("ruda", 0)
+ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _dtypes._CATEGORY}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+_SET = torch.ops.aten.set_.source_Storage_storage_offset
+_COUNTER = itertools.count()
+
+
+@functools.cache
+def runtime() -> Runtime:
+    """It is chosen once, since autograd's thread would not see a default that `use` has set."""
+    return get_runtime()
+
+
+def check_device(device: torch.device | None) -> None:
+    if device is not None and device.index:
+        raise RuntimeError(f"there is no {device}: a process has one ruda device, which RUDA_RUNTIME selects")
+
+
+def our_dtype(dtype: torch.dtype) -> DType:
+    try:
+        return _DTYPES[dtype]
+    except KeyError:
+        raise NotImplementedError(f"the ruda device has no {dtype}") from None
+
+
+def torch_storage(memory: Storage) -> Any:
+    # Libraries find shared weights by comparing ranges of addresses. These are 64 GiB apart, and no process maps them.
+    address = 2**60 + next(_COUNTER) % 2**26 * 2**36
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, DEVICE, memory.nbytes)
+    storage._ruda = memory
+    return storage
+
+
+def resize_storage(storage: Any, nbytes: int) -> None:
+    """In place, so that every tensor on it moves along."""
+    old, new = storage._ruda, runtime().allocate(nbytes)
+    kept = dense((min(old.nbytes, nbytes),), _dtypes.uint8)
+    Tensor._over(runtime(), new, kept)[...] = Tensor._over(runtime(), old, kept)
+    # PyTorch exchanges only equal sizes, or with an empty storage.
+    storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(0, DEVICE, 0))
+    storage._swap_data_ptr_(torch_storage(new))
+    storage._ruda = new
+
+
+def place(tensor: torch.Tensor, storage: Any, meta: Metadata) -> torch.Tensor:
+    """The CPU's kernel for this touches only metadata."""
+    _SET.redispatch(ON_CPU, tensor, storage, meta.offset, meta.shape, meta.strides)
+    return tensor
+
+
+def to_torch(x: Tensor) -> torch.Tensor:
+    """`x` has no negative stride, and no other PyTorch tensor has its storage."""
+    empty = torch._C._acc.create_empty_tensor((0,), TORCH_DTYPES[x.dtype])
+    return place(empty, torch_storage(x._storage), x._meta)
+
+
+def raw(tensor: torch.Tensor) -> Tensor:
+    """The elements as they are stored, whether or not PyTorch has marked them as conjugated or negated."""
+    meta = Metadata(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), _DTYPES[tensor.dtype])  # type: ignore[arg-type]
+    memory = tensor.untyped_storage()._ruda  # type: ignore[attr-defined]
+    if not memory.nbytes and meta.size:
+        raise RuntimeError("this tensor's storage has been resized to nothing")
+    return Tensor._over(runtime(), memory, meta)
+
+
+def to_ruda(tensor: torch.Tensor) -> Tensor:
+    x = raw(tensor)
+    if tensor.is_conj():
+        x = x.copy()
+        x.imag[...] = -x.imag
+    return -x if tensor.is_neg() else x
+
+
+def upload(host: torch.Tensor) -> Tensor:
+    host = host.detach().resolve_conj().resolve_neg()
+    if host.dtype == torch.bfloat16:
+        return asarray(host.view(torch.int16).numpy().view(_dtypes.bfloat16), runtime=runtime())
+    return asarray(host.numpy(), runtime=runtime())
+
+
+def download(x: Tensor) -> torch.Tensor:
+    host = x.numpy()
+    if x.dtype == _dtypes.bfloat16:
+        return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(host)
+
+
+def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    return x._view(x._meta._replace(dtype=dtype))
+
+
+def is_torch_channels_last(x: Tensor) -> bool:
+    """PyTorch has that format only for four and five axes, and only with the other axes in order."""
+    if x.ndim not in (4, 5) or not is_channels_last(x._layout):
+        return False
+    long = [axis for axis in memory_order(x._layout) if x.shape[axis] > 1]
+    return long == [axis for axis in channels_last_order(x.ndim) if x.shape[axis] > 1]
+
+
+def as_image(x: Tensor) -> Tensor:
+    """`x`, or a copy from which an operator's result takes the format that PyTorch's would have."""
+    if x.ndim > 1 and is_channels_last(x._layout) and not is_dense(x._layout) and not is_torch_channels_last(x):
+        return x.contiguous()
+    return x
