@@ -1,0 +1,165 @@
+"""Run PyTorch's own OpInfo samples on the ruda device and on the CPU, and write the table of docs/pytorch-operators.md.
+
+It needs expecttest. Each worker is a process, so that a crash costs only the operator that caused it.
+"""
+
+import argparse
+import collections
+import importlib
+import json
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+# Their values are random or uninitialised, so only shapes and types are compared.
+_UNREPEATABLE = re.compile(
+    r"empty|^rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential|geometric|rrelu|resize|"
+    r"fractional_max_pool|_lowrank"
+)
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 6e-2}
+_HEADING = """# PyTorch's operators on the ruda device
+
+`python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s OpInfo
+database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A sample *agrees*
+if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4. Of random and
+uninitialised results, only the shapes and types are compared. A sample is *refused* if it raises an error.
+
+Of {total} samples, {agrees} agree, {refused} are refused and {differs} differ.
+
+| Operator | Samples | Agree | Refused | Differ |
+|---|---:|---:|---:|---:|
+"""
+
+
+def database() -> dict[str, Any]:
+    infos = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+    importlib.import_module("ruda.torch")
+    return {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in infos}
+
+
+def _moved(value: Any, device: str) -> Any:
+    """A tensor keeps its strides and its offset."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        view = storage.as_strided(value.shape, value.stride(), value.storage_offset())
+        return (view.conj() if value.is_conj() else view).detach().requires_grad_(value.requires_grad)
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+
+
+def _results(info: Any, sample: Any, device: str) -> list[Any]:
+    first, args, kwargs = tree_map(lambda x: _moved(x, device), (sample.input, sample.args, sample.kwargs))
+    if "tensor_split" in info.name:
+        args = sample.args  # PyTorch wants these on the CPU.
+    outputs = tree_leaves(info.op(first, *args, **kwargs))
+    leaves = [x for x in tree_leaves((first, args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
+    roots = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    if leaves and roots:
+        generator = torch.Generator().manual_seed(0)
+        grads = [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in roots]
+        outputs += torch.autograd.grad(roots, leaves, grads, materialize_grads=True)
+    return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in outputs]
+
+
+def _compare(name: str, got: list[Any], expected: list[Any]) -> None:
+    assert len(got) == len(expected), "another number of results"
+    for ours, theirs in zip(got, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
+        elif _UNREPEATABLE.search(name):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "another shape or type"
+        else:
+            inexact = theirs.is_floating_point() or theirs.is_complex()
+            tolerance = _TOLERANCES.get(theirs.dtype, 2e-4) * inexact
+            scale = float(theirs.abs().nan_to_num(0, 0, 0).mean()) if inexact and theirs.numel() else 0
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True)
+
+
+def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator[tuple[str, str]]:
+    """For each sample that the CPU takes: "agrees", "refused" or "differs", and why."""
+    supported = info.supported_dtypes("cpu")
+    if dtype is None:
+        dtype = torch.float32 if torch.float32 in supported else min(supported, key=str, default=None)
+    if dtype not in supported:
+        return
+    torch.manual_seed(0)
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
+        try:
+            expected = _results(info, sample, "cpu")
+        except Exception:
+            continue
+        try:
+            got = _results(info, sample, "ruda")
+        except Exception as error:
+            yield "refused", f"{type(error).__name__}: {error}"
+            continue
+        try:
+            _compare(name, got, expected)
+            yield "agrees", ""
+        except AssertionError as error:
+            yield "differs", f"{error} {sample.summary()}"
+
+
+def _work(names: list[str], dtype: torch.dtype | None) -> None:
+    warnings.simplefilter("ignore")
+    infos = database()
+    for name in names:
+        found = list(outcomes(name, infos[name], dtype))
+        reasons = {kind: " ".join(reason.split())[:600] for kind, reason in reversed(found) if reason}
+        print(json.dumps([name, collections.Counter(kind for kind, _ in found), reasons]), flush=True)
+
+
+def _supervise(names: list[str], options: list[str]) -> dict[str, dict[str, int]]:
+    counts: dict[str, dict[str, int]] = {}
+    while left := [name for name in names if name not in counts]:
+        command = [sys.executable, __file__, *options, "--worker", "--", *left]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
+            for line in worker.stdout or ():
+                name, counts[name], reasons = json.loads(line)
+                for kind, reason in reasons.items():
+                    print(f"{name}: {counts[name][kind]} {kind}: {reason}", flush=True)
+        if crashed := next((name for name in left if name not in counts), None):
+            print(f"{crashed}: the process ended with status {worker.returncode}", flush=True)
+            counts[crashed] = {"differs": 1}
+    return counts
+
+
+def page(counts: dict[str, dict[str, int]]) -> str:
+    kinds = ("agrees", "refused", "differs")
+    rows = {name: [found.get(kind, 0) for kind in kinds] for name, found in sorted(counts.items()) if found}
+    totals = dict(zip(kinds, map(sum, zip(*rows.values(), strict=True)), strict=True))
+    lines = (f"| `{name}` | {sum(row)} | {' | '.join(str(n or '') for n in row)} |\n" for name, row in rows.items())
+    return _HEADING.format(version=torch.__version__.split("+")[0], total=sum(totals.values()), **totals) + "".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="OPERATOR", help="such as nn.functional.conv2d (default: all)")
+    parser.add_argument("--dtype", help="such as int64, instead of float32")
+    parser.add_argument("--jobs", type=int, default=2, help="how many workers run at once")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the page")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return _work(args.names, args.dtype and getattr(torch, args.dtype))
+    names, options = args.names or list(database()), ["--dtype", args.dtype] if args.dtype else []
+    with ThreadPoolExecutor(args.jobs) as pool:
+        shares = pool.map(lambda job: _supervise(names[job :: args.jobs], options), range(args.jobs))
+        text = page({name: found for share in shares for name, found in share.items()})
+    print(next(line for line in text.splitlines() if line.startswith("Of ")))
+    if args.output:
+        args.output.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
