@@ -27,10 +27,11 @@ _UNREPEATABLE = re.compile(
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _HEADING = """# PyTorch's operators on the ruda device
 
-`python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s OpInfo
-database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A sample *agrees*
-if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4. Of random and
-uninitialised results, only the shapes and types are compared. A sample is *refused* if it raises an error.
+`python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s
+OpInfo database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A
+sample *agrees* if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4.
+Of random and uninitialised results, only the shapes and types are compared. A sample is *refused* if it raises an
+error.
 
 Of {total} samples, {agrees} agree, {refused} are refused and {differs} differ.
 
@@ -139,7 +140,9 @@ def page(counts: dict[str, dict[str, int]]) -> str:
     rows = {name: [found.get(kind, 0) for kind in kinds] for name, found in sorted(counts.items()) if found}
     totals = dict(zip(kinds, map(sum, zip(*rows.values(), strict=True)), strict=True))
     lines = (f"| `{name}` | {sum(row)} | {' | '.join(str(n or '') for n in row)} |\n" for name, row in rows.items())
-    return _HEADING.format(version=torch.__version__.split("+")[0], total=sum(totals.values()), **totals) + "".join(lines)
+    return _HEADING.format(version=torch.__version__.split("+")[0], total=sum(totals.values()), **totals) + "".join(
+        lines
+    )
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ruda.torch._dispatch import KEY, Operator, overloads, register
 from ruda.torch._tensors import DEVICE
 
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{KEY}"))
 
 _IN_HALF = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
@@ -55,4 +55,4 @@ _cast(_IN_HALF, lambda operands: torch.get_autocast_dtype(DEVICE.type))
 _cast(_IN_FLOAT32, lambda operands: torch.float32)
 _cast(_IN_WIDEST, _widest)
 _LIBRARY = torch.library.Library("_", "IMPL")
-_LIBRARY.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")  # type: ignore[no-untyped-call]
+_LIBRARY.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")

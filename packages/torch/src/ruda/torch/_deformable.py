@@ -53,7 +53,7 @@ def deform_conv2d(
     operands = [x.float() if x is not None and widens and is_eligible(x) else x for x in named.values()]
     try:
         options = {"stride": stride, "padding": padding, "dilation": dilation}
-        result: torch.Tensor = _DeformConv2d.apply(options, *operands)  # type: ignore[no-untyped-call]
+        result: torch.Tensor = _DeformConv2d.apply(options, *operands)
     except RudaError as error:
         raise translated("deform_conv2d", error) from error
     return result.to(input.dtype)

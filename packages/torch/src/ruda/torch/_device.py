@@ -125,4 +125,4 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-_setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__])  # type: ignore[no-untyped-call]
+_setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__])

@@ -48,7 +48,7 @@ def register(op: Operator, kernel: Kernel, key: str = KEY) -> None:
         KERNELS[op] = kernel
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _library(op.namespace).impl(op, kernel, key)  # type: ignore[no-untyped-call]
+        _library(op.namespace).impl(op, kernel, key)
 
 
 def _inputs(op: Operator) -> list[tuple[str, bool]]:

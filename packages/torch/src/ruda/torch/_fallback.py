@@ -1,4 +1,4 @@
-"""What happens to an operator without a kernel: PyTorch's decomposition, else the CPU if that is allowed, or an error."""
+"""An operator without a kernel gets PyTorch's decomposition, else the CPU if that is allowed, else an error."""
 
 import functools
 import os
@@ -75,4 +75,4 @@ def _fall_back(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
 
 _LIBRARY = torch.library.Library("_", "IMPL")
-_LIBRARY.fallback(_fall_back, KEY)  # type: ignore[no-untyped-call]
+_LIBRARY.fallback(_fall_back, KEY)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ruda.torch._dispatch import operators, register
+from ruda.torch._dispatch import register
 from ruda.torch._tensors import DEVICE, check_device, resize_storage, runtime, torch_storage
 
 _Storage: Any = torch.UntypedStorage
@@ -39,11 +39,11 @@ def _resize(self: Any, nbytes: int) -> Any:
 
 def _print_from_host(self: torch.Tensor, indent: int) -> Any:
     """On the device, choosing a format would compile a dozen kernels."""
-    return _print_elements(self.cpu() if self.device == DEVICE else self, indent)  # type: ignore[no-untyped-call]
+    return _print_elements(self.cpu() if self.device == DEVICE else self, indent)
 
 
 _Storage.__new__, _Storage.new, _Storage.resize_ = staticmethod(_new_storage), _empty_storage, _resize
 torch._tensor_str._tensor_str = _print_from_host
 
 # Our device is now the one that memory is pinned for, and its copies need no pinning.
-register(*operators("_pin_memory"), lambda self, device=None: self.clone(), "CPU")
+register(torch.ops.aten._pin_memory.default, lambda self, device=None: self.clone(), "CPU")

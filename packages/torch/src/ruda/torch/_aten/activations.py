@@ -13,7 +13,7 @@ for _name in ("relu", "silu", "leaky_relu"):
     native(_name, "pointwise")(getattr(prim, _name))
 
 
-def _clamped(x: Value, low: Any, high: Any) -> Value:
+def _clamped(x: Value, low: Any, high: Any) -> Any:
     return where(x < low, low, where(x > high, high, x))
 
 

@@ -1,12 +1,14 @@
 """The three operators under `torch.fft`."""
 
+from typing import Final
+
 from ruda import fft
 from ruda.kernels import Tensor
 from ruda.torch._dispatch import native
 
 # By ATen's number for the divisor: none, the root of the length, and the length.
-_FORWARD = ("backward", "ortho", "forward")
-_INVERSE = _FORWARD[::-1]
+_FORWARD: Final = ("backward", "ortho", "forward")
+_INVERSE: Final = _FORWARD[::-1]
 
 
 @native("_fft_c2c")

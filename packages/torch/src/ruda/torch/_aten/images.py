@@ -16,7 +16,10 @@ from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, runtime
 
 _WINDOW = ("kernel_size", "stride", "padding")
-_MAXIMUM, _AVERAGE = (*_WINDOW, "dilation", "ceil_mode"), (*_WINDOW, "ceil_mode", "count_include_pad", "divisor_override")
+_MAXIMUM, _AVERAGE = (
+    (*_WINDOW, "dilation", "ceil_mode"),
+    (*_WINDOW, "ceil_mode", "count_include_pad", "divisor_override"),
+)
 
 
 def _pooling(operator: str, rank: int, names: Sequence[str], is_backward: bool) -> Callable[..., Any]:
@@ -28,10 +31,14 @@ def _pooling(operator: str, rank: int, names: Sequence[str], is_backward: bool) 
         is_batched = x.ndim != rank + 1
         x, *others = (each if is_batched else each[None] for each in (x, *grad, *indices))
         options = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in options]
-        results = getattr(dnn, operator)(x if is_backward else as_image(x), *others, **dict(zip(names, options, strict=True)))
+        results = getattr(dnn, operator)(
+            x if is_backward else as_image(x), *others, **dict(zip(names, options, strict=True))
+        )
         if is_batched:
             return results
-        return tuple(each[0].contiguous() for each in results) if isinstance(results, tuple) else results[0].contiguous()
+        return (
+            tuple(each[0].contiguous() for each in results) if isinstance(results, tuple) else results[0].contiguous()
+        )
 
     return run
 
@@ -109,7 +116,10 @@ def _filter_backward(
 
 
 for _rank in (1, 2, 3):
-    for _theirs, _mode in {f"upsample_nearest{_rank}d": "nearest", f"_upsample_nearest_exact{_rank}d": "nearest-exact"}.items():
+    for _theirs, _mode in {
+        f"upsample_nearest{_rank}d": "nearest",
+        f"_upsample_nearest_exact{_rank}d": "nearest-exact",
+    }.items():
         native(_theirs, "kept")(functools.partial(_nearest, _mode))
         native(f"{_theirs}_backward", "kept")(functools.partial(_nearest_backward, _mode))
 for _theirs, _mode in {

@@ -19,7 +19,15 @@ from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, reinterpreted
 
-_REDUCTIONS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
+_REDUCTIONS = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def _unsigned(index: Tensor) -> Tensor:
@@ -64,7 +72,9 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 @native("put_")
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> None:
-    x[...] = prim.index_put(x.reshape(-1), index.reshape(-1), source.reshape(-1), accumulate=accumulate).reshape(x.shape)
+    x[...] = prim.index_put(x.reshape(-1), index.reshape(-1), source.reshape(-1), accumulate=accumulate).reshape(
+        x.shape
+    )
 
 
 @native("gather")
@@ -158,7 +168,9 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
     total = int(prim.sum(repeats))
     if output_size not in (None, total) or (repeats.size and int(prim.min(repeats)) < 0):
         raise ShapeError("repeats cannot be negative, and must add up to output_size")
-    return prim.searchsorted(prim.cumsum(repeats), arange(total, runtime=repeats.runtime), "right").astype(repeats.dtype)
+    return prim.searchsorted(prim.cumsum(repeats), arange(total, runtime=repeats.runtime), "right").astype(
+        repeats.dtype
+    )
 
 
 @native("cat", "kept")
@@ -185,7 +197,10 @@ def flip(x: Tensor, dims: list[int]) -> Tensor:
 
 def _widths(mode: str, x: Tensor, padding: list[int]) -> list[tuple[int, int]]:
     pairs = [(0, 0)] * (x.ndim - len(padding) // 2) + list(zip(padding[-2::-2], padding[::-2], strict=True))
-    if any(sum(pair) <= -n < 0 or (mode == "reflect" and max(pair) >= n > 0) for pair, n in zip(pairs, x.shape, strict=True)):
+    if any(
+        sum(pair) <= -n < 0 or (mode == "reflect" and max(pair) >= n > 0)
+        for pair, n in zip(pairs, x.shape, strict=True)
+    ):
         raise ShapeError(f"padding {padding} is too much for a tensor of shape {x.shape}")
     return pairs
 

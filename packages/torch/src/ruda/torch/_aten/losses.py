@@ -40,7 +40,7 @@ def cross_entropy(
     fits = logits.ndim > 1 and logits.numel() and target.shape == logits.shape[:1] + logits.shape[2:]
     if not (is_plain and is_ours and fits and logits.is_floating_point() and target.dtype == torch.int64):
         return None
-    losses: torch.Tensor = _CrossEntropy.apply(logits, target, ignored)  # type: ignore[no-untyped-call]
+    losses: torch.Tensor = _CrossEntropy.apply(logits, target, ignored)
     if reduction == _NONE:
         return losses
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
@@ -55,6 +55,8 @@ def ctc_loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blan
 
 
 @native("_ctc_loss_backward _ctc_loss_backward.Tensor", "kept")
-def ctc_loss_backward(grad: Tensor, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *rest: Any) -> Tensor:
+def ctc_loss_backward(
+    grad: Tensor, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *rest: Any
+) -> Tensor:
     *_, blank, zero_infinity = rest
     return dnn.ctc_loss_backward(log_probs, targets, frames, lengths, grad, blank=blank, zero_infinity=zero_infinity)

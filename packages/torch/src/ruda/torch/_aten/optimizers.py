@@ -9,7 +9,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.kernels import Tensor
-from ruda.kernels.dsl import Value, expm1, maximum, sqrt, where
+from ruda.kernels.dsl import Value, expm1, log1p, maximum, sqrt, where
 from ruda.torch._dispatch import native
 
 
@@ -33,7 +33,7 @@ def _adam_formula(is_decoupled: bool, amsgrad: bool, maximize: bool, is_scaled: 
         p, total = (p * (1 - rate * decay), signed) if is_decoupled else (p, signed + decay * p)
         mean, square = mean + rest1 * (total - mean), square + rest2 * (total * total - square)
         peak = [maximum(each, square) for each in peak]
-        first, second = (-expm1(step * prim.log1p(-rest)) for rest in (rest1, rest2))
+        first, second = (-expm1(step * log1p(-rest)) for rest in (rest1, rest2))
         p = p - rate / first * mean / (sqrt([square, *peak][-1]) / sqrt(second) + eps)
         return _unless(skips, (*state, grad), (p, mean, square, *peak, *[unscaled] * is_scaled))
 
@@ -87,7 +87,9 @@ def unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
 
 
 @native("_amp_update_scale_")
-def update_scale(scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int) -> None:
+def update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> None:
     failed = found_inf.reshape(()) != 0
     longer = prim.where(failed, 0, streak + 1)
     grows = (longer == interval) & prim.isfinite(scale * growth)

@@ -38,7 +38,7 @@ def _axes(x: Tensor, dim: int | list[int] | None) -> tuple[int, ...] | None:
 
 
 def _accumulate(reduce: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
-    dim, keepdim, dtype = (None, False, *options)[-3:]
+    (dim, keepdim), dtype = options[:-1] or (None, False), options[-1]
     if reduce is prim.mean and category(dtype or x.dtype) < 2:
         raise DTypeError(f"the input must be a floating point or complex dtype, got {dtype or x.dtype}")
     if dtype is None and category(x.dtype) < 2:
@@ -78,7 +78,7 @@ def _running_extreme(scan: Callable[..., Tensor], x: Tensor, values: Tensor, ind
     indices[...] = prim.cummax(prim.where((x == values) | (x != x), positions(x, axis_of(x, dim)), 0), dim)
 
 
-for _names, _form, _function in [
+_FORMS: list[tuple[str, Callable[..., Any], Callable[..., Tensor]]] = [
     ("sum sum.dim_IntList", _accumulate, prim.sum),
     ("mean mean.dim", _accumulate, prim.mean),
     ("prod prod.dim_int", _accumulate, prim.prod),
@@ -98,8 +98,9 @@ for _names, _form, _function in [
     ("cumprod", _scan, prim.cumprod),
     ("_cummax_helper", _running_extreme, prim.cummax),
     ("_cummin_helper", _running_extreme, prim.cummin),
-]:
-    native(_names)(functools.partial(_form, _function))  # type: ignore[arg-type]
+]
+for _names, _form, _function in _FORMS:
+    native(_names)(functools.partial(_form, _function))
 
 
 @native("equal")
