@@ -15,6 +15,7 @@ from tests.support.processes import ROOT
 pytestmark = pytest.mark.host
 BELOW = {"core": [], "kernels": ["core"], "prim": ["core", "kernels"], "dnn": ["core", "kernels", "prim"]}
 BELOW["fft"] = ["core", "kernels"]
+BELOW["torch"] = list(BELOW)
 
 # Without `site`, no .pth file is read, so an editable install cannot supply a layer that is missing.
 IMPORT_EVERYTHING = """

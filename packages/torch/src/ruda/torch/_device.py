@@ -9,6 +9,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ruda.core import DeviceError
+from ruda.torch._autograd import Guard
 from ruda.torch._tensors import check_device, runtime
 
 _MASK = 2**64 - 1
@@ -125,4 +126,4 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-_setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__])
+_setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__], device_guard=Guard())

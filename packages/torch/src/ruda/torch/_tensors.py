@@ -28,7 +28,7 @@ _COUNTER = itertools.count()
 
 @functools.cache
 def runtime() -> Runtime:
-    """It is chosen once, since autograd's thread would not see a default that `use` has set."""
+    """It is chosen once, so that all of PyTorch's tensors share it."""
     return get_runtime()
 
 

@@ -151,7 +151,8 @@ def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> t
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
     ramp = arange(start, end, step, our_dtype(out.dtype), runtime=runtime())
-    raw(out if out.numel() == ramp.size else out.resize_(ramp.size))[...] = ramp.reshape(out.shape)
+    target = raw(out if out.numel() == ramp.size else out.resize_(ramp.size))
+    target[...] = ramp.reshape(target.shape)
     return out
 
 
