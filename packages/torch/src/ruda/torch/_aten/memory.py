@@ -13,7 +13,7 @@ from ruda.core._metadata import channels_last_order, dense, extent, memory_order
 from ruda.kernels import Tensor, arange
 from ruda.kernels._tensor import copying
 from ruda.torch import _tensors
-from ruda.torch._dispatch import composite, native, operators, register
+from ruda.torch._dispatch import composite, native, operators, register, rerouted
 from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtime, to_ruda, to_torch, upload
 
 # The CPU's kernels for these touch only metadata.
@@ -158,3 +158,10 @@ def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> t
 
 register(torch.ops.aten.arange.start_out, _arange_into)
 register(torch.ops.aten.record_stream.default, lambda tensor, stream: None)
+
+
+@rerouted("_has_compatible_shallow_copy_type")
+def may_swap_data(a: torch.Tensor, b: torch.Tensor) -> bool | None:
+    """Otherwise `Module.to` would make new parameters, and untie those that layers share."""
+    is_plain = all(x.layout == torch.strided and not (x.is_meta or x.is_quantized or x.is_nested) for x in (a, b))
+    return True if is_plain and {a.device.type, b.device.type} == {"cpu", DEVICE.type} else None
