@@ -31,3 +31,9 @@ def example(name, *args, **variables):
 
 def ruda(*args, **variables):
     return python("-c", "import sys; from ruda.kernels._cli import main; sys.exit(main())", *args, **variables)
+
+
+def torchrun(*args):
+    """Two ranks, on loopback."""
+    options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    return python("-m", "torch.distributed.run", *options, *args, GLOO_SOCKET_IFNAME="lo")

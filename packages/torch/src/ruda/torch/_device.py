@@ -13,6 +13,8 @@ from ruda.torch._autograd import Guard
 from ruda.torch._tensors import check_device, runtime
 
 _MASK = 2**64 - 1
+# Checkpointing restores the generator only if this is set.
+_initialized = True
 
 
 class _Generator:
@@ -53,6 +55,14 @@ def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     if (new_state.shape, new_state.dtype) != ((16,), torch.uint8):
         raise RuntimeError(f"set_rng_state: needs the 16 bytes of get_rng_state, got {tuple(new_state.shape)}")
     _Generator.draws, _Generator.seed = divmod(int.from_bytes(bytes(new_state.tolist()), "little"), 2**64)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    set_rng_state(*new_states)
 
 
 def is_available() -> bool:

@@ -37,12 +37,24 @@ def _resize(self: Any, nbytes: int) -> Any:
     return self
 
 
+def _write_file(self: Any, *args: Any) -> Any:
+    """Pickle, and the old format of `torch.save`, come this way."""
+    return _BASE._write_file(self.cpu() if self.device == DEVICE else self, *args)
+
+
+def _set_from_file(self: Any, *args: Any) -> Any:
+    if self.device != DEVICE:
+        return _BASE._set_from_file(self, *args)
+    return self.copy_(_BASE._set_from_file(_Storage(self.nbytes()), *args))
+
+
 def _print_from_host(self: torch.Tensor, indent: int) -> Any:
     """On the device, choosing a format would compile a dozen kernels."""
     return _print_elements(self.cpu() if self.device == DEVICE else self, indent)
 
 
 _Storage.__new__, _Storage.new, _Storage.resize_ = staticmethod(_new_storage), _empty_storage, _resize
+_Storage._write_file, _Storage._set_from_file = _write_file, _set_from_file
 torch._tensor_str._tensor_str = _print_from_host
 
 # Our device is now the one that memory is pinned for, and its copies need no pinning.

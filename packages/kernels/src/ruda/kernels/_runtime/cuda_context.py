@@ -26,7 +26,8 @@ class Context:
         self.handle, self.index = handle, index
         self.idle_events: deque[Any] = deque()
         self._pop, self._pid = driver().Context.pop, os.getpid()
-        self._error = driver().Error
+        # `release` may run at exit, after this module's names are gone.
+        self._error, self._getpid, self._suppress = driver().Error, os.getpid, contextlib.suppress
 
     def __enter__(self) -> None:
         self.handle.push()
@@ -36,8 +37,8 @@ class Context:
 
     def release(self, objects: Any) -> None:
         """Empty a container of PyCUDA objects. A forked child, or a dead context, has nothing to free."""
-        if os.getpid() == self._pid:
-            with contextlib.suppress(self._error), self:
+        if self._getpid() == self._pid:
+            with self._suppress(self._error), self:
                 objects.clear()
 
 
