@@ -5,6 +5,7 @@ It needs expecttest. Each worker is a process, so that a crash costs only the op
 
 import argparse
 import collections
+import contextlib
 import importlib
 import json
 import re
@@ -29,9 +30,9 @@ _HEADING = """# PyTorch's operators on the ruda device
 
 `python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s
 OpInfo database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A
-sample *agrees* if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4.
-Of random and uninitialised results, only the shapes and types are compared. A sample is *refused* if it raises an
-error.
+sample *agrees* if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4,
+plus twice the CPU's own distance from float64. Of random and uninitialised results, only the shapes and types are
+compared. A sample is *refused* if it raises an error.
 
 Of {total} samples, {agrees} agree, {refused} are refused and {differs} differ.
 
@@ -46,10 +47,11 @@ def database() -> dict[str, Any]:
     return {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in infos}
 
 
-def _moved(value: Any, device: str) -> Any:
+def _moved(value: Any, device: str, wide: bool) -> Any:
     """A tensor keeps its strides and its offset."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        dtype = torch.float64 if wide and value.is_floating_point() else value.dtype
+        storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, dtype, copy=True)
         view = storage.as_strided(value.shape, value.stride(), value.storage_offset())
         return (view.conj() if value.is_conj() else view).detach().requires_grad_(value.requires_grad)
     if isinstance(value, torch.Tensor):
@@ -57,8 +59,14 @@ def _moved(value: Any, device: str) -> Any:
     return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
 
 
-def _results(info: Any, sample: Any, device: str) -> list[Any]:
-    first, args, kwargs = tree_map(lambda x: _moved(x, device), (sample.input, sample.args, sample.kwargs))
+def _gradient(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Every precision holds it exactly."""
+    drawn = torch.randn(x.shape, dtype=torch.cfloat if x.is_complex() else None, generator=generator)
+    return (drawn.to(x.dtype) if x.is_complex() else drawn.bfloat16().to(x.dtype)).to(x.device)
+
+
+def _results(info: Any, sample: Any, device: str, wide: bool = False) -> list[Any]:
+    first, args, kwargs = tree_map(lambda x: _moved(x, device, wide), (sample.input, sample.args, sample.kwargs))
     if "tensor_split" in info.name:
         args = sample.args  # PyTorch wants these on the CPU.
     outputs = tree_leaves(info.op(first, *args, **kwargs))
@@ -66,23 +74,44 @@ def _results(info: Any, sample: Any, device: str) -> list[Any]:
     roots = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
     if leaves and roots:
         generator = torch.Generator().manual_seed(0)
-        grads = [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in roots]
+        grads = [_gradient(x, generator) for x in roots]
         outputs += torch.autograd.grad(roots, leaves, grads, materialize_grads=True)
     return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in outputs]
 
 
-def _compare(name: str, got: list[Any], expected: list[Any]) -> None:
+def _is_repeatable(name: str, sample: Any) -> bool:
+    drops = sample.args[9] if name.endswith("multi_head_attention_forward") else sample.kwargs.get("dropout_p")
+    return not (drops or _UNREPEATABLE.search(name))
+
+
+def _rounding(info: Any, sample: Any, expected: list[Any]) -> list[float]:
+    """How far each of the CPU's results is from what it gives in float64."""
+    pairs = zip(expected, _results(info, sample, "cpu", wide=True), strict=True)
+    gaps = [x - exact if torch.is_tensor(x) and x.is_floating_point() else torch.zeros(0) for x, exact in pairs]
+    return [float(gap.abs().nan_to_num(0, 0, 0).max()) if gap.numel() else 0 for gap in gaps]
+
+
+def _difference(got: list[Any], expected: list[Any], is_repeatable: bool, rounding: list[float]) -> str:
+    try:
+        _compare(got, expected, is_repeatable, rounding)
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
+def _compare(got: list[Any], expected: list[Any], is_repeatable: bool, rounding: list[float]) -> None:
     assert len(got) == len(expected), "another number of results"
-    for ours, theirs in zip(got, expected, strict=True):
+    for ours, theirs, slack in zip(got, expected, rounding, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
-        elif _UNREPEATABLE.search(name):
+        elif not is_repeatable:
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "another shape or type"
         else:
             inexact = theirs.is_floating_point() or theirs.is_complex()
             tolerance = _TOLERANCES.get(theirs.dtype, 2e-4) * inexact
             scale = float(theirs.abs().nan_to_num(0, 0, 0).mean()) if inexact and theirs.numel() else 0
-            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True)
+            allowed = tolerance * max(scale, 0.1) + 2 * slack
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=allowed, equal_nan=True)
 
 
 def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator[tuple[str, str]]:
@@ -104,11 +133,11 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
         except Exception as error:
             yield "refused", f"{type(error).__name__}: {error}"
             continue
-        try:
-            _compare(name, got, expected)
-            yield "agrees", ""
-        except AssertionError as error:
-            yield "differs", f"{error} {sample.summary()}"
+        difference = _difference(got, expected, _is_repeatable(name, sample), [0] * len(expected))
+        if difference:
+            with contextlib.suppress(RuntimeError):  # The operator may have no float64 form.
+                difference = _difference(got, expected, _is_repeatable(name, sample), _rounding(info, sample, expected))
+        yield ("differs", f"{difference} {sample.summary()}") if difference else ("agrees", "")
 
 
 def _work(names: list[str], dtype: torch.dtype | None) -> None:

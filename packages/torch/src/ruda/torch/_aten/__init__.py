@@ -3,6 +3,7 @@
 from ruda.torch._aten import (  # noqa: F401
     activations,
     attention,
+    composed,
     convolution,
     fourier,
     images,
@@ -17,4 +18,5 @@ from ruda.torch._aten import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    special,
 )

@@ -39,6 +39,7 @@ formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
 formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))
 formula("hardswish", lambda x: x * _clamped(x + 3, 0, 6) / 6)
 formula("hardswish_backward", _hardswish_gradient)
+formula("hardshrink_backward softshrink_backward", lambda grad, x, width: where(abs(x) <= width, 0, grad))
 formula("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate)))
 formula("elu_backward", _elu_gradient)
 

@@ -90,7 +90,7 @@ def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Any) -> torch.
     projections, (uses_gelu, norm_first, eps), layers, (mask, mask_type) = rest[:4], rest[4:7], rest[7:15], rest[15:]
 
     def attend(x: torch.Tensor) -> Any:
-        arguments = x, x, x, width, heads, *projections, mask, False, False, mask_type
+        arguments: Any = x, x, x, width, heads, *projections, mask, False, False, mask_type
         return multi_head_attention(*arguments)[0]
 
     def feed_forward(x: torch.Tensor) -> torch.Tensor:

@@ -117,11 +117,3 @@ def unique(x: Tensor, is_sorted: bool, *wanted: bool) -> tuple[Tensor, ...]:
     ordered, order = sort(x.reshape(-1), True, 0, False)
     values, runs, counts = _runs(ordered)
     return _asked((values, prim.scatter(runs, order, runs, 0).reshape(x.shape), counts), *wanted)
-
-
-@native("unique_consecutive")
-def unique_consecutive(x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> tuple[Tensor, ...]:
-    if dim is not None and x.ndim != 1:
-        raise NotImplementedError("aten::unique_consecutive takes no dim on the ruda device")
-    values, runs, counts = _runs(x.reshape(-1))
-    return _asked((values, runs.reshape(x.shape), counts), with_inverse, with_counts)

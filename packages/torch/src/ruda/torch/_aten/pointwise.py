@@ -1,6 +1,5 @@
 """Arithmetic, comparisons and mathematical functions."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from ruda.core._dtypes import bool_, category, result_type
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, Operation
-from ruda.kernels.dsl import Value, erf, erfc, exp, log1p, sqrt, where
+from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import as_element
 from ruda.torch._dispatch import native
 
@@ -92,18 +91,6 @@ def masked_fill_in_place(x: Tensor, mask: Tensor, value: Any) -> None:
     masked_fill(x, mask, value, x)
 
 
-def _erfinv(x: Value) -> Any:
-    """Winitzki's estimate, and then Halley's method."""
-    size = abs(x)
-    spread = log1p(-size * size)
-    middle = 4.33 + spread / 2
-    y = where(size < 0.01, 0.886 * size, sqrt(sqrt(middle * middle - spread / 0.147) - middle))
-    for _ in range(3):
-        step = where(size < 0.5, erf(y) - size, 1 - size - erfc(y)) * exp(y * y) * (math.sqrt(math.pi) / 2)
-        y = y - step / (1 + y * step)
-    return prim.copysign(where(size == 1, math.inf, y), x)
-
-
 def _lerp(a: Any, b: Any, weight: Any) -> Any:
     return prim.where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
@@ -113,7 +100,6 @@ def _sign(x: Value) -> Value:
 
 
 formula("sign sgn", _sign, (0, 1, 2), on_complex=prim.sign)
-formula("erfinv", _erfinv, floats=True)
 formula("lerp.Scalar lerp.Tensor", _lerp, (2, 3))
 formula("addcmul", lambda x, a, b, value: x + value * a * b, NUMBERS)
 formula("addcdiv", lambda x, a, b, value: x + value * a / b, (2, 3))
