@@ -27,6 +27,7 @@ from benchmarks import (
     overhead,
     pooling,
     prim,
+    pytorch,
     report,
     sampling,
     sort,
@@ -58,6 +59,7 @@ _SECTIONS: dict[str, dict[str, Workloads]] = {
     "fft": {"fft": fft.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
     "models": {"models": models.workloads},
+    "pytorch": {"pytorch": pytorch.workloads},
 }
 _GROUPS = [*_SECTIONS, "overhead"]
 

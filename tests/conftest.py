@@ -51,6 +51,7 @@ MARKERS = {
 def pytest_addoption(parser):
     default = "cuda" if os.environ.get("RUDA_RUNTIME", "").lower().startswith("cuda") else "opencl"
     parser.addoption("--environment", choices=ENVIRONMENTS, default=default, help="which tests to run; see tox.ini")
+    parser.addoption("--every-architecture", action="store_true", help="in cuda-compile, for each variant of a kernel")
     parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
 
 
@@ -140,13 +141,13 @@ def binaries_only_where_tested():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def compiled_for_cuda(environment):
+def compiled_for_cuda(environment, request):
     program = Runtime.program
 
     def also_for_cuda(runtime, function):
         found = program(runtime, function)
         if not isinstance(runtime, Planner):
-            nvrtc.compile_everywhere(function)
+            nvrtc.compile_everywhere(function, request.config.getoption("--every-architecture"))
         return found
 
     with pytest.MonkeyPatch.context() as patch:

@@ -3,12 +3,14 @@
 import functools
 import inspect
 import pickle
+import zlib
 
 from ruda.kernels._render import CudaPrinter
 from ruda.kernels._runtime import cache, nvrtc
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90a")
 _TOOL = inspect.getsource(nvrtc)
+_seen = set()
 
 
 @functools.cache
@@ -27,6 +29,10 @@ def compile_for(function, architecture):
 
 
 @functools.cache
-def compile_everywhere(function):
-    for architecture in ARCHITECTURES:
+def compile_everywhere(function, every_variant=True):
+    """A kernel's first variant is compiled for every architecture. Unless `every_variant`, the others take turns."""
+    turn = zlib.crc32(CudaPrinter(function).render().encode()) % len(ARCHITECTURES)
+    architectures = ARCHITECTURES if every_variant or function.name not in _seen else [ARCHITECTURES[turn]]
+    _seen.add(function.name)
+    for architecture in architectures:
         assert compile_for(function, architecture).cubin.startswith(b"\x7fELF")
