@@ -1,6 +1,6 @@
 """A few of PyTorch's OpInfo operators from each module of kernels. tools/opinfo.py runs them all."""
 
-import collections
+import itertools
 
 import pytest
 import scipy.special
@@ -20,10 +20,7 @@ NAMES = """
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES.split())
 def test_opinfo_samples_agree(name):
-    found = collections.Counter(
-        outcome for outcome, _ in zip(opinfo.outcomes(name, opinfo.database()[name]), range(8), strict=False)
-    )
-    assert found.keys() == {("agrees", "")}
+    assert set(itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 8)) == {("agrees", "")}
 
 
 def test_the_comparison_notices_a_wrong_answer(monkeypatch):
