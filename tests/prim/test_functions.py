@@ -126,6 +126,12 @@ def test_complex_arithmetic_is_numpys(dtype, rng):
 
 
 @pytest.mark.host
+def test_complex_numbers_differ_if_either_part_does():
+    a, b = (np.tile(np.array(each, complex64), 9) for each in ([1j, 1j, 2 + 1j, np.nan], [1j, 2j, 1j, np.nan]))
+    assert_same(prim.not_equal(a, b), a != b)
+    assert_same(prim.not_equal(a[1], b[1]), np.array(True))
+
+
 def test_complex_tensors_have_operators(rng):
     z, x = normal(rng, 3, 14).view(complex64), normal(rng, 7)
     tensor = asarray(z)

@@ -13,7 +13,7 @@ def network(seed):
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
 
 
-distributed.init_process_group("gloo")
+distributed.init_process_group()
 rank, ranks = distributed.get_rank(), distributed.get_world_size()
 alone, batches = network(0), torch.randn(3, 8, 6)
 # Rank 0's weights must reach the others.

@@ -55,6 +55,12 @@ def test_views_follow_their_storage_when_it_grows():
     assert view.tolist() == [1, 7]
 
 
+def test_a_storage_swaps_its_bytes():
+    x = torch.tensor([1, 2], dtype=torch.int16, device="ruda")
+    x.untyped_storage().byteswap(torch.int16)
+    assert x.tolist() == [256, 512]
+
+
 def test_printing_is_pytorchs():
     x = torch.randn(2, 3)
     assert repr(x.to("ruda")) == repr(x)[:-1] + ", device='ruda:0')"
@@ -117,6 +123,7 @@ def test_seeds_and_states_repeat_draws():
         (lambda x: x.normal_(1, 2), 1, 4),
         (lambda x: x.bernoulli_(0.2), 0.2, 0.16),
         (lambda x: x.exponential_(2), 0.5, 0.25),
+        (lambda x: x.geometric_(0.5), 2, 2),
         (lambda x: x.random_(2, 5), 3, 2 / 3),
         (lambda x: nn.functional.dropout(x.fill_(1), 0.2), 1, 0.25),
         (lambda x: torch.multinomial(x.new_tensor([1, 0, 3]), len(x), True), 1.5, 0.75),
@@ -137,6 +144,14 @@ def test_autocast_narrows_products_and_widens_losses(half):
     got[:, 0].sum().backward()
     assert (logits.dtype, got.dtype, layer.weight.grad.dtype) == (half, torch.float32, torch.float32)
     assert_near(got, expected, 2e-2)
+
+
+def test_it_is_pytorchs_accelerator():
+    before = torch.ruda.memory_allocated()
+    x = torch.empty(2**20, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    assert torch.accelerator.memory_allocated() == torch.accelerator.memory_reserved() == before + x.nbytes
 
 
 def test_a_loader_may_pin_memory():

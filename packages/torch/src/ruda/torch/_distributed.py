@@ -17,8 +17,15 @@ _COLLECTIVES = """
 """
 
 
+def _admit_the_host(group: Any) -> None:
+    """A group made without naming a back end has gloo for our device alone."""
+    if group._device_types == [torch.device(DEVICE.type)]:
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, group._get_backend(DEVICE))
+
+
 def _through_host(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """It waits, because the copy back cannot be left for later."""
+    _admit_the_host(torch.distributed.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject))))
     host = tree_map_only(torch.Tensor, lambda x: x.detach().cpu().contiguous(), args)
     result = op(*host, **kwargs)
     work = result[-1] if isinstance(result, tuple) else result

@@ -239,7 +239,8 @@ class Printer(ABC):
             a, b = (self.operand(arg, lane) for arg in node.args)
             return self._narrowed(f"{a} {INFIX[op]} {b}", node, lane)
         if op in ("neg", "not"):
-            sign = "-" if op == "neg" else "!" if dtype == bool_ else "~"
+            # Clang refuses `!` on a comparison of shuffled vectors. On a mask, `~` is the same.
+            sign = "-" if op == "neg" else "!" if dtype == bool_ and (node.type.lanes == 1 or lane is not None) else "~"
             return self._narrowed(f"{sign}{self.operand(node.args[0], lane)}", node, lane)
         if op == "offset":
             return self.address(*node.args)

@@ -1,11 +1,13 @@
 """Activation functions and their gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ruda import prim
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.signatures import REAL
 from ruda.kernels.dsl import Value, exp, expm1, where
+from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._dispatch import native
 
@@ -26,14 +28,20 @@ def _elu_gradient(grad: Value, alpha: Value, scale: Value, rate: Value, is_resul
     return grad * where(x <= 0, rate * below, scale)
 
 
+def _keeping_type(name: str, function: Callable[..., Any]) -> None:
+    """The numbers take the tensor's type, instead of promoting it."""
+    run = fused(name, function, REAL)
+    native(name, "pointwise")(lambda x, *numbers, out=None: run(x, *[as_element(n, x.dtype) for n in numbers], out=out))
+
+
 formula("sigmoid", prim.sigmoid, floats=True, on_complex=lambda z: 1 / (1 + prim.exp(-z)))
 formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3))
 formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
 formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
-formula("threshold", lambda x, threshold, value: where(x <= threshold, value, x), REAL)
+_keeping_type("threshold", lambda x, threshold, value: where(x <= threshold, value, x))
 formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL)
 formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
-formula("hardtanh", _clamped, REAL)
+_keeping_type("hardtanh", _clamped)
 formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
 formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
 formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))

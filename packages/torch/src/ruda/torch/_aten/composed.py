@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ruda.torch._dispatch import composite, rerouted
+from ruda.torch._dispatch import composite, register, rerouted
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -49,6 +49,18 @@ def rrelu(x: torch.Tensor, noise: torch.Tensor, low: float, high: float, trainin
     if not training:
         return torch.nn.functional.leaky_relu(x, (low + high) / 2)
     return x * noise.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
+
+
+def _linspace_into(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
+    """Integers are made on the host: the decomposition truncates some of them differently."""
+    if out.is_floating_point() or out.is_complex():
+        ramp = torch._refs.linspace(start, end, steps, dtype=out.dtype, device=out.device)
+    else:
+        ramp = torch.linspace(start, end, steps, dtype=out.dtype, device="cpu")
+    return (out if out.numel() == steps else out.resize_(steps)).copy_(ramp.view(out.shape))
+
+
+register(torch.ops.aten.linspace.out, _linspace_into)
 
 
 @composite("_efficientzerotensor")

@@ -1,6 +1,7 @@
 """Allocation, views, copies and fills."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,6 +149,11 @@ def fill(x: Tensor, value: Any = 0) -> None:
 
 
 def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    if out.dtype == torch.int64:
+        start, end, step = int(start), int(end), int(step)
+    elif step and not out.is_floating_point():
+        count, start, step = math.ceil((end - start) / step), int(start), int(step)
+        end = start + count * step
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
     ramp = arange(start, end, step, our_dtype(out.dtype), runtime=runtime())

@@ -59,6 +59,13 @@ def exponential(x: Tensor, rate: float, generator: Any) -> None:
     x[...] = prim.log1p(-prim.maximum(_uniform(x.shape, generator, compute_type(x.dtype)), 2.0**-25)) / -rate
 
 
+@native("geometric_")
+def geometric(x: Tensor, p: float, generator: Any) -> None:
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_ expects p to be in (0, 1), but got p={p}")
+    x[...] = prim.floor(prim.log1p(-_uniform(x.shape, generator)) / math.log1p(-p)) + 1
+
+
 @native("bernoulli_.float bernoulli_.Tensor")
 def bernoulli(x: Tensor, p: Any, generator: Any) -> None:
     if not isinstance(p, Tensor) and not 0 <= p <= 1:
