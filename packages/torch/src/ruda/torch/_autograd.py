@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ruda.torch._tensors import runtime
+from ruda.torch._tensors import is_initialized
 
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _run_backward = torch.autograd.graph._engine_run_backward
@@ -33,7 +33,7 @@ class Guard(torch._C._acc.DeviceGuard):
 
 def _backward(*args: Any, **kwargs: Any) -> Any:
     """PyTorch would have no thread for the device if any backward pass had run before our import."""
-    if not runtime.cache_info().currsize:
+    if not is_initialized():
         return _run_backward(*args, **kwargs)
     try:
         with torch.autograd.set_multithreading_enabled(False):

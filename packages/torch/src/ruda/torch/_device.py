@@ -11,6 +11,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from ruda.core import DeviceError
 from ruda.torch._autograd import Guard
 from ruda.torch._tensors import check_device, runtime
+from ruda.torch._tensors import is_initialized as is_initialized
 
 _MASK = 2**64 - 1
 # Checkpointing restores the generator only if this is set.
@@ -71,10 +72,6 @@ def is_available() -> bool:
     except DeviceError:
         return False
     return True
-
-
-def is_initialized() -> bool:
-    return runtime.cache_info().currsize > 0
 
 
 def _is_in_bad_fork() -> bool:

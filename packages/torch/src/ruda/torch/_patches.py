@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from ruda.torch import _device
-from ruda.torch._dispatch import register
 from ruda.torch._tensors import DEVICE, check_device, resize_storage, runtime, torch_storage
 
 _Storage: Any = torch.UntypedStorage
@@ -64,29 +62,3 @@ _Storage.__new__, _Storage.new, _Storage.resize_ = staticmethod(_new_storage), _
 _Storage._write_file, _Storage._set_from_file = _write_file, _set_from_file
 _Storage._byteswap = _byteswap
 torch._tensor_str._tensor_str = _print_from_host
-
-
-def _memory_stats(index: int) -> dict[str, Any]:
-    allocated = {"current": _device.memory_allocated(), "peak": _device.max_memory_allocated()}
-    return {"allocated_bytes": {"all": allocated}, "reserved_bytes": {"all": {"current": _device.memory_reserved()}}}
-
-
-def _memory_info(index: int) -> tuple[int, int]:
-    total = runtime().limits.memory_bytes
-    return total - _device.memory_reserved(), total
-
-
-# Our device is now the one that `torch.accelerator` stands for, even in a program that never uses it.
-for _name, _function in {
-    "isAllocatorInitialized": _device.is_initialized,
-    "emptyCache": _device.empty_cache,
-    "getDeviceStats": _memory_stats,
-    "getMemoryInfo": _memory_info,
-    "resetPeakStats": _device.reset_peak_memory_stats,
-    "resetAccumulatedStats": lambda index: None,
-    "synchronizeDevice": _device.synchronize,
-}.items():
-    setattr(torch._C, f"_accelerator_{_name}", _function)
-
-# Memory is pinned for it too, though its copies need no pinning.
-register(torch.ops.aten._pin_memory.default, lambda self, device=None: self.clone(), "CPU")

@@ -32,6 +32,10 @@ def runtime() -> Runtime:
     return get_runtime()
 
 
+def is_initialized() -> bool:
+    return runtime.cache_info().currsize > 0
+
+
 def check_device(device: torch.device | None) -> None:
     if device is not None and device.index:
         raise RuntimeError(f"there is no {device}: a process has one ruda device, which RUDA_RUNTIME selects")

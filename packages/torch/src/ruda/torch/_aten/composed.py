@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ruda.torch._aten.memory import fill_out
 from ruda.torch._dispatch import composite, register, rerouted
 
 _SUM, _MEAN, _MAX = range(3)
@@ -57,7 +58,7 @@ def _linspace_into(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> to
         ramp = torch._refs.linspace(start, end, steps, dtype=out.dtype, device=out.device)
     else:
         ramp = torch.linspace(start, end, steps, dtype=out.dtype, device="cpu")
-    return (out if out.numel() == steps else out.resize_(steps)).copy_(ramp.view(out.shape))
+    return fill_out(out, ramp)
 
 
 register(torch.ops.aten.linspace.out, _linspace_into)
@@ -82,12 +83,20 @@ composite("unique_dim")(lambda x, dim, *options: _unique_slices(x, dim, True))
 composite("unique_dim_consecutive")(lambda x, dim, *options: _unique_slices(x, dim, False))
 
 
+def _unique_elements(x: torch.Tensor, sorts: bool) -> tuple[torch.Tensor, ...]:
+    values, runs, counts = _unique_slices(x.flatten(), 0, sorts)
+    return values, runs.view(x.shape), counts
+
+
+@composite("_unique _unique2")
+def unique(x: torch.Tensor, is_sorted: bool, *wanted: bool) -> tuple[torch.Tensor, ...]:
+    values, *extras = _unique_elements(x, True)
+    return values, *(each if is_wanted else each.new_empty(0) for each, is_wanted in zip(extras, wanted, strict=False))
+
+
 @composite("unique_consecutive")
 def unique_consecutive(x: torch.Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
-    if dim is not None and x.ndim:
-        return _unique_slices(x, dim, False)
-    values, runs, counts = _unique_slices(x.flatten(), 0, False)
-    return values, runs.view(x.shape), counts
+    return _unique_slices(x, dim, False) if dim is not None and x.ndim else _unique_elements(x, False)
 
 
 @composite("nonzero_static")

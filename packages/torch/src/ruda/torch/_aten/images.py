@@ -11,7 +11,8 @@ from ruda import dnn, prim
 from ruda.core import OptionError
 from ruda.core._dtypes import FLOATS
 from ruda.core._metadata import image_like
-from ruda.kernels import Tensor, asarray, zeros
+from ruda.kernels import Tensor, asarray
+from ruda.torch._aten.indexing import take_backward
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, runtime
 
@@ -89,8 +90,7 @@ def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Te
 
 def _nearest_backward(mode: str, grad: Tensor, size: list[int], shape: list[int], *scales: float | None) -> Tensor:
     for axis, sources in _nearest_plan(mode, shape, size, scales)[1].items():
-        sums = zeros((*grad.shape[:axis], shape[axis], *grad.shape[axis + 1 :]), grad.dtype, runtime=grad.runtime)
-        grad = prim.index_add(sums, sources, grad, axis, out=sums)
+        grad = take_backward(grad, sources, axis, shape[axis])
     return dnn.interpolate_backward(_stand_in(grad, shape), grad, mode=mode)
 
 

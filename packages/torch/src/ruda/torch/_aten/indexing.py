@@ -213,12 +213,17 @@ def _pad(mode: str, x: Tensor, padding: list[int]) -> Tensor:
     return cropped if is_torch_channels_last(x) and min(padding) >= 0 else cropped.contiguous()
 
 
+def take_backward(grad: Tensor, sources: Tensor, axis: int, length: int) -> Tensor:
+    """The gradient of taking `sources` from an axis of that `length`."""
+    sums = zeros((*grad.shape[:axis], length, *grad.shape[axis + 1 :]), grad.dtype, runtime=grad.runtime)
+    return prim.index_add(sums, sources, grad, axis, out=sums)
+
+
 def _pad_backward(mode: str, grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
     for axis, (before, after) in enumerate(_widths(mode, x, padding)):
         if before or after:
             sources = _pad(mode, arange(x.shape[axis], runtime=x.runtime), [before, after])
-            sums = zeros((*x.shape[: axis + 1], *grad.shape[axis + 1 :]), grad.dtype, runtime=x.runtime)
-            grad = prim.index_add(sums, sources, grad, axis, out=sums)
+            grad = take_backward(grad, sources, axis, x.shape[axis])
     return grad
 
 

@@ -148,6 +148,13 @@ def fill(x: Tensor, value: Any = 0) -> None:
     x[...] = as_element(value, x.dtype)
 
 
+def fill_out(out: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    """An `out` that has the right number of elements keeps its shape."""
+    if out.numel() != len(vector):
+        out.resize_(len(vector))
+    return out.copy_(vector.view(out.shape))
+
+
 def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
     if out.dtype == torch.int64:
         start, end, step = int(start), int(end), int(step)
@@ -156,10 +163,7 @@ def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> t
         end = start + count * step
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
-    ramp = arange(start, end, step, our_dtype(out.dtype), runtime=runtime())
-    target = raw(out if out.numel() == ramp.size else out.resize_(ramp.size))
-    target[...] = ramp.reshape(target.shape)
-    return out
+    return fill_out(out, to_torch(arange(start, end, step, our_dtype(out.dtype), runtime=runtime())))
 
 
 register(torch.ops.aten.arange.start_out, _arange_into)

@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from ruda import prim
-from ruda.core._dtypes import bool_, category, int32, int64, result_type
-from ruda.kernels import Tensor, asarray, full, ones, zeros
+from ruda.core._dtypes import category, int32, int64, result_type
+from ruda.kernels import Tensor, asarray, full, zeros
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 
@@ -97,23 +97,3 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     scaled = (x if category(x.dtype) == 2 and x.dtype.itemsize > 2 else x.astype("float32")) - low
     places = prim.where((x >= low) & (x <= high), prim.minimum(scaled * bins / (high - low), bins - 1), bins)
     return prim.bincount(places.astype(int64), None, bins + 1)[:bins].astype(x.dtype)
-
-
-def _runs(line: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the runs of equal neighbours: the values, the run of each element, and the lengths."""
-    starts = ones(line.shape, bool_, runtime=line.runtime)
-    starts[1:] = line[1:] != line[:-1]
-    runs = prim.cumsum(starts) - 1
-    return prim.compress(starts, line), runs, prim.bincount(runs)
-
-
-def _asked(results: tuple[Tensor, ...], *wanted: bool) -> tuple[Tensor, ...]:
-    nothing = zeros(0, int64, runtime=results[0].runtime)
-    return tuple(each if is_wanted else nothing for each, is_wanted in zip(results, (True, *wanted), strict=False))
-
-
-@native("_unique _unique2")
-def unique(x: Tensor, is_sorted: bool, *wanted: bool) -> tuple[Tensor, ...]:
-    ordered, order = sort(x.reshape(-1), True, 0, False)
-    values, runs, counts = _runs(ordered)
-    return _asked((values, prim.scatter(runs, order, runs, 0).reshape(x.shape), counts), *wanted)
