@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+from skimage.data import chelsea
 
 
 class PhotoError(Exception):
@@ -49,8 +50,6 @@ def read(path: Path) -> Image.Image:
 
 def sample() -> Image.Image:
     """Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image."""
-    from skimage.data import chelsea
-
     return Image.fromarray(chelsea())
 
 

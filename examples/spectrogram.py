@@ -14,13 +14,17 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 from numpy.typing import NDArray
-from PIL import Image
-from scipy.io import wavfile
 
 import ruda.kernels as rk
 from ruda import fft, prim
 from ruda.core import RudaError
 from ruda.kernels.dsl import Value
+
+try:
+    from PIL import Image
+    from scipy.io import wavfile
+except ModuleNotFoundError as error:
+    sys.exit(f'spectrogram: {error.name} is missing; run pip install ".[examples]" in ruda\'s source folder')
 
 DECIBELS = 100
 _POINTS_AT_ONCE = 2**22

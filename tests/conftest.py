@@ -25,11 +25,12 @@ class Environment(NamedTuple):
 
 
 ENVIRONMENTS = {
-    "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl"}, 12),
+    "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl", "fuzz"}, 12),
     "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 8),
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 8),
     "oclgrind": Environment("opencl", {"oclgrind"}, 12, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
+    "install": Environment("opencl", {"install"}, 0),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
 MARKERS = {
@@ -38,10 +39,12 @@ MARKERS = {
     "slow": "takes many gigabytes, so it runs only with -m slow",
     "threads": "uses a queue from several threads, which crashes Oclgrind",
     "model": "runs a pretrained model, which it downloads",
+    "fuzz": "tries random problems: a few in the opencl environment, and with --fuzz many in any",
     "gpu_schedule": "is about the GPU schedule alone",
     "opencl": "is about the OpenCL back end",
     "cuda": "is about the CUDA back end",
     "hardware": "needs a real NVIDIA GPU",
+    "install": "installs ruda into a new virtual environment",
     "nvrtc": "inspects what NVRTC makes",
     "oclgrind": "is about Oclgrind",
     "simulator": "is about the simulated CUDA driver",
@@ -52,6 +55,8 @@ def pytest_addoption(parser):
     default = "cuda" if os.environ.get("RUDA_RUNTIME", "").lower().startswith("cuda") else "opencl"
     parser.addoption("--environment", choices=ENVIRONMENTS, default=default, help="which tests to run; see tox.ini")
     parser.addoption("--every-architecture", action="store_true", help="in cuda-compile, for each variant of a kernel")
+    parser.addoption("--fuzz", type=int, metavar="N", help="run the fuzzers in any environment, N trials for each test")
+    parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of the first trial")
     parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
 
 
@@ -88,6 +93,8 @@ def pytest_collection_modifyitems(config, items):
     elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs
     if "slow" in config.getoption("markexpr"):
         elsewhere -= {"slow"}
+    if config.getoption("--fuzz"):
+        elsewhere -= {"fuzz"}
     left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
@@ -115,15 +122,15 @@ def environment(request):
 @pytest.fixture(autouse=True, scope="session")
 def poisoned_memory():
     """New memory is all ones: NaN in every float type. Buffers have no slack to hide an overrun in."""
-    allocate = Runtime.allocate
+    allocate = Runtime._new_storage
 
     def poisoned(runtime, nbytes):
         storage = allocate(runtime, nbytes)
-        runtime.write(storage, 0, np.full(nbytes, 0xFF, np.uint8))
+        runtime._upload(storage, 0, np.full(nbytes, 0xFF, np.uint8))
         return storage
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runtime, "allocate", poisoned)
+        patch.setattr(Runtime, "_new_storage", poisoned)
         patch.setattr(pool, "_size_class", lambda nbytes: max(nbytes, 1))
         yield
 
@@ -142,7 +149,7 @@ def binaries_only_where_tested():
 
 @pytest.fixture(autouse=True, scope="session")
 def compiled_for_cuda(environment, request):
-    program = Runtime.program
+    program = Runtime._program
 
     def also_for_cuda(runtime, function):
         found = program(runtime, function)
@@ -152,7 +159,7 @@ def compiled_for_cuda(environment, request):
 
     with pytest.MonkeyPatch.context() as patch:
         if environment == "cuda-compile":
-            patch.setattr(Runtime, "program", also_for_cuda)
+            patch.setattr(Runtime, "_program", also_for_cuda)
         yield
 
 

@@ -26,6 +26,7 @@ def lacking() -> dict[str, str]:
         "oclgrind": None if shutil.which("oclgrind") else "Oclgrind (the Debian package oclgrind)",
         "cuda-compile": "NVRTC, which NVIDIA does not build for macOS" if sys.platform == "darwin" else None,
         "cuda-sim": runpy.run_path(str(ROOT / "tests/cuda_sim/run.py"))["missing"](),
+        "install": None if shutil.which("git") else "git",
         "cuda": None if _has_gpu() else "an NVIDIA GPU",
     }
     return {name: need for name, need in needs.items() if need}

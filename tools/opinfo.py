@@ -167,7 +167,7 @@ def _supervise(names: list[str], options: list[str]) -> dict[str, dict[str, int]
 def page(counts: dict[str, dict[str, int]]) -> str:
     kinds = ("agrees", "refused", "differs")
     rows = {name: [found.get(kind, 0) for kind in kinds] for name, found in sorted(counts.items()) if found}
-    totals = dict(zip(kinds, map(sum, zip(*rows.values(), strict=True)), strict=True))
+    totals = {kind: sum(row[place] for row in rows.values()) for place, kind in enumerate(kinds)}
     lines = (f"| `{name}` | {sum(row)} | {' | '.join(str(n or '') for n in row)} |\n" for name, row in rows.items())
     return _HEADING.format(version=torch.__version__.split("+")[0], total=sum(totals.values()), **totals) + "".join(
         lines
@@ -182,6 +182,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the page")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.dtype and not isinstance(getattr(torch, args.dtype, None), torch.dtype):
+        parser.error(f"PyTorch has no dtype {args.dtype!r}")
+    if unknown := sorted(set(args.names) - set(database())):
+        parser.error(f"PyTorch's tests have no operator {unknown[0]!r}")
     if args.worker:
         return _work(args.names, args.dtype and getattr(torch, args.dtype))
     names, options = args.names or list(database()), ["--dtype", args.dtype] if args.dtype else []

@@ -73,3 +73,11 @@ def test_output_padding_must_be_below_the_stride_or_the_dilation():
     assert ConvTransposeOptions(1, 0, 1, 2).output_padding == (1,)
     with pytest.raises(OptionError, match="output_padding"):
         ConvTransposeOptions(stride=2, output_padding=2)
+
+
+@pytest.mark.parametrize("size", [8.5, -2, "8"])
+def test_a_size_must_be_a_whole_number(size):
+    with pytest.raises(OptionError, match="conv_output_size: size_in must be an integer"):
+        core.conv_output_size(3, 1, 5, 1, size)
+    with pytest.raises(OptionError, match="output_padding must be an integer"):
+        core.conv_transpose_output_size(3, 1, 0, size, 1, 8)

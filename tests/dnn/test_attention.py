@@ -11,24 +11,10 @@ from hypothesis import strategies as st
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from tests.support import references
 from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
 
 ALL = (True,) * 4
-
-
-def formula(
-    query, key, value, mask, bias, kept=1, *, scale=None, softcap=None, is_causal=False, causal_align="top_left"
-):
-    if query.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
-    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-    scores = scores if bias is None else scores + bias
-    (queries, keys), seen = scores.shape[-2:], torch.ones(scores.shape, dtype=torch.bool)
-    seen = seen.tril(0 if causal_align == "top_left" else keys - queries) if is_causal else seen
-    seen = seen if mask is None else seen & torch.from_numpy(np.asarray(mask))
-    scores = scores.masked_fill(~seen & seen.any(-1, keepdim=True), -math.inf)
-    return (torch.softmax(scores, -1) * seen * kept) @ value
 
 
 def check(
@@ -38,7 +24,7 @@ def check(
     hosts = [None if shape is None else normal(rng, *shape, dtype=dtype) for shape in (*shapes, bias)]
     mask = None if mask is None else rng.random(mask) < 0.7
     leaves = [None if host is None else exact(host).requires_grad_() for host in hosts]
-    expected = formula(*leaves[:3], mask, leaves[3], kept, **options)
+    expected = references.attention(*leaves[:3], mask, leaves[3], kept, **options)
     grad = normal(rng, *expected.shape, dtype=dtype)
     expected.backward(exact(grad))
 
@@ -138,7 +124,7 @@ def test_one_query_on_a_long_cache_splits_the_keys(rng, runtime):
     before = runtime.stats().launches
     output, stats = dnn.attention_with_stats(*operands, mask)
     assert runtime.stats().launches == before + 2
-    assert_close(output, formula(*map(exact, (query, key, value)), mask, None))
+    assert_close(output, references.attention(*map(exact, (query, key, value)), mask, None))
     scores = (exact(query) @ exact(key).mT / 4)[..., 901:]
     assert_close(stats, torch.stack([scores.amax(-1), scores.logsumexp(-1) - scores.amax(-1)], -1))
 

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import numpy as np
@@ -12,41 +11,13 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
 from ruda.dnn._deformable import backward, blocks, forward, sweeps
-from tests.support import nvrtc
+from tests.support import nvrtc, references
 from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.references import NO_PADDING
 from tests.support.runtimes import Planner, twin
 
 FIRST, LAST = "contiguous", "channels_last"
 NAMES = ("x", "offset", "weight", "mask", "bias")
-NO_PADDING = ((0, 0), (0, 0))
-
-
-def bilinear(x, down, across):
-    """`x` is `[N, groups, C, H, W]`, and the coordinates are `[N, groups, 1, positions]`."""
-    height, width = x.shape[-2:]
-    total = 0
-    for row, column in itertools.product((down.floor(), down.floor() + 1), (across.floor(), across.floor() + 1)):
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        pixel = torch.where(inside, row * width + column, 0).long().expand(-1, -1, x.shape[2], -1)
-        share = torch.where(row > down, down - row + 1, row + 1 - down)
-        share = share * torch.where(column > across, across - column + 1, column + 1 - across)
-        total = total + share * torch.where(inside, x.flatten(3).gather(3, pixel), 0)
-    return total
-
-
-def reference(x, offset, weight, mask, bias, stride=(1, 1), padding=NO_PADDING, dilation=(1, 1)):
-    (batch, channels), kernel, size = x.shape[:2], weight.shape[2:], offset.shape[2:]
-    offset = offset.reshape(batch, -1, *kernel, 2, *size)
-    grid = torch.meshgrid(*map(torch.arange, (*kernel, *size)), indexing="ij")
-    down, across = (
-        (offset.select(4, a) + grid[a] * dilation[a] + grid[2 + a] * stride[a] - padding[a][0]).flatten(2)[:, :, None]
-        for a in (0, 1)
-    )
-    samples = bilinear(x.unflatten(1, (offset.shape[1], -1)), down, across)
-    if mask is not None:
-        samples = samples * mask.reshape(down.shape)
-    columns = samples.reshape(batch, -1, *size)
-    return F.conv2d(columns, weight.flatten(1)[..., None, None], bias, groups=channels // weight.shape[1])
 
 
 def problem(rng, x_shape, weight_shape, offset_groups=1, dtype=float32, **options):
@@ -63,7 +34,7 @@ def problem(rng, x_shape, weight_shape, offset_groups=1, dtype=float32, **option
 def expected(hosts, **options):
     *operands, grad = map(exact, hosts)
     leaves = [operand if operand is None else operand.requires_grad_() for operand in operands]
-    result = reference(*leaves, **options)
+    result = references.deform_conv2d(*leaves, **options)
     result.backward(grad)
     return [result.detach(), *(leaf if leaf is None else leaf.grad for leaf in leaves)]
 
@@ -122,7 +93,7 @@ def test_the_reference_is_a_convolution_where_offsets_are_zero(rng):
     options = {"stride": (2, 1), "dilation": (1, 2)}
     x, offset, weight, _, bias, _ = map(exact, problem(rng, (2, 6, 7, 8), (4, 3, 2, 3), 3, **options))
     plain = F.conv2d(x, weight, bias, groups=2, **options)
-    torch.testing.assert_close(reference(x, 0 * offset, weight, None, bias, **options), plain)
+    torch.testing.assert_close(references.deform_conv2d(x, 0 * offset, weight, None, bias, **options), plain)
 
 
 def test_float64_without_a_mask_in_groups_that_do_not_nest(rng):

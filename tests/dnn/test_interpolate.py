@@ -18,6 +18,7 @@ from tests.support.arrays import (
     on_device,
     seeds,
 )
+from tests.support.references import MATRICES, applied
 
 # Each mode, with the number of spatial axes for which PyTorch has it.
 FILTERS = [("linear", 1), ("bilinear", 2), ("trilinear", 3), ("bicubic", 2), ("area", 1), ("area", 2), ("area", 3)]
@@ -43,25 +44,6 @@ def test_filters_are_pytorchs(resize, channels, layout, dtype, rng):
     x, grad = on_device(x, layout), on_device(grad, layout)
     assert_close(dnn.interpolate(x, size, **options), expected, dtype)
     assert_close(dnn.interpolate_backward(x, grad, **options), x_grad, dtype)
-
-
-def nearest(length, count, mode):
-    return np.eye(length)[(2 * np.arange(count) + (mode == "nearest-exact")) * length // (2 * count)]
-
-
-def lanczos(length, count, mode):
-    distances = np.arange(length) - ((np.arange(count)[:, None] + 0.5) * length / count - 0.5)
-    weights = np.sinc(distances) * np.sinc(distances / 3) * (abs(distances) < 3)
-    return weights / weights.sum(1, keepdims=True)
-
-
-def applied(matrices, x):
-    for matrix in matrices:
-        x = np.tensordot(x.astype(float), matrix, (2, 1))
-    return x
-
-
-MATRICES = {"nearest": nearest, "nearest-exact": nearest, "lanczos3": lanczos}
 
 
 @given(

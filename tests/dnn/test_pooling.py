@@ -170,6 +170,7 @@ def test_empty_images(shape):
     [
         (lambda x: dnn.max_pool2d(x, 5), ShapeError, r"max_pool2d: kernel_size \(5, 5\) is larger than x"),
         (lambda x: dnn.max_pool2d(x, 0), OptionError, "max_pool2d: kernel_size must be an integer of at least 1"),
+        (lambda x: dnn.max_pool2d(x, 2, ceil_mode="False"), OptionError, "ceil_mode must be True or False"),
         (lambda x: dnn.max_pool2d(x, 2, padding=2), OptionError, "at most half of kernel_size"),
         (lambda x: dnn.max_pool1d(x, 2), ShapeError, "max_pool1d: x must have 3 axes"),
         (lambda x: dnn.max_pool2d(x > 0, 2), DTypeError, "max_pool2d: x is bool"),

@@ -55,7 +55,7 @@ def test_the_levels_are_numpys_and_stay_on_the_callers_queue(runtime, rng, monke
     expected = np.clip(255 + 25.5 * np.log10(power / power.max()), 0, 255).T[::-1]
 
     queue = cl.CommandQueue(runtime.queue.context)
-    monkeypatch.setattr(rk.Runtime, "read", lambda *_: pytest.fail("something was copied to the host"))
+    monkeypatch.setattr(rk.Runtime, "_download", lambda *_: pytest.fail("something was copied to the host"))
     pixels = spectrogram.spectrogram(cl.array.to_device(queue, signal), 128, 10)
     assert pixels.queue == queue
     np.testing.assert_allclose(pixels.get(), expected, atol=0.51)

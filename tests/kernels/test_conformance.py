@@ -21,10 +21,10 @@ def fresh(runtime):
 
 
 def test_transfers_honour_offsets(runtime):
-    storage, got = runtime.allocate(10), np.zeros(6, uint8)
-    runtime.write(storage, 0, np.arange(10, dtype=uint8))
-    runtime.write(storage, 3, np.array([70, 71], uint8))
-    runtime.read(storage, 2, got)
+    storage, got = runtime._new_storage(10), np.zeros(6, uint8)
+    runtime._upload(storage, 0, np.arange(10, dtype=uint8))
+    runtime._upload(storage, 3, np.array([70, 71], uint8))
+    runtime._download(storage, 2, got)
     assert got.tolist() == [2, 70, 71, 5, 6, 7]
 
 

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 import ruda.kernels as rk
 from ruda import core
-from ruda.core import DTypeError, OptionError, RudaError, ShapeError
+from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.kernels import asarray
 from tests.support.arrays import LAYOUTS, assert_same, is_channels_last, layouts, normal, on_device, seeds
 
@@ -141,13 +141,6 @@ def test_python_conversions():
     assert (float(tensor[0, 0]), int(tensor[0, 0]), bool(tensor[1, 1]), f"{tensor[1, 0]:.1f}") == (1.5, 1, False, "3.0")
     assert [row.numpy().tolist() for row in tensor] == np.asarray(tensor).tolist()
     assert repr(tensor[0]).startswith("Tensor([1.5, 2. ], dtype=float32")
-
-
-def test_a_pickle_of_format_1_loads():
-    stored = b"cruda.kernels._pickling\nload\n(I1\nVint16\n(I1\nI2\nt(I1\nI0\ntC\x04\x07\x00\xff\xfftR."
-    assert_same(pickle.loads(stored), np.array([[7, -1]], np.int16))
-    with pytest.raises(RudaError, match="by a newer ruda"):
-        pickle.loads(stored.replace(b"(I1\nV", b"(I2\nV"))
 
 
 @pytest.mark.host

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ruda import prim
 from ruda.core import KernelError, OptionError, OutOfMemoryError, UnsupportedError
 from ruda.core._dtypes import bfloat16
 from ruda.kernels import Runtime, asarray, empty_like, get_runtime, tune
@@ -18,7 +19,7 @@ from tests.support.runtimes import twin
 from tests.support.tuning import RUNS, among, doubling, random_like, slow_and_fast, stated_time
 
 # Taken before the suite replaces it with one that fills new memory with NaN.
-ALLOCATE = Runtime.allocate
+ALLOCATE = Runtime._new_storage
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ def store(monkeypatch, tmp_path):
     monkeypatch.setenv("RUDA_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("RUDA_AUTOTUNE", raising=False)
     monkeypatch.setattr(Runtime, "time", staticmethod(stated_time))
-    monkeypatch.setattr(Runtime, "allocate", ALLOCATE)
+    monkeypatch.setattr(Runtime, "_new_storage", ALLOCATE)
     RUNS.clear()
     return tmp_path / "tuning"
 
@@ -163,7 +164,7 @@ def test_any_other_error_reaches_the_caller_and_tuning_can_be_tried_again(runtim
     tuner = LocalTuner("double")
     with pytest.raises(ZeroDivisionError):
         choice(among(doubling("plain", 2), doubling("bug", 1, first=lambda: 1 / 0)), tuner=tuner, tune=True)
-    assert "allocate" not in vars(runtime)
+    assert "_new_storage" not in vars(runtime)
     assert choice(slow_and_fast(), tuner=tuner, tune=True) == "fast"
 
 
@@ -293,6 +294,7 @@ def test_threads_share_one_tuning(runtime):
         (OptionError, "a name of its own", lambda: among(doubling("a", 1), doubling("a", 2))),
         (OptionError, "sequence of Tunable", lambda: among(print)),
         (OptionError, "tolerance must be", lambda: among(tolerance=-1)),
+        (OptionError, "must be a TunableSet", lambda: choice([doubling("a", 1)])),
         (OptionError, "tune must be", lambda: choice(slow_and_fast(), tune="no")),
         (OptionError, "but it has 0.5", lambda: choice(TunableSet(lambda x: (1, 0.5), random_like, []))),
         (OptionError, "a tuple", lambda: choice(among(*slow_and_fast().candidates, inputs=empty_like), tune=True)),
@@ -364,6 +366,20 @@ def test_editing_what_a_candidate_refers_to_discards_the_winner(tmp_path):
     assert answer(f"# Only moved.\n{USER}", 1) == "fast"
     edits = [("value + value", "2 * value"), ("+ SHIFT", "- SHIFT"), ("SHIFT = 1", "SHIFT = 2"), ("=9", "=8")]
     assert [answer(USER.replace(*edit), number) for number, edit in enumerate(edits, 2)] == 4 * ["plain"]
+
+
+@pytest.mark.host
+def test_editing_a_fused_formula_discards_the_winner():
+    def answer(formula, tune=None):
+        plain, fast = slow_and_fast().candidates
+        fused = prim.elementwise(formula)
+        return choice(among(plain, Tunable("fast", fast.run, lambda x: fused is not None)), tune=tune)
+
+    assert [answer(lambda a: a * 2, True), answer(lambda a: a * 2), answer(lambda a: a * 3)] == [
+        "fast",
+        "fast",
+        "plain",
+    ]
 
 
 @pytest.mark.host

@@ -151,6 +151,7 @@ def test_clip_where_and_round():
     assert_same(prim.clip(x, -1, x[::-1]), np.clip(x, -1, x[::-1]))
     assert_same(prim.clip(x, max=1), np.minimum(x, 1))
     assert_same(prim.clip(np.array([0, 200], np.uint8), -5, 300), np.array([0, 200], np.uint8))
+    assert_same(prim.clip(np.uint8([0, 200]), np.uint8([5, 5]), 256), np.uint8([5, 200]))
     assert_same(prim.where(x[:, None], [1, 2], 0.5), np.where(x[:, None], [1, 2], 0.5).astype(float32))
     assert_same(prim.round(x, 2), np.array([-2.5, -0.13, 0.12, 1.5, 1e38, np.nan], float32))
     whole = np.array([-25, -15, 14, 15, 25, 26])

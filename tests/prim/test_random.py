@@ -6,6 +6,7 @@ from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
 from ruda.prim._random import philox
 from tests.support.arrays import assert_same
+from tests.support.references import philox_words
 
 # Counter, key and result, from the known-answer tests of Random123.
 PUBLISHED = [
@@ -19,37 +20,24 @@ PUBLISHED = [
 ]
 
 
-def words(seed, first, count):
-    """The stream's words, from Python's integers."""
-    found = []
-    for counter in range(first // 4, (first + count) // 4 + 1):
-        state = [counter % 2**32, counter >> 32, 0, 0]
-        for step in range(10):
-            keys = [(key + step * by) % 2**32 for key, by in ((seed, 0x9E3779B9), (seed >> 32, 0xBB67AE85))]
-            p, q = divmod(state[0] * 0xD2511F53, 2**32), divmod(state[2] * 0xCD9E8D57, 2**32)
-            state = [q[0] ^ state[1] ^ keys[0], q[1], p[0] ^ state[3] ^ keys[1], p[1]]
-        found += state
-    return np.array(found[first % 4 :][:count], np.int64)
-
-
 @pytest.mark.host
 def test_philox_gives_its_published_vectors():
     counters, keys, expected = (np.array(column, np.uint32).T.copy() for column in zip(*PUBLISHED, strict=True))
     results = prim.elementwise(lambda *given: tuple(philox(given[:4], given[4:])))(*counters, *keys)
     np.testing.assert_array_equal([result.numpy() for result in results], expected)
-    assert words(0, 0, 4).tolist() == PUBLISHED[0][2]
+    assert philox_words(0, 0, 4).tolist() == PUBLISHED[0][2]
 
 
 @pytest.mark.parametrize(("seed", "offset", "count"), [(0, 0, 131), (2**64 - 5, 2**34 - 27, 90), (7, 3, 1), (7, 1, 0)])
 def test_uniform_numbers_are_the_top_bits_of_the_stream(seed, offset, count):
-    expected = (words(seed, offset, count) >> 8) / 2**24
+    expected = (philox_words(seed, offset, count) >> 8) / 2**24
     assert_same(prim.random_uniform(count, seed=seed, offset=offset), expected.astype(float32))
 
 
 @pytest.mark.host
 @pytest.mark.parametrize(("dtype", "bits"), [(float16, 11), (bfloat16, 8), (float64, 53)], ids=str)
 def test_other_types_take_as_many_bits_as_they_hold(dtype, bits):
-    stream = words(3, 0, 400)
+    stream = philox_words(3, 0, 400)
     expected = stream >> 32 - bits if bits < 32 else (stream[::2] >> 5 << 26) + (stream[1::2] >> 6)
     assert_same(
         prim.random_uniform((9, 11), dtype, seed=3, offset=5), (expected[5:104] / 2**bits).astype(dtype).reshape(9, 11)

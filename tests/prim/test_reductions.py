@@ -9,7 +9,9 @@ from hypothesis.extra import numpy as arrays
 import ruda.kernels as rk
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, complex64, float16, float32, float64
+from ruda.kernels import asarray
 from tests.support.arrays import assert_close, assert_same, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.runtimes import Planner
 
 host, large = pytest.mark.host, pytest.mark.large
 
@@ -195,3 +197,9 @@ def test_more_than_2_to_the_32_elements():
     assert prim.sum(x).item() == 2**32 + 8
     assert prim.argmax(x).item() == 2**32 + 1
     assert prim.max(x[3:].reshape(-1, 256), 0).numpy()[-3:].tolist() == [1, 6, 1]
+
+
+@pytest.mark.host
+def test_an_axis_just_past_32_bits_can_be_planned():
+    x = asarray(np.ones((2, 1), np.float32), runtime=Planner("cpu")).expand(2, 2**32 + 1)
+    assert prim.sum(x).shape == ()

@@ -82,3 +82,8 @@ def test_searchsorted_takes_a_sorter_and_scalars_of_any_size():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.host
+def test_python_floats_are_looked_up_in_the_precision_of_the_sequence():
+    assert_same(prim.searchsorted(np.array([0.1, 0.2]), [0.1, 0.2]), np.array([0, 1]))

@@ -43,5 +43,5 @@ class Planner(Runtime):
     def _is_done(self, event):
         return True
 
-    def allocate(self, nbytes):
+    def _new_storage(self, nbytes):
         return self._pool.take(nbytes)

@@ -171,3 +171,23 @@ def test_bad_input_is_named_before_any_launch(arguments, error, message, runtime
     with pytest.raises(error, match=f"conv2d: .*{message}"):
         dnn.conv2d(**arguments)
     assert runtime.stats().launches == launches
+
+
+@pytest.mark.host
+def test_a_prepared_activation_that_has_changed_is_refused():
+    slope, x = 0.375, np.ones((1, 1, 3), np.float32)
+    op = dnn.prepare_conv([[[2.0]]], activation=lambda v: v * slope)
+    slope = 0.5
+    with pytest.raises(OptionError, match="activation has changed since prepare_conv"):
+        op(x)
+    slope = 0.375
+    assert op(x).numpy().tolist() == [[[0.75] * 3]]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("outputs", [1, 4, 8, 16])
+def test_prepared_groups_are_not_packed_again(outputs, runtime, rng):
+    x = on_device(normal(rng, 1, 32, 5, 5), LAST)
+    op, before = dnn.prepare_conv(normal(rng, 8 * outputs, 4, 3, 3), groups=8), runtime.stats().launches
+    op(x)
+    assert runtime.stats().launches == before + 1

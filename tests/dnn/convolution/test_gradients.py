@@ -182,3 +182,10 @@ def test_bad_input_is_named_before_any_launch(operator, changes, error, message,
     with pytest.raises(error, match=f"^{operator}: .*{message}"):
         getattr(dnn, operator)(**arguments)
     assert runtime.stats().launches == launches
+
+
+@pytest.mark.host
+def test_a_small_problem_of_many_phases_and_deep_filters(rng):
+    weight, grad = normal(rng, 768, 3, 16, 16), normal(rng, 1, 768, 2, 2)
+    expected = convolve_transposed(exact(grad), exact(weight), stride=16, output_padding=8)
+    assert_close(dnn.conv2d_x_backward(rk.empty((1, 3, 40, 40)), weight, grad, stride=16), expected)

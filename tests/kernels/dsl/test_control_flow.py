@@ -141,6 +141,8 @@ def a_name_reused_with_another_type(n, table):
 
 def names_that_c_reserves(n, table):
     double, __local, float4, 变量, NAN, _ = n, n + 1, n + 2, n + 3, n + 4, n + 5
+    class_, if_, for_ = n * 3, n * 5, n * 7
+    _ += class_ * class_ + if_ * if_ + for_ * for_
     return double * double + __local * __local + float4 * float4 + 变量 * 变量 + NAN * NAN + _ * _
 
 

@@ -1,4 +1,4 @@
-"""Every error that ruda raises on purpose."""
+"""The errors that ruda raises on purpose, or their base classes."""
 
 
 class RudaError(Exception):
@@ -42,4 +42,4 @@ class AxisError(ShapeError, IndexError):
 
 
 class IndexingError(RudaError, IndexError):
-    """A subscript is out of range, or of a kind that does not give a view."""
+    """An index, on the host or on the device, is out of range or of the wrong kind."""

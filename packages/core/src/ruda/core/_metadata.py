@@ -142,6 +142,13 @@ def with_axis(meta: Metadata, at: int) -> Metadata:
     return meta._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
+def split_axis(meta: Metadata, axis: int, groups: int, members: int) -> Metadata:
+    """With `axis` as two: the groups, and the members of each."""
+    shape, strides = list(meta.shape), list(meta.strides)
+    shape[axis : axis + 1], strides[axis : axis + 1] = (groups, members), (members * strides[axis], strides[axis])
+    return meta._replace(shape=tuple(shape), strides=tuple(strides))
+
+
 def permute(meta: Metadata, axes: Sequence[int]) -> Metadata:
     order = [as_axis(axis, meta.ndim, "permute") for axis in axes]
     if sorted(order) != list(range(meta.ndim)):

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, HALVES, DType, float32
+from ruda.core._dtypes import FLOATS, HALVES, DType, as_dtype, float32
+from ruda.core._metadata import image_like
 from ruda.kernels import Runtime, Tensor
 from ruda.prim._plans import PLANS as PLANS
 from ruda.prim._plans import Plan as Plan
+from ruda.prim._plans import allocated as allocated
+from ruda.prim._plans import checked_needs as checked_needs
 from ruda.prim._plans import hashable as hashable
 
 
@@ -35,7 +38,7 @@ def result_type(runtime: Runtime, operator: str, out_dtype: DType | None, defaul
         return default
     if out_dtype not in FLOATS:
         raise DTypeError(f"{operator}: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
-    runtime.require(out_dtype, operator)
+    runtime._require(out_dtype, operator)
     return out_dtype
 
 
@@ -65,7 +68,28 @@ def as_flag(operator: str, name: str, given: Any) -> bool:
     return bool(given)
 
 
-def checked_needs(operator: str, needs: Sequence[bool], names: Sequence[str]) -> tuple[bool, ...]:
-    if isinstance(needs, tuple | list) and len(needs) == len(names) and {*map(type, needs)} <= {bool, np.bool_}:
-        return tuple(needs)
-    raise OptionError(f"{operator}: needs must be {len(names)} bools, for {', '.join(names)}; got {needs!r}")
+def as_alignment(operator: str, align_corners: Any) -> bool:
+    """None is PyTorch's default."""
+    return align_corners is not None and as_flag(operator, "align_corners", align_corners)
+
+
+def optional_dtype(operator: str, out_dtype: Any) -> DType | None:
+    return None if out_dtype is None else as_dtype(out_dtype, operator)
+
+
+def resized_like(runtime: Runtime, operator: str, x: Metadata, sizes: Sequence[int]) -> Metadata:
+    out = image_like(x, (*x.shape[:2], *sizes))
+    runtime._check_size(operator, out)
+    return out
+
+
+def check_image_grad(operator: str, x: Metadata, grad: Metadata, sizes: tuple[int, ...] | None = None) -> None:
+    """Without `sizes`, any spatial sizes will do."""
+    float_type(operator, x=x, grad=grad)
+    if sizes is not None and grad.shape != x.shape[:2] + sizes:
+        raise ShapeError(f"{operator}: grad must have the result's shape {x.shape[:2] + sizes}, got {grad.shape}")
+    if grad.ndim != x.ndim or grad.shape[:2] != x.shape[:2]:
+        raise ShapeError(
+            f"{operator}: grad must have the batch, the channels and the {x.ndim} axes of x, whose shape is "
+            f"{x.shape}; got {grad.shape}"
+        )

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type
+from ruda.core._metadata import split_axis
 from ruda.kernels import Runtime
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, with_scratch
-
-# No access is wider than this many elements, so one plan serves all parts that start alike within it.
-_ALIGNMENT = 16
 
 
 class Box(NamedTuple):
@@ -54,7 +53,7 @@ class Part(NamedTuple):
         for axis, start, length in zip(axes, *box, strict=True):
             shape[axis] = length
             moved += start * self.layout.strides[axis]
-        layout = self.layout._replace(shape=tuple(shape), offset=(self.layout.offset + moved) % _ALIGNMENT)
+        layout = self.layout._replace(shape=tuple(shape), offset=(self.layout.offset + moved) % ALIGNMENT_CLASSES)
         return Part(self.place, layout, self.shift + moved)
 
     def front(self, axes: Sequence[int], shape: Sequence[int]) -> Part:
@@ -62,17 +61,14 @@ class Part(NamedTuple):
 
     def grouped(self, axis: int, groups: int) -> Part:
         """With `axis` split in two: the groups, and the members of each."""
-        shape, strides = list(self.shape), list(self.layout.strides)
-        members = shape[axis] // groups
-        shape[axis : axis + 1], strides[axis : axis + 1] = (groups, members), (members * strides[axis], strides[axis])
-        return self._replace(layout=self.layout._replace(shape=tuple(shape), strides=tuple(strides)))
+        return self._replace(layout=split_axis(self.layout, axis, groups, self.shape[axis] // groups))
 
 
 def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Step:
     return plan_map(runtime, unchanged, target, [source])
 
 
-def _plan_clear(runtime: Runtime, target: Metadata) -> Step:
+def plan_clear(runtime: Runtime, target: Metadata) -> Step:
     return functools.partial(
         plan_map(runtime, unchanged, target, [Scalar(compute_type(target.dtype))]), scalars=(0, 0.0)
     )
@@ -107,7 +103,7 @@ class Script:
         self.add(_plan_copy, target, source)
 
     def clear(self, target: Part) -> None:
-        self.add(_plan_clear, target)
+        self.add(plan_clear, target)
 
     def step(self) -> Step:
         return with_scratch(self.runtime, in_order(*self._steps), *self._scratch)

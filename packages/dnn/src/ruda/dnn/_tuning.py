@@ -13,6 +13,7 @@ from ruda.core._metadata import extent, memory_order
 from ruda.dnn._gemm.method import Method
 from ruda.dnn._operands import Plan
 from ruda.kernels import Runtime, Tensor, asarray, empty
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.tune import LocalTuner, Tunable, TunableSet
 
@@ -41,8 +42,8 @@ def layout_class(layout: Metadata | None) -> Hashable:
 def noise(runtime: Runtime, layout: Metadata, seed: int) -> Tensor:
     """Random values, small enough that no sum of their products overflows a half."""
     low, high = extent(layout)
-    # A multiple of 16 keeps the alignment that the plan was made for.
-    room = -(min(low, 0) // 16) * 16
+    # This keeps the alignment that the plan was made for.
+    room = -(min(low, 0) // ALIGNMENT_CLASSES) * ALIGNMENT_CLASSES
     values = np.random.default_rng(seed).normal(0, 0.25, min(room + high, _NOISE))
     memory = empty((-(-(room + high) // max(values.size, 1)), values.size), layout.dtype, runtime=runtime)
     memory[...] = asarray(values, layout.dtype, runtime=runtime)

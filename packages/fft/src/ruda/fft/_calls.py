@@ -107,7 +107,7 @@ def run(operator: str, transform: Transform, inputs: Sequence[Tensor], out: Tens
     runtime = inputs[0]._runtime
     dtype = float64 if float64 in [precision(x.dtype) for x in inputs] else float32
     result = _result(transform, inputs[0]._layout, dtype)
-    runtime._check_size(result, operator)
+    runtime._check_size(operator, result)
     if out is not None:
         _check_out(operator, out, result)
     inputs = [_prepared(transform, x, dtype) for x in inputs]

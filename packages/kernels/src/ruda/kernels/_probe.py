@@ -17,7 +17,7 @@ def probe(x: Pointer, out: Pointer, lanes: int) -> None:
 def main(index: int, vector_bytes: int) -> int:
     lanes = vector_bytes // 4
     host = np.linspace(-1, 1, lanes + 1, dtype=np.float32)
-    x = asarray(host, runtime=OpenCLRuntime.unprobed(index, vector_bytes))
+    x = asarray(host, runtime=OpenCLRuntime._unprobed(index, vector_bytes))
     out = empty_like(x)
     probe.launch(x, out, lanes, grid=1, group=1)
     return 0 if np.allclose(out.numpy()[1:], np.exp(host[1:])) else 1

@@ -34,7 +34,7 @@ def _silu(x: Value) -> Value:
     return x / (1 + exp(-x))
 
 
-def _leaky_relu(x: Value, slope: Value) -> Value:
+def scale_negatives(x: Value, slope: Value) -> Value:
     return where(x < 0, x * slope, x)
 
 
@@ -117,7 +117,7 @@ ACTIVATIONS = {
     "sigmoid": _on_floats("sigmoid", _sigmoid),
     "tanh": _on_floats("tanh", dsl.tanh),
 }
-_LEAKY_RELU, _ELU = _on_floats("leaky_relu", _leaky_relu), _on_floats("elu", _elu)
+_LEAKY_RELU, _ELU = _on_floats("leaky_relu", scale_negatives), _on_floats("elu", _elu)
 _GRADIENTS = {
     "relu": _Gradient("relu_backward", lambda x, grad: where(x <= 0, 0, grad)),
     "leaky_relu": _Gradient("leaky_relu_backward", lambda x, grad, slope: where(x > 0, grad, grad * slope)),

@@ -3,19 +3,19 @@
 import builtins
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from ruda.core import OptionError
-from ruda.core._dtypes import SIGNED, category
+from ruda.core._dtypes import category, promote
 from ruda.kernels import Tensor, dsl
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.operations import OPERATIONS, harmless
 from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, REAL, Operation
-from ruda.kernels.dsl import Value, bitcast, isnan, where
+from ruda.kernels.dsl import Value, isnan, where
 from ruda.kernels.dsl._complex import Complex, Number, from_members, members
 from ruda.kernels.dsl._values import binary as infix
 from ruda.kernels.dsl._values import call
@@ -39,10 +39,6 @@ def _fmod(a: Value, b: Value) -> Value:
 
 def _sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, x))) if x.dtype.kind in "if" else x != 0
-
-
-def has_sign_bit(x: Value) -> Value:
-    return bitcast(x, SIGNED[x.dtype.itemsize]) < 0 if x.dtype.kind == "f" else x < 0
 
 
 def _ignoring_nan(pick: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
@@ -70,6 +66,16 @@ _CLIPS = {
 }
 
 
+def _integer_range(operands: list[Any]) -> tuple[int, int] | None:
+    """That of the type which these arrays promote to, if it is an integer type."""
+    dtypes: list[Any] = [getattr(each, "dtype", None) for each in operands]
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "iu" for dtype in dtypes):
+        return None
+    strong = [each.dtype for each in operands if getattr(each, "ndim", 1)] or dtypes
+    limits = np.iinfo(reduce(promote, strong))
+    return limits.min, limits.max
+
+
 def clip(
     x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None, *, out: TensorLike | None = None
 ) -> Tensor:
@@ -79,11 +85,9 @@ def clip(
     array([-1,  0,  5])
     """
     bounds = [bound for bound in (min, max) if bound is not None]
-    dtype = getattr(x, "dtype", None)
-    if isinstance(dtype, np.dtype) and dtype.kind in "iu" and all(isinstance(b, int | np.integer) for b in bounds):
+    if limits := _integer_range([x, *(bound for bound in bounds if not isinstance(bound, int | np.integer))]):
         # A bound beyond the type's range must not wrap around into it.
-        limits = np.iinfo(dtype)
-        bounds = [sorted((limits.min, int(bound), limits.max))[1] for bound in bounds]
+        bounds = [sorted((*limits, int(b)))[1] if isinstance(b, int | np.integer) else b for b in bounds]
     result: Tensor = apply(_CLIPS[min is not None, max is not None], (x, *bounds), out)
     return result
 

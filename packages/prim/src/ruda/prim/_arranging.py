@@ -54,7 +54,7 @@ def _plan_join(
     voters = [with_axis(each, along) if stacks else each for each in layouts if each.size]
     votes = [Metadata(shape, tuple(s * (n > 1) for n, s in zip(x.shape, x.strides, strict=True))) for x in voters]
     out = dense(shape, dtype, memory_order(*votes) if votes else None)
-    runtime._check_size(out, name)
+    runtime._check_size(name, out)
     if stacks:
         return out, [subscript(out, (*[slice(None)] * along, place)) for place in range(len(layouts))]
     ends = np.cumsum(lengths).tolist()
@@ -149,7 +149,7 @@ def _plan_pad(runtime: Runtime, x: Metadata, pad_width: Any, mode: str) -> tuple
     if not all(type(n) is int and n >= 0 for pair in widths for n in pair):
         raise OptionError(f"pad: pad_width must be integers of 0 or more, got {pad_width!r}")
     out = dense([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype, memory_order(x))
-    runtime._check_size(out, "pad")
+    runtime._check_size("pad", out)
     inner = [slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True)]
     borders: list[_Border] = []
     for axis, (length, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):

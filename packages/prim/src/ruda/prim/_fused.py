@@ -73,4 +73,5 @@ def elementwise(formula: Callable[..., Any]) -> Fused:
 
     fused.__name__ = fused.__qualname__ = name
     fused.__doc__ = formula.__doc__
+    vars(fused)["_formula"] = formula  # The tuner looks here, to notice when it is edited.
     return fused

@@ -20,7 +20,7 @@ Select = Callable[[str, Metadata, Any, Metadata], Selection]
 def plan_reading(runtime: Runtime, name: str, selection: Selection) -> Plan:
     """The plan takes the array, then its indices."""
     out = dense(selection.shape, selection.array.dtype)
-    runtime._check_size(out, name)
+    runtime._check_size(name, out)
     is_split = out.dtype == complex128
     step = plan_gather(runtime, selection.in_parts() if is_split else selection)
 

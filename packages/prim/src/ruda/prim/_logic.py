@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from ruda.core._dtypes import SIGNED
 from ruda.kernels import Tensor, dsl
 from ruda.kernels._tensor.creation import TensorLike
 from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.operations import OPERATIONS
 from ruda.kernels._tensor.signatures import ANY, Operation
-from ruda.kernels.dsl import Value
+from ruda.kernels.dsl import Value, bitcast
 from ruda.kernels.dsl._complex import Number, members
-from ruda.prim._arithmetic import has_sign_bit
 from ruda.prim._functions import Binary, binary, unary
 
 equal = binary(OPERATIONS["eq"], "`a == b`.")
@@ -29,6 +29,10 @@ bitwise_xor = binary(OPERATIONS["xor"], "`a ^ b`, for integers and bools.")
 invert = unary(OPERATIONS["invert"], "`~x`, for integers and bools.")
 left_shift = binary(OPERATIONS["lshift"], "`a << b`. A count that is negative, or at least the width, gives 0.")
 right_shift = binary(OPERATIONS["rshift"], "`a >> b`. A count that is negative, or at least the width, gives 0 or -1.")
+
+
+def _has_sign_bit(x: Value) -> Value:
+    return bitcast(x, SIGNED[x.dtype.itemsize]) < 0 if x.dtype.kind == "f" else x < 0
 
 
 def _logical(name: str, op: Callable[[Any, Any], Value]) -> Binary:
@@ -56,7 +60,7 @@ def _is_finite(x: Number) -> Value:
 isnan = unary(Operation("isnan", partial(_in_any_part, dsl.isnan), ANY, gives="bool"), "Whether a part is NaN.")
 isinf = unary(Operation("isinf", partial(_in_any_part, _is_infinite), ANY, gives="bool"), "Whether a part is infinite.")
 isfinite = unary(Operation("isfinite", _is_finite, ANY, gives="bool"), "Whether no part is NaN or infinite.")
-signbit = unary(Operation("signbit", has_sign_bit, gives="bool"), "Whether the sign is minus, as that of -0.0 is.")
+signbit = unary(Operation("signbit", _has_sign_bit, gives="bool"), "Whether the sign is minus, as that of -0.0 is.")
 
 _WHERE = Operation("where", dsl.where, ANY, conditions=1)
 

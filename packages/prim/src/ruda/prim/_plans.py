@@ -1,9 +1,11 @@
-"""The plan that each operator caches, and options as the keys of that cache."""
+"""The plan that each operator caches, its results, and options as the keys of that cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ruda.core import Metadata
+import numpy as np
+
+from ruda.core import Metadata, OptionError
 from ruda.kernels import Runtime, Tensor
 
 # How many problems each operator remembers. A plan is small: its kernels are shared.
@@ -44,3 +46,14 @@ class _Invalid:
 
     def __repr__(self) -> str:
         return self._text
+
+
+def checked_needs(operator: str, needs: Sequence[bool], names: Sequence[str]) -> tuple[bool, ...]:
+    if isinstance(needs, tuple | list) and len(needs) == len(names) and {*map(type, needs)} <= {bool, np.bool_}:
+        return tuple(needs)
+    raise OptionError(f"{operator}: needs must be {len(names)} bools, for {', '.join(names)}; got {needs!r}")
+
+
+def allocated(runtime: Runtime, layouts: Iterable[Metadata | None]) -> list[Any]:
+    """A new tensor for each result that is wanted."""
+    return [layout and Tensor._empty(runtime, layout) for layout in layouts]

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError
+from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core._dtypes import FLOATS, float32, float64
 from ruda.core._metadata import dense, memory_order, select_axes
 from ruda.kernels import Runtime, Tensor
@@ -17,7 +15,8 @@ from ruda.kernels._skeletons.map import plan_map
 from ruda.kernels._skeletons.steps import picking
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.dsl import Value, where
-from ruda.prim._plans import PLANS, Plan
+from ruda.prim._activations import scale_negatives
+from ruda.prim._plans import PLANS, Plan, allocated, checked_needs
 
 
 class PReLUGradients(NamedTuple):
@@ -25,10 +24,6 @@ class PReLUGradients(NamedTuple):
 
     x: Tensor | None
     alpha: Tensor | None
-
-
-def _scale_negatives(x: Value, slope: Value) -> Value:
-    return where(x < 0, x * slope, x)
 
 
 def _x_gradient(x: Value, grad: Value, slope: Value) -> Value:
@@ -71,7 +66,8 @@ def _like(x: Metadata) -> Metadata:
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan(runtime: Runtime, x: Metadata, alpha: Metadata) -> Plan:
-    step = plan_map(runtime, _scale_negatives, _like(x), [x, _slopes("prelu", x, alpha)])
+    runtime._check_size("prelu", x)
+    step = plan_map(runtime, scale_negatives, _like(x), [x, _slopes("prelu", x, alpha)])
     return Plan(runtime, _like(x), picking(step, 2, 0, 1))
 
 
@@ -97,6 +93,7 @@ def _plan_backward(
     if grad.shape != x.shape:
         raise ShapeError(f"prelu_backward: grad must have the shape of x, {x.shape}, but it has {grad.shape}")
     of_x, of_alpha = _like(x) if needs_x else None, _like(alpha) if needs_alpha else None
+    runtime._check_size("prelu_backward", of_x)
     if of_alpha is None:
         return [of_x, None], of_x and picking(plan_map(runtime, _x_gradient, of_x, [x, grad, slopes]), 3, 0, 1, 2)
     dtype = float64 if float64 in (x.dtype, alpha.dtype, grad.dtype) else float32
@@ -115,12 +112,11 @@ def prelu_backward(
     The slope applies where `x < 0`, so at zero the gradient of `x` is `grad`. A gradient that `needs` leaves out
     is None, and is neither computed nor allocated.
     """
-    if not (isinstance(needs, tuple | list) and len(needs) == 2 and all(isinstance(n, bool | np.bool_) for n in needs)):
-        raise OptionError(f"prelu_backward: needs must be 2 bools, for x and alpha; got {needs!r}")
+    needs = checked_needs("prelu_backward", needs, PReLUGradients._fields)
     x, alpha, grad = tensors("prelu_backward", x=x, alpha=alpha, grad=grad)
     runtime = x._runtime
-    layouts, step = _plan_backward(runtime, x._layout, alpha._layout, grad._layout, bool(needs[0]), bool(needs[1]))
-    gradients = [None if layout is None else Tensor._empty(runtime, layout) for layout in layouts]
+    layouts, step = _plan_backward(runtime, x._layout, alpha._layout, grad._layout, *needs)
+    gradients = allocated(runtime, layouts)
     if step is not None:
         step((x, grad, alpha, *gradients))
     return PReLUGradients(*gradients)

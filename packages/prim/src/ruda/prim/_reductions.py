@@ -74,12 +74,12 @@ class _Problem:
     def plan(self, reducer: Reducer, dtype: DType, *others: Metadata | Position) -> Plan:
         """`others` are further inputs: positions, or views of `x`."""
         x, runtime = self.x, self.runtime
-        runtime.require(dtype, self.name)
+        runtime._require(dtype, self.name)
         kept = [axis for axis in range(x.ndim) if axis not in self.axes]
         shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
         whole = dense(shape, dtype, memory_order(x))
         out = select_axes(whole, kept)
-        runtime._check_size(out, self.name)
+        runtime._check_size(self.name, out)
         step = plan_fold(runtime, reducer, [x, *others], out, self.axes)
         return Plan(runtime, whole if self._keepdims else out, picking(step, 0, 0, 1) if others else step)
 
@@ -122,7 +122,7 @@ def _locate(largest: bool, problem: _Problem) -> Plan:
     return problem.plan(_reducers.locating(x.dtype, position.dtype, largest), int64, position)
 
 
-def _custom(problem: _Problem, op: Formula, identity: Any, _sign: str) -> Plan:
+def _custom(problem: _Problem, op: Formula, identity: Any, _spelling: str) -> Plan:
     dtype = compute_type(problem.x.dtype)
     known = (each for each, takes in _COMMUTATIVE.items() if category(dtype) in takes)
     forms = (form for each in known for form in (each, lambda a, b, each=each: each(b, a)))

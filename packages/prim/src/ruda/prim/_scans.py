@@ -20,6 +20,7 @@ from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.dsl import maximum, minimum
 from ruda.kernels.dsl._complex import cast, from_members, members
 from ruda.kernels.dsl._formula import Formula
+from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._teams import Element
 from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable
@@ -46,7 +47,7 @@ def _monoid(op: Operator, identity: Any, dtype: DType) -> Monoid:
 
 def _named_monoid(name: str, dtype: DType) -> Monoid:
     if name == "cumprod":
-        return _monoid(operator.mul, 1, dtype)
+        return _monoid(wrapping(operator.mul), 1, dtype)
     if name == "cumsum" and dtype != bool_:
         return addition(COMPLEX_PART.get(dtype, dtype))
     if dtype in COMPLEX_PART:
@@ -56,8 +57,8 @@ def _named_monoid(name: str, dtype: DType) -> Monoid:
 
 def _plan(runtime: Runtime, name: str, monoid: Monoid, x: Metadata, axis: int, dtype: DType, **options: bool) -> Plan:
     along, out = as_axis(axis, x.ndim, name), dense(x.shape, dtype, memory_order(x))
-    runtime.require(dtype, name)
-    runtime._check_size(out, name)
+    runtime._require(dtype, name)
+    runtime._check_size(name, out)
     if dtype not in COMPLEX_PART:
         return Plan(runtime, out, plan_scan(runtime, monoid, x, out, along, **options))
     source, target = (subscript(as_parts(each), (..., 1)) for each in (x, out))
@@ -84,7 +85,7 @@ def _accumulate(name: str, x: TensorLike, axis: int | None, dtype: Any = None) -
     if own in COMPLEX_PART and wanted not in COMPLEX_PART:
         raise DTypeError(f"{name}: x is {own}, and dtype={wanted} would lose its imaginary part; take .real first")
     if wanted in COMPLEX_PART and own != wanted:
-        x._runtime.require(wanted, name)
+        x._runtime._require(wanted, name)
         x = x.astype(wanted)
     return _plan_named(x._runtime, name, x._layout, hashable(axis), wanted)(x)
 
@@ -115,8 +116,9 @@ def cummax(x: TensorLike, axis: int | None = None) -> Tensor:
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan_own(
-    runtime: Runtime, x: Metadata, op: Formula, identity: Any, _sign: str, axis: int, exclusive: bool, reverse: bool
+    runtime: Runtime, x: Metadata, op: Formula, identity: Any, _spelling: str, axis: int, exclusive: bool, reverse: bool
 ) -> Plan:
+    """`_spelling` is that of `identity`. It keeps 0.0 and -0.0 apart in the cache."""
     monoid = _monoid(op, identity, compute_type(x.dtype))
     return _plan(runtime, "scan", monoid, x, axis, x.dtype, exclusive=exclusive, reverse=reverse)
 

@@ -28,12 +28,13 @@ from ruda.kernels._skeletons.streams import as_parts
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, tensors, upload
 from ruda.kernels.dsl import Value, maximum, minimum, vector
+from ruda.kernels.dsl._functions import wrapping
 from ruda.prim import _selections
 from ruda.prim._gathering import Select
 from ruda.prim._plans import PLANS, hashable
 
 _REDUCTIONS: dict[str, Combine | None] = {
-    "assign": None, "add": operator.add, "mul": operator.mul, "min": minimum, "max": maximum,
+    "assign": None, "add": wrapping(operator.add), "mul": wrapping(operator.mul), "min": minimum, "max": maximum,
 }  # fmt: skip
 # With this many updates for each element, a sum that takes them one by one needs more than float32.
 _CROWDED = 16
@@ -151,6 +152,7 @@ def _scatter(name: str, select: Select, operands: Sequence[Any], axis: int | Non
         x, indices, source, out = tensors(name, x=x, indices=_selections.as_indices(indices), source=given, out=out)
     if out is not None:
         _check_out(name, x, out)
+    x._runtime._check_size(name, x._layout)
     source = as_source(name, "source", x, given, source, reduce, casts=False)
     if out is not None and out.dtype == x.dtype and (axis is not None or x.ndim == 1):
         result: Tensor = out

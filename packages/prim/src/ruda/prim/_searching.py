@@ -101,6 +101,8 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     length = hashable(minlength)
     if type(length) is not int or length < 0:
         raise OptionError(f"bincount: minlength must be an integer of 0 or more, got {minlength!r}")
+    dtype = int64 if not rest else rest[0].dtype if category(rest[0].dtype) > 1 else float32
+    x._runtime._check_size("bincount", dense((length,), dtype))
     x = x.astype(np.uint8) if x.dtype == bool_ else x
     if x.size:
         # Read as unsigned, a negative number is larger than any other, so one maximum finds both.
@@ -108,8 +110,7 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
         if largest > np.iinfo(x.dtype).max:
             raise _NegativeError(f"bincount: x must not be negative, but holds {largest - 256**x.dtype.itemsize}")
         length = max(length, largest + 1)
-    dtype = int64 if not rest else rest[0].dtype if category(rest[0].dtype) > 1 else float32
-    x._runtime._check_size(dense((length,), dtype), "bincount")
+        x._runtime._check_size("bincount", dense((length,), dtype))
     bins = zeros(length, dtype, runtime=x._runtime)
     return index_add(bins, x, rest[0] if rest else 1, 0, out=bins)
 
@@ -127,7 +128,7 @@ def _plan_search(runtime: Runtime, sequence: Metadata, values: Metadata, side: s
     if dtype in COMPLEX_PART:
         raise DTypeError(f"searchsorted: needs real operands, got {sequence.dtype} and {values.dtype}")
     out = dense(values.shape, int64)
-    runtime._check_size(out, "searchsorted")
+    runtime._check_size("searchsorted", out)
     return Plan(runtime, out, plan_search(runtime, sequence, values, compute_type(dtype), side == "right"))
 
 
@@ -147,6 +148,8 @@ def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: Tenso
             a.dtype in FLOATS or (a.dtype == np.uint64 and type(v) is int and v >= 0)
         )
         found["v"] = upload(v, a.dtype if is_weak else None, a._runtime, "searchsorted", "v")
+    elif isinstance(v, list | tuple) and a.dtype == np.float64 and found["v"].dtype == np.float32:
+        found["v"] = upload(v, a.dtype, a._runtime, "searchsorted", "v")
     v = found["v"]
     if sorter is not None:
         if found["sorter"].shape != a.shape or a.ndim != 1:

@@ -11,11 +11,11 @@ from ruda.core._shapes import as_axis
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.sort import plan_sort
-from ruda.kernels._skeletons.sort.order import as_bits
 from ruda.kernels._skeletons.steps import Step, in_order, through_scratch
+from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.prim._gathering import take_along_axis
-from ruda.prim._plans import PLANS, hashable
+from ruda.prim._plans import PLANS, allocated, hashable
 
 
 class TopK(NamedTuple):
@@ -30,7 +30,7 @@ class _Plan(NamedTuple):
     step: Step
 
     def __call__(self, x: Tensor) -> list[Any]:
-        results = [layout and Tensor._empty(x._runtime, layout) for layout in self.layouts]
+        results = allocated(x._runtime, self.layouts)
         self.step((x, *results))
         return results
 
@@ -51,7 +51,7 @@ def _plan(runtime: Runtime, name: str, x: Metadata, axis: int, descending: bool,
     types: list[DType | None] = [None if name == "argsort" else x.dtype, None if name == "sort" else int64]
     results = [None if dtype is None else dense(shape, dtype, memory_order(x)) for dtype in types]
     for layout in filter(None, results):
-        runtime._check_size(layout, name)
+        runtime._check_size(name, layout)
     if not x.size or not kept:
         return _Plan(results, in_order())
 

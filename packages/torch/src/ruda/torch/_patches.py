@@ -21,12 +21,12 @@ def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     check_device(torch.device(device))
     contents = args[0] if args else 0
     if isinstance(contents, int):
-        return torch_storage(runtime().allocate(contents))
+        return torch_storage(runtime()._new_storage(contents))
     return torch.tensor(contents, dtype=torch.uint8, device=DEVICE).untyped_storage()
 
 
 def _empty_storage(self: Any) -> Any:
-    return torch_storage(runtime().allocate(0)) if self.device == DEVICE else _BASE.new(self)
+    return torch_storage(runtime()._new_storage(0)) if self.device == DEVICE else _BASE.new(self)
 
 
 def _resize(self: Any, nbytes: int) -> Any:

@@ -58,7 +58,7 @@ def torch_storage(memory: Storage) -> Any:
 
 def resize_storage(storage: Any, nbytes: int) -> None:
     """In place, so that every tensor on it moves along."""
-    old, new = storage._ruda, runtime().allocate(nbytes)
+    old, new = storage._ruda, runtime()._new_storage(nbytes)
     kept = dense((min(old.nbytes, nbytes),), _dtypes.uint8)
     Tensor._over(runtime(), new, kept)[...] = Tensor._over(runtime(), old, kept)
     # PyTorch exchanges only equal sizes, or with an empty storage.

@@ -69,7 +69,7 @@ def _plan(
         wanted = [(place, layouts.get(of)) for (place, of), need in zip(_GRADIENTS.items(), needs, strict=True) if need]
         results = {place: dense(x.shape, x.dtype) for place, x in wanted if x is not None}
     for layout in results.values():
-        runtime._check_size(layout, operator)
+        runtime._check_size(operator, layout)
     if not (results and geometry.batches and geometry.group):
         return results, in_order(*(functools.partial(_clear, place) for place in results))
 

@@ -10,7 +10,7 @@ from ruda.core._dtypes import DType, float32, uint32
 from ruda.dnn._attention.engine import Block, Column, Engine, Shape
 from ruda.dnn._attention.problem import Matrix
 from ruda.kernels._skeletons.axes import Index, is_unit, lane_numbers, round_up, transpose
-from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -132,7 +132,7 @@ class Vectors(Engine):
     def _prefetch(self, coming: list[tuple[Matrix, Value]], line: Index, element: Index) -> None:
         """As many elements as one trip of the product's loop reads, in the order of memory."""
         for matrix, start in coming:
-            for at in range(0, self._step * _UNROLL, CACHE_LINE // self.dtype.itemsize):
+            for at in range(0, self._step * _UNROLL, LINE_BYTES // self.dtype.itemsize):
                 matrix.data.prefetch(start + line * matrix.at.lines.strides[0] + element + at)
 
     @device

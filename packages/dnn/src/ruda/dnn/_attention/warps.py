@@ -11,9 +11,9 @@ from ruda.dnn._attention.problem import Matrix
 from ruda.kernels._skeletons.axes import Index, ceil_div, round_up
 from ruda.kernels._skeletons.gemm.tensor import fragments
 from ruda.kernels._skeletons.gemm.tensor.fragments import LINES
-from ruda.kernels._skeletons.gemm.tensor.recipe import WARP
 from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES, Slab
 from ruda.kernels.dsl import Pointer, Value, barrier, constant, device, local_array, local_id, maximum, minimum, vector
+from ruda.kernels.dsl._group import WARP
 from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import call
@@ -141,7 +141,7 @@ class Warps(Engine):
 
     def agree(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
         for mask in (1, 2):
-            column = [op(x, Value(current().emit("warp_xor", x.node.type, x.node, attr=mask))) for x in column]
+            column = [op(x, Value(current().emit("warp_xor", x._node.type, x._node, attr=mask))) for x in column]
         return column
 
     def is_leader(self) -> Value:

@@ -12,7 +12,7 @@ from ruda.core._metadata import dense, memory_order, with_axis
 from ruda.dnn._ctc.gradient import ctc_gradient
 from ruda.dnn._ctc.lattice import Lattice, Strided
 from ruda.dnn._ctc.recursion import Transcripts, ctc_recursion, ctc_unpack
-from ruda.dnn._operands import PLANS, as_flag, check_shape, float_type, hashable, layout_of
+from ruda.dnn._operands import PLANS, allocated, as_flag, check_shape, float_type, hashable, layout_of
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor
@@ -86,7 +86,7 @@ def _run(operator: str, blank: int, zero_infinity: bool, *given: TensorLike) -> 
         longest = min(int(np.asarray(on_host).max(initial=0)), targets.size)
     zeroes = as_flag(operator, "zero_infinity", zero_infinity) and operator == _LOSS
     layouts, step = _plan(runtime, operator, hashable(blank), zeroes, longest, *map(layout_of, operands))
-    results = [None if layout is None else Tensor._empty(runtime, layout) for layout in layouts]
+    results = allocated(runtime, layouts)
     step((*operands, *results))
     return results
 
@@ -130,7 +130,7 @@ def _plan(
     ways, rows = (1, 2) if operator == _LOSS else (2, frames + 1)
     lanes = axes.cpu_lanes(runtime, dtype) if runtime.schedule == "cpu" else 1
     lattice, scratch = Lattice.plan(_LATTICE, samples, ways, rows, labels, lanes, dtype)
-    runtime._check_size(scratch[0], operator)
+    runtime._check_size(operator, scratch[0])
     losses, emissions = dense((samples,), log_probs.dtype if grad is None else dtype), Strided.of(_LOG_PROBS, log_probs)
     transcripts = Transcripts(
         Strided.of(_TARGETS, targets if targets.ndim == 2 else with_axis(targets, 0)),

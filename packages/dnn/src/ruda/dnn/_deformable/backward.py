@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, ShapeError
-from ruda.core._dtypes import DType, as_dtype
+from ruda.core._dtypes import DType
 from ruda.core._metadata import dense, image_like
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._deformable.blocks import POSITIONS, Operands
@@ -15,7 +15,16 @@ from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.method import check_precision
-from ruda.dnn._operands import PLANS, checked_needs, float_type, hashable, layout_of, result_type
+from ruda.dnn._operands import (
+    PLANS,
+    allocated,
+    checked_needs,
+    float_type,
+    hashable,
+    layout_of,
+    optional_dtype,
+    result_type,
+)
 from ruda.dnn._script import Part, Script
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step, in_order
@@ -64,9 +73,9 @@ def deform_conv2d_backward(
     check_precision(_OPERATOR, precision)
     wanted = checked_needs(_OPERATOR, needs, DeformConvGradients._fields)
     operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias, grad=grad)
-    runtime, dtype = operands[X]._runtime, None if out_dtype is None else as_dtype(out_dtype, _OPERATOR)
+    runtime, dtype = operands[X]._runtime, optional_dtype(_OPERATOR, out_dtype)
     layouts, step = _plan(runtime, *map(layout_of, operands), hashable((stride, padding, dilation)), wanted, dtype)
-    gradients = DeformConvGradients(*[layout and Tensor._empty(runtime, layout) for layout in layouts])
+    gradients = DeformConvGradients(*allocated(runtime, layouts))
     step((*operands, *gradients))
     return gradients
 
@@ -86,6 +95,7 @@ def _plan(
         bias and dense(bias.shape, bias.dtype),
     )  # fmt: skip
     layouts = [layout if need else None for layout, need in zip(every, needs, strict=True)]
+    runtime._check_size(_OPERATOR, grad, *layouts)
     *gradients, bias_grad = (layout and Part(_OPERANDS + at, layout) for at, layout in enumerate(layouts))
 
     arrays, upstream, groups = _OPERANDS + len(layouts), Part(RESULT, grad), geometry.groups

@@ -55,6 +55,7 @@ def _plan(
 ) -> Plan:  # fmt: skip
     geometry = resolve(_OPERATOR, x, offset, weight, mask, bias, options)
     out, groups = Part(RESULT, image_like(x, geometry.out_shape)), geometry.groups
+    runtime._check_size(_OPERATOR, out.layout)
     addend = bias and Part(BIAS, bias._replace(shape=out.shape, strides=(0, *bias.strides, 0, 0)))
     script = Script(runtime, RESULT + 1)
     if x.size and out.layout.size:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ruda.core import Metadata
 from ruda.core._metadata import merge_axes, select_axes
 from ruda.dnn._gemm.fusion import AddThenActivate
+from ruda.dnn.convolution._matrices import axes_of
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, stride_of
 from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
@@ -27,11 +28,6 @@ def _flipped(sides: _Sides) -> _Sides:
     return sides[0], sides[2], sides[1]
 
 
-def _axes(layout: Metadata, chosen: Sequence[int]) -> Axes:
-    part = select_axes(layout, chosen)
-    return Axes.of(part.shape, part.strides)
-
-
 def _groups(layout: Metadata, axis: int) -> Axes:
     return Axes.coarse(layout.shape[axis : axis + 1], layout.strides[axis : axis + 1])
 
@@ -46,7 +42,7 @@ def _operand(place: int, layout: Metadata, sides: _Sides, has_taps: bool) -> Str
     taps, run = (depth[:-1], depth[-1:]) if has_taps else ((), depth)
     step = next((layout.strides[axis] for axis in reversed(run) if layout.shape[axis] > 1), 1)
     return Strided(
-        array(place, layout), _groups(layout, groups), _axes(layout, lines), stride_of(step), _axes(layout, taps)
+        array(place, layout), _groups(layout, groups), axes_of(layout, lines), stride_of(step), axes_of(layout, taps)
     )
 
 
@@ -61,7 +57,7 @@ def _plan(
     result, (groups, rows, columns) = out
 
     def placement(place: int, layout: Metadata) -> Placement:
-        return Placement(array(place, layout), _groups(layout, groups), _axes(layout, rows), _axes(layout, columns))
+        return Placement(array(place, layout), _groups(layout, groups), axes_of(layout, rows), axes_of(layout, columns))
 
     product = Product(
         left=_operand(0, *left, has_taps),

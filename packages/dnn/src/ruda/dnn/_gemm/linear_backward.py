@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, as_dtype
+from ruda.core._dtypes import DType
 from ruda.core._metadata import dense
 from ruda.dnn._gemm.matmul import STRATEGIES, check_linear, plan_matmul
 from ruda.dnn._gemm.method import StrategyOption, method_of
-from ruda.dnn._operands import PLANS, Plan, check_shape, checked_needs, float_type, result_type
+from ruda.dnn._operands import PLANS, Plan, check_shape, checked_needs, float_type, optional_dtype, result_type
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -40,7 +40,7 @@ def linear_backward(
     needs_x, needs_weight, needs_bias = checked_needs(_OPERATOR, needs, LinearGradients._fields)
     method = method_of(_OPERATOR, strategy, precision, STRATEGIES)
     x, weight, grad = tensors(_OPERATOR, x=x, weight=weight, grad=grad)
-    runtime, wanted = x._runtime, None if out_dtype is None else as_dtype(out_dtype, _OPERATOR)
+    runtime, wanted = x._runtime, optional_dtype(_OPERATOR, out_dtype)
     dtype = _checked(runtime, x._layout, weight._layout, grad._layout, wanted)
     rows, outputs, inputs = math.prod(x.shape[:-1]), math.prod(weight.shape[:-1]), x.shape[-1]
 

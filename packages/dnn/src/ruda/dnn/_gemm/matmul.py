@@ -4,14 +4,14 @@ import functools
 from typing import Any
 
 from ruda.core import Metadata, ShapeError, UnsupportedError
-from ruda.core._dtypes import DType, as_dtype
+from ruda.core._dtypes import DType
 from ruda.core._metadata import dense, select_axes, with_axis
 from ruda.core._shapes import broadcast_shapes
 from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._gemm.multiplying import Multiplying
-from ruda.dnn._operands import PLANS, Plan, float_type, layout_of, result_type
+from ruda.dnn._operands import PLANS, Plan, float_type, layout_of, optional_dtype, result_type
 from ruda.dnn._tuning import Ways, choose, layout_class, rounded
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.gemm import plan_gemm, tilings
@@ -39,7 +39,7 @@ def matmul(
     """
     method = method_of("matmul", strategy, precision, STRATEGIES)
     a, b = tensors("matmul", a=a, b=b)
-    dtype = None if out_dtype is None else as_dtype(out_dtype, "matmul")
+    dtype = optional_dtype("matmul", out_dtype)
     return plan_matmul(a._runtime, "matmul", a._layout, b._layout, dtype, method)(a, b, None)
 
 
@@ -107,7 +107,7 @@ def _plan(
     a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{operator}, in the batch axes")
     out, result = dense((*batch, a.shape[-2], b.shape[-1]), dtype), dense(batch + kept, dtype)
-    runtime._check_size(out, operator)
+    runtime._check_size(operator, out)
     job = Multiplying(a, b, bias, formula, out)
     product, (batches, rows, columns, depth) = job.product, job.product.sizes()
     has_work = bool(out.size and depth)

@@ -25,7 +25,9 @@ def is_trusted(
     key = cache.key("verdict", name, runtime.device.name, runtime.device.driver, runtime.limits, library_hash())
     if key not in _faults:
         stored = cache.load(key)
-        _faults[key] = _try(runtime, key, operands, out, plain, candidate) if stored is None else stored.decode()
+        _faults[key] = (
+            _try(runtime, key, operands, out, plain, candidate) if stored is None else stored.decode(errors="replace")
+        )
         if _faults[key]:
             message = f"the tensor-core kernel {name} failed its check on {runtime.device.name} ({_faults[key]})"
             warnings.warn(f"{message}; using another", RuntimeWarning, stacklevel=1)
@@ -43,7 +45,7 @@ def _try(
     try:
         fault = disagreement([Plan(runtime, out, candidate())(*inputs).numpy()], [expected], tolerance) or ""
     except KernelError as error:
-        fault = str(error)
+        return str(error)  # Another compiler may succeed, so this verdict is not kept.
     except DeviceError as error:
         # The device is lost to this process, but the next one will know.
         cache.store(key, str(error).encode())

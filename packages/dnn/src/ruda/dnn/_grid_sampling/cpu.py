@@ -15,10 +15,9 @@ from ruda.core._dtypes import compute_type, int32
 from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
+from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, channel_parts
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES
-from ruda.kernels._skeletons.window.layouts import channel_parts
 from ruda.kernels.dsl import (
     Pointer,
     Value,

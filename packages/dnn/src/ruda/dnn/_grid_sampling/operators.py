@@ -8,8 +8,18 @@ from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core._metadata import dense, image_like
 from ruda.dnn._grid_sampling.planning import plan_backward, plan_forward
 from ruda.dnn._grid_sampling.points import PADDING_MODES, TAPS, Options
-from ruda.dnn._operands import PLANS, Plan, check_image, checked_needs, float_type, hashable
-from ruda.dnn._pooling.geometry import check_grad, pooled
+from ruda.dnn._operands import (
+    PLANS,
+    Plan,
+    allocated,
+    as_alignment,
+    check_image,
+    check_image_grad,
+    checked_needs,
+    float_type,
+    hashable,
+    resized_like,
+)
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -37,7 +47,7 @@ def grid_sample(
     [[[[3.0, 2.0]]]]
     """
     x, grid = tensors(_FORWARD, x=x, grid=grid)
-    options = Options(hashable(mode), hashable(padding_mode), bool(align_corners))
+    options = Options(hashable(mode), hashable(padding_mode), as_alignment(_FORWARD, align_corners))
     return _plan(x._runtime, x._layout, grid._layout, options)(x, grid)
 
 
@@ -61,9 +71,9 @@ def grid_sample_backward(
     """
     wanted = checked_needs(_BACKWARD, needs, GridSampleGradients._fields)
     x, grid, grad = tensors(_BACKWARD, x=x, grid=grid, grad=grad)
-    options = Options(hashable(mode), hashable(padding_mode), bool(align_corners))
+    options = Options(hashable(mode), hashable(padding_mode), as_alignment(_BACKWARD, align_corners))
     layouts, step = _plan_backward(x._runtime, x._layout, grid._layout, grad._layout, options, wanted)
-    gradients = GridSampleGradients(*[layout and Tensor._empty(x._runtime, layout) for layout in layouts])
+    gradients = GridSampleGradients(*allocated(x._runtime, layouts))
     step((x, grid, grad, *gradients))
     return gradients
 
@@ -90,7 +100,7 @@ def _check(operator: str, x: Metadata, grid: Metadata, options: Options) -> None
 @functools.lru_cache(maxsize=PLANS)
 def _plan(runtime: Runtime, x: Metadata, grid: Metadata, options: Options) -> Plan:
     _check(_FORWARD, x, grid, options)
-    out = pooled(runtime, _FORWARD, x, grid.shape[1:-1])
+    out = resized_like(runtime, _FORWARD, x, grid.shape[1:-1])
     return Plan(runtime, out, plan_forward(runtime, x, grid, out, options))
 
 
@@ -99,6 +109,7 @@ def _plan_backward(
     runtime: Runtime, x: Metadata, grid: Metadata, grad: Metadata, options: Options, needs: tuple[bool, ...]
 ) -> tuple[Sequence[Metadata | None], Step]:
     _check(_BACKWARD, x, grid, options)
-    check_grad(_BACKWARD, x, grad, grid.shape[1:-1])
+    check_image_grad(_BACKWARD, x, grad, grid.shape[1:-1])
     x_grad, grid_grad = image_like(x, x.shape) if needs[0] else None, dense(grid.shape, x.dtype) if needs[1] else None
+    runtime._check_size(_BACKWARD, x_grad, grid_grad)
     return (x_grad, grid_grad), plan_backward(runtime, x, grid, grad, x_grad, grid_grad, options)

@@ -8,8 +8,8 @@ from ruda.core._dtypes import compute_type
 from ruda.core._metadata import channels_last_order, dense, is_dense, reshape
 from ruda.dnn._grid_sampling import cpu, gpu, gpu_scatter
 from ruda.dnn._grid_sampling.points import TAPS, Options
+from ruda.dnn._script import plan_clear
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, picking
 from ruda.kernels._skeletons.window.layouts import in_layouts
 
@@ -37,11 +37,6 @@ def _reader(runtime: Runtime, lanes: int) -> Callable[..., Step]:
     return functools.partial(cpu.plan_reading, lanes=lanes) if runtime.schedule == "cpu" else gpu.plan_reading
 
 
-def _clear(runtime: Runtime, layout: Metadata, place: int) -> Step:
-    fill = plan_map(runtime, unchanged, layout, [Scalar(compute_type(layout.dtype))])
-    return lambda arrays: fill((arrays[place], None), (0, 0.0))
-
-
 def _suitable(x: Metadata, grid: Metadata, samples: Metadata, lanes: int) -> tuple[list[Metadata], Metadata]:
     """Layouts for the three, and that of the samples with one spatial axis."""
     x, samples = (each if lanes == 1 or each.strides[1] == 1 else _channels_last(each) for each in (x, samples))
@@ -67,9 +62,9 @@ def plan_backward(
 ) -> Step:  # fmt: skip
     steps: list[Step] = []
     if grid_grad and (not grad.size or options.mode == "nearest"):
-        steps, grid_grad = [_clear(runtime, grid_grad, GRID_GRAD)], None
+        steps, grid_grad = [picking(plan_clear(runtime, grid_grad), GRID_GRAD, GRID_GRAD)], None
     if x_grad and not grad.size:
-        steps, x_grad = [*steps, _clear(runtime, x_grad, X_GRAD)], None
+        steps, x_grad = [*steps, picking(plan_clear(runtime, x_grad), X_GRAD, X_GRAD)], None
     if not (x_grad or grid_grad):
         return in_order(*steps)
     lanes, is_cpu = _lanes(runtime, x, grad, options), runtime.schedule == "cpu"

@@ -9,14 +9,22 @@ import numpy as np
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core._dtypes import compute_type
-from ruda.core._metadata import image_like
 from ruda.core._options import PerAxis, per_axis, spread
 from ruda.dnn._interpolation.filters import Resize
 from ruda.dnn._interpolation.tables import listed
-from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable
+from ruda.dnn._operands import (
+    PLANS,
+    Plan,
+    as_alignment,
+    as_flag,
+    check_image,
+    check_image_grad,
+    float_type,
+    hashable,
+    resized_like,
+)
 from ruda.dnn._pooling import means
 from ruda.dnn._pooling.folds import Sum
-from ruda.dnn._pooling.geometry import check_grad, pooled
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.window import plan_separable
@@ -54,7 +62,12 @@ def interpolate(
     """
     operator = "interpolate"
     (x,) = tensors(operator, x=x)
-    options = _factors(operator, scale_factor), hashable(mode), bool(align_corners), bool(antialias)
+    options = (
+        _factors(operator, scale_factor),
+        hashable(mode),
+        as_alignment(operator, align_corners),
+        as_flag(operator, "antialias", antialias),
+    )
     return _plan(x._runtime, operator, x._layout, None, hashable(size), *options)(x)
 
 
@@ -76,7 +89,12 @@ def interpolate_backward(
     """
     operator = "interpolate_backward"
     x, grad = tensors(operator, x=x, grad=grad)
-    options = _factors(operator, scale_factor), hashable(mode), bool(align_corners), bool(antialias)
+    options = (
+        _factors(operator, scale_factor),
+        hashable(mode),
+        as_alignment(operator, align_corners),
+        as_flag(operator, "antialias", antialias),
+    )
     return _plan(x._runtime, operator, x._layout, grad._layout, None, *options)(grad)
 
 
@@ -139,11 +157,11 @@ def _plan(
     factors = None if factors is None else spread(factors, x.ndim - 2, operator, "scale_factor")
     if grad is None:
         sizes = _sizes(operator, x, size, factors)
-        source, out = x, pooled(runtime, operator, x, sizes)
+        source, out = x, resized_like(runtime, operator, x, sizes)
     else:
-        check_grad(operator, x, grad, _sizes(operator, x, None, factors) if factors else None)
+        check_image_grad(operator, x, grad, _sizes(operator, x, None, factors) if factors else None)
         check_image(operator, grad, x.ndim - 2, "grad")
-        source, out, sizes = grad, image_like(x, x.shape), grad.shape[2:]
+        source, out, sizes = grad, resized_like(runtime, operator, x, x.shape[2:]), grad.shape[2:]
     if mode == "area":
         return Plan(runtime, out, (means.plan_adaptive_gradient if grad else means.plan_adaptive)(runtime, source, out))
     along = zip(x.shape[2:], sizes, factors or [None] * len(sizes), strict=True)

@@ -60,8 +60,8 @@ def _contents(resize: Resize, band: Band, dtype: DType) -> list[NDArray[Any]]:
 def _upload(runtime: Runtime, contents: NDArray[Any]) -> DeviceArray:
     """A table is part of a plan, like its kernels, so it stays outside the pool unless memory is short."""
     buffer = runtime._allocate(contents.nbytes)
-    storage = runtime.allocate(contents.nbytes) if buffer is None else Storage(buffer, contents.nbytes)
-    runtime.write(storage, 0, contents.reshape(-1).view(np.uint8))
+    storage = runtime._new_storage(contents.nbytes) if buffer is None else Storage(buffer, contents.nbytes)
+    runtime._upload(storage, 0, contents.reshape(-1).view(np.uint8))
     return DeviceArray._over(runtime, storage, dense(contents.shape, contents.dtype))
 
 

@@ -109,6 +109,7 @@ def _plan(
     if grad is not None:
         check_shape(operator, "grad", grad, samples.shape, without)
     out = dense(samples.shape, dtype) if grad is None else dense(logits.shape, dtype, memory_order(logits))
+    runtime._check_size(operator, out)
     operands = {
         "x": logits,
         "target": with_axis(target, along) if has_classes else target,

@@ -7,15 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, ShapeError
-from ruda.core._metadata import dense, image_like, memory_order, with_axis
+from ruda.core._metadata import dense, image_like, memory_order, split_axis, with_axis
 from ruda.core._options import as_count
 from ruda.core._shapes import as_axis
-
-
-def _split(layout: Metadata, axis: int, groups: int, members: int) -> Metadata:
-    shape, strides = list(layout.shape), list(layout.strides)
-    shape[axis : axis + 1], strides[axis : axis + 1] = (groups, members), (members * strides[axis], strides[axis])
-    return layout._replace(shape=tuple(shape), strides=tuple(strides))
 
 
 class Norm(NamedTuple):
@@ -78,10 +72,10 @@ class Norm(NamedTuple):
         return image_like(x, x.shape) if self.of_channels else dense(x.shape, x.dtype, memory_order(x))
 
     def as_data(self, layout: Metadata) -> Metadata:
-        return _split(layout, 1, *self.shape[1:3]) if self.of_channels else layout
+        return split_axis(layout, 1, *self.shape[1:3]) if self.of_channels else layout
 
     def as_weight(self, layout: Metadata) -> Metadata:
-        return self.placed(_split(layout, 0, *self.shape[1:3]) if self.of_channels else layout, self.weighted)
+        return self.placed(split_axis(layout, 0, *self.shape[1:3]) if self.of_channels else layout, self.weighted)
 
     def as_statistic(self, layout: Metadata) -> Metadata:
         return self.placed(layout, self.kept)

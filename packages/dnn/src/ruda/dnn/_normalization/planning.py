@@ -10,7 +10,7 @@ from ruda.core._metadata import dense, memory_order
 from ruda.dnn._normalization import by_cells, by_rows
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._normalization.norm import Norm
-from ruda.dnn._operands import PLANS, as_real, check_shape, float_type, layout_of
+from ruda.dnn._operands import PLANS, allocated, as_real, check_shape, float_type, layout_of
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -50,7 +50,7 @@ def run(call: Call, operands: dict[str, Tensor]) -> list[Any]:
     """The output, the mean and the rstd; or the gradients of x, the weight and the bias. Unwanted ones are None."""
     runtime = operands["x"]._runtime
     layouts, step = _plan(runtime, call, tuple(operands), *map(layout_of, operands.values()))
-    results = [None if layout is None else Tensor._empty(runtime, layout) for layout in layouts]
+    results = allocated(runtime, layouts)
     step((*operands.values(), *results))
     return results
 
@@ -133,6 +133,7 @@ def _plan(
     norm = Norm.of(call.operator, call.kind, given["x"], call.option)
     _check(call, norm, given)
     results = _results(call, norm, given)
+    runtime._check_size(call.operator, *results.values())
 
     def view(name: str, layout: Metadata | None) -> Metadata | None:
         way = norm.as_weight if name in _WEIGHTS else norm.as_statistic if name in _STATISTICS else norm.as_data

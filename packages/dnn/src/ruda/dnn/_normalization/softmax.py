@@ -81,5 +81,6 @@ def _plan(runtime: Runtime, operator: str, program: Callable[[Row], None], axis:
         check_shape(operator, "grad", layout, x.shape, "output")
     along = as_axis(axis, max(x.ndim, 1), operator)
     out = dense(x.shape, dtype, memory_order(x))
+    runtime._check_size(operator, out)
     given = {**dict(zip(("x", "grad"), operands.values(), strict=False)), "out": out}
     return Plan(runtime, out, plan_rows(runtime, program, given, [along], folds=1 if grad else 2))

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, as_dtype, int64
-from ruda.core._metadata import image_like
-from ruda.dnn._operands import PLANS, Plan, check_image, hashable
+from ruda.dnn._operands import PLANS, Plan, check_image, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling import maxima, means
-from ruda.dnn._pooling.geometry import adaptive_layout, check_grad
+from ruda.dnn._pooling.geometry import adaptive_layout
 from ruda.dnn._pooling.maxima import IndexedPlan, Maxima
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.window.spans import Adaptive
@@ -147,9 +146,9 @@ def _plan_backward(
     runtime: Runtime, operator: str, rank: int, x: Metadata, grad: Metadata, indices: Metadata | None
 ) -> Plan:
     check_image(operator, x, rank)
-    check_grad(operator, x, grad)
+    check_image_grad(operator, x, grad)
     if indices is not None:
         axes = list(map(Adaptive.axis, grad.shape[2:], x.shape[2:]))
         return maxima.plan_gradient(runtime, operator, x, grad, indices, axes)
-    out = image_like(x, x.shape)
+    out = resized_like(runtime, operator, x, x.shape[2:])
     return Plan(runtime, out, means.plan_adaptive_gradient(runtime, grad, out))

@@ -4,11 +4,10 @@ import functools
 from typing import Any
 
 from ruda.core import Metadata, OptionError
-from ruda.core._metadata import image_like
 from ruda.core._options import PerAxis
-from ruda.dnn._operands import PLANS, Plan, hashable
+from ruda.dnn._operands import PLANS, Plan, as_flag, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling.folds import Sum
-from ruda.dnn._pooling.geometry import Slide, check_grad, pooled, slides
+from ruda.dnn._pooling.geometry import Slide, slides
 from ruda.dnn._pooling.means import plan_adaptive, shared
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.window import plan_separable
@@ -74,7 +73,16 @@ def avg_pool3d_backward(
 def _pool(rank: int, x: TensorLike, options: tuple[Any, ...], ceil_mode: bool, with_padding: bool) -> Tensor:
     operator = f"avg_pool{rank}d"
     (x,) = tensors(operator, x=x)
-    return _plan(x._runtime, operator, rank, x._layout, None, hashable(options), bool(ceil_mode), bool(with_padding))(x)
+    return _plan(
+        x._runtime,
+        operator,
+        rank,
+        x._layout,
+        None,
+        hashable(options),
+        as_flag(operator, "ceil_mode", ceil_mode),
+        as_flag(operator, "count_include_pad", with_padding),
+    )(x)
 
 
 def _backward(
@@ -82,7 +90,7 @@ def _backward(
 ) -> Tensor:
     operator = f"avg_pool{rank}d_backward"
     x, grad = tensors(operator, x=x, grad=grad)
-    flags = bool(ceil_mode), bool(with_padding)
+    flags = as_flag(operator, "ceil_mode", ceil_mode), as_flag(operator, "count_include_pad", with_padding)
     return _plan(x._runtime, operator, rank, x._layout, grad._layout, hashable(options), *flags)(grad)
 
 
@@ -113,10 +121,10 @@ def _plan(
     divisors = [divisor and 1] * (rank - 1) + [divisor]
     axes = [_axis(slide, with_padding, each, grad) for slide, each in zip(along, divisors, strict=True)]
     if grad is not None:
-        check_grad(operator, x, grad, sizes)
-        out = image_like(x, x.shape)
+        check_image_grad(operator, x, grad, sizes)
+        out = resized_like(runtime, operator, x, x.shape[2:])
         return Plan(runtime, out, plan_separable(runtime, Sum(), grad, out, axes))
-    out = pooled(runtime, operator, x, sizes)
+    out = resized_like(runtime, operator, x, sizes)
     if divisor is None and all(slide.kernel == slide.length and not slide.padding for slide in along):
         return Plan(runtime, out, plan_adaptive(runtime, x, out))
     return Plan(runtime, out, plan_separable(runtime, Sum(), x, out, axes))

@@ -1,12 +1,10 @@
 """The options of pooling, checked, and the shapes that follow from them."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError, pool_output_size
-from ruda.core._metadata import image_like
 from ruda.core._options import as_count, per_axis, spread
-from ruda.dnn._operands import check_image, float_type
+from ruda.dnn._operands import check_image, float_type, resized_like
 from ruda.kernels import Runtime
 
 
@@ -51,12 +49,6 @@ def slides(
     return list(map(Slide, x.shape[2:], kernel, strides, pads, dilations, sizes))
 
 
-def pooled(runtime: Runtime, operator: str, x: Metadata, sizes: Sequence[int]) -> Metadata:
-    out = image_like(x, (*x.shape[:2], *sizes))
-    runtime._check_size(out, operator)
-    return out
-
-
 def adaptive_layout(runtime: Runtime, operator: str, rank: int, x: Metadata, output_size: Any) -> Metadata:
     float_type(operator, x=x)
     check_image(operator, x, rank)
@@ -64,16 +56,4 @@ def adaptive_layout(runtime: Runtime, operator: str, rank: int, x: Metadata, out
         old if new is None else as_count(new, 0, operator, "output_size")
         for old, new in zip(x.shape[2:], spread(output_size, rank, operator, "output_size"), strict=True)
     )
-    return pooled(runtime, operator, x, sizes)
-
-
-def check_grad(operator: str, x: Metadata, grad: Metadata, sizes: tuple[int, ...] | None = None) -> None:
-    """Without `sizes`, any spatial sizes will do."""
-    float_type(operator, x=x, grad=grad)
-    if sizes is not None and grad.shape != x.shape[:2] + sizes:
-        raise ShapeError(f"{operator}: grad must have the result's shape {x.shape[:2] + sizes}, got {grad.shape}")
-    if grad.ndim != x.ndim or grad.shape[:2] != x.shape[:2]:
-        raise ShapeError(
-            f"{operator}: grad must have the batch, the channels and the {x.ndim} axes of x, whose shape is "
-            f"{x.shape}; got {grad.shape}"
-        )
+    return resized_like(runtime, operator, x, sizes)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core._dtypes import DType, int32, int64
-from ruda.core._metadata import image_like
-from ruda.dnn._operands import Plan
+from ruda.dnn._operands import Plan, allocated, resized_like
 from ruda.dnn._pooling.folds import Maximum, PlacedMaximum, plane_strides
 from ruda.dnn._pooling.routing import plan_routing
 from ruda.kernels import Runtime, Tensor
@@ -28,7 +27,7 @@ class IndexedPlan(NamedTuple):
     step: Step
 
     def __call__(self, x: Tensor) -> Maxima:
-        results = Maxima(*[Tensor._empty(x._runtime, layout) for layout in self.layouts])
+        results = Maxima(*allocated(x._runtime, self.layouts))
         self.step((x, *results))
         return results
 
@@ -56,5 +55,5 @@ def plan_gradient(
         raise DTypeError(f"{operator}: indices must be int32 or int64, got {indices.dtype}")
     if indices.shape != grad.shape:
         raise ShapeError(f"{operator}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")
-    out = image_like(x, x.shape)
+    out = resized_like(runtime, operator, x, x.shape[2:])
     return Plan(runtime, out, plan_routing(runtime, operator, grad, indices, out, axes))

@@ -6,9 +6,9 @@ from typing import Any
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, as_dtype, int64
 from ruda.core._options import PerAxis
-from ruda.dnn._operands import PLANS, Plan, hashable
+from ruda.dnn._operands import PLANS, Plan, as_flag, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling import maxima
-from ruda.dnn._pooling.geometry import Slide, check_grad, pooled, slides
+from ruda.dnn._pooling.geometry import Slide, slides
 from ruda.dnn._pooling.maxima import IndexedPlan, Maxima
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.window.spans import UNCHANGED, Axis, Covering, Sliding
@@ -106,13 +106,17 @@ def max_pool3d_with_indices_backward(
 def _pool(rank: int, x: TensorLike, geometry: tuple[Any, ...], ceil_mode: bool) -> Tensor:
     operator = f"max_pool{rank}d"
     (x,) = tensors(operator, x=x)
-    return _plan(x._runtime, operator, rank, x._layout, bool(ceil_mode), hashable(geometry))(x)
+    return _plan(x._runtime, operator, rank, x._layout, as_flag(operator, "ceil_mode", ceil_mode), hashable(geometry))(
+        x
+    )
 
 
 def _pool_with_indices(rank: int, x: TensorLike, geometry: tuple[Any, ...], ceil_mode: bool, dtype: Any) -> Maxima:
     operator = f"max_pool{rank}d_with_indices"
     (x,), dtype = tensors(operator, x=x), as_dtype(dtype, operator)
-    return _plan_with_indices(x._runtime, operator, rank, x._layout, bool(ceil_mode), hashable(geometry), dtype)(x)
+    return _plan_with_indices(
+        x._runtime, operator, rank, x._layout, as_flag(operator, "ceil_mode", ceil_mode), hashable(geometry), dtype
+    )(x)
 
 
 def _backward(
@@ -121,7 +125,9 @@ def _backward(
     operator = f"max_pool{rank}d_with_indices_backward"
     x, grad, indices = tensors(operator, x=x, grad=grad, indices=indices)
     layouts = x._layout, grad._layout, indices._layout
-    return _plan_backward(x._runtime, operator, rank, *layouts, bool(ceil_mode), hashable(geometry))(grad, indices)
+    return _plan_backward(
+        x._runtime, operator, rank, *layouts, as_flag(operator, "ceil_mode", ceil_mode), hashable(geometry)
+    )(grad, indices)
 
 
 def _axis(slide: Slide) -> Axis:
@@ -131,7 +137,7 @@ def _axis(slide: Slide) -> Axis:
 @functools.lru_cache(maxsize=PLANS)
 def _plan(runtime: Runtime, operator: str, rank: int, x: Metadata, ceil_mode: bool, geometry: tuple[Any, ...]) -> Plan:
     along = slides(operator, rank, x, ceil_mode, *geometry)
-    out = pooled(runtime, operator, x, [slide.windows for slide in along])
+    out = resized_like(runtime, operator, x, [slide.windows for slide in along])
     return maxima.plan_values(runtime, x, out, list(map(_axis, along)))
 
 
@@ -140,7 +146,7 @@ def _plan_with_indices(
     runtime: Runtime, operator: str, rank: int, x: Metadata, ceil_mode: bool, geometry: tuple[Any, ...], dtype: DType
 ) -> IndexedPlan:
     along = slides(operator, rank, x, ceil_mode, *geometry)
-    out = pooled(runtime, operator, x, [slide.windows for slide in along])
+    out = resized_like(runtime, operator, x, [slide.windows for slide in along])
     return maxima.plan_indices(runtime, operator, x, out, list(map(_axis, along)), dtype)
 
 
@@ -150,6 +156,6 @@ def _plan_backward(
     geometry: tuple[Any, ...],
 ) -> Plan:  # fmt: skip
     along = slides(operator, rank, x, ceil_mode, *geometry)
-    check_grad(operator, x, grad, tuple(slide.windows for slide in along))
+    check_image_grad(operator, x, grad, tuple(slide.windows for slide in along))
     axes = [Covering.axis(slide.windows, slide.extent, slide.stride, slide.padding) for slide in along]
     return maxima.plan_gradient(runtime, operator, x, grad, indices, axes)

@@ -1,4 +1,4 @@
-"""The plans of average pooling, sliding or adaptive, and of its gradient."""
+"""Adaptive windows, and the plans of their averages and of the adjoint of those."""
 
 from dataclasses import dataclass
 

@@ -17,11 +17,11 @@ from ruda.core._metadata import channels_last_order, dense, is_channels_last, is
 from ruda.dnn._pooling.folds import plane_strides
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes, faults
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, dot
+from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, channel_parts, dot
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels._skeletons.window import State, plan_window
-from ruda.kernels._skeletons.window.layouts import channel_parts, in_layouts
+from ruda.kernels._skeletons.window.layouts import in_layouts
 from ruda.kernels._skeletons.window.spans import Axis, Span
 from ruda.kernels.dsl import (
     Pointer,

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.core import ConvOptions, Metadata, ShapeError, calculate_padding_out, conv_transpose_output_size
-from ruda.core._dtypes import DType, as_dtype
+from ruda.core import ConvOptions, Metadata, ShapeError
+from ruda.core._dtypes import DType
 from ruda.core._metadata import dense, image_like
 from ruda.core._shapes import as_shape
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
-from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, result_type
+from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, optional_dtype, result_type
 from ruda.dnn.convolution._geometry import check_result_shape, geometry_of, output_shape, resolve_options
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
 from ruda.dnn.convolution._strategies import plan_correlation, plan_weight_gradient
@@ -17,10 +17,6 @@ from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels.tune._plans import cleared_by_tuning
-
-
-def optional_dtype(operator: str, out_dtype: Any) -> DType | None:
-    return None if out_dtype is None else as_dtype(out_dtype, operator)
 
 
 def _in_format_of(image: Metadata, shape: tuple[int, ...], dtype: DType) -> Metadata:
@@ -72,22 +68,10 @@ def _plan_data(
     runtime: Runtime, operator: str, rank: int | None, x: Metadata, weight: Metadata, grad: Metadata,
     geometry: tuple[Any, ...], method: Method,
 ) -> Plan:  # fmt: skip
-    """It is the transposed convolution of `grad`, with the output padding that restores the size of `x`."""
+    """It is the transposed convolution of `grad`, into the size of `x`."""
     float_type(operator, grad=grad, weight=weight, x=x)
     options = _checked(operator, rank, x, weight, grad, geometry)
-    sizes = (
-        conv_transpose_output_size(k, s, p, calculate_padding_out(k, s, p, d, n, m), d, m)
-        for k, s, p, d, n, m in zip(
-            weight.shape[2:],
-            options.stride,
-            options.padding,
-            options.dilation,
-            x.shape[2:],
-            grad.shape[2:],
-            strict=True,
-        )
-    )
-    filters, out = grouped(weight, options.groups, swapped=True), image_like(x, (*x.shape[:2], *sizes))
+    filters, out = grouped(weight, options.groups, swapped=True), image_like(x, x.shape)
     problem = Correlation(grad, filters, None, None, out, slides_of(options), transposed=True)
     return plan_correlation(runtime, operator, problem, method)
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ruda.core import ConvOptions, Metadata
+from ruda.core import ConvOptions, Metadata, OptionError
 from ruda.core._metadata import dense
 from ruda.core._options import Padding, PerAxis
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
@@ -27,6 +27,7 @@ from ruda.kernels._skeletons.gemm import panel_format
 from ruda.kernels._skeletons.gemm.tensor import Strategy, strategies
 from ruda.kernels._tensor.copying import copy
 from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels.dsl._formula import Formula
 from ruda.kernels.tune._plans import cleared_by_tuning
 
 _OPERATOR = "prepared convolution"
@@ -50,11 +51,10 @@ def _pack(weight: Tensor, groups: int) -> Tensor:
 
 
 def _side_by_side(weight: Tensor, groups: int) -> Tensor:
-    """A copy in the order that the direct kernels read. The others take it as they would any view."""
+    """`[G, O, C, *kernel]`, in the order that the direct kernels read. The others take it as they would any view."""
     filters = grouped(weight._meta, groups)
     lanes = cpu_lanes(weight.runtime, weight.dtype) if weight.runtime.schedule == "cpu" else 2
-    copied = copy(weight._view(filters), order=filter_order(filters.ndim, filters.shape[1] < lanes))
-    return copied.reshape(weight.shape)
+    return copy(weight._view(filters), order=filter_order(filters.ndim, filters.shape[1] < lanes))
 
 
 def _may_take_tensor_cores(weight: Tensor, groups: int, method: Method) -> bool:
@@ -83,15 +83,15 @@ class PreparedConv:
         layouts: tuple[Metadata, Metadata | None]
         if _may_take_tensor_cores(weight, groups, method):
             self._packed = _by_taps(weight)
-            layouts = self._packed._layout, None
+            layouts = grouped(self._packed._layout, groups), None
         elif method.strategy == "direct" or (is_narrow and not method.is_forced):
             self._packed = _side_by_side(weight, groups)
             layouts = self._packed._layout, None
         else:
             self._packed = _pack(weight, groups)
-            layouts = dense(weight.shape, weight.dtype), self._packed._layout
+            layouts = dense(shape, weight.dtype), self._packed._layout
         self._bias = None if bias is None else bias.copy()
-        self._problem = (*layouts, layout_of(self._bias), options, formula, method)
+        self._problem = (dense(weight.shape, weight.dtype), *layouts, layout_of(self._bias), options, formula, method)
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
@@ -105,12 +105,17 @@ class PreparedConv:
 @cleared_by_tuning
 @functools.lru_cache(maxsize=PLANS)
 def _plan(
-    runtime: Runtime, x: Metadata, residual: Metadata | None, weight: Metadata, panels: Metadata | None,
-    bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, method: Method,
+    runtime: Runtime, x: Metadata, residual: Metadata | None, weight: Metadata, filters: Metadata,
+    panels: Metadata | None, bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, method: Method,
 ) -> Plan:  # fmt: skip
     float_type(_OPERATOR, weight=weight, x=x, residual=residual)
+    if isinstance(formula.activation, Formula) and not formula.activation.is_current():
+        raise OptionError(
+            f"{_OPERATOR}: activation has changed since prepare_conv, through a name that it captures; "
+            "bind the value, as in lambda v, slope=slope: v * slope"
+        )
     problem = forward(_OPERATOR, x, weight, bias, residual, options, formula)
-    return plan_correlation(runtime, _OPERATOR, problem._replace(panels=panels), method)
+    return plan_correlation(runtime, _OPERATOR, problem._replace(filters=filters, panels=panels), method)
 
 
 def prepare_conv(

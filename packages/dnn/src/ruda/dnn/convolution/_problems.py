@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ruda.core import ConvOptions, ConvTransposeOptions, Metadata
 from ruda.core._dtypes import DType, compute_type, promote
-from ruda.core._metadata import select_axes, with_axis
+from ruda.core._metadata import select_axes, split_axis, with_axis
 from ruda.dnn._gemm.fusion import AddThenActivate
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._skeletons.gemm import Slide
 from ruda.kernels._skeletons.steps import Step, shifted
 
@@ -26,9 +27,7 @@ def slides_of(options: ConvOptions | ConvTransposeOptions) -> tuple[Slide, ...]:
 
 def grouped(weight: Metadata, groups: int, swapped: bool = False) -> Metadata:
     """`[G * A, B, *kernel]` as `[G, A, B, *kernel]` or, `swapped`, as `[G, B, A, *kernel]`."""
-    (rows, *shape), (stride, *strides) = weight.shape, weight.strides
-    rows //= groups
-    split = weight._replace(shape=(groups, rows, *shape), strides=(rows * stride, stride, *strides))
+    split = split_axis(weight, 0, groups, weight.shape[0] // groups)
     return select_axes(split, (0, 2, 1, *range(3, split.ndim))) if swapped else split
 
 
@@ -96,9 +95,15 @@ class Correlation(NamedTuple):
             slides=(*self.slides[:at], STILL, *self.slides[at:]),
         )
 
+    def with_height(self) -> Correlation:
+        """With at least two spatial axes."""
+        return self.with_axis(0) if len(self.slides) == 1 else self
+
     def aligned(self) -> Correlation:
         """With only the alignment of each offset, so that parts which differ in no other way are equal."""
-        source, filters, out = (x._replace(offset=x.offset % 16) for x in (self.source, self.filters, self.out))
+        source, filters, out = (
+            x._replace(offset=x.offset % ALIGNMENT_CLASSES) for x in (self.source, self.filters, self.out)
+        )
         return self._replace(source=source, filters=filters, out=out)
 
     def plan_parts(self, parts: Sequence[Correlation], plan: Callable[[Correlation], Step]) -> list[Step]:

@@ -82,7 +82,7 @@ def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Ca
     is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype)
     if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
         phases = count_phases(problem)
-        if phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
+        if "direct" in offered and phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
             return "direct"
         has_few_outputs = groups == 1 and outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes)
         if "col2im" in offered and ((has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)):
@@ -132,7 +132,7 @@ def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, meth
     if isinstance(strategy, Strategy):
         check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.filters.shape[0])
     check_geometry(operator, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
-    runtime._check_size(problem.out, operator)
+    runtime._check_size(operator, problem.out)
     if not (problem.products and problem.out.size):
         return Plan(runtime, problem.out, plan_without_products(runtime, problem))
 
@@ -181,7 +181,7 @@ def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradien
         check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.out.shape[0])
     if strategy in ("winograd", "col2im"):
         _refuse(operator, strategy, 'a weight gradient has only "direct", "implicit_gemm" and the tensor cores')
-    runtime._check_size(problem.out, operator)
+    runtime._check_size(operator, problem.out)
     forward = problem.forward()
     if not (forward.products and problem.source.size):
         return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))

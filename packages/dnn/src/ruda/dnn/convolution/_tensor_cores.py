@@ -28,7 +28,7 @@ def suits(problem: Correlation) -> bool:
     return problem.products >= LEAST_PRODUCTS and outputs * inputs >= _LEAST_CHANNEL_PAIRS
 
 
-def filter_order(axes: int) -> tuple[int, ...]:
+def by_taps_order(axes: int) -> tuple[int, ...]:
     """For `[G, O, C, *kernel]`: a matrix for each tap."""
     return (0, *range(3, axes), 1, 2)
 
@@ -54,7 +54,7 @@ class Correlating(Job):
         self._problem, self.operands, self.out = problem, problem.operands, problem.out
 
     def order(self, place: int) -> Sequence[int]:
-        return channels_last_order(self.out.ndim) if place == SOURCE else filter_order(self._problem.filters.ndim)
+        return channels_last_order(self.out.ndim) if place == SOURCE else by_taps_order(self._problem.filters.ndim)
 
     def _on(self, factors: Layouts) -> Correlation:
         return self._problem._replace(source=factors[SOURCE], filters=factors[FILTERS])

@@ -11,8 +11,8 @@ from ruda.core import ConvTransposeOptions, Metadata, OptionError
 from ruda.core._dtypes import DType
 from ruda.core._metadata import image_like
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
-from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of
-from ruda.dnn.convolution._backward import optional_dtype, weight_gradient_layout
+from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of, optional_dtype
+from ruda.dnn.convolution._backward import weight_gradient_layout
 from ruda.dnn.convolution._geometry import check_result_shape, resolve_transposed_options, transposed_output_shape
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
 from ruda.dnn.convolution._strategies import plan_correlation, plan_weight_gradient

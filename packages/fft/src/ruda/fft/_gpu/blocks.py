@@ -13,9 +13,9 @@ from ruda.core._dtypes import DType
 from ruda.fft._lengths import radices
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import ceil_div, gpu_group, power_of_two_below
+from ruda.kernels.dsl._group import WARP
 
 LARGEST_RADIX = 13
-_WARP = 32
 _MOST_THREADS = 512
 # These are bytes of complex points: in a thread's registers, in a group that is large enough to keep a
 # multiprocessor busy, in the largest group, in a row of the banks, and in a sector of global memory.
@@ -129,6 +129,6 @@ def shape_block(
         wanted = max(wanted, (4 if length * 8 * least_columns(dtype) <= most else 2) * least_columns(dtype))
     lines = power_of_two_below(min(wanted, most // length))
     needed = max(ceil_div(lines * length // stage.radix, max(held // stage.radix, 1)) for stage in stages)
-    threads = min(ceil_div(needed, _WARP) * _WARP, gpu_group(runtime, _MOST_THREADS))
+    threads = min(ceil_div(needed, WARP) * WARP, gpu_group(runtime, _MOST_THREADS))
     block = Block(length, lines, threads, tuple(stages))
     return _with_gaps(block, _BANKS_BYTES // point, runtime.limits.local_bytes // point)

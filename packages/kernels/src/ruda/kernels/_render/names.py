@@ -1,5 +1,6 @@
 """C identifiers for Python names."""
 
+import keyword
 import re
 from collections import Counter
 
@@ -15,7 +16,7 @@ _RESERVED = re.compile(
     |barrier|(exp(2|m1)?|log(2|10|1p)?|r?sqrt|cbrt|a?(sin|cos|tan)h?|atan2|hypot|erfc?|floor|ceil|trunc|rint)f?
     |(fabs|fmod|fma|pow|copysign|nextafter)f?
     |(as|convert|get|cl|ruda|unaligned)_\w+|v(load|store)\w*|(thread|block)Idx|(block|grid)Dim|warpSize
-    |arguments|[A-Z]\w*""",
+    |shuffle2|arguments|[A-Z]\w*""",
     re.VERBOSE,
 )
 
@@ -29,7 +30,7 @@ class Names:
 
     def fresh(self, hint: str | None) -> str:
         stem = re.sub(r"[\W_]+", "_", hint or "t", flags=re.ASCII).strip("_")
-        if not stem[:1].isalpha() or _RESERVED.fullmatch(stem):
+        if not stem[:1].isalpha() or _RESERVED.fullmatch(stem) or keyword.iskeyword(stem):
             stem = f"my_{stem}_"
         name = stem
         while name in self._taken:

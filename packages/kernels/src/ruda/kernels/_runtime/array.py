@@ -12,7 +12,8 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._runtime.selection import get_runtime, runtime_in_use
 
-_ALIGNMENT_CLASSES = 16
+# No access is wider than this many elements, so one plan serves all arrays that start alike within it.
+ALIGNMENT_CLASSES = 16
 
 
 class DeviceArray:
@@ -29,14 +30,14 @@ class DeviceArray:
     def _over(cls, runtime: Runtime, storage: Storage, meta: Metadata) -> Self:
         array = object.__new__(cls)
         array._runtime, array._storage, array._offset = runtime, storage, meta.offset
-        in_range = meta.offset < _ALIGNMENT_CLASSES
-        array._layout = meta if in_range else meta._replace(offset=meta.offset % _ALIGNMENT_CLASSES)
+        in_range = meta.offset < ALIGNMENT_CLASSES
+        array._layout = meta if in_range else meta._replace(offset=meta.offset % ALIGNMENT_CLASSES)
         return array
 
     @classmethod
     def _empty(cls, runtime: Runtime, layout: Metadata) -> Self:
         """New memory for a dense layout."""
-        return cls._over(runtime, runtime.allocate(layout.size * layout.dtype.itemsize), layout)
+        return cls._over(runtime, runtime._new_storage(layout.size * layout.dtype.itemsize), layout)
 
     @classmethod
     def _borrow(cls, operator: str, operands: Sequence[Any], preferred: Runtime | None = None) -> Sequence[Any]:

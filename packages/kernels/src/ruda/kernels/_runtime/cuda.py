@@ -73,7 +73,7 @@ class CudaRuntime(Runtime):
         return DeviceError(f"{self.device.name} failed while {doing}: {error}")
 
     @contextmanager
-    def doing(self, what: str) -> Iterator[None]:
+    def _doing(self, what: str) -> Iterator[None]:
         """Make the context current, and turn PyCUDA's errors into ours."""
         try:
             with self.context:
@@ -83,7 +83,7 @@ class CudaRuntime(Runtime):
 
     def _allocate(self, nbytes: int) -> Buffer | None:
         try:
-            with self.doing("allocating"):
+            with self._doing("allocating"):
                 allocation = self._driver.mem_alloc(nbytes)
                 return Buffer(self.context, int(allocation), [allocation])
         except OutOfMemoryError:
@@ -93,13 +93,13 @@ class CudaRuntime(Runtime):
         return None, buffer.address
 
     def _write(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
-        with self.doing("copying to it"):
+        with self._doing("copying to it"):
             self._driver.memcpy_htod_async(buffer.address + offset, data, self.stream)
             # From page-locked memory the copy would still be reading `data`.
             self._record().handle.synchronize()
 
     def _read(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
-        with self.doing("copying from it"):
+        with self._doing("copying from it"):
             self._driver.memcpy_dtoh_async(data, buffer.address + offset, self.stream)
             self._record().handle.synchronize()
 
@@ -112,7 +112,7 @@ class CudaRuntime(Runtime):
     def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
         name, driver, shared_bytes = printer.function.name, self._driver, sum(printer.local_arguments())
         cubin = binary or nvrtc.compile_source(source, name, self._architecture).cubin
-        with self.doing(f"loading {name}"):
+        with self._doing(f"loading {name}"):
             try:
                 function = driver.module_from_buffer(cubin).get_function(printer.entry)
                 if shared_bytes:
@@ -158,20 +158,20 @@ class CudaRuntime(Runtime):
         return event
 
     def _event(self) -> Event:
-        with self.doing("recording an event"):
+        with self._doing("recording an event"):
             return self._record()
 
     def _is_done(self, event: Event) -> bool:
-        with self.doing("running a kernel"):
+        with self._doing("running a kernel"):
             return bool(event.handle.query())
 
     def _wait(self, event: Event | None) -> None:
-        with self.doing("running a kernel"):
+        with self._doing("running a kernel"):
             awaited = event or self._record()
             awaited.handle.synchronize()
 
     def _seconds_between(self, start: Event, end: Event) -> float:
-        with self.doing("timing"):
+        with self._doing("timing"):
             return float(end.handle.time_since(start.handle)) * 1e-3
 
     def _at_exit(self) -> None:

@@ -57,7 +57,7 @@ class _StreamLoan(Loan):
         self._runtime, self._ours, self._theirs = runtime, _stream_number(runtime), stream
 
     def _order(self, first: int, then: int) -> None:
-        with self._runtime.doing("ordering two streams"), _raw_event() as event:
+        with self._runtime._doing("ordering two streams"), _raw_event() as event:
             _call("cuEventRecord", event, ctypes.c_void_p(first))
             _call("cuStreamWaitEvent", ctypes.c_void_p(then), event, 0)
 
@@ -157,7 +157,7 @@ def borrow(data: Any, preferred: Runtime | None, operator: str) -> tuple[Runtime
     meta = layout_in_elements(shape, strides, address, dtype, operator)
     if meta.size == 0:
         nowhere = preferred if isinstance(preferred, CudaRuntime) else get_runtime("cuda")
-        return nowhere, nowhere.allocate(0), meta._replace(offset=0)
+        return nowhere, nowhere._new_storage(0), meta._replace(offset=0)
     runtime = _runtime_at(address, preferred, what)
     low, high = (end * dtype.itemsize for end in extent(meta))
     base = low - low % _ALIGNMENT
@@ -212,5 +212,5 @@ def _holder_class() -> Any:
 def export(runtime: CudaRuntime, storage: Storage, meta: Metadata) -> Any:
     _share(runtime, storage)
     holder, arrays = _holder_class()(storage, _address(storage, meta)), importlib.import_module("pycuda.gpuarray")
-    with runtime.doing("making a GPUArray"):
+    with runtime._doing("making a GPUArray"):
         return arrays.GPUArray(meta.shape, meta.dtype, gpudata=holder, base=holder, strides=strides_in_bytes(meta))

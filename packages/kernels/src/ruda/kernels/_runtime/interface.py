@@ -230,7 +230,7 @@ class Runtime(ABC):
         with self._launch_lock:
             if message not in self._faults:
                 fault = Fault(message, Storage(self._allocate(RECORD_BYTES), RECORD_BYTES))
-                self.write(fault._storage, 0, np.zeros(RECORD_BYTES, np.uint8))
+                self._upload(fault._storage, 0, np.zeros(RECORD_BYTES, np.uint8))
                 self._faults[message] = fault
             return self._faults[message]
 
@@ -262,45 +262,46 @@ class Runtime(ABC):
         seconds = self._seconds_between(start, end)
         return time.perf_counter() - began if seconds is None else seconds
 
-    def _check_size(self, layout: Metadata, operator: str) -> None:
+    def _check_size(self, operator: str, *results: Metadata | None) -> None:
         """Refuse a result that could never be allocated, before any work goes into planning it."""
-        if layout.size * layout.dtype.itemsize > self.limits.allocation_bytes:
-            raise OutOfMemoryError(
-                f"{operator}: a result of shape {layout.shape} exceeds the device's largest buffer, "
-                f"{self.limits.allocation_bytes >> 20:,} MiB"
-            )
+        for layout in results:
+            if layout is not None and layout.size * layout.dtype.itemsize > self.limits.allocation_bytes:
+                raise OutOfMemoryError(
+                    f"{operator}: a result of shape {layout.shape} exceeds the device's largest buffer, "
+                    f"{self.limits.allocation_bytes >> 20:,} MiB"
+                )
 
-    def require(self, dtype: DType, operator: str) -> None:
+    def _require(self, dtype: DType, operator: str) -> None:
         if not self.limits.float64 and dtype in (float64, complex128):
             raise DTypeError(f"{operator}: {self.device.name} has no {dtype}; cast to single precision first")
 
-    def allocate(self, nbytes: int) -> Storage:
+    def _new_storage(self, nbytes: int) -> Storage:
         if _Process.forked:
             _refuse_fork()
         return self._pool.take(nbytes)
 
-    def zeros(self) -> Storage:
+    def _zero_storage(self) -> Storage:
         """`ZERO_BYTES` that always read as zero."""
         if self._zeros is None:
             storage = Storage(self._allocate(ZERO_BYTES), ZERO_BYTES)
-            self.write(storage, 0, np.zeros(ZERO_BYTES, np.uint8))
+            self._upload(storage, 0, np.zeros(ZERO_BYTES, np.uint8))
             self._zeros = storage
         return self._zeros
 
-    def write(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+    def _upload(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
         if data.size:
             if self._queued_work > _LONG_WORK or _Process.forked:
                 self._drain()
             self._write(storage.buffer, offset, data)
 
-    def read(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+    def _download(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
         if storage.loan is not None:
             storage.loan.before()
         self.synchronize()
         if data.size:
             self._read(storage.buffer, offset, data)
 
-    def launch(
+    def _launch(
         self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float, shared: bool = True
     ) -> None:
         """Queue a kernel. `work`, a rough count of its operations, only decides how it is sent and waited for.
@@ -326,7 +327,7 @@ class Runtime(ABC):
             time.sleep(min(max((time.perf_counter() - began) / 200, 1e-4), 0.02))
         self._wait(event)
 
-    def program(self, function: Function) -> Program:
+    def _program(self, function: Function) -> Program:
         """`function` compiled, or found in memory or on disk."""
         if _Process.forked:
             _refuse_fork()
@@ -368,7 +369,7 @@ class Runtime(ABC):
         if needed > limits.local_bytes:
             raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
         if printer.uses(float64):
-            self.require(float64, name)
+            self._require(float64, name)
 
     def _save_binaries(self, count: int) -> None:
         with self._compile_lock:

@@ -47,5 +47,5 @@ def backend_of(data: object) -> str | None:
 def borrow(backend: str, data: Any, preferred: Runtime | None, operator: str) -> tuple[Runtime, Storage, Metadata]:
     """The memory of `data`, on `preferred` if the array has no queue of its own and that runtime can reach it."""
     borrowed: tuple[Runtime, Storage, Metadata] = module(backend).borrow(data, preferred, operator)
-    borrowed[0].require(borrowed[2].dtype, operator)
+    borrowed[0]._require(borrowed[2].dtype, operator)
     return borrowed

@@ -41,7 +41,7 @@ def _safe_vector_bytes(index: int) -> int | str:
 
 class OpenCLRuntime(Runtime):
     api_version = API_VERSION
-    by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
+    _by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
         self._cl = cl = opencl_devices.pyopencl()
@@ -56,7 +56,7 @@ class OpenCLRuntime(Runtime):
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))
-        self.by_queue[queue.int_ptr] = self
+        self._by_queue[queue.int_ptr] = self
 
     @classmethod
     def discover(cls) -> list[Device]:
@@ -71,10 +71,10 @@ class OpenCLRuntime(Runtime):
     @classmethod
     def open(cls, device: Device) -> OpenCLRuntime:
         assert device.index is not None
-        return cls.unprobed(device.index, int(_safe_vector_bytes(device.index)))
+        return cls._unprobed(device.index, int(_safe_vector_bytes(device.index)))
 
     @classmethod
-    def unprobed(cls, index: int, vector_bytes: int) -> OpenCLRuntime:
+    def _unprobed(cls, index: int, vector_bytes: int) -> OpenCLRuntime:
         """A runtime with a context and a queue of its own."""
         claim_driver()
         cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
@@ -85,7 +85,7 @@ class OpenCLRuntime(Runtime):
         return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
 
     @classmethod
-    def on_queue(cls, queue: Any) -> OpenCLRuntime:
+    def _on_queue(cls, queue: Any) -> OpenCLRuntime:
         """A runtime on the caller's queue."""
         claim_driver()
         handles, whole = opencl_devices.handles(), queue.device

@@ -32,17 +32,17 @@ class _EventLoan(Loan):
 def runtime_for(queue: Any) -> OpenCLRuntime:
     cl = opencl_devices.pyopencl()
     with _lock:
-        if queue.int_ptr in OpenCLRuntime.by_queue:
-            return OpenCLRuntime.by_queue[queue.int_ptr]
+        if queue.int_ptr in OpenCLRuntime._by_queue:
+            return OpenCLRuntime._by_queue[queue.int_ptr]
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise DeviceError("runtime_for: ruda needs an in-order queue; drop OUT_OF_ORDER_EXEC_MODE_ENABLE")
         # A reference of our own outlives the caller's `with queue:` block.
-        return OpenCLRuntime.on_queue(cl.CommandQueue.from_int_ptr(queue.int_ptr))
+        return OpenCLRuntime._on_queue(cl.CommandQueue.from_int_ptr(queue.int_ptr))
 
 
 def _runtime_in(context: Any, preferred: Runtime | None) -> OpenCLRuntime:
     with _lock:
-        for runtime in (preferred, *OpenCLRuntime.by_queue.values()):
+        for runtime in (preferred, *OpenCLRuntime._by_queue.values()):
             if isinstance(runtime, OpenCLRuntime) and runtime.queue.context == context:
                 return runtime
         return runtime_for(opencl_devices.pyopencl().CommandQueue(context))
@@ -61,7 +61,7 @@ def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtim
     runtime = _runtime_in(array.context, preferred) if array.queue is None else runtime_for(array.queue)
     meta = layout_in_elements(array.shape, array.strides, array.offset, array.dtype, operator)
     if meta.size == 0:
-        return runtime, runtime.allocate(0), meta._replace(offset=0)
+        return runtime, runtime._new_storage(0), meta._replace(offset=0)
     cl, buffer = opencl_devices.pyopencl(), array.base_data
     if not isinstance(buffer, cl.MemoryObjectHolder):
         raise DeviceError(f"{operator}: the array is in shared virtual memory; give it a buffer allocator")

@@ -68,8 +68,11 @@ def can_skip_header(platform_version: str) -> bool:
 def probe(index: int, identity: str, vector_bytes: int) -> int | str:
     """The widest vectors, in bytes, at which a kernel runs in a subprocess; or why none does."""
     key = cache.key("probe", identity, vector_bytes, shutil.which("ld"))
-    if known := cache.load(key):
-        return int(known) if known.isdigit() else known.decode()
+    known = (cache.load(key) or b"").decode(errors="replace")
+    if known in ("16", "32", "64"):
+        return int(known)
+    if _UNKNOWN_CPU in known:
+        return known
     said = ""
     for width in sorted({vector_bytes, min(vector_bytes, 32), 16}, reverse=True):
         try:

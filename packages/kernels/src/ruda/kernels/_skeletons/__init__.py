@@ -1,1 +1,1 @@
-"""The loops that operators are written on. Each has a CPU and a GPU schedule; operators know neither."""
+"""The loops that operators are written on. Each has a CPU and a GPU schedule."""

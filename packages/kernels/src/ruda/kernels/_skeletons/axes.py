@@ -1,7 +1,8 @@
-"""From flat indices to coordinates and offsets, and strided access to vectors."""
+"""Index arithmetic: shares of work on the host, and coordinates, offsets and strided vectors on the device."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -46,6 +47,16 @@ def cpu_share(runtime: Runtime, count: int, least: int) -> int:
     return max(ceil_div(count, _TASKS_PER_CORE * runtime.limits.compute_units), least, 1)
 
 
+def channel_parts(runtime: Runtime, images: int, channels: int, unit: int) -> tuple[int, int]:
+    """The fewest parts of each image that keep the cores evenly busy, and the channels in each but the last.
+
+    Those are a multiple of `unit`, so that two cores need not fight over a cache line.
+    """
+    cores = runtime.limits.compute_units
+    parts = max(min(cores // math.gcd(images, cores) if images < 2 * cores else 1, channels // unit), 1)
+    return parts, channels // unit // parts * unit if parts > 1 else channels
+
+
 def gpu_group(runtime: Runtime, wanted: int = 256) -> int:
     return min(wanted, power_of_two_below(min(runtime.limits.group_items, runtime.limits.group_shape[0])))
 
@@ -85,7 +96,9 @@ class Divisor:
     def of(number: int) -> Divisor:
         number = max(number, 1)
         shift = 31 + (number - 1).bit_length()
-        return Divisor(size(number), fixed(ceil_div(1 << shift, number), uint32), fixed(shift, uint32))
+        # Only a number that takes 64-bit indices, which do not use it, can have a larger one.
+        magic = min(ceil_div(1 << shift, number), 2**32 - 1)
+        return Divisor(size(number), fixed(magic, uint32), fixed(shift, uint32))
 
     def divmod(self, flat: Index) -> tuple[Value, Value]:
         """`flat` must not be negative."""

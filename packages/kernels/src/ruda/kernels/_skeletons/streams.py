@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType, compute_type, int64
+from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, compute_type, int64
 from ruda.core._metadata import extent
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index
@@ -145,3 +145,8 @@ def with_complex_parts(queue: Queue, operands: Sequence[Source]) -> Queue:
         queue(views, numbers)
 
     return run if places else queue
+
+
+def as_bits(layout: Metadata) -> Metadata:
+    """Moving bits takes one kernel per size instead of one per type, and keeps every NaN as it is."""
+    return layout._replace(dtype=UNSIGNED.get(layout.dtype.itemsize, layout.dtype))

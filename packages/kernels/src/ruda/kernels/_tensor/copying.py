@@ -13,25 +13,20 @@ from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
-from ruda.kernels._skeletons.streams import Queue
+from ruda.kernels._skeletons.streams import Queue, as_bits
 from ruda.kernels._tensor.tensor import Tensor
-
-
-def _as_bits(layout: Metadata) -> Metadata:
-    """Moving bits takes one kernel per size instead of one per type, and keeps every NaN as it is."""
-    return layout._replace(dtype=UNSIGNED.get(layout.dtype.itemsize, layout.dtype))
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan_copy(runtime: Runtime, target: Metadata, source: Metadata) -> Queue:
     if target.dtype == source.dtype:
-        target, source = _as_bits(target), _as_bits(source)
+        target, source = as_bits(target), as_bits(source)
     return plan_map(runtime, unchanged, target, [expand(source, target.shape, "assignment")])
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_fill(runtime: Runtime, target: Metadata) -> Queue:
-    return plan_map(runtime, unchanged, _as_bits(target), [Scalar(_as_bits(target).dtype)])
+    return plan_map(runtime, unchanged, as_bits(target), [Scalar(as_bits(target).dtype)])
 
 
 _overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)

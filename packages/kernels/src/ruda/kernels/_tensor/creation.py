@@ -44,12 +44,12 @@ _OPTIONAL = frozenset(("bias", "mask", "attn_mask", "attn_bias", "residual", "ou
 def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
     raw, layout = to_numpy(data, dtype, operator, name)
     tensor = allocate(runtime, layout, operator)
-    runtime.write(tensor._storage, 0, raw)
+    runtime._upload(tensor._storage, 0, raw)
     return tensor
 
 
 def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
-    runtime.require(layout.dtype, operator)
+    runtime._require(layout.dtype, operator)
     return Tensor._empty(runtime, layout)
 
 

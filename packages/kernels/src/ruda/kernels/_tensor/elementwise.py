@@ -88,7 +88,7 @@ def _plan(
             f"{name}: out needs an entry for each of the {len(signature.outputs)} results, got {len(outs)}"
         )
     for dtype in signature.outputs:
-        runtime.require(dtype, name)
+        runtime._require(dtype, name)
     shape = broadcast_shapes([x.shape for x in operands if isinstance(x, Metadata)], name)
     given = [out for out in outs if out is not None]
     for out, result in zip(outs, signature.outputs, strict=False):
@@ -102,7 +102,7 @@ def _plan(
     order = memory_order(*(x for x in inputs if isinstance(x, Metadata)), dense(shape, float32))
     layouts = [out or dense(shape, dtype, order) for out, dtype in itertools.zip_longest(outs, signature.outputs)]
     for layout in layouts:
-        runtime._check_size(layout, name)
+        runtime._check_size(name, layout)
     numbers = [
         (place, scalar_converter(dtype, name))
         for place, (x, dtype) in enumerate(typed, len(layouts))

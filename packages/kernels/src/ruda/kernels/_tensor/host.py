@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, DTypeError, Metadata, ShapeError
+from ruda.core import DeviceError, DTypeError, Metadata, OutOfMemoryError, ShapeError
 from ruda.core._dtypes import DType, as_dtype, bfloat16, complex64, complex128, float32, float64
 from ruda.core._metadata import dense, memory_order
 
@@ -75,6 +75,9 @@ def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[
     # A broadcast array has no order of its own to keep.
     is_broadcast = any(stride == 0 and n > 1 for n, stride in zip(array.shape, array.strides, strict=True))
     order = range(array.ndim) if is_broadcast else memory_order(Metadata(array.shape, array.strides))
-    with np.errstate(over="ignore", invalid="ignore"):
-        packed = array.transpose(order).astype(dtype, order="C", copy=False)
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            packed = array.transpose(order).astype(dtype, order="C", copy=False)
+    except MemoryError:
+        raise OutOfMemoryError(f"{what}, of shape {array.shape}, does not fit the host's memory as {dtype}") from None
     return packed.reshape(-1).view(np.uint8), dense(array.shape, dtype, order)

@@ -2,28 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable
 
 from ruda.core._dtypes import UNSIGNED
 from ruda.kernels._tensor.signatures import ANY, BITS, INTEGER, NUMBERS, REAL, Operation
 from ruda.kernels.dsl import Value, bitcast, constant, device, exp, sqrt, where
 from ruda.kernels.dsl._complex import Complex, logarithm, polar
+from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._values import known
 
 # NumPy's bound too. Up to here, a complex number's whole powers are products, so that 1j ** 2 is exactly -1.
 _LARGEST_EXACT_EXPONENT = 100
-
-
-def wrapping(op: Callable[..., Value]) -> Callable[..., Value]:
-    """Signed overflow is undefined in C, and unsigned overflow wraps as NumPy's does."""
-
-    def formula(*values: Value) -> Value:
-        dtype = values[0].dtype
-        if dtype.kind != "i":
-            return op(*values)
-        return bitcast(op(*(bitcast(value, UNSIGNED[dtype.itemsize]) for value in values)), dtype)
-
-    return formula
 
 
 _negate, _multiply = wrapping(operator.neg), wrapping(operator.mul)

@@ -43,6 +43,12 @@ def _integers(given: tuple[Any, ...], method: str, name: str) -> tuple[int, ...]
     return as_integers(given[0] if len(given) == 1 else given, method, name)
 
 
+def _countable(method: str, view: Metadata) -> Metadata:
+    if max((view.size, *view.shape)) >= 2**62:
+        raise ShapeError(f"{method}: shape {view.shape} has too many elements to index; the limit is 2**62")
+    return view
+
+
 class Tensor(DeviceArray):
     """A strided array in a device's memory. Make one with `asarray`, `zeros` and their kin.
 
@@ -83,7 +89,7 @@ class Tensor(DeviceArray):
         order = _metadata.memory_order(self._layout)
         source = self if _metadata.is_dense(self._layout, order) else self.copy()
         host = np.empty([self.shape[axis] for axis in order], self.dtype)
-        self._runtime.read(source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8))
+        self._runtime._download(source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8))
         return host.transpose([order.index(axis) for axis in range(self.ndim)])
 
     def item(self) -> Any:
@@ -173,14 +179,14 @@ class Tensor(DeviceArray):
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """A view broadcast to `shape`, in which -1 keeps a size."""
-        return self._view(_metadata.expand(self._meta, _integers(shape, "expand", "shape")))
+        return self._view(_countable("expand", _metadata.expand(self._meta, _integers(shape, "expand", "shape"))))
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         """Any view that stays inside the underlying array. `offset` counts from this tensor's first element."""
         sizes, steps = as_shape(shape, "as_strided"), as_integers(strides, "as_strided", "strides")
         if len(sizes) != len(steps):
             raise ShapeError(f"as_strided: shape {sizes} and strides {steps} must have the same length")
-        meta = Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype)
+        meta = _countable("as_strided", Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype))
         (low, high), length = _metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
         first = 0 if self._storage.loan is None else self._storage.loan.start // self.dtype.itemsize
         if meta.size and (low < first or high > length):
@@ -204,7 +210,7 @@ class Tensor(DeviceArray):
     def astype(self, dtype: Any) -> Tensor:
         """A copy in another type. Floats round to nearest even, or truncate on their way to an integer."""
         wanted = as_dtype(dtype, "astype")
-        self._runtime.require(wanted, "astype")
+        self._runtime._require(wanted, "astype")
         return copying.copy(self, wanted)
 
     def copy(self) -> Tensor:

@@ -59,10 +59,10 @@ def array(place: int, layout: Metadata) -> Pointer:
 
 def on_host(argument: Value | int) -> int:
     """The number behind `size` or `index`."""
-    return argument if isinstance(argument, int) else int(argument.node.attr.number)
+    return argument if isinstance(argument, int) else int(argument._node.attr.number)
 
 
 def layout_of(argument: Pointer) -> Metadata:
     """The layout behind `array`."""
-    layout: Metadata = argument.node.attr.layout
+    layout: Metadata = argument._node.attr.layout
     return layout

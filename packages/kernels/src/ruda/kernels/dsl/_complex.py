@@ -63,7 +63,7 @@ def _power(base: Any, exponent: Any) -> Complex:
     if exponent < 0:
         return _divide(1, _power(base, -exponent))
     if exponent <= 1:
-        return base if exponent else Complex.of(convert(1, base.real.node.type), 0)
+        return base if exponent else Complex.of(convert(1, base.real._node.type), 0)
     root = _power(base, exponent // 2)
     return root * root * base if exponent % 2 else root * root
 

@@ -70,7 +70,7 @@ def _unset(name: str) -> Unusable:
 def named(value: Any, name: str) -> Any:
     """Let generated code use the name that `value` is assigned to."""
     if isinstance(value, Value | Pointer):
-        value.node.name = value.node.name or name
+        value._node.name = value._node.name or name
     elif isinstance(value, RegisterTile):
         value._call(name)
     elif isinstance(value, tuple | list):
@@ -83,14 +83,14 @@ def _truth(test: Any) -> Value | bool:
     if not isinstance(test, Value):
         return bool(test)
     if test.lanes != 1:
-        raise KernelError(f"a condition must be a scalar, not {test.node.type}; use where(), & and |")
+        raise KernelError(f"a condition must be a scalar, not {test._node.type}; use where(), & and |")
     return test.astype(bool_) if known(test) is None else bool(known(test))
 
 
 def _shared_type(options: Sequence[Any]) -> Type | None:
     """The type of a variable that could hold any of `options`."""
     if all(isinstance(option, Pointer) for option in options):
-        return options[0].node.type if len({option.node.type for option in options}) == 1 else None
+        return options[0]._node.type if len({option._node.type for option in options}) == 1 else None
     if all(isinstance(option, _NUMBERS) for option in options):
         lanes = {own_type(option).lanes for option in options} - {1}
         return common_type(*options) if len(lanes) <= 1 else None
@@ -98,11 +98,11 @@ def _shared_type(options: Sequence[Any]) -> Type | None:
 
 
 def _node(value: Any, type: Type) -> Node:
-    return value.node if isinstance(value, Pointer) else convert(value, type).node
+    return value._node if isinstance(value, Pointer) else convert(value, type)._node
 
 
 def _home(value: Any) -> Block | None:
-    return value.node.home if isinstance(value, Value | Pointer) else None
+    return value._node.home if isinstance(value, Value | Pointer) else None
 
 
 def _read(variable: Node) -> Value | Pointer:
@@ -270,7 +270,7 @@ class Branch(_Region):
             _merge(name, [(block, values[place]) for block, values in self._exits], reads)
             for place, name in enumerate(self._assigned if self._exits else ())
         )
-        trace.effect("if", self._condition.node, blocks=tuple(self._arms))
+        trace.effect("if", self._condition._node, blocks=tuple(self._arms))
         if not self._exits:
             raise _Jump
         for node in reads:
@@ -318,7 +318,7 @@ class _Carried:
 
     def __init__(self, name: str, initial: Any) -> None:
         self.name, self.initial = name, initial
-        self.type = initial.node.type if isinstance(initial, Pointer) else own_type(initial)
+        self.type = initial._node.type if isinstance(initial, Pointer) else own_type(initial)
 
     def declare(self) -> None:
         self.variable = current().emit("variable", self.type, _node(self.initial, self.type))
@@ -357,7 +357,7 @@ class Loop(_Region):
                     descending = False
                 counter = Node("counter", self._items.type, home=self._body)
                 counter.nonnegative = is_nonnegative(start) and descending is False
-                bounds = (start.node, stop.node, step.node)
+                bounds = (start._node, stop._node, step._node)
                 self._node = Node(
                     "for", args=bounds, attr=(counter, descending, self._items.unroll), blocks=(self._body,)
                 )
@@ -451,13 +451,13 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     if type is not None and not any(node.op in EFFECTS or node.op in ("load", "div", "rem") for node in inner):
         for node in inner:
             trace.append(node)
-        chosen = trace.emit("select", type, condition.node, *(_node(option, type) for option in options))
+        chosen = trace.emit("select", type, condition._node, *(_node(option, type) for option in options))
         return Pointer(chosen) if type.space else Value(chosen)
     reads: list[Node] = []
     result = _merge("choice", exits, reads)
     if isinstance(result, Unusable):
         raise KernelError(f"a run-time condition cannot choose between {options[0]!r} and {options[1]!r}")
-    trace.effect("if", condition.node, blocks=tuple(block for block, _ in exits))
+    trace.effect("if", condition._node, blocks=tuple(block for block, _ in exits))
     for node in reads:
         trace.append(node)
     return result

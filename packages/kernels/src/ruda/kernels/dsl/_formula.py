@@ -28,7 +28,7 @@ class Formula:
     """
 
     def __init__(self, function: Callable[..., Any], dtypes: Sequence[DType], several: bool = False) -> None:
-        self._function = function
+        self._function, self._dtypes = function, dtypes
         with tracing(_ANY_GROUP, int32) as trace:
             trace.calls.append(Call())
             inputs = [_parameter(dtype) for dtype in dtypes]
@@ -38,7 +38,7 @@ class Formula:
             branches = not several and any(node.op in EFFECTS for node in trace.block.nodes)
             if branches or not results or any(result.lanes != 1 for result in results):
                 raise KernelError("a formula gives one scalar, and branches only through where()")
-            nodes = [part.node for number in inputs for part in members(number)] + trace.block.nodes
+            nodes = [part._node for number in inputs for part in members(number)] + trace.block.nodes
             numbers = {node: place for place, node in enumerate(nodes)}
 
         def refer(node: Node) -> Hashable:
@@ -50,11 +50,15 @@ class Formula:
         if several:
             return
         steps = tuple((node.op, node.type, repr(node.attr), *map(refer, node.args)) for node in numbers)
-        self._fingerprint = steps, tuple(tuple(refer(part.node) for part in members(result)) for result in results)
+        self._fingerprint = steps, tuple(tuple(refer(part._node) for part in members(result)) for result in results)
 
     def __call__(self, *values: Any) -> Any:
         returned = self._function(*values)
         return tuple(map(as_number, returned)) if self.is_tuple else as_number(returned)
+
+    def is_current(self) -> bool:
+        """Whether the function of one result still computes what it did, which it may not if it captures a name."""
+        return self == Formula(self._function, self._dtypes)
 
     def __hash__(self) -> int:
         return hash(self._fingerprint)

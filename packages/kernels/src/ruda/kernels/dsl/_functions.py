@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ruda.core import KernelError
-from ruda.core._dtypes import bool_
+from ruda.core._dtypes import UNSIGNED, bool_
 from ruda.kernels._ir import Type
 from ruda.kernels.dsl._complex import Complex, is_complex, parts
 from ruda.kernels.dsl._memory import Pointer, reinterpret
@@ -44,9 +44,9 @@ def where(condition: Operand, a: Any, b: Any) -> Value | Pointer | Complex:
         return Complex(*(select(mask, convert(p, type), q) for p, q in zip(parts(a), parts(b), strict=True)))
     if not (isinstance(a, Pointer) and isinstance(b, Pointer)):
         return select(mask, a, b)
-    if a.node.type != b.node.type or mask.lanes != 1:
+    if a._node.type != b._node.type or mask.lanes != 1:
         raise KernelError(f"where() needs a scalar condition and pointers of one type, got {a} and {b}")
-    return Pointer(current().emit("select", a.node.type, mask.astype(bool_).node, a.node, b.node))
+    return Pointer(current().emit("select", a._node.type, mask.astype(bool_)._node, a._node, b._node))
 
 
 def _pair(a: Operand, b: Operand) -> tuple[Value, Value]:
@@ -64,7 +64,7 @@ def maximum(a: Operand, b: Operand) -> Value:
     """The larger operand, or NaN if either is NaN."""
     a, b = _pair(a, b)
     result = select((a > b) | isnan(a) if a.dtype.kind == "f" else a > b, a, b)
-    result.node.nonnegative |= is_nonnegative(a) or is_nonnegative(b)
+    result._node.nonnegative |= is_nonnegative(a) or is_nonnegative(b)
     return result
 
 
@@ -86,7 +86,7 @@ def vector(lanes: Sequence[Operand]) -> Value:
     scalars = [convert(lane, Type(type.dtype)) for lane in lanes]
     if count == 1:
         return scalars[0]
-    node = current().emit("vector", Type(type.dtype, count), *(scalar.node for scalar in scalars))
+    node = current().emit("vector", Type(type.dtype, count), *(scalar._node for scalar in scalars))
     node.nonnegative = all(map(is_nonnegative, scalars))
     return Value(node)
 
@@ -98,12 +98,12 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
         raise KernelError(f"shuffle takes Python ints below {2 * a.lanes}, got {lanes!r}")
     if check_lanes(len(lanes)) == 1 or a.lanes == 1:
         return vector([(a, b)[lane // a.lanes][lane % a.lanes] for lane in lanes])
-    return Value(current().emit("shuffle", Type(a.dtype, len(lanes)), a.node, b.node, attr=tuple(lanes)))
+    return Value(current().emit("shuffle", Type(a.dtype, len(lanes)), a._node, b._node, attr=tuple(lanes)))
 
 
 def permute(a: Value, b: Value, lanes: Value) -> Value:
     """`shuffle` of float32 vectors by an int32 vector as wide, whose lanes count modulo twice that width."""
-    return Value(current().emit("permute", a.node.type, a.node, b.node, lanes.node))
+    return Value(current().emit("permute", a._node.type, a._node, b._node, lanes._node))
 
 
 def reduce_lanes(x: Value, op: Callable[[Value, Value], Value]) -> Value:
@@ -141,3 +141,15 @@ ceil = _math("ceil", "The smallest whole number not below `x`, as a float.")
 def fmod(a: Operand, b: Operand) -> Value:
     """The remainder of a division that truncates, so it has the sign of `a`."""
     return call("fmod", a, b)
+
+
+def wrapping(op: Callable[..., Value]) -> Callable[..., Value]:
+    """Signed overflow is undefined in C, and unsigned overflow wraps as NumPy's does."""
+
+    def formula(*values: Value) -> Value:
+        dtype = values[0].dtype
+        if dtype.kind != "i":
+            return op(*values)
+        return bitcast(op(*(bitcast(value, UNSIGNED[dtype.itemsize]) for value in values)), dtype)
+
+    return formula

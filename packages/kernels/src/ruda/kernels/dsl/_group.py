@@ -12,7 +12,7 @@ from ruda.kernels.dsl._rewrite import device
 from ruda.kernels.dsl._trace import current, here
 from ruda.kernels.dsl._values import Value, literal
 
-_WARP = 32
+WARP = 32
 
 Combine = Callable[[Value, Value], Value]
 
@@ -68,13 +68,13 @@ def group_reduce(value: Value, op: Combine) -> Value:
     if items == 1:
         return value
     item = (local_id(2) * group_size(1) + local_id(1)) * group_size(0) + local_id(0)
-    if items % _WARP:
+    if items % WARP:
         return _through_local_memory(value, op, item, items)
-    result = trace.emit("variable", value.node.type)
+    result = trace.emit("variable", value._node.type)
     blocks = Block(), Block()
     for block, method in zip(blocks, (_through_shuffles, _through_local_memory), strict=True):
         with trace.inside(block):
-            trace.effect("assign", result, method(value, op, item, items).astype(value.dtype).node)
+            trace.effect("assign", result, method(value, op, item, items).astype(value.dtype)._node)
     trace.effect("portable", blocks=blocks)
     return Value(trace.emit("read", result.type, result))
 
@@ -98,13 +98,13 @@ def _through_local_memory(value: Value, op: Combine, item: Value, items: int) ->
 @device
 def _through_shuffles(value: Value, op: Combine, item: Value, items: int) -> Value:
     for mask in (16, 8, 4, 2, 1):
-        value = op(value, Value(current().emit("warp_xor", value.node.type, value.node, attr=mask)))
-    partials = local_array(value.dtype, items // _WARP)
-    if item % _WARP == 0:
-        partials[item // _WARP] = value
+        value = op(value, Value(current().emit("warp_xor", value._node.type, value._node, attr=mask)))
+    partials = local_array(value.dtype, items // WARP)
+    if item % WARP == 0:
+        partials[item // WARP] = value
     barrier()
     total = partials[0]
-    for warp in tuple(range(1, items // _WARP)):
+    for warp in tuple(range(1, items // WARP)):
         total = op(total, partials[warp])
     barrier()
     return total

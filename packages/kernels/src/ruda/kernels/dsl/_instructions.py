@@ -14,18 +14,18 @@ __all__ = ["Address", "Register", "instruction", "on_cuda", "shared_address", "t
 class Register:
     """A scalar that instructions write. Without an `initial` value, the first that names it only writes it."""
 
-    __slots__ = ("is_set", "node")
+    __slots__ = ("_node", "is_set")
 
     def __init__(self, dtype: DType = uint32, initial: Value | None = None) -> None:
         self.is_set = initial is not None
-        self.node = current().emit("variable", Type(dtype), *([] if initial is None else [initial.node]))
+        self._node = current().emit("variable", Type(dtype), *([] if initial is None else [initial._node]))
 
     @property
     def value(self) -> Value:
-        return Value(current().emit("read", self.node.type, self.node))
+        return Value(current().emit("read", self._node.type, self._node))
 
     def assign(self, value: Value) -> None:
-        current().effect("assign", self.node, value.node)
+        current().effect("assign", self._node, value._node)
 
 
 def instruction(name: str, *operands: Any, holding: Any = ()) -> None:
@@ -42,7 +42,7 @@ def instruction(name: str, *operands: Any, holding: Any = ()) -> None:
             return Address(*map(describe, operand.parts))
         if isinstance(operand, list):
             return list(map(describe, operand))
-        node = Node("constant", Type(uint32), attr=operand, name="n") if isinstance(operand, int) else operand.node
+        node = Node("constant", Type(uint32), attr=operand, name="n") if isinstance(operand, int) else operand._node
         place = nodes.setdefault(node, len(nodes))
         if isinstance(operand, Register) and not operand.is_set:
             fresh.add(place)
@@ -57,7 +57,7 @@ def instruction(name: str, *operands: Any, holding: Any = ()) -> None:
 
 def shared_address(pointer: Any) -> Value:
     """The 32-bit address by which instructions name local memory."""
-    return Value(current().emit("shared_address", Type(uint32), pointer.node))
+    return Value(current().emit("shared_address", Type(uint32), pointer._node))
 
 
 def tensor_map(place: int) -> Value:
@@ -71,6 +71,6 @@ def on_cuda(type: Type, there: Callable[[], Value], elsewhere: Callable[[], Valu
     result, blocks = trace.emit("variable", type), (Block(), Block())
     for block, method in zip(blocks, (there, elsewhere), strict=True):
         with trace.inside(block):
-            trace.effect("assign", result, method().astype(type.dtype).node)
+            trace.effect("assign", result, method().astype(type.dtype)._node)
     trace.effect("portable", blocks=blocks)
     return Value(trace.emit("read", type, result))

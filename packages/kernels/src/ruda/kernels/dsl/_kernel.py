@@ -69,13 +69,13 @@ class Launch:
         for place in self._scalar_places:
             numbers.append(scalars[place])
         packed = self._pack(*numbers, *self._fixed) + tensor_maps
-        self._runtime.launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
+        self._runtime._launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
         for loan in loans:
             loan.after()
 
 
 def _is_argument(leaf: Any) -> bool:
-    return isinstance(leaf, Value | Pointer) and leaf.node.op == "argument"
+    return isinstance(leaf, Value | Pointer) and leaf._node.op == "argument"
 
 
 def _classify(found: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
@@ -179,10 +179,10 @@ class Kernel:
         """Compile for described arguments. `work` is a rough count of operations; see `Runtime.launch`."""
         grid, group = _triple(grid, 0, self._name, "grid"), _triple(group, 1, self._name, "group")
         function, found = self._specialise(named, group, math.prod(grid) * math.prod(group))
-        return Launch(runtime, runtime.program(function), grid, found, work)
+        return Launch(runtime, runtime._program(function), grid, found, work)
 
     def _specialise(self, named: dict[str, Any], group: Triple, items: int) -> tuple[Function, list[Node]]:
-        found = [leaf.node for leaf in leaves(list(named.values())) if _is_argument(leaf)]
+        found = [leaf._node for leaf in leaves(list(named.values())) if _is_argument(leaf)]
         index_type = _index_type(found, items)
         kinds = tuple((type(node.attr), _is_index(node)) for node in found)
         key = fingerprint((self._function, named)), kinds, group, index_type
@@ -196,7 +196,7 @@ class Kernel:
         def parameter(leaf: Any, name: str) -> Any:
             if not _is_argument(leaf):
                 return leaf
-            given = leaf.node
+            given = leaf._node
             type = Type(index_type) if _is_index(given) else given.type
             parameters.append(Node("parameter", type, (), given.attr, name=name, nonnegative=given.nonnegative))
             return leaf.__class__(parameters[-1])

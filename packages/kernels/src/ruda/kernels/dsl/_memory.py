@@ -37,12 +37,12 @@ _STORED_AS = {bool_: uint8, bfloat16: uint16}
 
 
 def reinterpret(value: Value, dtype: DType) -> Value:
-    return Value(current().emit("bitcast", Type(dtype, value.lanes), value.node))
+    return Value(current().emit("bitcast", Type(dtype, value.lanes), value._node))
 
 
 def _round_to_bfloat16(value: Value) -> Value:
     type = Type(uint16, value.lanes)
-    return on_cuda(type, lambda: Value(current().emit("to_bfloat16", type, value.node)), lambda: _round_bits(value))
+    return on_cuda(type, lambda: Value(current().emit("to_bfloat16", type, value._node)), lambda: _round_bits(value))
 
 
 def _round_bits(value: Value) -> Value:
@@ -58,7 +58,7 @@ def _position(index: Any) -> Node:
     type = own_type(index)
     if type.dtype.kind not in "iu" or type.lanes != 1:
         raise KernelError(f"an index must be a scalar integer, not {type}")
-    return as_value(index).node
+    return as_value(index)._node
 
 
 class Pointer:
@@ -67,39 +67,39 @@ class Pointer:
     Loading a half type gives float32, and storing rounds to nearest even. Indices are not checked.
     """
 
-    __slots__ = ("node",)
+    __slots__ = ("_node",)
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self._node = node
 
     @property
     def dtype(self) -> DType:
-        return self.node.type.dtype
+        return self._node.type.dtype
 
     def __add__(self, elements: Operand) -> Pointer:
         step = _position(elements)
         if known(Value(step)) == 0:
             return self
-        return Pointer(current().emit("offset", self.node.type, self.node, step))
+        return Pointer(current().emit("offset", self._node.type, self._node, step))
 
     def load(self, index: Operand, lanes: int = 1, *, aligned: bool = False) -> Value:
         """`lanes` consecutive elements. `aligned` promises an address that is a multiple of their size."""
         stored = Type(_STORED_AS.get(self.dtype, compute_type(self.dtype)), check_lanes(lanes))
-        value = Value(current().emit("load", stored, self.node, _position(index), attr=aligned))
+        value = Value(current().emit("load", stored, self._node, _position(index), attr=aligned))
         if self.dtype == bfloat16:
             return reinterpret(value.astype(uint32) << 16, float32)
         return value.astype(compute_type(self.dtype))
 
     def store(self, index: Operand, value: Operand, *, aligned: bool = False) -> None:
         """Write the lanes of `value`, converted to this pointer's type, to consecutive elements."""
-        current().effect("store", self.node, _position(index), self._stored(value), attr=aligned)
+        current().effect("store", self._node, _position(index), self._stored(value), attr=aligned)
 
     def _stream(self, index: Operand, value: Operand, wanted: Value) -> None:
         """As `store`. If `wanted` holds and the vector is aligned, a CPU writes it past its caches.
 
         That saves reading each line before it is overwritten, but only if whole lines are written in turn.
         """
-        current().effect("stream", self.node, _position(index), self._stored(value), wanted.node)
+        current().effect("stream", self._node, _position(index), self._stored(value), wanted._node)
 
     def _stored(self, value: Operand) -> Node:
         stored = convert(value, Type(compute_type(self.dtype), own_type(value).lanes))
@@ -107,11 +107,11 @@ class Pointer:
             stored = _round_to_bfloat16(stored)
         elif self.dtype == bool_:
             stored = stored.astype(uint8)
-        return stored.node
+        return stored._node
 
     def prefetch(self, index: Operand) -> None:
         """Hint that this element will be used soon. Any index is safe. Only CPU devices act on it."""
-        current().effect("prefetch", self.node, _position(index))
+        current().effect("prefetch", self._node, _position(index))
 
     def __getitem__(self, index: Operand) -> Value:
         return self.load(index)
@@ -126,12 +126,12 @@ class Pointer:
         raise KernelError("a pointer has no truth value; for an optional one, test `is not None`")
 
     def __repr__(self) -> str:
-        return f"<{self.node.type}>"
+        return f"<{self._node.type}>"
 
 
 def recast(pointer: Pointer, dtype: DType) -> Pointer:
     """The same address, for elements of another type. Only CUDA has this."""
-    return Pointer(current().emit("recast", pointer.node.type._replace(dtype=dtype), pointer.node))
+    return Pointer(current().emit("recast", pointer._node.type._replace(dtype=dtype), pointer._node))
 
 
 def local_array(dtype: Any, length: int) -> Pointer:
@@ -152,7 +152,7 @@ class RegisterTile:
     def __init__(self, rows: int, vectors: int, dtype: Any = float32, lanes: int = 1, fill: Operand = 0):
         self.rows, self.vectors = rows, vectors
         type = Type(value_dtype(dtype), check_lanes(lanes))
-        initial = convert(fill, type).node
+        initial = convert(fill, type)._node
         self._cells = {
             (row, v): current().emit("variable", type, initial) for row in range(rows) for v in range(vectors)
         }
@@ -168,7 +168,7 @@ class RegisterTile:
 
     def __setitem__(self, place: tuple[int, int], value: Operand) -> None:
         cell = self._cell(place)
-        current().effect("assign", cell, convert(value, cell.type).node)
+        current().effect("assign", cell, convert(value, cell.type)._node)
 
     def _call(self, name: str) -> None:
         for (row, v), cell in self._cells.items():

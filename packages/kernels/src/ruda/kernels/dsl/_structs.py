@@ -105,7 +105,7 @@ def fingerprint(data: Any, path: tuple[int, ...] = (), *, captures: bool = True)
     if isinstance(data, _PLAIN):
         return type(data), data
     if isinstance(data, Value | Pointer):
-        node = data.node
+        node = data._node
         return (node.type, node.nonnegative) if node.op == "argument" else node
     if isinstance(data, float | complex | np.generic):
         return type(data), repr(data)

@@ -8,13 +8,11 @@ from typing import TypeAlias
 from ruda.kernels._ir import Block, Node
 from ruda.kernels.dsl._control import unrolled
 from ruda.kernels.dsl._functions import constant, where
-from ruda.kernels.dsl._group import barrier, group_size, local_id
+from ruda.kernels.dsl._group import WARP, barrier, group_size, local_id
 from ruda.kernels.dsl._memory import local_array
 from ruda.kernels.dsl._rewrite import device
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import Value
-
-WARP = 32
 
 # One value, or several that are combined together, such as the parts of a complex number.
 Element: TypeAlias = tuple[Value, ...]
@@ -36,13 +34,13 @@ def team_scan(elements: Sequence[Element], op: Join, identity: Element, team: in
         return [(identity, element) for element in elements]
     if group_size() % WARP:
         return _through_local_memory(elements, op, identity, team)
-    results = [[[trace.emit("variable", part.node.type) for part in identity] for _ in range(2)] for _ in elements]
+    results = [[[trace.emit("variable", part._node.type) for part in identity] for _ in range(2)] for _ in elements]
     blocks = Block(), Block()
     for block, method in zip(blocks, (_through_shuffles, _through_local_memory), strict=True):
         with trace.inside(block):
             for variables, found in zip(results, method(elements, op, identity, team), strict=True):
                 for variable, part in zip(chain(*variables), chain(*found), strict=True):
-                    trace.effect("assign", variable, part.node)
+                    trace.effect("assign", variable, part._node)
     trace.effect("portable", blocks=blocks)
 
     def read(variables: list[Node]) -> Element:
@@ -56,7 +54,7 @@ def _through_shuffles(elements: Sequence[Element], op: Join, identity: Element, 
     for level in range(team.bit_length() - 1):
         is_later = (local_id() & (1 << level)) != 0
         for place, (before, total) in enumerate(found):
-            other = tuple(Value(current().emit("warp_xor", x.node.type, x.node, attr=1 << level)) for x in total)
+            other = tuple(Value(current().emit("warp_xor", x._node.type, x._node, attr=1 << level)) for x in total)
             found[place] = (
                 either(is_later, op(other, before), before),
                 op(either(is_later, other, total), either(is_later, total, other)),

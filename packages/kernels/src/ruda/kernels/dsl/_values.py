@@ -46,19 +46,19 @@ class Value:
     width. A Python number takes the type of the value that it meets.
     """
 
-    __slots__ = ("node",)
+    __slots__ = ("_node",)
     __array_ufunc__ = None
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self._node = node
 
     @property
     def dtype(self) -> DType:
-        return self.node.type.dtype
+        return self._node.type.dtype
 
     @property
     def lanes(self) -> int:
-        return self.node.type.lanes
+        return self._node.type.lanes
 
     def astype(self, dtype: Any) -> Value:
         """Convert each lane. Floats are truncated toward zero on their way to an integer type."""
@@ -75,16 +75,16 @@ class Value:
         if self.dtype.kind == "f" and target.kind != "f" and target.itemsize < 8 and target != int32:
             # C leaves -1.0 to uint8 undefined. NumPy and PyTorch wrap it, as a narrowed integer does.
             source = self.astype(int32 if target.itemsize < 4 else int64)
-        keeps_sign = self.node.nonnegative and target.itemsize > self.dtype.itemsize
-        return Value(current().emit("cast", Type(target, self.lanes), source.node, nonnegative=keeps_sign))
+        keeps_sign = self._node.nonnegative and target.itemsize > self.dtype.itemsize
+        return Value(current().emit("cast", Type(target, self.lanes), source._node, nonnegative=keeps_sign))
 
     def __getitem__(self, lane: int) -> Value:
         if not isinstance(lane, int) or not -self.lanes <= lane < self.lanes:
-            raise KernelError(f"a lane of {self.node.type} is a Python int below {self.lanes}, not {lane!r}")
+            raise KernelError(f"a lane of {self._node.type} is a Python int below {self.lanes}, not {lane!r}")
         if self.lanes == 1:
             return self
-        node = current().emit("lane", Type(self.dtype), self.node, attr=lane % self.lanes)
-        node.nonnegative = self.node.nonnegative
+        node = current().emit("lane", Type(self.dtype), self._node, attr=lane % self.lanes)
+        node.nonnegative = self._node.nonnegative
         return Value(node)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -111,12 +111,12 @@ class Value:
 
     def __neg__(self) -> Value:
         value = self.astype(int32) if self.dtype == bool_ else self
-        return Value(current().emit("neg", value.node.type, value.node))
+        return Value(current().emit("neg", value._node.type, value._node))
 
     def __invert__(self) -> Value:
         if self.dtype.kind == "f":
             raise KernelError(f"~ needs an integer or a bool, not {self.dtype}")
-        return Value(current().emit("not", self.node.type, self.node))
+        return Value(current().emit("not", self._node.type, self._node))
 
     def __abs__(self) -> Value:
         if self.dtype.kind == "f":
@@ -136,7 +136,7 @@ class Value:
         raise KernelError("a device value cannot be iterated; write `for i in range(n)` for a run-time loop")
 
     def __repr__(self) -> str:
-        return f"<device {self.node.type}>"
+        return f"<device {self._node.type}>"
 
 
 Operand: TypeAlias = Value | int | float
@@ -168,7 +168,7 @@ def literal(number: Any, dtype: DType, lanes: int = 1) -> Value:
 def own_type(operand: Any) -> Type:
     """The type of a value, or the one that a Python number takes when it meets nothing."""
     if isinstance(operand, Value):
-        return operand.node.type
+        return operand._node.type
     if isinstance(operand, bool | np.bool_):
         return Type(bool_)
     if isinstance(operand, int | np.integer):
@@ -200,14 +200,14 @@ def convert(operand: Any, type: Type) -> Value:
     own = own_type(operand)
     if not isinstance(operand, Value):
         return literal(operand, type.dtype, type.lanes)
-    if operand.node.op == "constant" and own.dtype == type.dtype and own.lanes == 1:
-        return literal(operand.node.attr, type.dtype, type.lanes)
+    if operand._node.op == "constant" and own.dtype == type.dtype and own.lanes == 1:
+        return literal(operand._node.attr, type.dtype, type.lanes)
     value = operand.astype(type.dtype)
     if own.lanes == type.lanes:
         return value
     if own.lanes != 1:
         raise KernelError(f"expected {type}, got {own}")
-    return Value(current().emit("splat", type, value.node, nonnegative=value.node.nonnegative))
+    return Value(current().emit("splat", type, value._node, nonnegative=value._node.nonnegative))
 
 
 def as_value(operand: Any) -> Value:
@@ -216,16 +216,16 @@ def as_value(operand: Any) -> Value:
 
 def known(value: Value) -> Any:
     """The number in every lane of a constant; None for anything else."""
-    return value.node.attr if value.node.op == "constant" else None
+    return value._node.attr if value._node.op == "constant" else None
 
 
 def is_nonnegative(value: Value) -> bool:
-    return value.node.nonnegative or value.dtype.kind in "ub"
+    return value._node.nonnegative or value.dtype.kind in "ub"
 
 
 def assume_nonnegative(value: Value) -> Value:
     """Promise that `value >= 0`, which makes `//` and `%` cheaper."""
-    value.node.nonnegative = True
+    value._node.nonnegative = True
     return value
 
 
@@ -240,7 +240,7 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
         return b if left is True else a if right is True else None
     if a.dtype.kind not in "iu":
         return None
-    if op == "eq" and a.node is b.node:
+    if op == "eq" and a._node is b._node:
         return literal(True, bool_, a.lanes)
     if right is not None and right == _NEUTRAL.get(op):
         return a
@@ -266,7 +266,7 @@ def binary(op: str, left: Any, right: Any) -> Value:
         return simple
     result = Type(bool_, type.lanes) if op in COMPARISONS else type
     nonnegative = op in ("add", "mul", "div", "rem", "shr", "and") and is_nonnegative(a) and is_nonnegative(b)
-    return Value(current().emit(op, result, a.node, b.node, nonnegative=nonnegative))
+    return Value(current().emit(op, result, a._node, b._node, nonnegative=nonnegative))
 
 
 def select(condition: Value, left: Any, right: Any) -> Value:
@@ -276,7 +276,7 @@ def select(condition: Value, left: Any, right: Any) -> Value:
     if known(mask) is not None:
         return a if known(mask) else b
     nonnegative = is_nonnegative(a) and is_nonnegative(b)
-    return Value(current().emit("select", type, mask.node, a.node, b.node, nonnegative=nonnegative))
+    return Value(current().emit("select", type, mask._node, a._node, b._node, nonnegative=nonnegative))
 
 
 def _floating(*operands: Any) -> list[Value]:
@@ -299,7 +299,7 @@ def call(name: str, *operands: Any) -> Value:
 def builtin(name: str, *operands: Any) -> Value:
     """The target's own function."""
     values = _floating(*operands)
-    return Value(current().emit("call", values[0].node.type, *(value.node for value in values), attr=name))
+    return Value(current().emit("call", values[0]._node.type, *(value._node for value in values), attr=name))
 
 
 def _opposed(remainder: Value, divisor: Value) -> Value:
@@ -351,7 +351,7 @@ def _modulo(left: Any, right: Any) -> Value:
 def _power(base: Any, exponent: Any) -> Value:
     if isinstance(exponent, int) and 0 <= exponent <= 64:
         if exponent <= 1:
-            return base if exponent else convert(1, base.node.type)
+            return base if exponent else convert(1, base._node.type)
         root = _power(base, exponent // 2)
         return root * root * base if exponent % 2 else root * root
     if common_type(base, exponent).dtype.kind != "f":

@@ -108,11 +108,11 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         names = tuple(_global_names(function.__code__))
-        referred = [getattr(function, "__wrapped__", None)]
+        referred = [getattr(function, "__wrapped__", None) or getattr(function, "_formula", None)]
         # A wrapper borrows the module of what it wraps, so ask its globals where it was written.
         home = sys.modules.get(function.__globals__.get("__name__", ""), function)
         if _package(home) == "ruda" and referred[0] is not None:
-            self.adopt(referred[0])  # A device function.
+            self.adopt(referred[0])  # A device function, or a fused formula.
         if self._is_users(home):
             yield _instructions(function.__code__)
             referred += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]

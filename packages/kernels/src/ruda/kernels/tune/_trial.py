@@ -23,23 +23,23 @@ _POISON_BYTES = 2**22
 @contextlib.contextmanager
 def intercepting(runtime: Runtime, notice: Callable[[Storage], None] | None) -> Iterator[None]:
     """Show `notice` what this thread allocates, in place of any outer one. Hold the tuning lock."""
-    thread, outer = threading.get_ident(), vars(runtime).get("allocate")
+    thread, outer = threading.get_ident(), vars(runtime).get("_new_storage")
 
     def allocate(nbytes: int) -> Storage:
-        storage = type(runtime).allocate(runtime, nbytes)
+        storage = type(runtime)._new_storage(runtime, nbytes)
         if notice is not None and threading.get_ident() == thread:
             notice(storage)
         return storage
 
     # Shadowing the method for a while leaves every other allocation without a test to pay for.
-    vars(runtime)["allocate"] = allocate
+    vars(runtime)["_new_storage"] = allocate
     try:
         yield
     finally:
         if outer is None:
-            del vars(runtime)["allocate"]
+            del vars(runtime)["_new_storage"]
         else:
-            vars(runtime)["allocate"] = outer
+            vars(runtime)["_new_storage"] = outer
 
 
 class Trial:
@@ -54,12 +54,12 @@ class Trial:
         if not isinstance(self._args, tuple):
             raise OptionError(f"{tuner}: inputs must return a tuple of arguments, got a {type(self._args).__name__}")
         for storage, data in self._saved.items():
-            runtime.read(storage, 0, data)
+            runtime._download(storage, 0, data)
 
     def _poison(self, storage: Storage) -> None:
         poison = np.full(min(storage.nbytes, _POISON_BYTES) // 2 + 1, _POISON, np.uint16).view(np.uint8)
         for offset in range(0, storage.nbytes, _POISON_BYTES):
-            self._runtime.write(storage, offset, poison[: min(storage.nbytes - offset, _POISON_BYTES)])
+            self._runtime._upload(storage, offset, poison[: min(storage.nbytes - offset, _POISON_BYTES)])
 
     def _keep(self, storage: Storage) -> None:
         self._poison(storage)
@@ -68,7 +68,7 @@ class Trial:
     def outputs(self, candidate: Tunable) -> list[Array]:
         """What `candidate` computes. This also compiles it and warms it up."""
         for storage, data in self._saved.items():
-            self._runtime.write(storage, 0, data)
+            self._runtime._upload(storage, 0, data)
         # Ids, so that a workspace still goes back to the pool when the candidate drops it.
         fresh = set(map(id, self._saved))
 
@@ -96,7 +96,7 @@ class Trial:
         """The time of one call among `calls` in a row."""
         # Work in place would otherwise drift towards denormals or infinities, which have other speeds.
         for storage in self._written:
-            self._runtime.write(storage, 0, self._saved[storage])
+            self._runtime._upload(storage, 0, self._saved[storage])
 
         def repeat() -> None:
             for _ in range(calls):

@@ -10,6 +10,7 @@ from ruda.core import OptionError, UnsupportedError
 from ruda.kernels._log import log
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels.dsl._structs import leaves
 from ruda.kernels.tune import _store
 from ruda.kernels.tune._plans import clear_plans
@@ -60,7 +61,7 @@ class LocalTuner:
         runtime = shared_runtime(self.name, DeviceArray._borrow(self.name, list(leaves(args))))
         return self.select(runtime, tunables, *args, tune=tune).run(*args)
 
-    def select(self, runtime: Runtime, tunables: TunableSet, *args: Any, tune: bool | None = None) -> Tunable:
+    def select(self, runtime: Runtime | str, tunables: TunableSet, *args: Any, tune: bool | None = None) -> Tunable:
         """The winner for the key of `args` if there is one and it accepts them, else the plain candidate.
 
         `tune=None` follows `RUDA_AUTOTUNE`. True tunes unless there is a winner already, whatever the variable
@@ -68,7 +69,9 @@ class LocalTuner:
         """
         if tune is not None and not isinstance(tune, bool):
             raise OptionError(f"{self.name}: tune must be True, False or None, got {tune!r}")
-        setting = "1" if tune else _setting()
+        if not isinstance(tunables, TunableSet):
+            raise OptionError(f"{self.name}: tunables must be a TunableSet, got {tunables!r}")
+        runtime, setting = get_runtime(runtime), "1" if tune else _setting()
         offered = tunables._offered(args)
         if setting == "0":
             return self._choose(offered, None, args)

@@ -37,8 +37,8 @@ def _formatted(shape: Sequence[int], dtype: DType, memory_format: Any) -> Metada
 
 def _allocated(meta: Metadata, device: torch.device | None) -> torch.Tensor:
     _tensors.check_device(device)
-    runtime().require(meta.dtype, "empty")
-    return to_torch(Tensor._over(runtime(), runtime().allocate(_nbytes(meta)), meta))
+    runtime()._require(meta.dtype, "empty")
+    return to_torch(Tensor._over(runtime(), runtime()._new_storage(_nbytes(meta)), meta))
 
 
 @composite("empty.memory_format")
@@ -122,7 +122,7 @@ def to_copy(
         return copy(torch.empty_like(self, dtype=dtype, device=device, memory_format=memory_format), self, False)
     _tensors.check_device(device)
     x = _on_device(self, dtype)
-    runtime().require(our_dtype(dtype), "to")
+    runtime()._require(our_dtype(dtype), "to")
     order = memory_order(x._layout if keeps_order else _formatted(x.shape, x.dtype, memory_format))
     return to_torch(x if keeps_order and self.device != DEVICE else copying.copy(x, our_dtype(dtype), order))
 

@@ -5,7 +5,7 @@ import operator
 
 from ruda.core._dtypes import DType
 from ruda.core._metadata import dense
-from ruda.dnn.convolution._direct.planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors, with_height
+from ruda.dnn.convolution._direct.planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors
 from ruda.dnn.convolution._images import WIDTH, Image, Result
 from ruda.dnn.convolution._problems import FILTERS, GRAD, WEIGHT_GRAD, Correlation, WeightGradient, part
 from ruda.kernels import Runtime
@@ -152,7 +152,7 @@ def planar_weights_cpu(
 
 def _patch(runtime: Runtime, problem: Correlation, dtype: DType) -> PatchSize | None:
     is_planar = runtime.schedule == "cpu" and problem.source.strides[-1] == 1 and problem.source.shape[-1] > 1
-    return PatchSize.of(runtime, with_height(problem), dtype) if is_planar else None
+    return PatchSize.of(runtime, problem.with_height(), dtype) if is_planar else None
 
 
 def _flipped(problem: Correlation) -> Correlation:
@@ -189,8 +189,8 @@ def _share(runtime: Runtime, problem: Correlation, items: int) -> int:
 
 
 def plan(runtime: Runtime, problem: Correlation) -> Step:
-    spread = tuple(slide.stride for slide in with_height(problem).slides[-2:]) if problem.transposed else ()
-    return problem.plan_parts([_flipped(problem)], lambda plain: _launch(runtime, with_height(plain), spread))[0]
+    spread = tuple(slide.stride for slide in problem.with_height().slides[-2:]) if problem.transposed else ()
+    return problem.plan_parts([_flipped(problem)], lambda plain: _launch(runtime, plain.with_height(), spread))[0]
 
 
 def _launch(runtime: Runtime, problem: Correlation, spread: tuple[int, ...]) -> Step:
@@ -207,7 +207,7 @@ def _launch(runtime: Runtime, problem: Correlation, spread: tuple[int, ...]) -> 
 
 
 def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
-    forward, dtype = with_height(problem.forward()), problem.dtype
+    forward, dtype = problem.forward().with_height(), problem.dtype
     out, patch = forward.filters, _patch(runtime, forward, dtype)
     assert patch is not None
     (sheets, groups, patches), planes = _counts(forward, patch), Planes.of(runtime, forward, dtype, patch)

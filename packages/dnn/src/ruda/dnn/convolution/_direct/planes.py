@@ -26,8 +26,8 @@ from ruda.kernels._skeletons.axes import (
     power_of_two_below,
     round_up,
 )
-from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
 from ruda.kernels._skeletons.gemm.cpu_blocking import even_blocks
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, maximum, minimum, shuffle, unrolled
 from ruda.kernels.dsl._arguments import index, size
 
@@ -39,10 +39,6 @@ _MOST_ELEMENTS, _MOST_OUTPUTS, _MOST_COLUMNS = 2**14, 2**11, 2**10
 def capacity(runtime: Runtime, dtype: DType) -> int:
     """The elements of each local array."""
     return min(runtime.limits.local_bytes // dtype.itemsize // 5, _MOST_ELEMENTS)
-
-
-def with_height(problem: Correlation) -> Correlation:
-    return problem.with_axis(0) if len(problem.slides) == 1 else problem
 
 
 class PatchSize(NamedTuple):
@@ -188,9 +184,9 @@ class Planes:
         """
         length, phases = VECTORS * self.lanes, self.axes[-2].stride.size * self.axes[-1].stride.size
         for at in range(block * phases, (block + length) * phases, length):
-            for ahead in unrolled(0, length, CACHE_LINE // source.dtype.itemsize):
+            for ahead in unrolled(0, length, LINE_BYTES // source.dtype.itemsize):
                 (source + at).prefetch(ahead)
-        for ahead in unrolled(0, length, CACHE_LINE // other.dtype.itemsize):
+        for ahead in unrolled(0, length, LINE_BYTES // other.dtype.itemsize):
             (other + block).prefetch(ahead)
 
     def _load(self, row: Pointer, at: Index, lanes: int) -> Value:

@@ -17,7 +17,7 @@ from ruda.dnn.convolution._images import Image, is_within
 from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, is_unit
 from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -205,7 +205,7 @@ class Walk:
         if is_unit(image.step) and self.lanes.size > 1:
             channel = item.group * self.outputs + item.output
             start = image.data + offset + (skipped * image.strides[2 + self.strip.axis] + channel * (pixels - 1))
-            for ahead in range(0, pixels * self.lanes.size, CACHE_LINE // image.data.dtype.itemsize):
+            for ahead in range(0, pixels * self.lanes.size, LINE_BYTES // image.data.dtype.itemsize):
                 start.prefetch(ahead)
 
     def prefetch_outputs(self, image: Image, item: Item) -> None:

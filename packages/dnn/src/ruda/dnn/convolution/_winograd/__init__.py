@@ -14,10 +14,6 @@ from ruda.kernels._skeletons.steps import Step
 TILES = (4, 2)
 
 
-def _planar(problem: Correlation) -> Correlation:
-    return problem.with_axis(0) if len(problem.slides) == 1 else problem
-
-
 def geometry_refusal(kernel: tuple[int, ...], strides: tuple[int, ...]) -> str | None:
     if max(strides) > 1:
         return f"it needs a stride of 1, not {strides}"
@@ -30,15 +26,15 @@ def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
     if reason := geometry_refusal(problem.kernel, tuple(slide.stride for slide in problem.slides)):
         return reason
     of_schedule = cpu_blocking.refusal if runtime.schedule == "cpu" else gpu.refusal
-    return of_schedule(runtime, _planar(phases(problem)[0]), tile)
+    return of_schedule(runtime, phases(problem)[0].with_height(), tile)
 
 
 def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
     """An estimate of the time, as a share of the implicit GEMM's."""
     of_schedule = cpu_blocking.relative_cost if runtime.schedule == "cpu" else gpu.relative_cost
-    return of_schedule(runtime, _planar(phases(problem)[0]), tile)
+    return of_schedule(runtime, phases(problem)[0].with_height(), tile)
 
 
 def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
     of_schedule = cpu_blocking.plan if runtime.schedule == "cpu" else gpu.plan
-    return plan_by_phase(runtime, problem, lambda dense: of_schedule(runtime, _planar(dense), tile))
+    return plan_by_phase(runtime, problem, lambda dense: of_schedule(runtime, dense.with_height(), tile))

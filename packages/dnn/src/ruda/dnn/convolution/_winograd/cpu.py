@@ -13,8 +13,9 @@ from typing import NamedTuple
 from ruda.dnn.convolution._winograd.tiles import Tiles
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape
 from ruda.kernels._skeletons.gemm import Strided
-from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Tile, accumulate
+from ruda.kernels._skeletons.gemm.cpu import Tile, accumulate
 from ruda.kernels._skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -94,7 +95,7 @@ def winograd_source_cpu(
             for column in range(across.points):
                 places = [tiles.input(corner, group, layer, row, column) for row in unrolled(down.points)]
                 runs = [(where(inside, offset, 0) + first * source.step, inside) for offset, inside in places]
-                for c in range(0, count, CACHE_LINE // source.data.dtype.itemsize):
+                for c in range(0, count, LINE_BYTES // source.data.dtype.itemsize):
                     for run, _ in runs:
                         source.data.prefetch(run + to_next_tile + c * source.step)
                 for low, high, at_once in _vectors_then_rest(count, lanes):
@@ -144,7 +145,7 @@ def _multiply(
     for row in range(0, rows, tile.rows):
         runs, slot = [left + (row + r) * pitch for r in unrolled(tile.rows)], sums + row * tile.width
         totals, upcoming = RegisterTile(tile.rows, tile.vectors, sums.dtype, tile.lanes), runs[-1] + pitch
-        for at in unrolled(0, tile.rows * tile.width, CACHE_LINE // sums.dtype.itemsize):
+        for at in unrolled(0, tile.rows * tile.width, LINE_BYTES // sums.dtype.itemsize):
             slot.prefetch(at)
         accumulate(totals, tile, runs, 1, panel, count, upcoming, tile.rows)
         if not is_first:
@@ -162,7 +163,7 @@ def _transform_back(
     out = tiles.result.out
     for row in range(down.outputs):
         for next_tile in unrolled(across.outputs, 2 * across.outputs):
-            for c in unrolled(0, tile.width, CACHE_LINE // out.data.dtype.itemsize):
+            for c in unrolled(0, tile.width, LINE_BYTES // out.data.dtype.itemsize):
                 out.data.prefetch(out.at(tiles.output(corner, channel + c, row, next_tile)[0]))
     for column in range(across.points):
         for c in unrolled(0, tile.width, tile.lanes):

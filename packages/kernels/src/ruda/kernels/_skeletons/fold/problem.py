@@ -47,7 +47,7 @@ class Problem:
     beside: Operand | None
     kept: Shape
     reduced: Shape
-    extent: Value
+    extent: Value  # Never read: it only makes the indices wide enough.
     is_first: bool
     is_last: bool
     ascending: bool

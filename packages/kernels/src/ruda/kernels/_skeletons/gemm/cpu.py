@@ -13,6 +13,7 @@ from ruda.kernels._skeletons.gemm.cpu_packing import Depth, Packer
 from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels._skeletons.gemm.product import Product
 from ruda.kernels._skeletons.gemm.views import Transposed
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -28,8 +29,6 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl._control import unrolled_if_known
 from ruda.kernels.dsl._values import as_value
-
-CACHE_LINE = 64
 
 
 class Tile(NamedTuple):
@@ -283,12 +282,12 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                 rows = _Rows(staged + within, tile.staged_rows)
 
             # The first tiles of a block each fetch one of the cache lines in a step of the next.
-            line = minimum((row - first_row) // tile.rows * (CACHE_LINE // dtype.itemsize), tile.width - 1)
+            line = minimum((row - first_row) // tile.rows * (LINE_BYTES // dtype.itemsize), tile.width - 1)
             panel = panels
             for column in range(first_column, last_column, tile.width):
                 if is_last:
                     for r in unrolled(tile.rows):
-                        for c in unrolled(0, tile.width, CACHE_LINE // dtype.itemsize):
+                        for c in unrolled(0, tile.width, LINE_BYTES // dtype.itemsize):
                             product.epilogue.prefetch(plane, row + r, column + c)
                 sums = _multiply(tile, rows, panel, tap_pitch, depth, blocks.ahead, to_next_block + line)
                 _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)

@@ -13,7 +13,7 @@ from ruda.kernels._log import log
 from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, is_unit, round_up
-from ruda.kernels._skeletons.gemm.cpu import CACHE_LINE, Ahead, Blocks, Scratch, Tile, gemm_cpu
+from ruda.kernels._skeletons.gemm.cpu import Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels._skeletons.gemm.epilogue import Epilogue
@@ -22,6 +22,7 @@ from ruda.kernels._skeletons.gemm.split import Split, fits, parts_for_accuracy, 
 from ruda.kernels._skeletons.gemm.views import Transposed, View
 from ruda.kernels._skeletons.map import unchanged
 from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl._arguments import array, fixed, index, on_host, size
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
@@ -104,7 +105,7 @@ def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> A
         return Ahead(fixed(True, bool_), index(0), index(tile.width))
     # Rows are one stream only if a block takes the whole of each. Longer ones are the hardware's job.
     distance = tile.rows * product.left.line_stride() * (run_block >= run)
-    pace = min(ceil_div(distance, run), CACHE_LINE // product.dtype.itemsize)
+    pace = min(ceil_div(distance, run), LINE_BYTES // product.dtype.itemsize)
     return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
 
 
@@ -199,5 +200,5 @@ def plan(runtime: Runtime, product: Product, tiling: str | None) -> Step:
         return then_merge(runtime, whole, split, launch)
     if zeros is None:
         return launch
-    padding = DeviceArray._over(runtime, runtime.zeros(), zeros)
+    padding = DeviceArray._over(runtime, runtime._zero_storage(), zeros)
     return lambda arrays: launch((*arrays, padding))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ruda.core._metadata import dense
-from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, cpu_lanes, cpu_share, gpu_group, round_up
 from ruda.kernels._skeletons.gemm.epilogue import Placement
 from ruda.kernels._skeletons.gemm.product import Product
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.steps import Step, in_order, with_scratch
 from ruda.kernels.dsl import (
     Value,
     barrier,
@@ -137,10 +134,4 @@ def then_merge(runtime: Runtime, product: Product, split: Split, launch: Step) -
             runtime, ceil_div(batches * rows * columns // lanes * team, group), group, partials.size,
             product=product, split=split, outputs=Shape.of((batches, rows, columns // lanes)), lanes=lanes, team=team,
         )  # fmt: skip
-
-    def in_parts(arrays: Sequence[Any]) -> None:
-        arrays = (*arrays, DeviceArray._empty(runtime, partials))
-        launch(arrays)
-        merge(arrays)
-
-    return in_parts
+    return with_scratch(runtime, in_order(launch, merge), partials)

@@ -28,8 +28,9 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl._arguments import size
+from ruda.kernels.dsl._group import WARP
 from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl._teams import WARP, team_scan
+from ruda.kernels.dsl._teams import team_scan
 
 # How many loads of each input a thread has in flight: of vectors, and of single elements.
 _VECTORS, _SINGLES = 2, 4

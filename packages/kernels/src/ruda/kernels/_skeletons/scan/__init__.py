@@ -4,6 +4,8 @@ When there are too few lines to fill the device, they are cut into chunks. One k
 smaller scan turns those into what precedes each chunk, and another kernel scans the chunks from there.
 """
 
+import operator
+
 from ruda.core import Metadata
 from ruda.core._dtypes import DType
 from ruda.core._metadata import dense, memory_order, merge_axes, select_axes
@@ -12,13 +14,14 @@ from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.scan import cpu, gpu
 from ruda.kernels._skeletons.scan.layout import Monoid, Scan
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._teams import Element
 
 __all__ = ["Monoid", "addition", "plan_scan"]
 
 
 def _add(a: Element, b: Element) -> Element:
-    return (a[0] + b[0],)
+    return (wrapping(operator.add)(a[0], b[0]),)
 
 
 def addition(dtype: DType) -> Monoid:

@@ -7,7 +7,7 @@ from ruda.kernels._skeletons.scan.walk import Problem, Spread, take_step, walk
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import Value, global_id, kernel, local_id, minimum, where
 from ruda.kernels.dsl._arguments import on_host, size
-from ruda.kernels.dsl._teams import WARP
+from ruda.kernels.dsl._group import WARP
 
 _ITEMS_PER_UNIT = 2**10
 _STEP_BYTES = 64

@@ -8,10 +8,10 @@ from ruda.core._metadata import dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.sort.order import as_bits
 from ruda.kernels._skeletons.sort.radix import plan_radix
 from ruda.kernels._skeletons.sort.short import longest, plan_short, sifted_part
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.streams import as_bits
 
 _USUAL_PART = {"cpu": 2**10, "gpu": 2**11}
 

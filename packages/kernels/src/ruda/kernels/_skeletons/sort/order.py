@@ -6,14 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ruda.core import Metadata
 from ruda.core._dtypes import FLOATS, UNSIGNED, DType
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl._arguments import fixed
-
-
-def as_bits(layout: Metadata) -> Metadata:
-    return layout._replace(dtype=UNSIGNED[layout.dtype.itemsize])
 
 
 def key_type(dtype: DType) -> DType:

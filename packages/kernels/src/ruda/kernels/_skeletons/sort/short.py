@@ -13,8 +13,9 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels._skeletons.sort.network import HELD, Tile, sort_rows
-from ruda.kernels._skeletons.sort.order import Order, as_bits, key_type
+from ruda.kernels._skeletons.sort.order import Order, key_type
 from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels.dsl import (
     Pointer,
     Value,

@@ -1,6 +1,5 @@
-"""Getting images into the layouts that a kernel takes, and sharing their channels among a CPU's cores."""
+"""Getting images into the layouts that a kernel takes."""
 
-import math
 from collections.abc import Sequence
 
 from ruda.core import Metadata
@@ -19,13 +18,3 @@ def in_layouts(
         elif old != new:
             step = through_scratch(runtime, step, place, new, before=plan_map(runtime, unchanged, new, [old]))
     return step
-
-
-def channel_parts(runtime: Runtime, images: int, channels: int, unit: int) -> tuple[int, int]:
-    """The fewest parts of each image that keep the cores evenly busy, and the channels in each but the last.
-
-    Those are a multiple of `unit`, so that two cores need not fight over a cache line.
-    """
-    cores = runtime.limits.compute_units
-    parts = max(min(cores // math.gcd(images, cores) if images < 2 * cores else 1, channels // unit), 1)
-    return parts, channels // unit // parts * unit if parts > 1 else channels

@@ -30,7 +30,7 @@ _WARPGROUP_SHAPES = [
 _WARP_SHAPES = [(128, 128, 2, 2, 3), (128, 64, 2, 2, 3), (64, 128, 2, 2, 3), (64, 64, 2, 2, 4)]
 # A slab on its way through registers leaves room for half as many sums.
 _SYNC_SHAPES = [(128, 128, 2, 4, 2), (64, 64, 2, 2, 2)]
-# One float32 running sum stays within the accuracy that we promise up to about this many terms.
+# Tensor cores may truncate as they add, so their running sums are kept shorter than the plain kernel's.
 _MOST_SPLIT_DEPTH, _LEAST_SPLIT_SLABS = 2**14, 4
 # A fault in a TMA kernel can hang where another would fail its check. So those are chosen unasked only on the compute
 # capabilities that they have run on.

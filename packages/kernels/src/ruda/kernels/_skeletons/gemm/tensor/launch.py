@@ -62,7 +62,7 @@ def refusal(product: Product, recipe: Recipe) -> str | None:
 
 
 def _with_maps(runtime: Any, product: Product, maps: list[Mapped], launch: Launch) -> Step:
-    places = [view.data.node.attr.place for view in (product.left, product.right)]
+    places = [view.data._node.attr.place for view in (product.left, product.right)]
     sides = [(place, runtime._map_encoder(each.map), each.shift) for place, each in zip(places, maps, strict=True)]
 
     def run(arrays: Sequence[Any]) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ruda.core import OptionError
 from ruda.kernels._skeletons.gemm.tensor.slab import Slab
+from ruda.kernels.dsl._group import WARP
 
-WARP = 32
 # The sums pass through shared memory in rows this much longer than the tile's, so that four rows share no bank.
 _SUMS_PADDING = 8
 BARRIER_BYTES = 8

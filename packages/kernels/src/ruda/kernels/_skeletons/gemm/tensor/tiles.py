@@ -8,9 +8,10 @@ from ruda.core._dtypes import DType, float16, float32, uint32, uint64
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.gemm.tensor import fragments
 from ruda.kernels._skeletons.gemm.tensor.fragments import LINES, TYPE_NAMES
-from ruda.kernels._skeletons.gemm.tensor.recipe import WARP, Recipe, TileKind
+from ruda.kernels._skeletons.gemm.tensor.recipe import Recipe, TileKind
 from ruda.kernels._skeletons.gemm.tensor.slab import ROW_BYTES, Slab
 from ruda.kernels.dsl import Pointer, Value, local_id, vector
+from ruda.kernels.dsl._group import WARP
 from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
 from ruda.kernels.dsl._memory import recast
 

@@ -12,10 +12,11 @@ from ruda.core._metadata import dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import Divisor, ceil_div
 from ruda.kernels._skeletons.scan import addition, plan_scan
-from ruda.kernels._skeletons.sort.order import Order, as_bits, key_type
+from ruda.kernels._skeletons.sort.order import Order, key_type
 from ruda.kernels._skeletons.sort.radix import cpu, gpu
 from ruda.kernels._skeletons.sort.radix.passes import Pass, Positions
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels.dsl._arguments import array, fixed, index, size
 
 
