@@ -1,0 +1,111 @@
+"""What has been released: names, signatures and stored tensors. A later version may add to these, and no more."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import pickle
+import pkgutil
+
+import numpy as np
+import pytest
+
+from ruda.core import ConvOptions, ConvTransposeOptions, RudaError
+from ruda.dnn import ConvAlgorithm, Strategy, TileKind
+from tests.support.arrays import assert_same
+from tests.support.processes import ROOT, script
+
+pytestmark = pytest.mark.host
+FIXTURES = ROOT / "tests/fixtures"
+MODULES = ["core", "kernels", "kernels.dsl", "kernels.tune", "prim", "dnn", "dnn.convolution", "fft", "torch"]
+
+
+def signature(function):
+    """Without annotations, but with the fields of a named tuple that it returns."""
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    returned = found.return_annotation
+    if isinstance(returned, str):
+        returned = getattr(function, "__globals__", {}).get(returned)
+    fields = f" -> ({', '.join(returned._fields)})" if hasattr(returned, "_fields") else ""
+    return f"{found.replace(parameters=bare, return_annotation=found.empty)}{fields}"
+
+
+def members(name, cls):
+    if issubclass(cls, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in cls.__bases__)}"
+    elif issubclass(cls, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
+    else:
+        is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")
+        # Of the others, only these are made by calling the class.
+        yield name + signature(cls) * (is_record or cls.__name__ in ("LocalTuner", "RegisterTile", "Runtime"))
+        own = {
+            key: x for base in cls.__mro__[::-1] if base.__module__.startswith("ruda") for key, x in vars(base).items()
+        }
+        for key in sorted(own.keys() - set(inspect.signature(cls).parameters if is_record else ())):
+            if not key.startswith("_") or key in getattr(cls, "__abstractmethods__", ()) or key == "__call__":
+                member = getattr(cls, key)
+                yield f"{name}.{key}{signature(member) if callable(member) else ''}"
+
+
+def surface(package):
+    module = importlib.import_module(f"ruda.{package}")
+    for name in sorted(module.__all__):
+        thing = getattr(module, name)
+        if isinstance(thing, np.dtype):
+            yield f"{package}.{name} = {thing}"
+        elif inspect.isclass(thing):
+            yield from members(f"{package}.{name}", thing)
+        else:
+            yield f"{package}.{name}{signature(thing)}"
+
+
+def test_the_signatures_are_those_on_record():
+    """After adding a name or a keyword, add it to the record. A line there may never lose anything."""
+    # Importing ruda.torch changes PyTorch for the whole process.
+    found = [line for package in MODULES[:-1] for line in surface(package)]
+    found.append(script("from tests.test_surface import surface; print(*surface('torch'), sep='\\n')"))
+    assert "\n".join(found).splitlines() == (FIXTURES / "surface.txt").read_text().splitlines()
+
+
+def test_nothing_else_is_public():
+    def walk(package):
+        module = importlib.import_module(f"ruda.{package}")
+        children = [found.name for found in pkgutil.iter_modules(module.__path__) if not found.name.startswith("_")]
+        assert {name for name in vars(module) if not name.startswith("_")} - set(children) == set(module.__all__)
+        return [package, *(each for child in children for each in walk(f"{package}.{child}"))]
+
+    assert [each for package in ("core", "kernels", "prim", "dnn", "fft") for each in walk(package)] == MODULES[:-1]
+
+
+@pytest.mark.parametrize("package", ["kernels", "prim", "dnn", "dnn.convolution", "fft"])
+def test_every_public_function_has_a_docstring(package):
+    module = importlib.import_module(f"ruda.{package}")
+    assert not [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))]
+
+
+def test_tensors_that_were_pickled_in_format_1_load():
+    stored = pickle.loads((FIXTURES / "format_1.pickle").read_bytes())
+    counting = np.arange(24).reshape(2, 3, 4)
+    assert len(stored["every dtype"]) == 15
+    for name, tensor in stored["every dtype"].items():
+        assert_same(tensor, (counting * (1 - 2j) if "complex" in name else counting).astype(name))
+    assert_same(stored["channels last"], counting.astype(np.float32))
+    assert stored["channels last"].strides == (12, 1, 3)
+    assert_same(stored["view"], counting[::-1, 1:, ::3])
+    assert_same(stored["scalar"], np.array(-0.5, np.float32))
+    assert_same(stored["empty"], np.empty((2, 0), np.int8))
+    assert_same(stored["special"], np.array([np.nan, np.inf, -np.inf, 1e-40], np.float32))
+    assert stored["options"] == [
+        ConvOptions((2, 1), ((0, 1), (2, 2)), (1, 1), 4),
+        ConvTransposeOptions((2,), (1,), (1,), (1,), 1),
+        Strategy(ConvAlgorithm.SIMPLE_ASYNC_CYCLIC, TileKind.MMA),
+    ]
+
+
+def test_a_pickle_of_a_later_format_says_to_upgrade():
+    stored = b"cruda.kernels._pickling\nload\n(I1\nVint16\n(I1\nI2\nt(I1\nI0\ntC\x04\x07\x00\xff\xfftR."
+    assert_same(pickle.loads(stored), np.array([[7, -1]], np.int16))
+    with pytest.raises(RudaError, match="by a newer ruda"):
+        pickle.loads(stored.replace(b"(I1\nV", b"(I2\nV"))
