@@ -1,48 +1,22 @@
-"""The wheels of the bundle and of each part: what they hold, what they ask for, and that each part stands alone."""
+"""The wheels of the bundle and of each part: what they hold, and what they ask for."""
 
 import configparser
 import email
-import site
-import subprocess
-import sys
 import zipfile
 
 import pytest
 from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT
+from tests.support.wheels import BELOW, build
 
 pytestmark = pytest.mark.host
-BELOW = {"core": [], "kernels": ["core"], "prim": ["core", "kernels"], "dnn": ["core", "kernels", "prim"]}
-BELOW["fft"] = ["core", "kernels"]
-BELOW["torch"] = list(BELOW)
-
-# Without `site`, no .pth file is read, so an editable install cannot supply a layer that is missing.
-IMPORT_EVERYTHING = """
-import importlib, pkgutil, sys
-part, unpacked, *libraries = sys.argv[1:]
-sys.path += [unpacked, *libraries]
-import ruda
-ruda.__path__ = [f"{unpacked}/ruda"]
-package = importlib.import_module(f"ruda.{part}")
-for module in pkgutil.walk_packages(package.__path__, f"ruda.{part}."):
-    importlib.import_module(module.name)
-print(package.__file__)
-"""
-
-
-def build_wheel(project, output):
-    command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", output]
-    run = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr
-    (built,) = output.iterdir()
-    return built
 
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
     projects = {"bundle": ROOT} | {part: ROOT / "packages" / part for part in BELOW}
-    paths = {name: build_wheel(project, tmp_path_factory.mktemp(name)) for name, project in projects.items()}
+    paths = {name: build(project, tmp_path_factory.mktemp(name)) for name, project in projects.items()}
     return {name: zipfile.ZipFile(path) for name, path in paths.items()}
 
 
@@ -102,12 +76,3 @@ def test_both_routes_install_the_command(name, wheels):
     entry_points = configparser.ConfigParser()
     entry_points.read_string(record(wheels[name], "entry_points.txt"))
     assert dict(entry_points["console_scripts"]) == {"ruda": "ruda.kernels._cli:main"}
-
-
-@pytest.mark.parametrize("part", BELOW)
-def test_a_part_imports_with_only_the_layers_below_it(part, wheels, tmp_path):
-    for name in (*BELOW[part], part):
-        wheels[name].extractall(tmp_path)
-    command = [sys.executable, "-I", "-S", "-c", IMPORT_EVERYTHING, part, tmp_path, *site.getsitepackages()]
-    run = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (run.stderr, run.stdout.strip()) == ("", str(tmp_path / "ruda" / part / "__init__.py"))
