@@ -27,17 +27,26 @@ _IDS = {
     "group_id": ("ruda_at % ruda_x", "ruda_at / ruda_x % ruda_y", "ruda_at / ruda_x / ruda_y"),
     "group_count": ("ruda_x", "ruda_y", "ruda_z"),
 }
+# Counters lie this many words apart, so that they share no cache line, nor a pair that is fetched together.
+COUNTER_PITCH = 32
 _DRAW = """
   const size_t ruda_x = get_global_offset(0), ruda_y = get_global_offset(1), ruda_z = get_global_offset(2);
   const size_t ruda_all = ruda_x * ruda_y * ruda_z, ruda_cores = get_num_groups(0);
   const size_t ruda_each = ruda_all / (64 * ruda_cores) + 1, ruda_count = (ruda_all + ruda_each - 1) / ruda_each;
-  size_t ruda_ticket;
-  while ((ruda_ticket = atomic_inc(ruda_tickets)) < ruda_count) {
-    const size_t ruda_first = ruda_ticket * ruda_each;
-    for (size_t ruda_at = ruda_first; ruda_at < ruda_first + ruda_each && ruda_at < ruda_all; ruda_at++)
-      %s
+  for (size_t ruda_turn = 0; ruda_turn < ruda_cores; ruda_turn++) {
+    const size_t ruda_owner = (get_group_id(0) + ruda_turn) %% ruda_cores;
+    const size_t ruda_begin = ruda_count * ruda_owner / ruda_cores;
+    const size_t ruda_end = ruda_count * (ruda_owner + 1) / ruda_cores;
+    volatile __global uint *const ruda_drawn = ruda_tickets + %(pitch)d * (ruda_owner + 1);
+    size_t ruda_ticket;
+    while (ruda_begin + *ruda_drawn < ruda_end && (ruda_ticket = ruda_begin + atomic_inc(ruda_drawn)) < ruda_end) {
+      const size_t ruda_first = ruda_ticket * ruda_each;
+      for (size_t ruda_at = ruda_first; ruda_at < ruda_first + ruda_each && ruda_at < ruda_all; ruda_at++)
+        %(call)s
+    }
   }
-  if (ruda_ticket == ruda_count + ruda_cores - 1) *ruda_tickets = 0;
+  if (atomic_inc(ruda_tickets) == ruda_cores - 1)
+    for (size_t ruda_line = 0; ruda_line <= ruda_cores; ruda_line++) ruda_tickets[%(pitch)d * ruda_line] = 0;
 """
 
 
@@ -52,8 +61,9 @@ class PoclCpuPrinter(OpenCLPrinter):
     does not look when it gives each thread its own.
 
     PoCL hands a thread up to half of the work-groups at once, so one slowed core holds up the rest. Instead
-    there is a work-group for each core, which draws tickets from a counter, the last argument. The real grid
-    arrives as the global offset, and whoever draws the last ticket puts the counter back to zero.
+    there is a work-group for each core, which draws tickets for its own stretch of the grid, and then helps with
+    the others'. Neighbouring work thus shares a core's caches. The real grid arrives as the global offset. The last
+    argument counts the work-groups that are done, and then each stretch's tickets; the last to finish zeroes them.
     """
 
     def __init__(self, function: Function, builtin_bytes: int, avx512: bool, declares: bool) -> None:
@@ -72,13 +82,14 @@ class PoclCpuPrinter(OpenCLPrinter):
         parameters = ",\n    ".join([*self.parameters("restrict"), *(f"size_t {i}" for i in self._ids)])
         passed = [*map(self.name, self.function.pointers), "arguments", *map(self.name, self.locals)]
         call = f"{self.entry}_body({', '.join([*passed, *self._ids.values()])});"
+        draw = _DRAW % {"call": call, "pitch": COUNTER_PITCH}
         self._builtin("uint", "atomic_inc", ["volatile __global uint *"])
-        for name in ("get_global_offset", "get_num_groups"):
+        for name in ("get_global_offset", "get_group_id", "get_num_groups"):
             self._builtin("size_t", name, ["uint"], "const")
         return (
             f"{self.preamble()}{types}{''.join(self._macros.values())}\n"
             f"__attribute__(({self._attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
-            f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{_DRAW % call}}}\n"
+            f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{draw}}}\n"
         )
 
     def parameters(self, restrict: str) -> list[str]:
@@ -140,7 +151,7 @@ class PoclCpuPrinter(OpenCLPrinter):
         return name
 
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
-        """The atomic operation that draws the next ticket also waits for these stores."""
+        """The atomic operation that follows each ticket's work also waits for these stores."""
         type = value.type
         size = type.lanes * type.dtype.itemsize
         if size < 16 or pointer.type.dtype == float16:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
+from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import huge_pages, opencl_devices, pocl
 from ruda.kernels._runtime.device import Device
@@ -48,6 +49,7 @@ class OpenCLRuntime(Runtime):
         self._queue, self._context, self._handle = queue, queue.context, queue.device
         self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
+        self._cores = queue.device.max_compute_units
         self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
@@ -144,9 +146,9 @@ class OpenCLRuntime(Runtime):
 
     @functools.cached_property
     def _tickets(self) -> Any:
-        """The counter of `PoclCpuPrinter`. The queue is in order, so all kernels can share it."""
-        flags = self._cl.mem_flags
-        return self._cl.Buffer(self._context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.uint32))
+        """The counters of `PoclCpuPrinter`. The queue is in order, so all kernels can share them."""
+        flags, zeros = self._cl.mem_flags, np.zeros((self._cores + 1, COUNTER_PITCH), np.uint32)
+        return self._cl.Buffer(self._context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=zeros)
 
     def _options(self, function: Function) -> list[str]:
         options = ["-cl-std=CL1.2", "-w"]
@@ -212,7 +214,7 @@ class OpenCLRuntime(Runtime):
                 program, grid, buffers, scalars = held[0]
                 (_, kernel, set_bytes, draws_tickets), group, offset = program.handle, program.function.group, None
                 if draws_tickets:
-                    grid, offset = (min(grid[0] * grid[1] * grid[2], self.limits.compute_units), 1, 1), grid
+                    grid, offset = (min(grid[0] * grid[1] * grid[2], self._cores), 1, 1), grid
                 is_spent = False
                 try:
                     for place, buffer in enumerate(buffers):

@@ -245,4 +245,7 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     along = length >= lanes and (width < lanes or stage.distance(True) <= stage.distance(False))
     if stage.has_beside and (length if along else width) >= 8 * lanes:
         lanes = min(2 * lanes, most)  # Streaming stores are fastest a whole line at a time.
+    elif len(stage.reducer.types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays):
+        # So light a fold only waits for memory, which half lines keep busier than whole ones.
+        lanes = min(lanes, LINE_BYTES // 2 // stage.arrays[0].dtype.itemsize)
     return _along(runtime, stage, lanes) if along else _across(runtime, stage, lanes if width >= lanes else 1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ruda.core._dtypes import bool_, compute_type, int32
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div
 from ruda.kernels._skeletons.fold import State
 from ruda.kernels._skeletons.rows import staging
 from ruda.kernels._skeletons.rows.problem import Operand, Operands, Problem
@@ -166,7 +166,11 @@ def rows_cpu(
             for i in range(walk.tally_size):
                 x.data[group_id() * walk.tally_size + i] = 0
     tiles = staging.staged(problem, staged, lanes)
-    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
+    first, last = group_id() * share, minimum((group_id() + 1) * share, units)
+    if not problem.along:
+        # A vector that steps back belongs to the work-group of the one that it overlaps.
+        first, last = [at + (packs.divmod(at)[1] * lanes > width - lanes) for at in (first, last)]
+    for unit in range(first, last):
         row: Index = unit
         if not problem.along:
             # The last vector of rows steps back over the one before, and writes the same values again.
@@ -219,8 +223,6 @@ def plan(
     elements = operands.length * abreast
     share = axes.cpu_share(runtime, units, _LEAST_ELEMENTS // max(elements, 1))
     share = min(share, _TALLIED_ROWS) if tallies else share
-    if width % abreast:
-        share = round_up(share, packs)  # Overlapping vectors must belong to one work-group.
     item_bytes = compute_type(lead.dtype).itemsize
     kept = min(_KEPT_BYTES, runtime.limits.local_bytes // 2) // item_bytes
     in_lines = (columns if along else width) * lead.dtype.itemsize % LINE_BYTES == 0
