@@ -73,6 +73,7 @@ class Node:
         constant(; number)  parameter(; call slot)  local(; length)  counter  id(; (kind, axis))
         INFIX(a, b), with C's `div` and `rem`   neg(a)  not(a)  select(condition, a, b)  call(*a; name)
         cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)  permute(a, b, lanes)
+        scale(a, n, product): the given product of a and 2 ** n, for which a target may have one instruction
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
     Values that only CUDA has:
         recast(pointer)  shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)

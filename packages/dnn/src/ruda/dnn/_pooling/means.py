@@ -54,7 +54,7 @@ def adaptive_axes(x: Metadata, out: Metadata, is_mean: bool) -> list[Axis]:
 def plan_adaptive(runtime: Runtime, x: Metadata, out: Metadata) -> Step:
     """The step takes `[x, out]`."""
     if set(out.shape[2:]) == {1}:
-        return plan_rows(runtime, _row_mean, {"x": x, "out": out}, range(2, x.ndim))
+        return plan_rows(runtime, _row_mean, {"x": x, "out": out}, range(2, x.ndim), folds=1)
     return plan_separable(runtime, Sum(), x, out, adaptive_axes(x, out, is_mean=True))
 
 

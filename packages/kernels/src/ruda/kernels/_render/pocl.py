@@ -134,6 +134,13 @@ class PoclCpuPrinter(OpenCLPrinter):
         first, second = (self.temporary(node.type, f"{pick}({source}, {lanes})") for source in (a, b))
         return first if a == b else f"({lanes} << {32 - width.bit_length()}) < 0 ? {second} : {first}"
 
+    def scale(self, node: Node, lane: Lane) -> str:
+        if node.type.lanes != 16 or _AVX512 not in self._attributes:
+            return super().scale(node, lane)
+        x, n = (self.temporary(arg.type, self.text(arg)) for arg in node.args[:2])
+        # Every lane, in the current mode of rounding.
+        return f"__builtin_ia32_scalefps512_mask({x}, {n}, {x}, 0xFFFF, 4)"
+
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"
 

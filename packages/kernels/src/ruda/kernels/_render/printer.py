@@ -242,9 +242,14 @@ class Printer(ABC):
             # Clang refuses `!` on a comparison of shuffled vectors. On a mask, `~` is the same.
             sign = "-" if op == "neg" else "!" if dtype == bool_ and (node.type.lanes == 1 or lane is not None) else "~"
             return self._narrowed(f"{sign}{self.operand(node.args[0], lane)}", node, lane)
+        if op == "scale":
+            return self.scale(node, lane)
         if op == "offset":
             return self.address(*node.args)
         return self.special(node, lane)
+
+    def scale(self, node: Node, lane: Lane) -> str:
+        return self.operand(node.args[2], lane)
 
     def _narrowed(self, text: str, node: Node, lane: Lane) -> str:
         """C computes small scalar integers as int."""

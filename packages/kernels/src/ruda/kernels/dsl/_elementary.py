@@ -13,6 +13,7 @@ from typing import Any
 from ruda.core._dtypes import float32, int32, uint32
 from ruda.kernels.dsl._functions import bitcast, reduce_lanes, where
 from ruda.kernels.dsl._rewrite import device
+from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import ON_CPU, Value, as_value, builtin
 
 # (exp(r) - 1 - r) / r^2, for |r| <= log(2) / 2. The second keeps the relative error of exp(r) - 1 small too.
@@ -68,10 +69,11 @@ def _two_to(power: Value) -> Value:
     return bitcast((bitcast(power, uint32) + 127) << 23, float32)
 
 
-def _scaled(x: Value, power: Value) -> Value:
-    """`x * 2 ** power` in two steps, since the factor alone may be out of range."""
+def _scaled(x: Value, n: Value, power: Value) -> Value:
+    """`x * 2 ** power` in two steps, since the factor alone may be out of range. `n` is `power` as a float."""
     half = power >> 1
-    return x * _two_to(half) * _two_to(power - half)
+    product = x * _two_to(half) * _two_to(power - half)
+    return Value(current().emit("scale", x._node.type, x._node, n._node, product._node))
 
 
 def _exp(x: Value) -> Value:
@@ -80,7 +82,7 @@ def _exp(x: Value) -> Value:
     x = _at_most(where(vanishes, 0, x), _OVERFLOW)
     n, power = _nearest(x * math.log2(math.e))
     r = x - n * _LOG_2[0] - n * _LOG_2[1]
-    return where(vanishes, 0, _scaled(_exp_near_zero(r), power))
+    return where(vanishes, 0, _scaled(_exp_near_zero(r), n, power))
 
 
 def _expm1_in_range(x: Value) -> Value:
@@ -150,7 +152,7 @@ def _pow(x: Value, y: Value) -> Value:
     n, power = _nearest(t * math.log2(math.e))
     r_high, r_low = t - n * _LOG_2[0], t_low - n * _LOG_2[1]
     r, rough = r_high + r_low, 1 + r_high
-    size = _scaled(rough + ((1 - rough + r_high) + (r * r * polynomial(r, _EXPM1) + r_low)), power)
+    size = _scaled(rough + ((1 - rough + r_high) + (r * r * polynomial(r, _EXPM1) + r_low)), n, power)
     size = where(in_range, size, where(product < 0, 0, product * math.inf))
     is_whole, is_even = builtin("rint", y) == y, builtin("rint", 0.5 * y) == 0.5 * y
     signed = where(is_whole, where(is_even, size, _copysign(size, x)), where((x < 0) & (x > -math.inf), math.nan, size))

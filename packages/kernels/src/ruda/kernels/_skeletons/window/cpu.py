@@ -81,7 +81,7 @@ def _rows_cost(runtime: Runtime, task: Task) -> float:
     if is_channels_last(out) or cut is None:
         return math.inf
     (*outer, last), rows = task.axes, out.size // out.shape[-1]
-    across = ceil_div(x.shape[-1], cut.read) * (math.prod(axis.taps for axis in outer) + 2)
+    across = ceil_div(x.shape[-1], cut.read) * 3 * math.prod(axis.taps for axis in outer)
     along = ceil_div(out.shape[-1], cut.written) * (last.taps * ceil_div(cut.sources, 2) + cut.sources + 2)
     tables = out.shape[-1] * (10 + 5 * last.taps)
     return rows * (across + along + 24 / cut.planes) + tables + _MEMORY_COST * (x.size + out.size) / cut.width

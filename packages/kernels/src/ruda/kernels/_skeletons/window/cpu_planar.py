@@ -42,6 +42,8 @@ _MOST_PIXELS = 4096
 _WANTED_BYTES = 256 * 1024
 _RUN_PIXELS = 32
 _LEAST_PIXELS = 256
+# Images of this size for each core are in its cache already.
+_CACHED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,10 @@ class _Planes:
 
 @kernel(distinct_buffers=True, flush_denormals=True)
 def window_planar_cpu(
-    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, widest: Value,
-    vectors: int, pixels: int,
+    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, fetches: Value,
+    widest: Value, vectors: int, pixels: int,
 ) -> None:  # fmt: skip
+    """`widest` is never read: it only makes the indices wide enough."""
     (x,), lanes = problem.inputs, problem.lanes
     types = [
         planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *problem.outputs)
@@ -168,8 +171,8 @@ def window_planar_cpu(
         (before, after), (following, _) = boxes(tile), boxes(minimum(tile + 1, last - 1))
         calls = math.prod([stop - start for start, stop in after.box])
         # Memory would otherwise be idle while the results are computed.
-        hints = [following.prefetcher(x.data, calls, tile + 1 < last)]
-        hints += [after.prefetcher(out.data, calls, ~streaming) for out in problem.outputs]
+        hints = [following.prefetcher(x.data, calls, fetches & (tile + 1 < last))]
+        hints += [after.prefetcher(out.data, calls, fetches & ~streaming) for out in problem.outputs]
 
         def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
             for hint in hints:
@@ -187,8 +190,11 @@ def window_planar_cpu(
 
 def vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
     """The lanes of a vector, and how many vectors of planes a work-group takes."""
-    lanes = axes.cpu_lanes(runtime, out.dtype)
-    return lanes, _VECTORS if out.shape[0] * out.shape[1] > lanes * max(_VECTORS, runtime.limits.compute_units) else 1
+    lanes, planes = axes.cpu_lanes(runtime, out.dtype), out.shape[0] * out.shape[1]
+    # More vectors share the cost of finding a window, but a large plane would then leave the cache.
+    if out.size <= planes * _LEAST_PIXELS and planes >= lanes * 8 * _VECTORS * runtime.limits.compute_units:
+        return lanes, 2 * _VECTORS
+    return lanes, _VECTORS if planes > lanes * max(_VECTORS, runtime.limits.compute_units) else 1
 
 
 def _pixel_bytes(runtime: Runtime, out: Metadata, dtype: DType) -> int:
@@ -204,7 +210,7 @@ def _capacity(runtime: Runtime, task: Task) -> int:
 
 
 def fits(runtime: Runtime, task: Task) -> bool:
-    return math.prod(axis.reach(1) for axis in task.axes) <= _capacity(runtime, task)
+    return len(task.inputs) == 1 and math.prod(axis.reach(1) for axis in task.axes) <= _capacity(runtime, task)
 
 
 def _sides(runtime: Runtime, task: Task, sets: int) -> list[int]:
@@ -248,5 +254,6 @@ def plan(runtime: Runtime, task: Task) -> Step:
         runtime, groups, 1, task.work,
         problem=task.problem(lanes), tiles=tiles, lengths=tuple(map(size, x.shape[2:])), planes=size(planes),
         streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
+        fetches=fixed((x.size + out.size) * x.dtype.itemsize > _CACHED_BYTES * runtime.limits.compute_units, bool_),
         widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pixels=_capacity(runtime, task),
     )  # fmt: skip

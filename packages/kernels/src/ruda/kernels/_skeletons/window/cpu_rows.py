@@ -181,8 +181,8 @@ def window_rows_cpu(
 
 def cut_of(runtime: Runtime, task: Task) -> Cut | None:
     """None if this kernel cannot do the task, or the device has no quick permutation."""
-    (x, *_), (out, *others), width = task.inputs, task.outputs, axes.cpu_lanes(runtime, float32)
-    if others or compute_type(x.dtype) != float32 or width < 8 or runtime.limits.local_bytes < _LOCAL_BYTES:
+    (x, *more), (out, *others), width = task.inputs, task.outputs, axes.cpu_lanes(runtime, float32)
+    if more or others or compute_type(x.dtype) != float32 or width < 8 or runtime.limits.local_bytes < _LOCAL_BYTES:
         return None
     reach, written = task.axes[-1].reach, min(width, axes.power_of_two_below(out.shape[-1]))
     while written > 1 and reach(written) > _MOST_SOURCES * width:
@@ -190,7 +190,9 @@ def cut_of(runtime: Runtime, task: Task) -> Cut | None:
     if written == 1 or not x.size:
         return None
     read, planes = min(width, axes.power_of_two_below(x.shape[-1])), out.shape[0] * out.shape[1]
-    return Cut(width, read, written, ceil_div(reach(written), width), min(planes, _PLANES))
+    # Long planes of one row follow each other in memory, and are faster as one stream.
+    abreast = 1 if x.ndim == 3 and min(x.shape[-1], out.shape[-1]) >= _AHEAD else min(planes, _PLANES)
+    return Cut(width, read, written, ceil_div(reach(written), width), abreast)
 
 
 def _ahead(image: Metadata, cut: Cut) -> int:
