@@ -12,6 +12,9 @@ from pathlib import Path
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
     os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**_ALLOCATOR, **os.environ})
+# PyTorch reads these as it loads.
+if "--avx2" in sys.argv:
+    os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
 
 import torch
 
@@ -35,8 +38,9 @@ from benchmarks import (
 )
 from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
-from ruda.core import RudaError
-from ruda.kernels import get_runtime
+from ruda.core import DeviceError, RudaError
+from ruda.kernels import Runtime, get_runtime, use
+from ruda.kernels._runtime.opencl import OpenCLRuntime
 
 Workloads = Callable[[Setting], Iterator[Workload]]
 
@@ -90,15 +94,27 @@ def _sections(groups: list[str], limits: Limits, pattern: str) -> Iterator[Itera
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
+    parser.add_argument("--avx2", action="store_true", help="keep both sides to AVX2, on a CPU that has more")
     args = parser.parse_args()
     if unknown := [group for group in args.groups if group not in _GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(_GROUPS)}")
+    with use(_narrowed() if args.avx2 else get_runtime()):
+        _run(args)
 
+
+def _narrowed() -> Runtime:
+    runtime = get_runtime()
+    if runtime.device.kind != "cpu" or runtime.device.index is None or runtime.limits.vector_bytes < 32:
+        raise DeviceError(f"--avx2 needs a CPU that has it, not {runtime.device.name}")
+    return OpenCLRuntime._unprobed(runtime.device.index, 32)
+
+
+def _run(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     runtime, limits = get_runtime(), measure_limits()
     machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"

@@ -22,7 +22,7 @@ ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _dtypes._CATEGORY}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
-_SET = torch.ops.aten.set_.source_Storage_storage_offset
+_SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _COUNTER = itertools.count()
 
 
@@ -69,14 +69,15 @@ def resize_storage(storage: Any, nbytes: int) -> None:
 
 def place(tensor: torch.Tensor, storage: Any, meta: Metadata) -> torch.Tensor:
     """The CPU's kernel for this touches only metadata."""
-    _SET.redispatch(ON_CPU, tensor, storage, meta.offset, meta.shape, meta.strides)
+    _SET(ON_CPU, tensor, storage, meta.offset, meta.shape, meta.strides)
     return tensor
 
 
 def to_torch(x: Tensor) -> torch.Tensor:
     """`x` has no negative stride, and no other PyTorch tensor has its storage."""
-    empty = torch._C._acc.create_empty_tensor((0,), TORCH_DTYPES[x.dtype])
-    return place(empty, torch_storage(x._storage), x._meta)
+    empty: torch.Tensor = torch._C._acc.create_empty_tensor((0,), TORCH_DTYPES[x.dtype])
+    _SET(ON_CPU, empty, torch_storage(x._storage), x._offset, x._layout.shape, x._layout.strides)
+    return empty
 
 
 def raw(tensor: torch.Tensor) -> Tensor:

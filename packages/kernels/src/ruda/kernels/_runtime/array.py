@@ -55,7 +55,8 @@ class DeviceArray:
 
     @property
     def _meta(self) -> Metadata:
-        return self._layout._replace(offset=self._offset)
+        layout = self._layout
+        return layout if layout.offset == self._offset else layout._replace(offset=self._offset)
 
     def _view(self, meta: Metadata) -> Self:
         return self._over(self._runtime, self._storage, meta)

@@ -34,7 +34,7 @@ ZERO_BYTES = 2**16
 _LAUNCHES_PER_CHECKPOINT = 256
 # A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
 _LONG_WORK = 1e10
-_TINY_WORK = 2e5
+_TINY_WORK = 2e6
 
 
 @dataclass(frozen=True)

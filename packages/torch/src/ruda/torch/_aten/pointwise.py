@@ -5,7 +5,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError
-from ruda.core._dtypes import bool_, category, result_type
+from ruda.core._dtypes import FLOATS, bool_, category, result_type
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, Operation
@@ -54,6 +54,8 @@ _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alph
 def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     if alpha == 1:
         return prim.add(a, b, out=out)
+    if type(alpha) is float and type(a) is Tensor and a.dtype in FLOATS:
+        return _add_scaled(a, b, alpha, out=out)
     dtype = result_type(a, b)
     if category(result_type(alpha)) > max(category(dtype), 1):
         raise DTypeError(f"alpha is {alpha}, but the operands are {dtype}")

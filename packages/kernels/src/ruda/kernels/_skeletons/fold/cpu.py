@@ -186,14 +186,14 @@ def _streaming(stage: Stage, run: int, aligns: bool) -> Value:
     return fixed(is_worth_streaming(stage.arrays) and in_lines, bool_)
 
 
-def _along(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
+def _along(runtime: Runtime, stage: Stage, lanes: int, streams: int) -> Cut:
     (*lines, width), (*outer, length) = stage.kept, stage.reduced
     columns, column_count = _Spans.of(length, _LONGEST_CHAIN * _STEP * lanes, lanes)
     runs, run_count = _Spans.of(math.prod(outer), ceil_div(_LEAST_PART, max(length, 4 * lanes)))
     counts = run_count, width, column_count
     moving = sum(x.strides[-1] != 0 for x in stage.arrays)
     abreast = (
-        max(_STREAMS // max(moving, 1), 1) if stage.is_first and stage.reducer.commutes and not stage.has_beside else 1
+        max(streams // max(moving, 1), 1) if stage.is_first and stage.reducer.commutes and not stage.has_beside else 1
     )
     # A batch runs along the axis whose parts follow each other in memory, or share their cache lines.
     by_result = width >= abreast > column_count / 4 or (width > 1 and stage.distance(False) < stage.distance(True))
@@ -243,9 +243,11 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     most = 8 if any(dtype in COMPLEX_PART for dtype in (*dtypes, stage.outs[0].dtype)) else 16
     lanes, length, width = min(axes.cpu_lanes(runtime, *dtypes), most), stage.reduced[-1], stage.kept[-1]
     along = length >= lanes and (width < lanes or stage.distance(True) <= stage.distance(False))
+    streams, half_line = _STREAMS, LINE_BYTES // 2 // stage.layouts[0].dtype.itemsize
+    is_light = len(stage.reducer.types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays)
     if stage.has_beside and (length if along else width) >= 8 * lanes:
         lanes = min(2 * lanes, most)  # Streaming stores are fastest a whole line at a time.
-    elif len(stage.reducer.types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays):
-        # So light a fold only waits for memory, which half lines keep busier than whole ones.
-        lanes = min(lanes, LINE_BYTES // 2 // stage.arrays[0].dtype.itemsize)
-    return _along(runtime, stage, lanes) if along else _across(runtime, stage, lanes if width >= lanes else 1)
+    elif is_light and lanes > half_line:
+        # It only waits for memory. A CPU with such wide vectors reads fastest in half lines, from fewer streams.
+        lanes, streams = half_line, _STREAMS // 2
+    return _along(runtime, stage, lanes, streams) if along else _across(runtime, stage, lanes if width >= lanes else 1)
