@@ -30,7 +30,7 @@ ENVIRONMENTS = {
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 8),
     "oclgrind": Environment("opencl", {"oclgrind"}, 12, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
-    "install": Environment("opencl", {"install"}, 0),
+    "install": Environment("opencl", {"install"}, 1),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
 MARKERS = {

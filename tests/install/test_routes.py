@@ -73,7 +73,7 @@ def try_out(tmp_path, tmp_path_factory):
     shutil.rmtree(tmp_path / "venv", ignore_errors=True)
 
 
-@pytest.mark.parametrize("part", reversed(PARTS))
+@pytest.mark.parametrize("part", [*reversed(PARTS)])
 def test_a_part_works_with_only_the_layers_below_it(part, sources, try_out, tmp_path):
     layers = [*BELOW[part], part]
     wheels = [
@@ -93,7 +93,8 @@ def test_the_bundle_works(route, version, sdist, sources, try_out, tmp_path):
     requirements = {
         "wheel": lambda: [f"{build(sources, tmp_path / 'wheel')}[cpu]"],
         "sdist": lambda: [f"{sdist}[cpu]"],
-        "git": lambda: [f"ruda[cpu] @ git+{sources.as_uri()}"],
+        # An older pip wants a host in every URL.
+        "git": lambda: [f"ruda[cpu] @ git+file://localhost{sources}"],
         "editable": lambda: ["--editable", f"{sources}[cpu]"],
     }[route]()
     assert try_out(version, requirements, BELOW).is_relative_to(sources if route == "editable" else tmp_path / "venv")

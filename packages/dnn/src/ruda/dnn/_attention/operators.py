@@ -1,7 +1,7 @@
 """`attention`, with its statistics and its gradients."""
 
 import functools
-import secrets
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def _seed(operator: str, seed: Any, options: Options, may_draw: bool) -> int:
     if seed is None and options.dropout and not may_draw:
         raise OptionError(f"{operator}: with dropout_p, pass the seed that the forward pass was given")
     if seed is None:
-        return secrets.randbits(64) if options.dropout else 0
+        return int.from_bytes(os.urandom(8)) if options.dropout else 0
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
         raise OptionError(f"{operator}: seed must be an int from 0 to 2**64 - 1, or None; got {seed!r}")
     return int(seed)

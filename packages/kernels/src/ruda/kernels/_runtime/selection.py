@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -35,7 +34,9 @@ def _built_in(name: str) -> Any:
 
 @functools.cache
 def _plug_ins() -> dict[str, Callable[[], Any]]:
-    points = importlib.metadata.entry_points(group="ruda.runtimes")
+    from importlib.metadata import entry_points  # slow to import
+
+    points = entry_points(group="ruda.runtimes")
     return {point.name.lower(): point.load for point in points if point.name.lower() not in _BUILT_IN}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import linecache
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
@@ -271,8 +272,10 @@ def rewritten(function: Any) -> Callable[[], Callable[..., Any]]:
     if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
         raise KernelError(f"device code must be a function written with def, not {function!r}")
     code = function.__code__
+    linecache.checkcache(code.co_filename)
     try:
-        lines, line = inspect.getsourcelines(code)
+        # Finding where the definition ends waits until it is needed, since it would be half of an import's time.
+        file = linecache.getlines(code.co_filename, function.__globals__) or inspect.findsource(code)[0]
     except OSError:
         raise KernelError(
             f"the source of {function.__name__}() cannot be read; define it in a file or a notebook cell"
@@ -280,7 +283,8 @@ def rewritten(function: Any) -> Callable[[], Callable[..., Any]]:
 
     @functools.cache
     def make() -> Callable[..., Any]:
-        new = _rewritten_code(code, code.co_filename, "".join(lines), line)
+        lines = inspect.getblock(file[code.co_firstlineno - 1 :])
+        new = _rewritten_code(code, code.co_filename, "".join(lines), code.co_firstlineno)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         cells[_HOOKS] = types.CellType(_control)
         closure = tuple(cells[name] for name in new.co_freevars)
