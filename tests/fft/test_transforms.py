@@ -160,6 +160,7 @@ def test_frequencies(n):
 
 
 def test_the_next_fast_length_has_only_small_factors():
+    assert [fft.next_fast_len(target, real) for target in (0, 1) for real in (False, True)] == [0, 0, 1, 1]  # as SciPy
     smooth = [n for n in range(1, 1100) if 210**11 % n == 0]
     for target in range(2, 1026):
         assert fft.next_fast_len(target) == min(n for n in smooth if n >= target)

@@ -82,5 +82,5 @@ def frequencies(trial, name):
 @covers("fft", "next_fast_len")
 def next_fast_len(trial, name):
     target, real = trial.size(trial.budget), trial.chance()
-    smooth = (n for n in itertools.count(target) if 210**20 % n == 0 and not (real and n % 2))
+    smooth = (n for n in itertools.count(target) if 210**20 % n == 0 and not (real and n % 2 and n > 1))
     assert trial.call(target, real) == next(smooth)
