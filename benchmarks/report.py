@@ -7,6 +7,23 @@ from pathlib import Path
 from benchmarks.method import Row
 
 HEADER = ("Workload", "ruda", "Peer", "Speed ratio", "Share of limit")
+_TITLES = {
+    "matmul": "Matrix products",
+    "conv": "Convolution",
+    "dgrad": "Convolution, data gradient",
+    "wgrad": "Convolution, weight gradient",
+    "conv_transpose": "Transposed convolution",
+    "deform": "Deformable convolution",
+    "attention": "Attention",
+    "attention backward": "Attention, backward",
+    "layers": "Pooling, resampling, norms, losses",
+    "prim": "Elementwise, reductions, scans",
+    "sort": "Sorts and top-k",
+    "fft": "FFTs",
+    "tensor_cores": "Tensor cores",
+    "models": "ResNet-50 inference",
+    "pytorch": "PyTorch models on ruda",
+}
 
 
 def _duration(seconds: float | None) -> str:
@@ -51,15 +68,29 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
     """A dot for each workload, on a line for each group."""
     from matplotlib.figure import Figure
 
-    groups = list(dict.fromkeys(row.group for row in rows if row.group != "overhead"))
-    figure = Figure(figsize=(7, 1.2 + 0.45 * len(groups)), layout="constrained")
+    groups: dict[str, list[float]] = {}
+    for row in rows:
+        if row.group != "overhead" and row.ratio is not None:
+            group, comma, dtype = row.group.partition(",")
+            groups.setdefault(_TITLES.get(group, group) + comma + dtype, []).append(row.ratio)
+    means = [statistics.geometric_mean(ratios) for ratios in groups.values()]
+    figure = Figure(figsize=(8, 1.1 + 0.26 * len(groups)), layout="constrained")
     axes = figure.subplots()
-    for place, group in enumerate(groups):
-        ratios = [row.ratio for row in rows if row.group == group and row.ratio is not None]
-        axes.scatter(ratios, [place] * len(ratios), color="#3572b0", alpha=0.55, linewidths=0)
-        axes.scatter([statistics.geometric_mean(ratios)], [place], color="black", marker="|", s=400)
+    for place, ratios in enumerate(groups.values()):
+        colours = ["#3572b0" if ratio >= 1 else "#d9730d" for ratio in ratios]
+        axes.scatter(ratios, [place] * len(ratios), s=24, color=colours, alpha=0.55, linewidths=0)
+    places = range(len(groups))
+    axes.scatter(means, places, color="black", marker="|", s=190)
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
-    axes.set(title=title, xlabel="speed against PyTorch (dots: workloads, bar: geometric mean)", xlim=(0, None))
-    axes.set(yticks=range(len(groups)), yticklabels=groups, ylim=(len(groups) - 0.5, -0.5))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_title(title, fontsize="medium")
+    axes.set_xlabel("Speed, with the peer's as 1 (dots: workloads; bars: geometric means)")
+    axes.set_yticks(places, list(groups))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    beside = axes.secondary_yaxis("right")
+    beside.set_yticks(places, [f"{mean:.1f}×" for mean in means])
+    beside.tick_params(length=0)
+    beside.spines["right"].set_visible(False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=110)
