@@ -8,7 +8,7 @@ from benchmarks.method import Limits
 from ruda.kernels import empty, get_runtime, zeros
 from ruda.kernels.dsl import Pointer, RegisterTile, Value, global_id, kernel, reduce_lanes, unrolled
 
-_CHAINS = 12
+_CHAINS, _RUNS = 12, 100
 
 
 @kernel
@@ -39,5 +39,7 @@ def measure_limits() -> Limits:
     def copy() -> None:
         target[...] = source
 
-    compute_seconds, copy_seconds = (min(runtime.time(call) for _ in range(8)) for call in (compute, copy))
+    # A shared machine can be slow for a second at a time, so the runs are spread over several.
+    runs = [(runtime.time(compute), runtime.time(copy)) for _ in range(_RUNS)]
+    compute_seconds, copy_seconds = map(min, zip(*runs, strict=True))
     return Limits(2 * 8 * _CHAINS * lanes * steps * grid * group / compute_seconds, 8 * source.size / copy_seconds)

@@ -1,13 +1,15 @@
 """Faults that crash or hang a bare OpenCL driver. Each runs in a process of its own."""
 
+import ctypes
 import os
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 import ruda.kernels as rk
-from ruda.kernels._runtime import opencl_devices
+from ruda.kernels._runtime import opencl_devices, pocl_target
 from tests.support.processes import python, ruda, script
 
 pytestmark = [pytest.mark.host, pytest.mark.opencl]
@@ -136,7 +138,25 @@ def test_pips_pocl_without_a_linker_is_reported_instead_of_aborting(tmp_path):
         PATH=os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable)]),
     )  # fmt: skip
     assert run.returncode == 1
-    # On a CPU that it does not know, it never gets as far as the linker.
-    (listed,) = (device for device in rk.devices() if device.spec == f"opencl:{fragile[0]}")
-    assert ("cannot run kernels on this CPU" if listed.reason else "cannot link kernels") in run.stderr
+    assert "cannot link kernels" in run.stderr
     assert "pocl-opencl-icd" in run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pip's PoCL exists only for Linux")
+@pytest.mark.parametrize(
+    ("triple", "name", "lacking", "expected"),
+    [
+        (b"x86_64-unknown-linux-gnu", b"generic", "", b"haswell"),
+        (b"x86_64-unknown-linux-gnu", b"generic", "fma", b"generic"),
+        (b"x86_64-unknown-linux-gnu", b"znver3", "", b"znver3"),
+        (b"x86_64-unknown-linux-gnu", b"generic-rv64", "", b"generic-rv64"),
+        (b"aarch64-unknown-linux-gnu", b"generic", "", b"generic"),
+    ],
+)
+def test_only_a_cpu_that_pips_pocl_cannot_name_is_renamed(triple, name, lacking, expected):
+    vendor, triple, name = map(ctypes.create_string_buffer, (b"generic", triple, name))
+    record = np.tile(np.array([0, 1, 2**47 - 1, 2**64 - 1], np.uint64), 64)
+    record[[70, 79, 80]] = [ctypes.addressof(text) for text in (vendor, triple, name)]
+    features = {"sse2", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"} - {lacking}
+    pocl_target.name_cpu(record.ctypes.data, features)
+    assert (name.value, vendor.value) == (expected, b"generic")

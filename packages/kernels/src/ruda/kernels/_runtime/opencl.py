@@ -54,7 +54,7 @@ class OpenCLRuntime(Runtime):
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
         self._builtin_bytes = min(vector_bytes, 32) if opencl_devices.is_fragile(queue.device) else 128
-        self._skips_header = self._is_pocl_cpu and pocl.can_skip_header(queue.device.platform.version)
+        self._skips_header = self._is_pocl_cpu and pocl.is_pips(queue.device.platform.version)
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))

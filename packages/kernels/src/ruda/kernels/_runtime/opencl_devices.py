@@ -4,7 +4,7 @@ import functools
 import platform
 from typing import Any
 
-from ruda.kernels._runtime import cache, pocl
+from ruda.kernels._runtime import cache, pocl, pocl_target
 from ruda.kernels._runtime.device import Device, Kind, Limits
 from ruda.kernels._runtime.interface import claim_driver
 
@@ -38,6 +38,9 @@ def handles() -> list[Any]:
                 found += driver.get_devices()
             except cl.Error:
                 continue
+    for handle in found:
+        if is_pocl_cpu(handle) and pocl.is_pips(handle.platform.version) and handle.version.endswith("-generic"):
+            pocl_target.name_cpu(handle.int_ptr, pocl_target.cpu_features())
     return found
 
 

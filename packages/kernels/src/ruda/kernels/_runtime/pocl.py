@@ -12,7 +12,8 @@ from ruda.kernels._runtime import cache
 
 PLATFORM = "Portable Computing Language"
 SYSTEM_PACKAGE = "pocl-opencl-icd on Debian and Ubuntu, pocl on Fedora, Arch and conda-forge"
-# The include guard of Clang's opencl-c.h.
+# The include guard of Clang's opencl-c.h. pip's build parses every prototype there for each kernel, which is most of a
+# small one's compile. With its LLVM, the types and macros are in a second header that it includes by itself.
 SKIP_HEADER = "-D_OPENCL_H_"
 _UNKNOWN_CPU = "unknown target CPU"
 
@@ -57,11 +58,8 @@ def is_fragile(platform_version: str) -> bool:
     return version is not None and version <= (3, 0)
 
 
-def can_skip_header(platform_version: str) -> bool:
-    """pip's build parses every built-in's prototype for each kernel, which is most of a small one's compile.
-
-    With its LLVM, the types and macros are in a second header that it includes by itself.
-    """
+def is_pips(platform_version: str) -> bool:
+    """Whether this is the very PoCL and LLVM that pip installs."""
     return _version(platform_version) == (3, 0) and "LLVM 14." in platform_version
 
 
@@ -71,8 +69,6 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
     known = (cache.load(key) or b"").decode(errors="replace")
     if known in ("16", "32", "64"):
         return int(known)
-    if _UNKNOWN_CPU in known:
-        return known
     said = ""
     for width in sorted({vector_bytes, min(vector_bytes, 32), 16}, reverse=True):
         try:
@@ -96,7 +92,4 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
             )
         if _UNKNOWN_CPU in said:
             break
-    reason = f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
-    if _UNKNOWN_CPU in said:
-        cache.store(key, reason.encode())  # Any other failure may have passed by the next try.
-    return reason
+    return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
