@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-import ruda.kernels as rk
 from ruda.kernels._runtime import opencl_devices, pocl_target
 from tests.support.processes import python, ruda, script
 
