@@ -53,6 +53,14 @@ def test_planar_images_of_many_patches(which, rng):
     Problem((2, 4, 3, 9, 2500), (6, 2, 2, 3, 3), options).check(rng, which, "direct", (FIRST,) * 3)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("which", PASSES)
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_strided_planar_images_that_many_filters_read(which, dtype, rng):
+    options = {"stride": 2, "padding": ((1, 1), (2, 0)), "groups": 2}
+    Problem((2, 66, 9, 10), (500, 33, 3, 3), options).check(rng, which, "implicit_gemm", (FIRST,) * 3, dtype)
+
+
 @pytest.mark.parametrize("which", ["x", "weight"])
 def test_direct_with_a_kernel_and_a_stride_too_long_for_a_strip(which, rng):
     Problem((1, 2, 60), (3, 2, 19), {"stride": 7, "dilation": 2, "padding": 30}).check(rng, which, "direct")

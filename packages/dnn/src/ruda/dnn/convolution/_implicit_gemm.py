@@ -1,6 +1,7 @@
 """Correlations and weight gradients as matrix products over views, with no im2col matrix."""
 
 import math
+from collections.abc import Callable
 
 from ruda.core import Metadata
 from ruda.core._metadata import channels_last_order, dense
@@ -77,15 +78,19 @@ def _is_worth_transposing(runtime: Runtime, problem: Correlation) -> bool:
     return is_gathered and is_reused and not tiles_the_result(problem)
 
 
+def _on_transposed(runtime: Runtime, source: Metadata, plan_on: Callable[[Metadata], Step]) -> Step:
+    copy = dense(source.shape, source.dtype, channels_last_order(source.ndim))
+    return through_scratch(runtime, plan_on(copy), SOURCE, copy, before=plan_map(runtime, unchanged, copy, [source]))
+
+
 def plan(runtime: Runtime, problem: Correlation, tiling: str | None = None) -> Step:
     is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
     if not is_read_well and _is_worth_padding(runtime, problem):
         return _stems.plan(runtime, problem, lambda merged: plan(runtime, merged, tiling))
     if _is_worth_transposing(runtime, problem):
-        source = problem.source
-        copy = dense(source.shape, source.dtype, channels_last_order(source.ndim))
-        step = plan(runtime, problem._replace(source=copy), tiling)
-        return through_scratch(runtime, step, SOURCE, copy, before=plan_map(runtime, unchanged, copy, [source]))
+        return _on_transposed(
+            runtime, problem.source, lambda copy: plan(runtime, problem._replace(source=copy), tiling)
+        )
     if tiles_the_result(problem):
         return plan_gemm(runtime, tiling_product(problem), tiling)
     return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, dense_product(phase), tiling))
@@ -123,4 +128,11 @@ def weight_product(problem: WeightGradient) -> Product:
 def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
     if _is_worth_padding(runtime, problem.forward()):
         return _stems.plan_weight_gradient(runtime, problem, lambda each: plan_weight_gradient(runtime, each, tiling))
-    return plan_gemm(runtime, weight_product(problem), tiling)
+
+    def multiply(source: Metadata) -> Step:
+        return plan_gemm(runtime, weight_product(problem._replace(source=source)), tiling)
+
+    # Without a stride, the positions of a planar row are adjacent, and are packed as fast as they would be copied.
+    if problem.slides[-1].stride > 1 and _is_worth_transposing(runtime, problem.forward()):
+        return _on_transposed(runtime, problem.source, multiply)
+    return multiply(problem.source)
