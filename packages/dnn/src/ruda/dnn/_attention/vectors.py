@@ -124,10 +124,12 @@ class Vectors(Engine):
                 starts[at] = matrix.at.start(batch, minimum(block.first + at, block.end - 1))
         if self._vectors > 1:
             return taken
-        # With so few owned lines, memory sets the pace. The first product asks for what is read next.
-        (first, second), lines = taken, (block.first + 2 * self._step, block.first)
-        coming = [(each.matrix, each.matrix.at.start(batch, line)) for each, line in zip(taken, lines, strict=True)]
-        return [first._replace(coming=coming), second]
+        # With so few owned lines, memory sets the pace. Each product asks for what the next one reads.
+        (first, second), later = taken, block.first + self.shape.block
+        return [
+            first._replace(coming=[(second.matrix, second.matrix.at.start(batch, block.first))]),
+            second._replace(coming=[(first.matrix, first.matrix.at.start(batch, later))]),
+        ]
 
     def _prefetch(self, coming: list[tuple[Matrix, Value]], line: Index, element: Index) -> None:
         """As many elements as one trip of the product's loop reads, in the order of memory."""
@@ -188,6 +190,8 @@ class Vectors(Engine):
                 _add_outer(found, [line[at] for at in unrolled(count)], self._column(tile, other))
 
             for other in range(0, size - _UNROLL + 1, _UNROLL):
+                read = first * self.shape.block + other * self._step
+                self._prefetch(taken.coming, read // sums.width, read % sums.width)
                 for ahead in unrolled(_UNROLL):
                     add_line(other + ahead)
             for other in range(size // _UNROLL * _UNROLL, size):
