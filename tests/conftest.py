@@ -1,6 +1,7 @@
 """One suite serves every environment. A test with no marker runs in all of them."""
 
 import contextlib
+import gc
 import os
 from typing import NamedTuple
 
@@ -98,6 +99,12 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """PyTorch and the traced kernels are millions of objects, which the collector would walk again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 def shared_pocl_cache():

@@ -73,10 +73,26 @@ def test_nothing_else_is_public():
     def walk(package):
         module = importlib.import_module(f"ruda.{package}")
         children = [found.name for found in pkgutil.iter_modules(module.__path__) if not found.name.startswith("_")]
-        assert {name for name in vars(module) if not name.startswith("_")} - set(children) == set(module.__all__)
+        assert {name for name in dir(module) if not name.startswith("_")} - set(children) == set(module.__all__)
         return [package, *(each for child in children for each in walk(f"{package}.{child}"))]
 
     assert [each for package in ("core", "kernels", "prim", "dnn", "fft") for each in walk(package)] == MODULES[:-1]
+
+
+def test_an_operator_is_loaded_at_its_first_use_from_any_thread():
+    found = script("""
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        from ruda import dnn, prim
+        loaded = lambda: [name in sys.modules for name in ("ruda.dnn._gemm", "ruda.dnn._ctc", "ruda.prim._sorting")]
+        print(*loaded())
+        dnn.matmul
+        print(*loaded())
+        names = [(package, name) for package in (dnn, dnn.convolution, prim) for name in package.__all__]
+        print(all(ThreadPoolExecutor(8).map(lambda each: callable(getattr(*each)), names)), hasattr(dnn, "conv4d"))
+        print(*loaded())
+    """)
+    assert found.splitlines() == ["False False False", "True False False", "True False", "True True True"]
 
 
 @pytest.mark.parametrize("package", ["kernels", "prim", "dnn", "dnn.convolution", "fft"])

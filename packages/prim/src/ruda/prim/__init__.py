@@ -1,131 +1,139 @@
 """Parallel primitives. Where the docs are silent, they behave like NumPy's."""
 
-from ruda.prim._activations import (
-    elu,
-    elu_backward,
-    gelu,
-    gelu_backward,
-    leaky_relu,
-    leaky_relu_backward,
-    relu,
-    relu_backward,
-    sigmoid,
-    sigmoid_backward,
-    silu,
-    silu_backward,
-    tanh_backward,
-)
-from ruda.prim._arithmetic import (
-    abs,
-    add,
-    angle,
-    ceil,
-    clip,
-    complex,
-    conj,
-    copysign,
-    divide,
-    floor,
-    floor_divide,
-    fmax,
-    fmin,
-    fmod,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    positive,
-    power,
-    reciprocal,
-    remainder,
-    rint,
-    round,
-    sign,
-    square,
-    subtract,
-    trunc,
-)
-from ruda.prim._arranging import concatenate, flip, pad, stack
-from ruda.prim._fused import elementwise
-from ruda.prim._gathering import take, take_along_axis
-from ruda.prim._logic import (
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    equal,
-    greater,
-    greater_equal,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    left_shift,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    not_equal,
-    right_shift,
-    signbit,
-    where,
-)
-from ruda.prim._mathematics import (
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    cbrt,
-    cos,
-    cosh,
-    erf,
-    erfc,
-    exp,
-    exp2,
-    expm1,
-    hypot,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    rsqrt,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-)
-from ruda.prim._prelu import prelu, prelu_backward
-from ruda.prim._random import random_normal, random_uniform
-from ruda.prim._reductions import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
-from ruda.prim._scans import cummax, cummin, cumprod, cumsum, scan
-from ruda.prim._scattering import index_add, scatter
-from ruda.prim._searching import bincount, compress, nonzero, searchsorted
-from ruda.prim._sorting import argsort, sort, topk
-from ruda.prim._subscripts import index, index_put
+import typing as _typing
 
-# NumPy's other names for them.
-absolute = abs
-acos = arccos
-acosh = arccosh
-asin = arcsin
-asinh = arcsinh
-atan = arctan
-atan2 = arctan2
-atanh = arctanh
-bitwise_invert = invert
-bitwise_left_shift = left_shift
-bitwise_not = invert
-bitwise_right_shift = right_shift
-conjugate = conj
-mod = remainder
-pow = power
-true_divide = divide
+from ruda.core._lazy import export_lazily as _export_lazily
+
+if _typing.TYPE_CHECKING:
+    from ruda.prim._activations import (
+        elu,
+        elu_backward,
+        gelu,
+        gelu_backward,
+        leaky_relu,
+        leaky_relu_backward,
+        relu,
+        relu_backward,
+        sigmoid,
+        sigmoid_backward,
+        silu,
+        silu_backward,
+        tanh_backward,
+    )
+    from ruda.prim._arithmetic import (
+        abs,
+        add,
+        angle,
+        ceil,
+        clip,
+        complex,
+        conj,
+        copysign,
+        divide,
+        floor,
+        floor_divide,
+        fmax,
+        fmin,
+        fmod,
+        maximum,
+        minimum,
+        multiply,
+        negative,
+        positive,
+        power,
+        reciprocal,
+        remainder,
+        rint,
+        round,
+        sign,
+        square,
+        subtract,
+        trunc,
+    )
+    from ruda.prim._arranging import concatenate, flip, pad, stack
+    from ruda.prim._fused import elementwise
+    from ruda.prim._gathering import take, take_along_axis
+    from ruda.prim._logic import (
+        bitwise_and,
+        bitwise_or,
+        bitwise_xor,
+        equal,
+        greater,
+        greater_equal,
+        invert,
+        isfinite,
+        isinf,
+        isnan,
+        left_shift,
+        less,
+        less_equal,
+        logical_and,
+        logical_not,
+        logical_or,
+        logical_xor,
+        not_equal,
+        right_shift,
+        signbit,
+        where,
+    )
+    from ruda.prim._mathematics import (
+        arccos,
+        arccosh,
+        arcsin,
+        arcsinh,
+        arctan,
+        arctan2,
+        arctanh,
+        cbrt,
+        cos,
+        cosh,
+        erf,
+        erfc,
+        exp,
+        exp2,
+        expm1,
+        hypot,
+        log,
+        log1p,
+        log2,
+        log10,
+        logaddexp,
+        rsqrt,
+        sin,
+        sinh,
+        sqrt,
+        tan,
+        tanh,
+    )
+    from ruda.prim._prelu import prelu, prelu_backward
+    from ruda.prim._random import random_normal, random_uniform
+    from ruda.prim._reductions import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
+    from ruda.prim._scans import cummax, cummin, cumprod, cumsum, scan
+    from ruda.prim._scattering import index_add, scatter
+    from ruda.prim._searching import bincount, compress, nonzero, searchsorted
+    from ruda.prim._sorting import argsort, sort, topk
+    from ruda.prim._subscripts import index, index_put
+
+    # isort: split
+    # NumPy's other names for them.
+    from ruda.prim._arithmetic import abs as absolute
+    from ruda.prim._arithmetic import conj as conjugate
+    from ruda.prim._arithmetic import divide as true_divide
+    from ruda.prim._arithmetic import power as pow
+    from ruda.prim._arithmetic import remainder as mod
+    from ruda.prim._logic import invert as bitwise_invert
+    from ruda.prim._logic import invert as bitwise_not
+    from ruda.prim._logic import left_shift as bitwise_left_shift
+    from ruda.prim._logic import right_shift as bitwise_right_shift
+    from ruda.prim._mathematics import arccos as acos
+    from ruda.prim._mathematics import arccosh as acosh
+    from ruda.prim._mathematics import arcsin as asin
+    from ruda.prim._mathematics import arcsinh as asinh
+    from ruda.prim._mathematics import arctan as atan
+    from ruda.prim._mathematics import arctan2 as atan2
+    from ruda.prim._mathematics import arctanh as atanh
+else:
+    _export_lazily(__name__)
 
 __all__ = [
     "abs",
