@@ -1,6 +1,5 @@
 """One suite serves every environment. A test with no marker runs in all of them."""
 
-import contextlib
 import gc
 import os
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from ruda.kernels import Runtime, get_runtime
 from ruda.kernels._runtime import cache, pocl, pool
 from ruda.kernels._runtime.opencl import OpenCLRuntime
 from tests.support import nvrtc
+from tests.support.processes import shared_pocl_cache
 from tests.support.runtimes import Planner
 
 
@@ -26,11 +26,11 @@ class Environment(NamedTuple):
 
 
 ENVIRONMENTS = {
-    "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl", "fuzz"}, 12),
-    "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 8),
-    "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 8),
-    "oclgrind": Environment("opencl", {"oclgrind"}, 12, "Oclgrind"),
-    "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 12, "Simulated"),
+    "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl", "fuzz"}, 8),
+    "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 6),
+    "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 6),
+    "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
+    "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 6, "Simulated"),
     "install": Environment("opencl", {"install"}, 1),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
@@ -107,19 +107,11 @@ def pytest_collection_finish():
     gc.set_threshold(20_000, 20, 100)
 
 
-def shared_pocl_cache():
-    """Workers, environments and runs share what PoCL compiles. A test's subprocess has ruda's default instead."""
-    folder = cache.folder() / "pocl"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return pocl.environment(POCL_CACHE_DIR=str(folder) if os.access(folder, os.W_OK) else "")
-
-
 @pytest.fixture(autouse=True, scope="session")
 def environment(request):
     """An environment fails, rather than skips, without its back end."""
     name = request.config.getoption("--environment")
-    with shared_pocl_cache():
+    with pocl.environment(**shared_pocl_cache()):
         device = get_runtime().device
     assert ENVIRONMENTS[name].device in device.name, f"{name} is running on {device.name}"
     assert name != "cuda" or "Simulated" not in device.name

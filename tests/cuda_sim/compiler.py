@@ -13,7 +13,7 @@ from ruda.kernels._runtime import nvrtc
 
 HERE = Path(__file__).parent
 FLAGS = [
-    "-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing",
+    "-std=c++17", "-Og", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing",
     "-fno-exceptions",
     # Every load and store calls the driver first, which checks it.
     "-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
