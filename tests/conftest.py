@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 from typing import NamedTuple
 
 import hypothesis
@@ -34,6 +35,8 @@ ENVIRONMENTS = {
     "install": Environment("opencl", {"install"}, 1),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
+# These run the same tests of the GPU schedule, each in its own way.
+SHARING = ("cuda-compile", "oclgrind", "cuda-sim")
 MARKERS = {
     "host": "does not depend on the back end or the schedule, so it runs once",
     "large": "too much work for Oclgrind, which interprets kernels",
@@ -58,6 +61,7 @@ def pytest_addoption(parser):
     parser.addoption("--every-architecture", action="store_true", help="in cuda-compile, for each variant of a kernel")
     parser.addoption("--fuzz", type=int, metavar="N", help="run the fuzzers in any environment, N trials for each test")
     parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of the first trial")
+    parser.addoption("--share-out", action="store_true", help=f"run each test in only one of {', '.join(SHARING)}")
     parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
 
 
@@ -90,6 +94,13 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("seeded")
 
 
+def sharer(item):
+    """The cases of a test stay together, since they have kernels in common."""
+    markers = {marker.name for marker in item.iter_markers()} & MARKERS.keys()
+    able = [name for name in SHARING if markers <= ENVIRONMENTS[name].runs]
+    return able[zlib.crc32(item.nodeid.partition("[")[0].encode()) % len(able)] if able else None
+
+
 def pytest_collection_modifyitems(config, items):
     elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs
     if "slow" in config.getoption("markexpr"):
@@ -97,6 +108,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--fuzz"):
         elsewhere -= {"fuzz"}
     left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
+    if config.getoption("--share-out") and (name := config.getoption("--environment")) in SHARING:
+        left_out |= {item for item in items if sharer(item) not in (name, None)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
