@@ -177,7 +177,7 @@ def update_sorted_gpu(
     while end < updates.count and end % PIECE != 0 and keys[end] == key:
         end += 1
     for j in range(i + 1, end):
-        total = updates.op(total, load(j))
+        total = updates.op(total, load(j)).astype(updates.dtype)  # Bools add up to an int.
     if continues:
         later[1].store(i // PIECE * updates.width + column, total)
     else:
