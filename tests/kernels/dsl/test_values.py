@@ -52,6 +52,14 @@ def test_math_functions(dtype, lanes, rng):
     np.testing.assert_allclose(run(functions, x, x, lanes).numpy(), expected, rtol=20 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_huge_angle_does_not_disturb_the_other_lanes(group):
+    x = np.array([3e-3, 1e30, 1e-5, 5000, 1e8, -2e-4, 1.5, 1e5], float32)
+    expected = [np.sin(x.astype(float64)), np.cos(x.astype(float64))]
+    functions = (lambda a, _: dsl.sin(a), lambda a, _: dsl.cos(a))
+    np.testing.assert_allclose(run(functions, x, x, 4, group).numpy(), expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_minimum_and_maximum_pass_nan_on(lanes):
     a, b = np.array([[1, np.nan, 3, -np.inf], [2, 5, np.nan, 0]], float32)

@@ -73,6 +73,13 @@ class OpenCLPrinter(Printer):
         width = min(lanes, most, self._builtin_bytes // max(dtype.itemsize for dtype in dtypes))
         return [range(start, start + width) for start in range(0, lanes, width)]
 
+    def _trusted_lanes(self, builtin: str, dtype: DType) -> int:
+        if builtin == "fmod" and dtype == dt.float64:
+            return 4  # With AVX-512, PoCL 3.1 gets some remainders of eight doubles wrong.
+        # PoCL spoils a small angle that shares a vector with a huge one. One-item groups only ask it for large angles.
+        is_periodic = builtin in ("sin", "cos", "tan") and dtype == dt.float32
+        return 1 if is_periodic and self.function.group != (1, 1, 1) else 16
+
     def _join(self, type: Type, pieces: list[str]) -> str:
         return pieces[0] if len(pieces) == 1 else f"({self.type_name(type)})({', '.join(pieces)})"
 
@@ -127,9 +134,7 @@ class OpenCLPrinter(Printer):
             case "select":
                 return self._select(node)
             case "call":
-                # With AVX-512, PoCL 3.1 gets some remainders of eight doubles wrong.
-                is_faulty = node.attr == "fmod" and type.dtype == dt.float64
-                pieces = self._pieces(type.lanes, type.dtype, most=4 if is_faulty else 16)
+                pieces = self._pieces(type.lanes, type.dtype, most=self._trusted_lanes(node.attr, type.dtype))
                 columns = zip(*(self._split(self.text(arg), type, pieces) for arg in args), strict=True)
                 piece = self.type_name(Type(type.dtype, len(pieces[0])))
                 function = self._builtin(piece, node.attr, [piece] * len(args), "const")
