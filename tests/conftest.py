@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import zlib
 from typing import NamedTuple
 
@@ -182,7 +183,8 @@ def silent_oclgrind(environment, request):
     yield
     if capture is not None:
         get_runtime().synchronize()
-        report = capture.readouterr().err
+        # Its compiler counts warnings despite -w, as for a random program that compares a variable with itself.
+        report = re.sub(r"(?m)^\d+ warnings? generated\.$", "", capture.readouterr().err)
         assert not report.strip(), report[:3000]
 
 
