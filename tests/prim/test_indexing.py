@@ -87,7 +87,7 @@ def test_index_add_with_long_and_short_runs_of_one_index(rng, shape, count):
 @pytest.mark.parametrize(("dtype", "reduce"), [(np.bool_, "add"), (np.bool_, "mul"), (np.int8, "add")])
 def test_long_runs_of_narrow_values_combine_in_their_own_type(rng, dtype, reduce):
     x, indices = np.full(4, reduce == "mul", dtype), rng.integers(0, 3, 100)
-    source = np.where(indices == 0, 101, rng.integers(0, 2, 100) * (indices - 1) * 101).astype(dtype)
+    source = np.choose(indices, [101, 0, rng.integers(0, 2, 100) * 101]).astype(dtype)
     assert_same(prim.scatter(x, indices, source, 0, reduce=reduce), scattered(x, indices, source, 0, reduce))
 
 

@@ -76,7 +76,8 @@ class OpenCLPrinter(Printer):
     def _trusted_lanes(self, builtin: str, dtype: DType) -> int:
         if builtin == "fmod" and dtype == dt.float64:
             return 4  # With AVX-512, PoCL 3.1 gets some remainders of eight doubles wrong.
-        # PoCL spoils a small angle that shares a vector with a huge one. One-item groups only ask it for large angles.
+        # PoCL spoils a small angle that shares a vector with a huge one. One-item groups keep only its results for
+        # large angles (`dsl/_elementary.py`), so they can pass whole vectors.
         is_periodic = builtin in ("sin", "cos", "tan") and dtype == dt.float32
         return 1 if is_periodic and self.function.group != (1, 1, 1) else 16
 
