@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -126,3 +128,19 @@ class Function:
     body: Block
     distinct_buffers: bool
     flush_denormals: bool
+
+    @functools.cached_property
+    def written(self) -> tuple[int, ...]:
+        """The positions in `pointers` of those that the kernel stores through."""
+        assigned, pending = defaultdict(list), []
+        for node in walk(self.body):
+            if node.op == "assign":
+                assigned[node.args[0]].append(node.args[1])
+            elif node.op in ("store", "stream"):
+                pending.append(node.args[0])
+        origins = set()
+        while pending:
+            if (node := pending.pop()) not in origins and node.type.space == "global":
+                origins.add(node)
+                pending += [*node.args, *assigned[node]]
+        return tuple(position for position, pointer in enumerate(self.pointers) if pointer in origins)

@@ -104,6 +104,10 @@ def synchronize(device: Any = None) -> None:
     runtime().synchronize()
 
 
+def clear_errors() -> None:
+    runtime().clear_errors()
+
+
 def empty_cache() -> None:
     runtime().empty_cache()
 

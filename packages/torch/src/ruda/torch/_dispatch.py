@@ -13,8 +13,9 @@ import torch
 from ruda.core import OutOfMemoryError, RudaError
 from ruda.core._dtypes import FLOATS
 from ruda.kernels import Tensor
+from ruda.kernels._runtime.faults import DeferredError, Fault
 from ruda.torch import _device  # noqa: F401
-from ruda.torch._tensors import our_dtype, to_ruda, to_torch, upload
+from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
 
 Kernel: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Any
@@ -97,7 +98,9 @@ def translated(op: Operator, error: RudaError) -> Exception:
     """Code written for PyTorch catches these types."""
     if isinstance(error, OutOfMemoryError):
         return torch.OutOfMemoryError(f"ruda: {error}")
-    return (IndexError if isinstance(error, IndexError) else RuntimeError)(f"{op} on ruda: {error}")
+    kind = IndexError if isinstance(error, IndexError) else RuntimeError
+    # A deferred error names its own operator, which is not the one that happens to read.
+    return kind(str(error) if isinstance(error, DeferredError) else f"{op} on ruda: {error}")
 
 
 def by_position(op: Operator, function: Kernel) -> Kernel:
@@ -106,10 +109,14 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
     keywords = [(argument.name, argument.default_value) for argument in arguments if argument.kwarg_only]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        faults = Fault.count
         try:
             return function(*args, *defaults[len(args) :], *[kwargs.get(*each) for each in keywords])
         except RudaError as error:
             raise translated(op, error) from error
+        finally:
+            if Fault.count != faults:
+                runtime()._faults.blame(f"{op} on ruda", faults)
 
     return kernel
 

@@ -1,6 +1,5 @@
 """Checksummed files that are only ever a cache: no fault in them, or in their folder, fails a call."""
 
-import atexit
 import contextlib
 import functools
 import hashlib
@@ -12,6 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
+
+from ruda.kernels._runtime import process
 
 # The sections of the cache, each a folder.
 KERNELS, WINNERS = "kernels", "tuning"
@@ -86,14 +87,9 @@ def scratch() -> str | None:
                 parent.mkdir(parents=True, exist_ok=True)
                 _sweep(parent)
             path = tempfile.mkdtemp(prefix=f"ruda-{os.getpid()}-", dir=parent)
-            atexit.register(_remove, path, os.getpid())
+            process.at_exit(functools.partial(shutil.rmtree, path, ignore_errors=True))
             return os.path.abspath(path)
     return None
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def _sweep(parent: Path) -> None:

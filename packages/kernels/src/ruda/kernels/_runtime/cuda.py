@@ -17,7 +17,8 @@ from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import cuda_devices, nvrtc
 from ruda.kernels._runtime.cuda_context import Buffer, Context, Event, primary
 from ruda.kernels._runtime.device import Device
-from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
+from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
+from ruda.kernels._runtime.process import claim_driver
 from ruda.kernels._runtime.tensor_maps import MAP_BYTES, TensorMap, encoder
 
 

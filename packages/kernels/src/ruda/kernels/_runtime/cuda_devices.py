@@ -6,7 +6,7 @@ from typing import Any
 
 from ruda.kernels._runtime import nvrtc
 from ruda.kernels._runtime.device import Device, Limits
-from ruda.kernels._runtime.interface import claim_driver
+from ruda.kernels._runtime.process import claim_driver
 
 _INSTALL = 'run pip install ".[cuda]" in ruda\'s source folder'
 

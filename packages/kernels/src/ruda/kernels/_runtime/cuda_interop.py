@@ -174,6 +174,8 @@ def _address(storage: Storage, meta: Metadata) -> int:
 
 def _share(runtime: CudaRuntime, storage: Storage) -> None:
     """Order `storage` with the default stream from now on, for consumers that ignore the one we name."""
+    if storage.faults:
+        runtime._faults.check(storage.faults)
     if storage.loan is None:
         storage.loan = _loan(None, runtime, _DEFAULT_STREAM)
     storage.loan.before()

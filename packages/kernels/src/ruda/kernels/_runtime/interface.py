@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import threading
@@ -18,13 +17,12 @@ from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, KernelError, Metadata, OptionError, OutOfMemoryError
 from ruda.core._dtypes import DType, complex128, float64
-from ruda.core._errors import IndexingError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._log import log
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import cache
+from ruda.kernels._runtime import cache, process
 from ruda.kernels._runtime.device import Device, Limits
-from ruda.kernels._runtime.fault import RECORD_BYTES, Fault
+from ruda.kernels._runtime.faults import Faults
 from ruda.kernels._runtime.pool import Pool, Storage
 
 API_VERSION = 1
@@ -63,33 +61,6 @@ class Program:
         return groups
 
 
-class _Process:
-    used_a_driver = False
-    forked = False
-
-
-def _after_fork() -> None:
-    _Process.forked = _Process.used_a_driver
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def _refuse_fork() -> NoReturn:
-    raise DeviceError(
-        "this process was forked after its parent used a device, and drivers hang in such a child; "
-        'start workers with multiprocessing.get_context("spawn")'
-    )
-
-
-def claim_driver() -> None:
-    """Call before first touching a driver."""
-    if _Process.forked:
-        _refuse_fork()
-    _Process.used_a_driver = True
-
-
 def _schedule(device: Device) -> str:
     forced = os.environ.get("RUDA_SCHEDULE", "").strip().lower()
     if forced not in ("", "cpu", "gpu"):
@@ -119,10 +90,9 @@ class Runtime(ABC):
         self._queued_work = 0.0
         self._compiles = self._launches = self._tunings = 0
         self._zeros: Storage | None = None
-        self._faults: dict[str, Fault] = {}
-        self._suspects: dict[Fault, None] = {}
+        self._faults = Faults(self)
         cache.scratch()  # Its clean-up must be registered first, so that it runs after ours.
-        atexit.register(self._at_exit)
+        process.at_exit(self._at_exit)
 
     @classmethod
     @abstractmethod
@@ -206,51 +176,32 @@ class Runtime(ABC):
         self._pool.release()
 
     def synchronize(self) -> None:
-        """Wait for all queued work. Raises IndexError, once, if it has met an index out of range."""
+        """Wait for the work queued so far. If this thread's has met a bad value, such as an index, raise that once."""
         self._drain()
-        if self._suspects:
-            self._raise_faults()
+        self._faults.check()
+
+    def clear_errors(self) -> None:
+        """Forget the bad values met so far, so that the tensors which they spoiled can be read as they are."""
+        self._faults.clear()
 
     def _drain(self) -> None:
-        if _Process.forked:
-            _refuse_fork()
-        unsaved, work, self._queued_work = len(self._unsaved), self._queued_work, 0.0
-        try:
-            if work > _LONG_WORK:
-                self._poll(self._event())
-            self._wait(None)
-        except KeyboardInterrupt:
-            self._queued_work += work
-            raise
+        if process.State.is_over:
+            process.leave()
+        unsaved = len(self._unsaved)
+        self._await(self._event())
         if unsaved:
             self._save_binaries(unsaved)
 
-    def _fault(self, message: str) -> Fault:
-        """Where kernels report the fault that `message` describes."""
-        with self._launch_lock:
-            if message not in self._faults:
-                fault = Fault(message, Storage(self._allocate(RECORD_BYTES), RECORD_BYTES))
-                self._upload(fault._storage, 0, np.zeros(RECORD_BYTES, np.uint8))
-                self._faults[message] = fault
-            return self._faults[message]
-
-    def _suspect(self, fault: Fault) -> None:
-        """Call after queuing a kernel that may report `fault`."""
-        with self._launch_lock:
-            self._suspects[fault] = None
-
-    def _raise_faults(self) -> None:
-        found, record = [], np.zeros(RECORD_BYTES, np.uint8)
-        with self._launch_lock:
-            while self._suspects:
-                fault = next(iter(self._suspects))
-                self._read(fault._storage.buffer, 0, record)
-                del self._suspects[fault]
-                if text := fault.describe(record):
-                    found.append(text)
-                    self._write(fault._storage.buffer, 0, np.zeros_like(record))
-        if found:
-            raise IndexingError("; ".join(found))
+    def _await(self, event: Any) -> None:
+        """Wait for an event that has just been queued, in a way that Ctrl-C can end if that may take long."""
+        work, self._queued_work = self._queued_work, 0.0
+        try:
+            (self._poll if work > _LONG_WORK else self._wait)(event)
+        except KeyboardInterrupt:
+            self._queued_work += work
+            raise
+        if process.State.is_over:
+            process.leave()
 
     def time(self, call: Callable[[], object]) -> float:
         """The seconds that the device takes over the work that `call` queues, measured by events."""
@@ -276,30 +227,53 @@ class Runtime(ABC):
             raise DTypeError(f"{operator}: {self.device.name} has no {dtype}; cast to single precision first")
 
     def _new_storage(self, nbytes: int) -> Storage:
-        if _Process.forked:
-            _refuse_fork()
+        if process.State.is_over:
+            process.leave()
         return self._pool.take(nbytes)
+
+    def _new_zeros(self, nbytes: int) -> Storage:
+        """Memory of the runtime's own, outside the pool."""
+        if (buffer := self._allocate(nbytes)) is None:
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes on {self.device.name}")
+        storage = Storage(buffer, nbytes)
+        self._upload(storage, 0, np.zeros(nbytes, np.uint8))
+        return storage
 
     def _zero_storage(self) -> Storage:
         """`ZERO_BYTES` that always read as zero."""
         if self._zeros is None:
-            storage = Storage(self._allocate(ZERO_BYTES), ZERO_BYTES)
-            self._upload(storage, 0, np.zeros(ZERO_BYTES, np.uint8))
-            self._zeros = storage
+            self._zeros = self._new_zeros(ZERO_BYTES)
         return self._zeros
 
     def _upload(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+        if process.State.is_over:
+            process.leave()
         if data.size:
-            if self._queued_work > _LONG_WORK or _Process.forked:
-                self._drain()
-            self._write(storage.buffer, offset, data)
+            self._write_in_turn(storage.buffer, offset, data)
 
     def _download(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
+        """Raises the error of a bad value that has spoiled `storage`, or that this thread has yet to hear of."""
+        if process.State.is_over:
+            process.leave()
         if storage.loan is not None:
             storage.loan.before()
-        self.synchronize()
         if data.size:
-            self._read(storage.buffer, offset, data)
+            self._read_in_turn(storage.buffer, offset, data)
+        if self._unsaved:
+            self._drain()
+        self._faults.check(storage.faults)
+
+    def _write_in_turn(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        """`_write`, in which Ctrl-C can end the wait for earlier work."""
+        if self._queued_work > _LONG_WORK:
+            self._drain()
+        self._write(buffer, offset, data)
+
+    def _read_in_turn(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        """`_read`, in which Ctrl-C can end the wait for earlier work."""
+        if self._queued_work > _LONG_WORK:
+            self._drain()
+        self._read(buffer, offset, data)
 
     def _launch(
         self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float, shared: bool = True
@@ -308,8 +282,8 @@ class Runtime(ABC):
 
         Unless the buffers are `shared` with another library, only this runtime can see their contents.
         """
-        if _Process.forked:
-            _refuse_fork()
+        if process.State.is_over:
+            process.leave()
         with self._launch_lock:
             enqueue = self._enqueue if shared or work > _TINY_WORK else self._enqueue_soon
             enqueue(program, grid, buffers, scalars)
@@ -329,8 +303,8 @@ class Runtime(ABC):
 
     def _program(self, function: Function) -> Program:
         """`function` compiled, or found in memory or on disk."""
-        if _Process.forked:
-            _refuse_fork()
+        if process.State.is_over:
+            process.leave()
         if function not in self._programs:
             with self._compile_lock:
                 self._programs[function] = Program(function, self._compile(function), self.limits)
@@ -380,11 +354,15 @@ class Runtime(ABC):
 
     def _at_exit(self) -> None:
         # A device that is still running while the interpreter frees its memory crashes the process.
-        if not _Process.forked:
-            try:
-                self.synchronize()
-            except (DeviceError, IndexingError) as error:
-                log.warning("at exit: %s", error)
+        try:
+            self._drain()
+            process.stop_other_threads()
+            with self._launch_lock:
+                self._drain()
+            for message in self._faults.unraised():
+                log.warning("at exit: %s", message)
+        except DeviceError as error:
+            log.warning("at exit: %s", error)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Runtime cannot be pickled; send runtime.device.spec and call get_runtime with it")

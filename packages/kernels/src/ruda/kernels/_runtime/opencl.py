@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +20,8 @@ from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import huge_pages, opencl_devices, pocl
 from ruda.kernels._runtime.device import Device
-from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime, claim_driver
+from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
+from ruda.kernels._runtime.process import claim_driver
 
 _MOST_HELD = 32
 
@@ -49,6 +51,7 @@ class OpenCLRuntime(Runtime):
         self._queue, self._context, self._handle = queue, queue.context, queue.device
         self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
+        self._copies: deque[Any] = deque(maxlen=_MOST_HELD)
         self._cores = queue.device.max_compute_units
         self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
@@ -128,16 +131,23 @@ class OpenCLRuntime(Runtime):
         return buffer
 
     def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        try:
-            self._cl.enqueue_copy(self.queue, buffer, data, dst_offset=offset)
-        except self._cl.Error as error:
-            raise self._failure(error, "copying to it") from error
+        self._copy(buffer, data, "copying to it", dst_offset=offset)
 
     def _read(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        self._copy(data, buffer, "copying from it", src_offset=offset)
+
+    _write_in_turn, _read_in_turn = _write, _read
+
+    def _copy(self, target: Any, source: Any, doing: str, **offset: int) -> None:
+        """PoCL's blocking copy waits for an empty queue, which never comes while another thread is filling it."""
         try:
-            self._cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
+            event = self._cl.enqueue_copy(self.queue, target, source, is_blocking=False, **offset)
+            # Dropping the event waits for the copy, which would hold up Ctrl-C.
+            self._copies.append(event)
+            self._queue.flush()
         except self._cl.Error as error:
-            raise self._failure(error, "copying from it") from error
+            raise self._failure(error, doing) from error
+        self._await(event)
 
     def _printer(self, function: Function) -> Printer:
         if self._is_pocl_cpu and function.group == (1, 1, 1):
@@ -238,18 +248,15 @@ class OpenCLRuntime(Runtime):
         return bool(event.command_execution_status <= 0)
 
     def _wait(self, event: Any | None) -> None:
+        event, last = event or self._event(), self._last
         try:
-            if event is None:
-                queue = self.queue
-                event, self._last = self._last, None
-                queue.finish()
-            else:
-                event.wait()
+            event.wait()
         except self._cl.Error as error:
             raise self._failure(error, "running a kernel") from error
         # Some drivers skip a kernel that they cannot load, and say so only here.
-        if event is not None and event.command_execution_status < 0:
-            raise DeviceError(f"{self.device.name} failed to run a kernel (status {event.command_execution_status})")
+        if last is not None and (status := last.command_execution_status) < 0:
+            self._last = None
+            raise DeviceError(f"{self.device.name} failed to run a kernel (status {status})")
 
     def _seconds_between(self, start: Any, end: Any) -> float | None:
         if not self.queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:

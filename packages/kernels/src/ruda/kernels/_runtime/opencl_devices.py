@@ -6,7 +6,7 @@ from typing import Any
 
 from ruda.kernels._runtime import cache, pocl, pocl_target
 from ruda.kernels._runtime.device import Device, Kind, Limits
-from ruda.kernels._runtime.interface import claim_driver
+from ruda.kernels._runtime.process import claim_driver
 
 _INSTALL = (
     "install your GPU's OpenCL driver or, to run on the CPU, PoCL: "

@@ -4,37 +4,48 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ruda.core import OutOfMemoryError
 from ruda.kernels._runtime.device import Limits
 from ruda.kernels._runtime.loan import Loan
 
+if TYPE_CHECKING:
+    from ruda.kernels._runtime.faults import Fault
+
+NO_FAULTS: frozenset[Fault] = frozenset()
 _SMALLEST = 512
 _PRECISION_BITS = 5
 
 
 class Storage:
-    """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped."""
+    """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped.
 
-    __slots__ = ("_capacity", "_pool", "_reusable", "buffer", "loan", "nbytes")
+    `faults` are those that may have spoiled its contents.
+    """
 
-    def __init__(self, buffer: Any, nbytes: int, capacity: int = 0, pool: Pool | None = None):
-        self.buffer, self.nbytes, self._capacity, self._pool = buffer, nbytes, capacity, pool
+    __slots__ = ("__weakref__", "_lease", "buffer", "faults", "loan", "nbytes")
+
+    def __init__(self, buffer: Any, nbytes: int):
+        self.buffer, self.nbytes, self.faults = buffer, nbytes, NO_FAULTS
         self.loan: Loan | None = None
-        self._reusable = True
+        self._lease: _Lease | None = None
 
     def retire(self) -> None:
         """Never hand this buffer out again. The driver frees it when its last user lets go."""
-        self._reusable = False
+        if self._lease is not None:
+            self._lease.buffer = None
 
-    def __del__(self) -> None:
-        # This may run on any thread, even inside the pool's lock, so it only leaves a note.
-        if self._pool is not None:
-            del self._pool._lent[id(self.buffer)]
-            self._pool._returns.append((self.buffer if self._reusable else None, self._capacity))
+
+class _Lease(weakref.ref[Storage]):
+    """What the pool gets back when a storage is dropped. A finaliser written in Python would swallow Ctrl-C."""
+
+    __slots__ = ("buffer", "size")
+    buffer: Any
+    size: int
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,9 +64,8 @@ class Pool:
         """`allocate` gives a buffer, or None if there is no memory; `wait` drains the queue."""
         self._allocate, self._wait, self._limits = allocate, wait, limits
         self._lock = threading.RLock()
-        self._returns: deque[tuple[Any, int]] = deque()
-        # Held only by a tensor in a reference cycle, a buffer would be finalised along with its return to the pool.
-        self._lent: dict[int, Any] = {}
+        self._leases: set[_Lease] = set()
+        self._returns: deque[_Lease] = deque()
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         self._in_use = self._peak = self._cached = self._most_ever = 0
 
@@ -70,20 +80,26 @@ class Pool:
             else:
                 size = max(min(size, self._limits.allocation_bytes), nbytes)
                 buffer = self._fresh(size)
+            storage = Storage(buffer, nbytes)
+            lease = storage._lease = _Lease(storage, self._returns.append)
+            lease.buffer, lease.size = buffer, size
             self._in_use += size
+            self._leases.add(lease)
             if self._in_use > self._peak:
                 self._peak = self._in_use
                 self._most_ever = max(self._most_ever, self._peak)
-            self._lent[id(buffer)] = buffer
-        return Storage(buffer, nbytes, size, self)
+        return storage
 
     def _collect(self) -> None:
+        # Python raises KeyboardInterrupt only around calls, so each lease is counted once or not at all.
         while self._returns:
-            buffer, size = self._returns.popleft()
-            self._in_use -= size
-            if buffer is not None:
-                self._free[size].append(buffer)
-                self._cached += size
+            lease = self._returns[0]
+            del self._returns[0]
+            self._in_use -= lease.size
+            if lease.buffer is not None:
+                self._cached += lease.size
+                self._free[lease.size].append(lease.buffer)
+            self._leases.discard(lease)
 
     def _fresh(self, size: int) -> Any:
         limits = self._limits
@@ -101,6 +117,9 @@ class Pool:
             self.release()
             buffer = self._allocate(size)
         if buffer is None:
+            # The host, or another library, will need some of what the caller now drops.
+            for lease in self._leases:
+                lease.buffer = None
             raise OutOfMemoryError(
                 f"cannot allocate {_readable(size)}: tensors hold {_readable(self._in_use)} "
                 f"of the device's {_readable(limits.memory_bytes)}"

@@ -1,9 +1,9 @@
-"""How a kernel reports a bad value, which becomes an IndexError at the runtime's next read or `synchronize`."""
+"""How a kernel reports a bad value, which becomes an error at its thread's next read or `synchronize`."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.kernels._runtime.fault import RECORD
+from ruda.kernels._runtime.faults import RECORD, BadIndexError, DeferredError
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import Pointer, Value
@@ -20,13 +20,21 @@ def report(record: Pointer, value: Value, bound: Value) -> None:
     record[0], record[1], record[2] = 1, value, bound
 
 
-def reporting(runtime: Runtime, step: Step, *messages: str) -> Step:
-    """`step` gets a record for each message after its arrays. A message may quote `{value}` and `{bound}`."""
-    faults = [runtime._fault(message) for message in messages]
+def reporting(runtime: Runtime, step: Step, *messages: str, kind: type[DeferredError] = BadIndexError) -> Step:
+    """`step` gets a record for each message after its arrays. A message may quote `{value}` and `{bound}`.
+
+    A report spoils what a kernel that is given the record writes, and all that is computed from that.
+    """
+    faults = runtime._faults
 
     def run(arrays: Sequence[Any]) -> None:
-        step((*arrays, *faults))
-        for fault in faults:
-            runtime._suspect(fault)
+        records = []
+        try:
+            for message in messages:
+                records.append(faults.open(message, kind))
+            step((*arrays, *records))
+        finally:
+            for each in records:
+                faults.queued(each)
 
     return run

@@ -16,6 +16,7 @@ from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float
 from ruda.core._metadata import extent
 from ruda.kernels._ir import Function, Node, Triple, Type
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
+from ruda.kernels._runtime import faults
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
 from ruda.kernels._runtime.interface import Program, Runtime
 from ruda.kernels.dsl import _arguments
@@ -57,17 +58,21 @@ class Launch:
     def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = (), tensor_maps: bytes = b"") -> None:
         if self._grid is None:
             return
-        buffers, numbers, loans = [], [], []
+        buffers, numbers, loans, suspects = [], [], [], []
         for place in self._places:
             array = arrays[place]
             storage = array._storage
             buffers.append(storage.buffer)
             numbers.append(array._offset)
+            if storage.faults:
+                suspects.append(storage)
             if storage.loan is not None:
                 loans.append(storage.loan)
                 storage.loan.before()
         for place in self._scalar_places:
             numbers.append(scalars[place])
+        if suspects:
+            faults.spread(suspects, [arrays[self._places[at]]._storage for at in self._program.function.written])
         packed = self._pack(*numbers, *self._fixed) + tensor_maps
         self._runtime._launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
         for loan in loans:
