@@ -52,6 +52,17 @@ def test_threads_really_run_in_both_orders(simulator):
     assert seen == [7, 0]
 
 
+def test_a_product_is_fused_with_its_sum():
+    @kernel
+    def residue(x):
+        x[0] = x[0] * x[1] - x[2]
+
+    near_one = np.float32(1 + 2**-20)
+    x = rk.asarray(np.array([near_one, near_one, near_one * near_one]))
+    residue.launch(x, grid=1, group=1)
+    assert x.numpy()[0] == 2**-40
+
+
 def test_a_wrong_argument_size_is_refused(runtime, monkeypatch, capfd):
     x, enqueue = rk.ones(2), runtime._enqueue
     monkeypatch.setattr(runtime, "_enqueue", lambda *args: enqueue(*args[:-1], args[-1][:-4]))
