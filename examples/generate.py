@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from ruda.core import RudaError
 from ruda.kernels import get_runtime
@@ -24,10 +25,13 @@ _TOKENIZER = "tokenizer.json"
 FILES = (hub.CONFIG, _TOKENIZER, hub.WEIGHTS)
 
 
-def load(folder: Path) -> tuple[GPT2, Tokenizer]:
+def load(folder: Path) -> tuple[GPT2, Any]:
+    """The model, and a tokenizer with `encode` and `decode`."""
     hub.require(folder, FILES)
     try:
         tokenizer = Tokenizer.from_str((folder / _TOKENIZER).read_text(encoding="utf-8-sig"))
+        # From tokenizers 1.0 on, only a compiled one encodes. Beside transformers the version is older.
+        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises plain exceptions.
         raise hub.CheckpointError(f"cannot read {folder / _TOKENIZER}: {error}") from None
     config, weights = hub.read_json(folder / hub.CONFIG), hub.read_weights(folder)

@@ -5,6 +5,7 @@ The samples go into a PyOpenCL array on this program's own queue, and only the f
 
 import argparse
 import io
+import os
 import struct
 import sys
 import warnings
@@ -103,7 +104,7 @@ def spectrogram(signal: cl.array.Array, window: int, width: int) -> cl.array.Arr
     return pixels
 
 
-def draw(sound: Path, picture: Path, window: int, width: int) -> str:
+def draw(sound: Path, picture: Path, window: int, width: int, overwrite: bool = False) -> str:
     rate, signal = read(sound)
     queue = cl.CommandQueue(cl.Context([rk.get_runtime("opencl").queue.device]))  # type: ignore[attr-defined]
     image = Image.fromarray(spectrogram(cl.array.to_device(queue, signal), window, width).get())
@@ -111,7 +112,8 @@ def draw(sound: Path, picture: Path, window: int, width: int) -> str:
     image.putpalette(
         np.array([np.interp(shades, range(len(_COLOURS)), part) for part in _COLOURS.T], np.uint8).T.tobytes()
     )
-    image.save(picture, "PNG")
+    with picture.open("wb" if overwrite else "xb") as file:
+        image.save(file, "PNG")
     return f"{picture}: {image.width} × {image.height}, {signal.shape[1] / max(rate, 1):.2f} s, 0 to {rate / 2:g} Hz"
 
 
@@ -121,14 +123,19 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("picture", type=Path, nargs="?", metavar="PNG", help="default: the WAV's name, with .png")
     parser.add_argument("--window", type=int, default=1024, metavar="N", help="samples to a frame (default: 1024)")
     parser.add_argument("--width", type=int, default=2000, metavar="N", help="the most columns (default: 2000)")
+    parser.add_argument("--overwrite", action="store_true", help="replace the PNG if it exists")
     args = parser.parse_args(arguments)
     if args.window < 2 or args.width < 1:
         parser.error("--window must be at least 2, and --width at least 1")
     picture = args.picture or args.sound.parent / f"{args.sound.stem}.png"
-    if picture.suffix.lower() == ".wav" or picture.resolve() == args.sound.resolve():
-        parser.error(f"the picture would overwrite {picture}; give it a name that ends in .png")
+    if picture.suffix.lower() != ".png":
+        parser.error(f"it draws one sound, and {picture} would be the picture; give that a name that ends in .png")
+    if os.path.exists(picture) and os.path.exists(args.sound) and picture.samefile(args.sound):
+        parser.error(f"{picture} is the sound itself; give the picture another name")
+    if os.path.lexists(picture) and not args.overwrite:
+        parser.error(f"{picture} exists; give the picture another name, or pass --overwrite")
     try:
-        print(draw(args.sound, picture, args.window, args.width))
+        print(draw(args.sound, picture, args.window, args.width, args.overwrite))
     except SoundError as error:
         print(f"spectrogram: cannot draw {args.sound}: {error}", file=sys.stderr)
     except (RudaError, OSError) as error:

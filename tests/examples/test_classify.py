@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -80,6 +81,48 @@ class TestFiles:
             image.save(tmp_path / name, **options)
             difference = np.asarray(photos.read(tmp_path / name), int) - np.asarray(upright.convert("RGB"))
             assert np.abs(difference).mean() < 2, name
+
+    @pytest.mark.parametrize(
+        ("dtype", "black", "white", "options"),
+        [
+            ("float32", 0, 1.02, {}),
+            ("float32", -1, 1, {"byteorder": ">"}),
+            ("float32", 0, 3, {"compression": "zlib"}),
+            ("float32", 273, 293, {}),
+            ("float32", 1, 0, {"photometric": "miniswhite"}),
+            ("int16", -32768, 32767, {}),
+            ("int16", -1000, 1000, {}),
+            ("int8", -128, 127, {}),
+            ("uint16", 0, 4095, {}),
+            ("uint32", 0, 4e9, {}),
+        ],
+    )
+    def test_a_deep_tiff_shows_the_photo_on_any_scale(self, dtype, black, white, options, tmp_path):
+        grey = np.asarray(photos.sample().convert("L"), float)
+        grey = (grey - grey.min()) / np.ptp(grey)
+        tifffile.imwrite(tmp_path / "deep.tif", (black + grey * (white - black)).astype(dtype), **options)
+        seen = np.asarray(photos.read(tmp_path / "deep.tif").convert("L"))
+        assert np.abs(seen - 255 * grey).mean() < 8
+
+    def test_hot_and_missing_pixels_do_not_set_the_scale(self, tmp_path):
+        grey = np.asarray(photos.sample().convert("L"))
+        samples = grey.astype(np.float32) / 255
+        samples[:20], samples[0, :4] = -9999, [1e9, 1e8, np.inf, np.nan]
+        tifffile.imwrite(tmp_path / "deep.tif", samples)
+        np.testing.assert_array_equal(np.asarray(photos.read(tmp_path / "deep.tif").convert("L"))[20:], grey[20:])
+
+    @pytest.mark.parametrize(
+        ("samples", "options", "cause"),
+        [
+            (np.ones((8, 8, 3), np.float32), {"photometric": "rgb"}, "float or signed colour"),
+            (np.ones((8, 8), np.int16), {"byteorder": ">", "compression": "zlib"}, "compressed big-endian"),
+            (np.full((8, 8), np.nan, np.float32), {}, "NaN"),
+        ],
+    )
+    def test_a_tiff_that_cannot_be_shown_is_refused_with_the_cause(self, samples, options, cause, tmp_path):
+        tifffile.imwrite(tmp_path / "deep.tif", samples, **options)
+        with pytest.raises(photos.PhotoError, match=cause):
+            photos.read(tmp_path / "deep.tif")
 
     def test_transparency_is_white(self, tmp_path):
         Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(tmp_path / "clear.png")

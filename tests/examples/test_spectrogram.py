@@ -92,3 +92,26 @@ def test_a_file_that_cannot_be_drawn_is_refused_with_the_cause(content, cause, s
     assert spectrogram.main([str(sound)]) == 1
     assert cause in capsys.readouterr().err
     assert not sound.with_suffix(".png").exists()
+
+
+@pytest.mark.parametrize(("name", "is_named"), [("b.flac", True), ("cover.png", True), ("a sound.png", False)])
+def test_a_file_is_not_overwritten_unasked(name, is_named, sound, capsys):
+    sound.write_bytes(wav(TONES))
+    sound.with_name(name).write_text("precious")
+    with pytest.raises(SystemExit, match="2"):
+        spectrogram.main([str(sound), *[str(sound.with_name(name))] * is_named])
+    assert name in capsys.readouterr().err
+    assert sound.with_name(name).read_text() == "precious"
+
+
+def test_a_picture_is_overwritten_on_request_but_never_the_sound(sound):
+    sound.write_bytes(wav(TONES))
+    picture, options = sound.with_suffix(".png"), ["--window", "128", "--width", "10", "--overwrite"]
+    picture.write_text("old")
+    assert spectrogram.main([str(sound), *options]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    picture.unlink()
+    picture.hardlink_to(sound)
+    with pytest.raises(SystemExit, match="2"):
+        spectrogram.main([str(sound), *options])
+    assert sound.read_bytes() == wav(TONES)

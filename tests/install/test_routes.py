@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import wave
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, shared_pocl_cache
 from tests.support.wheels import BELOW, build
 
 pytestmark = pytest.mark.install
@@ -98,3 +99,26 @@ def test_the_bundle_works(route, version, sdist, sources, try_out, tmp_path):
         "editable": lambda: ["--editable", f"{sources}[cpu]"],
     }[route]()
     assert try_out(version, requirements, BELOW).is_relative_to(sources if route == "editable" else tmp_path / "venv")
+
+
+def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, tmp_path):
+    """It has the newest libraries that the extra allows. In the suite's own, transformers holds some back."""
+    python, tried = sources / ".venv-demo/bin/python", {"classify"}
+    variables = {"RUDA_CACHE_DIR": str(tmp_path / "cache"), "PIP_COMPILE": "0", **shared_pocl_cache()}
+
+    def example(name, *args):
+        tried.add(name)
+        return run(python, f"examples/{name}.py", *args, cwd=sources, **variables)
+
+    labels = run("make", "--silent", "demo", f"PYTHON={sys.executable}", cwd=sources, **variables)
+    assert "Egyptian cat" in labels
+    # What transformers' GPT-2 writes.
+    assert example("generate", "One, two, three,", "--tokens", 3) == "One, two, three, four, five"
+    with wave.open(str(tmp_path / "saw.wav"), "wb") as sound:
+        sound.setparams((1, 1, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(range(256)) * 16)
+    assert "7 × 513" in example("spectrogram", tmp_path / "saw.wav")
+    run(python, "-m", "pip", "install", "--quiet", "--editable", ".[examples,torch]", cwd=sources, **variables)
+    assert "Accuracy on 360 held-out digits" in example("train", "--epochs", 1)
+    assert tried == {path.stem for path in sources.glob("examples/*.py") if "__main__" in path.read_text("utf-8")}
+    shutil.rmtree(sources / ".venv-demo")
