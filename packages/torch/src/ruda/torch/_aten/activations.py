@@ -1,18 +1,19 @@
 """Activation functions and their gradients."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ruda import prim
+from ruda.core._dtypes import compute_type
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.signatures import REAL
 from ruda.kernels.dsl import Value, exp, expm1, where
 from ruda.torch._aten.memory import as_element
-from ruda.torch._aten.pointwise import formula, fused
+from ruda.torch._aten.pointwise import formula, fused, with_factors
 from ruda.torch._dispatch import native
 
-for _name in ("relu", "silu", "leaky_relu"):
+for _name in ("relu", "silu"):
     native(_name, "pointwise")(getattr(prim, _name))
+with_factors("leaky_relu", prim.leaky_relu, 1)
 
 
 def _clamped(x: Value, low: Any, high: Any) -> Any:
@@ -28,28 +29,45 @@ def _elu_gradient(grad: Value, alpha: Value, scale: Value, rate: Value, is_resul
     return grad * where(x <= 0, rate * below, scale)
 
 
-def _keeping_type(name: str, function: Callable[..., Any]) -> None:
-    """The numbers take the tensor's type, instead of promoting it."""
-    run = fused(name, function, REAL)
-    native(name, "pointwise")(lambda x, *numbers, out=None: run(x, *[as_element(n, x.dtype) for n in numbers], out=out))
-
-
 formula("sigmoid", prim.sigmoid, floats=True, on_complex=lambda z: 1 / (1 + prim.exp(-z)))
 formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3))
 formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
 formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
-_keeping_type("threshold", lambda x, threshold, value: where(x <= threshold, value, x))
 formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL)
 formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
-_keeping_type("hardtanh", _clamped)
 formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
 formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
 formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))
 formula("hardswish", lambda x: x * _clamped(x + 3, 0, 6) / 6)
 formula("hardswish_backward", _hardswish_gradient)
-formula("hardshrink_backward softshrink_backward", lambda grad, x, width: where(abs(x) <= width, 0, grad))
-formula("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate)))
+with_factors("elu", fused("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate))), 1)
 formula("elu_backward", _elu_gradient)
+
+
+_threshold = fused("threshold", lambda x, threshold, value: where(x <= threshold, value, x), REAL)
+_hardtanh = fused("hardtanh", _clamped, REAL)
+_shrink = fused("hardshrink", lambda passed, x, width: where(abs(x) <= width, 0, passed))
+
+
+@native("threshold", "pointwise")
+def threshold(x: Tensor, limit: Any, value: Any, out: Tensor | None = None) -> Any:
+    return _threshold(x, as_element(limit, compute_type(x.dtype)), as_element(value, x.dtype), out=out)
+
+
+@native("hardtanh", "pointwise")
+def hardtanh(x: Tensor, low: Any, high: Any, out: Tensor | None = None) -> Any:
+    if x.dtype.kind == "u" and min(low, high) < 0:
+        raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
+    return _hardtanh(x, as_element(low, x.dtype), as_element(high, x.dtype), out=out)
+
+
+@native("hardshrink_backward softshrink_backward", "pointwise")
+def shrink_backward(grad: Tensor, x: Tensor, width: float, out: Tensor | None = None) -> Any:
+    """The CPU rounds `width` to the type of `x`."""
+    return _shrink(grad, x, float(x.dtype.type(as_element(width, x.dtype))), out=out)
+
+
+native("hardshrink", "pointwise")(lambda x, width, out=None: shrink_backward(x, x, width, out))
 
 
 @native("gelu", "pointwise")

@@ -5,15 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ruda import prim
 from ruda.core import Metadata, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, DType, bool_, category
+from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category
 from ruda.core._metadata import channels_last_order, dense, extent, memory_order
 from ruda.kernels import Tensor, arange
 from ruda.kernels._tensor import copying
 from ruda.torch import _tensors
+from ruda.torch._aten.scalars import check_fits
 from ruda.torch._dispatch import composite, native, operators, register, rerouted
 from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtime, to_ruda, to_torch, upload
 
@@ -99,7 +101,7 @@ def _on_device(source: torch.Tensor, dtype: torch.dtype) -> Tensor:
 @composite("copy_")
 def copy(self: torch.Tensor, source: Any, non_blocking: bool) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
-        return self.fill_(source)
+        source = torch.from_numpy(np.array(source))
     if self.device != DEVICE:
         return self if self.is_meta else self.copy_(download(to_ruda(source)))
     target, x = raw(self), _on_device(source, self.dtype)
@@ -133,9 +135,10 @@ def item(x: Tensor) -> Any:
 
 
 def as_element(number: Any, dtype: DType) -> Any:
-    """A number or a 0-d tensor, as an element of `dtype`. Integers wrap around."""
+    """A number or a 0-d tensor, as an element of `dtype`. A number that does not fit is an error."""
     if isinstance(number, Tensor):
         return number if number.dtype == dtype else castable(number, dtype).astype(dtype)
+    check_fits(number, dtype)
     kind = category(dtype)
     number = (bool, int, float, complex)[kind](number.real if kind in (1, 2) else number)
     return number % 2 ** (8 * dtype.itemsize) if dtype.kind == "u" else number
@@ -143,6 +146,12 @@ def as_element(number: Any, dtype: DType) -> Any:
 
 @native("fill_.Scalar fill_.Tensor zero_")
 def fill(x: Tensor, value: Any = 0) -> None:
+    if isinstance(value, Tensor) and value.ndim:
+        raise ShapeError(f"the value must have no dimensions, got shape {value.shape}")
+    if x.size == 1 and x.dtype in HALVES and type(value) in (int, float):
+        # The CPU lets a single half overflow, which `where(mask, x, -1e9)` relies on.
+        with np.errstate(over="ignore"):
+            value = float(x.dtype.type(float(value)))
     # PyTorch allows a fill of an expanded tensor.
     x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
     x[...] = as_element(value, x.dtype)

@@ -4,31 +4,35 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda import prim
-from ruda.core import DTypeError, OptionError
-from ruda.core._dtypes import FLOATS, bool_, category, result_type
+from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core._dtypes import FLOATS, HALVES, bool_, category, compute_type, result_type
 from ruda.kernels import Tensor
+from ruda.kernels._tensor import copying
+from ruda.kernels._tensor.checks import require
 from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, Operation
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import as_element
+from ruda.torch._aten.scalars import check_fits
 from ruda.torch._dispatch import native
 
+_FITS_ANY_FLOAT = 65504
 _SAME_NAME = """
     abs acos acosh angle asin asinh atan atan2 atanh bitwise_not ceil complex cos cosh erf erfc exp exp2 expm1 floor
-    floor_divide fmax fmin hypot isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor
+    fmax fmin hypot isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor
     maximum minimum reciprocal rsqrt signbit sin sinh sqrt tan tanh trunc
 """
 _BOTH_FORMS = {
     "mul": "multiply", "div": "divide", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal",
-    "gt": "greater", "ge": "greater_equal", "fmod": "fmod", "remainder": "remainder", "copysign": "copysign",
+    "gt": "greater", "ge": "greater_equal", "copysign": "copysign",
     "bitwise_and": "bitwise_and", "bitwise_or": "bitwise_or", "bitwise_xor": "bitwise_xor",
     "__lshift__": "left_shift", "__rshift__": "right_shift",
 }  # fmt: skip
 _RENAMED = {
-    "neg": "negative", "round": "rint", "_conj_physical": "conj", "pow.Tensor_Tensor pow.Tensor_Scalar": "power",
-    "pow.Scalar": "power", "where.self": "where", "bitwise_left_shift.Tensor": "left_shift",
-    "bitwise_right_shift.Tensor": "right_shift", "clamp clamp.Tensor": "clip", "round.decimals": "round",
-    "clamp_min clamp_min.Tensor": "maximum", "clamp_max clamp_max.Tensor": "minimum",
+    "neg": "negative", "round": "rint", "_conj_physical": "conj", "pow.Tensor_Tensor pow.Scalar": "power",
+    "where.self": "where", "bitwise_left_shift.Tensor": "left_shift",
+    "bitwise_right_shift.Tensor": "right_shift", "clamp.Tensor": "clip", "round.decimals": "round",
+    "clamp_min.Tensor": "maximum", "clamp_max.Tensor": "minimum",
 }  # fmt: skip
 
 _RENAMED |= {name: name for name in _SAME_NAME.split()}
@@ -47,6 +51,46 @@ def formula(names: str, function: Callable[..., Any], takes: tuple[int, ...] = F
     native(names, "pointwise")(fused(names.split()[0], function, takes, **options))
 
 
+def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None:
+    """The numbers after the tensors take the type that those are computed in, instead of promoting it."""
+
+    def run(*operands: Any, out: Tensor | None = None) -> Any:
+        given, numbers = operands[:tensors], operands[tensors:]
+        is_float = type(given[0]) is Tensor and given[0].dtype in FLOATS
+        if not (is_float and all(type(n) is not complex and abs(n) <= _FITS_ANY_FLOAT for n in numbers)):
+            numbers = tuple(as_element(n, compute_type(result_type(*given))) for n in numbers)
+        return function(*given, *numbers, out=out)
+
+    native(names, "pointwise")(run)
+
+
+def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, *bounds: Any, out: Tensor | None = None) -> Tensor:
+        given = [bound for bound in bounds if bound is not None]
+        dtype = x.dtype if x.dtype in FLOATS else result_type(x, *given)
+        for bound in given:
+            check_fits(bound, dtype)
+        return function(x, *bounds, out=out)
+
+    return run
+
+
+native("clamp", "pointwise")(_clamping(prim.clip))
+native("clamp_min", "pointwise")(_clamping(prim.maximum))
+native("clamp_max", "pointwise")(_clamping(prim.minimum))
+
+
+@native("pow.Tensor_Scalar", "pointwise")
+def power(x: Tensor, exponent: Any, out: Tensor | None = None) -> Tensor:
+    if category(x.dtype) < 2 and type(exponent) is int:
+        if exponent < 0:
+            raise RuntimeError("Integers to negative integer powers are not allowed.")
+        check_fits(exponent, x.dtype)
+    elif x.dtype in HALVES and type(exponent) is not complex:
+        check_fits(exponent, x.dtype)
+    return prim.power(x, exponent, out=out)
+
+
 _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alpha)), ANY)
 
 
@@ -54,12 +98,12 @@ _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alph
 def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     if alpha == 1:
         return prim.add(a, b, out=out)
-    if type(alpha) is float and type(a) is Tensor and a.dtype in FLOATS:
+    if type(alpha) is float and type(a) is Tensor and a.dtype in FLOATS and abs(alpha) <= _FITS_ANY_FLOAT:
         return _add_scaled(a, b, alpha, out=out)
     dtype = result_type(a, b)
     if category(result_type(alpha)) > max(category(dtype), 1):
         raise DTypeError(f"alpha is {alpha}, but the operands are {dtype}")
-    return _add_scaled(a, b, bool(alpha) if dtype == bool_ else alpha, out=out)
+    return _add_scaled(a, b, as_element(alpha, dtype), out=out)
 
 
 @native("sub.Tensor sub.Scalar", "pointwise")
@@ -71,7 +115,46 @@ def _truncated_quotient(a: Value, b: Value) -> Any:
     return prim.trunc(a / b) if a.dtype.kind == "f" else prim.floor_divide(a - prim.fmod(a, b), b)
 
 
-_DIVISIONS = {None: prim.divide, "floor": prim.floor_divide, "trunc": fused("div", _truncated_quotient, (1, 2))}
+def _is_nonzero(x: Any) -> Any:
+    return x != 0
+
+
+def _refusing_zero(divide: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In ruda an integer divided by zero gives zero, and in PyTorch an error."""
+
+    def run(a: Any, b: Any, out: Tensor | None = None) -> Tensor:
+        dtype = result_type(a, b)
+        if category(dtype) != 1 or any(isinstance(x, Tensor) and not x.size for x in (a, b)):
+            return divide(a, b, out=out)
+        if not isinstance(b, Tensor):
+            if b % 2 ** (8 * dtype.itemsize) == 0:
+                raise RuntimeError("ZeroDivisionError")
+            return divide(a, b, out=out)
+        b = b if out is None else copying.apart_from(out, b)
+        result = divide(a, b, out=out)
+        require(_is_nonzero, b if b.ndim else as_element(b, dtype), message="ZeroDivisionError", spoils=[result])
+        return result
+
+    return run
+
+
+_floor_divide = native("floor_divide", "pointwise")(_refusing_zero(prim.floor_divide))
+native("fmod.Tensor fmod.Scalar", "pointwise")(_refusing_zero(prim.fmod))
+native("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", "pointwise")(_refusing_zero(prim.remainder))
+_DIVISIONS: dict[str | None, Callable[..., Tensor]] = {
+    None: prim.divide,
+    "floor": _floor_divide,
+    "trunc": _refusing_zero(fused("div", _truncated_quotient, (1, 2))),
+}
+
+
+@native("_assert_async _assert_async.msg")
+def assert_async(x: Tensor, message: str = "") -> None:
+    if x.size != 1:
+        raise RuntimeError(
+            f"Boolean value of Tensor with {'more than one value' if x.size else 'no values'} is ambiguous"
+        )
+    require(_is_nonzero, x, message=message or "Expected Tensor with single nonzero value, but got zero")
 
 
 @native("div.Tensor_mode div.Scalar_mode", "pointwise")
@@ -81,11 +164,24 @@ def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     return _DIVISIONS[mode](a, b, out=out)
 
 
+def _survives(value: Value, element: Value) -> Any:
+    if element.dtype.kind == "f":
+        return prim.isfinite(element) | ~prim.isfinite(value)
+    return (element.astype(value.dtype) == prim.trunc(value)) | ((value < 0) & (element.dtype.kind == "u"))
+
+
 @native("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(x: Tensor, mask: Tensor, value: Any, out: Tensor | None = None) -> Tensor:
     if mask.dtype != bool_:
         raise DTypeError(f"the mask must be bool, got {mask.dtype}")
-    return prim.where(mask, as_element(value, x.dtype), x, out=out)
+    element = as_element(value, x.dtype)
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise ShapeError(f"the value must have no dimensions, got shape {value.shape}")
+        if element is not value and {category(value.dtype), category(x.dtype)} <= {1, 2}:
+            message = f"value cannot be converted to type {x.dtype} without overflow"
+            require(_survives, value, element, message=message, spoils=[element])
+    return prim.where(mask, element, x, out=out)
 
 
 @native("masked_fill_.Scalar masked_fill_.Tensor")
@@ -93,7 +189,7 @@ def masked_fill_in_place(x: Tensor, mask: Tensor, value: Any) -> None:
     masked_fill(x, mask, value, x)
 
 
-def _lerp(a: Any, b: Any, weight: Any) -> Any:
+def lerp(a: Any, b: Any, weight: Any) -> Any:
     return prim.where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
 
@@ -102,7 +198,8 @@ def _sign(x: Value) -> Value:
 
 
 formula("sign sgn", _sign, (0, 1, 2), on_complex=prim.sign)
-formula("lerp.Scalar lerp.Tensor", _lerp, (2, 3))
-formula("addcmul", lambda x, a, b, value: x + value * a * b, NUMBERS)
-formula("addcdiv", lambda x, a, b, value: x + value * a / b, (2, 3))
+formula("lerp.Tensor", lerp, (2, 3))
+with_factors("lerp.Scalar", fused("lerp", lerp, (2, 3)), 2)
+with_factors("addcmul", fused("addcmul", lambda x, a, b, value: x + value * a * b, NUMBERS), 3)
+with_factors("addcdiv", fused("addcdiv", lambda x, a, b, value: x + value * a / b, (2, 3)), 3)
 formula("polar", lambda size, angle: prim.complex(size * prim.cos(angle), size * prim.sin(angle)), gives="complex")

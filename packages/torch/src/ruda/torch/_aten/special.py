@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from ruda import prim
+from ruda.core._dtypes import float64
 from ruda.kernels import Tensor
-from ruda.kernels.dsl import Value, cos, erf, erfc, exp, floor, log, log1p, sin, sqrt, where
+from ruda.kernels.dsl import Value, cos, erf, erfc, exp, log, log1p, sin, sqrt, where
 from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._dispatch import native
 
@@ -22,10 +26,16 @@ def _polynomial(coefficients: Sequence[float], x: Value) -> Any:
     return total
 
 
-def _reflected(x: Value) -> tuple[Value, Value, Value]:
+def _reflected(x: Value) -> tuple[Value, Value, Any]:
     """A positive argument, the same moved far enough for a series, and the angle of the reflection formula."""
     positive = where(x < 0, 1 - x, x)
-    return positive, positive + _FAR, math.pi * (x - floor(x + 0.5))
+    return positive, positive + _FAR, math.pi * (x - prim.rint(x))
+
+
+def _about_two(terms: int) -> list[float]:
+    """Taylor's series of `lgamma(2 + x)`, whose coefficients are values of Hurwitz's zeta function."""
+    orders = torch.arange(2, terms, dtype=torch.float64, device="cpu")
+    return [0, 1 - np.euler_gamma, *((-1) ** orders * torch.special.zeta(orders, 2) / orders).tolist()]
 
 
 def _lgamma(x: Value) -> Any:
@@ -34,7 +44,10 @@ def _lgamma(x: Value) -> Any:
     # Dividing each factor by `far` keeps the product in range, and cancels most of Stirling's leading term.
     rising = math.prod((z + k) / far for k in range(1, _FAR))
     y = (z + 0.5) * log(far) - far + math.log(2 * math.pi) / 2 + series - log(rising) - log(z)
-    y = where((z == 1) | (z == 2), 0, y)
+    # The terms above cancel at the zeros, 1 and 2, where only a series about them keeps the digits.
+    step = z - where(z < 1.5, 1, 2)
+    near = _polynomial(_about_two(28 if x.dtype == float64 else 13), step) - where(z < 1.5, log1p(step), 0)
+    y = where(abs(step) <= 0.5, near, y)
     return where(abs(x) == math.inf, math.inf, where(x < 0, math.log(math.pi) - log(abs(sin(angle))) - y, y))
 
 
