@@ -4,7 +4,9 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
-from ruda.prim._random import philox
+from ruda.core._dtypes import uint32
+from ruda.core._metadata import dense
+from ruda.prim._random import centred_uniform, philox, raw_words, sample
 from tests.support.arrays import assert_same
 from tests.support.references import philox_words
 
@@ -50,6 +52,15 @@ def test_normal_numbers_are_box_and_mullers(dtype):
     expected = (np.sqrt(-2 * np.log(1 - u)) * np.exp(2j * np.pi * turns)).view(float64)
     got = prim.random_normal(197, dtype, seed=1, offset=3).numpy()
     np.testing.assert_allclose(got, expected[3:], rtol=0, atol=20 * np.finfo(dtype).eps)
+
+
+def test_centred_numbers_are_the_signed_words_with_a_fraction(runtime):
+    words = philox_words(5, 0, 40).astype(uint32)
+    assert_same(sample(runtime, raw_words, dense((40,), uint32), 5, 0, "test"), words)
+    spare = np.roll(words.reshape(-1, 4), -1, 1).ravel() & 0xFFFF
+    expected = (words.view(np.int32) + (spare + 0.5) / 2**16) / 2**32
+    got = sample(runtime, centred_uniform, dense((40,), float32), 5, 0, "test").numpy()
+    np.testing.assert_allclose(got, expected, rtol=2.0**-23)
 
 
 @pytest.mark.large

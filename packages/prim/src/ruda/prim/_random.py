@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ruda.core import DTypeError, OptionError
+from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core._dtypes import (
     FLOATS,
     DType,
@@ -29,6 +29,7 @@ from ruda.kernels._tensor.creation import Shape, Where, allocate
 from ruda.kernels.dsl import (
     Pointer,
     Value,
+    bitcast,
     constant,
     global_id,
     kernel,
@@ -45,6 +46,8 @@ from ruda.kernels.dsl._kernel import Launch
 from ruda.prim._plans import PLANS
 
 Words: TypeAlias = Sequence[Value]
+# Makes the elements of one counter from its four words: two of float64, or four of a narrower type.
+Distribution: TypeAlias = Callable[[Words, DType], list[Value]]
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -68,7 +71,25 @@ def _high(wide: Value) -> Value:
     return (wide >> 32).astype(uint32)
 
 
-def _uniform(words: Words, dtype: DType) -> list[Value]:
+def raw_words(words: Words, dtype: DType) -> list[Value]:
+    return list(words)
+
+
+def centred_uniform(words: Words, dtype: DType) -> list[Value]:
+    """Uniform within 0.5 of zero, and never zero itself.
+
+    Modulo 1 it is uniform from 0 to 1, but it keeps its digits near both of those ends, from which come the tails of a
+    distribution and its rare events. A float32 takes its last bits from those that its neighbour has the least use for.
+    """
+    if dtype == float64:
+        pairs = [(high, (low.astype(dtype) + 0.5) * 2.0**-32) for high, low in (words[:2], words[2:])]
+    else:
+        spare = [(word & 0xFFFF).astype(int32).astype(dtype) for word in (*words[1:], words[0])]
+        pairs = [(word, (low + 0.5) * 2.0**-16) for word, low in zip(words, spare, strict=True)]
+    return [(bitcast(word, int32).astype(dtype) + fraction) * 2.0**-32 for word, fraction in pairs]
+
+
+def unit_uniform(words: Words, dtype: DType) -> list[Value]:
     bits = _BITS[dtype]
     if dtype != float64:
         return [(word >> 32 - bits).astype(int32).astype(float32) * 2.0**-bits for word in words]
@@ -89,9 +110,9 @@ def _on_the_circle(turns: Value) -> tuple[Value, Value]:
     return where(quarter & 2, -c, c), where(quarter & 2, -s, s)
 
 
-def _normal(words: Words, dtype: DType) -> list[Value]:
+def standard_normal(words: Words, dtype: DType) -> list[Value]:
     """Box and Muller's transform."""
-    uniform, normal = _uniform(words, compute_type(dtype)), []
+    uniform, normal = unit_uniform(words, compute_type(dtype)), []
     for u, turns in zip(uniform[::2], uniform[1::2], strict=True):
         radius = sqrt(-2 * log(1 - u))
         normal += [radius * part for part in _on_the_circle(turns)]
@@ -111,7 +132,7 @@ def _interleaved(vectors: list[Value]) -> list[Value]:
 @kernel
 def draw(
     out: Pointer, count: Value, seed: Value, counter: Value, skipped: Value, share: Value,
-    distribution: Callable[[Words, DType], list[Value]], lanes: int,
+    distribution: Distribution, lanes: int,
 ) -> None:  # fmt: skip
     """Each counter gives a few elements, and the first `skipped` ones of the first counter are not wanted."""
     each = 2 if out.dtype == float64 else 4
@@ -136,7 +157,7 @@ def draw(
 
 
 @functools.lru_cache(maxsize=PLANS)
-def _plan(runtime: Runtime, distribution: Callable[[Words, DType], list[Value]], dtype: DType, count: int) -> Launch:
+def _plan(runtime: Runtime, distribution: Distribution, dtype: DType, count: int) -> Launch:
     counters = count // (2 if dtype == float64 else 4) + 2 if count else 0
     lanes, share, group = 1, 1, axes.gpu_group(runtime)
     if runtime.schedule == "cpu":
@@ -149,8 +170,16 @@ def _plan(runtime: Runtime, distribution: Callable[[Words, DType], list[Value]],
     )  # fmt: skip
 
 
+def sample(runtime: Runtime, distribution: Distribution, layout: Metadata, seed: int, offset: int, name: str) -> Tensor:
+    """The elements from `offset` on of the stream that `seed` names, in a row-major `layout`."""
+    out = allocate(runtime, layout, name)
+    counter, skipped = divmod(offset, 2 if layout.dtype == float64 else 4)
+    _plan(runtime, distribution, layout.dtype, layout.size)((out,), (seed, counter, skipped))
+    return out
+
+
 def _random(
-    name: str, distribution: Callable[[Words, DType], list[Value]], shape: Shape, dtype: Any, seed: int, offset: int,
+    name: str, distribution: Distribution, shape: Shape, dtype: Any, seed: int, offset: int,
     runtime: Where,
 ) -> Tensor:  # fmt: skip
     layout = dense(as_shape(shape, name), as_dtype(dtype, name))
@@ -159,10 +188,7 @@ def _random(
     for option, number in (("seed", seed), ("offset", offset)):
         if not isinstance(number, int | np.integer) or isinstance(number, bool) or not 0 <= int(number) < 2**64:
             raise OptionError(f"{name}: {option} must be an integer from 0 to 2**64 - 1, got {number!r}")
-    out = allocate(get_runtime(runtime), layout, name)
-    counter, skipped = divmod(int(offset), 2 if layout.dtype == float64 else 4)
-    _plan(out._runtime, distribution, layout.dtype, layout.size)((out,), (int(seed), counter, skipped))
-    return out
+    return sample(get_runtime(runtime), distribution, layout, int(seed), int(offset), name)
 
 
 def random_uniform(shape: Shape, dtype: Any = float32, *, seed: int, offset: int = 0, runtime: Where = None) -> Tensor:
@@ -173,9 +199,9 @@ def random_uniform(shape: Shape, dtype: Any = float32, *, seed: int, offset: int
     >>> bool(random_uniform(5, seed=7)[4] == random_uniform((), seed=7, offset=4))
     True
     """
-    return _random("random_uniform", _uniform, shape, dtype, seed, offset, runtime)
+    return _random("random_uniform", unit_uniform, shape, dtype, seed, offset, runtime)
 
 
 def random_normal(shape: Shape, dtype: Any = float32, *, seed: int, offset: int = 0, runtime: Where = None) -> Tensor:
     """As `random_uniform`, for the standard normal distribution. Devices agree to within rounding."""
-    return _random("random_normal", _normal, shape, dtype, seed, offset, runtime)
+    return _random("random_normal", standard_normal, shape, dtype, seed, offset, runtime)
