@@ -72,10 +72,10 @@ def test_scalars_are_weak():
     assert_same(np.float64(3) / asarray([2]), np.array([1.5], np.float32))
     assert_same(rk.full(1, 0.001, np.float16) * 100000.0, np.array([np.float16(0.001).item() * 1e5], np.float16))
     assert_same(asarray([0.0], np.float64) + 0.1, [0.1])
-    assert_same(asarray([1], np.uint8) + -2, np.array([255], np.uint8))
+    assert_same(asarray([1], np.uint8) - 2, np.array([255], np.uint8))
     assert_same(asarray([200], np.uint8) < 300, [True])
     assert_same(asarray([0.1], np.float16) == 0.1, [True])
-    assert_same(asarray([1.0]) * 1e300, np.array([np.inf], np.float32))
+    assert_same(asarray([1e30]) * 1e30, np.array([np.inf], np.float32))
 
 
 def test_host_arrays_join_on_either_side():

@@ -31,6 +31,8 @@ INTEGERS = (*SIGNED.values(), *UNSIGNED.values())
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 COMPLEX_PART = {complex64: float32, complex128: float64}
+DOUBLE = {float32: float64, complex64: complex128}
+SINGLE = {float64: float32, complex128: complex64}
 
 # A later category absorbs an earlier one, whatever their widths.
 _CATEGORIES = ((bool_,), INTEGERS, FLOATS, tuple(COMPLEX_PART))
@@ -43,9 +45,7 @@ SCALARS = (bool, int, float, complex, np.bool_, np.number, ml_dtypes.bfloat16)
 
 
 def as_dtype(spec: Any, operator: str = "dtype") -> DType:
-    """The supported dtype that `spec` names, in native byte order. Python's `float` is float32."""
-    if isinstance(spec, type) and spec in _PYTHON_TYPES:
-        return _PYTHON_TYPES[spec]
+    """The supported dtype that `spec` names, in native byte order. Python's `float` is float64, as in NumPy."""
     try:
         dtype = None if spec is None else np.dtype(spec)
     except (TypeError, ValueError):
@@ -97,14 +97,16 @@ def result_type(*operands: Any) -> DType:
     """The dtype of an elementwise result, by PyTorch's rules.
 
     Operands are dtypes, arrays, tensors or scalars. Those with axes decide; a 0-d one counts only if its
-    category (bool, integer, float, complex) is higher, and a scalar only lends its category.
+    category (bool, integer, float, complex) is higher, and a scalar only lends its category. Among
+    nothing but scalars, those of NumPy count as 0-d.
 
     >>> result_type(int64, float16), result_type(float16, 2.0), result_type(int8, 2.0)
     (dtype('float16'), dtype('float16'), dtype('float32'))
     """
     tiers: list[DType | None] = [None, None, None]
+    only_scalars = all(isinstance(operand, SCALARS) for operand in operands)
     for operand in operands:
-        if isinstance(operand, SCALARS):
+        if isinstance(operand, SCALARS) and not (only_scalars and isinstance(operand, np.generic)):
             tier, dtype = 2, scalar_type(operand)
         elif hasattr(operand, "dtype") and not isinstance(operand, type):
             tier, dtype = int(len(operand.shape) == 0), as_dtype(operand.dtype, "result_type")

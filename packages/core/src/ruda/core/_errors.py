@@ -1,5 +1,7 @@
 """The errors that ruda raises on purpose, or their base classes."""
 
+from typing import Any
+
 
 class RudaError(Exception):
     """The base of all of ruda's errors."""
@@ -15,6 +17,13 @@ class OptionError(RudaError, ValueError):
 
 class DTypeError(RudaError, TypeError):
     """An operand has a type that the operator or the device cannot take."""
+
+
+class NumberOverflowError(DTypeError, OverflowError):
+    """A number from the host is beyond the range of the type that it must take. In NumPy that is an OverflowError."""
+
+    number: Any
+    dtype: Any
 
 
 class DeviceError(RudaError):

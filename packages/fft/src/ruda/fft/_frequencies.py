@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import FLOATS, as_dtype, compute_type, float32, int64
+from ruda.core._dtypes import FLOATS, as_dtype, compute_type, float32, float64, int64
 from ruda.core._metadata import dense
+from ruda.core._numbers import scalar_converter
 from ruda.core._shapes import as_axis, as_integers
 from ruda.fft._calls import as_length
 from ruda.kernels import Runtime, Tensor, get_runtime
@@ -17,7 +20,6 @@ from ruda.kernels._skeletons.map import Position, Scalar, plan_map
 from ruda.kernels._skeletons.streams import Queue
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import TensorLike, Where, allocate, empty_like, tensors
-from ruda.kernels._tensor.elementwise import scalar_converter
 from ruda.kernels.dsl import Value, where
 
 
@@ -62,19 +64,24 @@ def _plan(runtime: Runtime, out: Metadata) -> Queue:
 
 
 def _frequencies(operator: str, n: int, d: Any, dtype: Any, runtime: Where, is_half: bool) -> Tensor:
-    n, dtype = as_length(operator, "n", n), as_dtype(float32 if dtype is None else dtype, operator)
+    default = float64 if isinstance(d, np.float64) else float32
+    n, dtype = as_length(operator, "n", n), as_dtype(default if dtype is None else dtype, operator)
     if not isinstance(d, Real) or d == 0 or math.isnan(d):
         raise OptionError(f"{operator}: d, the spacing of the samples, must be a real number other than 0, got {d!r}")
     if dtype not in FLOATS:
         raise DTypeError(f"{operator}: dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype}")
     out = allocate(get_runtime(runtime), dense((n // 2 + 1 if is_half else n,), dtype), operator)
     duration = scalar_converter(compute_type(dtype), operator)(n * float(d))
+    # The highest frequency must fit too.
+    scalar_converter(dtype, operator)(n // 2 / (n * float(d)))
     _plan(out.runtime, out._layout)([out], [None, None, n if is_half else (n + 1) // 2, n, duration])
     return out
 
 
-def fftfreq(n: int, d: float = 1.0, *, dtype: Any = float32, runtime: Where = None) -> Tensor:
+def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, runtime: Where = None) -> Tensor:
     """The frequency of each bin of `fft`, `[n]`, for samples that are `d` apart.
+
+    By default it is float32, or float64 if `d` is NumPy's float64.
 
     >>> fftfreq(4, 0.125).numpy().tolist()
     [0.0, 2.0, -4.0, -2.0]
@@ -82,7 +89,7 @@ def fftfreq(n: int, d: float = 1.0, *, dtype: Any = float32, runtime: Where = No
     return _frequencies("fftfreq", n, d, dtype, runtime, False)
 
 
-def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = float32, runtime: Where = None) -> Tensor:
+def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = None, runtime: Where = None) -> Tensor:
     """The frequency of each bin of `rfft`, `[n // 2 + 1]`, for samples that are `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, runtime, True)
 

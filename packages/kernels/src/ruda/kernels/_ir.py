@@ -15,11 +15,15 @@ Triple = tuple[int, int, int]
 
 
 class Type(NamedTuple):
-    """A scalar, a vector or, with a `space`, a pointer to elements of `dtype`."""
+    """A scalar, a vector or, with a `space`, a pointer to elements of `dtype`.
+
+    A `weak` float was made only of Python's floats and of integers, and takes the type of a float that it meets.
+    """
 
     dtype: DType
     lanes: int = 1
     space: Space | None = None
+    weak: bool = False
 
     def __str__(self) -> str:
         if self.space:

@@ -3,13 +3,15 @@
 import builtins
 import math
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from ruda.core import OptionError
-from ruda.core._dtypes import category, promote
+from ruda.core._dtypes import SCALARS, DType, category, compute_type, result_type, scalar_type
+from ruda.core._errors import NumberOverflowError
+from ruda.core._numbers import ends_of
 from ruda.kernels import Tensor, dsl
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.kernels._tensor.elementwise import apply
@@ -48,32 +50,41 @@ def _ignoring_nan(pick: Callable[[Value, Value], Value], a: Value, b: Value) -> 
 fmod = binary(Operation("fmod", _fmod, REAL), "The remainder of a division that truncates, with the sign of `a`.")
 positive = unary(Operation("positive", lambda x: x, NUMBERS), "`+x`, a copy.")
 square = unary(Operation("square", lambda x: OPERATIONS["mul"].formula(x, x), ANY), "`x * x`.")
-reciprocal = unary(Operation("reciprocal", lambda x: 1 / x, ANY, floats=True), "`1 / x`. Integers give float32.")
+reciprocal = unary(
+    Operation("reciprocal", lambda x: 1 / x, floats=True, on_complex=_complex_functions.reciprocal),
+    "`1 / x`. Integers give float32.",
+)
 sign = unary(
     Operation("sign", _sign, on_complex=_complex_functions.sign), "-1, 0, 1 or NaN; for complex `x`, `x / abs(x)` or 0."
 )
 copysign = binary(Operation("copysign", partial(call, "copysign"), FLOAT, floats=True), "`a` with the sign of `b`.")
-minimum = binary(Operation("minimum", dsl.minimum), "The smaller of `a` and `b`, or NaN if either is.")
-maximum = binary(Operation("maximum", dsl.maximum), "The larger of `a` and `b`, or NaN if either is.")
-fmin = binary(Operation("fmin", partial(_ignoring_nan, dsl.minimum)), "The smaller of `a` and `b`, ignoring a NaN.")
-fmax = binary(Operation("fmax", partial(_ignoring_nan, dsl.maximum)), "The larger of `a` and `b`, ignoring a NaN.")
+
+
+def _selecting(name: str, formula: Callable[..., Value]) -> Operation:
+    return Operation(name, formula, selects=True)
+
+
+minimum = binary(_selecting("minimum", dsl.minimum), "The smaller of `a` and `b`, or NaN if either is.")
+maximum = binary(_selecting("maximum", dsl.maximum), "The larger of `a` and `b`, or NaN if either is.")
+fmin = binary(_selecting("fmin", partial(_ignoring_nan, dsl.minimum)), "The smaller of `a` and `b`, ignoring a NaN.")
+fmax = binary(_selecting("fmax", partial(_ignoring_nan, dsl.maximum)), "The larger of `a` and `b`, ignoring a NaN.")
 
 _CLIPS = {
-    (True, True): Operation("clip", lambda x, low, high: dsl.minimum(dsl.maximum(x, low), high)),
-    (True, False): Operation("clip", dsl.maximum),
-    (False, True): Operation("clip", dsl.minimum),
-    (False, False): Operation("clip", lambda x: x),
+    (True, True): _selecting("clip", lambda x, low, high: dsl.minimum(dsl.maximum(x, low), high)),
+    (True, False): _selecting("clip", dsl.maximum),
+    (False, True): _selecting("clip", dsl.minimum),
+    (False, False): _selecting("clip", lambda x: x),
 }
 
 
-def _integer_range(operands: list[Any]) -> tuple[int, int] | None:
-    """That of the type which these arrays promote to, if it is an integer type."""
-    dtypes: list[Any] = [getattr(each, "dtype", None) for each in operands]
-    if not all(isinstance(dtype, np.dtype) and dtype.kind in "iu" for dtype in dtypes):
-        return None
-    strong = [each.dtype for each in operands if getattr(each, "ndim", 1)] or dtypes
-    limits = np.iinfo(reduce(promote, strong))
-    return limits.min, limits.max
+def _within_range(bound: Any, side: int, dtype: DType) -> Any:
+    """A scalar bound that lies beyond its own `side` of the type's range clips nothing."""
+    if not isinstance(bound, SCALARS) or category(dtype) < max(category(scalar_type(bound)), 1):
+        return bound
+    end = ends_of(dtype)[side > 0]
+    if side * (bound.item() if isinstance(bound, np.generic) else bound) <= side * end:
+        return bound
+    return end if category(dtype) == 1 else side * math.inf
 
 
 def clip(
@@ -84,12 +95,16 @@ def clip(
     >>> clip([-3, 0, 7], -1, 5).numpy()
     array([-1,  0,  5])
     """
-    bounds = [bound for bound in (min, max) if bound is not None]
-    if limits := _integer_range([x, *(bound for bound in bounds if not isinstance(bound, int | np.integer))]):
-        # A bound beyond the type's range must not wrap around into it.
-        bounds = [sorted((*limits, int(b)))[1] if isinstance(b, int | np.integer) else b for b in bounds]
-    result: Tensor = apply(_CLIPS[min is not None, max is not None], (x, *bounds), out)
-    return result
+    operation = _CLIPS[min is not None, max is not None]
+    bounds = {side: bound for side, bound in ((-1, min), (1, max)) if bound is not None}
+    if isinstance(x, Value):
+        dtype = result_type(*(each.dtype if isinstance(each, Value) else each for each in (x, *bounds.values())))
+    else:
+        try:
+            return cast(Tensor, apply(operation, (x, *bounds.values()), out))
+        except NumberOverflowError as error:
+            dtype = error.dtype
+    return cast(Tensor, apply(operation, (x, *(_within_range(bounds[side], side, dtype) for side in bounds)), out))
 
 
 def _to_whole(name: str, x: Number) -> Number:
@@ -109,7 +124,9 @@ rint = unary(Operation("rint", partial(_to_whole, "rint"), ANY), "The nearest wh
 def _round_scaled(x: Number, up: Number, down: Number) -> Number:
     def rounded(part: Value, up: Value, down: Value) -> Value:
         whole = call("rint", part * up / down)
-        return where(builtins.abs(whole) < math.inf, where(whole == 0, whole, whole * down / up), part)
+        # With this many units, `part` is as near to a multiple as its type allows.
+        is_small = builtins.abs(whole) < 2 / float(np.finfo(part.dtype).eps)
+        return where(is_small, where(whole == 0, whole, whole * down / up), part)
 
     return from_members([rounded(part, members(up)[0], members(down)[0]) for part in members(x)])
 
@@ -139,7 +156,8 @@ def round(x: TensorLike, decimals: int = 0, *, out: TensorLike | None = None) ->
     unit = 10 ** min(builtins.abs(int(decimals)), 308)
     call_with: tuple[Operation, tuple[Any, ...]] = _ROUND, (x,)
     if category(x.dtype) >= 2 and decimals:
-        call_with = _ROUND_SCALED, (x, float(unit), 1.0) if decimals > 0 else (x, 1.0, float(unit))
+        scale = float(unit) if unit <= ends_of(compute_type(x.dtype))[1] else math.inf
+        call_with = _ROUND_SCALED, (x, scale, 1.0) if decimals > 0 else (x, 1.0, scale)
     elif category(x.dtype) == 1 and decimals < 0:
         call_with = (_ROUND_INTEGER, (x, unit)) if unit <= np.iinfo(x.dtype).max else (_ROUND_TO_ZERO, (x,))
     result: Tensor = apply(*call_with, out)

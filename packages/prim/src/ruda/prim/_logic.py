@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from ruda.core._dtypes import SIGNED
 from ruda.kernels import Tensor, dsl
-from ruda.kernels._tensor.creation import TensorLike
-from ruda.kernels._tensor.elementwise import apply
+from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels._tensor.elementwise import apply, typed_if_alone
 from ruda.kernels._tensor.operations import OPERATIONS
 from ruda.kernels._tensor.signatures import ANY, Operation
 from ruda.kernels.dsl import Value, bitcast
@@ -62,7 +64,7 @@ isinf = unary(Operation("isinf", partial(_in_any_part, _is_infinite), ANY, gives
 isfinite = unary(Operation("isfinite", _is_finite, ANY, gives="bool"), "Whether no part is NaN or infinite.")
 signbit = unary(Operation("signbit", _has_sign_bit, gives="bool"), "Whether the sign is minus, as that of -0.0 is.")
 
-_WHERE = Operation("where", dsl.where, ANY, conditions=1)
+_WHERE = Operation("where", dsl.where, ANY, conditions=1, selects=True)
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -71,5 +73,8 @@ def where(condition: TensorLike, a: TensorLike, b: TensorLike, *, out: TensorLik
     >>> where([True, False], [1, 2], 0).numpy()
     array([1, 0])
     """
+    if not isinstance(condition, Value) and (isinstance(a, np.generic) or isinstance(b, np.generic)):
+        (condition,) = tensors("where", condition=condition)
+        a, b = typed_if_alone("where", [a, b], condition.runtime)
     result: Tensor = apply(_WHERE, (condition, a, b), out)
     return result

@@ -7,7 +7,7 @@ from functools import partial
 from ruda.kernels import dsl
 from ruda.kernels._tensor.signatures import FLOAT, Operation
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.dsl._complex import Complex, logarithm
+from ruda.kernels.dsl._complex import Complex, exponential, logarithm
 from ruda.kernels.dsl._values import call
 from ruda.prim import _complex_functions as z
 from ruda.prim._functions import Binary, Unary, binary, unary
@@ -27,8 +27,8 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return dsl.maximum(a, b) + dsl.log1p(dsl.exp(where(a == b, 0, -abs(a - b))))
 
 
-exp = _of_one("exp", z.exponential, "e to the power `x`.")
-exp2 = _of_one("exp2", lambda x: z.exponential(x * math.log(2)), "2 to the power `x`.")
+exp = _of_one("exp", exponential, "e to the power `x`.")
+exp2 = _of_one("exp2", lambda x: exponential(x * math.log(2)), "2 to the power `x`.")
 expm1 = _of_one("expm1", z.exponential_minus_one, "`exp(x) - 1`, accurate near zero.")
 log = _of_one("log", logarithm, "The natural logarithm.")
 log2 = _of_one("log2", lambda x: logarithm(x) / math.log(2), "The logarithm to base 2.")

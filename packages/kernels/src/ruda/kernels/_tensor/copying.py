@@ -11,6 +11,7 @@ import numpy as np
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
+from ruda.core._numbers import scalar_converter
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.streams import Queue, as_bits
@@ -34,7 +35,7 @@ _overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)
 
 def check_writable(target: Tensor, operator: str) -> None:
     if target._storage.loan is not None and target._storage.loan.read_only:
-        raise OptionError(f"{operator}: the array that this tensor wraps is read-only; write to a copy()")
+        raise OptionError(f"{operator}: this tensor's memory is read-only; write to a copy()")
     if _overlaps_itself(target._layout):
         raise ShapeError(
             f"{operator}: cannot write to a view that overlaps itself (shape {target.shape}, "
@@ -100,14 +101,14 @@ def copy(source: Tensor, dtype: DType | None = None, order: Sequence[int] | None
     return write(Tensor._empty(source._runtime, layout), source)
 
 
-def fill(target: Tensor, number: Any) -> None:
+_converter = functools.lru_cache(maxsize=256)(scalar_converter)
+
+
+def fill(target: Tensor, number: Any, operator: str = "fill") -> None:
     dtype = target.dtype
-    try:
-        with np.errstate(over="ignore"):
-            plain = number.item() if isinstance(number, np.generic) else number
-            element = np.array((bool, int, float, complex)[category(dtype)](plain), dtype)
-    except (TypeError, ValueError, OverflowError):
-        raise DTypeError(f"fill: {number!r} does not fit {dtype}") from None
+    if isinstance(number, complex | np.complexfloating) and category(dtype) in (1, 2):
+        raise DTypeError(f"{operator}: {number!r} does not fit {dtype}; take .real first")
+    element = np.array(_converter(dtype, operator)(number), dtype)
     _plan_fill(target._runtime, target._layout)(
         (target,), (None, element.view(UNSIGNED.get(dtype.itemsize, dtype)).item())
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,14 +21,17 @@ from ruda.core._dtypes import (
     float64,
     int64,
     result_type,
+    scalar_type,
 )
 from ruda.core._metadata import dense, memory_order
+from ruda.core._numbers import scalar_converter
 from ruda.core._shapes import as_shape
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._skeletons.map import Position, Scalar, plan_map
 from ruda.kernels._skeletons.streams import Queue
+from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.host import to_numpy
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
@@ -114,8 +117,11 @@ def _empty_like(x: TensorLike, dtype: Any, runtime: Where, operator: str) -> Ten
     return allocate(x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator)
 
 
-def _filled(tensor: Tensor, value: Any) -> Tensor:
-    tensor[...] = value
+def _filled(tensor: Tensor, value: Any, operator: str = "fill") -> Tensor:
+    if isinstance(value, SCALARS):
+        copying.fill(tensor, value, operator)
+    else:
+        tensor[...] = value
     return tensor
 
 
@@ -135,11 +141,12 @@ def ones(shape: Shape, dtype: Any = float32, *, runtime: Where = None) -> Tensor
 
 
 def full(shape: Shape, fill_value: Any, dtype: Any = None, *, runtime: Where = None) -> Tensor:
-    """A contiguous tensor of one value. By default a float gives float32, and an int gives int64."""
+    """A contiguous tensor of one value. By default a float gives float32, an int int64, and NumPy's their own type."""
     if not isinstance(fill_value, SCALARS):
-        fill_value = asarray(fill_value, runtime=runtime)
+        fill_value = asarray(fill_value, dtype, runtime=runtime)
         runtime = fill_value.runtime
-    return _filled(_empty(shape, result_type(fill_value) if dtype is None else dtype, runtime, "full"), fill_value)
+    tensor = _empty(shape, result_type(fill_value) if dtype is None else dtype, runtime, "full")
+    return _filled(tensor, fill_value, "full")
 
 
 def empty_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
@@ -159,7 +166,7 @@ def ones_like(x: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Ten
 
 def full_like(x: TensorLike, fill_value: Any, dtype: Any = None, *, runtime: Where = None) -> Tensor:
     """`full` with the shape, dtype, runtime and memory order of `x`."""
-    return _filled(_empty_like(x, dtype, runtime, "full_like"), fill_value)
+    return _filled(_empty_like(x, dtype, runtime, "full_like"), fill_value, "full_like")
 
 
 def _ramp(position: Value, start: Value, step: Value) -> Value:
@@ -171,28 +178,52 @@ def _plan_ramp(runtime: Runtime, layout: Metadata, dtype: DType) -> Queue:
     return plan_map(runtime, _ramp, layout, [Position((1,)), Scalar(dtype), Scalar(dtype)])
 
 
+class Progression(NamedTuple):
+    """`length` numbers from `start` on, `step` apart. Both are ints, or both floats."""
+
+    start: float
+    step: float
+    length: int
+
+    @staticmethod
+    def up_to(start: Any, stop: Any, step: Any) -> Progression:
+        bounds = start, stop, step
+        is_real = all(isinstance(n, SCALARS) and not np.iscomplexobj(n) for n in bounds)
+        if not (is_real and all(map(math.isfinite, bounds)) and step):
+            raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
+        if any(scalar_type(n) in FLOATS for n in bounds):
+            return Progression(float(start), float(step), max(math.ceil((float(stop) - float(start)) / float(step)), 0))
+        return Progression(int(start), int(step), max(-((int(start) - int(stop)) // int(step)), 0))
+
+    def tensor(self, dtype: DType, runtime: Where) -> Tensor:
+        """The numbers, cast to `dtype` as `astype` would."""
+        if dtype in COMPLEX_PART or dtype == bool_:
+            raise DTypeError(f"arange: dtype must be an integer or a float type, got {dtype}")
+        tensor = _empty(self.length, dtype, runtime, "arange")
+        start, step = self.start, self.step
+        precise = float64 if tensor.runtime.limits.float64 else float32
+        # Integers are computed modulo 2**64, which also serves uint64.
+        if isinstance(start, int) and (dtype not in FLOATS or abs(start) + abs(step) * self.length < 2**63):
+            start, step, precise = (start + 2**63) % 2**64 - 2**63, (step + 2**63) % 2**64 - 2**63, int64
+        _plan_ramp(tensor.runtime, tensor._layout, precise)([tensor], [None, None, start, step])
+        return tensor
+
+
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, runtime: Where = None
 ) -> Tensor:
-    """`start`, `start + step` and so on, below `stop`. By default ints give int64, and floats float32."""
+    """`start`, `start + step` and so on, below `stop`.
+
+    By default ints give int64, and floats float32, or float64 if one of them is NumPy's float64.
+    """
     if stop is None:
         start, stop = 0, start
-    bounds = start, stop, step
-    if not all(isinstance(n, SCALARS) and not np.iscomplexobj(n) and math.isfinite(n) for n in bounds) or not step:
-        raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
-    own = result_type(*bounds, 0)
-    wanted = own if dtype is None else as_dtype(dtype, "arange")
-    if wanted in COMPLEX_PART or wanted == bool_:
-        raise DTypeError(f"arange: dtype must be an integer or a float type, got {wanted}")
-    if own in FLOATS:
-        start, step = float(start), float(step)
-        count = math.ceil((float(stop) - start) / step)
-    else:
-        start, step = int(start), int(step)
-        count = -((start - int(stop)) // step)
-        start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
-    tensor = _empty(max(count, 0), wanted, runtime, "arange")
-    precise = float64 if tensor.runtime.limits.float64 else float32
-    launch = _plan_ramp(tensor.runtime, tensor._layout, precise if own in FLOATS else int64)
-    launch([tensor], [None, None, start, step])
-    return tensor
+    numbers = Progression.up_to(start, stop, step)
+    if dtype is None:
+        is_double = any(isinstance(n, np.float64) for n in (start, stop, step))
+        dtype = float64 if is_double else scalar_type(numbers.start)
+    wanted = as_dtype(dtype, "arange")
+    if numbers.length:
+        for end in (numbers.start, numbers.start + (numbers.length - 1) * numbers.step):
+            scalar_converter(wanted, "arange")(end)
+    return numbers.tensor(wanted, runtime)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, HALVES, SCALARS, DType, category, compute_type, float32, scalar_type
+from ruda.core._dtypes import DOUBLE, SCALARS, SINGLE, DType, category, compute_type, float32, scalar_type
+from ruda.core._errors import NumberOverflowError
 from ruda.core._metadata import dense, expand, memory_order
+from ruda.core._numbers import scalar_converter as scalar_converter
 from ruda.core._shapes import broadcast_shapes
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
@@ -19,10 +22,13 @@ from ruda.kernels._skeletons.map import plan_maps
 from ruda.kernels._skeletons.streams import Queue, Scalar
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import check_on_device, upload
-from ruda.kernels._tensor.signatures import Rule, Typed
+from ruda.kernels._tensor.signatures import Described, Rule, Signature, Typed
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._complex import Complex, cast
+from ruda.kernels.dsl._complex import Complex, cast, from_members, members
+from ruda.kernels.dsl._trace import float_type
+from ruda.kernels.dsl._values import convert as convert_value
+from ruda.kernels.dsl._values import own_type, saturated
 
 _PLAIN = {type(number): Scalar(scalar_type(number)) for number in (False, 0, 0.0, 0j)}
 
@@ -34,41 +40,7 @@ class _Plan(NamedTuple):
     layouts: list[Metadata]
     numbers: list[tuple[int, Callable[[Any], Any]]]
     is_tuple: bool
-
-
-def _wrapping(dtype: DType, operator: str) -> Callable[[Any], int]:
-    span, low = 1 << 8 * dtype.itemsize, int(np.iinfo(dtype).min)
-
-    def wrap(number: Any) -> int:
-        if not -(2**63) <= int(number) < (2**64 if span == 2**64 and low == 0 else 2**63):
-            raise DTypeError(f"{operator}: the scalar {number} does not fit {dtype}")
-        return (int(number) - low) % span + low
-
-    return wrap
-
-
-def _rounding(dtype: DType, operator: str) -> Callable[[Any], float]:
-    largest, is_half = float(np.finfo(compute_type(dtype)).max), dtype in HALVES
-
-    def round_once(given: Any) -> float:
-        try:
-            number = float(given)
-        except OverflowError:
-            raise DTypeError(f"{operator}: an integer scalar is too large for {dtype}") from None
-        if not is_half and -largest <= number <= largest:
-            return number
-        with np.errstate(over="ignore"):
-            return float(dtype.type(number))
-
-    return round_once
-
-
-def scalar_converter(dtype: DType, operator: str) -> Callable[[Any], Any]:
-    """Turns a scalar into the Python number that a launch packs as `dtype`."""
-    if dtype in COMPLEX_PART:
-        part = _rounding(COMPLEX_PART[dtype], operator)
-        return lambda number: complex(part(number.real), part(number.imag))
-    return (lambda *_: bool, _wrapping, _rounding)[category(dtype)](dtype, operator)
+    compares: bool
 
 
 def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
@@ -76,6 +48,18 @@ def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DTy
         raise ShapeError(f"{operator}: the result has shape {shape}, which does not fit the output's {out.shape}")
     if category(result) > category(out.dtype):
         raise DTypeError(f"{operator}: the result is {result}, which cannot be stored in {out.dtype}")
+
+
+def _has_no_precision(operands: Described) -> bool:
+    """Whether there are only scalars and integers, so that any floats which come of them are float32 by default."""
+    return all(isinstance(x, Scalar) or category(x.dtype) < 2 for x in operands)
+
+
+def _in_double(signature: Signature, outs: Sequence[Metadata | None]) -> Signature:
+    """With double precision for the inputs, and for the results that go to `outs`."""
+    pairs = zip(signature.outputs, outs, strict=True)
+    outputs = tuple(dtype if out is None else DOUBLE.get(dtype, dtype) for dtype, out in pairs)
+    return signature._replace(inputs=tuple(DOUBLE.get(dtype, dtype) for dtype in signature.inputs), outputs=outputs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,6 +80,8 @@ def _plan(
             _check_out(name, out, shape, result)
     if len({out.shape for out in given}) > 1:
         raise ShapeError(f"{name}: the outputs must have one shape, got {' and '.join(str(x.shape) for x in given)}")
+    if _has_no_precision(operands) and any(out.dtype in SINGLE for out in given):
+        signature = _in_double(signature, outs)
     shape = given[0].shape if given else shape
     typed = list(zip(operands, signature.inputs, strict=True))
     inputs = [expand(x, shape) if isinstance(x, Metadata) else Scalar(compute_type(dtype)) for x, dtype in typed]
@@ -108,7 +94,26 @@ def _plan(
         for place, (x, dtype) in enumerate(typed, len(layouts))
         if isinstance(x, Scalar)
     ]
-    return _Plan(plan_maps(runtime, Typed(signature), layouts, inputs, in_place), layouts, numbers, signature.is_tuple)
+    launch = plan_maps(runtime, Typed(signature), layouts, inputs, in_place)
+    return _Plan(launch, layouts, numbers, signature.is_tuple, signature.compares)
+
+
+def _is_weak(x: Any) -> bool:
+    """Whether an operand in a formula brings no precision of its own."""
+    return isinstance(x, SCALARS) or category(x.dtype) < 2 or own_type(members(x)[0]).weak
+
+
+def _described(x: Any) -> Metadata | Scalar:
+    if isinstance(x, SCALARS):
+        return Scalar(scalar_type(x))
+    return dense((1,), SINGLE.get(x.dtype, x.dtype) if _is_weak(x) else x.dtype)
+
+
+def _weakened(x: Any) -> Any:
+    """A float that no operand gave its precision, as one that takes that of what it meets."""
+    if category(x.dtype) < 2:
+        return x
+    return from_members([convert_value(part, float_type()._replace(lanes=part.lanes)) for part in members(x)])
 
 
 def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
@@ -116,10 +121,14 @@ def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
     if out is not None or not all(isinstance(x, (Value, Complex, *SCALARS)) for x in operands):
         raise DTypeError(f"{rule.name}: in a formula it takes device values and numbers, and no out; "
                          "pass tensors to the formula as operands")  # fmt: skip
-    described = [Scalar(scalar_type(x)) if isinstance(x, SCALARS) else dense((1,), x.dtype) for x in operands]
-    signature = rule.signature(described)
+    signature = rule.signature([_described(x) for x in operands])
+    gives_weak = float_type().weak and all(map(_is_weak, operands))
+    if gives_weak:
+        signature = _in_double(signature, [dense((1,), dtype) for dtype in signature.outputs])
+    if signature.compares:
+        operands = [saturated(x, compute_type(signature.inputs[0])) for x in operands]
     values = [cast(x, compute_type(dtype)) for x, dtype in zip(operands, signature.inputs, strict=True)]
-    results = Typed(signature)(*values)
+    results = tuple(_weakened(x) if gives_weak else x for x in Typed(signature)(*values))
     return results if signature.is_tuple else results[0]
 
 
@@ -130,7 +139,14 @@ def _on_one_runtime(name: str, operands: Sequence[Any], outs: Sequence[Any]) -> 
         check_on_device(out, name)
     runtime = shared_runtime(name, everything)
     given = [x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, name, "an operand") for x in operands]
-    return runtime, given, outs
+    return runtime, typed_if_alone(name, given, runtime), outs
+
+
+def typed_if_alone(name: str, operands: list[Any], runtime: Runtime) -> list[Any]:
+    """If there are only scalars, NumPy's become 0-d tensors, which keep their type as they do in `asarray`."""
+    if not all(isinstance(x, SCALARS) for x in operands):
+        return operands
+    return [upload(x, None, runtime, name, "an operand") if isinstance(x, np.generic) else x for x in operands]
 
 
 def _safe_to_write(name: str, outs: Sequence[Tensor], operands: list[Any]) -> list[Any]:
@@ -168,7 +184,14 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     plan = _plan(runtime, rule, targets, in_place, *described)
     arguments = (outs or [None] * len(plan.layouts)) + given
     for place, convert in plan.numbers:
-        arguments[place] = convert(arguments[place])
+        try:
+            arguments[place] = convert(arguments[place])
+        except NumberOverflowError:
+            number = arguments[place]
+            if not plan.compares or len(plan.numbers) > 1 or np.iscomplexobj(number):
+                raise
+            # An infinity compares with the elements as this number does.
+            return apply(rule, [(math.inf if number > 0 else -math.inf) if x is number else x for x in given], out)
     for place, layout in enumerate(plan.layouts):
         if arguments[place] is None:
             arguments[place] = Tensor._empty(runtime, layout)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, Metadata, OutOfMemoryError, ShapeError
-from ruda.core._dtypes import DType, as_dtype, bfloat16, complex64, complex128, float32, float64
+from ruda.core._dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bfloat16, bool_, category, int64
 from ruda.core._metadata import dense, memory_order
+from ruda.core._numbers import check_fits, does_not_fit, scalar_converter
 
-_SINGLE = {float64: float32, complex128: complex64}
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
 # In a DLTensor, the type code follows a pointer, a device (two ints) and a rank.
@@ -54,9 +54,28 @@ def _has_own_precision(data: Any) -> bool:
     return not isinstance(data, numbers.Number)
 
 
+def _exactly(data: Any, array: NDArray[Any], dtype: DType | None, operator: str) -> NDArray[Any]:
+    """`array`, which NumPy made of the numbers `data`, without the floats or objects that it makes of huge integers."""
+    is_rounded = array.dtype.kind == "f" and (dtype is None or category(dtype) == 1) and (abs(array) >= 2**53).any()
+    if not (is_rounded or array.dtype.kind == "O"):
+        return array
+    items = np.asarray(data, object)
+    if not all(isinstance(item, SCALARS) for item in items.flat):
+        return array
+    if dtype is None and all(isinstance(item, int | np.integer) for item in items.flat):
+        raise does_not_fit(max(map(int, items.flat), key=abs), int64, operator)
+    if dtype is None or any(map(np.iscomplexobj, items.flat)):
+        return array
+    convert = scalar_converter(dtype, operator)
+    return np.array([convert(item) for item in items.flat], dtype).reshape(items.shape)
+
+
 def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[NDArray[np.uint8], Metadata]:
-    """The bytes of `data`, and their dense layout. The order of its axes in memory is kept."""
-    what = f"{operator}: {name}"
+    """The bytes of `data`, and their dense layout. The order of its axes in memory is kept.
+
+    An array is cast to `dtype` as `astype` would. Numbers, and lists of them, must fit it.
+    """
+    what, is_numbers = f"{operator}: {name}", isinstance(data, (list, tuple, range, *SCALARS))
     if isinstance(data, np.ma.MaskedArray):
         raise DTypeError(f"{what} is a masked array, and tensors have no mask; call .filled() on it")
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -66,12 +85,18 @@ def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[
             array = np.asarray(data)
         except ValueError as error:
             raise ShapeError(f"{what} is not rectangular: {error}") from None
+    if is_numbers:
+        array = _exactly(data, array, dtype, operator)
     if array.dtype.kind in "OSU":
         raise DTypeError(f"{what} must be an array, a tensor or numbers that fit 64 bits, got {data!r:.80}")
     if dtype is None:
         dtype = as_dtype(array.dtype, operator)
-        if dtype in _SINGLE and not _has_own_precision(data):
-            dtype = _SINGLE[dtype]
+        if dtype in SINGLE and not _has_own_precision(data):
+            dtype = SINGLE[dtype]
+    if array.dtype.kind == "c" and dtype not in COMPLEX_PART and dtype != bool_:
+        raise DTypeError(f"{what} is complex, and {dtype} would lose the imaginary part; take .real first")
+    if is_numbers and dtype != array.dtype:
+        check_fits(array, dtype, operator)
     # A broadcast array has no order of its own to keep.
     is_broadcast = any(stride == 0 and n > 1 for n, stride in zip(array.shape, array.strides, strict=True))
     order = range(array.ndim) if is_broadcast else memory_order(Metadata(array.shape, array.strides))

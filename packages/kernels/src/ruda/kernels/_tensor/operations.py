@@ -3,12 +3,14 @@
 import math
 import operator
 
+import numpy as np
+
 from ruda.core._dtypes import UNSIGNED
 from ruda.kernels._tensor.signatures import ANY, BITS, INTEGER, NUMBERS, REAL, Operation
-from ruda.kernels.dsl import Value, bitcast, constant, device, exp, sqrt, where
-from ruda.kernels.dsl._complex import Complex, logarithm, polar
+from ruda.kernels.dsl import Value, bitcast, constant, device, isnan, sqrt, where
+from ruda.kernels.dsl._complex import Complex, exponential, is_finite, larger_part, logarithm
 from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._values import known
+from ruda.kernels.dsl._values import call, known
 
 # NumPy's bound too. Up to here, a complex number's whole powers are products, so that 1j ** 2 is exactly -1.
 _LARGEST_EXACT_EXPONENT = 100
@@ -72,20 +74,45 @@ def _scalar_power(base: Value, exponent: Value) -> Value:
     return base ** int(known(exponent)) if known(exponent) in (0, 1, 2, 3) else base**exponent
 
 
-def _complex_power(base: Complex, exponent: Complex) -> Complex:
-    scaled = exponent * logarithm(base)
-    general = polar(exp(scaled.real), scaled.imag)
-    at_zero = where(exponent.real > 0, 0.0, math.nan)
-    general = where(base == 0, Complex(at_zero, at_zero), general)
-    count = where(abs(exponent.real) < _LARGEST_EXACT_EXPONENT, abs(exponent.real), 0).astype("int32")
-    product, square = where(count & 1, base, 1), base
+def _is_infinite(z: Complex) -> Value:
+    return (abs(z.real) == math.inf) | (abs(z.imag) == math.inf)
+
+
+def _product_as_in_c(a: Complex, b: Complex) -> Complex:
+    """`a * b`, except that an infinite factor gives an infinity where both parts would be NaN."""
+
+    def direction(z: Complex) -> Complex:
+        is_infinite = _is_infinite(z)
+        x, y = (where(is_infinite, call("copysign", abs(p) == math.inf, p), p) for p in (z.real, z.imag))
+        return Complex(where(isnan(x), 0, x), where(isnan(y), 0, y))
+
+    product = a * b
+    is_lost = isnan(product.real) & isnan(product.imag) & (_is_infinite(a) | _is_infinite(b))
+    return where(is_lost, direction(a) * direction(b) * math.inf, product)
+
+
+def _whole_power(base: Complex, count: Value, is_negative: Value) -> Complex:
+    """By NumPy's order of products, on which it depends where an infinite part makes a NaN."""
+    one = Complex.of(constant(1, base.real.dtype), 0)
+    product, square = where(count & 1, where(is_negative | (count > 3), one * base, base), one), base
     for bit in range(1, _LARGEST_EXACT_EXPONENT.bit_length()):
         square = square * square
-        product = where(count >> bit & 1, product * square, product)
-    is_whole = (exponent.imag == 0) & (count == abs(exponent.real))
-    return where(
-        is_whole & ((base != 0) | (exponent.real >= 0)), where(exponent.real < 0, 1 / product, product), general
-    )
+        product = where(count >> bit & 1, where((count == 2) & ~is_negative, square, product * square), product)
+    return product
+
+
+def _complex_power(base: Complex, exponent: Complex) -> Complex:
+    count = where(abs(exponent.real) < _LARGEST_EXACT_EXPONENT, abs(exponent.real), 0).astype("int32")
+    is_whole, is_negative = (exponent.imag == 0) & (count == abs(exponent.real)), exponent.real < 0
+    product = _whole_power(base, count, is_negative)
+    general = exponential(_product_as_in_c(exponent, logarithm(base)))
+    # The product may have left the range although its reciprocal is within it.
+    size = larger_part(product.real, product.imag)
+    in_range = is_finite(product.real) & is_finite(product.imag) & (size >= float(np.finfo(size.dtype).tiny))
+    is_spoiled = is_negative & ~in_range & is_finite(base.real) & is_finite(base.imag) & ~_is_infinite(general)
+    result = where(is_whole & ~is_spoiled, where(is_negative, 1 / product, product), general)
+    at_zero = where(exponent.real > 0, 0.0, math.nan)
+    return where((base == 0) & (exponent != 0), Complex(at_zero, at_zero), result)
 
 
 def _in_range(count: Value) -> Value:

@@ -29,12 +29,16 @@ _CATEGORY_NAMES = ("bool", "integer", "float", "complex")
 
 
 class Signature(NamedTuple):
-    """`formula` gets each operand as its type in `inputs`. With `is_tuple`, even one output comes in a tuple."""
+    """`formula` gets each operand as its type in `inputs`. With `is_tuple`, even one output comes in a tuple.
+
+    A scalar that does not fit its type is an error, unless the operator only `compares` it.
+    """
 
     formula: Callable[..., Any]
     inputs: tuple[DType, ...]
     outputs: tuple[DType, ...]
     is_tuple: bool = False
+    compares: bool = False
 
 
 class Rule(Protocol):
@@ -55,7 +59,7 @@ class Typed:
     signature: Signature
 
     def __call__(self, *values: Number) -> tuple[Number, ...]:
-        formula, inputs, outputs, _ = self.signature
+        formula, inputs, outputs, *_ = self.signature
         results = formula(*(value.astype(compute_type(dtype)) for value, dtype in zip(values, inputs, strict=True)))
         pairs = zip(results if isinstance(results, tuple) else (results,), outputs, strict=True)
         return tuple(as_number(result).astype(compute_type(dtype)) for result, dtype in pairs)
@@ -63,7 +67,7 @@ class Typed:
 
 def promoted(operator: str, operands: Described) -> DType:
     try:
-        return result_type(*(x if isinstance(x, Metadata) else x.dtype.type(0) for x in operands))
+        return result_type(*(x if isinstance(x, Metadata) else x.dtype.type(0).item() for x in operands))
     except DTypeError as error:
         raise DTypeError(f"{operator}: {error}") from None
 
@@ -92,7 +96,8 @@ class Operation:
 
     With `floats`, bools and integers become float32 first. The first few operands may be `conditions`, which
     arrive as bools and stay out of the promotion. `on_complex` replaces `formula` for complex operands, and
-    `on_scalar` for a float type whose last operand is a scalar.
+    `on_scalar` for a float type whose last operand is a scalar. One that `selects` gives one of its operands, so a
+    scalar must fit the result's type, and not only the type that a half is computed in.
     """
 
     name: str
@@ -103,19 +108,24 @@ class Operation:
     conditions: int = 0
     on_complex: Callable[..., Any] | None = None
     on_scalar: Callable[..., Any] | None = None
+    selects: bool = False
 
     def signature(self, operands: Described) -> Signature:
         values = operands[self.conditions :]
         dtype = promoted(self.name, [*values, Scalar(float64 if self.floats else bool_)])
         check_category(self.name, dtype, ANY if self.on_complex and dtype in COMPLEX_PART else self.takes)
-        formula, has_scalar = self.formula, any(isinstance(x, Scalar) for x in values)
+        formula = self.formula
         if dtype in COMPLEX_PART:
             formula = self.on_complex or formula
         elif self.on_scalar and category(dtype) == 2 and isinstance(operands[-1], Scalar):
             formula = self.on_scalar
-        # In a comparison, a scalar that is out of range must not wrap around into it; and a half-precision 0.1
-        # equals the scalar 0.1, as it does in PyTorch and NumPy. Arithmetic keeps the scalar's precision.
-        computed = dtype if self.gives == "bool" else compute_type(dtype)
-        if self.gives == "bool" and has_scalar and category(dtype) == 1 and dtype.itemsize < 8:
+        # A half-precision 0.1 equals the scalar 0.1, as it does in PyTorch and NumPy. Arithmetic keeps the scalar's
+        # precision.
+        compares = self.gives == "bool" and len(values) == 2
+        computed = dtype if compares or self.selects else compute_type(dtype)
+        # A scalar or a 0-d tensor that is out of range must not wrap around into it.
+        may_overflow = any(isinstance(x, Scalar) or (not x.shape and x.dtype != dtype) for x in values)
+        if compares and may_overflow and category(dtype) == 1 and dtype.itemsize < 8:
             computed = int64
-        return Signature(formula, (bool_,) * self.conditions + (computed,) * len(values), (_GIVES[self.gives](dtype),))
+        inputs = (bool_,) * self.conditions + (computed,) * len(values)
+        return Signature(formula, inputs, (_GIVES[self.gives](dtype),), compares=compares)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +17,17 @@ from ruda.core._shapes import as_axis, as_integers, as_shape
 from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.loan import Loan
 from ruda.kernels._runtime.selection import get_runtime
+from ruda.kernels._tensor import protocols
 
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
         if other is None or isinstance(other, str) or type(other) is object:
             return NotImplemented  # type: ignore[no-any-return]
+        if form == "reflected" and not isinstance(other, SCALARS):
+            protocols.refuse_rebinding(other, name, sys._getframe().f_back)
         operands = (other, self) if form == "reflected" else (self, other)
         result: Tensor = elementwise.apply(operations.OPERATIONS[name], operands, self if form == "in place" else None)
         return result
@@ -57,7 +62,7 @@ class Tensor(DeviceArray):
     """
 
     __slots__ = ()
-    # `array + tensor` then comes to us, instead of NumPy reading the tensor back.
+    # Libraries with arrays of their own then leave `array + tensor` to us, instead of reading the tensor back.
     __array_priority__ = 1000
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -103,6 +108,13 @@ class Tensor(DeviceArray):
             raise ValueError("a Tensor is on a device, so NumPy cannot see it without a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`array + tensor` is a tensor. Anything else, `array += tensor` included, NumPy computes on the host."""
+        name = protocols.OPERATORS.get(ufunc)
+        if name and method == "__call__" and not options and isinstance(inputs[0], np.ndarray | np.generic):
+            return elementwise.apply(operations.OPERATIONS[name], inputs)
+        return protocols.run_on_host(ufunc, method, inputs, options)
+
     def __repr__(self) -> str:
         body = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         shape = f"shape={self.shape}, " if self.size == 0 or "..." in body else ""
@@ -147,7 +159,7 @@ class Tensor(DeviceArray):
             return  # The second half of `t[key] += x`.
         copying.check_writable(target, "assignment")
         if isinstance(value, SCALARS):
-            copying.fill(target, value)
+            copying.fill(target, value, "assignment")
             return
         _, value = Tensor._borrow("assignment", (self, value))
         runtime = shared_runtime("assignment", (self, value))
@@ -202,10 +214,22 @@ class Tensor(DeviceArray):
         """A view of the real parts."""
         return self._part(0) if self.dtype in COMPLEX_PART else self
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> Tensor:
-        """A view of the imaginary parts; for a real tensor, new zeros."""
-        return self._part(1) if self.dtype in COMPLEX_PART else creation.zeros_like(self)
+        """A view of the imaginary parts; for a real tensor, read-only zeros."""
+        if self.dtype in COMPLEX_PART:
+            return self._part(1)
+        zeros = creation.zeros_like(self)
+        zeros._storage.loan = Loan(None, read_only=True)
+        return zeros
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
 
     def astype(self, dtype: Any) -> Tensor:
         """A copy in another type. Floats round to nearest even, or truncate on their way to an integer."""

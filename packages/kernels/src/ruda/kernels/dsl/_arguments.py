@@ -7,7 +7,7 @@ host they only hold what is known about them; tracing replaces each with a param
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, int64
+from ruda.core._dtypes import DType, float32, int64
 from ruda.kernels._ir import Node, Type
 from ruda.kernels.dsl._memory import Pointer
 from ruda.kernels.dsl._values import Value
@@ -45,6 +45,11 @@ def index(number: int) -> Value:
 
 def fixed(number: Any, dtype: DType) -> Value:
     return Value(Node("argument", Type(dtype), attr=Fixed(number, False)))
+
+
+def weak(number: float) -> Value:
+    """A Python float: float64 in a kernel that has any, else float32."""
+    return Value(Node("argument", Type(float32, weak=True), attr=Fixed(number, False)))
 
 
 def scalar(place: int, dtype: DType) -> Value:

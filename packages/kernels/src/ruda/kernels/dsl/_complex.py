@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -41,20 +42,36 @@ def _multiply(a: Any, b: Any) -> Complex:
     return Complex.of(p * r - q * s, p * s + q * r) if is_complex(a) else Complex.of(p * r, p * s)
 
 
+def larger_part(real: Value, imag: Value) -> Value:
+    return select(abs(real) > abs(imag), abs(real), abs(imag))
+
+
+def range_factor(real: Value, imag: Value) -> Value:
+    """An even power of two that brings a number away from the ends of its type's range, and 1 for any other.
+
+    The sum of the parts then neither overflows nor loses digits as a denormal.
+    """
+    limits, size = np.finfo(real.dtype), larger_part(real, imag)
+    tiny = select(size < float(limits.tiny / limits.eps), convert(4.0 ** (limits.nmant + 1), size._node.type), 1)
+    return select(size > float(limits.max) / 4, 0.25, tiny)
+
+
 def _divide(a: Any, b: Any) -> Complex:
-    """Smith's method, which squares nothing and so does not overflow early."""
+    """Smith's method, which squares nothing, on operands that are scaled so that its sums stay in range."""
     (p, q), (r, s) = parts(a), parts(b)
     if not is_complex(b):
         return Complex.of(p / r, q / r)
     type = common_type(p, q, r, s, 0.0)
     p, q, r, s = (convert(part, type) for part in (p, q, r, s))
+    above, below = range_factor(p, q), range_factor(r, s)
+    p, q, r, s = p * above, q * above, r * below, s * below
     wide = abs(r) >= abs(s)
     large, small = select(wide, r, s), select(wide, s, r)
-    ratio = select(large == 0, small, small / large)
-    size = select(large == 0, 0, large + small * ratio)
-    real = select(wide, p + q * ratio, p * ratio + q)
-    imag = select(wide, q - p * ratio, q * ratio - p)
-    return Complex(real / size, imag / size)
+    ratio, is_zero = small / large, (r == 0) & (s == 0)
+    size = select(is_zero, 0, large + small * ratio)
+    real = select(is_zero, p, select(wide, p + q * ratio, p * ratio + q))
+    imag = select(is_zero, q, select(wide, q - p * ratio, q * ratio - p))
+    return Complex(real / size * (below / above), imag / size * (below / above))
 
 
 def _power(base: Any, exponent: Any) -> Complex:
@@ -143,17 +160,40 @@ class Complex:
 Number: TypeAlias = Value | Complex
 
 
-def polar(size: Value, angle: Value) -> Complex:
-    """An angle of 0 gives a real number even if `size` is infinite."""
-    return Complex.of(size * call("cos", angle), select(angle == 0, angle, size * call("sin", angle)))
+def is_finite(x: Value) -> Value:
+    return abs(x) < math.inf
+
+
+def exp_limit(x: Value) -> float:
+    """A whole number whose exponential the type of `x` just holds."""
+    return 700.0 if x.dtype == float64 else 80.0
+
+
+def times_exp(x: Value, *factors: Value, scale: float = 1.0) -> list[Value]:
+    """`scale * exp(x)` times each factor, which may be finite although `exp(x)` is not. Zeros stay zeros."""
+    limit = exp_limit(x)
+    steps = [select(x > n * limit, convert(math.exp(limit), x._node.type), 1) for n in (1, 2)]
+    rest = scale * call("exp", select(x > 2 * limit, x - 2 * limit, select(x > limit, x - limit, x)))
+    return [select(factor == 0, factor, factor * steps[0] * rest * steps[1]) for factor in factors]
+
+
+def exponential(z: Complex) -> Complex:
+    """With C's results for infinities and NaNs."""
+    real, imag = times_exp(z.real, call("cos", z.imag), call("sin", z.imag))
+    has_no_angle = (abs(z.real) == math.inf) & ~is_finite(z.imag)
+    vanishes = has_no_angle & (z.real < 0)
+    return Complex(
+        select(vanishes, 0, select(has_no_angle, math.inf, real)), select(vanishes, call("copysign", 0, z.imag), imag)
+    )
 
 
 def logarithm(z: Complex) -> Complex:
-    x, y = abs(z.real), abs(z.imag)
-    large, small, size = select(x > y, x, y), select(x > y, y, x), abs(z)
+    x, y, factor = abs(z.real), abs(z.imag), range_factor(z.real, z.imag)
+    large, small, size = select(x > y, x, y), select(x > y, y, x), abs(z * factor)
     # Near the unit circle, the rounded size would leave few digits of its logarithm.
     near_one = 0.5 * call("log1p", (large - 1) * (large + 1) + small * small)
-    return Complex(select((size > 0.7) & (size < 1.5), near_one, call("log", size)), call("atan2", z.imag, z.real))
+    elsewhere = call("log", size) - call("log", factor)
+    return Complex(select((size > 0.7) & (size < 1.5), near_one, elsewhere), call("atan2", z.imag, z.real))
 
 
 def as_number(operand: Any) -> Number:
@@ -167,7 +207,7 @@ def cast(number: Any, dtype: DType) -> Number:
     if is_complex(number) and dtype == bool_:
         return as_number(number) != 0
     type = common_type(number)
-    return convert(number, type._replace(dtype=dtype))
+    return convert(number, type._replace(dtype=dtype, weak=False))
 
 
 def members(number: Number) -> tuple[Value, ...]:

@@ -156,7 +156,7 @@ def _pow(x: Value, y: Value) -> Value:
     size = where(in_range, size, where(product < 0, 0, product * math.inf))
     is_whole, is_even = builtin("rint", y) == y, builtin("rint", 0.5 * y) == 0.5 * y
     signed = where(is_whole, where(is_even, size, _copysign(size, x)), where((x < 0) & (x > -math.inf), math.nan, size))
-    return where((y == 0) | (x == 1) | ((x == -1) & is_even), 1, signed)
+    return where((y == 0) | (x == 1) | ((x == -1) & is_whole & is_even), 1, signed)
 
 
 def _sine_after(x: Value, quarters: Value, flips: Value) -> Value:

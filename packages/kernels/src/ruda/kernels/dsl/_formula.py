@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ruda.core import KernelError
-from ruda.core._dtypes import DType, int32
+from ruda.core._dtypes import SINGLE, DType, int32
 from ruda.kernels._ir import EFFECTS, Node, Type
 from ruda.kernels.dsl._complex import Number, as_number, from_members, member_types, members
 from ruda.kernels.dsl._control import Call
@@ -29,7 +29,7 @@ class Formula:
 
     def __init__(self, function: Callable[..., Any], dtypes: Sequence[DType], several: bool = False) -> None:
         self._function, self._dtypes = function, dtypes
-        with tracing(_ANY_GROUP, int32) as trace:
+        with tracing(_ANY_GROUP, int32, any(dtype in SINGLE for dtype in dtypes)) as trace:
             trace.calls.append(Call())
             inputs = [_parameter(dtype) for dtype in dtypes]
             returned = function(*inputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ruda.core import KernelError
-from ruda.core._dtypes import UNSIGNED, bool_
+from ruda.core._dtypes import UNSIGNED, bool_, float32
 from ruda.kernels._ir import Type
 from ruda.kernels.dsl._complex import Complex, is_complex, parts
 from ruda.kernels.dsl._memory import Pointer, reinterpret
@@ -75,6 +75,8 @@ def isnan(x: Value) -> Value:
 def bitcast(x: Value, dtype: Any) -> Value:
     """The same bits as another type of the same size."""
     target = value_dtype(dtype)
+    if x._node.type.weak:
+        x = x.astype(float32 if target.itemsize == 4 else x.dtype)
     if target.itemsize != x.dtype.itemsize or bool_ in (target, x.dtype):
         raise KernelError(f"bitcast needs numeric types of one size, got {x.dtype} and {target}")
     return x if target == x.dtype else reinterpret(x, target)
@@ -83,10 +85,10 @@ def bitcast(x: Value, dtype: Any) -> Value:
 def vector(lanes: Sequence[Operand]) -> Value:
     """A vector made of 1, 2, 4, 8 or 16 scalars."""
     count, type = check_lanes(len(lanes)), common_type(*lanes)
-    scalars = [convert(lane, Type(type.dtype)) for lane in lanes]
+    scalars = [convert(lane, type._replace(lanes=1)) for lane in lanes]
     if count == 1:
         return scalars[0]
-    node = current().emit("vector", Type(type.dtype, count), *(scalar._node for scalar in scalars))
+    node = current().emit("vector", type._replace(lanes=count), *(scalar._node for scalar in scalars))
     node.nonnegative = all(map(is_nonnegative, scalars))
     return Value(node)
 
@@ -98,7 +100,9 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
         raise KernelError(f"shuffle takes Python ints below {2 * a.lanes}, got {lanes!r}")
     if check_lanes(len(lanes)) == 1 or a.lanes == 1:
         return vector([(a, b)[lane // a.lanes][lane % a.lanes] for lane in lanes])
-    return Value(current().emit("shuffle", Type(a.dtype, len(lanes)), a._node, b._node, attr=tuple(lanes)))
+    return Value(
+        current().emit("shuffle", a._node.type._replace(lanes=len(lanes)), a._node, b._node, attr=tuple(lanes))
+    )
 
 
 def permute(a: Value, b: Value, lanes: Value) -> Value:

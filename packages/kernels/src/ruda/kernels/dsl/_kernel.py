@@ -6,15 +6,16 @@ import functools
 import inspect
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, overload
 
 import numpy as np
 
-from ruda.core import DTypeError, KernelError, OptionError
-from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float32, int32, int64
-from ruda.core._metadata import extent
-from ruda.kernels._ir import Function, Node, Triple, Type
+from ruda.core import DTypeError, KernelError, OptionError, ShapeError
+from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float32, float64, int32, int64
+from ruda.core._metadata import extent, is_dense
+from ruda.core._numbers import scalar_converter
+from ruda.kernels._ir import Function, Node, Triple, Type, walk
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
 from ruda.kernels._runtime import faults
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
@@ -31,6 +32,7 @@ from ruda.kernels.dsl._values import Value
 
 # Half of what int32 holds, since an index may overshoot its bound by a tile before it is tested.
 NARROW_INDEX_LIMIT = 2**30
+_LARGEST_FLOAT32 = float(np.finfo(float32).max)
 
 _STRUCT_CODES = {
     "b1": "?", "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q",
@@ -103,6 +105,16 @@ def _index_type(found: list[Node], items: int) -> DType:
     return int32 if max([items, *reaches]) < NARROW_INDEX_LIMIT else int64
 
 
+def _check_floats(function: Function, found: list[Node]) -> None:
+    """Refuses a Python float that the kernel would round to an infinity."""
+    _, per_call, fixed = _classify(found)
+    for given, parameter in zip(per_call + fixed, function.scalars, strict=True):
+        if given.type.weak and abs(given.attr.number) > _LARGEST_FLOAT32:
+            casts = (node for node in walk(function.body) if node.op == "cast" and node.args[0] is parameter)
+            if any(node.type.dtype == float32 for node in (parameter, *casts)):
+                scalar_converter(float32, f"{function.name}: {parameter.name}")(given.attr.number)
+
+
 def _triple(sizes: Any, least: int, kernel: str, name: str) -> Triple:
     axes = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
     if not 1 <= len(axes) <= 3 or not all(isinstance(n, int | np.integer) and n >= least for n in axes):
@@ -116,12 +128,19 @@ class Kernel:
 
     Arguments may be nested in tuples, lists and frozen dataclasses:
 
-    - A `Tensor`, or another library's device array, arrives as a `Pointer` to its first element.
+    - A `Tensor`, or another library's device array, arrives as a `Pointer` to its first element. It must be
+      contiguous, unless its parameter is among those that the kernel declares `strided`.
     - A NumPy scalar, or a Python number whose parameter is annotated `Value`, arrives as a `Value`.
     - Anything else is a compile-time constant: each distinct one compiles the kernel again.
     """
 
-    def __init__(self, function: Callable[..., None], distinct_buffers: bool, flush_denormals: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., None],
+        distinct_buffers: bool,
+        flush_denormals: bool,
+        strided: str | Collection[str] = (),
+    ) -> None:
         self._make = rewritten(function)
         self._function = function
         self._signature = inspect.signature(function)
@@ -129,6 +148,10 @@ class Kernel:
         self._traces: dict[object, Function] = {}
         self._name = function.__name__
         self.__doc__ = function.__doc__
+        self._strided = (strided,) if isinstance(strided, str) else strided
+        names = list(self._signature.parameters)
+        if not isinstance(self._strided, Collection) or not all(name in names for name in self._strided):
+            raise OptionError(f"{self._name}: strided takes names of its parameters, {names}, got {strided!r}")
 
     def launch(self, *args: Any, grid: int | Sequence[int], group: int | Sequence[int], **kwargs: Any) -> None:
         """Queue `grid` work-groups of `group` items each, on the runtime of the tensors."""
@@ -147,10 +170,17 @@ class Kernel:
         """A user's arguments as the descriptions that `_bind` takes, and the arrays among them."""
         arrays: list[DeviceArray] = []
 
-        def describe(leaf: Any, name: str) -> Any:
+        def describe(parameter: str, leaf: Any, name: str) -> Any:
             if isinstance(leaf, DeviceArray | np.generic) and leaf.dtype in COMPLEX_PART:
-                raise DTypeError(f"{self._name}: {name} is complex; pass its real and imag parts")
+                raise DTypeError(f"{self._name}: {name} is complex; pass its real and imag parts, which are strided")
             if isinstance(leaf, DeviceArray):
+                if parameter not in self._strided and not is_dense(leaf._layout):
+                    raise ShapeError(
+                        f"{self._name}: {name} is not contiguous (shape {leaf._layout.shape}, strides "
+                        f"{leaf._layout.strides}), and a kernel gets only a pointer to its first element. Pass a "
+                        "copy made by .contiguous(), and assign it back if the kernel writes it; or, if the kernel "
+                        f'applies the strides itself, declare @kernel(strided=["{parameter}"])'
+                    )
                 arrays.append(leaf)
                 return _arguments.array(len(arrays) - 1, leaf._layout)
             if isinstance(leaf, np.generic):
@@ -171,19 +201,19 @@ class Kernel:
             annotation = self._signature.parameters[name].annotation
             run_time = annotation is Value or str(annotation).split(".")[-1] == "Value"
             if run_time and type(value) is int:
-                value = _arguments.index(value)
+                value = _arguments.index(scalar_converter(int64, f"{self._name}: {name}")(value))
             elif run_time and type(value) is float:
-                with np.errstate(over="ignore"):
-                    value = float32.type(value)
+                value = _arguments.weak(value)
             elif run_time and type(value) is bool:
                 value = np.bool_(value)
-            named[name] = map_leaves(describe, value, name)
+            named[name] = map_leaves(functools.partial(describe, name), value, name)
         return named, arrays
 
     def _bind(self, runtime: Runtime, grid: Any, group: Any, work: float, /, **named: Any) -> Launch:
         """Compile for described arguments. `work` is a rough count of operations; see `Runtime.launch`."""
         grid, group = _triple(grid, 0, self._name, "grid"), _triple(group, 1, self._name, "group")
         function, found = self._specialise(named, group, math.prod(grid) * math.prod(group))
+        _check_floats(function, found)
         return Launch(runtime, runtime._program(function), grid, found, work)
 
     def _specialise(self, named: dict[str, Any], group: Triple, items: int) -> tuple[Function, list[Node]]:
@@ -192,17 +222,21 @@ class Kernel:
         kinds = tuple((type(node.attr), _is_index(node)) for node in found)
         key = fingerprint((self._function, named)), kinds, group, index_type
         if key not in self._traces:
-            self._traces[key] = self._trace(named, group, index_type)
+            has_doubles = any(node.type.dtype == float64 for node in found)
+            function = self._trace(named, group, index_type, has_doubles)
+            if not has_doubles and any(node.type.dtype == float64 for node in walk(function.body)):
+                function = self._trace(named, group, index_type, has_doubles=True)
+            self._traces[key] = function
         return self._traces[key], found
 
-    def _trace(self, named: dict[str, Any], group: Triple, index_type: DType) -> Function:
+    def _trace(self, named: dict[str, Any], group: Triple, index_type: DType, has_doubles: bool) -> Function:
         parameters: list[Node] = []
 
         def parameter(leaf: Any, name: str) -> Any:
             if not _is_argument(leaf):
                 return leaf
             given = leaf._node
-            type = Type(index_type) if _is_index(given) else given.type
+            type = Type(index_type) if _is_index(given) else trace.float_type if given.type.weak else given.type
             parameters.append(Node("parameter", type, (), given.attr, name=name, nonnegative=given.nonnegative))
             return leaf.__class__(parameters[-1])
 
@@ -211,7 +245,7 @@ class Kernel:
                for p in self._signature.parameters.values()):  # fmt: skip
             place = Location(code.co_filename, code.co_firstlineno, self._name)
             raise place.error("each parameter of a kernel needs a name; pass a tuple instead of *args")
-        with tracing(group, index_type) as trace:
+        with tracing(group, index_type, has_doubles) as trace:
             body = trace.block
             Call().run(self._make(), (), {name: map_leaves(parameter, v, name) for name, v in named.items()})
         check_barriers(body)
@@ -226,13 +260,23 @@ class Kernel:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, distinct_buffers: bool = False, flush_denormals: bool = False
+    *, strided: Collection[str] = (), distinct_buffers: bool = False, flush_denormals: bool = False
 ) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Any = None, /, *, distinct_buffers: bool = False, flush_denormals: bool = False) -> Any:
+def kernel(
+    function: Any = None,
+    /,
+    *,
+    strided: Collection[str] = (),
+    distinct_buffers: bool = False,
+    flush_denormals: bool = False,
+) -> Any:
     """Make a `Kernel` of a Python function.
 
+    `strided` names the parameters whose strides the kernel applies itself; any other tensor must be contiguous.
     `distinct_buffers` promises that memory written through one pointer argument is not reached through
     another. `flush_denormals` lets a CPU treat denormal floats as zero, which it is very slow on otherwise.
     """
-    make = functools.partial(Kernel, distinct_buffers=distinct_buffers, flush_denormals=flush_denormals)
+    make = functools.partial(
+        Kernel, strided=strided, distinct_buffers=distinct_buffers, flush_denormals=flush_denormals
+    )
     return make if function is None else make(function)

@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ruda.core import KernelError
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, float32, float64
 from ruda.kernels._ir import Block, Node, Triple, Type
 
 _LANGUAGE = (os.path.dirname(__file__) + os.sep, os.path.dirname(sys.modules["ruda.core"].__file__ or ""))
+_SINGLE = Type(float32)
 
 
 class Location(NamedTuple):
@@ -51,9 +52,14 @@ def here() -> Location:
 
 
 class Trace:
-    """Collects the operations of one kernel."""
+    """Collects the operations of one kernel.
 
-    def __init__(self, group: Triple, index_type: DType) -> None:
+    `float_type` is that of Python's floats until they meet another. A kernel that `has_doubles` holds them as weak
+    doubles, and any other as float32, so that it needs no float64.
+    """
+
+    def __init__(self, group: Triple, index_type: DType, has_doubles: bool) -> None:
+        self.float_type = Type(float64, weak=True) if has_doubles else _SINGLE
         self.group = group
         self.index_type = index_type
         self.block = Block(open=True)
@@ -99,10 +105,15 @@ def current() -> Trace:
     return _state.trace
 
 
+def float_type() -> Type:
+    """The type of a Python float that meets no other float."""
+    return _SINGLE if _state.trace is None else _state.trace.float_type
+
+
 @contextmanager
-def tracing(group: Triple, index_type: DType) -> Iterator[Trace]:
+def tracing(group: Triple, index_type: DType, has_doubles: bool = False) -> Iterator[Trace]:
     """Run a trace. Whatever goes wrong in it becomes a KernelError at the user's line."""
-    outer, trace = _state.trace, Trace(group, index_type)
+    outer, trace = _state.trace, Trace(group, index_type, has_doubles)
     _state.trace, body = trace, trace.block
     try:
         yield trace

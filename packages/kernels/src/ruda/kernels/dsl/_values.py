@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
@@ -24,9 +25,11 @@ from ruda.core._dtypes import (
     uint64,
 )
 from ruda.kernels._ir import COMPARISONS, INFIX, Node, Type
-from ruda.kernels.dsl._trace import current
+from ruda.kernels.dsl._trace import current, float_type
 
 LANE_COUNTS = (1, 2, 4, 8, 16)
+# From here on, a number rounds to float32's infinity.
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -66,7 +69,7 @@ class Value:
             return _complex.cast(self, wanted)  # type: ignore[return-value]
         target = value_dtype(dtype)
         if target == self.dtype:
-            return self
+            return _retyped(self, Type(target, self.lanes))
         if target == bool_:
             return self != 0
         if self.dtype == bool_:
@@ -83,7 +86,7 @@ class Value:
             raise KernelError(f"a lane of {self._node.type} is a Python int below {self.lanes}, not {lane!r}")
         if self.lanes == 1:
             return self
-        node = current().emit("lane", Type(self.dtype), self._node, attr=lane % self.lanes)
+        node = current().emit("lane", self._node.type._replace(lanes=1), self._node, attr=lane % self.lanes)
         node.nonnegative = self._node.nonnegative
         return Value(node)
 
@@ -155,14 +158,32 @@ def check_lanes(lanes: Any) -> int:
     return lanes
 
 
-def literal(number: Any, dtype: DType, lanes: int = 1) -> Value:
+def _retyped(value: Value, type: Type) -> Value:
+    """The same numbers, as weak as `type` is."""
+    if value._node.type.weak == type.weak:
+        return value
+    if value._node.op == "constant":
+        return literal(value._node.attr, type.dtype, value.lanes, type.weak)
+    return Value(current().emit("cast", type._replace(lanes=value.lanes), value._node))
+
+
+def saturated(operand: Any, dtype: DType) -> Any:
+    """`operand`, or an infinity if it is a number that is too large for float32 and `dtype` is that."""
+    if dtype == float32 and isinstance(operand, int | float) and abs(operand) >= _FLOAT32_OVERFLOW:
+        return math.inf if operand > 0 else -math.inf
+    return operand
+
+
+def literal(number: Any, dtype: DType, lanes: int = 1, weak: bool = False) -> Value:
     if dtype.kind in "iu":
         number, limits = int(number), np.iinfo(dtype)
         if not limits.min <= number <= limits.max:
             raise KernelError(f"{number} does not fit {dtype}; widen the other operand with astype")
     else:
         number = bool(number) if dtype == bool_ else float(number)
-    return Value(Node("constant", Type(dtype, lanes), attr=number, nonnegative=number >= 0))
+        if dtype == float32 and _FLOAT32_OVERFLOW <= abs(number) < math.inf:
+            raise KernelError(f"{number} does not fit {dtype}; write math.inf, or widen the other operand with astype")
+    return Value(Node("constant", Type(dtype, lanes, weak=weak), attr=number, nonnegative=number >= 0))
 
 
 def own_type(operand: Any) -> Type:
@@ -174,35 +195,36 @@ def own_type(operand: Any) -> Type:
     if isinstance(operand, int | np.integer):
         return Type(int32 if -(2**31) <= operand < 2**31 else int64 if operand < 2**63 else uint64)
     if isinstance(operand, SCALARS) and not isinstance(operand, complex | np.complexfloating):
-        return Type(float32)
+        return float_type()
     refuse = getattr(operand, "refuse", None)
     raise KernelError(refuse() if refuse else f"expected a device value or a number, got {operand!r}")
 
 
 def common_type(*operands: Any) -> Type:
-    """Values promote as tensors do. Python numbers count only if their category is higher."""
+    """Values promote as tensors do. Python numbers and weak values count only if their category is higher."""
     types = [own_type(operand) for operand in operands]
-    strong = [own for own, operand in zip(types, operands, strict=True) if isinstance(operand, Value)]
+    strong = [own for own, x in zip(types, operands, strict=True) if isinstance(x, Value) and not own.weak]
     dtype = (strong or types)[0].dtype
     for own in strong or types:
         dtype = promote(dtype, own.dtype)
     for own in types:
         if category(own.dtype) > category(dtype):
             dtype = own.dtype
+    weak = any(own.weak for own in types) and not any(own.dtype.kind == "f" for own in strong)
     widths = {own.lanes for own in types} - {1}
     if len(widths) > 1:
         raise KernelError(f"vectors of {' and '.join(map(str, sorted(widths)))} lanes cannot be mixed")
-    return Type(dtype, widths.pop() if widths else 1)
+    return Type(dtype, widths.pop() if widths else 1, weak=weak)
 
 
 def convert(operand: Any, type: Type) -> Value:
     """`operand` with the dtype of `type`, copied into each lane if it is a scalar."""
     own = own_type(operand)
     if not isinstance(operand, Value):
-        return literal(operand, type.dtype, type.lanes)
+        return literal(operand, type.dtype, type.lanes, type.weak)
     if operand._node.op == "constant" and own.dtype == type.dtype and own.lanes == 1:
-        return literal(operand._node.attr, type.dtype, type.lanes)
-    value = operand.astype(type.dtype)
+        return literal(operand._node.attr, type.dtype, type.lanes, type.weak)
+    value = _retyped(operand if own.dtype == type.dtype else operand.astype(type.dtype), type)
     if own.lanes == type.lanes:
         return value
     if own.lanes != 1:
@@ -260,6 +282,8 @@ def binary(op: str, left: Any, right: Any) -> Value:
         raise KernelError(f"{INFIX[op]} needs integers or bools, not {type.dtype}")
     if type.dtype == bool_ and op not in ("and", "or", "xor"):
         type = Type(int32, type.lanes)
+    if op in COMPARISONS:
+        left, right = saturated(left, type.dtype), saturated(right, type.dtype)
     a, b = convert(left, type), convert(right, type)
     simple = _simplified(op, a, b)
     if simple is not None:
@@ -270,7 +294,7 @@ def binary(op: str, left: Any, right: Any) -> Value:
 
 
 def select(condition: Value, left: Any, right: Any) -> Value:
-    type = Type(common_type(left, right).dtype, common_type(condition, left, right).lanes)
+    type = common_type(left, right)._replace(lanes=common_type(condition, left, right).lanes)
     a, b = convert(left, type), convert(right, type)
     mask = convert(condition, Type(bool_, condition.lanes))
     if known(mask) is not None:
@@ -289,7 +313,7 @@ ON_CPU: dict[str, Callable[..., Value]] = {}
 
 
 def call(name: str, *operands: Any) -> Value:
-    """A function with the meaning that it has in C's math library. Integers become float32."""
+    """A function with the meaning that it has in C's math library. Integers become weak floats."""
     values = _floating(*operands)
     if name in ON_CPU and values[0].dtype == float32 and current().group == (1, 1, 1):
         return ON_CPU[name](*values)

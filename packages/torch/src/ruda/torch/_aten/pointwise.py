@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core._dtypes import FLOATS, HALVES, bool_, category, compute_type, result_type
+from ruda.core._errors import NumberOverflowError
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.checks import require
@@ -17,6 +20,7 @@ from ruda.torch._aten.scalars import check_fits
 from ruda.torch._dispatch import native
 
 _FITS_ANY_FLOAT = 65504
+_COMPARISONS = ("equal", "not_equal", "less", "greater")
 _SAME_NAME = """
     abs acos acosh angle asin asinh atan atan2 atanh bitwise_not ceil complex cos cosh erf erfc exp exp2 expm1 floor
     fmax fmin hypot isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor
@@ -37,8 +41,39 @@ _RENAMED = {
 
 _RENAMED |= {name: name for name in _SAME_NAME.split()}
 _RENAMED |= {f"{theirs}.Tensor {theirs}.Scalar": ours for theirs, ours in _BOTH_FORMS.items()}
+
+
+def _wrapping_around(function: Callable[..., Any]) -> Callable[..., Any]:
+    """ruda refuses a scalar operand that does not fit. In PyTorch it wraps around, or becomes an infinity."""
+
+    def run(*operands: Any, **options: Any) -> Any:
+        try:
+            return function(*operands, **options)
+        except NumberOverflowError as error:
+            if not any(x is error.number for x in operands):
+                raise
+            with np.errstate(over="ignore"):
+                cast = np.asarray(error.number).astype(error.dtype).item()
+            return run(*[cast if x is error.number else x for x in operands], **options)
+
+    return run
+
+
+def _narrowing(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """ruda compares integers as they are. PyTorch first wraps a scalar or a 0-d tensor into the other's type."""
+
+    def run(a: Any, b: Any, out: Tensor | None = None) -> Tensor:
+        if type(a) is Tensor and a.dtype.kind in "iu" and category(dtype := result_type(a, b)) == 1:
+            a, b = (as_element(x, dtype) if type(x) is Tensor and not x.ndim else x for x in (a, b))
+            b = np.asarray(b).astype(dtype).item() if type(b) is int else b
+        return compare(a, b, out=out)
+
+    return run
+
+
 for _theirs, _ours in _RENAMED.items():
-    native(_theirs, "pointwise")(getattr(prim, _ours))
+    _function = _narrowing(getattr(prim, _ours)) if _ours.startswith(_COMPARISONS) else getattr(prim, _ours)
+    native(_theirs, "pointwise")(_wrapping_around(_function))
 
 
 def fused(name: str, formula: Callable[..., Any], takes: tuple[int, ...] = FLOAT, **options: Any) -> Callable[..., Any]:
@@ -65,6 +100,7 @@ def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None
 
 
 def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @_wrapping_around
     def run(x: Tensor, *bounds: Any, out: Tensor | None = None) -> Tensor:
         given = [bound for bound in bounds if bound is not None]
         dtype = x.dtype if x.dtype in FLOATS else result_type(x, *given)
@@ -81,6 +117,7 @@ native("clamp_max", "pointwise")(_clamping(prim.minimum))
 
 
 @native("pow.Tensor_Scalar", "pointwise")
+@_wrapping_around
 def power(x: Tensor, exponent: Any, out: Tensor | None = None) -> Tensor:
     if category(x.dtype) < 2 and type(exponent) is int:
         if exponent < 0:
@@ -95,6 +132,7 @@ _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alph
 
 
 @native("add.Tensor add.Scalar", "pointwise")
+@_wrapping_around
 def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     if alpha == 1:
         return prim.add(a, b, out=out)
@@ -107,6 +145,7 @@ def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
 
 
 @native("sub.Tensor sub.Scalar", "pointwise")
+@_wrapping_around
 def sub(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     return prim.subtract(a, b, out=out) if alpha == 1 else add(a, b, -alpha, out)
 
@@ -122,6 +161,7 @@ def _is_nonzero(x: Any) -> Any:
 def _refusing_zero(divide: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """In ruda an integer divided by zero gives zero, and in PyTorch an error."""
 
+    @_wrapping_around
     def run(a: Any, b: Any, out: Tensor | None = None) -> Tensor:
         dtype = result_type(a, b)
         if category(dtype) != 1 or any(isinstance(x, Tensor) and not x.size for x in (a, b)):
@@ -158,6 +198,7 @@ def assert_async(x: Tensor, message: str = "") -> None:
 
 
 @native("div.Tensor_mode div.Scalar_mode", "pointwise")
+@_wrapping_around
 def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     if mode not in _DIVISIONS:
         raise OptionError(f"rounding_mode must be None, 'trunc' or 'floor', got {mode!r}")
