@@ -57,7 +57,8 @@ def uniform(rng):
     low, high = sorted(size * each for each in (pick(rng, [-1, 1]), pick(rng, [0, -0.9, 0.5, 0.9, 1 - 9 * eps])))
     drawn = x.uniform_(low, high).cpu().double()
     assert low <= drawn.min() <= drawn.max() < high
-    assert_follows(x, stats.uniform(low, high - low).cdf)
+    low, high = torch.tensor([low, high], dtype=torch.float64).to(x.dtype).tolist()
+    assert_follows(x.uniform_(low, high), stats.uniform(low, high - low).cdf)
 
 
 def normal(rng):
@@ -78,7 +79,7 @@ def log_normal(rng):
 def cauchy(rng):
     x = blank(rng, FLOATS)
     sigma = magnitude(rng, x.dtype, 20)
-    assert_follows(x.cauchy_(sigma, sigma), stats.cauchy(sigma, sigma).cdf)
+    assert_follows(x.cauchy_(sigma, sigma), lambda values: stats.cauchy(1).cdf(values / sigma))
 
 
 def exponential(rng):
