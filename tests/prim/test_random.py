@@ -54,6 +54,14 @@ def test_normal_numbers_are_box_and_mullers(dtype):
     np.testing.assert_allclose(got, expected[3:], rtol=0, atol=20 * np.finfo(dtype).eps)
 
 
+def test_a_normal_number_may_lie_beyond_what_24_bits_reach():
+    first, second = philox_words(11, 3432364, 2).tolist()
+    beyond = 1 - ((first >> 8 << 16) + ((first & 0xFF) << 8) + (second & 0xFF)) / 2**40
+    radius = np.hypot(*prim.random_normal(2, seed=11, offset=3432364).numpy())
+    assert radius == pytest.approx(np.sqrt(-2 * np.log(beyond)), rel=1e-6)
+    assert radius > 6
+
+
 def test_centred_numbers_are_the_signed_words_with_a_fraction(runtime):
     words = philox_words(5, 0, 40).astype(uint32)
     assert_same(sample(runtime, raw_words, dense((40,), uint32), 5, 0, "test"), words)

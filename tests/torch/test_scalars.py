@@ -115,3 +115,15 @@ def test_lgamma_keeps_its_digits_near_its_zeros(dtype):
     x = torch.cat([1 - steps, 1 + steps, 2 - steps, 2 + steps])
     expected = x.double().lgamma().to(dtype)
     torch.testing.assert_close(x.to("ruda").lgamma().cpu(), expected, rtol=50 * torch.finfo(dtype).eps, atol=0)
+
+
+def test_digamma_has_a_pole_of_each_sign_at_zero():
+    assert torch.tensor([0.0, -0.0], device="ruda").digamma().tolist() == [-math.inf, math.inf]
+
+
+def test_mishs_gradient_is_rounded_once():
+    x = torch.linspace(-4, 4, 200).half()
+    grad = torch.ones_like(x)
+    expected = torch.ops.aten.mish_backward(grad.double(), x.double()).half()
+    got = torch.ops.aten.mish_backward(grad.to("ruda"), x.to("ruda")).cpu()
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=0)

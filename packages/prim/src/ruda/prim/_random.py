@@ -113,8 +113,13 @@ def _on_the_circle(turns: Value) -> tuple[Value, Value]:
 def standard_normal(words: Words, dtype: DType) -> list[Value]:
     """Box and Muller's transform."""
     uniform, normal = unit_uniform(words, compute_type(dtype)), []
-    for u, turns in zip(uniform[::2], uniform[1::2], strict=True):
-        radius = sqrt(-2 * log(1 - u))
+    for first in range(0, len(uniform), 2):
+        beyond, turns = 1 - uniform[first], uniform[first + 1]
+        if dtype != float64:
+            # The farthest tail has too few multiples of 2 ** -24, so the pair's 16 spare bits fall between them.
+            spare = ((words[first] & 0xFF) << 8 | words[first + 1] & 0xFF).astype(int32).astype(float32)
+            beyond = where(beyond <= 2.0**-20, beyond - spare * 2.0**-40, beyond)
+        radius = sqrt(-2 * log(beyond))
         normal += [radius * part for part in _on_the_circle(turns)]
     return normal
 

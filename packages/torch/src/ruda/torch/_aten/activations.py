@@ -6,7 +6,7 @@ from ruda import prim
 from ruda.core._dtypes import compute_type
 from ruda.kernels import Tensor
 from ruda.kernels._tensor.signatures import REAL
-from ruda.kernels.dsl import Value, exp, expm1, where
+from ruda.kernels.dsl import Value, exp, expm1, log1p, tanh, where
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import formula, fused, with_factors
 from ruda.torch._dispatch import native
@@ -24,6 +24,11 @@ def _hardswish_gradient(grad: Value, x: Value) -> Value:
     return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
 
 
+def _mish_gradient(grad: Value, x: Value) -> Value:
+    gate = tanh(log1p(exp(x)))
+    return grad * (gate + x / (1 + exp(-x)) * (1 - gate * gate))
+
+
 def _elu_gradient(grad: Value, alpha: Value, scale: Value, rate: Value, is_result: Value, x: Value) -> Value:
     below = where(is_result != 0, x + alpha * scale, alpha * scale * exp(x * rate))
     return grad * where(x <= 0, rate * below, scale)
@@ -33,6 +38,7 @@ formula("sigmoid", prim.sigmoid, floats=True, on_complex=lambda z: 1 / (1 + prim
 formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3))
 formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
 formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
+formula("mish_backward", _mish_gradient)
 formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL)
 formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
 formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))

@@ -54,7 +54,7 @@ def _lgamma(x: Value) -> Any:
 def _digamma(x: Value) -> Any:
     z, far, angle = _reflected(x)
     series = _polynomial([0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))], 1 / (far * far))
-    y = log(far) - 0.5 / far - series - sum(1 / (z + k) for k in range(_FAR))
+    y = log(far) - 0.5 / far - series - sum(1 / (z + k) for k in range(1, _FAR)) - 1 / z
     return where(x < 0, where(angle == 0, math.nan, y - math.pi * cos(angle) / sin(angle)), y)
 
 
