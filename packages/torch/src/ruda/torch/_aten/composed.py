@@ -4,45 +4,9 @@ from typing import Any
 
 import torch
 
-from ruda.torch._aten.memory import fill_out
-from ruda.torch._dispatch import composite, register, rerouted
-
-_SUM, _MEAN, _MAX = range(3)
-
-
-@rerouted("_cdist_forward")
-def distances(a: torch.Tensor, b: torch.Tensor, p: float, mode: int | None) -> Any:
-    """PyTorch takes large Euclidean problems to a matrix product before they come here."""
-    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
-    return torch.linalg.vector_norm(differences, p, -1) if a.shape[-1] else differences.sum(-1)
-
-
-@rerouted("_pdist_forward")
-def pairwise_distances(x: torch.Tensor, p: float) -> Any:
-    first, second = torch.triu_indices(len(x), len(x), 1, device="cpu")
-    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
-
-
-@rerouted("_embedding_bag_forward_only")
-@rerouted("_embedding_bag")
-def embedding_bag(
-    table: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, by_frequency: bool, mode: int, sparse: bool,
-    weights: Any, has_last_offset: bool, padding: int,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
-    """Padding goes to a bag past the last, which is dropped."""
-    count, places = len(offsets) - has_last_offset, torch.arange(indices.numel(), device=table.device)
-    bags = (torch.searchsorted(offsets, places, right=True) - 1).masked_fill(indices == padding, count) % (count + 1)
-    rows = torch.embedding(table, indices, padding, by_frequency, sparse)
-    rows = rows if weights is None else rows * weights[:, None]
-    sizes = bags.new_zeros(count + 1).index_add_(0, bags, torch.ones_like(bags))
-    zeros = rows.new_zeros(count + 1, table.shape[1])
-    if mode == _MAX:
-        output = zeros.fill_(-torch.inf).scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax")
-        output = output.masked_fill(sizes[:, None] == 0, 0)
-    else:
-        output = zeros.index_add(0, bags, rows)
-        output = output / sizes[:, None].clamp(1) if mode == _MEAN else output
-    return output[:count].clone(), bags, sizes[:count], bags.new_empty(0)
+from ruda import prim
+from ruda.torch._dispatch import composite
+from ruda.torch._tensors import to_ruda
 
 
 @composite("rrelu_with_noise")
@@ -52,16 +16,19 @@ def rrelu(x: torch.Tensor, noise: torch.Tensor, low: float, high: float, trainin
     return x * noise.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
 
 
-def _linspace_into(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
-    """Integers are made on the host: the decomposition truncates some of them differently."""
-    if out.is_floating_point() or out.is_complex():
-        ramp = torch._refs.linspace(start, end, steps, dtype=out.dtype, device=out.device)
-    else:
-        ramp = torch.linspace(start, end, steps, dtype=out.dtype, device="cpu")
-    return fill_out(out, ramp)
-
-
-register(torch.ops.aten.linspace.out, _linspace_into)
+@composite("renorm")
+def renorm(x: torch.Tensor, p: float, dim: int, most: float) -> torch.Tensor:
+    """For a half type, the norms and the factors are float32."""
+    if isinstance(p, complex) or isinstance(most, complex) or p <= 0 or most < 0 or x.ndim < 2:
+        wanted = "a positive p, a maxnorm that is not negative, and at least 2 dimensions"
+        raise RuntimeError(f"renorm needs {wanted}, got {p}, {most} and {x.ndim}")
+    others = list(range(x.ndim))
+    del others[dim]
+    norms = torch.linalg.vector_norm(x, p, others, True, dtype=torch.promote_types(x.dtype, torch.float32))
+    factors = torch.where(norms > most, most / (norms + 1e-7), 1.0)
+    out = x.new_empty(x.shape)
+    prim.multiply(to_ruda(x), to_ruda(factors), out=to_ruda(out))
+    return out
 
 
 @composite("_efficientzerotensor")

@@ -1,8 +1,12 @@
-"""The gates of LSTM and GRU cells, which PyTorch expects an outside device to fuse."""
+"""The gates of LSTM and GRU cells, which PyTorch expects an outside device to fuse.
+
+For half types, the sums of the gates and all that is saved for the backward pass are float32.
+"""
 
 from typing import Any
 
 from ruda import prim
+from ruda.core._dtypes import compute_type
 from ruda.kernels import Tensor, empty
 from ruda.kernels.dsl import Value, tanh
 from ruda.torch._dispatch import native
@@ -13,11 +17,29 @@ def _split(x: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 
 def _room(like: Tensor, parts: int) -> Tensor:
-    return empty((len(like), parts * like.shape[1]), like.dtype, runtime=like.runtime)
+    return empty((len(like), parts * like.shape[1]), compute_type(like.dtype), runtime=like.runtime)
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
+def _new(like: Tensor) -> Tensor:
+    return empty(like.shape, like.dtype, runtime=like.runtime)
+
+
+_sum = prim.elementwise(lambda first, *terms: sum(terms, first))
+
+
+def _summed(*terms: Tensor | None) -> Any:
+    given = [term for term in terms if term is not None]
+    return _sum(*given, out=_room(given[0], 1))
+
+
+def _narrowed(grads: Tensor, like: Tensor, has_bias: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the gates, and of their bias."""
+    bias = prim.sum(grads, 0) if has_bias else None
+    return (
+        (grads, bias)
+        if grads.dtype == like.dtype
+        else (grads.astype(like.dtype), None if bias is None else bias.astype(like.dtype))
+    )
 
 
 @prim.elementwise
@@ -29,14 +51,15 @@ def _lstm(entry: Any, forget: Any, candidate: Any, exit: Any, cell: Value) -> tu
 
 @native("_thnn_fused_lstm_cell")
 def lstm_cell(inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Any, hidden_bias: Any) -> tuple[Tensor, ...]:
-    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
-    output, cell, *_ = _lstm(*_split(gates, 4), cell, out=(None, None, *_split(gates, 4)))
+    gates = _summed(inputs, hidden, input_bias, hidden_bias)
+    output, cell, *_ = _lstm(*_split(gates, 4), cell, out=(_new(cell), _new(cell), *_split(gates, 4)))
     return output, cell, gates
 
 
 @prim.elementwise
-def _lstm_gradients(old: Value, new: Value, grad: Value, cell_grad: Value, *gates: Value) -> tuple[Value, ...]:
-    (entry, forget, candidate, exit), squashed = gates, tanh(new)
+def _lstm_gradients(old: Value, grad: Value, cell_grad: Value, *gates: Value) -> tuple[Value, ...]:
+    entry, forget, candidate, exit = gates
+    squashed = tanh(forget * old + entry * candidate)
     total = cell_grad + grad * exit * (1 - squashed * squashed)
     return (
         total * forget,
@@ -50,8 +73,9 @@ def _lstm_gradients(old: Value, new: Value, grad: Value, cell_grad: Value, *gate
 @native("_thnn_fused_lstm_cell_backward_impl")
 def lstm_cell_backward(grad: Any, cell_grad: Any, old: Tensor, new: Tensor, gates: Tensor, has_bias: bool) -> Any:
     grads, gate_grads = (0.0 if each is None else each for each in (grad, cell_grad)), _room(old, 4)
-    old_grad, *_ = _lstm_gradients(old, new, *grads, *_split(gates, 4), out=(None, *_split(gate_grads, 4)))
-    return gate_grads, old_grad, prim.sum(gate_grads, 0) if has_bias else None
+    old_grad, *_ = _lstm_gradients(old, *grads, *_split(gates, 4), out=(_new(old), *_split(gate_grads, 4)))
+    gate_grads, bias_grad = _narrowed(gate_grads, old, has_bias)
+    return gate_grads, old_grad, bias_grad
 
 
 @prim.elementwise
@@ -63,8 +87,10 @@ def _gru(state: Value, *gates: Any) -> tuple[Any, ...]:
 
 @native("_thnn_fused_gru_cell")
 def gru_cell(inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Any, hidden_bias: Any) -> tuple[Tensor, ...]:
-    gates, saved = (*_split(_biased(inputs, input_bias), 3), *_split(_biased(hidden, hidden_bias), 3)), _room(state, 5)
-    return _gru(state, *gates, out=(None, *_split(saved, 5)))[0], saved
+    if input_bias is not None or hidden_bias is not None:
+        inputs, hidden = _summed(inputs, input_bias), _summed(hidden, hidden_bias)
+    gates, saved = (*_split(inputs, 3), *_split(hidden, 3)), _room(state, 5)
+    return _gru(state, *gates, out=(_new(state), *_split(saved, 5)))[0], saved
 
 
 @prim.elementwise
@@ -77,5 +103,6 @@ def _gru_gradients(grad: Value, reset: Value, update: Value, candidate: Value, s
 @native("_thnn_fused_gru_cell_backward")
 def gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Any, ...]:
     inputs, hidden = _room(grad, 3), _room(grad, 3)
-    state_grad, *_ = _gru_gradients(grad, *_split(saved, 5), out=(None, *_split(inputs, 3), *_split(hidden, 3)))
-    return inputs, hidden, state_grad, *(prim.sum(each, 0) if has_bias else None for each in (inputs, hidden))
+    state_grad, *_ = _gru_gradients(grad, *_split(saved, 5), out=(_new(grad), *_split(inputs, 3), *_split(hidden, 3)))
+    grads, bias_grads = zip(*(_narrowed(each, grad, has_bias) for each in (inputs, hidden)), strict=True)
+    return *grads, state_grad, *bias_grads

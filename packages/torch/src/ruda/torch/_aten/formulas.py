@@ -1,0 +1,132 @@
+"""Elementwise operators as one kernel each, where PyTorch's decompositions would store several intermediates."""
+
+import math
+from typing import Any
+
+from ruda import prim
+from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core._dtypes import COMPLEX_PART, FLOATS
+from ruda.kernels import Tensor, empty
+from ruda.kernels._tensor.signatures import ORDERED
+from ruda.kernels.dsl import Value, exp, isnan, log, log1p, maximum, minimum, tanh, where
+from ruda.torch._aten.pointwise import formula, fused
+from ruda.torch._aten.reductions import axis_of
+from ruda.torch._aten.scalars import limits
+from ruda.torch._dispatch import native
+
+
+def _softplus(x: Value) -> Value:
+    return maximum(x, 0) + log1p(exp(-abs(x)))
+
+
+def _times_log(x: Value, y: Value, logarithm: Value) -> Value:
+    return where((x == 0) & ~isnan(y), 0, x * logarithm)
+
+
+def _log_add_exp2(a: Any, b: Any) -> Any:
+    return prim.where(a == b, a + 1, prim.maximum(a, b) + prim.log1p(prim.exp2(-abs(a - b))) / math.log(2))
+
+
+def _sinc(x: Any) -> Any:
+    return prim.where(x == 0, 1, prim.sin(math.pi * x) / (math.pi * x))
+
+
+formula("softplus", lambda x, beta, threshold: where(x * beta > threshold, x, _softplus(x * beta) / beta))
+formula(
+    "softplus_backward",
+    lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * prim.sigmoid(x * beta)),
+)
+formula("mish", lambda x: x * tanh(_softplus(x)))
+formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), floats=True)
+formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), floats=True)
+formula("special_entr", lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))), floats=True)
+formula("logaddexp2", _log_add_exp2)
+formula("sinc", _sinc, floats=True, on_complex=_sinc)
+formula("frac", lambda x: x - prim.trunc(x))
+
+_softshrink = fused("softshrink", lambda x, width: where(abs(x) <= width, x * 0, x - prim.copysign(width, x)))
+
+
+@native("softshrink", "pointwise")
+def softshrink(x: Tensor, width: float, out: Tensor | None = None) -> Any:
+    if x.dtype in FLOATS and not 0 <= width <= limits(x.dtype)[1]:
+        raise OptionError(f"lambda must be in range [0, {limits(x.dtype)[1]}] for {x.dtype}, but found {width}")
+    return _softshrink(x, width, out=out)
+
+
+_log_sigmoid = fused("log_sigmoid", lambda x: minimum(x, 0) - log1p(exp(-abs(x))))
+_log_sigmoid_gradient = fused("log_sigmoid_backward", lambda grad, x: grad * prim.sigmoid(-x))
+native("log_sigmoid_forward", "kept")(lambda x: (_log_sigmoid(x), empty(0, x.dtype, runtime=x.runtime)))
+native("log_sigmoid_backward", "kept")(lambda grad, x, saved: _log_sigmoid_gradient(grad, x))
+
+
+def _logit(x: Value, low: Value) -> Value:
+    x = where(x < low, low, where(x > 1 - low, 1 - low, x))
+    return log(x / (1 - x))
+
+
+def _logit_gradient(grad: Value, x: Value, low: Value, outside: Value) -> Value:
+    return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+
+
+_LOGIT, _LOGIT_GRADIENT = fused("logit", _logit, floats=True), fused("logit_backward", _logit_gradient)
+
+
+@native("logit", "pointwise")
+def logit(x: Tensor, eps: float | None, out: Tensor | None = None) -> Any:
+    return _LOGIT(x, -1.0 if eps is None else eps, out=out)
+
+
+@native("logit_backward", "kept")
+def logit_backward(grad: Tensor, x: Tensor, eps: float | None) -> Any:
+    return _LOGIT_GRADIENT(grad, x, *((0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)))
+
+
+def _halves(x: Tensor, dim: int) -> list[Tensor]:
+    axis = axis_of(x, dim)
+    if not x.ndim or x.shape[axis] % 2:
+        raise ShapeError(f"the halving dimension must be even, but it is dimension {dim} of shape {x.shape}")
+    half = x.shape[axis] // 2
+    return [x[(*[slice(None)] * axis, part)] for part in (slice(half), slice(half, None))]
+
+
+_gated = fused("glu", lambda x, gate: x * prim.sigmoid(gate))
+native("glu", "kept")(lambda x, dim: _gated(*_halves(x, dim)))
+
+
+@prim.elementwise
+def _gated_gradients(grad: Value, x: Value, gate: Any) -> tuple[Any, Any]:
+    return grad * prim.sigmoid(gate), grad * prim.sigmoid(gate) * prim.sigmoid(-gate) * x
+
+
+@native("glu_backward")
+def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    out = empty(x.shape, x.dtype, runtime=x.runtime)
+    _gated_gradients(grad, *_halves(x, dim), out=_halves(out, dim))
+    return out
+
+
+_heaviside = fused("heaviside", lambda x, value: prim.where(x == 0, value, (x > 0).astype(value.dtype)), ORDERED)
+
+
+@native("heaviside", "pointwise")
+def heaviside(x: Tensor, values: Tensor, out: Tensor | None = None) -> Any:
+    if x.dtype != values.dtype:
+        raise DTypeError(f"input and values must have the same dtype, got {x.dtype} and {values.dtype}")
+    return _heaviside(x, values, out=out)
+
+
+_finite = fused(
+    "nan_to_num",
+    lambda x, nan, high, low: where(isnan(x), nan, where(x == math.inf, high, where(x == -math.inf, low, x))),
+)
+
+
+@native("nan_to_num", "kept")
+def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Any:
+    if x.dtype in COMPLEX_PART:
+        return prim.complex(*(nan_to_num(part, nan, high, low) for part in (x.real, x.imag)))
+    if x.dtype not in FLOATS:
+        return x
+    largest = limits(x.dtype)[1]
+    return _finite(x, nan or 0.0, largest if high is None else high, -largest if low is None else low)

@@ -1,0 +1,66 @@
+"""PyTorch's compositions of several operators, run in float32 for half operands and rounded once.
+
+Left alone, they would round each intermediate to the half type, where a square or a count soon overflows. Autograd
+sees the casts, so the backward pass is in float32 too.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ruda.torch._dispatch import KERNELS, KEY, Kernel, Operator, has_kernel, operators, overloads, register
+
+_NAMES = """
+    affine_grid_generator bilinear binary_cross_entropy_with_logits corrcoef cosine_embedding_loss
+    cov cumulative_trapezoid dist gradient hinge_embedding_loss kl_div logsumexp
+    margin_ranking_loss nanmean poisson_nll_loss soft_margin_loss trapezoid trapz
+    triplet_margin_loss _euclidean_dist _weight_norm
+"""
+_COMPOSITIONS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+def _half_type(arguments: Any) -> torch.dtype | None:
+    """The type of the result, if the operands make it a half type and no argument names another."""
+    leaves = tree_leaves(arguments)
+    inexact = [x for x in leaves if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())]
+    dtypes = {x.dtype for x in inexact} | {x for x in leaves if isinstance(x, torch.dtype)}
+    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
+
+
+def _in_float32(function: Kernel, otherwise: Kernel | None = None) -> Kernel:
+    """`function` for half operands. Any others go to `otherwise`, or as they are to `function`."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if (half := _half_type((args, kwargs))) is None:
+            return (otherwise or function)(*args, **kwargs)
+        args, kwargs = tree_map(functools.partial(_cast, half, torch.float32), (args, kwargs))
+        return tree_map(functools.partial(_cast, torch.float32, half), function(*args, **kwargs))
+
+    return kernel
+
+
+def composed_in_float32(name: str) -> Kernel:
+    """PyTorch's composition of an operator that we reroute, for the calls that we leave to it."""
+    (op,) = operators(name)
+    return _in_float32(functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def _cast(source: torch.dtype, target: torch.dtype, x: Any) -> Any:
+    if isinstance(x, torch.Tensor) and x.dtype == source:
+        return x.to(target)
+    return target if x is source else x
+
+
+def _widen(op: Operator) -> None:
+    """At autograd's level, and below it for inference mode."""
+    for ours, theirs in {KEY: _COMPOSITIONS, f"Autograd{KEY}": (_COMPOSITIONS[0], "Autograd")}.items():
+        key = getattr(torch._C.DispatchKey, next(key for key in theirs if has_kernel(op, key)))
+        register(op, _in_float32(op, functools.partial(op._op_dk, key)), ours)
+
+
+for _name in _NAMES.split():
+    for _op in overloads(_name):
+        if not _op._schema.is_mutable and _op not in KERNELS:
+            _widen(_op)

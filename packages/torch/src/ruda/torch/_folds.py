@@ -1,0 +1,96 @@
+"""A formula and a reduction in one kernel, so that the broadcast of their operands is never stored."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ruda import prim
+from ruda.core import Metadata
+from ruda.core._dtypes import DType, compute_type
+from ruda.core._shapes import broadcast_shapes
+from ruda.kernels import Runtime, Tensor, empty
+from ruda.kernels._skeletons.fold import Reducer, State, pairwise, plan_fold
+from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl._arguments import fixed
+from ruda.prim._plans import PLANS
+
+# A launch stores at most one partial result for every 64 terms, so this many need at most 32 MiB.
+_MOST_TERMS = 2**28
+
+
+def blocks(count: int, each: int, most: int) -> Iterator[slice]:
+    """Cuts `count` rows of `each` elements into runs of at most `most` elements, or of one row."""
+    step = max(most // max(each, 1), 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+@dataclass(frozen=True)
+class Fold:
+    """`finish(total, *numbers)`, where `total` combines `term(*operands)` along some axes, starting from 0."""
+
+    term: Callable[..., Any]
+    finish: Callable[..., Any] | None = None
+    combine: Callable[..., Any] = prim.add
+
+    def __call__(self, *operands: Tensor | float, axes: Sequence[int] | None, dtype: DType, divisor: int = 1) -> Tensor:
+        """The first operand leads the walk: it should be the one that varies along the result's last axis."""
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        shape, runtime = broadcast_shapes([x.shape for x in tensors], "fold"), tensors[0].runtime
+        reduced = tuple(range(len(shape)) if axes is None else (axis % len(shape) for axis in axes))
+        out = empty([n for axis, n in enumerate(shape) if axis not in reduced], dtype, runtime=runtime)
+        numbers = tuple(None if isinstance(x, Tensor) else x for x in operands)
+        for *inputs, part in _parts([x.expand(shape) for x in tensors], out, reduced) if out.size else ():
+            layouts = tuple(x._layout for x in (*inputs, part))
+            _plan(runtime, self, layouts, reduced, numbers, divisor)((*inputs, part))
+        return out
+
+
+def _parts(inputs: list[Tensor], out: Tensor, reduced: tuple[int, ...]) -> Iterator[tuple[Tensor, ...]]:
+    """The inputs and the result of each launch."""
+    if inputs[0].size <= _MOST_TERMS or out.size == 1:
+        yield (*inputs, out)
+        return
+    longest = out.shape.index(max(out.shape))
+    axis = [axis for axis in range(inputs[0].ndim) if axis not in reduced][longest]
+    for run in blocks(out.shape[longest], math.prod(inputs[0].shape) // out.shape[longest], _MOST_TERMS):
+        cut = [x[(*[slice(None)] * axis, run)] for x in inputs]
+        yield from _parts(cut, out[(*[slice(None)] * longest, run)], reduced)
+
+
+@dataclass(frozen=True)
+class _Folding(Reducer):
+    """`numbers` has None in the place of each tensor among the operands."""
+
+    fold: Fold
+    numbers: tuple[Value | None, ...]
+    divisor: Value | None
+
+    def enter(self, *elements: Any) -> State:
+        rest = iter(elements)
+        return (self.fold.term(*(next(rest) if x is None else x for x in self.numbers)).astype(self.types[0]),)
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        return pairwise(states, lambda a, b: (self.fold.combine(a[0], b[0]),))
+
+    def finish(self, state: State) -> Any:
+        total = state[0] if self.divisor is None else state[0] / self.divisor
+        return self.fold.finish(total, *(x for x in self.numbers if x is not None)) if self.fold.finish else total
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _plan(
+    runtime: Runtime,
+    fold: Fold,
+    layouts: tuple[Metadata, ...],
+    reduced: tuple[int, ...],
+    numbers: tuple[float | None, ...],
+    divisor: int,
+) -> Step:
+    *inputs, out = layouts
+    dtype = compute_type(out.dtype)
+    values = tuple(None if number is None else fixed(number, dtype) for number in numbers)
+    reducer = _Folding((dtype,), (0,), fold, values, fixed(divisor, dtype) if dtype.kind == "f" else None)
+    return plan_fold(runtime, reducer, inputs, out, reduced)
