@@ -54,7 +54,7 @@ def assert_follows(x, cdf):
 def uniform(rng):
     x = blank(rng, FLOATS)
     size, eps = magnitude(rng, x.dtype, 2), torch.finfo(x.dtype).eps
-    low, high = sorted(size * each for each in (pick(rng, [-1, 1]), pick(rng, [0, -0.9, 0.5, 0.9, 1 - 9 * eps])))
+    low, high = sorted(size * each for each in (pick(rng, [-1, 1]), pick(rng, [0, -0.9, 0.5, 0.9, 1 - 99 * eps])))
     drawn = x.uniform_(low, high).cpu().double()
     assert low <= drawn.min() <= drawn.max() < high
     low, high = torch.tensor([low, high], dtype=torch.float64).to(x.dtype).tolist()

@@ -28,7 +28,6 @@ from ruda.kernels import Tensor, empty
 from ruda.kernels._tensor.checks import require
 from ruda.kernels._tensor.signatures import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
-from ruda.kernels.dsl._values import builtin
 from ruda.prim._random import centred_uniform, raw_words, standard_normal, unit_uniform
 from ruda.torch._aten.noise import MOST_AT_ONCE, Sampler
 from ruda.torch._aten.ordering import search_rows
@@ -60,7 +59,7 @@ def _rounded_up(number: float, dtype: DType) -> float:
 
 def _between(unit: Value, first: Value, width: Value, end: Value) -> Value:
     """Rounding gives each end half the share of the numbers between, and `first` takes that of `end` too."""
-    x = builtin("fma", unit, width, first)
+    x = first + unit * width
     return where(x < end, x, first)
 
 
