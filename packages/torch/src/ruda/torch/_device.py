@@ -9,7 +9,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ruda.core import DeviceError
-from ruda.torch._autograd import Guard
+from ruda.torch._guard import Guard, answer_natively
 from ruda.torch._tensors import check_device, runtime
 from ruda.torch._tensors import is_initialized as is_initialized
 
@@ -138,3 +138,4 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 _setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__], device_guard=Guard())
+answer_natively()

@@ -179,5 +179,5 @@ class CudaRuntime(Runtime):
         super()._at_exit()
         # The interpreter would drop these with no context current, perhaps not on the thread that made it.
         self._checkpoint = None
-        for objects in (self.context.idle_events, *(handle.function for handle in self._handles.values())):
+        for objects in (self.context.events, *(handle.function for handle in self._handles.values())):
             self.context.release(objects)

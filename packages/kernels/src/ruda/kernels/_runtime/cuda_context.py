@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import os
 import threading
+import weakref
 from collections import deque
 from typing import Any
 
@@ -24,7 +25,8 @@ class Context:
 
     def __init__(self, handle: Any, index: int) -> None:
         self.handle, self.index = handle, index
-        self.idle_events: deque[Any] = deque()
+        self.events: dict[weakref.ref[Event], Any] = {}
+        self.idle_events: deque[weakref.ref[Event]] = deque()
         self._pop, self._pid = driver().Context.pop, os.getpid()
         # `release` may run at exit, after this module's names are gone.
         self._error, self._getpid, self._suppress = driver().Error, os.getpid, contextlib.suppress
@@ -74,15 +76,12 @@ class Buffer:
 class Event:
     """An event that is recycled, never destroyed. The context must be current to make one."""
 
-    __slots__ = ("_idle", "handle")
+    __slots__ = ("__weakref__", "handle")
 
     def __init__(self, context: Context) -> None:
-        self._idle = context.idle_events
+        # A finaliser written in Python would swallow Ctrl-C, so a weak reference reports that the event is idle.
         try:
-            self.handle = self._idle.pop()
-        except IndexError:
+            self.handle = context.events.pop(context.idle_events.pop())
+        except (IndexError, KeyError):
             self.handle = driver().Event()
-
-    def __del__(self) -> None:
-        if hasattr(self, "handle"):
-            self._idle.append(self.handle)
+        context.events[weakref.ref(self, context.idle_events.append)] = self.handle
