@@ -11,10 +11,8 @@ import numpy as np
 import pytest
 
 from ruda.kernels import Runtime, get_runtime
-from ruda.kernels._runtime import cache, pocl, pool
-from ruda.kernels._runtime.opencl import OpenCLRuntime
+from ruda.kernels._runtime import pool
 from tests.support import nvrtc
-from tests.support.processes import shared_pocl_cache
 from tests.support.runtimes import Planner
 
 
@@ -125,8 +123,7 @@ def pytest_collection_finish():
 def environment(request):
     """An environment fails, rather than skips, without its back end."""
     name = request.config.getoption("--environment")
-    with pocl.environment(**shared_pocl_cache()):
-        device = get_runtime().device
+    device = get_runtime().device
     assert ENVIRONMENTS[name].device in device.name, f"{name} is running on {device.name}"
     assert name != "cuda" or "Simulated" not in device.name
     return name
@@ -145,18 +142,6 @@ def poisoned_memory():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Runtime, "_new_storage", poisoned)
         patch.setattr(pool, "_size_class", lambda nbytes: max(nbytes, 1))
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def binaries_only_where_tested():
-    """Asked for a binary, PoCL compiles the kernel again, for any group size, which more than doubles the time.
-
-    So OpenCL binaries are saved only by subprocesses, and by tests that set a RUDA_CACHE_DIR of their own.
-    """
-    binary, common = OpenCLRuntime._binary, cache.folder()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OpenCLRuntime, "_binary", lambda *args: b"" if cache.folder() == common else binary(*args))
         yield
 
 

@@ -65,6 +65,34 @@ def test_work_goes_on_after_memory_has_run_out(warm):
     assert run(code, warm).split() == ["OutOfMemoryError", "OutOfMemoryError", "True"]
 
 
+@pytest.mark.parametrize("size", [2**24, 2**18])
+def test_memory_that_is_dropped_after_running_out_goes_back_to_the_host(warm, tmp_path, size):
+    code = f"""
+        large, held = rk.ones(2**26), []
+        work(0)
+        os.environ["RUDA_CACHE_DIR"] = {str(tmp_path)!r}
+        cap(2**29)
+        try:
+            while True:
+                held.append(rk.ones({size}))
+        except MemoryError:
+            held.clear()
+        print(large.numpy().min(), prim.max(large[:9] - 3).item())
+    """
+    assert run(code, warm) == "1.0 -2.0"
+
+
+def test_a_read_takes_back_the_pools_unused_memory(warm):
+    code = """
+        large = rk.empty(2**26)
+        work(0)
+        cap(2**29)
+        rk.empty(3 * 2**25)
+        print(large.numpy().size)
+    """
+    assert run(code, warm) == str(2**26)
+
+
 HUGE = """
 rk.empty((2**40, 2**40))
 rk.zeros(2**63)
@@ -189,6 +217,62 @@ def test_two_runtimes_work_side_by_side(warm):
             print(type(error).__name__, (a.numpy() == b.to(first).numpy()).all())
     """
     assert run(code, warm) == "DeviceError True"
+
+
+def test_a_read_does_not_wait_for_a_thread_that_keeps_queueing(warm):
+    code = """
+        import threading
+        x, is_read, launches = rk.ones((384, 384)), threading.Event(), []
+
+        def queue():
+            while not is_read.is_set() and len(launches) < 20_000:
+                launches.append(dnn.matmul(x, x).shape)
+
+        dnn.matmul(x, x).numpy()
+        (thread := threading.Thread(target=queue)).start()
+        while len(launches) < 600:
+            is_read.wait(0.01)
+        rk.synchronize()
+        total = rk.asarray(x.numpy()).numpy().sum()
+        is_read.set()
+        thread.join()
+        print(total, len(launches) < 20_000)
+    """
+    assert run(code, warm) == "147456.0 True"
+
+
+@pytest.mark.parametrize("busy", ["work(0)", "dnn.matmul(x, x)", "x.numpy()", "prim.cumsum(x[: next(rows)], 0) + 1"])
+def test_exit_is_clean_while_a_daemon_thread_is_inside(warm, busy):
+    (program := warm / "daemon.py").write_text(
+        "import numpy as np, ruda.kernels as rk"
+        + WORK
+        + textwrap.dedent(f"""
+            import itertools, threading
+            x, rows, is_busy = rk.ones((384, 384)), itertools.count(1), threading.Event()
+
+            def repeat():
+                while True:
+                    {busy}
+                    is_busy.set()
+
+            threading.Thread(target=repeat, daemon=True).start()
+            is_busy.wait()
+        """)
+    )
+    done = python(program, timeout=120, RUDA_CACHE_DIR=warm, RUDA_RUNTIME="opencl:cpu")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_function_that_runs_at_exit_may_still_use_another_thread(warm):
+    code = """
+        import atexit, threading
+        may_start = threading.Event()
+        thread = threading.Thread(target=lambda: may_start.wait() and print(work(1).shape), daemon=True)
+        atexit.register(lambda: may_start.set() or thread.join())
+        thread.start()
+        work(0)
+    """
+    assert run(code, warm) == "(24, 24)"
 
 
 def test_work_goes_on_after_ctrl_c_at_any_moment(warm):

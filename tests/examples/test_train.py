@@ -2,13 +2,13 @@ import re
 
 import pytest
 
-from tests.support.processes import example, python, shared_pocl_cache
+from tests.support.processes import example, python
 
 pytestmark = pytest.mark.host
 
 
 def test_it_passes_97_percent_on_held_out_digits():
-    run = python("examples/train.py", **shared_pocl_cache())
+    run = python("examples/train.py")
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"held-out digits: ([\d.]+)%", run.stdout)[1]) > 97
 

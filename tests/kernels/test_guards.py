@@ -38,7 +38,8 @@ except KeyboardInterrupt:
 
 
 def test_a_second_process_compiles_nothing_until_the_cache_is_cleared(tmp_path):
-    cache = {"RUDA_CACHE_DIR": tmp_path}
+    (tmp_path / "scratch").mkdir()
+    cache = {"RUDA_CACHE_DIR": tmp_path, "TMPDIR": tmp_path / "scratch"}
     assert (script(ADD, **cache), script(ADD, **cache)) == ("3.0 1", "3.0 0")
     assert not list((tmp_path / "scratch").iterdir())
     (tmp_path / "kernels" / "notes.txt").write_text("not ours")

@@ -1,23 +1,12 @@
 """Runs Python in a new process, for what depends on start-up or could crash."""
 
-import contextlib
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
-from ruda.kernels._runtime import cache
-
 ROOT = Path(__file__).parents[2]
-
-
-def shared_pocl_cache():
-    """The variable with which workers, examples and runs share what PoCL compiles. Scripts have ruda's default."""
-    folder = cache.folder() / "pocl"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return {"POCL_CACHE_DIR": str(folder) if os.access(folder, os.W_OK) else ""}
 
 
 def python(*args, timeout=300, **variables):
@@ -38,7 +27,7 @@ def example(name, *args, **variables):
     """Runs an example in a process where PyTorch cannot be imported."""
     code = "import runpy, sys; sys.modules['torch'] = None; sys.path.insert(0, 'examples'); "
     code += f"runpy.run_path('examples/{name}.py', run_name='__main__')"
-    return python("-c", code, *args, **shared_pocl_cache(), **variables)
+    return python("-c", code, *args, **variables)
 
 
 def ruda(*args, **variables):
@@ -48,4 +37,4 @@ def ruda(*args, **variables):
 def torchrun(*args):
     """Two ranks, on loopback."""
     options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    return python("-m", "torch.distributed.run", *options, *args, GLOO_SOCKET_IFNAME="lo", **shared_pocl_cache())
+    return python("-m", "torch.distributed.run", *options, *args, GLOO_SOCKET_IFNAME="lo")

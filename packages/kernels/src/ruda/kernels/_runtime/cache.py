@@ -1,25 +1,24 @@
 """Checksummed files that are only ever a cache: no fault in them, or in their folder, fails a call."""
 
 import contextlib
-import functools
 import hashlib
 import os
-import shutil
-import tempfile
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
 
-from ruda.kernels._runtime import process
+from ruda.core import OptionError
 
 # The sections of the cache, each a folder.
 KERNELS, WINNERS = "kernels", "tuning"
 
 _SUFFIX = ".ruda"
 _DIGEST_BYTES = 32
-_ABANDONED_SECONDS = 7 * 24 * 3600
+_DEFAULT_MIB = 1024
+
+# How much this process may store in a folder, under a limit, before it looks at the folder's size again.
+_room: dict[tuple[Path, int], int] = {}
 
 
 def folder() -> Path:
@@ -39,10 +38,10 @@ def _digest(name: str, payload: bytes) -> bytes:
 
 
 def load(name: str, section: str = KERNELS) -> bytes | None:
-    try:
-        data = _path(name, section).read_bytes()
-    except OSError:
-        return None
+    path, data = _path(name, section), b""
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        os.utime(path)
     payload = data[_DIGEST_BYTES:]
     return payload if data[:_DIGEST_BYTES] == _digest(name, payload) else None
 
@@ -50,6 +49,7 @@ def load(name: str, section: str = KERNELS) -> bytes | None:
 def store(name: str, payload: bytes, section: str = KERNELS) -> None:
     path = _path(name, section)
     partial = path.with_name(f"{name}-{os.urandom(6).hex()}{_SUFFIX}")
+    _make_room(_DIGEST_BYTES + len(payload))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(_digest(name, payload) + payload)
@@ -60,12 +60,16 @@ def store(name: str, payload: bytes, section: str = KERNELS) -> None:
 
 def entries(sections: Iterable[str] = (KERNELS, WINNERS)) -> dict[Path, int]:
     """Each file of the cache, with its size."""
+    return {path: status.st_size for path, status in _statuses(sections).items()}
+
+
+def _statuses(sections: Iterable[str] = (KERNELS, WINNERS)) -> dict[Path, os.stat_result]:
     found = {}
     for section in sections:
         with contextlib.suppress(OSError):
             for path in (folder() / section).glob(f"*{_SUFFIX}"):
                 with contextlib.suppress(OSError):
-                    found[path] = path.stat().st_size
+                    found[path] = path.stat()
     return found
 
 
@@ -77,25 +81,21 @@ def discard(path: Path) -> bool:
     return True
 
 
-@functools.cache
-def scratch() -> str | None:
-    """An empty folder for this process alone, for the caches of libraries that trust what they find."""
-    # Ours comes first because drivers load code from this folder, and /tmp may be mounted noexec.
-    for parent in (folder() / "scratch", None):
-        with contextlib.suppress(OSError):
-            if parent is not None:
-                parent.mkdir(parents=True, exist_ok=True)
-                _sweep(parent)
-            path = tempfile.mkdtemp(prefix=f"ruda-{os.getpid()}-", dir=parent)
-            process.at_exit(functools.partial(shutil.rmtree, path, ignore_errors=True))
-            return os.path.abspath(path)
-    return None
+def _limit() -> int:
+    setting = os.environ.get("RUDA_CACHE_MIB", "").strip() or str(_DEFAULT_MIB)
+    if not setting.isdecimal():
+        raise OptionError(f"RUDA_CACHE_MIB must be a whole number of MiB, got {setting!r}")
+    return int(setting) << 20
 
 
-def _sweep(parent: Path) -> None:
-    """Remove what killed processes left."""
-    for path in parent.glob("ruda-*-*"):
-        with contextlib.suppress(OSError):
-            running = Path("/proc", path.name.split("-")[1]).exists()
-            if not running and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(path)
+def _make_room(nbytes: int) -> None:
+    """Drop the entries that were used longest ago. Listing them is slow, so a tenth of the limit is freed at a time."""
+    limit = _limit()
+    place = folder(), limit
+    _room[place] = _room.get(place, 0) - nbytes
+    if _room[place] < 0:
+        found, _room[place] = _statuses(), limit // 10
+        excess = sum(status.st_size for status in found.values()) + nbytes + _room[place] - limit
+        for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+            if excess > 0 and discard(path):
+                excess -= found[path].st_size

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
@@ -33,6 +33,8 @@ _LAUNCHES_PER_CHECKPOINT = 256
 # A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
 _LONG_WORK = 1e10
 _TINY_WORK = 2e6
+# A driver that runs out of memory while it loads or compiles a kernel crashes.
+_COMPILER_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,11 @@ class Runtime(ABC):
         self._launch_lock, self._compile_lock = threading.RLock(), threading.RLock()
         self._programs: dict[Function, Program] = {}
         self._handles: dict[str, Any] = {}
-        self._unsaved: deque[tuple[str, Any]] = deque()
         self._checkpoint: Any = None
         self._queued_work = 0.0
         self._compiles = self._launches = self._tunings = 0
         self._zeros: Storage | None = None
         self._faults = Faults(self)
-        cache.scratch()  # Its clean-up must be registered first, so that it runs after ours.
         process.at_exit(self._at_exit)
 
     @classmethod
@@ -139,7 +139,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def _binary(self, handle: Any) -> bytes:
-        """What to keep on disk. It is asked for once the launches queued since the build have run."""
+        """What to keep on disk, if anything."""
 
     @abstractmethod
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
@@ -187,10 +187,7 @@ class Runtime(ABC):
     def _drain(self) -> None:
         if process.State.is_over:
             process.leave()
-        unsaved = len(self._unsaved)
         self._await(self._event())
-        if unsaved:
-            self._save_binaries(unsaved)
 
     def _await(self, event: Any) -> None:
         """Wait for an event that has just been queued, in a way that Ctrl-C can end if that may take long."""
@@ -231,6 +228,16 @@ class Runtime(ABC):
             process.leave()
         return self._pool.take(nbytes)
 
+    def _host_bytes(self, nbytes: int, purpose: str) -> NDArray[np.uint8]:
+        """Uninitialised memory on the host, which the pool's unused memory may be standing in the way of."""
+        with contextlib.suppress(MemoryError):
+            return np.empty(nbytes, np.uint8)
+        self._pool.release()
+        try:
+            return np.empty(nbytes, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host does not have {nbytes >> 20:,} MiB free {purpose}") from None
+
     def _new_zeros(self, nbytes: int) -> Storage:
         """Memory of the runtime's own, outside the pool."""
         if (buffer := self._allocate(nbytes)) is None:
@@ -259,8 +266,6 @@ class Runtime(ABC):
             storage.loan.before()
         if data.size:
             self._read_in_turn(storage.buffer, offset, data)
-        if self._unsaved:
-            self._drain()
         self._faults.check(storage.faults)
 
     def _write_in_turn(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
@@ -317,6 +322,7 @@ class Runtime(ABC):
         key = cache.key(self._toolchain(function), source)
         if key in self._handles:
             return self._handles[key]
+        self._host_bytes(_COMPILER_BYTES, f"to compile {function.name}")
         began, handle, binary = time.perf_counter(), None, cache.load(key)
         if binary is not None:
             try:
@@ -326,7 +332,8 @@ class Runtime(ABC):
         if binary is None:
             handle = self._build(printer, source, None)
             self._compiles += 1
-            self._unsaved.append((key, handle))
+            if compiled := self._binary(handle):
+                cache.store(key, compiled)
         how = "compiled" if binary is None else "loaded from the cache"
         log.debug("%s %s in %.0f ms", function.name, how, 1e3 * (time.perf_counter() - began))
         self._handles[key] = handle
@@ -344,13 +351,6 @@ class Runtime(ABC):
             raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
         if printer.uses(float64):
             self._require(float64, name)
-
-    def _save_binaries(self, count: int) -> None:
-        with self._compile_lock:
-            for _ in range(min(count, len(self._unsaved))):
-                key, handle = self._unsaved.popleft()
-                if binary := self._binary(handle):
-                    cache.store(key, binary)
 
     def _at_exit(self) -> None:
         # A device that is still running while the interpreter frees its memory crashes the process.

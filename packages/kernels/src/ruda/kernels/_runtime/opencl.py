@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -18,10 +19,9 @@ from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
 from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import huge_pages, opencl_devices, pocl
+from ruda.kernels._runtime import huge_pages, opencl_devices, pocl, pocl_compiler, process, scratch
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
-from ruda.kernels._runtime.process import claim_driver
 
 _MOST_HELD = 32
 
@@ -31,6 +31,7 @@ class _Compiled(NamedTuple):
     kernel: Any
     set_bytes: Callable[[int, bytes], None]
     draws_tickets: bool
+    binary: bytes | None
 
 
 @functools.cache
@@ -81,7 +82,7 @@ class OpenCLRuntime(Runtime):
     @classmethod
     def _unprobed(cls, index: int, vector_bytes: int) -> OpenCLRuntime:
         """A runtime with a context and a queue of its own."""
-        claim_driver()
+        process.claim_driver()
         cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
         try:
             queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -92,7 +93,7 @@ class OpenCLRuntime(Runtime):
     @classmethod
     def _on_queue(cls, queue: Any) -> OpenCLRuntime:
         """A runtime on the caller's queue."""
-        claim_driver()
+        process.claim_driver()
         handles, whole = opencl_devices.handles(), queue.device
         while whole not in handles:
             whole = whole.parent_device
@@ -171,10 +172,23 @@ class OpenCLRuntime(Runtime):
         return options
 
     def _toolchain(self, function: Function) -> str:
-        options = [*self._options(function), os.environ.get("POCL_EXTRA_BUILD_FLAGS", "")]
-        return f"{opencl_devices.identity(self._handle)} | {self.limits.vector_bytes} | {options}"
+        settings = [os.environ.get(name, "") for name in ("POCL_EXTRA_BUILD_FLAGS", "POCL_WORK_GROUP_SPECIALIZATION")]
+        identity = opencl_devices.identity(self._handle)
+        return f"{identity} | {self.limits.vector_bytes} | {self._options(function)} | {settings}"
 
     def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
+        function = printer.function
+        if self._is_pocl_cpu:
+            if binary is None:
+                request = pocl_compiler.Request(source, self._options(function), printer.entry, function.group)
+                binary = pocl_compiler.compile_source(opencl_devices.identity(self._handle), function.name, request)
+            scratch.with_room()
+        # The lock keeps the interpreter from exiting under the driver. A compile is too long to hold up launches for.
+        with self._launch_lock if binary else contextlib.nullcontext():
+            process.claim_driver()
+            return self._load(printer, source, binary)
+
+    def _load(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
         cl = self._cl
         try:
             program = cl.Program(self._context, *([source] if binary is None else [[self._handle], [binary]]))
@@ -182,20 +196,20 @@ class OpenCLRuntime(Runtime):
                 # Some drivers log a line even when all is well.
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 program.build(self._options(printer.function), [self._handle], cache_dir=False)
-            kernel = cl.Kernel(program, printer.entry)
+            kernel = opencl_devices.kernel(program, printer.entry)
             for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
                 kernel.set_arg(place, cl.LocalMemory(nbytes))
             draws_tickets = isinstance(printer, PoclCpuPrinter)
             if draws_tickets:
                 kernel.set_arg(kernel.num_args - 1, self._tickets)
             # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
-            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg), draws_tickets)
+            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg), draws_tickets, binary)
         except cl.Error as error:
             raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
 
     def _binary(self, handle: _Compiled) -> bytes:
         try:
-            return bytes(handle.program.binaries[handle.program.devices.index(self._handle)])
+            return handle.binary or bytes(handle.program.binaries[handle.program.devices.index(self._handle)])
         except self._cl.Error:
             return b""
 
@@ -222,7 +236,7 @@ class OpenCLRuntime(Runtime):
         with self._launch_lock:
             while held:
                 program, grid, buffers, scalars = held[0]
-                (_, kernel, set_bytes, draws_tickets), group, offset = program.handle, program.function.group, None
+                (_, kernel, set_bytes, draws_tickets, _), group, offset = program.handle, program.function.group, None
                 if draws_tickets:
                     grid, offset = (min(grid[0] * grid[1] * grid[2], self._cores), 1, 1), grid
                 is_spent = False

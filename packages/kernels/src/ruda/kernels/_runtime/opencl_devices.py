@@ -4,7 +4,7 @@ import functools
 import platform
 from typing import Any
 
-from ruda.kernels._runtime import cache, pocl, pocl_target
+from ruda.kernels._runtime import pocl, pocl_target, scratch
 from ruda.kernels._runtime.device import Device, Kind, Limits
 from ruda.kernels._runtime.process import claim_driver
 
@@ -21,10 +21,20 @@ def pyopencl() -> Any:
     import pyopencl
 
     # On this import pytools opens a cache, which fails every launch if it is damaged or read-only.
-    scratch = cache.scratch()
-    with pocl.environment(**({"XDG_CACHE_HOME": scratch} if scratch else {})):
+    folder = scratch.folder()
+    with pocl.environment(**({"XDG_CACHE_HOME": folder} if folder else {})):
         import pyopencl.invoker
     return pyopencl
+
+
+def kernel(program: Any, entry: str) -> Any:
+    """Made without pytools' cache, whose database raises if its folder is deleted or its disk is full."""
+    cl = pyopencl()
+    before, cl._PYOPENCL_NO_CACHE = cl._PYOPENCL_NO_CACHE, True
+    try:
+        return cl.Kernel(program, entry)
+    finally:
+        cl._PYOPENCL_NO_CACHE = before
 
 
 @functools.cache

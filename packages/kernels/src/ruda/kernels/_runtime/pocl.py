@@ -8,13 +8,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ruda.kernels._runtime import cache
+from ruda.kernels._runtime import cache, scratch
 
 PLATFORM = "Portable Computing Language"
 SYSTEM_PACKAGE = "pocl-opencl-icd on Debian and Ubuntu, pocl on Fedora, Arch and conda-forge"
 # The include guard of Clang's opencl-c.h. pip's build parses every prototype there for each kernel, which is most of a
 # small one's compile. With its LLVM, the types and macros are in a second header that it includes by itself.
 SKIP_HEADER = "-D_OPENCL_H_"
+WORKS = "works"
 _UNKNOWN_CPU = "unknown target CPU"
 
 
@@ -22,9 +23,9 @@ _UNKNOWN_CPU = "unknown target CPU"
 def start_up_environment() -> Iterator[None]:
     """The variables that PoCL reads once, as it starts. The user's own settings win."""
     settings = {}
-    if scratch := cache.scratch():
+    if folder := scratch.folder():
         # It crashes on a truncated file in its cache, and offers no device without a writable one.
-        settings["POCL_CACHE_DIR"] = os.environ.get("POCL_CACHE_DIR") or scratch
+        settings["POCL_CACHE_DIR"] = os.environ.get("POCL_CACHE_DIR") or folder
     # PoCL pins worker N to core N, whether or not this process may use that core.
     if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
         limited = any(name in os.environ for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"))
@@ -63,33 +64,40 @@ def is_pips(platform_version: str) -> bool:
     return _version(platform_version) == (3, 0) and "LLVM 14." in platform_version
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python that imports what this one does, even from folders that were added while it ran."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}
+
+
+def diagnose(printed: str) -> str:
+    """Why PoCL's compiler ended its process, from what it printed, and the fix."""
+    lines = printed.strip().splitlines()
+    # The compiler's own message says more than the traceback around it.
+    said = next((line for line in lines if re.match(r"error\b|\S+ error:", line)), lines[-1]).strip()[:200]
+    if "link" in printed.lower():
+        return f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
+    return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
+
+
 def probe(index: int, identity: str, vector_bytes: int) -> int | str:
     """The widest vectors, in bytes, at which a kernel runs in a subprocess; or why none does."""
     key = cache.key("probe", identity, vector_bytes, shutil.which("ld"))
     known = (cache.load(key) or b"").decode(errors="replace")
     if known in ("16", "32", "64"):
         return int(known)
-    said = ""
     for width in sorted({vector_bytes, min(vector_bytes, 32), 16}, reverse=True):
+        command = [sys.executable, "-P", "-m", "ruda.kernels._probe", str(index), str(width)]
         try:
             run = subprocess.run(
-                [sys.executable, "-m", "ruda.kernels._probe", str(index), str(width)],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""},
-                stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=120, check=False,
-            )  # fmt: skip
+                command, env=child_environment(), input="", capture_output=True, errors="replace", timeout=120
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
-            said = str(error)
-            break
-        if run.returncode == 0:
+            return diagnose(str(error))
+        # The verdict is printed, because a process that ignores SIGCHLD sees an exit status of 0 even after a crash.
+        verdict = run.stdout.strip().rpartition("\n")[2]
+        if verdict == WORKS:
             cache.store(key, str(width).encode())
             return width
-        lines = run.stderr.strip().splitlines() or [f"exit status {run.returncode}"]
-        # The compiler's own message says more than the traceback around it.
-        said = next((line for line in lines if re.match(r"error\b|\S+ error:", line)), lines[-1]).strip()[:200]
-        if shutil.which("ld") is None or "link" in run.stderr.lower():
-            return (
-                f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
-            )
-        if _UNKNOWN_CPU in said:
+        if verdict or _UNKNOWN_CPU in run.stderr:
             break
-    return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
+    return verdict or diagnose(run.stderr.strip() or f"exit status {run.returncode}")

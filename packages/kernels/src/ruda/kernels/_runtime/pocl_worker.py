@@ -1,0 +1,73 @@
+"""The program of a process that compiles for PoCL. `pocl_compiler` starts it, and says why.
+
+It reads pickled `Request`s from standard input. To each it answers with a binary, or with the compiler's complaint.
+"""
+
+import os
+import pickle
+import select
+import shutil
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruda.kernels._ir import Triple
+from ruda.kernels._runtime import opencl_devices
+
+# The compiler holds over 100 MiB, which a program that has all its kernels should get back.
+_IDLE_SECONDS = 60
+_FOR_ANY_GROUP = "0-0-0"
+
+
+class Request(NamedTuple):
+    source: str
+    options: list[str]
+    entry: str
+    group: Triple
+
+
+def variant(group: Triple, *assumptions: str) -> str:
+    """PoCL's name for a kernel's machine code for one size of work-group."""
+    return "-".join((*map(str, group), *assumptions))
+
+
+def _compile(context: Any, folder: Path, request: Request) -> bytes | str:
+    cl = opencl_devices.pyopencl()
+    try:
+        program = cl.Program(context, request.source).build(request.options, cache_dir=False)
+    except cl.Error as error:
+        return str(error)
+    # A binary holds the variants that are in PoCL's folder, and a launch that does not find its own compiles it.
+    # So each name that a launch may look for leads to the one variant that is compiled here.
+    compiled = os.environ.get("POCL_BINARY_SPECIALIZE_WG") or _FOR_ANY_GROUP
+    names = {variant(request.group, "goffs0"), variant(request.group, "goffs0", "smallgrid")}
+    if request.group == (1, 1, 1):
+        # These are launched once on each core, with their real grid as the offset.
+        names = {variant(request.group, "smallgrid")}
+    for bitcode in folder.glob("*/*/program.bc"):
+        kernel = bitcode.parent / request.entry
+        (kernel / compiled).mkdir(parents=True, exist_ok=True)
+        for name in names - {compiled}:
+            (kernel / name).symlink_to(compiled)
+    return bytes(program.binaries[0])
+
+
+def main(identity: str) -> None:
+    # An inherited "ignore" would hide the linker's exit status from PoCL.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    warnings.simplefilter("ignore")
+    replies, folder = os.fdopen(os.dup(1), "wb"), Path(os.environ["POCL_CACHE_DIR"])
+    os.dup2(2, 1)
+    device = next(each for each in opencl_devices.handles() if opencl_devices.identity(each) == identity)
+    context = opencl_devices.pyopencl().Context([device])
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and sys.stdin.buffer.peek(1):
+        pickle.dump(_compile(context, folder, Request(*pickle.load(sys.stdin.buffer))), replies)
+        replies.flush()
+        for program in folder.glob("*/*/"):
+            shutil.rmtree(program)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
