@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT, shared_pocl_cache
+from tests.support.processes import ROOT
 from tests.support.wheels import BELOW, build
 
 pytestmark = pytest.mark.install
@@ -104,7 +104,7 @@ def test_the_bundle_works(route, version, sdist, sources, try_out, tmp_path):
 def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, tmp_path):
     """It has the newest libraries that the extra allows. In the suite's own, transformers holds some back."""
     python, tried = sources / ".venv-demo/bin/python", {"classify"}
-    variables = {"RUDA_CACHE_DIR": str(tmp_path / "cache"), "PIP_COMPILE": "0", **shared_pocl_cache()}
+    variables = {"RUDA_CACHE_DIR": str(tmp_path / "cache"), "PIP_COMPILE": "0"}
 
     def example(name, *args):
         tried.add(name)
