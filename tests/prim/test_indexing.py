@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.kernels import asarray, synchronize, zeros
+from ruda.kernels import asarray, full, synchronize, use, zeros
 from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
+from tests.support.runtimes import twin
 
+host = pytest.mark.host
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=2)
 
 
@@ -99,6 +101,57 @@ def test_crowded_sums_are_accurate_and_repeat_exactly(rng):
     np.testing.assert_allclose(first, np.bincount(indices, source), rtol=1e-6)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("width", [(), (19,)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), pytest.param(np.float64, 1e-13, marks=host)])
+def test_one_frequent_index_among_many_bins_does_not_stall(dtype, tolerance, width):
+    count = 2**15 if dtype == np.float32 else 2**18
+    indices, source = np.append(np.zeros(count, int), count), np.full((count + 1, *width), 0.1, dtype)
+    first, second = (prim.index_add(zeros((count + 1, *width), dtype), indices, source, 0).numpy() for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+    np.testing.assert_allclose(first[[0, -1]], [count * source[0], source[0]], rtol=tolerance)
+
+
+def test_small_terms_reach_many_large_totals(runtime):
+    """More than a CPU's table has room for."""
+    x, indices = np.full(40, 2**24, np.float32), np.append(np.repeat([3, 9, 20], 100), np.arange(40))
+    source = np.append(np.ones(300, np.float32), np.full(40, 2, np.float32))
+    with use(twin(runtime, float64=False)):
+        found = prim.index_add(x, indices, source, 0).numpy()
+    np.testing.assert_allclose(found, added(x.astype(np.float64), indices, source, 0), rtol=0, atol=2)
+
+
+@pytest.mark.parametrize("run", [2, 64, 65, 130])
+def test_a_few_rows_of_halves_are_rounded_once_without_a_copy(runtime, run):
+    x, indices = full((5000, 4), 2048, np.float16), np.append(np.arange(31), np.full(run, 77))
+    runtime.reset_peak()
+    before = runtime.stats().peak_bytes
+    prim.index_add(x, indices, 0.75, 0, out=x)
+    assert runtime.stats().peak_bytes - before < 5000 * 4 * 2
+    assert_same(x, added(np.full((5000, 4), 2048.0), indices, 0.75, 0).astype(np.float16))
+
+
+def test_a_product_that_starts_at_zero_stays_there():
+    assert prim.scatter([0.0, 1.0], np.zeros(100, int), 1e30, 0, reduce="mul").numpy().tolist() == [0, 1]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("reduce", ["assign", "add"])
+def test_a_scatter_whose_keys_outgrow_its_operands_goes_in_slices(rng, runtime, monkeypatch, reduce):
+    monkeypatch.setattr("ruda.kernels._skeletons.indexing.scatter.scratch_allowance", lambda *_: 400)
+    x, indices, source = small(rng, 3, 5), rng.integers(-5, 5, (3, 100)), small(rng, 3, 100)
+    with use(twin(runtime)):
+        assert_same(prim.scatter(x, indices, source, 1, reduce=reduce), scattered(x, indices, source, 1, reduce))
+
+
+@pytest.mark.host
+def test_numbers_are_taken_in_the_type_of_x():
+    assert prim.scatter(zeros(2, np.float64), [0, 1], [0.1, 1e60], 0).numpy().tolist() == [0.1, 1e60]
+    for source in (300, [300]):
+        with pytest.raises(DTypeError, match="scatter: 300 does not fit uint8"):
+            prim.scatter(zeros(2, np.uint8), [0], source, 0)
+
+
 @pytest.mark.host
 def test_halves_are_summed_in_single_precision():
     found = prim.index_add(zeros(100, np.float16), np.zeros(3000, np.int32), 1, 0)
@@ -152,6 +205,25 @@ def test_huge_unsigned_indices_and_empty_axes_are_out_of_range():
     with pytest.raises(IndexError, match="take_along_axis: index 0 is out of range for axis 1, which has size 0"):
         prim.take_along_axis(zeros((1, 0)), [[0]], 1).numpy()
     assert prim.take(zeros((0, 3)), [], 0).shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: prim.take(x, i, 1),
+        lambda x, i: prim.take_along_axis(x, [i], 1),
+        lambda x, i: prim.index(x, np.s_[:, i]),
+        lambda x, i: prim.index_put(x, np.s_[:, i], 1),
+        lambda x, i: prim.index_add(x, i, 1, 1),
+        lambda x, i: prim.scatter(x, [i], 1, 1),
+    ],
+)
+def test_indices_are_checked_while_another_axis_is_empty(call):
+    call(zeros((0, 3)), [2, -3])
+    synchronize()
+    call(zeros((0, 3)), [2, 3])
+    with pytest.raises(IndexError, match="index 3 is out of range for axis 1"):
+        synchronize()
 
 
 @pytest.mark.slow
@@ -248,4 +320,5 @@ def test_cores_share_out_many_sums_into_few_bins(rng):
     prim.index_add(target, indices, source, 0, out=target)
     with pytest.raises(IndexError, match="index_add"):
         synchronize()
-    np.testing.assert_array_equal(target.numpy(), x)
+    with pytest.raises(IndexError, match="index_add"):
+        target.numpy()

@@ -3,8 +3,9 @@ import pytest
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.kernels import zeros
+from ruda.kernels import use, zeros
 from tests.support.arrays import assert_same, normal, on_device
+from tests.support.runtimes import twin
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,26 @@ def test_bincount_counts_or_sums_weights(rng):
     assert_same(prim.bincount(x, minlength=12), np.bincount(x, minlength=12))
     assert_same(prim.bincount(x, weights), np.bincount(x, weights).astype(np.float32))
     assert_same(prim.bincount([], minlength=2), np.zeros(2, np.int64))
+
+
+@pytest.mark.host
+def test_integer_weights_are_summed_exactly(runtime):
+    assert_same(prim.bincount([0, 0], [16777216, 1]), np.bincount([0, 0], [16777216, 1]))
+    with use(twin(runtime, float64=False)):
+        assert_same(prim.bincount([0, 0], [16777216, 1]), np.array([16777217]))
+
+
+@pytest.mark.host
+def test_millions_of_weights_in_one_bin_beside_a_far_one():
+    x, weights = np.append(np.zeros(2**21, int), 2**21), np.full(2**21 + 1, 0.1, np.float32)
+    np.testing.assert_allclose(prim.bincount(x, weights).numpy(), np.bincount(x, weights), rtol=1e-6)
+
+
+@pytest.mark.host
+def test_a_search_loses_no_digits():
+    a = np.arange(2**24, 2**24 + 4)
+    for v in (2**24 + 1.5, [2**24 + 1.5], np.float32(2**24 + 2), 1e60):
+        assert_same(prim.searchsorted(a, v, "right"), np.searchsorted(a, v, "right"))
 
 
 @pytest.mark.parametrize("side", ["left", pytest.param("right", marks=pytest.mark.host)])

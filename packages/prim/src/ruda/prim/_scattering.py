@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import (
     COMPLEX_PART,
@@ -19,7 +21,7 @@ from ruda.core._dtypes import (
 )
 from ruda.core._metadata import dense, expand, memory_order
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.indexing.scatter import plan_scatter
+from ruda.kernels._skeletons.indexing.scatter import Rounding, plan_scatter
 from ruda.kernels._skeletons.indexing.selection import Selection
 from ruda.kernels._skeletons.indexing.updates import Combine
 from ruda.kernels._skeletons.map import plan_map, unchanged
@@ -36,7 +38,8 @@ from ruda.prim._plans import PLANS, hashable
 _REDUCTIONS: dict[str, Combine | None] = {
     "assign": None, "add": wrapping(operator.add), "mul": wrapping(operator.mul), "min": minimum, "max": maximum,
 }  # fmt: skip
-# With this many updates for each element, a sum that takes them one by one needs more than float32.
+_ROUNDINGS: dict[str, Rounding] = {"add": "sum", "mul": "product"}
+# With this many updates for each element, a CPU sums in a float64 copy of the target.
 _CROWDED = 16
 _FEW = 128
 _MOST_COPIES, _LEAST_SHARE = 8, 2**15
@@ -47,10 +50,11 @@ def _complex_product(a: Value, b: Value) -> Value:
 
 
 def _working_type(runtime: Runtime, target: Metadata, updates: int, reduce: str) -> DType:
+    """A wider copy of the target is the fastest way to precision, if the updates are many enough to pay for it."""
     is_serial = runtime.schedule == "cpu" and runtime.limits.float64
     if reduce == "add" and category(target.dtype) >= 2 and is_serial and updates >= _CROWDED * target.size + _FEW:
         return promote(target.dtype, float64)
-    return compute_type(target.dtype) if reduce in ("add", "mul") else target.dtype
+    return compute_type(target.dtype) if reduce in ("add", "mul") and 3 * updates >= target.size else target.dtype
 
 
 def _fitted(name: str, what: str, source: Metadata, shape: tuple[int, ...]) -> Metadata:
@@ -63,12 +67,13 @@ def _fitted(name: str, what: str, source: Metadata, shape: tuple[int, ...]) -> M
 
 
 def _plan_in_place(runtime: Runtime, selection: Selection, source: Metadata, reduce: str, distinct: bool) -> Step:
-    if selection.array.dtype not in COMPLEX_PART:
-        return plan_scatter(runtime, selection, source, _REDUCTIONS[reduce], distinct=distinct)
-    op = _complex_product if reduce == "mul" else _REDUCTIONS[reduce]
-    step = plan_scatter(
-        runtime, selection.in_parts(), as_parts(source), op, distinct=distinct, in_pairs=reduce == "mul"
-    )
+    dtype, op = selection.array.dtype, _REDUCTIONS[reduce]
+    rounding = _ROUNDINGS.get(reduce) if category(dtype) >= 2 else None
+    plan = functools.partial(plan_scatter, runtime, rounding=rounding, distinct=distinct)
+    if dtype not in COMPLEX_PART:
+        return plan(selection, source, op)
+    in_pairs = reduce == "mul"
+    step = plan(selection.in_parts(), as_parts(source), _complex_product if in_pairs else op, in_pairs=in_pairs)
     return lambda arrays: step((*(x._view(as_parts(x._meta)) for x in arrays[:2]), *arrays[2:]))
 
 
@@ -114,25 +119,26 @@ def _plan(
     return plan_writing(runtime, name, lambda layout: select(name, layout, axis, indices), target, source, reduce)
 
 
-def as_source(name: str, what: str, x: Tensor, given: Any, tensor: Tensor | None, reduce: str, casts: bool) -> Tensor:
-    """`given`, which is a scalar or else has become `tensor`, in the type that updates `x`.
+def as_source(name: str, what: str, x: Tensor, given: Any, reduce: str, casts: bool) -> Tensor:
+    """`given` in the type that updates `x`. Only if it `casts` may that lose a fraction.
 
-    Only if it `casts` may that lose a fraction. Python's numbers do not go by way of float32.
+    Python's numbers do not go by way of float32.
     """
-    own = scalar_type(given) if tensor is None else tensor.dtype
-    if category(own) > category(x.dtype) and (own in COMPLEX_PART or not casts):
-        raise DTypeError(f"{name}: {what} is {own}, which x, of {x.dtype}, cannot hold; cast one with astype")
     # Sums and products of halves are rounded only at the end.
     keeps_precision = x.dtype in HALVES and reduce in ("add", "mul")
     wanted = compute_type(x.dtype) if keeps_precision else x.dtype
-    if tensor is None:
-        tensor = Tensor._empty(x._runtime, dense((), wanted))
-        try:
-            copying.fill(tensor, given)
-        except DTypeError:
-            raise DTypeError(f"{name}: {what}, {given!r}, does not fit {x.dtype}") from None
-    elif own != wanted and isinstance(given, list | tuple):
+    if isinstance(given, SCALARS):
+        own, tensor = scalar_type(given), Tensor._empty(x._runtime, dense((), wanted))
+    elif isinstance(given, list | tuple):
         tensor = upload(given, wanted, x._runtime, name, what)
+        own = scalar_type(np.asarray(given).item(0)) if tensor.size else wanted
+    else:
+        tensor = tensors(name, **{"x": x, what: given})[1]
+        own = tensor.dtype
+    if category(own) > category(x.dtype) and (own in COMPLEX_PART or not casts):
+        raise DTypeError(f"{name}: {what} is {own}, which x, of {x.dtype}, cannot hold; cast one with astype")
+    if isinstance(given, SCALARS):
+        copying.fill(tensor, given, name)
     return tensor if tensor.dtype == wanted or keeps_precision else tensor.astype(wanted)
 
 
@@ -145,15 +151,15 @@ def _check_out(name: str, x: Tensor, out: Tensor) -> None:
 
 
 def _scatter(name: str, select: Select, operands: Sequence[Any], axis: int | None, reduce: str) -> Tensor:
-    x, indices, given, out = operands
-    if isinstance(given, SCALARS):
-        source, (x, indices, out) = None, tensors(name, x=x, indices=_selections.as_indices(indices), out=out)
+    x, indices, source, out = operands
+    if isinstance(source, (*SCALARS, list, tuple)):
+        x, indices, out = tensors(name, x=x, indices=_selections.as_indices(indices), out=out)
     else:
-        x, indices, source, out = tensors(name, x=x, indices=_selections.as_indices(indices), source=given, out=out)
+        x, indices, source, out = tensors(name, x=x, indices=_selections.as_indices(indices), source=source, out=out)
     if out is not None:
         _check_out(name, x, out)
     x._runtime._check_size(name, x._layout)
-    source = as_source(name, "source", x, given, source, reduce, casts=False)
+    source = as_source(name, "source", x, source, reduce, casts=False)
     if out is not None and out.dtype == x.dtype and (axis is not None or x.ndim == 1):
         result: Tensor = out
         indices, source = (each.copy() if copying.shares_memory(out, each) else each for each in (indices, source))

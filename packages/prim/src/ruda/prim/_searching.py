@@ -1,6 +1,8 @@
 """Finding elements: those that are set, how often each occurs, and where one belongs in a sorted sequence."""
 
+import contextlib
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +13,11 @@ from ruda.core._dtypes import (
     INTEGERS,
     SCALARS,
     UNSIGNED,
+    DType,
     bool_,
     category,
     compute_type,
-    float32,
+    float64,
     int64,
     promote,
     scalar_type,
@@ -86,7 +89,8 @@ def compress(condition: TensorLike, x: TensorLike, axis: int | None = None) -> T
 def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 to the largest occurs in the 1-D `x`, as int64, or the sum of its `weights`.
 
-    It waits for that largest value. Sums have the type of the weights, or float32 if those are integers.
+    It waits for that largest value. Sums have the type of the weights, or float64 if those are integers;
+    on a device without float64, int64.
 
     >>> bincount([1, 3, 1], minlength=5).numpy().tolist()
     [0, 2, 0, 1, 0]
@@ -101,7 +105,9 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     length = hashable(minlength)
     if type(length) is not int or length < 0:
         raise OptionError(f"bincount: minlength must be an integer of 0 or more, got {minlength!r}")
-    dtype = int64 if not rest else rest[0].dtype if category(rest[0].dtype) > 1 else float32
+    dtype = rest[0].dtype if rest else int64
+    if rest and category(dtype) < 2:
+        dtype = float64 if x._runtime.limits.float64 else int64
     x._runtime._check_size("bincount", dense((length,), dtype))
     x = x.astype(np.uint8) if x.dtype == bool_ else x
     if x.size:
@@ -113,6 +119,23 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
         x._runtime._check_size("bincount", dense((length,), dtype))
     bins = zeros(length, dtype, runtime=x._runtime)
     return index_add(bins, x, rest[0] if rest else 1, 0, out=bins)
+
+
+def _outdoes_float32(dtype: DType) -> bool:
+    return dtype == float64 or (dtype in INTEGERS and dtype.itemsize >= 4)
+
+
+def _sought(a: Tensor, v: Any) -> Tensor:
+    """Python's numbers, in a type that loses nothing beside `a`. A single one is rounded as a float `a` was."""
+    if isinstance(v, SCALARS) and category(scalar_type(v)) < 3 and a.dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            v = np.asarray(v, float64).astype(a.dtype)
+    elif a.dtype == np.uint64 and type(v) is int and v >= 0:
+        return upload(v, a.dtype, a._runtime, "searchsorted", "v")
+    elif _outdoes_float32(a.dtype) and a._runtime.limits.float64:
+        with contextlib.suppress(ValueError):  # The upload explains what is wrong with a ragged list.
+            v = np.asarray(v) if np.asarray(v).dtype == float64 else v
+    return upload(v, None, a._runtime, "searchsorted", "v")
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -127,6 +150,8 @@ def _plan_search(runtime: Runtime, sequence: Metadata, values: Metadata, side: s
         raise DTypeError(f"searchsorted: {error}") from None
     if dtype in COMPLEX_PART:
         raise DTypeError(f"searchsorted: needs real operands, got {sequence.dtype} and {values.dtype}")
+    if dtype in FLOATS and runtime.limits.float64 and any(map(_outdoes_float32, (sequence.dtype, values.dtype))):
+        dtype = float64
     out = dense(values.shape, int64)
     runtime._check_size("searchsorted", out)
     return Plan(runtime, out, plan_search(runtime, sequence, values, compute_type(dtype), side == "right"))
@@ -140,17 +165,11 @@ def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: Tenso
     >>> searchsorted([1, 3, 3, 5], [3, 4], side="right").numpy().tolist()
     [3, 3]
     """
-    operands = {"a": a} | ({} if isinstance(v, SCALARS) else {"v": v}) | ({} if sorter is None else {"sorter": sorter})
+    is_numbers = isinstance(v, (*SCALARS, list, tuple))
+    operands = {"a": a} | ({} if is_numbers else {"v": v}) | ({} if sorter is None else {"sorter": sorter})
     found = dict(zip(operands, tensors("searchsorted", **operands), strict=True))
     a = found["a"]
-    if isinstance(v, SCALARS):
-        is_weak = category(scalar_type(v)) < 3 and (
-            a.dtype in FLOATS or (a.dtype == np.uint64 and type(v) is int and v >= 0)
-        )
-        found["v"] = upload(v, a.dtype if is_weak else None, a._runtime, "searchsorted", "v")
-    elif isinstance(v, list | tuple) and a.dtype == np.float64 and found["v"].dtype == np.float32:
-        found["v"] = upload(v, a.dtype, a._runtime, "searchsorted", "v")
-    v = found["v"]
+    v = _sought(a, v) if is_numbers else found["v"]
     if sorter is not None:
         if found["sorter"].shape != a.shape or a.ndim != 1:
             raise ShapeError(

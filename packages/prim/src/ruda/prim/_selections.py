@@ -25,11 +25,11 @@ def as_indices(indices: Any) -> Any:
     return np.array(indices, int64) if _is_empty(indices) else indices
 
 
-def _selector(name: str, x: Metadata, axis: int, indices: Metadata, label: str) -> Selector:
-    if indices.dtype not in INTEGERS:
-        raise DTypeError(f"{name}: indices must be integers, got {indices.dtype}")
+def _selector(name: str, x: Metadata, axis: int, given: Metadata, label: str) -> Selector:
+    if given.dtype not in INTEGERS:
+        raise DTypeError(f"{name}: indices must be integers, got {given.dtype}")
     complaint = f"{name}: index {{value}} is out of range for {label}, which has size {{bound}}"
-    return Selector(indices, x.shape[axis], x.strides[axis], complaint)
+    return Selector(given, x.shape[axis], x.strides[axis], complaint, given)
 
 
 def by_axes(name: str, x: Metadata, picked: Sequence[int], indices: Sequence[Metadata], at: int,
@@ -43,8 +43,9 @@ def by_axes(name: str, x: Metadata, picked: Sequence[int], indices: Sequence[Met
     shape, after = (*kept.shape[:at], *block, *kept.shape[at:]), kept.ndim - at
     selectors = []
     for axis, each, label in zip(picked, indices, labels, strict=True):
-        strides = (0,) * at + expand(each, block).strides + (0,) * after
-        selectors.append(_selector(name, x, axis, each._replace(shape=shape, strides=strides), label))
+        selector = _selector(name, x, axis, expand(each, block), label)
+        strides = (0,) * at + selector.given.strides + (0,) * after
+        selectors.append(selector._replace(indices=each._replace(shape=shape, strides=strides)))
     return Selection(x, shape, kept.strides[:at] + (0,) * len(block) + kept.strides[at:], tuple(selectors))
 
 
@@ -72,6 +73,5 @@ def along_axis(name: str, x: Metadata, axis: int | None, indices: Metadata) -> S
             f"{name}: indices of shape {indices.shape} must broadcast with x, of shape {x.shape}, except along {label}"
         )
     shape = broadcast_shapes([lines.shape, indices.shape], name)
-    return Selection(
-        x, shape, expand(lines, shape).strides, (_selector(name, x, along, expand(indices, shape), label),)
-    )
+    selector = _selector(name, x, along, indices, label)._replace(indices=expand(indices, shape))
+    return Selection(x, shape, expand(lines, shape).strides, (selector,))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import INTEGERS, SCALARS, bool_
+from ruda.core._dtypes import INTEGERS, bool_
 from ruda.core._errors import IndexingError
 from ruda.core._metadata import reshape
 from ruda.kernels import Runtime, Tensor
@@ -148,8 +148,7 @@ def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool =
     (x,) = Tensor._borrow(name, [x])
     if not isinstance(x, Tensor):
         raise DTypeError(f"{name}: x is written to, so it must be a tensor or a device array, not {type(x).__name__}")
-    source = None if isinstance(values, SCALARS) else tensors(name, x=x, values=values)[1]
-    source = as_source(name, "values", x, values, source, reduce, casts=not accumulate)
+    source = as_source(name, "values", x, values, reduce, casts=not accumulate)
     items = _entries(name, x, key)
     if not accumulate and not source.ndim and len(items) == 1 and _is_leading_mask(items[0], x):
         # One value for all needs no count of the selected elements, and so does not wait.

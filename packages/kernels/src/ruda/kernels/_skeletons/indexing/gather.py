@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import UNSIGNED, bool_, int64, uint64
+from ruda.core._dtypes import UNSIGNED, bool_, int32, int64, uint64
 from ruda.core._metadata import dense, extent, merge_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes, faults
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._skeletons.steps import Step, in_order
+from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels.dsl import (
     Pointer,
@@ -191,8 +191,6 @@ def gather_gpu(problem: _Problem, packs: Divisor, count: Value, lanes: int) -> N
 
 def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metadata, origin: int = 0) -> Step:
     """The step takes `[x or the flag, out, *indices]`."""
-    if not out.size:
-        return in_order()
     chosen, (low, high) = selection.selectors, extent(selection.array)
     shape, strides = merge_axes(selection.shape, [selection.strides, *(each.indices.strides for each in chosen)])
     *outer, columns = (1,) * (2 - len(shape)) + shape
@@ -242,6 +240,8 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
 
 def plan_gather(runtime: Runtime, selection: Selection) -> Step:
     """The step takes `[array, out, *indices]`. `out` is contiguous, and gets zero for an index out of range."""
+    if 0 in selection.shape:
+        return plan_check(runtime, selection)
     bits = UNSIGNED[selection.array.dtype.itemsize]
     return _plan(runtime, selection, selection.array._replace(dtype=bits), dense(selection.shape, bits))
 
@@ -252,3 +252,15 @@ def plan_offsets(runtime: Runtime, selection: Selection, out: Metadata, origin: 
     An index out of range sets the flag.
     """
     return _plan(runtime, selection, None, out, origin)
+
+
+def plan_check(runtime: Runtime, selection: Selection) -> Step:
+    """Only checks the indices, for a selection without elements. The step takes `[any, any, *indices]`."""
+    steps = []
+    for place, each in enumerate(selection.selectors, 2):
+        if each.given.size:
+            offsets = dense(each.given.shape, int32)
+            alone = each._replace(indices=each.given, stride=0)
+            check = plan_offsets(runtime, Selection(FLAG, offsets.shape, (0,) * offsets.ndim, (alone,)), offsets, 0)
+            steps.append(with_scratch(runtime, picking(check, -2, -1, place), FLAG, offsets))
+    return in_order(*steps)

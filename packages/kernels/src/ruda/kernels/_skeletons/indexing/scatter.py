@@ -2,6 +2,7 @@
 
 A first kernel checks the indices and turns them into keys. On a CPU, each core then owns some of the keys. On a GPU,
 an item takes a line of updates that may collide, if there are many short ones; otherwise the keys are sorted.
+Long sums of floats are compensated, and a half type is rounded once.
 """
 
 from __future__ import annotations
@@ -10,21 +11,23 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import UNSIGNED, compute_type, int32, int64
+from ruda.core._dtypes import HALVES, UNSIGNED, compute_type, float64, int32, int64
 from ruda.core._metadata import dense, select_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.allowance import scratch_allowance
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index, ceil_div
 from ruda.kernels._skeletons.indexing import updates as kernels
-from ruda.kernels._skeletons.indexing.gather import FLAG, plan_offsets
+from ruda.kernels._skeletons.indexing.accumulators import Sizing
+from ruda.kernels._skeletons.indexing.gather import FLAG, plan_check, plan_offsets
 from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._skeletons.indexing.updates import PIECE, Combine, Sorted, Updates
+from ruda.kernels._skeletons.indexing.updates import PIECE, Combine, Runs, Shares, Sorted, Updates
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.sort import plan_sort
-from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, with_scratch
 from ruda.kernels.dsl._arguments import array, fixed, index, size
 
 _CPU_LEAST_ELEMENTS = 2**14
@@ -35,6 +38,13 @@ _CPU_CACHED_BYTES = 2**19
 _GPU_SHORT_DEPTH = 32
 _GPU_LONG_DEPTH = 2**12
 _GPU_LINES_PER_UNIT = 2**8
+_KEY_BYTES = {"cpu": 5, "gpu": 32}
+# How many terms a plain sum may have and stay well within 1e-5, or in float64 1e-12, of the sum of their sizes.
+_LONGEST_CHAIN, _LONGEST_DOUBLE_CHAIN = 2**6, 2**12
+
+# What rounds as the updates of an element are combined. A sum needs compensation, and a product its order, since a
+# part of it may overflow where the whole does not.
+Rounding: TypeAlias = Literal["sum", "product"] | None
 
 # The places of the arrays that the kernels take.
 _TARGET, _SOURCE, _FLAG, _KEYS = range(4)
@@ -79,6 +89,7 @@ class _Scatter:
     roles: _Roles
     in_pairs: bool
     copies: int
+    rounding: Rounding
 
     def _count(self, chosen: Sequence[int]) -> int:
         return math.prod(self.selection.shape[axis] for axis in chosen)
@@ -86,6 +97,16 @@ class _Scatter:
     @property
     def width(self) -> int:
         return self._count(self.roles.width)
+
+    @property
+    def _chain(self) -> float:
+        """How many updates of one element may be stored one by one."""
+        dtype = self.selection.array.dtype
+        if self.rounding is not None and dtype in HALVES:
+            return 1
+        if self.rounding != "sum":
+            return math.inf
+        return _LONGEST_DOUBLE_CHAIN if dtype == float64 else _LONGEST_CHAIN
 
     def _column_step(self, strides: Sequence[int]) -> Index:
         return axes.stride_of(strides[self.roles.width[-1]]) if self.roles.width else 1
@@ -103,7 +124,30 @@ class _Scatter:
         lanes = math.gcd(axes.GPU_ACCESS_BYTES // widest, self.width, *steps)
         return lanes, lanes > 1
 
-    def plan(self) -> Step:
+    def plan(self, allowed: int) -> Step:
+        """In slices, one after another, if the keys would take more than the `allowed` bytes."""
+        roles, shape = self.roles, self.selection.shape
+        needed = self.source.size // self.width * _KEY_BYTES[self.runtime.schedule]
+        # Slices that update the same halves would each round them.
+        free = roles.leading + roles.trailing + (roles.colliding if self._chain > 1 else [])
+        if needed <= allowed or not free:
+            return self._plan_whole()
+        axis, steps = free[0], []
+        length = max(shape[axis] * allowed // needed, 1)
+        for start in range(0, shape[axis], length):
+            selection = self.selection.sliced(axis, start, min(start + length, shape[axis]))
+            source = self.source._replace(
+                shape=selection.shape, offset=self.source.offset + start * self.source.strides[axis]
+            )
+            left = _Roles(
+                *([each for each in role if selection.shape[each] > 1] for role in dataclasses.astuple(roles))
+            )
+            moved = self.selection.strides, source.strides, *(each.indices.strides for each in selection.selectors)
+            step = dataclasses.replace(self, selection=selection, source=source, roles=left).plan(allowed)
+            steps.append(shifted(step, {place: start * strides[axis] for place, strides in enumerate(moved)}))
+        return in_order(*steps)
+
+    def _plan_whole(self) -> Step:
         runtime, selection, roles = self.runtime, self.selection, self.roles
         is_cpu, depth = runtime.schedule == "cpu", self._count(roles.colliding)
         lanes, aligned = (1, False) if is_cpu else self._gpu_lanes()
@@ -111,7 +155,7 @@ class _Scatter:
         is_full = (
             nearby >= 32 and nearby * self._count(roles.leading) >= _GPU_LINES_PER_UNIT * runtime.limits.compute_units
         )
-        sorts = not is_cpu and depth > (_GPU_LONG_DEPTH if is_full else _GPU_SHORT_DEPTH)
+        sorts = not is_cpu and depth > min(_GPU_LONG_DEPTH if is_full else _GPU_SHORT_DEPTH, self._chain)
         order = roles.leading + (roles.trailing + roles.colliding if sorts else roles.colliding + roles.trailing)
 
         # Keys count in the largest unit that they can, from the lowest element, so that a sort has the fewest bits.
@@ -158,21 +202,32 @@ class _Scatter:
         runtime, segments, target = self.runtime, self._count(self.roles.leading), self.selection.array
         cores, segment = runtime.limits.compute_units, count // segments
         share = segment * axes.cpu_share(runtime, segments, _CPU_LEAST_ELEMENTS // (segment * self.width))
-        owners = 1
+        owners, needs_tables = 1, self._count(self.roles.colliding) > self._chain
+        # A half's entry must last to the end, so every owner would need room for all the keys.
+        keeps_all = needs_tables and target.dtype in HALVES
         # Choosing an owner's updates takes as long as applying one, unless that is a row or misses the cache.
         is_slow = self.width > 4 or target.size * target.dtype.itemsize // segments > _CPU_CACHED_BYTES
         if self.copies > 1:
             share = ceil_div(count, self.copies)
-        elif is_slow and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
+        elif is_slow and not keeps_all and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
             owners = axes.power_of_two_below(min(cores // ceil_div(count, share), _CPU_MOST_OWNERS))
         shift = max(_CPU_OWNED_BYTES // (unit * target.dtype.itemsize), 1).bit_length() - 1
         lanes = 2 if self.in_pairs else axes.cpu_lanes(runtime, target.dtype, self.source.dtype)
-        return kernels.update_cpu._bind(
-            runtime, ceil_div(count, share) * owners, 1, 200.0 * count * self.width,
-            updates=updates, share=size(share), owners=Divisor.of(owners), shift=fixed(shift, int32),
-            apart=size(target.size * (self.copies > 1)), lanes=lanes if self.width > 1 else 0,
+        groups, share, tables = ceil_div(count, share) * owners, min(share, count), None
+        scratch: list[Metadata] = []
+        if needs_tables:
+            limit = 0 if keeps_all else int(self._chain)
+            # Unless it keeps all, a table is emptied about `limit` times in a segment at most.
+            capacity = 1 + (share if keeps_all else segment // (limit * owners))
+            sizing = Sizing(groups, share // owners, self.width, limit, capacity)
+            tables, scratch = sizing.tables(_KEYS + 1, updates.keys.dtype, updates.dtype, self.rounding == "sum")
+        shares = Shares(size(share), Divisor.of(owners), fixed(shift, int32), size(target.size * (self.copies > 1)))
+        launch = kernels.update_cpu._bind(
+            runtime, groups, 1, 200.0 * count * self.width,
+            updates=updates, shares=shares, tables=tables, lanes=lanes if self.width > 1 else 0,
             is_ragged=not self.in_pairs,
         )  # fmt: skip
+        return with_scratch(runtime, launch, *scratch) if scratch else launch
 
     def _gpu_launch(self, kernel: Any, rows: int, lanes: int, **arguments: Any) -> Step:
         packs, group = self.width // lanes, axes.gpu_group(self.runtime, 128)
@@ -191,13 +246,12 @@ class _Scatter:
         while True:
             pieces, place = ceil_div(count, PIECE), 4 + len(scratch)
             left = dense((pieces,), keys.dtype), dense((pieces, self.width), updates.dtype)
-            later = None if self.op is None else (array(place, left[0]), array(place + 1, left[1]))
-            launch = self._gpu_launch(
-                kernels.update_sorted_gpu, count, lanes, updates=updates, origin=origin, later=later
-            )
-            steps.append(launch)
+            is_last = self.op is None or self.rounding == "product"
+            later = None if is_last else (array(place, left[0]), array(place + 1, left[1]))
+            runs = Runs(origin, later, self.rounding == "sum")
+            steps.append(self._gpu_launch(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs))
             scratch += [] if later is None else left
-            if later is None or pieces == 1:
+            if later is None or pieces <= 2:
                 return with_scratch(self.runtime, in_order(*steps), *scratch)
             count, origin = pieces, None
             updates = dataclasses.replace(
@@ -208,7 +262,7 @@ class _Scatter:
 
 def plan_scatter(
     runtime: Runtime, selection: Selection, source: Metadata, op: Combine | None, *,
-    distinct: bool = False, in_pairs: bool = False, copies: int = 1,
+    rounding: Rounding = None, distinct: bool = False, in_pairs: bool = False, copies: int = 1,
 ) -> Step:  # fmt: skip
     """Each selected element becomes `op(itself, source)`, or else the last of its sources in row-major order.
 
@@ -218,11 +272,13 @@ def plan_scatter(
     dense `copies` that follow each other, among which the updates are then shared out.
     """
     if not source.size:
-        return in_order()
+        return plan_check(runtime, selection)
     if op is None:
         bits = UNSIGNED[source.dtype.itemsize]
         selection, source = selection._replace(array=selection.array._replace(dtype=bits)), source._replace(dtype=bits)
     roles = _Roles.of(selection, source, in_pairs)
     if distinct:
         roles = _Roles(roles.leading + roles.colliding, [], roles.trailing, roles.width)
-    return _Scatter(runtime, selection, source, op, roles, in_pairs, copies).plan()
+    # The array does not count, since it may be a working copy.
+    allowed = scratch_allowance(source, *(each.indices for each in selection.selectors))
+    return _Scatter(runtime, selection, source, op, roles, in_pairs, copies, rounding).plan(allowed)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ruda.core._dtypes import DType, int32
+from ruda.core._dtypes import DType, bool_, int32
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index
+from ruda.kernels._skeletons.indexing.accumulators import Accumulators
+from ruda.kernels._skeletons.summation import NEUTRAL_ZERO, compensated_add
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -17,6 +19,7 @@ from ruda.kernels.dsl import (
     group_id,
     kernel,
     local_array,
+    maximum,
     minimum,
     unrolled,
     where,
@@ -62,11 +65,16 @@ class Updates:
     def place(self, key: Value) -> Value:
         return self.origin + key * self.unit
 
+    def read(self, key: Value, column: Index, lanes: int) -> Value:
+        at = self.place(key) + column * self.target_step
+        return constant(axes.load_lanes(self.target, at, self.target_step, lanes, self.aligned), self.dtype, lanes)
+
+    def write(self, key: Value, column: Index, value: Value) -> None:
+        at = self.place(key) + column * self.target_step
+        axes.store_lanes(self.target, at, self.target_step, value, value.lanes, self.aligned)
+
     def apply(self, key: Value, column: Index, value: Value) -> None:
-        at, lanes = self.place(key) + column * self.target_step, value.lanes
-        if self.op is not None:
-            value = self.op(axes.load_lanes(self.target, at, self.target_step, lanes, self.aligned), value)
-        axes.store_lanes(self.target, at, self.target_step, value, lanes, self.aligned)
+        self.write(key, column, value if self.op is None else self.op(self.read(key, column, value.lanes), value))
 
 
 @device
@@ -83,48 +91,102 @@ def _apply_row(updates: Updates, i: Index, later: Index, lanes: int, is_ragged: 
             updates.apply(key, column, updates.load(row, column, 1))
 
 
-@device
-def _apply_listed(
-    updates: Updates, listed: Callable[[Index], Index], start: Index, stop: Index, lanes: int, is_ragged: bool
-) -> None:
-    """`lanes` is 0 for rows of one element."""
-    if lanes:
-        for j in range(start, stop):
-            _apply_row(updates, listed(j), listed(minimum(j + 2, stop - 1)), lanes, is_ragged)
-        return
-    # Batches load first and store last, which keeps the loads from waiting on stores whose addresses are not known.
-    whole = stop - minimum(_CPU_AHEAD + (stop - start) % _CPU_BATCH, stop - start)
-    for j in range(start, whole, _CPU_BATCH):
-        batch = [listed(j + e) for e in unrolled(_CPU_BATCH)]
-        found = [(updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
-        for e in unrolled(_CPU_BATCH):
-            updates.target.prefetch(updates.place(updates.keys[listed(j + _CPU_AHEAD + e)]))
-        for key, value in found:
-            updates.apply(key, 0, value)
-    for j in range(whole, stop):
-        updates.apply(updates.keys[listed(j)], 0, updates.load(updates.rows.offset(listed(j)), 0, 1))
+@dataclass(frozen=True)
+class _Applier:
+    """Applies updates on a CPU. `lanes` is 0 for rows of one element.
+
+    With a `table`, it lists those that belong there in `deferred` instead.
+    """
+
+    updates: Updates
+    table: Accumulators | None
+    deferred: Pointer
+    lanes: int
+    is_ragged: bool
+
+    @device
+    def _element(self, i: Index, key: Value, value: Value, count: Value) -> Value:
+        if self.table is not None and self.table.wants_element(self.updates.read(key, 0, 1), value):
+            self.deferred[count] = i
+            count += 1
+        else:
+            self.updates.apply(key, 0, value)
+        return count
+
+    @device
+    def run(self, listed: Callable[[Index], Index], start: Index, stop: Index) -> Value:
+        """It gives the number of deferred updates. Their list may overwrite the one that `listed` reads."""
+        updates, count = self.updates, constant(0, self.deferred.dtype)
+        if self.lanes:
+            for j in range(start, stop):
+                if self.table is not None and self.table.wants_row(updates.keys[listed(j)]):
+                    self.deferred[count] = listed(j)
+                    count += 1
+                else:
+                    _apply_row(updates, listed(j), listed(minimum(j + 2, stop - 1)), self.lanes, self.is_ragged)
+            return count
+        # Batches load first and store last, which keeps loads from waiting on stores whose addresses are not known.
+        whole = stop - minimum(_CPU_AHEAD + (stop - start) % _CPU_BATCH, stop - start)
+        for j in range(start, whole, _CPU_BATCH):
+            batch = [listed(j + e) for e in unrolled(_CPU_BATCH)]
+            found = [(i, updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
+            for e in unrolled(_CPU_BATCH):
+                updates.target.prefetch(updates.place(updates.keys[listed(j + _CPU_AHEAD + e)]))
+            for update in found:
+                count = self._element(*update, count)
+        for j in range(whole, stop):
+            last = listed(j)
+            count = self._element(last, updates.keys[last], updates.load(updates.rows.offset(last), 0, 1), count)
+        return count
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The `owners` groups that read one share of `length` updates each own some of the keys.
+
+    The targets of two shares lie `apart`.
+    """
+
+    length: Value
+    owners: Divisor
+    shift: Value
+    apart: Value
+
+    def owner_of(self, key: Value) -> Value:
+        return (key >> self.shift) & (self.owners.size - 1)
 
 
 @kernel(distinct_buffers=True)
-def update_cpu(
-    updates: Updates, share: Value, owners: Divisor, shift: Value, apart: Value, lanes: int, is_ragged: bool
-) -> None:
-    """The groups that read one share of the updates each own some of the keys. Shares' targets lie `apart`."""
+def update_cpu(updates: Updates, shares: Shares, tables: Accumulators | None, lanes: int, is_ragged: bool) -> None:
+    """With `tables`, the updates that would lose precision in the target are combined there."""
     if updates.spoiled[0]:
         return
-    part, owner = owners.divmod(group_id())
-    updates = replace(updates, target=updates.target + part * apart)
-    start, stop, own = part * share, minimum((part + 1) * share, updates.count), local_array(share.dtype, _CPU_BLOCK)
-    if owners.size == 1:
-        _apply_listed(updates, lambda j: j, start, stop, lanes, is_ragged)
-        return
+    part, owner = shares.owners.divmod(group_id())
+    updates = replace(updates, target=updates.target + part * shares.apart)
+    start, stop = part * shares.length, minimum((part + 1) * shares.length, updates.count)
+    own, filled = local_array(stop.dtype, _CPU_BLOCK), constant(0, stop.dtype)
+    table = None if tables is None else tables.claim(group_id(), updates.width)
+    applier = _Applier(updates, table, own, lanes, is_ragged)
     for first in range(start, stop, _CPU_BLOCK):
-        count = 0
-        # Listing them first takes no branch, which would be mispredicted and keep cache misses from overlapping.
-        for i in range(first, minimum(first + _CPU_BLOCK, stop)):
-            own[count] = i
-            count += ((updates.keys[i] >> shift) & (owners.size - 1) == owner).astype(int32)
-        _apply_listed(updates, lambda j: own[j], 0, count, lanes, is_ragged)
+        last = minimum(first + _CPU_BLOCK, stop)
+        if shares.owners.size == 1:
+            deferred = applier.run(lambda j: j, first, last)
+        else:
+            count = 0
+            # Listing them takes no branch, which would be mispredicted and keep cache misses from overlapping.
+            for i in range(first, last):
+                own[count] = i
+                count += (shares.owner_of(updates.keys[i]) == owner).astype(int32)
+            deferred = applier.run(lambda j: own[j], 0, count)
+        if table is not None:
+            for j in range(deferred):
+                if filled == table.capacity:
+                    table.write_back(updates, filled, lanes)
+                    table.empty_slots()
+                    filled = constant(0, stop.dtype)
+                filled = table.take(updates, own[j], filled, lanes)
+    if table is not None:
+        table.write_back(updates, filled, lanes)
 
 
 @kernel(distinct_buffers=True)
@@ -146,15 +208,28 @@ class Sorted:
     segment: Divisor
 
 
-@kernel(distinct_buffers=True)
-def update_sorted_gpu(
-    updates: Updates, origin: Sorted | None, later: tuple[Pointer, Pointer] | None, packs: Divisor, lanes: int
-) -> None:
-    """Equal keys are neighbours. Only the piece that starts a run is applied.
+@dataclass(frozen=True)
+class Runs:
+    """Equal keys are neighbours, and make a run. It is combined with compensation if it `is_sum`.
 
-    Any other is left, as a key and a row in `later`, for another launch. A negative key stands for no update.
+    With `later`, a run that outlasts the piece after the one where it starts is left for another launch: each of
+    its pieces leaves a key and a row there, and the first two leave one together. A negative key stands for no
+    update. In that launch the rows `hold_target`: the first of a run includes what the target held.
     """
-    (i, pack), keys = packs.divmod(global_id()), updates.keys
+
+    origin: Sorted | None
+    later: tuple[Pointer, Pointer] | None
+    is_sum: bool
+
+    @property
+    def hold_target(self) -> bool:
+        return self.origin is None
+
+
+@kernel(distinct_buffers=True)
+def update_sorted_gpu(updates: Updates, runs: Runs, packs: Divisor, lanes: int) -> None:
+    """Each element of the target is written once, so a half type is rounded once."""
+    (i, pack), keys, origin, later = packs.divmod(global_id()), updates.keys, runs.origin, runs.later
     if i >= updates.count or updates.spoiled[0]:
         return
     key, column = keys[i], pack * lanes
@@ -164,21 +239,33 @@ def update_sorted_gpu(
         row = j if origin is None else j - origin.segment.divmod(j)[1] + origin.order[j].astype(j.dtype)
         return updates.load(updates.rows.offset(row), column, lanes)
 
-    if updates.op is None or later is None:
-        if i + 1 == updates.count or keys[i + 1] != key:
+    def has_key(j: Value) -> Value:
+        return (j >= 0) & (j < updates.count) & (keys[minimum(maximum(j, 0), updates.count - 1)] == key)
+
+    if updates.op is None:
+        if ~has_key(i + 1):
             updates.apply(key, column, load(i))
         return
-    continues = i > 0 and keys[i - 1] == key
-    if i % PIECE == 0 and pack == 0:
-        later[0][i // PIECE] = where(continues, key, -1)
-    if key < 0 or (continues and i % PIECE != 0):
+    starts_run, stop, is_left = ~has_key(i - 1), updates.count, constant(False, bool_)
+    if later is not None:
+        is_left = (i % PIECE == 0) & has_key(i - PIECE - 1)
+        if i % PIECE == 0 and pack == 0:
+            later[0][i // PIECE] = where(is_left | (~starts_run & has_key(i + PIECE)), key, -1)
+        stop = minimum(i - i % PIECE + where(starts_run, 2 * PIECE, PIECE), stop)
+    if key < 0 or not (starts_run or is_left):
         return
-    end, total = i + 1, load(i)
-    while end < updates.count and end % PIECE != 0 and keys[end] == key:
+    end, total, lost = i + 1, load(i), constant(NEUTRAL_ZERO, updates.dtype, lanes)
+    while end < stop and keys[end] == key:
         end += 1
-    for j in range(i + 1, end):
-        total = updates.op(total, load(j)).astype(updates.dtype)  # Bools add up to an int.
-    if continues:
-        later[1].store(i // PIECE * updates.width + column, total)
+    first = i + 1
+    if not runs.hold_target and starts_run:
+        first, total = i, updates.read(key, column, lanes)
+    for j in range(first, end):
+        if runs.is_sum:
+            total, lost = compensated_add(total, lost, load(j))
+        else:
+            total = updates.op(total, load(j)).astype(updates.dtype)  # Bools add up to an int.
+    if later is not None and (is_left or has_key(end)):
+        later[1].store((end - 1) // PIECE * updates.width + column, total)
     else:
-        updates.apply(key, column, total)
+        updates.write(key, column, total)
