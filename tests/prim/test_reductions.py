@@ -11,7 +11,7 @@ from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, complex64, float16, float32, float64
 from ruda.kernels import asarray
 from tests.support.arrays import assert_close, assert_same, is_channels_last, layouts, normal, on_device, seeds
-from tests.support.runtimes import Planner
+from tests.support.runtimes import Planner, twin
 
 host, large = pytest.mark.host, pytest.mark.large
 
@@ -84,6 +84,32 @@ def test_result_types():
 def test_variance_survives_a_large_mean(shape, axis, rng):
     x = 50_000 + normal(rng, *shape)
     assert_close(prim.var(x, axis, ddof=1), x.astype(float64).var(axis, ddof=1))
+
+
+@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=host), False])
+def test_variance_of_huge_and_tiny_numbers(runtime, has_float64, rng):
+    x = (rng.uniform(-1, 1, (5, 70)) * np.c_[[3.4e38, 3e30, 1e19, 1e-25, 1e-37]]).astype(float32)
+    with rk.use(twin(runtime, float64=has_float64)):
+        np.testing.assert_allclose(prim.std(x, 1).numpy(), x.astype(float64).std(1), rtol=1e-5)
+        np.testing.assert_allclose(prim.var(x[2:3], 1).numpy(), x[2:3].astype(float64).var(1), rtol=1e-5)
+
+
+@host
+def test_spreads_of_huge_doubles_and_complex_numbers():
+    assert prim.std(np.array([3e200, -3e200])).item() == 3e200
+    assert prim.std(np.array([3e30j, -3e30j], complex64)).item() == float32.type(3e30)
+
+
+def test_partial_sums_may_overflow_where_the_whole_does_not():
+    x = np.tile(np.array([2.0**127, -(2.0**127)], float32), 100)[:-1]
+    assert prim.sum(x).item() == 2.0**127
+    assert prim.mean(abs(x)).item() == 2.0**127
+
+
+def test_partial_products_may_overflow_where_the_whole_does_not():
+    x = np.tile(np.array([[2.0**127, 2.0**-140, 2.0**13, -1]], float32), (3, 51))
+    x[1], x[2, 9] = [0] + [1e30] * 203, np.inf
+    assert prim.prod(x, 1).numpy().tolist() == [-1, 0, -np.inf]
 
 
 @host

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from ruda import prim
 from ruda.core import DTypeError, KernelError, OptionError, ShapeError, bfloat16
-from ruda.kernels import asarray, full, zeros
+from ruda.kernels import asarray, full, use, zeros
 from ruda.kernels.dsl import maximum, where
 from tests.support.arrays import assert_close, assert_same, layouts, normal, on_device, seeds
+from tests.support.runtimes import twin
 
 
 def small(rng, *shape):
@@ -90,6 +91,29 @@ def test_sums_carry_infinities_and_the_sign_of_zero():
 def test_halves_are_rounded_once(rng):
     x = normal(rng, 2, 1000, dtype=bfloat16) + bfloat16.type(1)
     assert_close(prim.cumsum(x, 1), np.cumsum(x.astype(np.float64), 1), bfloat16)
+
+
+@pytest.mark.parametrize("length", [300, pytest.param(10_000, marks=pytest.mark.large)])
+def test_partial_products_may_overflow_where_the_running_one_does_not(length):
+    x = np.array([[0] + [1e30] * (length - 1), [2.0**-140, 2.0**127, 2.0**127, 2.0**-114] * (length // 4)], np.float32)
+    assert_same(prim.cumprod(x, 1), np.cumprod(x, 1))
+
+
+@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=pytest.mark.host), False])
+def test_partial_sums_may_overflow_where_the_running_one_does_not(runtime, has_float64):
+    x = np.tile(np.array([-1, 0, 1, 1, 0, 0, -1, 0], np.float32) * 2**127, 30)
+    with use(twin(runtime, float64=has_float64)):
+        assert_same(prim.cumsum(x), np.cumsum(x))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("shape", "axis"), [((600_000,), 0), ((5000, 40), 0)])
+def test_on_a_cpu_sums_of_weights_never_fall_and_stay_level_across_zeros(runtime, rng, shape, axis):
+    x = rng.random(shape, np.float32) * (rng.random(shape) < 0.3)
+    with use(twin(runtime, "cpu")):
+        steps = np.diff(prim.cumsum(x, axis).numpy(), axis=axis)
+    assert steps.min() == 0
+    assert not steps[x[1:] == 0].any()
 
 
 def test_complex_products(rng):

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type
+from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type, float64
+from ruda.kernels import Runtime
 from ruda.kernels._skeletons.fold import Moments, Monoid, Reducer, State, pairwise
+from ruda.kernels._skeletons.scan import Encoding
 from ruda.kernels.dsl import Value, isnan, maximum, minimum, sqrt, where
 from ruda.kernels.dsl._arguments import fixed
 from ruda.kernels.dsl._complex import Number, from_members, member_types, members
+from ruda.prim._encodings import GuardedSum, ScaledProduct, larger, reciprocal_of, unit_of, widens_cheaply
 
 
 def _parts(number: Any, dtype: DType) -> tuple[Any, ...]:
@@ -30,14 +33,36 @@ class _Wrapping(Monoid):
         return members(elements[0].astype(self.signed).astype(self.dtype))
 
 
-def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType) -> Reducer:
-    """Sums or products in `dtype`. Those of bools are `or` and `and`."""
+@dataclass(frozen=True)
+class _Encoded(Reducer):
+    """Elements are cast to `dtype`, and combined in the form of an `encoding`."""
+
+    encoding: Encoding
+    dtype: DType
+
+    def enter(self, *elements: Number) -> State:
+        return self.encoding.encode(members(elements[0].astype(self.dtype)))
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        return self.encoding.normalized(pairwise(states, self.encoding))
+
+    def finish(self, state: State) -> Number:
+        return from_members(self.encoding.decode(state))
+
+
+def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType, count: int) -> Reducer:
+    """Sums or products of `count` elements in `dtype`. Those of bools are `or` and `and`."""
+    types = member_types(dtype)
     if dtype.kind == "i":
         unsigned = UNSIGNED[dtype.itemsize]
         return _Wrapping((unsigned,), (identity,), op, unsigned, dtype)
     if dtype == bool_:
-        op = operator.and_ if identity else operator.or_
-    return Monoid(member_types(dtype), _parts(identity, dtype), op, compute_type(dtype))
+        return Monoid(types, (identity,), operator.and_ if identity else operator.or_, dtype)
+    if dtype.kind == "u":
+        return Monoid(types, (identity,), op, dtype)
+    if op is operator.mul:
+        return _Encoded((*types, types[0]), (*_parts(1, dtype), 0), ScaledProduct(), compute_type(dtype))
+    return _Encoded(types * 2, _parts(0, dtype) * 2, GuardedSum.of(types[0], count), compute_type(dtype))
 
 
 def farthest(dtype: DType, largest: bool) -> Any:
@@ -68,16 +93,18 @@ def custom(op: Callable[[Any, Any], Any], identity: Any, dtype: DType, commutes:
 
 
 @dataclass(frozen=True)
-class _Mean(Monoid):
+class _Mean(_Encoded):
+    encoding: GuardedSum
     count: Value
 
     def finish(self, state: State) -> Number:
-        return from_members(state) / self.count
+        return from_members(self.encoding.divided(state, self.count))
 
 
 def averaging(dtype: DType, count: int) -> Reducer:
     types = member_types(dtype)
-    return _Mean(types, _parts(0, dtype), operator.add, compute_type(dtype), fixed(count, types[0]))
+    encoding = GuardedSum.of(types[0], count)
+    return _Mean(types * 2, _parts(0, dtype) * 2, encoding, compute_type(dtype), fixed(count, types[0]))
 
 
 @dataclass(frozen=True)
@@ -110,17 +137,73 @@ def locating(dtype: DType, position: DType, largest: bool) -> Reducer:
     return _Locating((dtype, position), (farthest(dtype, largest), 0), largest)
 
 
+def rescaled(states: Sequence[State], degrees: Sequence[int]) -> tuple[list[State], Value]:
+    """States whose last member is the unit of the others, in the largest of those units and without it; and that unit.
+
+    `degrees` has the power of the unit that each other member is measured in.
+    """
+    unit = functools.reduce(larger, (state[-1] for state in states))
+    ratios = [state[-1] * reciprocal_of(unit) for state in states]
+    return [
+        tuple(member * ratio**degree for member, degree in zip(state[:-1], degrees, strict=True))
+        for state, ratio in zip(states, ratios, strict=True)
+    ], unit
+
+
 @dataclass(frozen=True)
-class _Variance(Moments):
+class _ScaledVariance(Moments):
+    """The moments of numbers that are measured in a unit near the largest of them; and that unit."""
+
     divisor: Value
     takes_root: bool
 
+    def enter(self, *elements: Any) -> tuple[Any, ...]:
+        x, first = (element.astype(self.dtype) for element in elements)
+        unit = unit_of(*members(x), *members(first))
+        return *super().enter(x * reciprocal_of(unit), first * reciprocal_of(unit)), unit
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        alike, unit = rescaled(states, degrees=(0, 2, *[1] * len(member_types(self.dtype))))
+        return *super().merge(alike, in_order), unit
+
     def finish(self, state: State) -> Value:
-        variance = state[1] / self.divisor
+        variance, unit = state[1] / self.divisor, state[-1]
+        return sqrt(variance) * unit if self.takes_root else variance * unit * unit
+
+
+@dataclass(frozen=True)
+class _WideVariance(Reducer):
+    """Float64 sums of the squared distances from the first element, and of the distances.
+
+    That element is within the data, so taking one from the other loses at most the digits of `count`.
+    """
+
+    dtype: DType
+    count: Value
+    divisor: Value
+    takes_root: bool
+
+    def enter(self, *elements: Any) -> State:
+        x, first = (members(element.astype(self.dtype)) for element in elements)
+        distances = [a.astype(float64) - b.astype(float64) for a, b in zip(x, first, strict=True)]
+        return sum_of_squares(distances), *distances
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        return pairwise(states, lambda a, b: tuple(map(operator.add, a, b)))
+
+    def finish(self, state: State) -> Value:
+        variance = maximum(state[0] - sum_of_squares(state[1:]) / self.count, 0) / self.divisor
         return sqrt(variance) if self.takes_root else variance
 
 
-def varying(dtype: DType, divisor: float, takes_root: bool) -> Reducer:
+def sum_of_squares(parts: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, (part * part for part in parts))
+
+
+def varying(runtime: Runtime, dtype: DType, count: int, divisor: float, takes_root: bool) -> Reducer:
     types = member_types(dtype)
-    types = (types[0], types[0], *types)
-    return _Variance(types, (0,) * len(types), compute_type(dtype), fixed(divisor, types[0]), takes_root)
+    if widens_cheaply(runtime, types[0]):
+        size, numbers = len(types) + 1, (fixed(count, float64), fixed(divisor, float64))
+        return _WideVariance((float64,) * size, (0,) * size, compute_type(dtype), *numbers, takes_root)
+    types = (*types, *[types[0]] * 3)
+    return _ScaledVariance(types, (0,) * len(types), compute_type(dtype), fixed(divisor, types[0]), takes_root)

@@ -1,6 +1,7 @@
 """Reductions over any set of axes."""
 
 import builtins
+import copy
 import functools
 import math
 import operator
@@ -44,7 +45,7 @@ _COMMUTATIVE = {
 }  # fmt: skip
 
 
-class _Problem:
+class Reduction:
     """`x` and the axes that an operator reduces."""
 
     def __init__(self, runtime: Runtime, name: str, x: Metadata, axis: Any, keepdims: bool) -> None:
@@ -56,8 +57,12 @@ class _Problem:
             raise ShapeError(f"{name}: axis {axis} names an axis twice")
         self.count = math.prod(x.shape[each] for each in self.axes)
 
+    def keeping_axes(self) -> "Reduction":
+        other = copy.copy(self)
+        other._keepdims = True
+        return other
+
     def needs_elements(self) -> None:
-        check_category(self.name, self.x.dtype, ORDERED)
         if not self.count:
             raise ShapeError(f"{self.name}: x has shape {self.x.shape}, so there is no element to choose")
 
@@ -72,7 +77,7 @@ class _Problem:
         return self.result_type(dtype, self.x.dtype if category(self.x.dtype) >= 2 else float32)
 
     def plan(self, reducer: Reducer, dtype: DType, *others: Metadata | Position) -> Plan:
-        """`others` are further inputs: positions, or views of `x`."""
+        """`others` are further inputs, which the plan takes after `x`."""
         x, runtime = self.x, self.runtime
         runtime._require(dtype, self.name)
         kept = [axis for axis in range(x.ndim) if axis not in self.axes]
@@ -81,48 +86,56 @@ class _Problem:
         out = select_axes(whole, kept)
         runtime._check_size(self.name, out)
         step = plan_fold(runtime, reducer, [x, *others], out, self.axes)
-        return Plan(runtime, whole if self._keepdims else out, picking(step, 0, 0, 1) if others else step)
+        return Plan(runtime, whole if self._keepdims else out, step)
+
+    def plan_with(self, reducer: Reducer, dtype: DType, other: Metadata | Position) -> Plan:
+        """For a second input that is a position or a view of `x`, and so needs no operand."""
+        plan = self.plan(reducer, dtype, other)
+        return plan._replace(launch=picking(plan.launch, 0, 0, 1))
 
 
-def _accumulate(op: Callable[[Any, Any], Any], identity: int, problem: _Problem, dtype: DType | None) -> Plan:
+def _accumulate(op: Callable[[Any, Any], Any], identity: int, problem: Reduction, dtype: DType | None) -> Plan:
     own = problem.x.dtype
     dtype = problem.result_type(dtype, own if category(own) >= 2 or own == uint64 else int64)
-    return problem.plan(_reducers.accumulating(op, identity, dtype), dtype)
+    return problem.plan(_reducers.accumulating(op, identity, dtype, problem.count), dtype)
 
 
-def _mean(problem: _Problem, dtype: DType | None) -> Plan:
+def _mean(problem: Reduction, dtype: DType | None) -> Plan:
     dtype = problem.inexact_type(dtype)
     return problem.plan(_reducers.averaging(dtype, problem.count), dtype)
 
 
-def _variance(takes_root: bool, problem: _Problem, dtype: DType | None, ddof: float) -> Plan:
+def _variance(takes_root: bool, problem: Reduction, dtype: DType | None, ddof: float) -> Plan:
     x = problem.x
     if dtype is not None and x.dtype in COMPLEX_PART and category(dtype) == 2:
         dtype = np.result_type(compute_type(dtype), np.complex64)
     dtype = problem.inexact_type(dtype)
     first = x._replace(strides=tuple(0 if axis in problem.axes else step for axis, step in enumerate(x.strides)))
-    reducer = _reducers.varying(dtype, builtins.max(problem.count - ddof, 0) * (problem.count > 0), takes_root)
-    return problem.plan(reducer, COMPLEX_PART.get(dtype, dtype), first)
+    divisor = builtins.max(problem.count - ddof, 0) * (problem.count > 0)
+    reducer = _reducers.varying(problem.runtime, dtype, problem.count, divisor, takes_root)
+    return problem.plan_with(reducer, COMPLEX_PART.get(dtype, dtype), first)
 
 
-def _extreme(largest: bool, problem: _Problem) -> Plan:
+def _extreme(largest: bool, problem: Reduction) -> Plan:
+    check_category(problem.name, problem.x.dtype, ORDERED)
     problem.needs_elements()
     return problem.plan(_reducers.extreme(problem.x.dtype, largest), problem.x.dtype)
 
 
-def _truth(every: bool, problem: _Problem) -> Plan:
+def _truth(every: bool, problem: Reduction) -> Plan:
     return problem.plan(_reducers.extreme(bool_, not every), bool_)
 
 
-def _locate(largest: bool, problem: _Problem) -> Plan:
+def _locate(largest: bool, problem: Reduction) -> Plan:
+    check_category(problem.name, problem.x.dtype, ORDERED)
     problem.needs_elements()
     x = problem.x
     steps = dict(zip(problem.axes, dense([x.shape[axis] for axis in problem.axes], int64).strides, strict=True))
     position = Position(tuple(steps.get(axis, 0) for axis in range(x.ndim)), int32 if problem.count < 2**31 else int64)
-    return problem.plan(_reducers.locating(x.dtype, position.dtype, largest), int64, position)
+    return problem.plan_with(_reducers.locating(x.dtype, position.dtype, largest), int64, position)
 
 
-def _custom(problem: _Problem, op: Formula, identity: Any, _spelling: str) -> Plan:
+def _custom(problem: Reduction, op: Formula, identity: Any, _spelling: str) -> Plan:
     dtype = compute_type(problem.x.dtype)
     known = (each for each, takes in _COMMUTATIVE.items() if category(dtype) in takes)
     forms = (form for each in known for form in (each, lambda a, b, each=each: each(b, a)))
@@ -148,7 +161,7 @@ _PLANNERS: dict[str, Callable[..., Plan]] = {
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan(runtime: Runtime, name: str, x: Metadata, axis: Any, keepdims: bool, *options: Any) -> Plan:
-    return _PLANNERS[name](_Problem(runtime, name, x, axis, keepdims), *options)
+    return _PLANNERS[name](Reduction(runtime, name, x, axis, keepdims), *options)
 
 
 def _run(name: str, x: TensorLike, axis: Axes, keepdims: bool, *options: Any) -> Tensor:

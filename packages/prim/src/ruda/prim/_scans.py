@@ -1,6 +1,7 @@
 """Running sums, products and extremes, and scans with a user's own operator."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,19 +10,22 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, int64
+from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64
 from ruda.core._metadata import dense, memory_order, subscript
 from ruda.core._shapes import as_axis
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.scan import Monoid, addition, plan_scan
 from ruda.kernels._skeletons.steps import in_order, picking
 from ruda.kernels._skeletons.streams import as_parts, in_every_lane
+from ruda.kernels._skeletons.summation import NEUTRAL_ZERO
 from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels._tensor.signatures import check_category
 from ruda.kernels.dsl import maximum, minimum
-from ruda.kernels.dsl._complex import cast, from_members, members
+from ruda.kernels.dsl._complex import cast, from_members, member_types, members
 from ruda.kernels.dsl._formula import Formula
 from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._teams import Element
+from ruda.prim._encodings import GuardedSum, LogSumExp, ScaledProduct, widens_cheaply
 from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable
 from ruda.prim._reducers import farthest
@@ -45,11 +49,24 @@ def _monoid(op: Operator, identity: Any, dtype: DType) -> Monoid:
     return Monoid(_OnParts(op, dtype), (identity,), dtype)
 
 
-def _named_monoid(name: str, dtype: DType) -> Monoid:
+def _float_sum(runtime: Runtime, dtype: DType, count: int) -> Monoid:
+    if widens_cheaply(runtime, dtype):
+        return addition(float64)._replace(is_sum=False)
+    return Monoid(GuardedSum.of(dtype, count), (NEUTRAL_ZERO,) * 2, dtype, is_sum=True, parts=1)
+
+
+def _named_monoid(runtime: Runtime, name: str, dtype: DType, count: int) -> Monoid:
+    types = member_types(dtype)
+    if name == "logcumsumexp":
+        return Monoid(LogSumExp(dtype), (-math.inf, -1), float64 if widens_cheaply(runtime, dtype) else dtype, parts=1)
+    if name == "cumsum" and category(dtype) >= 2:
+        return _float_sum(runtime, types[0], count)
+    if name == "cumprod" and category(dtype) >= 2:
+        return Monoid(ScaledProduct(), (1, *[0] * len(types)), types[0], parts=len(types))
     if name == "cumprod":
         return _monoid(wrapping(operator.mul), 1, dtype)
     if name == "cumsum" and dtype != bool_:
-        return addition(COMPLEX_PART.get(dtype, dtype))
+        return addition(dtype)
     if dtype in COMPLEX_PART:
         raise DTypeError(f"{name}: x is {dtype}, and complex numbers have no order; pass its real part or its abs")
     return _monoid(minimum if name == "cummin" else maximum, farthest(dtype, name != "cummin"), dtype)
@@ -63,14 +80,14 @@ def _plan(runtime: Runtime, name: str, monoid: Monoid, x: Metadata, axis: int, d
         return Plan(runtime, out, plan_scan(runtime, monoid, x, out, along, **options))
     source, target = (subscript(as_parts(each), (..., 1)) for each in (x, out))
     step = plan_scan(runtime, monoid, source, target, along, **options)
-    if monoid.is_sum:
+    if name == "cumsum":
         step = in_order(picking(step, 0, 2), picking(step, 1, 3))
     return Plan(runtime, out, lambda arrays: step([part for array in arrays for part in (array.real, array.imag)]))
 
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan_named(runtime: Runtime, name: str, x: Metadata, axis: int, dtype: DType) -> Plan:
-    return _plan(runtime, name, _named_monoid(name, compute_type(dtype)), x, axis, dtype)
+    return _plan(runtime, name, _named_monoid(runtime, name, compute_type(dtype), x.size), x, axis, dtype)
 
 
 def _accumulate(name: str, x: TensorLike, axis: int | None, dtype: Any = None) -> Tensor:
@@ -112,6 +129,12 @@ def cummin(x: TensorLike, axis: int | None = None) -> Tensor:
 def cummax(x: TensorLike, axis: int | None = None) -> Tensor:
     """The largest element so far along `axis`, or in the flattened tensor. From a NaN on, it is NaN."""
     return _accumulate("cummax", x, axis)
+
+
+def logcumsumexp(x: Tensor, axis: int) -> Tensor:
+    """The logarithm of the running sum of the exponentials of real floats, for the PyTorch device."""
+    check_category("logcumsumexp", x.dtype, (2,))
+    return _accumulate("logcumsumexp", x, axis)
 
 
 @functools.lru_cache(maxsize=PLANS)

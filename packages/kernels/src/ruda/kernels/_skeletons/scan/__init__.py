@@ -12,12 +12,14 @@ from ruda.core._metadata import dense, memory_order, merge_axes, select_axes
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.scan import cpu, gpu
+from ruda.kernels._skeletons.scan.encoding import Encoding
 from ruda.kernels._skeletons.scan.layout import Monoid, Scan
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels._skeletons.summation import NEUTRAL_ZERO
 from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._teams import Element
 
-__all__ = ["Monoid", "addition", "plan_scan"]
+__all__ = ["Encoding", "Monoid", "addition", "plan_scan"]
 
 
 def _add(a: Element, b: Element) -> Element:
@@ -25,8 +27,7 @@ def _add(a: Element, b: Element) -> Element:
 
 
 def addition(dtype: DType) -> Monoid:
-    # Of the two zeros, only the negative one leaves both as they are.
-    return Monoid(_add, (-0.0 if dtype.kind == "f" else 0,), dtype, is_sum=True)
+    return Monoid(_add, (NEUTRAL_ZERO if dtype.kind == "f" else 0,), dtype, is_sum=True)
 
 
 def _plan(scan: Scan) -> Step:
@@ -43,13 +44,14 @@ def _plan(scan: Scan) -> Step:
     order = None if spread.along else (last, *range(last))
     totals = dense((*scan.x.shape[:-1], ceil_div(scan.length, chunk)), scan.monoid.dtype, order)
 
-    def on(step: Step, *places: int) -> Step:
-        return picking(step, *(place * count + part for place in places for part in range(count)))
-
+    stored = scan.monoid.stored_parts
+    x, out = range(stored), range(stored, 2 * stored)
+    found, seeds = (range(2 * stored + n * count, 2 * stored + (n + 1) * count) for n in (0, 1))
+    of_states = plan_scan(scan.runtime, scan.monoid._replace(parts=None), totals, totals, last, exclusive=True)
     steps = in_order(
-        on(launch(totals, None), 0, 2),
-        on(plan_scan(scan.runtime, scan.monoid, totals, totals, last, exclusive=True), 2, 3),
-        on(launch(None, totals), 0, 1, 3),
+        picking(launch(totals, None), *x, *found),
+        picking(of_states, *found, *seeds),
+        picking(launch(None, totals), *x, *out, *seeds),
     )
     return with_scratch(scan.runtime, steps, *[totals] * (2 * count))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ruda.core._dtypes import bool_
+from ruda.core._dtypes import bool_, compute_type
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, round_up
 from ruda.kernels._skeletons.scan.layout import Scan
@@ -69,7 +69,7 @@ def scan_across_cpu(
 
 
 def _widest_strip(scan: Scan) -> int:
-    return min(_STRIP_BYTES, scan.runtime.limits.local_bytes // 8) // scan.monoid.dtype.itemsize
+    return min(_STRIP_BYTES, scan.runtime.limits.local_bytes // 16) // compute_type(scan.out.dtype).itemsize
 
 
 def _strips(scan: Scan, spread: Spread) -> tuple[int, int]:
@@ -87,11 +87,11 @@ def _units(scan: Scan, spread: Spread) -> int:
 
 
 def _spread(scan: Scan) -> Spread:
-    lanes = axes.cpu_lanes(scan.runtime, scan.x.dtype, scan.monoid.dtype)
+    lanes = axes.cpu_lanes(scan.runtime, scan.x.dtype, scan.out.dtype)
     if not scan.lines_are_nearer and (scan.length >= _LEAST_LINE or scan.width < lanes):
         return Spread(True, lanes, _VECTORS)
     # A whole cache line, which must be written at once to get past the caches.
-    lanes = min(LINE_BYTES // scan.monoid.dtype.itemsize, 16, axes.power_of_two_below(scan.width))
+    lanes = min(LINE_BYTES // compute_type(scan.out.dtype).itemsize, 16, axes.power_of_two_below(scan.width))
     # Rows that are whole pages apart look alike to the caches, and the loads of one wait for the stores of another.
     collides = scan.width >= _LEAST_STRIP and scan.x.strides[-1] * scan.x.dtype.itemsize % _PAGE_BYTES == 0
     return Spread(False, lanes, 1 if collides else _VECTORS)

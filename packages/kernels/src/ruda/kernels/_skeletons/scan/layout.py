@@ -18,13 +18,19 @@ from ruda.kernels.dsl._teams import Join
 class Monoid(NamedTuple):
     """An associative `op` on elements of `dtype`, which have a part for each number in `identity`.
 
-    `is_sum` says that it is addition, whose rounding errors can be made up for.
+    `is_sum` says that it adds each part, and that its rounding errors are to be made up for. An `op` that is an
+    `Encoding` works on its states, and the arrays of the scan have `parts` of their own.
     """
 
     op: Join
     identity: tuple[Any, ...]
     dtype: DType
     is_sum: bool = False
+    parts: int | None = None
+
+    @property
+    def stored_parts(self) -> int:
+        return self.parts or len(self.identity)
 
 
 def _lane_stride(stride: int) -> Index:
@@ -58,23 +64,24 @@ class Scan:
     def lines_are_nearer(self) -> bool:
         return self.width > 1 and abs(self.x.strides[-2]) < abs(self.x.strides[-1])
 
-    def _lines(self, place: int, layout: Metadata, reverse: bool, along: bool) -> Lines:
+    def _lines(self, places: range, layout: Metadata, reverse: bool, along: bool) -> Lines:
         *outer, step = layout.strides
-        count = len(self.monoid.identity)
         origin = index((layout.shape[-1] - 1) * step if reverse else 0)
         step = -step if reverse else step
         steps = *map(index, outer[:-1]), index(outer[-1]) if along else _lane_stride(outer[-1])
-        parts = tuple(array(place * count + part, layout) for part in range(count))
+        parts = tuple(array(place, layout) for place in places)
         return Lines(parts, origin, steps, _lane_stride(step) if along else index(step))
 
     def problem(self, along: bool, chunk: int, totals: Metadata | None, seeds: Metadata | None) -> Problem:
         """For a launch that takes `[x, totals]`, or else `[x, out]` and any `seeds`."""
         monoid, writes_out = self.monoid, totals is None
+        stored, held = monoid.stored_parts, len(monoid.identity)
+        end = stored + (stored if writes_out else held)
         return Problem(
             monoid.op, tuple(fixed(number, monoid.dtype) for number in monoid.identity),
             monoid.is_sum and monoid.dtype.kind == "f", self.exclusive and writes_out, not writes_out,
-            self._lines(0, self.x, self.reverse, along),
-            self._lines(1, totals or self.out, self.reverse and writes_out, along),
-            None if seeds is None else self._lines(2, seeds, False, along),
+            monoid.parts is not None, self._lines(range(stored), self.x, self.reverse, along),
+            self._lines(range(stored, end), totals or self.out, self.reverse and writes_out, along),
+            None if seeds is None else self._lines(range(end, end + held), seeds, False, along),
             Shape.of(self.x.shape[:-1]), size(self.length), size(chunk), Divisor.of(ceil_div(self.length, chunk)),
         )  # fmt: skip

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, dot
+from ruda.kernels._skeletons.scan.encoding import Encoding
 from ruda.kernels._skeletons.streams import Stream
+from ruda.kernels._skeletons.summation import compensated_add
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -85,6 +87,7 @@ class Problem:
     """Lines of `length` elements, cut into chunks of `chunk`.
 
     With `only_totals`, `out` has an element for each chunk, and so has `seeds`, which is what precedes each.
+    Those are states. If it `encodes`, `x` and any other `out` are not.
     """
 
     op: Join
@@ -92,6 +95,7 @@ class Problem:
     is_float_sum: bool
     exclusive: bool
     only_totals: bool
+    encodes: bool
     x: Lines
     out: Lines
     seeds: Lines | None
@@ -99,6 +103,12 @@ class Problem:
     length: Value
     chunk: Value
     chunks: Divisor
+
+    def normalized(self, state: Element) -> Element:
+        return self.op.normalized(state) if isinstance(self.op, Encoding) else state
+
+    def normalized_op(self, a: Element, b: Element) -> Element:
+        return self.normalized(self.op(a, b))
 
     def in_turn(self, unit: Index, units: Value) -> Index:
         """A second reading starts from the end, which the first has left in the caches."""
@@ -108,7 +118,11 @@ class Problem:
         return tuple(constant(part, part.dtype, lanes) for part in self.identity)
 
     def load(self, x: Lines, i: Index, spread: Spread) -> Element:
-        return tuple(part.astype(self.identity[0].dtype) for part in x.load(i, spread))
+        found = tuple(part.astype(self.identity[0].dtype) for part in x.load(i, spread))
+        return self.op.encode(found) if self.encodes and isinstance(self.op, Encoding) else found
+
+    def store(self, out: Lines, i: Index, result: Element, spread: Spread) -> None:
+        out.store(i, self.op.decode(result) if self.encodes and isinstance(self.op, Encoding) else result, spread)
 
     def first_carry(self, line: list[Index], chunk: Index, spread: Spread) -> Carry:
         spread = spread._replace(lanes=1 if spread.along else spread.lanes, aligned=False)
@@ -121,12 +135,9 @@ class Problem:
 
     def advanced(self, carry: Carry, more: Element) -> Carry:
         if not self.is_float_sum:
-            return Carry(self.op(carry.total, more), ())
-        # Kahan's summation: a plain carry would lose all accuracy within 2**24 terms.
-        added = more[0] + carry.lost[0]
-        total = carry.total[0] + added
-        is_finite = total - total == 0
-        return Carry((total,), (where(is_finite, added - (total - carry.total[0]), 0),))
+            return Carry(self.normalized_op(carry.total, more), ())
+        # A plain carry would lose all accuracy within 2**24 terms.
+        return Carry(*zip(*map(compensated_add, carry.total, carry.lost, more), strict=True))
 
     def _within_lanes(self, element: Element) -> Element:
         lanes = element[0].lanes
@@ -136,15 +147,25 @@ class Problem:
             element = self.op(tuple(earlier), element)
         return element
 
+    def _chained(self, elements: list[Element], carry: Carry) -> tuple[list[Element], Carry]:
+        """Each vector continues from the value of the last result, so a sum of terms of one sign is monotonic."""
+        results, lead = [], carry.total
+        for element in elements:
+            results.append(self.op(tuple(constant(x, x.dtype, element[0].lanes) for x in lead), element))
+            lead = self.op(lead, tuple(x[-1] for x in element))
+        return results, Carry(self.normalized(lead), ())
+
     def scanned(self, elements: list[Element], carry: Carry, spread: Spread) -> tuple[list[Element], Carry]:
         """The results for one step's vectors, and the carry after them."""
         nothing, lanes = self.nothing(spread.lanes), spread.lanes
         if spread.along:
             elements = [self._within_lanes(element) for element in elements]
+        if spread.along and spread.team == 1 and not self.exclusive and not self.is_float_sum:
+            return self._chained(elements, carry)
         totals = [tuple(x[-1] for x in element) for element in elements] if spread.along else elements
         results, so_far = [], None
         for element, (before, total) in zip(
-            elements, team_scan(totals, self.op, self.identity, spread.team), strict=True
+            elements, team_scan(totals, self.normalized_op, self.identity, spread.team), strict=True
         ):
             lead = carry.total if so_far is None else self.op(carry.total, so_far)
             lead = tuple(constant(x, x.dtype, lanes) for x in (self.op(lead, before) if spread.team > 1 else lead))
@@ -175,7 +196,7 @@ def take_step(
     results, carry = problem.scanned(elements, carry, spread)
     for i, result in zip(places, results, strict=True):
         if not problem.only_totals and (stop is None or i < stop):
-            out.store(i, result, spread)
+            problem.store(out, i, result, spread)
     return carry
 
 
