@@ -144,3 +144,17 @@ def test_new_lengths_compile_nothing_and_memory_grows_with_the_input(runtime):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("shape", "axis", "k"), [((2**13, 2**9), 0, 2000), ((2**22,), 0, 5000)])
+def test_a_large_topk_takes_no_more_scratch_memory_than_its_operand(runtime, rng, shape, axis, k):
+    x = rng.integers(0, 1000, shape).astype(np.float32)
+    tensor = on_device(x)
+    runtime.reset_peak()
+    before = runtime.stats().peak_bytes
+    values, indices = prim.topk(tensor, k, axis, largest=False)
+    assert runtime.stats().peak_bytes - before <= x.nbytes + 2 * 12 * values.size + 2**25
+    order = np.argsort(x.astype(np.int16), axis, kind="stable")[:k]
+    assert_same(indices, order)
+    assert_same(values, np.take_along_axis(x, order, axis))

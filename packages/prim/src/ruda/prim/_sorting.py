@@ -6,16 +6,21 @@ from typing import Any, NamedTuple
 
 from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core._dtypes import COMPLEX_PART, DType, int64
-from ruda.core._metadata import dense, is_dense, memory_order, reshape, select_axes
+from ruda.core._metadata import dense, is_dense, memory_order, reshape, select_axes, subscript
 from ruda.core._shapes import as_axis
 from ruda.kernels import Runtime, Tensor
+from ruda.kernels._skeletons.allowance import scratch_allowance
 from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.sort import plan_sort
-from ruda.kernels._skeletons.steps import Step, in_order, through_scratch
+from ruda.kernels._skeletons.sort import plan_sort, scratch_per_element
+from ruda.kernels._skeletons.steps import Step, in_order, shifted, through_scratch
 from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.prim._arranging import concatenate
 from ruda.prim._gathering import take_along_axis
 from ruda.prim._plans import PLANS, allocated, hashable
+
+# Keeping more than a few of a longer line takes scratch memory beyond the line's size, unless it is done in parts.
+_LONG_LINE, _FEW, _PARTS = 2**21, 2**8, 16
 
 
 class TopK(NamedTuple):
@@ -39,6 +44,66 @@ def _copy(runtime: Runtime, target: Metadata, source: Metadata) -> Step:
     return plan_map(runtime, unchanged, as_bits(target), [as_bits(source)])
 
 
+class _Lines(NamedTuple):
+    """An operand, its sorted values and their indices. The skeleton sorts rows, so others are transposed on the way."""
+
+    x: Metadata
+    results: Sequence[Metadata | None]
+    along: int
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return *(other for other in memory_order(self.x) if other != self.along), self.along
+
+    @property
+    def _kept(self) -> int:
+        return next(filter(None, self.results)).shape[self.along]
+
+    def _as_matrix(self) -> Metadata | None:
+        length = self.x.shape[self.along]
+        matrix = reshape(select_axes(self.x, self._order), (self.x.size // length, length))
+        return matrix if matrix is not None and (matrix.strides[1] == 1 or length == 1) else None
+
+    def _scratch_bytes(self, runtime: Runtime) -> int:
+        x = self.x
+        moved = [each for each in self.results if each is not None and not is_dense(each, self._order)]
+        moved += [x] * (self._as_matrix() is None)
+        own = scratch_per_element(runtime, x.dtype, x.shape[self.along], self._kept, self.results[1] is not None)
+        return int(own * x.size) + sum(each.size * each.dtype.itemsize for each in moved)
+
+    def plan(self, runtime: Runtime, descending: bool, allowed: int) -> Step:
+        """Some lines at a time, if all would take more than the `allowed` bytes."""
+        axis, needed = next((a for a in self._order if self.x.shape[a] > 1), self.along), self._scratch_bytes(runtime)
+        if needed <= allowed or axis == self.along:
+            return self._plan_whole(runtime, descending)
+        count, wholes, steps = max(self.x.shape[axis] * allowed // needed, 1), (self.x, *self.results), []
+        for start in range(0, self.x.shape[axis], count):
+            key = (*[slice(None)] * axis, slice(start, start + count))
+            part = _Lines(subscript(self.x, key), [each and subscript(each, key) for each in self.results], self.along)
+            shifts = {place: start * each.strides[axis] for place, each in enumerate(wholes) if each is not None}
+            steps.append(shifted(part.plan(runtime, descending, allowed), shifts))
+        return in_order(*steps)
+
+    def _plan_whole(self, runtime: Runtime, descending: bool) -> Step:
+        x, order, matrix = self.x, self._order, self._as_matrix()
+        rows = x.size // x.shape[self.along]
+        matrices = [each and dense((rows, self._kept), each.dtype) for each in self.results]
+        for place, result in enumerate(self.results):
+            if result is not None and is_dense(result, order):
+                matrices[place] = dense((rows, self._kept), result.dtype)._replace(offset=result.offset)
+        step = plan_sort(
+            runtime, matrix or dense((rows, x.shape[self.along]), x.dtype), *matrices, descending=descending
+        )
+        if matrix is None:
+            packed = dense(x.shape, x.dtype, order)
+            step = through_scratch(runtime, step, 0, packed, before=_copy(runtime, packed, x))
+        for place, result in enumerate(self.results, 1):
+            if result is not None and not is_dense(result, order):
+                packed = dense(result.shape, result.dtype, order)
+                step = through_scratch(runtime, step, place, packed, after=_copy(runtime, result, packed))
+        return step
+
+
 @functools.lru_cache(maxsize=PLANS)
 def _plan(runtime: Runtime, name: str, x: Metadata, axis: int, descending: bool, k: int | None) -> _Plan:
     along = as_axis(axis, max(x.ndim, 1), name)
@@ -54,21 +119,7 @@ def _plan(runtime: Runtime, name: str, x: Metadata, axis: int, descending: bool,
         runtime._check_size(name, layout)
     if not x.size or not kept:
         return _Plan(results, in_order())
-
-    # The skeleton sorts rows. Along another axis, the operand and the results are transposed on the way.
-    order, rows = (*(other for other in memory_order(x) if other != along), along), x.size // length
-    matrix = reshape(select_axes(x, order), (rows, length))
-    is_direct = matrix is not None and (matrix.strides[1] == 1 or length == 1)
-    matrices = (None if dtype is None else dense((rows, kept), dtype) for dtype in types)
-    source = matrix if matrix is not None and is_direct else dense((rows, length), x.dtype)
-    step = plan_sort(runtime, source, *matrices, descending=descending)
-    if not is_direct:
-        packed = dense(x.shape, x.dtype, order)
-        step = through_scratch(runtime, step, 0, packed, before=_copy(runtime, packed, x))
-    for place, result in enumerate(results, 1):
-        if result is not None and not is_dense(result, order):
-            packed = dense(shape, result.dtype, order)
-            step = through_scratch(runtime, step, place, packed, after=_copy(runtime, result, packed))
+    step = _Lines(x, results, along).plan(runtime, descending, scratch_allowance(x, *results))
     return _Plan([result and dense((), result.dtype) for result in results] if is_scalar else results, step)
 
 
@@ -114,6 +165,17 @@ def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -
     return _sorted("argsort", x, axis, descending)
 
 
+def _topk_by_parts(x: Tensor, k: int, axis: int, largest: bool) -> TopK:
+    """The best of each part's best. The parts stay in order, so ties still resolve."""
+    length = max(x.shape[axis] // _PARTS, 4 * k)
+    starts = range(0, x.shape[axis], length)
+    parts = (x[(*[slice(None)] * axis, slice(start, start + length))] for start in starts)
+    found = [topk(part, min(k, part.shape[axis]), axis, largest=largest) for part in parts]
+    values, chosen = topk(concatenate([each.values for each in found], axis), k, axis, largest=largest)
+    places = concatenate([each.indices + start for each, start in zip(found, starts, strict=True)], axis)
+    return TopK(values, take_along_axis(places, chosen, axis))
+
+
 def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The first `k` results of `sort` and `argsort` along `axis`, descending if `largest`.
 
@@ -125,4 +187,8 @@ def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK
         raise DTypeError(f"topk: x is {x.dtype}, and complex numbers have no size order; pass its abs or its real part")
     if not x.ndim and k != 1:
         x = x.reshape(1)
+    if x.size > _LONG_LINE and type(k) is int:
+        along = as_axis(axis, x.ndim, "topk")
+        if x.shape[along] > _LONG_LINE and _FEW < k <= x.shape[along] // _PARTS:
+            return _topk_by_parts(x, k, along, largest)
     return TopK(*_plan(x._runtime, "topk", x._layout, hashable(axis), bool(largest), hashable(k))(x))

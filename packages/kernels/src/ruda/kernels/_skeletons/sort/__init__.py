@@ -4,6 +4,7 @@ Rows that fit local memory go through a sorting network, and longer ones through
 """
 
 from ruda.core import Metadata
+from ruda.core._dtypes import DType
 from ruda.core._metadata import dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import ceil_div
@@ -47,6 +48,16 @@ def plan_sort(
     )
     sort = picking(plan_sort(runtime, x, *wholes, descending=descending), 0, 3, 4)
     return with_scratch(runtime, in_order(sort, *cuts), *wholes)
+
+
+def scratch_per_element(runtime: Runtime, dtype: DType, length: int, kept: int, has_indices: bool) -> float:
+    """About how many bytes of scratch memory `plan_sort` takes for each element."""
+    most, entry = longest(runtime, dtype), dtype.itemsize + 8
+    if length <= most:
+        return 0
+    if kept < length and 4 * kept <= most:
+        return entry * min(2 * kept / _USUAL_PART[runtime.schedule], 1 / 3)
+    return (2 * dtype.itemsize + 4 if has_indices else dtype.itemsize) + entry * (kept < length)
 
 
 def _plan_selection(

@@ -4,7 +4,9 @@ A pass counts each digit in each chunk of a row, scans the counts into the place
 goes, and moves the elements there in order.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ruda.core import Metadata
 from ruda.core._dtypes import bool_, int32, int64, uint64
@@ -35,12 +37,15 @@ def plan_radix(
 
     def new(layout: Metadata, is_used: bool = True) -> int:
         scratch.append(layout if is_used else dense((1,), layout.dtype))
-        return 2 + len(scratch)
+        return 3 + len(scratch)
 
     # Passes alternate between two arrays, so that the last one ends in the first.
     counted, starts = new(counts), new(counts)
-    key_places = new(keys, passes > 2) if values is None or packs else 1, new(keys, passes > 1)
-    held_places = () if indices is None or packs else (new(held, passes > 2), new(held, passes > 1))
+    # Only the last pass writes the indices, so until then their memory serves as one of the two.
+    borrowed = None if indices is None else keys if packs else held
+    borrowed_place = 3
+    key_places = borrowed_place if packs else new(keys, passes > 2) if values is None else 1, new(keys, passes > 1)
+    held_places = () if indices is None or packs else (borrowed_place, new(held, passes > 1))
     scan = picking(plan_scan(runtime, addition(counter), counts, counts, 1, exclusive=True), counted, starts)
     grid, constants = (runtime, rows * chunks, tiling.group, 200.0 * x.size), tiling.constants
     steps: list[Step] = []
@@ -66,4 +71,12 @@ def plan_radix(
         else:
             move = cpu.move_by_digit_cpu if is_cpu else gpu.move_by_digit_gpu
             steps.append(move._bind(*grid, step=step, values=target, positions=positions, **constants))
-    return with_scratch(runtime, in_order(*steps), *scratch)
+    sort = with_scratch(runtime, in_order(*steps), *scratch)
+
+    def run(arrays: Sequence[Any]) -> None:
+        lent = arrays[2]
+        if borrowed is not None:
+            lent = lent._view(borrowed._replace(offset=lent._offset * int64.itemsize // borrowed.dtype.itemsize))
+        sort((*arrays[:3], lent))
+
+    return run
