@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ruda import prim
-from ruda.core import float32, int64, uint64
+from ruda.core import bfloat16, complex64, float32, int64, uint64
 from tests.fuzz.trial import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, REAL, SIGNED, agree, covers, is_float, wide
 from tests.support.arrays import assert_same
 
@@ -25,6 +25,30 @@ def _factors(trial, shape, dtype):
     return np.where(kept, x, np.where(trial.rng.random(shape) < 0.9, 1, -1).astype(dtype))
 
 
+def _magnified(trial, x):
+    """In some trials every element is huge or tiny, so that its square is out of range, or a few are outliers."""
+    if x.dtype not in (float32, bfloat16, complex64) or not x.size or trial.chance(0.4):
+        return x
+    if trial.chance():
+        return (wide(x) * trial.choice([1e30, 1e20, 1e-25, 1e-30])).astype(x.dtype)
+    return (wide(x) * np.where(trial.rng.random(x.shape) < 2 / x.size, trial.choice([1e6, 1e25]), 1)).astype(x.dtype)
+
+
+def _product_in_order(x, axis, keepdims):
+    return np.take(np.cumprod(x, axis), [-1] if keepdims else -1, axis)
+
+
+def _seesawing(trial, x, axis):
+    """Huge factors, each undone by the next along `axis`. Products of every other one are far out of range."""
+    if x.dtype not in (float32, bfloat16, complex64) or not isinstance(axis, int) or trial.chance():
+        return x
+    signs = np.resize([1, -1], x.shape[axis])
+    signs[len(signs) // 2 * 2 :] = 0
+    return np.moveaxis(np.moveaxis(wide(x), axis, -1) * 2.0 ** (signs * trial.choice([70, -70])), -1, axis).astype(
+        x.dtype
+    )
+
+
 @covers("prim", "sum mean prod cumsum cumprod")
 def totals(trial, name):
     shape, dtype = trial.shape(), trial.choice(EVERY)
@@ -32,18 +56,22 @@ def totals(trial, name):
     options = {"axis": trial.axes(x.ndim), "keepdims": trial.chance()}
     if name.startswith("cum"):
         options = {"axis": trial.axis(x.ndim) if x.ndim and trial.chance(0.8) else None}
+    x = _seesawing(trial, x, options["axis"]) if "prod" in name else _magnified(trial, x)
     result = float32 if name == "mean" and dtype in INTEGERS + BOOL else _summed(dtype)
     reference, terms = getattr(np, name), wide(x.astype(result))
+    if name == "prod" and isinstance(options["axis"], int) and x.size:
+        reference = _product_in_order
     scale = abs(reference(abs(terms), **options))
     agree(trial.call(x, **options), reference(terms, **options), result, scale)
 
 
 @covers("prim", "var std")
 def spreads(trial, name):
-    x = trial.floats(trial.shape(), trial.choice(EVERY))
+    x = _magnified(trial, trial.floats(trial.shape(), trial.choice(EVERY)))
     options = {"axis": trial.axes(x.ndim), "keepdims": trial.chance(), "ddof": trial.integer(0, 1)}
     dtype = np.finfo(x.dtype).dtype if x.dtype in COMPLEX else x.dtype if is_float(x.dtype) else float32
-    agree(trial.call(x, **options), getattr(np, name)(wide(x), **options), dtype)
+    expected = getattr(np, name)(wide(x), **options)
+    agree(trial.call(x, **options), expected, dtype, expected)
 
 
 @covers("prim", "min max any all argmin argmax cummin cummax")
@@ -117,6 +145,24 @@ def _whole(trial, shape, dtype):
     return np.where(np.isfinite(wide(special := trial.floats(shape, dtype))), x, special)
 
 
+def _long_sum(trial):
+    """Bins and weights. Most weights are alike and go to a few of many bins, which may have an outlier first."""
+    count, dtype = trial.integer(trial.budget // 2, trial.budget), trial.choice(FLOATS)
+    frequent = trial.rng.integers(0, count, trial.size(9))
+    bins = np.where(
+        trial.rng.random(count) < 0.9, trial.rng.choice(frequent, count), trial.rng.integers(0, count, count)
+    )
+    weights = np.full(count, trial.rng.random() / 4)
+    weights[0] *= trial.choice([1, 1e4])
+    return bins, weights.astype(dtype)
+
+
+def _summed_by_bin(bins, weights, length):
+    sums = np.zeros(length, np.longdouble)
+    np.add.at(sums, bins, wide(weights))
+    return sums.astype(np.float64)
+
+
 def _updated(trial, x, *args, **options):
     """In a copy, or in place."""
     if trial.chance():
@@ -128,6 +174,11 @@ def _updated(trial, x, *args, **options):
 
 @covers("prim", "take index_add")
 def by_slices(trial, name):
+    if name == "index_add" and trial.chance(0.3):
+        (bins, weights), width = _long_sum(trial), trial.choice([1, 1, 2, 9])
+        x, source = np.zeros((len(bins), width), weights.dtype), np.repeat(weights[:, None], width, 1)
+        expected = np.broadcast_to(_summed_by_bin(bins, weights, len(x))[:, None], x.shape)
+        return agree(_updated(trial, x, bins, source, 0), expected, x.dtype, expected)
     x = _whole(trial, _ranked(trial, empty=0), trial.choice(EVERY))
     axis = trial.axis(x.ndim)
     shape = trial.shape(trial.integer(0, 2), max(trial.budget * x.shape[axis] // x.size, 2))
@@ -195,6 +246,10 @@ def selections(trial, name):
 
 @covers("prim", "bincount")
 def bincount(trial, name):
+    if trial.chance(0.3):
+        bins, weights = _long_sum(trial)
+        expected = _summed_by_bin(bins, weights, bins.max() + 1)
+        return agree(trial.call(bins, weights), expected, weights.dtype, expected)
     dtype, minlength = trial.choice(SIGNED), trial.choice([0, trial.size(300)])
     x = trial.rng.integers(0, min(trial.size(trial.budget), np.iinfo(dtype).max), trial.shape(1)).astype(dtype)
     weights = _whole(trial, x.shape, trial.choice(FLOATS)) if trial.chance() else None

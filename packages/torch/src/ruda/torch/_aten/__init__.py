@@ -26,6 +26,7 @@ from ruda.torch._aten import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    scatters,
     special,
     widened,
 )

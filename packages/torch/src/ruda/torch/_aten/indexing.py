@@ -1,43 +1,33 @@
-"""Gathers, scatters, joining and padding."""
+"""Gathers, joining and padding."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ruda import prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import UNSIGNED, bool_, category, int32, int64, promote, uint8
+from ruda.core._dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
 from ruda.core._metadata import channels_last_order, dense
 from ruda.core._shapes import broadcast_shapes
 from ruda.kernels import Tensor, arange, zeros
 from ruda.kernels._tensor.creation import allocate
-from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, reinterpreted
 
-_REDUCTIONS = {
-    "add": "add",
-    "sum": "add",
-    "mean": "add",
-    "multiply": "mul",
-    "prod": "mul",
-    "amax": "max",
-    "amin": "min",
-}
 
-
-def _unsigned(index: Tensor) -> Tensor:
-    """Where PyTorch refuses a negative index, this makes it out of range."""
+def signed(index: Tensor) -> Tensor:
     if index.dtype not in (int32, int64) and index.size:
         raise DTypeError(f"an index must be int32 or int64, got {index.dtype}")
-    return reinterpreted(lifted(index), UNSIGNED[index.dtype.itemsize])
+    return index
 
 
-def _cropped(x: Tensor, shape: Sequence[int], whole: int | None = None) -> Tensor:
+def unsigned(index: Tensor) -> Tensor:
+    """Where PyTorch refuses a negative index, this makes it out of range."""
+    return reinterpreted(lifted(signed(index)), UNSIGNED[index.dtype.itemsize])
+
+
+def cropped(x: Tensor, shape: Sequence[int], whole: int | None = None) -> Tensor:
     if x.ndim != len(shape) or any(n > x.shape[axis] for axis, n in enumerate(shape) if axis != whole):
         raise ShapeError(f"an index of shape {tuple(shape)} does not fit a tensor of shape {x.shape}")
     return x[tuple(slice(None if axis == whole else n) for axis, n in enumerate(shape))]
@@ -61,86 +51,21 @@ def index_put(x: Tensor, indices: list[Tensor | None], values: Any, accumulate: 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise ShapeError(f"the index must be a vector, but its shape is {index.shape}")
-    taken = prim.take(lifted(x), _unsigned(index), axis_of(x, dim))
+    taken = prim.take(lifted(x), unsigned(index), axis_of(x, dim))
     return taken if x.ndim else taken.reshape(())
 
 
 @native("take")
 def take(x: Tensor, index: Tensor) -> Tensor:
-    return prim.take(x, index)
-
-
-@native("put_")
-def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> None:
-    x[...] = prim.index_put(x.reshape(-1), index.reshape(-1), source.reshape(-1), accumulate=accumulate).reshape(
-        x.shape
-    )
+    return prim.take(x, signed(index))
 
 
 @native("gather")
 def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
-    axis, places = axis_of(x, dim), _unsigned(index)
+    axis, places = axis_of(x, dim), unsigned(index)
     if not index.size:
         return zeros(index.shape, x.dtype, runtime=x.runtime)
-    return prim.take_along_axis(_cropped(lifted(x), places.shape, axis), places, axis).reshape(index.shape)
-
-
-def _scatter_into(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str) -> Tensor:
-    axis, places = axis_of(x, dim), _unsigned(index)
-    if index.size:
-        target = _cropped(lifted(x), places.shape, axis)
-        values = _cropped(lifted(source), places.shape) if isinstance(source, Tensor) else as_element(source, x.dtype)
-        prim.scatter(target, places, values, axis, reduce=_REDUCTIONS.get(reduce, reduce), out=target)
-    return x
-
-
-@native("scatter.src scatter.value scatter.reduce scatter.value_reduce", "kept")
-def scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "assign") -> Tensor:
-    return _scatter_into(x.copy(), dim, index, source, reduce)
-
-
-native("scatter_add", "kept")(functools.partial(scatter, reduce="add"))
-
-
-def _identity(x: Tensor, reduce: str) -> Any:
-    if reduce not in ("amax", "amin") or x.dtype == bool_:
-        return reduce in ("prod", "amin")
-    ends = (-math.inf, math.inf) if category(x.dtype) > 1 else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    return ends[reduce == "amin"]
-
-
-@native("scatter_reduce.two", "kept")
-def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
-    result = x.copy() if include_self else scatter(x, dim, index, _identity(x, reduce))
-    _scatter_into(result, dim, index, source, reduce)
-    if reduce != "mean":
-        return result
-    counts = scatter(zeros(x.shape, int64, runtime=x.runtime), dim, index, 1, "add")
-    counts = prim.maximum(counts + int(include_self), 1)
-    return (prim.floor_divide if category(x.dtype) < 2 else prim.divide)(result, counts, out=result)
-
-
-@native("index_reduce", "kept")
-def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
-    places = index.reshape(index.size, *[1] * (lifted(x).ndim - axis_of(x, dim) - 1)).expand(lifted(source).shape)
-    return scatter_reduce(x, dim, places, source, reduce, include_self)
-
-
-@native("index_add", "kept")
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
-    source = source if alpha == 1 else source * as_element(alpha, x.dtype)
-    return prim.index_add(lifted(x), _unsigned(index), lifted(source), axis_of(x, dim)).reshape(x.shape)
-
-
-@native("embedding_dense_backward")
-def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
-    table = zeros((count, grad.shape[-1]), grad.dtype, runtime=grad.runtime)
-    prim.index_add(table, indices, grad, 0, out=table)
-    if by_frequency:
-        table /= prim.maximum(prim.bincount(indices.reshape(-1), None, count), 1)[:, None]
-    if padding >= 0:
-        table[padding] = 0
-    return table
+    return prim.take_along_axis(cropped(lifted(x), places.shape, axis), places, axis).reshape(index.shape)
 
 
 @native("nonzero")
@@ -152,15 +77,6 @@ def nonzero(x: Tensor) -> Tensor:
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     shape = broadcast_shapes([x.shape, mask.shape], "masked_select")
     return prim.compress(mask.expand(shape).reshape(-1), x.expand(shape))
-
-
-@native("masked_scatter_")
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> None:
-    mask = lifted(mask.expand(x.shape))
-    count = int(prim.sum(mask))
-    if count > source.size:
-        raise ShapeError(f"the mask selects {count} elements, but the source has {source.size}")
-    prim.index_put(lifted(x), mask, source.reshape(-1)[:count])
 
 
 @native("repeat_interleave.Tensor")
@@ -209,8 +125,8 @@ def _pad(mode: str, x: Tensor, padding: list[int]) -> Tensor:
     """A negative width crops."""
     pairs = _widths(mode, x, padding)
     padded = prim.pad(as_image(x), [(max(a, 0), max(b, 0)) for a, b in pairs], mode)
-    cropped = padded[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
-    return cropped if is_torch_channels_last(x) and min(padding) >= 0 else cropped.contiguous()
+    kept = padded[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
+    return kept if is_torch_channels_last(x) and min(padding) >= 0 else kept.contiguous()
 
 
 def take_backward(grad: Tensor, sources: Tensor, axis: int, length: int) -> Tensor:
@@ -220,11 +136,12 @@ def take_backward(grad: Tensor, sources: Tensor, axis: int, length: int) -> Tens
 
 
 def _pad_backward(mode: str, grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
-    for axis, (before, after) in enumerate(_widths(mode, x, padding)):
-        if before or after:
-            sources = _pad(mode, arange(x.shape[axis], runtime=x.runtime), [before, after])
-            grad = take_backward(grad, sources, axis, x.shape[axis])
-    return grad
+    padded = [(axis, pair) for axis, pair in enumerate(_widths(mode, x, padding)) if any(pair)]
+    # Between two axes, the sums must not be rounded to a half type.
+    sums = grad.astype(compute_type(grad.dtype)) if len(padded) > 1 and grad.dtype in HALVES else grad
+    for axis, pair in padded:
+        sums = take_backward(sums, _pad(mode, arange(x.shape[axis], runtime=x.runtime), [*pair]), axis, x.shape[axis])
+    return sums if sums.dtype == grad.dtype else sums.astype(grad.dtype)
 
 
 for _name, _mode in {"reflection": "reflect", "replication": "edge"}.items():

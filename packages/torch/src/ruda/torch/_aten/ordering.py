@@ -7,8 +7,14 @@ from typing import Any
 from ruda import prim
 from ruda.core._dtypes import category, int32, int64, result_type
 from ruda.kernels import Tensor, asarray, full, zeros
+from ruda.kernels.dsl import Value, minimum, where
+from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
+
+_LARGEST_SINGLE = 2.0**127
+# How many elements are worked on at a time, to bound the scratch memory.
+_BATCH = 2**21
 
 
 @native("sort.stable", "kept")
@@ -40,12 +46,13 @@ def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
 
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return _median(skips_nan, x.reshape(-1), 0)[0] if x.size else full((), math.nan, x.dtype, runtime=x.runtime)
-    line, axis = lifted(x), axis_of(x, dim)
+    if dim is None and not x.size:
+        return full((), math.nan, x.dtype, runtime=x.runtime)
+    line, axis = (x.reshape(-1), 0) if dim is None else (lifted(x), axis_of(x, dim))
     numbers = prim.sum(line == line, axis, keepdims=True)
     middle = prim.maximum(numbers - 1, 0) // 2
-    return _ranked(x, middle if skips_nan else prim.where(numbers < line.shape[axis], numbers, middle), dim, keepdim)
+    rank = middle if skips_nan else prim.where(numbers < line.shape[axis], numbers, middle)
+    return prim.take(prim.sort(line), rank).reshape(()) if dim is None else _ranked(x, rank, dim, keepdim)
 
 
 native("median median.dim")(functools.partial(_median, False))
@@ -66,7 +73,7 @@ def search_rows(rows: Tensor, values: Tensor, right: bool) -> Tensor:
 def searchsorted(rows: Tensor, values: Any, narrow: bool, right: bool, side: str | None, sorter: Any) -> Tensor:
     right, dtype = right or side == "right", result_type(rows, values)
     rows, values = (asarray(each, dtype, runtime=rows.runtime) for each in (rows, values))
-    rows = rows if sorter is None else prim.take_along_axis(rows, sorter, -1)
+    rows = rows if sorter is None else prim.take_along_axis(rows, unsigned(sorter), -1)
     if rows.ndim == 1:
         places = prim.searchsorted(rows, values, "right" if right else "left")
     else:
@@ -86,6 +93,13 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
     return prim.bincount(x, weights, minlength)
 
 
+@prim.elementwise
+def _bin_of(x: Value, low: Value, high: Value, shrink: Value, width: Value, bins: Value) -> Value:
+    """What lies outside the range goes to a bin after the last."""
+    place = minimum((x * shrink - low * shrink) * bins / width, bins - 1)
+    return where((x >= low) & (x <= high), place, bins).astype(int64)
+
+
 @native("histc")
 def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     if low == high and x.size:
@@ -93,7 +107,14 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     low, high = (low - 1, high + 1) if low == high else (low, high)
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise RuntimeError(f"histc: the range [{low}, {high}] must be finite and not empty")
-    x = x.reshape(-1)
-    scaled = (x if category(x.dtype) == 2 and x.dtype.itemsize > 2 else x.astype("float32")) - low
-    places = prim.where((x >= low) & (x <= high), prim.minimum(scaled * bins / (high - low), bins - 1), bins)
-    return prim.bincount(places.astype(int64), None, bins + 1)[:bins].astype(x.dtype)
+    if bins <= 0:
+        raise RuntimeError(f"histc: bins must be positive, got {bins}")
+    # Near the end of the type's range, the width of the histogram would overflow.
+    shrink = 1.0 if (high - low) * bins < _LARGEST_SINGLE else 0.5 ** (bins.bit_length() + 1)
+    x, counts = x.reshape(-1), zeros(bins + 1, int64, runtime=x.runtime)
+    for start in range(0, x.size, _BATCH):
+        part = x[start : start + _BATCH]
+        part = part if category(x.dtype) == 2 else part.astype("float32")
+        places = _bin_of(part, low, high, shrink, high * shrink - low * shrink, bins)
+        prim.index_add(counts, places, 1, 0, out=counts)
+    return counts[:bins].astype(x.dtype)

@@ -1,17 +1,19 @@
 """Reductions and scans."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ruda import prim
 from ruda.core import DTypeError
-from ruda.core._dtypes import COMPLEX_PART, DType, category, compute_type, int64, uint8
+from ruda.core._dtypes import DType, category, int64, uint8
 from ruda.kernels import Tensor, arange
-from ruda.kernels.dsl import Value, exp, log1p, maximum, where
+from ruda.prim import _norms, _scans
 from ruda.torch._aten.memory import castable
 from ruda.torch._dispatch import native
+from ruda.torch._tensors import our_dtype
 
 
 def axis_of(x: Tensor, dim: int) -> int:
@@ -75,7 +77,8 @@ def _scan(scan: Callable[..., Tensor], x: Tensor, dim: int, dtype: DType | None)
 
 def _running_extreme(scan: Callable[..., Tensor], x: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
     values[...] = scan(x, dim)
-    indices[...] = prim.cummax(prim.where((x == values) | (x != x), positions(x, axis_of(x, dim)), 0), dim)
+    indices[...] = prim.where((x == values) | (x != x), positions(x, axis_of(x, dim)), 0)
+    indices[...] = prim.cummax(indices, dim)
 
 
 _FORMS: list[tuple[str, Callable[..., Any], Callable[..., Tensor]]] = [
@@ -112,16 +115,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
 def vector_norm(x: Tensor, order: float, dim: Any, keepdim: bool, dtype: DType | None) -> Tensor:
     if category(x.dtype) < 2:
         raise DTypeError(f"the input must be a floating point or complex dtype, got {x.dtype}")
-    result = COMPLEX_PART.get(dtype or x.dtype, dtype or x.dtype)
-    x = x if compute_type(dtype or x.dtype) == x.dtype else x.astype(compute_type(dtype or x.dtype))
-    if math.isinf(order):
-        norm = _select(prim.max if order > 0 else prim.min, abs(x), dim, keepdim)
-    elif order == 0:
-        norm = _select(prim.sum, x != 0, dim, keepdim)
-    else:
-        powers = x * x if order == 2 and x.dtype not in COMPLEX_PART else abs(x) ** float(order)
-        norm = _select(prim.sum, powers, dim, keepdim) ** (1 / order)
-    return norm if norm.dtype == result else norm.astype(result)
+    return _norms.vector_norm(x, float(order), _axes(x, dim), keepdim, dtype or x.dtype)
 
 
 @native("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
@@ -129,10 +123,10 @@ def norm(x: Tensor, order: float | None, dim: Any, keepdim: bool, dtype: DType |
     return vector_norm(x, 2 if order is None else order, dim, keepdim, dtype)
 
 
-def _log_add_exp(a: Value, b: Value) -> Value:
-    return where(a == b, a + math.log(2), maximum(a, b) + log1p(exp(-abs(a - b))))
+@native("logsumexp")
+def logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    dtype = x.dtype if category(x.dtype) >= 2 else our_dtype(torch.get_default_dtype())
+    return _norms.logsumexp(x, _axes(x, dim), keepdim, dtype)
 
 
-@native("_logcumsumexp")
-def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    return prim.scan(lifted(x), _log_add_exp, -math.inf, axis_of(x, dim)).reshape(x.shape)
+native("_logcumsumexp")(lambda x, dim: _scans.logcumsumexp(lifted(x), axis_of(x, dim)).reshape(x.shape))
