@@ -19,7 +19,7 @@ import torch
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
 # endbr64; mov eax, TYPE; xor edx, edx; ret. As a `DeviceType` that returns ours; as a `Device`, its index 0; and as a
 # `Stream`, the default one of that device.
-_ANSWER = bytes.fromhex("f30f1efa b8") + struct.pack("<i", int(_TYPE)) + bytes.fromhex("31d2 c3")
+_ANSWER = bytes.fromhex("f30f1efa b8") + struct.pack("<i", _TYPE.value) + bytes.fromhex("31d2 c3")
 # In the order of c10's DeviceGuardImplInterface: type, exchangeDevice, getDevice, getStream, getNewStream and
 # exchangeStream. `_requirement` holds PyTorch to the version that has this order.
 _METHODS, _METHOD_COUNT = (0, 1, 2, 5, 8, 9), 25
@@ -61,8 +61,8 @@ def answer_natively() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
-    registry = (ctypes.c_uint64 * (int(_TYPE) + 1)).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
-    table_address = ctypes.c_uint64.from_address(registry[int(_TYPE)])
+    registry = (ctypes.c_uint64 * (_TYPE.value + 1)).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    table_address = ctypes.c_uint64.from_address(registry[_TYPE.value])
     table = list((ctypes.c_uint64 * (_HEADER + _METHOD_COUNT)).from_address(table_address.value - 8 * _HEADER))
     if answer := _lasting(_ANSWER, mmap.PROT_READ | mmap.PROT_EXEC):
         for method in _METHODS:

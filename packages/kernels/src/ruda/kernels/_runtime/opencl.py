@@ -22,6 +22,7 @@ from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import huge_pages, opencl_devices, pocl, pocl_compiler, process, scratch
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
+from ruda.kernels._runtime.pocl_worker import Request
 
 _MOST_HELD = 32
 
@@ -180,7 +181,7 @@ class OpenCLRuntime(Runtime):
         function = printer.function
         if self._is_pocl_cpu:
             if binary is None:
-                request = pocl_compiler.Request(source, self._options(function), printer.entry, function.group)
+                request = Request(source, self._options(function), printer.entry, function.group)
                 binary = pocl_compiler.compile_source(opencl_devices.identity(self._handle), function.name, request)
             scratch.with_room()
         # The lock keeps the interpreter from exiting under the driver. A compile is too long to hold up launches for.

@@ -58,12 +58,13 @@ def main(identity: str) -> None:
     # An inherited "ignore" would hide the linker's exit status from PoCL.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     warnings.simplefilter("ignore")
-    replies, folder = os.fdopen(os.dup(1), "wb"), Path(os.environ["POCL_CACHE_DIR"])
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    folder = Path(os.environ["POCL_CACHE_DIR"])
     os.dup2(2, 1)
     device = next(each for each in opencl_devices.handles() if opencl_devices.identity(each) == identity)
     context = opencl_devices.pyopencl().Context([device])
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and sys.stdin.buffer.peek(1):
-        pickle.dump(_compile(context, folder, Request(*pickle.load(sys.stdin.buffer))), replies)
+    while select.select([requests], [], [], _IDLE_SECONDS)[0] and requests.peek(1):
+        pickle.dump(_compile(context, folder, Request(*pickle.load(requests))), replies)
         replies.flush()
         for program in folder.glob("*/*/"):
             shutil.rmtree(program)
