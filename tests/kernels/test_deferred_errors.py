@@ -83,6 +83,15 @@ def test_one_bad_call_among_hundreds_spoils_only_its_own_result(table):
     assert {result.item() for result in results} == {2}
 
 
+@pytest.mark.host
+def test_a_running_total_does_not_collect_the_calls_that_went_well(table):
+    total, index = rk.zeros(1), rk.asarray([1])
+    for _ in range(1000):
+        total += prim.take(table, index)
+    assert len(total._storage.faults) < 100
+    assert total.item() == 2000
+
+
 def test_spoiled_memory_is_not_shared_with_another_library(table, runtime):
     bad = prim.take(table, [0, 99])
     with pytest.raises(IndexError, match=COMPLAINT):

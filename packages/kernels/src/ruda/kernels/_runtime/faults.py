@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from ruda.core import RudaError
 from ruda.core._dtypes import int64
 from ruda.core._metadata import dense
-from ruda.kernels._runtime.pool import NO_FAULTS, Storage
+from ruda.kernels._runtime.pool import Storage
 
 if TYPE_CHECKING:
     from ruda.kernels._runtime.interface import Runtime
@@ -64,22 +64,13 @@ class Record:
         self._storage.faults = frozenset((fault,))
 
 
-def spread(sources: Iterable[Storage], targets: Iterable[Storage]) -> None:
-    """Whatever may have spoiled one of `sources` may have spoiled all the `targets`."""
-    faults = NO_FAULTS
-    for storage in sources:
-        faults = _joined(faults, storage)
-    for storage in targets:
-        storage.faults = _joined(faults, storage)
-
-
-def _joined(faults: frozenset[Fault], storage: Storage) -> frozenset[Fault]:
-    if storage.faults is faults or storage.faults <= faults:
+def joined(faults: frozenset[Fault], storage: Storage) -> frozenset[Fault]:
+    """`faults` with those of `storage`. Both forget the ones that have turned out not to happen."""
+    if storage.faults <= faults:
         return faults
-    live = [fault for fault in storage.faults if fault.is_open or fault.happened]
-    if len(live) < len(storage.faults):
-        storage.faults = frozenset(live)
-    return faults | storage.faults if faults else storage.faults
+    live = frozenset([fault for fault in faults | storage.faults if fault.is_open or fault.happened])
+    storage.faults &= live
+    return live
 
 
 class Faults:
@@ -126,8 +117,9 @@ class Faults:
                 return
             assert self._table is not None
             self._runtime._read_in_turn(self._table.buffer, 0, records.reshape(-1).view(np.uint8))
+            words = records[:, : RECORD.size].tolist()
             for fault in faults:
-                happened, value, bound = records[fault.slot, :3].tolist()
+                happened, value, bound = words[fault.slot]
                 if happened and not fault.happened:
                     fault.message, fault.happened = fault.message.format(value=value, bound=bound), True
                     self._unraised.append(fault)

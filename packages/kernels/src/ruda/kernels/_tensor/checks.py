@@ -50,7 +50,8 @@ def require(holds: Callable[..., Value], *operands: Tensor, message: str, spoils
     fold = _plan(runtime, holds, *(x._layout for x in operands))
 
     def check(arrays: Sequence[Any]) -> None:
-        faults.spread([arrays[-1]._storage], [x._storage for x in spoils])
+        for x in spoils:
+            x._storage.faults = faults.joined(arrays[-1]._storage.faults, x._storage)
         fold(arrays)
 
     reporting(runtime, check, message.replace("{", "{{").replace("}", "}}"), kind=faults.BadValueError)(operands)

@@ -17,9 +17,10 @@ from ruda.core._metadata import extent, is_dense
 from ruda.core._numbers import scalar_converter
 from ruda.kernels._ir import Function, Node, Triple, Type, walk
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
-from ruda.kernels._runtime import faults
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
+from ruda.kernels._runtime.faults import joined
 from ruda.kernels._runtime.interface import Program, Runtime
+from ruda.kernels._runtime.pool import NO_FAULTS
 from ruda.kernels.dsl import _arguments
 from ruda.kernels.dsl._arguments import Fixed, Slot
 from ruda.kernels.dsl._control import Call
@@ -60,21 +61,22 @@ class Launch:
     def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = (), tensor_maps: bytes = b"") -> None:
         if self._grid is None:
             return
-        buffers, numbers, loans, suspects = [], [], [], []
+        buffers, numbers, loans, faults = [], [], [], NO_FAULTS
         for place in self._places:
             array = arrays[place]
             storage = array._storage
             buffers.append(storage.buffer)
             numbers.append(array._offset)
-            if storage.faults:
-                suspects.append(storage)
+            if storage.faults and storage.faults is not faults:
+                faults = joined(faults, storage) if faults else storage.faults
             if storage.loan is not None:
                 loans.append(storage.loan)
                 storage.loan.before()
         for place in self._scalar_places:
             numbers.append(scalars[place])
-        if suspects:
-            faults.spread(suspects, [arrays[self._places[at]]._storage for at in self._program.function.written])
+        if faults:
+            for position in self._program.function.written:
+                arrays[self._places[position]]._storage.faults = faults
         packed = self._pack(*numbers, *self._fixed) + tensor_maps
         self._runtime._launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
         for loan in loans:
