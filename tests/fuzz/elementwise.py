@@ -11,6 +11,7 @@ from ruda.core import complex64, complex128, float32, float64
 from tests.fuzz.trial import (
     BOOL,
     COMPLEX,
+    DOUBLES,
     EVERY,
     FLOATS,
     INTEGERS,
@@ -41,6 +42,8 @@ KINDS = [
     ("less less_equal greater greater_equal signbit", REAL, "bool"),
 ]
 KIND = {name: (dtypes, result) for names, dtypes, result in KINDS for name in names.split()}
+_PARTS = (0.0, -0.0, 1, -2.5, np.inf, -np.inf, np.nan)
+COMPLEX_SPECIALS = [complex(real, imag) for real in _PARTS for imag in _PARTS]
 
 
 def _power(a, b):
@@ -70,16 +73,27 @@ def promoted(*operands):
     return np.dtype(name)
 
 
+def _elements(trial, shape, dtype):
+    return trial.array(shape, dtype, COMPLEX_SPECIALS) if dtype in COMPLEX else trial.extremes(shape, dtype)
+
+
+def _scalar(trial, dtype):
+    """One that `dtype` holds exactly, and that no narrower type does if it is double."""
+    if dtype in (float64, complex128) and trial.chance(0.7):
+        return trial.choice([float, np.float64])(trial.choice(DOUBLES))
+    return trial.choice([0, 1, 2, 3, 7] + [0.5, -1.5, 2.0] * is_float(dtype))
+
+
 def _second(trial, first, dtypes):
     """A scalar or an array that goes with `first`, and whose values the promoted type holds exactly."""
     if trial.chance(0.25):
-        return trial.choice([0, 1, 2, 3, 7] + [0.5, -1.5, 2.0] * is_float(first.dtype))
+        return _scalar(trial, first.dtype)
     shape, dtype = trial.broadcastable(first.shape), trial.choice(dtypes)
     # PyTorch does not promote its wider unsigned types.
     is_apart = any(each.kind == "u" and each.itemsize > 1 for each in (dtype, first.dtype))
     if trial.has_specials or is_apart or not shape or trial.chance(0.6):
         dtype = first.dtype
-    return trial.extremes(shape, dtype)
+    return _elements(trial, shape, dtype)
 
 
 def _check_each(trial, args, expected, dtype, floor=0.0, **options):
@@ -96,7 +110,7 @@ def _check_each(trial, args, expected, dtype, floor=0.0, **options):
 @covers("prim", " ".join(KIND))
 def functions(trial, name):
     (dtypes, kind), reference = KIND[name], REFERENCES.get(name) or getattr(np, name)
-    operands = [trial.extremes(trial.shape(), trial.choice(dtypes))]
+    operands = [_elements(trial, trial.shape(), trial.choice(dtypes))]
     if getattr(reference, "nin", 1 + (reference is _power)) == 2:
         operands.append(_second(trial, operands[0], dtypes))
         operands = operands[:: trial.choice([1, -1])]
@@ -109,8 +123,12 @@ def functions(trial, name):
     elif name in ("abs", "absolute", "angle") and dtype in COMPLEX:
         dtype = np.finfo(dtype).dtype
     if dtype in COMPLEX and not np.isfinite(wide(np.asarray(expected).astype(dtype))).all():
-        # Where a complex result has an infinite part, the other part is not specified.
-        return agree(trial.call(*operands), expected, dtype, 10 * abs(expected), spoiled=~(abs(expected) < 1e37))
+        # Beside an infinity or a NaN, each part is held to the size of the parts that are finite.
+        result, expected = trial.call(*operands), np.asarray(expected)
+        scale = 10 * abs(np.nan_to_num(expected, nan=0, posinf=0, neginf=0))
+        for part in ("real", "imag"):
+            agree(getattr(result, part), getattr(expected, part), np.finfo(dtype).dtype, scale)
+        return
     # A complex power is exp(b * log(a)), whose error grows with the size of that product.
     floor = 10 * abs(expected) if dtype in COMPLEX and reference is _power else float(name == "logaddexp")
     _check_each(trial, operands, expected, dtype, floor)
@@ -127,7 +145,8 @@ def where(trial, name):
 @covers("prim", "clip")
 def clip(trial, name):
     x = trial.extremes(trial.shape(), trial.choice(NUMBERS))
-    bounds = [trial.choice([trial.extremes(trial.broadcastable(x.shape), x.dtype), 1]) for _ in range(2)]
+    number = trial.choice(DOUBLES) if x.dtype == float64 else 1
+    bounds = [trial.choice([trial.extremes(trial.broadcastable(x.shape), x.dtype), number]) for _ in range(2)]
     if trial.chance():
         bounds[trial.integer(0, 1)] = None
     expected = np.clip(wide(x), *(wide(b) if isinstance(b, np.ndarray) else b for b in bounds))
@@ -152,18 +171,19 @@ def from_parts(trial, name):
 @covers("prim", "elementwise")
 def formulas(trial, name):
     def formula(a, b, scale, library=prim):
-        return library.where(a > b, a * scale, library.tanh(b)), abs(a) + abs(b)
+        return library.where(a > b, a * scale, library.tanh(b)), abs(a) + abs(b) * library.where(a > 0, 0.1, 1 / 3)
 
     a = trial.floats(trial.shape(), trial.choice(FLOATS))
     b = trial.floats(trial.broadcastable(a.shape), a.dtype)
-    results = trial.call(a, b, 0.75, operator=trial.call(formula))
-    for result, expected in zip(results, formula(wide(a), wide(b), 0.75, np), strict=True):
+    scale = trial.choice(DOUBLES) if a.dtype == float64 else 0.75
+    results = trial.call(a, b, scale, operator=trial.call(formula))
+    for result, expected in zip(results, formula(wide(a), wide(b), scale, np), strict=True):
         agree(result, expected, a.dtype, abs(expected))
 
 
 ACTIVATIONS = {
     "relu": [{}], "silu": [{}], "sigmoid": [{}], "tanh": [{}], "elu": [{}, {"alpha": 0.3}],
-    "leaky_relu": [{}, {"negative_slope": -2.5}], "gelu": [{}, {"approximate": "tanh"}],
+    "leaky_relu": [{}, {"negative_slope": -2.3}], "gelu": [{}, {"approximate": "tanh"}],
 }  # fmt: skip
 
 

@@ -152,3 +152,39 @@ def typed_expression(rng, dtype, depth):
         f"{typed_expression(rng, other, depth - 1)}.astype('{dtype}')",
     ]  # fmt: skip
     return rng.choice(choices)
+
+
+def weak_expression(rng, depth):
+    """A positive expression of a float `x`, a Python float `a`, an integer `i` and literals that float32 rounds.
+
+    Nothing cancels in it, so each step adds little to its relative error.
+    """
+    if depth == 0:
+        return str(rng.choice(["x", "a", "a", "0.1", "2.3", "(i / 7)", "(i * 0.3)"]))
+    p, q = weak_expression(rng, depth - 1), weak_expression(rng, rng.integers(depth))
+    condition = rng.choice(["x > 1", "i & 1", "a < 0.7"])
+    choices = [
+        f"({p} {rng.choice(list('+*/'))} {q})",
+        f"where({condition}, {p}, {q})",
+        f"({p} if {condition} else {q})",
+        f"{rng.choice(['minimum', 'maximum'])}({p}, {q})",
+        f"{rng.choice(['sqrt', 'log1p', 'tanh'])}({p})",
+        f"summed({p}, i % 3)",
+    ]
+    return str(rng.choice(choices))
+
+
+def weak_program(rng):
+    """`def program(x, a, i)`, which gives a `weak_expression`."""
+    return f"""
+@device
+def summed(term, count):
+    total = 0.1
+    for _ in range(count):
+        total += term
+    return total
+
+@device
+def program(x, a, i):
+    return {weak_expression(rng, 4)}
+"""

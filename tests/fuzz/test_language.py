@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ruda.kernels import asarray, dsl, empty
-from tests.fuzz.programs import SLOTS, Writer, typed_expression
+from tests.fuzz.programs import SLOTS, Writer, typed_expression, weak_program
 from tests.fuzz.trial import INTEGERS
 from tests.support.arrays import assert_same
 
@@ -19,7 +19,7 @@ IN_PYTHON = {
     "unrolled": range,
     "minimum": min,
     "maximum": max,
-    "floor": math.floor,
+    **{name: getattr(math, name) for name in ("floor", "sqrt", "log1p", "tanh")},
     "where": lambda condition, a, b: a if condition else b,
     "RegisterTile": lambda *_: collections.defaultdict(int),
 }
@@ -35,6 +35,12 @@ def run_each(program, n, m, memory, out):
 def evaluate(expression, u, v, out, lanes):
     i = dsl.global_id() * lanes
     out.store(i, eval(expression, vars(dsl), {"u": u.load(i, lanes), "v": v.load(i, lanes)}))
+
+
+@dsl.kernel
+def run_on_floats(program, x, a: dsl.Value, out):
+    i = dsl.global_id()
+    out[i] = program(x[i], a, i + 1)
 
 
 def defined(text, name, names):
@@ -55,6 +61,23 @@ def test_a_program_does_what_python_does(trials, monkeypatch):
             program = defined(text, name, {name: getattr(dsl, name) for name in IN_PYTHON})
             run_each.launch(program, asarray(n), asarray(m), memory, out, grid=64 // group, group=group)
             assert (out.numpy().tolist(), memory.numpy().tolist()) == (expected, rows)
+        except Exception as error:
+            error.add_note(f"--fuzz 1 --fuzz-from {number}\n{text}")
+            raise
+
+
+def test_pythons_floats_have_the_precision_of_the_data(trials, monkeypatch):
+    for number in trials(6):
+        rng, name = np.random.default_rng(number), f"<floats {number}>"
+        text, a = weak_program(rng), float(rng.uniform(0.2, 1.2))
+        monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(keepends=True), name))
+        x = rng.uniform(0.1, 2, 16).astype(np.float64 if number % 3 else np.float32)
+        in_python, out, group = defined(text, name, dict(IN_PYTHON)), empty(16, x.dtype), (1, 8)[number % 2]
+        try:
+            program = defined(text, name, {name: getattr(dsl, name) for name in IN_PYTHON})
+            run_on_floats.launch(program, asarray(x), a, out, grid=16 // group, group=group)
+            expected = [in_python(element, a, i) for i, element in enumerate(x.tolist(), 1)]
+            np.testing.assert_allclose(out.numpy(), expected, rtol=50 * np.finfo(x.dtype).eps)
         except Exception as error:
             error.add_note(f"--fuzz 1 --fuzz-from {number}\n{text}")
             raise

@@ -6,10 +6,10 @@ import inspect
 import numpy as np
 import pytest
 
-from ruda.core import float32
-from ruda.kernels import asarray
+from ruda.core import float32, float64
+from ruda.kernels import asarray, empty
 from tests.fuzz import elementwise, fourier, images, layers, primitives, products  # noqa: F401
-from tests.fuzz.trial import CASES, Trial, agree
+from tests.fuzz.trial import CASES, DOUBLES, Trial, agree
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")]
 
@@ -38,3 +38,21 @@ def test_the_comparison_can_fail(wrong):
     for got, expected in ((wrong, [1, 2.0]), ([1, 2.0], wrong)):
         with pytest.raises(AssertionError):
             agree(asarray(got, float32), expected, float32)
+
+
+@pytest.mark.parametrize("number", DOUBLES)
+def test_a_double_that_went_by_way_of_float32_fails(number):
+    with pytest.raises(AssertionError):
+        agree(asarray([number], float32).astype(float64), [number], float64, abs(number))
+
+
+@pytest.mark.parametrize(("length", "width"), [(6000, 6000), (1_000_000, 24)], ids=["square", "multiple"])
+def test_too_much_scratch_fails(length, width):
+    def planted(x, width):
+        empty((len(x), width))
+        return x.copy()
+
+    trial, x = Trial("prim.positive", 0), np.ones(length, float32)
+    trial.call(x, 2, operator=planted)
+    with pytest.raises(AssertionError, match="bytes of scratch"):
+        trial.call(x, width, operator=planted)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ruda.core import bfloat16, complex64, complex128, float16, float32, float64
-from ruda.kernels import Tensor, asarray
+from ruda.kernels import Tensor, asarray, get_runtime
 from tests.support.arrays import TOLERANCE, assert_same, exact
 
 CASES = {}
@@ -22,6 +22,10 @@ EVERY = (*REAL, *COMPLEX)
 # Vectors, tiles and blocks are powers of two, so their edges lie beside those.
 _EDGES = sorted({2**bits + by for bits in range(17) for by in (-1, 0, 1)} - {0})
 _TOLERANCE = {**TOLERANCE, complex64: TOLERANCE[float32], complex128: TOLERANCE[float64]}
+# An operator's scratch memory may exceed its operands and results by this much.
+SPARE_BYTES = 64 * 2**20
+# Numbers that float32 rounds, the last to zero. A float64 result that went by way of float32 is out of tolerance.
+DOUBLES = (0.1, -1 / 3, math.pi, 4e-67)
 
 
 def covers(package, names):
@@ -56,6 +60,9 @@ class Trial:
         self.calls = []
         # Most problems are tiny. Some are large enough to be cut into blocks and stages.
         self.budget = self.choice([60, 600, 600, 6000, 6000, 200_000])
+        # In small ones, only scratch that grows as a product of sizes can pass its bound. In these, a multiple can.
+        if number % 16 == 15:
+            self.budget = 1_000_000
         self.has_specials, self.has_repeats = self.chance(0.25), False
 
     def chance(self, probability=0.5):
@@ -165,7 +172,10 @@ class Trial:
         return self.view(np.array(self.array(shape, dtype)))
 
     def call(self, *args, operator=None, **kwargs):
-        """Calls the operator under test. NumPy arrays go to the device as views, which must not change."""
+        """Calls the operator under test. NumPy arrays go to the device as views, which must not change.
+
+        Its scratch memory must not exceed the size of the operands and the results by more than `SPARE_BYTES`.
+        """
         inputs = []
 
         def place(x):
@@ -178,7 +188,16 @@ class Trial:
         operator = operator or self.operator
         named = [*map(_describe, args), *(f"{name}={_describe(x)}" for name, x in kwargs.items())]
         self.calls.append((operator, f"{getattr(operator, '__name__', operator)}({', '.join(named)})"))
+        runtime = get_runtime()
+        runtime.reset_peak()
+        before = runtime.stats()
         result = operator(*args, **kwargs)
+        after, operands, results = runtime.stats(), _nbytes([*args, *kwargs.values()]), _nbytes(result)
+        scratch = after.peak_bytes - before.bytes_in_use - results
+        # A race between candidates holds copies of everything.
+        assert scratch <= operands + results + SPARE_BYTES or after.tunings > before.tunings, (
+            f"{scratch} bytes of scratch for {operands} of operands and {results} of results"
+        )
         for tensor, host in inputs:
             assert_same(tensor, host)
         return result
@@ -191,6 +210,12 @@ class Trial:
         result.backward(exact(grad))
         gradients = [x if x is None else torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
         return result.detach(), grad, gradients
+
+
+def _nbytes(x):
+    if isinstance(x, Tensor):
+        return x.size * x.dtype.itemsize
+    return sum(map(_nbytes, x)) if isinstance(x, list | tuple) else 0
 
 
 def _describe(x):
