@@ -47,6 +47,15 @@ def test_integers_and_scalars_reach_a_double_output_unrounded():
     assert_same(prim.elementwise(lambda i, step: i * step)(whole, 0.1, out=rk.empty(3, float64)), whole * 0.1)
 
 
+def test_a_list_of_pythons_floats_is_exact_beside_doubles():
+    x, floats = np.array([-1.0, 2]), [0.1, 1e60]
+    assert_same(asarray(x) * floats, x * floats)
+    assert_same(prim.where([False, False], x, floats), floats)
+    assert_same(prim.prelu(x, [0.1]), [-0.1, 2])
+    assert_same(prim.concatenate([x, floats]), [*x, *floats])
+    assert (asarray(x, float32) * [0.1, 0.2]).dtype == float32
+
+
 def bytes_():
     return asarray([1, 200], np.uint8)
 

@@ -159,6 +159,14 @@ def test_clip_where_and_round():
 
 
 @pytest.mark.host
+def test_rounding_and_powers_at_the_ends_of_the_range():
+    x = np.array([np.finfo(float32).max, 1.5], float32)
+    assert_same(prim.round(x, -2), float32.type([x[0], 0]))
+    assert_same(prim.round(x, 45), x)
+    assert_same(prim.power([-1.0], [1e-45]), float32.type([np.nan]))
+
+
+@pytest.mark.host
 def test_result_types_are_pytorchs():
     whole, half = asarray([4], np.int16), asarray([4], bfloat16)
     assert_same(prim.sqrt(whole), np.array([2], float32))

@@ -32,7 +32,7 @@ from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._skeletons.map import Position, Scalar, plan_map
 from ruda.kernels._skeletons.streams import Queue
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.host import to_numpy
+from ruda.kernels._tensor.host import to_numpy, with_weak_floats
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
 
@@ -93,7 +93,7 @@ def tensors(operator: str, **operands: TensorLike) -> list[Any]:
             break
     else:
         return list(operands.values())
-    given = Tensor._borrow(operator, list(operands.values()))
+    given = with_weak_floats(Tensor._borrow(operator, list(operands.values())))
     runtime = shared_runtime(operator, given)
     if "out" in operands:
         check_on_device(given[list(operands).index("out")], operator)

@@ -22,6 +22,7 @@ from ruda.kernels._skeletons.map import plan_maps
 from ruda.kernels._skeletons.streams import Queue, Scalar
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import check_on_device, upload
+from ruda.kernels._tensor.host import with_weak_floats
 from ruda.kernels._tensor.signatures import Described, Rule, Signature, Typed
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
@@ -133,7 +134,7 @@ def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
 
 
 def _on_one_runtime(name: str, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[Runtime, list[Any], list[Any]]:
-    everything = Tensor._borrow(name, (*outs, *operands))
+    everything = with_weak_floats(Tensor._borrow(name, (*outs, *operands)))
     outs, operands = list(everything[: len(outs)]), everything[len(outs) :]
     for out in outs:
         check_on_device(out, name)

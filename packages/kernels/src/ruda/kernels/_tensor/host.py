@@ -2,6 +2,7 @@
 
 import ctypes
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class _WithoutBfloat16:
         return capsule
 
 
+class _Doubles(list[Any]):
+    """Numbers whose floats are not to be narrowed."""
+
+
 def _from_dlpack(data: Any, what: str) -> NDArray[Any]:
     if data.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
         raise DeviceError(f"{what} is on another library's device; move it to the CPU first")
@@ -45,12 +50,27 @@ def _from_dlpack(data: Any, what: str) -> NDArray[Any]:
     return array.view(bfloat16) if adapter.was_bfloat16 else array
 
 
+def _is_double(data: Any) -> bool:
+    return str(getattr(data, "dtype", "")).endswith(("float64", "complex128"))
+
+
+def with_weak_floats(operands: Sequence[Any]) -> Sequence[Any]:
+    """`operands`, in which lists of Python's floats stay doubles if an array among the others is double."""
+    if not any(isinstance(x, list | tuple) for x in operands):
+        return operands
+    if not any(_is_double(x) and not isinstance(x, SCALARS) for x in operands):
+        return operands
+    return [_Doubles(x) if isinstance(x, list | tuple) else x for x in operands]
+
+
 def _has_own_precision(data: Any) -> bool:
     """Whether there are doubles in `data` that are not Python's, and so were chosen as such."""
+    if isinstance(data, _Doubles):
+        return True
     if isinstance(data, list | tuple):
         return not {float, int, bool, complex}.issuperset(map(type, data)) and any(map(_has_own_precision, data))
     if hasattr(data, "dtype"):
-        return str(data.dtype).endswith(("float64", "complex128"))
+        return _is_double(data)
     return not isinstance(data, numbers.Number)
 
 
