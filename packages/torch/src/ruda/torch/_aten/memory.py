@@ -15,7 +15,7 @@ from ruda.core._metadata import channels_last_order, dense, extent, memory_order
 from ruda.kernels import Tensor, arange
 from ruda.kernels._tensor import copying
 from ruda.torch import _tensors
-from ruda.torch._aten.scalars import check_fits
+from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import composite, native, operators, register, rerouted
 from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtime, to_ruda, to_torch, upload
 
@@ -138,7 +138,7 @@ def as_element(number: Any, dtype: DType) -> Any:
     """A number or a 0-d tensor, as an element of `dtype`. A number that does not fit is an error."""
     if isinstance(number, Tensor):
         return number if number.dtype == dtype else castable(number, dtype).astype(dtype)
-    check_fits(number, dtype)
+    check_convertible(number, dtype)
     kind = category(dtype)
     number = (bool, int, float, complex)[kind](number.real if kind in (1, 2) else number)
     return number % 2 ** (8 * dtype.itemsize) if dtype.kind == "u" else number

@@ -16,7 +16,7 @@ from ruda.kernels._tensor.elementwise import apply
 from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, Operation
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import as_element
-from ruda.torch._aten.scalars import check_fits
+from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native
 
 _FITS_ANY_FLOAT = 65504
@@ -105,7 +105,7 @@ def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         given = [bound for bound in bounds if bound is not None]
         dtype = x.dtype if x.dtype in FLOATS else result_type(x, *given)
         for bound in given:
-            check_fits(bound, dtype)
+            check_convertible(bound, dtype)
         return function(x, *bounds, out=out)
 
     return run
@@ -122,9 +122,9 @@ def power(x: Tensor, exponent: Any, out: Tensor | None = None) -> Tensor:
     if category(x.dtype) < 2 and type(exponent) is int:
         if exponent < 0:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
-        check_fits(exponent, x.dtype)
+        check_convertible(exponent, x.dtype)
     elif x.dtype in HALVES and type(exponent) is not complex:
-        check_fits(exponent, x.dtype)
+        check_convertible(exponent, x.dtype)
     return prim.power(x, exponent, out=out)
 
 

@@ -5,18 +5,16 @@ import math
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 
 from ruda.core import DTypeError
 from ruda.core._dtypes import DType, bool_, category
+from ruda.core._numbers import ends_of
 
 
 @functools.cache
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The lowest and the largest finite element, or part of a complex one."""
-    if category(dtype) > 1:
-        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
-    return (0, 1) if dtype == bool_ else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return (0, 1) if dtype == bool_ else ends_of(dtype)
 
 
 @functools.cache
@@ -33,7 +31,7 @@ def _fits(number: Any, dtype: DType) -> bool:
     return bool(lowest <= number <= largest) or (category(dtype) > 1 and not math.isfinite(number))
 
 
-def check_fits(number: Any, dtype: DType) -> None:
+def check_convertible(number: Any, dtype: DType) -> None:
     """Refuse a Python number that the CPU would not convert. Anything else passes."""
     if type(number) in (int, float, complex) and dtype != bool_ and not _fits(number, dtype):
         raise DTypeError(f"value {number} cannot be converted to type {dtype} without overflow")
