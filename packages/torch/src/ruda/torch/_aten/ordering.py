@@ -14,7 +14,12 @@ from ruda.torch._dispatch import native
 
 _LARGEST_SINGLE = 2.0**127
 # How many elements are worked on at a time, to bound the scratch memory.
-_BATCH = 2**21
+_BATCH = 2**20
+
+
+def _batches(x: Tensor, axis: int) -> list[tuple[slice, ...]]:
+    count = max(_BATCH * x.shape[axis] // max(x.size, 1), 1)
+    return [(*[slice(None)] * axis, slice(start, start + count)) for start in range(0, x.shape[axis], count)]
 
 
 @native("sort.stable", "kept")
@@ -30,10 +35,19 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[T
     return tuple(each if x.ndim else each.reshape(()) for each in results)
 
 
+def _index_of_rank(lines: Tensor, ranks: Tensor, axis: int) -> Tensor:
+    """Many lines are sorted some at a time, since their order takes more memory than they do."""
+    other = next((each for each, length in enumerate(lines.shape) if each != axis and length > 1), None)
+    if lines.size <= _BATCH or other is None:
+        return prim.take_along_axis(prim.argsort(lines, axis), ranks, axis)
+    ranks = ranks.expand((*lines.shape[:axis], 1, *lines.shape[axis + 1 :]))
+    return prim.concatenate([_index_of_rank(lines[key], ranks[key], axis) for key in _batches(lines, other)], other)
+
+
 def _ranked(x: Tensor, rank: Tensor | int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
     axis, line = axis_of(x, dim), lifted(x)
     ranks = full((1,) * line.ndim, rank, int64, runtime=x.runtime) if isinstance(rank, int) else rank
-    index = prim.take_along_axis(prim.argsort(line, axis), ranks, axis)
+    index = _index_of_rank(line, ranks, axis)
     shape = index.shape if keepdim and x.ndim else index.shape[:axis] + index.shape[axis + 1 :]
     return prim.take_along_axis(line, index, axis).reshape(shape), index.reshape(shape)
 
@@ -61,6 +75,10 @@ native("nanmedian nanmedian.dim")(functools.partial(_median, True))
 
 def search_rows(rows: Tensor, values: Tensor, right: bool) -> Tensor:
     """A bisection of each sorted row for its own values."""
+    if values.size > _BATCH and values.shape[-1] > 1:
+        return prim.concatenate(
+            [search_rows(rows, values[key], right) for key in _batches(values, values.ndim - 1)], -1
+        )
     length, low = rows.shape[-1], zeros(values.shape, int64, runtime=rows.runtime)
     for bit in reversed(range(length.bit_length())):
         probe = low + (1 << bit)
@@ -112,9 +130,8 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     # Near the end of the type's range, the width of the histogram would overflow.
     shrink = 1.0 if (high - low) * bins < _LARGEST_SINGLE else 0.5 ** (bins.bit_length() + 1)
     x, counts = x.reshape(-1), zeros(bins + 1, int64, runtime=x.runtime)
-    for start in range(0, x.size, _BATCH):
-        part = x[start : start + _BATCH]
-        part = part if category(x.dtype) == 2 else part.astype("float32")
+    for key in _batches(x, 0):
+        part = x[key] if category(x.dtype) == 2 else x[key].astype("float32")
         places = _bin_of(part, low, high, shrink, high * shrink - low * shrink, bins)
         prim.index_add(counts, places, 1, 0, out=counts)
     return counts[:bins].astype(x.dtype)
