@@ -175,6 +175,166 @@ def test_a_huge_bias_keeps_the_log_sum():
     )
 
 
+def passes(query, key, value, grad, needs=ALL, **options):
+    """The output and the gradients."""
+    output, stats = dnn.attention_with_stats(query, key, value, **options)
+    return [output, *dnn.attention_backward(query, key, value, grad, output, stats, needs=needs, **options)]
+
+
+def expected_passes(query, key, value, grad, attn_mask=None, attn_bias=None, kept=1, **options):
+    leaves = [None if x is None else exact(x).requires_grad_() for x in (query, key, value, attn_bias)]
+    output = references.attention(*leaves[:3], attn_mask, leaves[3], kept, **options)
+    output.backward(exact(grad))
+    return [output.detach().numpy(), *(None if x is None else x.grad.numpy() for x in leaves)]
+
+
+def check_huge_scores(rng, largest, shapes, dtype, dropout_p=0.0, **options):
+    """One key has all of each row's weight, so only the values have a gradient."""
+    query, key, value = (normal(rng, *shape) for shape in shapes)
+    growth = math.sqrt(largest / 4)
+    query, key, value = (query * growth).astype(dtype), (key * growth).astype(dtype), value.astype(dtype)
+    grad, kept, dropout = normal(rng, *query.shape[:-1], value.shape[-1], dtype=dtype), 1, {}
+    if dropout_p:
+        # With equal scores, and the identity as the values, the output shows which weights are kept.
+        dropout, identity = {"dropout_p": dropout_p, "seed": 5}, np.eye(key.shape[-2], dtype=dtype)
+        shown = dnn.attention(np.zeros_like(query), key, identity, **dropout).numpy().astype(float64)
+        kept = torch.from_numpy((shown > 0) / (1 - dropout_p))
+    found = passes(query, key, value, grad, **options, **dropout)
+    expected = expected_passes(query, key, value, grad, kept=kept, **options)
+    for at in (0, 3):
+        assert_close(found[at], expected[at], dtype)
+    for at in (1, 2, 4):
+        if expected[at] is not None:
+            np.testing.assert_allclose(found[at].numpy().astype(float64), expected[at], atol=1e-6)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("largest", [3e5, 3e7, 3e9])
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_huge_scores_have_the_same_weights_in_both_directions(largest, dtype, rng):
+    check_huge_scores(rng, min(largest, 3e8) if dtype == float16 else largest, shapes_of((), 2, 2, 40, 70, 32), dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(float32, marks=pytest.mark.host), pytest.param(bfloat16, marks=pytest.mark.cuda)]
+)
+def test_huge_scores_with_every_option(dtype, rng):
+    options = {"attn_bias": normal(rng, 20, 32, dtype=dtype), "attn_mask": rng.random((20, 32)) < 0.7}
+    check_huge_scores(rng, 3e9, shapes_of((), 4, 2, 20, 32, 32), dtype, 0.3, is_causal=True, scale=0.3, **options)
+
+
+@pytest.mark.large
+def test_huge_scores_in_double_precision(rng):
+    check_huge_scores(rng, 3e19, shapes_of((), 1, 1, 4, 4, 2), float64)
+
+
+@pytest.mark.large
+def test_huge_scores_with_split_keys(rng):
+    check_huge_scores(rng, 3e9, shapes_of((), 1, 1, 20, 1100, 32), float32)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [float32, float16])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("operand", range(4), ids=["query", "key", "value", "grad"])
+def test_a_nonfinite_line_reaches_only_those_that_a_causal_mask_lets_it(operand, poison, dtype, rng):
+    operands, line = [normal(rng, 2, 70, 32, dtype=dtype) for _ in range(4)], 37
+    expected = expected_passes(*operands, is_causal=True)
+    operands[operand][1, line] = poison
+    found = passes(*operands, is_causal=True)
+    if operand in (1, 2):
+        assert not np.isfinite(found[0].numpy()[1, line:]).any()
+        spared = dict.fromkeys((0, 1), slice(line))
+    else:
+        assert not np.isfinite(found[3].numpy()[1, : line + 1]).any()
+        spared = dict.fromkeys(range(4), slice(line + 1, None))
+    for at, lines in spared.items():
+        assert_close(found[at][:, lines], expected[at][:, lines], dtype)
+    for got, each in zip(found[:4], expected, strict=False):
+        assert_close(got[0], each[0], dtype)
+
+
+@pytest.mark.parametrize("as_bias", [False, True])
+def test_masked_keys_and_empty_rows_may_hold_anything(as_bias, rng):
+    query, key, value, grad = (normal(rng, *shape) for shape in (*shapes_of((), 2, 1, 5, 7, 6, 5), (2, 5, 5)))
+    mask = np.outer(np.arange(5) != 2, np.arange(7) % 3 != 1)
+    bias = normal(rng, 2, 5, 7)
+    expected = expected_passes(query, key, value, grad, mask, bias, softcap=2.0)
+    query[:, 2] = grad[:, 2] = key[:, 1] = value[:, 4] = np.nan
+    key[:, 4], value[:, 1] = np.inf, -np.inf
+    options = {"attn_bias": np.where(mask, bias, -np.inf), "attn_mask": mask | True}
+    options = options if as_bias else {"attn_bias": bias, "attn_mask": mask}
+    for got, each in zip(passes(query, key, value, grad, softcap=2.0, **options), expected, strict=True):
+        assert_close(got, each)
+
+
+@pytest.mark.large
+def test_an_infinite_value_gives_infinity(rng):
+    query, key, value = (normal(rng, 2, 70, 32) for _ in range(3))
+    value[:, -1] = np.inf
+    assert np.all(dnn.attention(query, key, value).numpy() == np.inf)
+
+
+@pytest.mark.large
+def test_denormal_values_and_gradients_are_kept(rng):
+    query, key, value, grad = (normal(rng, 2, 70, 32) for _ in range(4))
+    for operands, at in (((value * 1e-39, grad), 0), ((value, grad * 1e-39), 3), ((value, grad * 1e-39), 1)):
+        found, expected = (run(query, key, *operands)[at] for run in (passes, expected_passes))
+        np.testing.assert_allclose(found.numpy(), expected, atol=1e-42)
+
+
+@pytest.mark.host
+def test_a_tiny_weight_counts_beside_a_huge_value():
+    query, key, value = np.ones((1, 1), float32), float32.type([[0], [-75]]), float32.type([[0], [1e30]])
+    assert_close(dnn.attention(query, key, value), [[math.exp(-75) * 1e30]])
+
+
+@pytest.mark.host
+def test_the_sum_over_millions_of_keys_does_not_stall():
+    key, value = (rk.full((1, 1), number).expand((2**22, 1)) for number in (0.0, 0.1))
+    assert_close(dnn.attention(rk.zeros((1, 1)), key, value), [[0.1]])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("query", "key", "dtype"), [((64, 1, 32), (64, 2**14, 32), float16), ((64, 2, 1, 16), (1, 2**14, 16), float32)]
+)
+def test_scratch_is_no_copy_of_a_long_cache(query, key, dtype, runtime):
+    query, key = rk.ones(query, dtype), rk.ones(key, dtype)
+    runtime.reset_peak()
+    before = runtime.stats().bytes_in_use
+    results = passes(query, key, key, query, needs=(True, dtype == float32, dtype == float32, False))
+    sizes = sum(x.size * x.dtype.itemsize for x in (query, key, key, query, *results) if x is not None)
+    assert runtime.stats().peak_bytes - before <= sizes + 2**26
+
+
+@pytest.mark.large
+def test_broadcast_keys_and_values_are_summed_in_place_when_memory_is_short(rng, monkeypatch):
+    monkeypatch.setattr("ruda.dnn._attention.planning._SCRATCH_BYTES", 0)
+    check(rng, [(3, 4, 21, 16), (2, 33, 16), (3, 1, 33, 16)], is_causal=True)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attn_mask": np.ones((2, 3), bool)},
+        {"attn_bias": np.ones((2, 3), float32)},
+        {"scale": 0.5},
+        {"softcap": 2.0},
+        {"is_causal": True},
+        {"dropout_p": 0.5},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_backward_pass_refuses_to_go_without_an_option_of_the_forward_pass(options):
+    query, key = rk.ones((2, 1)), rk.ones((3, 1))
+    saved = dnn.attention_with_stats(query, key, key, seed=1, **options)
+    with pytest.raises(OptionError, match=f"attention_backward: the forward pass was given {next(iter(options))};"):
+        dnn.attention_backward(query, key, key, query, *saved, seed=1)
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(
     "sizes",

@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ruda.dnn._attention.engine import Block, Column, Engine, Shape
-from ruda.dnn._attention.forward import LOG2_E, Grid, column_of
+from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
+from ruda.dnn._attention.forward import Grid, column_of
 from ruda.dnn._attention.problem import Matrix, Problem, Row
+from ruda.dnn._floats import LOG2_E
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, load_lanes, round_up
 from ruda.kernels.dsl import (
@@ -29,35 +30,39 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
+from ruda.kernels.dsl._control import unrolled_if_known
 from ruda.kernels.dsl._values import as_value
 
-# A row's terms are one aligned vector: its maximum, its log-sum to base 2, and its sum of `grad * output`.
+# A row's terms are one aligned vector: its maximum, its log-sum to base 2, its sum of `grad * output`, and the rounding
+# error that this sum may have. The last is negated unless one key has all of the row's weight.
 TERMS = 4
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_row_terms(
     grad: Matrix, output: Matrix, stats: Matrix, terms: Matrix, rows: axes.Shape, count: Value, share: Value, team: int,
-    lanes: int, aligned: bool,
+    lanes: int, aligned: bool, precision: Value,
 ) -> None:  # fmt: skip
-    """A `team` of items takes `share` rows, `lanes` elements at a time."""
+    """A `team` of items takes `share` rows, `lanes` elements at a time. A sum has the relative `precision`."""
     teams, member, dtype = group_size() // team, local_id() % team, terms.data.dtype
-    partials = local_array(dtype, group_size())
+    partials = local_array(dtype, 2 * group_size())
     for step in range(share):
         flat = (group_id() * share + step) * teams + local_id() // team
         batch, row = rows.coordinates(minimum(flat, count - 1))
-        products = constant(0, dtype, lanes)
+        products = sizes = constant(0, dtype, lanes)
         for at in range(member * lanes, grad.width, team * lanes):
             a, b = [
                 load_lanes(x.data, x.at.start(batch, row) + at * x.step, x.step, lanes, aligned) for x in (grad, output)
             ]
-            products += a * b
-        partials[local_id()] = reduce_lanes(products, operator.add)
+            products, sizes = products + a * b, sizes + abs(a * b) * precision
+        partials.store(2 * local_id(), vector([reduce_lanes(x, operator.add) for x in (products, sizes)]), aligned=True)
         barrier()
         if (member == 0) & (flat < count):
-            total = sum([partials[local_id() + other] for other in unrolled(1, team)], partials[local_id()])
+            own, *others = [partials.load(2 * (local_id() + other), 2, aligned=True) for other in unrolled(team)]
+            sums = sum(others, own)
             peak, log_sum = [stats.line(batch, row)[at * stats.step] for at in unrolled(2)]
-            found = vector([where(peak == -math.inf, 0, peak), log_sum * LOG2_E, total, 0])
+            rounding = where(log_sum == 0, sums[1], -sums[1])
+            found = vector([where(peak == -math.inf, 0, peak), log_sum * LOG2_E, sums[0], rounding])
             terms.line(batch, row).store(0, found, aligned=True)
         barrier()
 
@@ -70,9 +75,9 @@ class _Query(NamedTuple):
 def _query(problem: Problem, terms: Matrix, batch: Index, row: Value) -> _Query:
     start = terms.at.start(batch, row)
     if row.lanes > 1:
-        return _Query(problem.row(batch, row), [terms.gather(start, at) for at in range(3)])
+        return _Query(problem.row(batch, row), [terms.gather(start, at) for at in range(TERMS)])
     found = terms.data.load(start, TERMS, aligned=True)
-    return _Query(problem.row(batch, row), [found[at] for at in range(3)])
+    return _Query(problem.row(batch, row), [found[at] for at in range(TERMS)])
 
 
 Pairs = Callable[[Value], list[tuple[_Query, Value, Value]]]
@@ -102,7 +107,7 @@ def _differentiate(
 
     def hide(other: Value, *columns: Column) -> list[Column]:
         seen = [sees for _, _, sees in pairs(other)]
-        return [[where(sees, value, 0) for sees, value in zip(seen, column, strict=True)] for column in columns]
+        return [[where(sees, x, HIDDEN) for sees, x in zip(seen, column, strict=True)] for column in columns]
 
     engine.each(visit, block, *tiles)
     if is_edge:
@@ -112,20 +117,21 @@ def _differentiate(
 def _one(
     problem: Problem, engine: Engine, query: _Query, key: Value, product: Value, flows: list[Value], through_cap: bool
 ) -> list[Value]:
-    row, (peak, log_sum, total) = query
+    row, (peak, log_sum, total, rounding) = query
     given = zip((problem.mask, problem.bias), row.starts, strict=True)
     score, slope = problem.score(product, *(None if each is None else each.gather(start, key) for each, start in given))
-    weight = engine.exp2((score * problem.unit - peak) * LOG2_E - log_sum)
+    weight = engine.exp2((problem.scaled(score) - peak) * LOG2_E - log_sum, rounding)
     found = [problem.dropped(weight, row, key)]
     for flow in flows:
-        change = weight * (
-            (flow if problem.dropout is None else problem.dropped(flow * problem.boost, row, key)) - total
-        )
+        excess = (flow if problem.dropout is None else problem.dropped(flow * problem.boost, row, key)) - total
+        # For a key that has all the weight, the two are one sum in different orders. Huge scores come of huge queries
+        # and keys, which would magnify what rounding leaves of their difference.
+        change = weight * where(abs(excess) < rounding, 0, excess)
         found.append(change * slope if slope is not None and through_cap else change)
-    return found
+    return [where(score == -math.inf, HIDDEN, x) for x in found] if problem.has_masks else found
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_query_gradient(
     problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix
 ) -> None:
@@ -141,10 +147,11 @@ def attention_query_gradient(
     held, sums = [engine.hold(each, batch) for each in (problem.query, grad)], engine.sums(target.width)
     take = engine.stream([problem.key, problem.value], batch, begin, end)
     for start in range(begin, end, shape.block):
-        block = Block(start, end)
+        is_edge = start + shape.block - 1 > problem.last_key(first)
+        block = Block(start, end, problem.has_masks or is_edge)
         taken = take(block)
         tiles = [engine.products(*factors, block) for factors in zip(held, taken, strict=True)]
-        _differentiate(problem, engine, block, tiles, pairs, start + shape.block - 1 > problem.last_key(first))
+        _differentiate(problem, engine, block, tiles, pairs, is_edge)
         engine.accumulate(sums, tiles[1], taken[0], block)
     engine.settle()
     engine.write(sums, [problem.scale] * len(own), target, batch)
@@ -168,10 +175,10 @@ def _sweep_rows(
         engine.existing(engine.first + engine.shape.owned - 1),
     )
     for start in range(begin, end, engine.shape.block):
-        block = Block(start, end)
+        is_edge = (last > problem.last_key(start)) | (start + engine.shape.block > end)
+        block = Block(start, end, problem.has_masks or is_edge)
         taken = take(block)
         tiles = [engine.products(*factors, block) for factors in zip(held, taken, strict=False)]
-        is_edge = (last > problem.last_key(start)) | (start + engine.shape.block > end)
         _differentiate(problem, engine, block, tiles, pairs, is_edge, through_cap)
         use(block, tiles, taken)
     engine.settle()
@@ -180,8 +187,9 @@ def _sweep_rows(
 @device
 def _key_block(
     problem: Problem, engine: Any, batch: Index, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
-    value_grad: Matrix | None, query_sums: Any = None,
+    value_grad: Matrix | None, query_sums: Any = None, members: Index = 1,
 ) -> None:  # fmt: skip
+    """Each `members` batches share their keys or values, whose gradient is their sum."""
     key_sums, value_sums = [target and engine.sums(target.width) for target in (key_grad, value_grad)]
     keys = None if query_sums is None else engine.hold_by_lines(problem.key, batch)
 
@@ -194,23 +202,24 @@ def _key_block(
             engine.spread(tiles[1], keys, block, query_sums, problem.scale)
 
     begin, with_flows = maximum(problem.first_row(engine.first), 0), key_grad is not None or query_sums is not None
-    _sweep_rows(problem, engine, batch, begin, problem.rows, grad, terms, use, with_flows)
+    for member in unrolled_if_known(members):
+        _sweep_rows(problem, engine, batch * members + member, begin, problem.rows, grad, terms, use, with_flows)
     for target, sums, factor in ((key_grad, key_sums, problem.scale), (value_grad, value_sums, problem.boost)):
         if target is not None:
             engine.write(sums, [factor] * len(engine.lines), target, batch)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_key_gradients(
     problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
-    value_grad: Matrix | None,
+    value_grad: Matrix | None, members: Index,
 ) -> None:  # fmt: skip
     batch, _, number = grid.shape.coordinates(group_id())
     engine = shape.start(problem.dtype, number * shape.owned, problem.keys)
-    _key_block(problem, engine, batch, grad, terms, key_grad, value_grad)
+    _key_block(problem, engine, batch, grad, terms, key_grad, value_grad, members=members)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_all_gradients(
     problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
     value_grad: Matrix | None, query_parts: Matrix,
@@ -235,7 +244,7 @@ def _store_columns(
                 target.line(batch, row)[lines[lane]] = values[lane]
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_bias_gradient(
     problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix,
     members: Value, sums_rows: bool,

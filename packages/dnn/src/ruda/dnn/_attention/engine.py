@@ -10,14 +10,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, int32, int64
 from ruda.dnn._attention.problem import Matrix
 from ruda.kernels._skeletons.axes import Index
-from ruda.kernels.dsl import RegisterTile, Value, minimum, where
+from ruda.kernels.dsl import RegisterTile, Value, bitcast, minimum, where
 from ruda.kernels.dsl._values import as_value, call
 
 # A value for each of an item's owned lines.
 Column: TypeAlias = list[Value]
+# What a tile holds for a query and a key that do not see each other. Unlike 0, it cancels even a NaN or an infinity.
+HIDDEN = -0.0
+
+
+def visible_product(weight: Value, element: Value) -> Value:
+    """`weight * element`, or zero if the weight is `HIDDEN`."""
+    bits = 8 * weight.dtype.itemsize
+    is_hidden = bitcast(weight, int32 if bits == 32 else int64) == -(2 ** (bits - 1))
+    return weight * where(is_hidden, 0, element)
 
 
 class Shape(NamedTuple):
@@ -35,10 +44,14 @@ class Shape(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The other lines from `first` on. Those from `end` on are not there, and repeat the last that is."""
+    """The other lines from `first` on. Those from `end` on are not there, and repeat the last that is.
+
+    Unless it `may_hide`, its tiles hold nothing that is `HIDDEN`.
+    """
 
     first: Index
     end: Value
+    may_hide: Value | bool = True
 
 
 class Engine(ABC):
@@ -57,8 +70,11 @@ class Engine(ABC):
         """A variable for each of `lines`."""
         return RegisterTile(len(self.lines), 1, self.dtype, self.lanes, fill)
 
-    def exp2(self, x: Value) -> Value:
-        """For `x` up to about 0."""
+    def exp2(self, x: Value, rounding: Value | None = None) -> Value:
+        """A weight, for `x` up to about 0. It may be 0 where it, or its product with a gradient, would near underflow.
+
+        The size of the gradients is told by the `rounding` error of their dot products.
+        """
         return call("exp2", x)
 
     def larger(self, a: Value, b: Value) -> Value:
@@ -108,7 +124,7 @@ class Engine(ABC):
 
     @abstractmethod
     def accumulate(self, sums: Any, tile: Any, taken: Any, block: Block, decay: Column | None = None) -> None:
-        """`sums = sums * decay + tile @ taken`. The tile must be zero for lines that are not there."""
+        """`sums = sums * decay + tile @ taken`. The tile must be `HIDDEN` for lines that are not there."""
 
     @abstractmethod
     def write(self, sums: Any, factors: Column, target: Matrix, batch: Index) -> None:

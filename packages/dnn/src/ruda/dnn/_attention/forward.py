@@ -7,8 +7,9 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
 from ruda.dnn._attention.problem import Matrix, Problem, Row
+from ruda.dnn._floats import LOG2_E
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import (
@@ -25,8 +26,6 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-
-LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ def store_lines(engine: Engine, target: Matrix, batch: Index, columns: list[Colu
                     target.line(batch, lines[lane])[element] = column[r][lane]
 
 
-@device
 def _scores(problem: Problem, engine: Engine, tile: Any, block: Block, rows: list[Row]) -> None:
     given = enumerate((problem.mask, problem.bias))
     readers = [each and engine.reader(each, [row.starts[at] for row in rows], block) for at, each in given]
@@ -62,12 +60,16 @@ def _scores(problem: Problem, engine: Engine, tile: Any, block: Block, rows: lis
         columns = [read(key) if read else [None] * len(rows) for read in readers]
         return [[problem.score(*each)[0] for each in zip(products, *columns, strict=True)]]
 
-    def hide(key: Value, scores: Column) -> list[Column]:
-        return [[where(key <= row.last_key, score, -math.inf) for score, row in zip(scores, rows, strict=True)]]
-
     if problem.changes_scores:
         engine.each(change, block, tile)
-    if block.first + engine.shape.block - 1 > problem.last_key(engine.first):
+
+
+@device
+def _hide_later_keys(engine: Engine, tile: Any, block: Block, rows: list[Row], is_edge: Value, instead: float) -> None:
+    def hide(key: Value, column: Column) -> list[Column]:
+        return [[where(key <= row.last_key, value, instead) for value, row in zip(column, rows, strict=True)]]
+
+    if is_edge:
         engine.each(hide, block, tile)
 
 
@@ -81,30 +83,36 @@ def _weigh(
     totals: RegisterTile,
 ) -> Column:
     """Turn the scores into weights, against the new `peaks`. It gives the factors that bring older sums in line."""
-    before, rate, added = column_of(peaks), problem.unit * LOG2_E, engine.state(0)
+    before, added = column_of(peaks), engine.state(0)
+
+    def weight_of(score: Value, base: Value) -> Value:
+        return engine.exp2((problem.scaled(score) - base) * LOG2_E)
 
     def climb(_: Value, scores: Column) -> None:
         for r, score in enumerate(scores):
             peaks[r, 0] = engine.larger(peaks[r, 0], score)
 
     def weigh(key: Value, scores: Column) -> list[Column]:
-        weights = [engine.exp2((score - base) * rate) for score, base in zip(scores, bases, strict=True)]
+        weights = list(map(weight_of, scores, bases))
         for r, weight in enumerate(weights):
             added[r, 0] += weight
-        return [[problem.dropped(weight, row, key) for weight, row in zip(weights, rows, strict=True)]]
+        kept = [problem.dropped(weight, row, key) for weight, row in zip(weights, rows, strict=True)]
+        if problem.has_masks:
+            kept = [where(score == -math.inf, HIDDEN, weight) for score, weight in zip(scores, kept, strict=True)]
+        return [kept]
 
     engine.each(climb, block, tile)
     agreed = engine.agree(engine.larger, column_of(peaks))
     # A row that has seen nothing yet must not subtract one infinity from another.
-    bases = [where(peak == -math.inf, 0, peak) for peak in agreed]
+    bases = [where(peak == -math.inf, 0, problem.scaled(peak)) for peak in agreed]
     engine.each(weigh, block, tile)
-    decay = [engine.exp2((old - base) * rate) for old, base in zip(before, bases, strict=True)]
+    decay = list(map(weight_of, before, bases))
     for r, peak in enumerate(agreed):
         peaks[r, 0], totals[r, 0] = peak, totals[r, 0] * decay[r] + added[r, 0]
     return decay
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_forward(problem: Problem, shape: Shape, grid: Grid, output: Matrix, stats: Matrix) -> None:
     batch, part, number = grid.shape.coordinates(group_id())
     # Under a causal mask the last rows have the most work, so they start first.
@@ -117,20 +125,25 @@ def attention_forward(problem: Problem, shape: Shape, grid: Grid, output: Matrix
     queries, take = engine.hold(problem.query, batch), engine.stream([problem.key, problem.value], batch, begin, end)
     sums, peaks, totals = engine.sums(problem.value.width), engine.state(-math.inf), engine.state(0)
     for start in range(begin, end, shape.block):
-        block = Block(start, end)
+        is_edge = start + shape.block - 1 > problem.last_key(first)
+        block = Block(start, end, problem.has_masks or is_edge)
         keys, values = take(block)
         tile = engine.products(queries, keys, block)
         _scores(problem, engine, tile, block, rows)
-        engine.accumulate(sums, tile, values, block, _weigh(problem, engine, tile, block, rows, peaks, totals))
+        _hide_later_keys(engine, tile, block, rows, is_edge, -math.inf)
+        decay = _weigh(problem, engine, tile, block, rows, peaks, totals)
+        if not problem.has_masks:
+            _hide_later_keys(engine, tile, block, rows, is_edge, HIDDEN)
+        engine.accumulate(sums, tile, values, block, decay)
     engine.settle()
 
     whole, place = engine.agree(operator.add, column_of(totals)), batch * grid.parts + part
     engine.write(sums, [where(total == 0, 0, problem.boost / total) for total in whole], output, place)
     logs = [where(total == 0, 0, log(total)) for total in whole]
-    store_lines(engine, stats, place, [[peak * problem.unit for peak in column_of(peaks)], logs])
+    store_lines(engine, stats, place, [list(map(problem.scaled, column_of(peaks))), logs])
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def attention_merge(
     outputs: Matrix,
     each: Matrix,

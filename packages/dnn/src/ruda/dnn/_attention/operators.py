@@ -1,6 +1,7 @@
 """`attention`, with its statistics and its gradients."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ruda.dnn._attention.geometry import Options, check_saved, geometry_of, opti
 from ruda.dnn._attention.planning import Planner
 from ruda.dnn._attention.trials import may_use_tensor_cores
 from ruda.dnn._operands import PLANS, checked_needs, layout_of
+from ruda.dnn._saved import remember_options, require_options
 from ruda.kernels import Runtime, Tensor, zeros
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._tensor.copying import fill
@@ -47,6 +49,30 @@ def _seed(operator: str, seed: Any, options: Options, may_draw: bool) -> int:
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
         raise OptionError(f"{operator}: seed must be an int from 0 to 2**64 - 1, or None; got {seed!r}")
     return int(seed)
+
+
+def _given(options: Options, operands: Sequence[Any]) -> list[str]:
+    values = {
+        "attn_mask": operands[at.MASK],
+        "attn_bias": operands[at.BIAS],
+        "scale": options.scale,
+        "softcap": options.softcap,
+        "is_causal": options.corner,
+        "causal_align": options.corner if options.corner == "bottom_right" else None,
+        "dropout_p": options.dropout or None,
+    }
+    return [name for name, value in values.items() if value is not None]
+
+
+def _in_effect(options: Options, operands: Sequence[Any]) -> list[str]:
+    """The arguments that were given, but for those whose defaults would do the same for these operands."""
+    (queries, width), keys = operands[at.QUERY].shape[-2:], operands[at.KEY].shape[-2]
+    is_idle = {
+        "scale": math.isclose((options.scale or 0) * math.sqrt(width), 1),
+        "is_causal": options.corner == "bottom_right" and queries == 1,
+        "causal_align": queries in (1, keys),
+    }
+    return [name for name in _given(options, operands) if not is_idle.get(name)]
 
 
 @functools.lru_cache(maxsize=PLANS)
@@ -160,6 +186,7 @@ def attention_with_stats(
     options = options_of(operator, scale, softcap, is_causal, causal_align, dropout_p)
     operands = tensors(operator, query=query, key=key, value=value, attn_mask=attn_mask, attn_bias=attn_bias)
     arrays = _run(operator, operands, options, _seed(operator, seed, options, may_draw=True))
+    remember_options(arrays[at.STATS], _in_effect(options, operands))
     return AttentionResult(arrays[at.OUTPUT], arrays[at.STATS])
 
 
@@ -192,6 +219,7 @@ def attention_backward(
         operator, query=query, key=key, value=value, attn_mask=attn_mask, attn_bias=attn_bias, output=output,
         stats=stats, grad=grad,
     )  # fmt: skip
+    require_options(operator, stats, _given(options, inputs))
     drawn = _seed(operator, seed, options, may_draw=False)
     arrays = _run(operator, [*inputs, None, output, stats, grad], options, drawn, wanted)
     return AttentionGradients(*(arrays[place] for place in _GRADIENTS))

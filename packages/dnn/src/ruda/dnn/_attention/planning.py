@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ml_dtypes import finfo
+
 from ruda.core import Metadata
 from ruda.core._dtypes import uint32, uint64
 from ruda.core._metadata import dense, expand, select_axes
@@ -35,6 +37,10 @@ _OF_KEYS = (at.KEY, at.VALUE, at.KEY_GRAD, at.VALUE_GRAD)
 # Work-groups for each compute unit, below which the keys are shared out, and the fewest that a part is worth.
 _GROUPS_PER_UNIT, _LEAST_KEYS = 2, 256
 _MOST_QUERY_PARTS = 8
+_FEW_ROWS = 16
+# A running sum over more keys than this would lose digits.
+_MOST_KEYS = 2**14
+_SCRATCH_BYTES = 2**25
 
 
 class Planner:
@@ -59,8 +65,12 @@ class Planner:
     def _copy_of(self, layout: Metadata) -> Metadata | None:
         """The scratch layout for an operand that the engine cannot read as it is."""
         if self._runtime.schedule == "cpu":
-            is_readable = layout.dtype == self._geometry.sums and (layout.strides[-1] == 1 or layout.shape[-1] == 1)
-            return None if is_readable else dense(layout.shape, self._geometry.sums)
+            # The engine would widen a block of halves each time that it takes it. Once is faster, if there is room.
+            elements = sum(self._given[place].size for place in _STREAMED if place in self._given)
+            widens = self._geometry.rows > _FEW_ROWS and elements * self._geometry.sums.itemsize <= _SCRATCH_BYTES
+            dtype = self._geometry.sums if widens else layout.dtype
+            is_readable = dtype == layout.dtype and (layout.strides[-1] == 1 or layout.shape[-1] == 1)
+            return None if is_readable else dense(layout.shape, dtype)
         is_readable = layout.strides[-1] == 1 and is_aligned(layout, layout.ndim - 1, 8)
         return None if is_readable or not self._tensor_cores else padded(layout, range(layout.ndim))
 
@@ -95,7 +105,7 @@ class Planner:
             heads=Divisor.of(group) if group > 1 else None,
             shift=index({None: geometry.keys, "top_left": 0}.get(corner, geometry.keys - geometry.queries)),
             scale=number(scale), softcap=None if softcap is None else number(softcap), scales_scores=scales_scores,
-            unit=number(1 if scales_scores else scale), boost=number(1 / (1 - dropout) if dropout < 1 else 0),
+            boost=number(1 / (1 - dropout) if dropout < 1 else 0),
         )  # fmt: skip
 
     def _shape(self, load: Load) -> Shape:
@@ -124,6 +134,8 @@ class Planner:
         shape = self._shape(Load(geometry.rows, (geometry.width,), (geometry.value_width,), 1))
         blocks, batches = ceil_div(geometry.rows, shape.owned), geometry.batches
         wanted = _GROUPS_PER_UNIT * runtime.limits.compute_units // max(batches * blocks, 1)
+        part_bytes = batches * geometry.rows * (geometry.value_width + 2) * geometry.sums.itemsize
+        wanted = min(max(wanted, geometry.keys // _MOST_KEYS), _SCRATCH_BYTES // max(part_bytes, 1))
         share = round_up(ceil_div(geometry.keys, max(min(wanted, geometry.keys // _LEAST_KEYS), 1)), shape.block)
         parts, output, stats = (
             max(ceil_div(geometry.keys, share or 1), 1),
@@ -156,11 +168,16 @@ class Planner:
         if not (on_cpu or all(is_aligned(x, x.ndim - 1, lanes) for x in map(self._folded, (at.GRAD, at.OUTPUT)))):
             lanes = 1
         team, group, share = (1, 1, cpu_share(runtime, count, 256)) if on_cpu else (TEAM, gpu_group(runtime), 1)
+        precision = (math.sqrt(width) + 1) * float(finfo(geometry.sums).eps)
+        if self._options.dropout:
+            # The output is then a multiple of a value, and has been rounded.
+            precision += float(finfo(geometry.dtype).eps)
         return backward.attention_row_terms._bind(
             runtime, ceil_div(count, share * group // team), group, 4.0 * count * width,
             grad=self._matrix(at.GRAD), output=self._matrix(at.OUTPUT), stats=self._matrix(at.STATS),
             terms=self._matrix(at.ROW_TERMS), rows=axes.Shape.of((geometry.batches, geometry.rows)), count=size(count),
             share=size(share), team=team, lanes=lanes, aligned=not on_cpu,
+            precision=fixed(precision, geometry.sums),
         )  # fmt: skip
 
     def _pass(self, kernel: Kernel, shape: Shape, grid: tuple[int, int, int], **rest: Any) -> Step:
@@ -181,7 +198,7 @@ class Planner:
             return [step for place in places for step in self._key_gradients([place])]
         shape = self._shape(load)
         grid = self._geometry.batches, 1, ceil_div(self._geometry.keys, shape.owned)
-        return [self._pass(backward.attention_key_gradients, shape, grid, **self._key_targets(places))]
+        return [self._pass(backward.attention_key_gradients, shape, grid, members=1, **self._key_targets(places))]
 
     def _query_gradient(self) -> Step:
         geometry = self._geometry
@@ -192,9 +209,11 @@ class Planner:
     def _all_gradients(self, shape: Shape, places: Sequence[int]) -> Step:
         """With few batches, each has several work-groups, whose parts of the queries' gradient are then added."""
         runtime, geometry, units = self._runtime, self._geometry, self._runtime.limits.compute_units
-        batches, most = geometry.batches, max(min(ceil_div(geometry.keys, shape.owned), _MOST_QUERY_PARTS), 1)
+        batches, width = geometry.batches, round_up(geometry.width, cpu_lanes(runtime, geometry.dtype))
+        room = _SCRATCH_BYTES + sum(x.size * x.dtype.itemsize for x in self._given.values()) // 2
+        fitting = room // max(batches * geometry.rows * width * geometry.sums.itemsize, 1)
+        most = max(min(ceil_div(geometry.keys, shape.owned), _MOST_QUERY_PARTS, fitting), 1)
         parts = min(range(1, most + 1), key=lambda parts: ceil_div(batches * parts, units) * (1 / parts + 0.02))
-        width = round_up(geometry.width, cpu_lanes(runtime, geometry.dtype))
         matrix, scratch = self._dense_rows(at.PLACES, batches * parts, width)
         grid, target = (batches, parts, 1), self._folded(at.QUERY_GRAD)
         step = self._pass(
@@ -205,30 +224,47 @@ class Planner:
         add = plan_sum(runtime, each, target, [target.ndim - 3])
         return with_scratch(runtime, in_order(step, picking(add, at.PLACES, at.QUERY_GRAD)), scratch)
 
+    def _sharing(self, is_kept: Sequence[bool]) -> tuple[int, dict[str, Any]]:
+        """For a pass that sums over the batch axes, key heads and heads of a group that are not kept.
+
+        It gives the number of sums, and the pass's arguments, in which the axes that are summed come last.
+        """
+        geometry = self._geometry
+        sizes = *geometry.batch, geometry.key_heads, geometry.group
+        order = sorted(range(len(sizes)), key=lambda axis: not is_kept[axis])
+        kept = math.prod(n for n, keeps in zip(sizes, is_kept, strict=True) if keeps)
+        arrange = functools.partial(unfolded, group=geometry.group, order=order)
+        return kept, {
+            "problem": self._problem(arrange),
+            "grad": self._matrix(at.GRAD, arrange),
+            "terms": self._matrix(at.ROW_TERMS, arrange),
+            "members": size(math.prod(sizes) // kept),
+        }
+
+    def _shared_key_gradient(self, place: int) -> Step:
+        """That of keys or values that were broadcast, with no scratch memory."""
+        geometry, own = self._geometry, self._layouts[place]
+        *batch, heads, keys, width = (1,) * (len(geometry.batch) + 3 - own.ndim) + own.shape
+        kept, arguments = self._sharing([*(n > 1 for n in (*batch, heads)), False])
+        target, shape = Matrix.of(place, dense((kept, keys, 1, width), own.dtype)), self._shape(self._key_load([place]))
+        arguments |= {name: matrix and target for name, matrix in self._key_targets([place]).items()}
+        return self._bind(backward.attention_key_gradients, shape, (kept, 1, ceil_div(keys, shape.owned)), **arguments)
+
     def _bias_gradient(self) -> Step:
-        """Its batch axes are put with those that the bias is broadcast along last."""
         geometry, own = self._geometry, self._layouts[at.BIAS_GRAD]
         shape = (1,) * (len(geometry.batch) + 3 - own.ndim) + own.shape
         if shape[-1] == 1 or not (geometry.batches and geometry.rows):
             # What is added to a whole row changes none of its weights.
             return lambda arrays: fill(arrays[at.BIAS_GRAD], 0)
-        sizes, is_kept = (
-            (*geometry.batch, geometry.key_heads, geometry.group),
-            [n > 1 for n in (*shape[:-2], shape[-3])],
-        )
-        order = sorted(range(len(sizes)), key=lambda axis: not is_kept[axis])
-        kept = math.prod(n for n, keeps in zip(sizes, is_kept, strict=True) if keeps)
-        arrange = functools.partial(unfolded, group=geometry.group, order=order)
+        kept, arguments = self._sharing([n > 1 for n in (*shape[:-2], shape[-3])])
         sums_rows = shape[-2] == 1
         tiling = self._shape(Load(geometry.keys, (geometry.width, geometry.value_width), (), 3))
         share = geometry.queries if sums_rows else tiling.block
         grid = kept, ceil_div(geometry.queries, share), ceil_div(geometry.keys, tiling.owned)
         target = Matrix.of(at.BIAS_GRAD, dense((kept, shape[-2], 1, geometry.keys), own.dtype), has_width=False)
         return self._bind(
-            backward.attention_bias_gradient, tiling, grid, share, problem=self._problem(arrange),
-            grad=self._matrix(at.GRAD, arrange), terms=self._matrix(at.ROW_TERMS, arrange), target=target,
-            members=size(math.prod(sizes) // kept), sums_rows=sums_rows,
-        )  # fmt: skip
+            backward.attention_bias_gradient, tiling, grid, share, target=target, sums_rows=sums_rows, **arguments
+        )
 
     def _summed(self, place: int, whole: Metadata) -> Step:
         """The gradient of an operand that was broadcast. The step takes `[gradient, whole]`."""
@@ -250,8 +286,13 @@ class Planner:
             for place in wanted
             if math.prod(full[place]) != self._given[place].size
         }
+        # A gradient for each batch keeps more of the device busy, but may be many times as large as the operands.
+        most = _SCRATCH_BYTES // 2 // geometry.sums.itemsize
+        shared = [place for place, whole in wholes.items() if place != at.QUERY_GRAD and whole.size > most]
+        wholes = {place: whole for place, whole in wholes.items() if place not in shared}
         self._layouts |= wholes
-        of_keys, steps = [place for place in wanted if place != at.QUERY_GRAD], [self._row_terms()]
+        of_keys = [place for place in wanted if place not in (at.QUERY_GRAD, *shared)]
+        steps = [self._row_terms(), *map(self._shared_key_gradient, shared)]
         joint = self._shape(self._key_load(of_keys, geometry.width))
         if joint.engine is Vectors and of_keys and at.QUERY_GRAD in wanted:
             steps.append(self._all_gradients(joint, of_keys))

@@ -6,11 +6,13 @@ once for all of them, and the sum over them in a key's gradient is part of the s
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, compute_type, int64, uint32, uint64
+from ruda.dnn._floats import rounded_product
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index, Shape, stride_of
 from ruda.kernels.dsl import Pointer, Value, constant, minimum, tanh, vector, where
 from ruda.kernels.dsl._arguments import array, index
@@ -106,7 +108,8 @@ class Row(NamedTuple):
 class Problem:
     """Position `p` sees the keys up to `p + shift`.
 
-    `score` gives `unit`s: that is the scale where scores need nothing else, which saves a multiplication, and else 1.
+    Scores that need nothing but a positive scale get it only in `scaled`, which saves a pass over the tile. Both
+    directions must find a score's very bits, since the last of a huge one is a large factor in its weight.
     """
 
     query: Matrix
@@ -122,7 +125,6 @@ class Problem:
     scale: Value
     softcap: Value | None
     scales_scores: bool
-    unit: Value
     boost: Value
 
     @property
@@ -132,6 +134,11 @@ class Problem:
     @property
     def changes_scores(self) -> bool:
         return self.scales_scores or self.mask is not None
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a mask, or a bias of `-inf`, may hide any key."""
+        return self.mask is not None or self.bias is not None
 
     def last_key(self, row: Index) -> Value:
         position = row if self.heads is None else self.heads.divmod(row)[0]
@@ -150,11 +157,15 @@ class Problem:
         score, slope = product, None
         if self.softcap is not None:
             capped = tanh(product * (self.scale / self.softcap))
-            score, slope = capped * self.softcap, 1 - capped * capped
+            score, slope = rounded_product(capped, self.softcap), 1 - capped * capped
         elif self.scales_scores:
-            score = product * self.scale
-        score = score if bias is None else score + bias
-        return score if mask is None else where(mask, score, -float("inf")), slope
+            score = rounded_product(product, self.scale)
+        score = score if bias is None else where(bias == -math.inf, bias, score + bias)
+        return score if mask is None else where(mask, score, -math.inf), slope
+
+    def scaled(self, score: Value) -> Value:
+        """What enters the softmax, for a result of `score`."""
+        return score if self.scales_scores else rounded_product(score, self.scale)
 
     def dropped(self, weight: Value, row: Row, key: Value) -> Value:
         """`weight`, or 0 if dropout takes it. Those that are left are yet to be multiplied by `boost`."""

@@ -15,6 +15,8 @@ from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_u
 _MOST_TENSOR_WIDTH = 256
 # The floats that a thread may keep in sums and tiles, leaving room for fragments and addresses.
 _WARP_REGISTERS, _THREAD_REGISTERS = 160, 128
+# The shared memory of the warps' `group_reduce`s.
+_REDUCTION_BYTES = 256
 
 
 class Load(NamedTuple):
@@ -35,8 +37,9 @@ def for_vectors(runtime: Runtime, geometry: Geometry, load: Load) -> Shape | Non
     """Three vectors by four lines fill 16 registers. A few lines take one vector, by eight."""
     lanes, block = cpu_lanes(runtime, geometry.dtype), 64
     floats = sum(round_up(width, lanes) for width in (*load.held, *load.sums)) + load.tiles * block + 1
+    widened = block * (geometry.width + geometry.value_width) * (geometry.dtype in HALVES)
     for vectors in (3 if runtime.limits.vector_registers < 32 else 4, 1)[load.lines <= lanes :]:
-        if vectors * lanes * floats * geometry.sums.itemsize + 2048 <= runtime.limits.local_bytes:
+        if (vectors * lanes * floats + widened) * geometry.sums.itemsize + 2048 <= runtime.limits.local_bytes:
             return Shape(Vectors, 1, vectors * lanes, block, lanes)
     return None
 
@@ -62,6 +65,6 @@ def for_warps(runtime: Runtime, geometry: Geometry, load: Load) -> Shape | None:
             words = owned // 64 * (sum(round_up(width, 16) for width in load.sums) + load.tiles * block) // 2
             needed = sum(warps.shared_bytes(owned, width) for width in load.held)
             needed += sum(2 * warps.shared_bytes(block, width) for width in streamed)
-            if words <= _WARP_REGISTERS and needed <= room:
+            if words <= _WARP_REGISTERS and needed + _REDUCTION_BYTES <= room:
                 return Shape(warps.Warps, 128, owned, block, geometry.dtype)
     return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core._dtypes import DType
-from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ruda.dnn._attention.engine import Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
+from ruda.dnn._floats import is_finite
 from ruda.kernels._skeletons.axes import Index, ceil_div, is_unit
 from ruda.kernels.dsl import (
     Pointer,
@@ -19,6 +21,7 @@ from ruda.kernels.dsl import (
     local_array,
     local_id,
     minimum,
+    reduce_lanes,
     unrolled,
     vector,
     where,
@@ -151,6 +154,14 @@ class Threads(Engine):
                     line = self._other.load((first + other) * _PITCH + self._member * _QUAD, _QUAD, aligned=True)
                     for r, weight in enumerate(weights):
                         found[r, 0] += weight[other] * line
+            # A NaN or an infinity among the elements has reached every line, the hidden ones too.
+            if not is_finite(reduce_lanes(found[0, 0], operator.add)):
+                for r in unrolled(sums.rows):
+                    found[r, 0] = 0
+                for other in range(self.shape.block):
+                    line = self._other.load(other * _PITCH + self._member * _QUAD, _QUAD, aligned=True)
+                    for r, at in enumerate(self._places):
+                        found[r, 0] += visible_product(self._own[at * pitch + other], line)
             for r in unrolled(sums.rows):
                 sums[r, strip] = sums[r, strip] * (constant(1, self.dtype) if decay is None else decay[r]) + found[r, 0]
 

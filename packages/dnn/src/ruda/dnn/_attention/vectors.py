@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import DType, float32, uint32
-from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ruda.core._dtypes import DType, float32, int32
+from ruda.dnn._attention.engine import Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
-from ruda.kernels._skeletons.axes import Index, is_unit, lane_numbers, round_up, transpose
+from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2, is_finite
+from ruda.kernels._skeletons.axes import Index, is_unit, lane_numbers, power_of_two_below, round_up, transpose
 from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
@@ -18,19 +20,19 @@ from ruda.kernels.dsl import (
     bitcast,
     constant,
     device,
-    exp,
     local_array,
+    maximum,
     minimum,
+    reduce_lanes,
     unrolled,
-    where,
 )
 
-# 2^x on [-0.5, 0.5], from the highest power down. Interpolated at Chebyshev's nodes; the error is under 1e-7.
-_EXP2 = (1.5461444e-4, 1.3400428e-3, 9.6180567e-3, 5.5503272e-2, 2.4022651e-1, 6.9314721e-1, 1.0)
-# Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+# Beside small gradients a weight is flushed sooner, but never above this power of two.
+_LEAST_EXPONENT_CAP = -70
 _SUMS_IN_REGISTERS = 12
 _UNROLL = 4
+
+_Product = Callable[[Value, Value], Value]
 
 
 class _Taken(NamedTuple):
@@ -49,7 +51,7 @@ class _Panel(NamedTuple):
 
 
 class Vectors(Engine):
-    """It reads only lines whose elements are adjacent, and of the type of the sums. Its detail is the lanes."""
+    """It reads only lines whose elements are adjacent. Its detail is the lanes."""
 
     def __init__(self, shape: Shape, dtype: DType, first: Value, count: Value) -> None:
         super().__init__(shape, dtype, first, count)
@@ -58,15 +60,8 @@ class Vectors(Engine):
         self._step = 4 if self._vectors > 1 else 8
         self.lines = [first + v * lanes + lane_numbers(lanes) for v in range(self._vectors)]
 
-    def exp2(self, x: Value) -> Value:
-        if x.dtype != float32:
-            return exp(x * math.log(2))
-        x = where(x < -127, -127, x)
-        rounded = x + _ROUNDER
-        rest, result = x - (rounded - _ROUNDER), constant(_EXP2[0], float32)
-        for coefficient in _EXP2[1:]:
-            result = result * rest + coefficient
-        return result * bitcast(bitcast(rounded, uint32) << 23, float32)
+    def exp2(self, x: Value, rounding: Value | None = None) -> Value:
+        return flushed_exp2(x) if rounding is None or x.dtype != float32 else flushed_exp2(x, _least_exponent(rounding))
 
     def _column(self, memory: Pointer, at: Index) -> Column:
         return [
@@ -115,7 +110,25 @@ class Vectors(Engine):
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
         taken = [_Taken(matrix, local_array(self.count.dtype, self.shape.block), []) for matrix in matrices]
-        return lambda block: self._locate(taken, batch, block)
+        take = self._locate if matrices[0].data.dtype == self.dtype else self._widen
+        return lambda block: take(taken, batch, block)
+
+    @device
+    def _widen(self, taken: list[_Taken], batch: Index, block: Block) -> list[_Taken]:
+        """The block's halves, as floats in local memory."""
+        size = self._size(block)
+        copies = [local_array(self.dtype, self.shape.block * each.matrix.width) for each in taken]
+        for (matrix, starts, _), copy in zip(taken, copies, strict=True):
+            lanes = min(self.lanes, power_of_two_below(matrix.width))
+            for at in range(self.shape.block):
+                starts[at] = minimum(at, size - 1) * matrix.width
+            for at in range(size):
+                line = matrix.line(batch, block.first + at)
+                for start in unrolled(0, matrix.width, lanes):
+                    element = min(start, matrix.width - lanes)
+                    copy.store(at * matrix.width + element, line.load(element, lanes))
+                    line.prefetch(element + self.shape.block * matrix.at.lines.strides[0])
+        return [each._replace(matrix=replace(each.matrix, data=copy)) for each, copy in zip(taken, copies, strict=True)]
 
     @device
     def _locate(self, taken: list[_Taken], batch: Index, block: Block) -> list[_Taken]:
@@ -185,9 +198,9 @@ class Vectors(Engine):
             found, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), taken.matrix.data + first
             size = self._size(block)
 
-            def add_line(other: Index) -> None:
+            def add_line(other: Index, times: _Product = operator.mul) -> None:
                 line = source + taken.starts[other]
-                _add_outer(found, [line[at] for at in unrolled(count)], self._column(tile, other))
+                _add_outer(found, [line[at] for at in unrolled(count)], self._column(tile, other), times)
 
             for other in range(0, size - _UNROLL + 1, _UNROLL):
                 read = first * self.shape.block + other * self._step
@@ -196,6 +209,11 @@ class Vectors(Engine):
                     add_line(other + ahead)
             for other in range(size // _UNROLL * _UNROLL, size):
                 add_line(other)
+            # A NaN or an infinity among the elements has reached every lane, the hidden ones too.
+            if block.may_hide and not is_finite(sum([found[at, 0] for at in unrolled(1, count)], found[0, 0])[0]):
+                _clear(found)
+                for other in range(size):
+                    add_line(other, lambda element, weights: visible_product(weights, element))
             for at in unrolled(count):
                 before = self._column(sums.data, first + at)
                 after = [(old if decay is None else old * decay[v]) + found[at, v] for v, old in enumerate(before)]
@@ -248,12 +266,17 @@ class Vectors(Engine):
             step = _SUMS_IN_REGISTERS // 2
             others = [minimum(first + at, size - 1) for at in unrolled(step)]
             found = RegisterTile(step, vectors, self.dtype, lanes)
-            for line in range(owned):
-                row = [
-                    held.data.load(line * held.width + start + v * lanes, lanes, aligned=True)
-                    for v in unrolled(vectors)
-                ]
-                _add_outer(found, [tile[other * owned + line] for other in others], row)
+
+            def add_lines(count: Index, times: _Product) -> None:
+                for line in range(count):
+                    source = held.data + (line * held.width + start)
+                    row = [source.load(v * lanes, lanes, aligned=True) for v in unrolled(vectors)]
+                    _add_outer(found, [tile[other * owned + line] for other in others], row, times)
+
+            add_lines(owned, operator.mul)
+            if block.may_hide and not is_finite(reduce_lanes(found[0, 0] + found[0, vectors - 1], operator.add)):
+                _clear(found)
+                add_lines(minimum(self.count - self.first, owned), visible_product)
             for at, other in enumerate(others):
                 if first + at < size:
                     for v in unrolled(vectors):
@@ -267,7 +290,21 @@ class Vectors(Engine):
                 add(first, held.width - lanes, 1)
 
 
-def _add_outer(sums: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value]) -> None:
+def _least_exponent(rounding: Value) -> Value:
+    """Gradients that are as large as the data, about 1, have a `rounding` error near 2^-18."""
+    exponent = (bitcast(rounding, int32) >> 23 & 0xFF) - 127
+    return minimum(maximum(LEAST_EXPONENT - 18 - exponent, LEAST_EXPONENT), _LEAST_EXPONENT_CAP).astype(float32)
+
+
+def _clear(sums: RegisterTile) -> None:
+    for row in range(sums.rows):
+        for v in range(sums.vectors):
+            sums[row, v] = 0
+
+
+def _add_outer(
+    sums: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], times: _Product = operator.mul
+) -> None:
     for row, scalar in enumerate(scalars):
         for v, value in enumerate(vectors):
-            sums[row, v] += scalar * value
+            sums[row, v] += times(scalar, value)

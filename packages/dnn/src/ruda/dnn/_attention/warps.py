@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ruda.core._dtypes import DType, float32, int32, uint8
-from ruda.dnn._attention.engine import Block, Column, Engine, Shape
+from ml_dtypes import finfo
+
+from ruda.core._dtypes import DType, float32, int32, uint8, uint32
+from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
 from ruda.kernels._skeletons.axes import Index, ceil_div, round_up
 from ruda.kernels._skeletons.gemm.tensor import fragments
 from ruda.kernels._skeletons.gemm.tensor.fragments import LINES
 from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES, Slab
-from ruda.kernels.dsl import Pointer, Value, barrier, constant, device, local_array, local_id, maximum, minimum, vector
+from ruda.kernels.dsl import (
+    Pointer,
+    Value,
+    barrier,
+    constant,
+    device,
+    group_reduce,
+    local_array,
+    local_id,
+    maximum,
+    minimum,
+    unrolled,
+    vector,
+    where,
+)
 from ruda.kernels.dsl._group import WARP
 from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
+from ruda.kernels.dsl._memory import recast
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import call
 
@@ -53,7 +71,7 @@ class Warps(Engine):
         self._top = warp * (self._high * LINES)
         self.lines = [first + self._top + self._lane // 4 + at for at in range(0, self._high * LINES, 8)]
 
-    def exp2(self, x: Value) -> Value:
+    def exp2(self, x: Value, rounding: Value | None = None) -> Value:
         result = Register(float32)
         instruction("ex2.approx.ftz.f32", result, x)
         return result.value
@@ -150,11 +168,50 @@ class Warps(Engine):
     def sums(self, width: int) -> Blocks:
         return self._blocks(round_up(width, LINES))
 
+    @device
     def accumulate(self, sums: Blocks, tile: Blocks, taken: _Staged, block: Block, decay: Column | None = None) -> None:
         for down, blocks in enumerate(sums if decay else ()):
             for each in blocks:
                 for place, cell in enumerate(each):
                     cell.assign(cell.value * (decay or [])[2 * down + place // 2 % 2])
+        if block.may_hide and self._has_nonfinite(taken):
+            self._add_visible(sums, tile, taken, minimum(block.end - block.first, taken.lines))
+        else:
+            self._multiply(sums, tile, taken)
+
+    @device
+    def _has_nonfinite(self, taken: _Staged) -> Value:
+        """Adding 1 to an exponent of all ones carries into the sign. A word holds two halves."""
+        one = 0x10001 << finfo(self._half).nmant
+        words, carries = recast(taken.memory, uint32), constant(0, uint32, 2)
+        for at in range(2 * local_id(), shared_bytes(taken.lines, taken.width) // 4, 2 * self.shape.items):
+            carries |= (words.load(at, 2, aligned=True) & 0x7FFF7FFF) + one
+        return group_reduce(carries, operator.or_) & 0x80008000 != 0
+
+    @device
+    def _add_visible(self, sums: Blocks, tile: Blocks, taken: _Staged, lines: Value) -> None:
+        """`_multiply`, a line at a time. `mma` would make NaN of a hidden line's NaNs and infinities."""
+        for line in range(lines):
+            weights = self._column(tile, line)
+            for at in unrolled(0, taken.width, 8):
+                place = _SLAB.at(line, self._lane % 4 * 2 + at % _SLAB.width)
+                pair = recast(taken.slab(at) + place, self._half).load(0, 2, aligned=True)
+                for second in (0, 1):
+                    for cell, weight in zip(_cells(sums, at // LINES, at // 8 % 2, second), weights, strict=True):
+                        cell.assign(cell.value + visible_product(weight, pair[second]))
+
+    def _column(self, tile: Blocks, line: Value) -> Column:
+        """One thread of each four holds it. The others add `HIDDEN`, which changes nothing, not even a zero's sign."""
+        found = self.state(HIDDEN)
+
+        def pick(other: Value, column: Column) -> None:
+            for r, value in enumerate(column):
+                found[r, 0] = where(other == line, value, found[r, 0])
+
+        self.each(pick, Block(0, self.count), tile)
+        return self.agree(operator.add, [found[r, 0] for r in range(found.rows)])
+
+    def _multiply(self, sums: Blocks, tile: Blocks, taken: _Staged) -> None:
         for deep in range(len(tile[0])):
             rows = [fragments.as_left(blocks[deep], self._half) for blocks in tile]
             for across in range(len(sums[0])):

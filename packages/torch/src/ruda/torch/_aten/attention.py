@@ -77,7 +77,7 @@ def multi_head_attention(
     query, key, value = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
     visible = None if mask is None else (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
     if with_weights:
-        scores = query @ key.mT / math.sqrt(width // heads)
+        scores = (query / math.sqrt(width // heads)) @ key.mT
         weights = (scores if visible is None else scores.where(visible, -math.inf)).softmax(-1)
         mixed, weights = weights @ value, weights.mean(1) if averages else weights
     else:
