@@ -58,6 +58,43 @@ def test_long_targets_and_large_losses_are_as_accurate_as_pytorchs(length, label
         assert np.linalg.norm(got - double) <= max(np.linalg.norm(single - double), rounding)
 
 
+@pytest.mark.parametrize("length", [9, 16])
+def test_a_lattice_that_does_not_fit_is_walked_in_stretches(length, rng, monkeypatch):
+    monkeypatch.setattr("ruda.dnn._ctc.operators._SCRATCH_BYTES", 0)
+    problem = emissions(rng, length, 4, 3), rng.integers(1, 3, (4, 6)), [length, length - 1, 4, 0], [4, 3, 2, 0]
+    grad = normal(rng, 4)
+    assert_close(dnn.ctc_loss_backward(*problem, grad), reference(*problem, grad)[1])
+
+
+@pytest.mark.host
+def test_the_lattice_of_a_long_recording_takes_little_memory(rng, runtime):
+    problem = emissions(rng, 5000, 1, 4), rng.integers(1, 4, (1, 1200)), [4990], [1200], np.ones(1, float32)
+    runtime.reset_peak()
+    before = runtime.stats().bytes_in_use
+    gradient = dnn.ctc_loss_backward(*problem)
+    assert runtime.stats().peak_bytes - before <= 2**26
+    single, double = reference(*problem, dtype=torch.float32)[1], reference(*problem)[1]
+    assert np.linalg.norm(gradient.numpy() - double) <= np.linalg.norm(single - double)
+
+
+def test_padding_frames_and_unused_classes_may_hold_anything(rng):
+    log_probs, rest = emissions(rng, 6, 2, 4), ([[1, 2], [1, 3]], [4, 6], [2, 1])
+    losses, expected = reference(log_probs, *rest, np.ones(2))
+    log_probs[4:, 0], log_probs[1, 1, 3], expected[1, 1, 3] = [np.nan, np.inf, 1e30, -np.inf], np.nan, np.nan
+    assert_close(dnn.ctc_loss(log_probs, *rest), losses)
+    np.testing.assert_allclose(dnn.ctc_loss_backward(log_probs, *rest, [1.0, 1.0]).numpy(), expected, atol=1e-6)
+
+
+def test_denormal_gradients_are_kept(rng):
+    problem = emissions(rng, 6, 2, 4), [[1, 2], [1, 3]], [4, 6], [2, 1], np.full(2, 1e-39, float32)
+    np.testing.assert_allclose(dnn.ctc_loss_backward(*problem).numpy(), reference(*problem)[1], atol=1e-43)
+
+
+def test_a_label_is_checked_even_without_frames():
+    with pytest.raises(IndexError, match="targets holds the label 3"):
+        dnn.ctc_loss(np.zeros((0, 1, 3), float32), [[3]], [0], [1]).numpy()
+
+
 def test_the_only_path_may_be_far_less_likely_than_a_dead_end():
     log_probs = np.tile(np.array([0, -500, -np.inf], float32), (3, 1, 1))
     assert dnn.ctc_loss(log_probs, [[1, 1]], [3], [2]).item() == 1000

@@ -3,6 +3,7 @@
 import operator
 
 from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, only_blanks, only_labels
+from ruda.dnn._floats import exp_beside_one
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index
 from ruda.kernels.dsl import (
@@ -48,21 +49,22 @@ def _weigh(log_probs: Strided, lattice: Lattice, record: Record, frame: Value, s
     top = group_reduce(tops, larger)
     of_blanks = of_labels = constant(0, top.dtype, lanes)
     for j in range(lattice.first, labels + 1, lattice.pace):
-        weights = exp(alpha.slots.load(j + 1, lanes) - top)
+        weights = exp_beside_one(alpha.slots.load(j + 1, lanes) - top)
         alpha.slots.store(j + 1, weights)
-        of_blanks, of_labels = of_blanks + exp(alpha.blanks.load(j, lanes) - top), of_labels + weights
+        of_blanks, of_labels = of_blanks + exp_beside_one(alpha.blanks.load(j, lanes) - top), of_labels + weights
     all_blanks = group_reduce(of_blanks, operator.add)
     if local_id() == 0:
         alpha.slots[0] = all_blanks
     return alpha.slots, all_blanks + group_reduce(of_labels, operator.add)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def ctc_gradient(
     log_probs: Strided, lattice: Lattice, losses: Pointer, grad: Strided, out: Strided, samples: Divisor,
-    classes: Value, lanes: int,
+    begin: Value, classes: Value, lanes: int,
 ) -> None:  # fmt: skip
     frame, sample = samples.divmod(group_id())
+    frame += begin
     record, line, result = lattice.record(sample, 1), log_probs.at(frame, sample), out.at(frame, sample)
     (_, _, step), (_, _, out_step), scale = log_probs.strides, out.strides, grad[sample]
     counts = (frame < record.counts[0]) & (losses[sample] != -NEVER)

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, int32
 from ruda.core._metadata import dense
+from ruda.dnn._floats import exp_beside_one
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index
-from ruda.kernels.dsl import Pointer, Value, exp, group_size, local_id, log1p, maximum, vector, where
+from ruda.kernels.dsl import Pointer, Value, group_size, local_id, log1p, maximum, minimum, vector, where
 from ruda.kernels.dsl._arguments import array, index, size
 
 NEVER = -math.inf
@@ -22,7 +24,7 @@ NEVER = -math.inf
 
 def log_add(a: Value, b: Value) -> Value:
     top = maximum(a, b)
-    return where(top == NEVER, top, top + log1p(exp(-abs(a - b))))
+    return where(top == NEVER, top, top + log1p(exp_beside_one(-abs(a - b))))
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -55,34 +57,59 @@ class Strided:
         return vector([line[classes[lane] * self.strides[2]] for lane in range(classes.lanes)])
 
 
+class History(NamedTuple):
+    """Which rows a `Lattice` keeps."""
+
+    rows: int
+    bits: int
+    checkpoints: int = 1
+
+    @staticmethod
+    def within(frames: int, most_rows: int) -> History:
+        """All the rows if they fit, and else stretches of at least the root of their number, with checkpoints."""
+        if frames < max(most_rows, 4):
+            return History(frames + 1, frames.bit_length())
+        bits = max(most_rows.bit_length() - 2, frames.bit_length() // 2)
+        checkpoints = (frames >> bits) + 1
+        return History(checkpoints + 2**bits - 1, bits, checkpoints)
+
+
 @dataclass(frozen=True)
 class Lattice:
     """For each sample and each of `ways` directions: `rows` rows of log-probabilities, and a record of integers.
 
-    Row 0 is the start, and row `k` has taken `k` frames. With two rows, they take turns. A row's last element is the
-    whole number that was taken out of the others. A record has the class in each slot; for each slot the next of the
-    same class, or 0, with its bits inverted if an earlier one has that class too; and the numbers of frames and labels.
+    Row 0 is the start, and row `k` has taken `k` frames. The latest `2 ** bits` rows are kept and, as far as there is
+    room for `checkpoints`, the multiples of that. A row's last element is the whole number that was taken out of the
+    others. A record has the class in each slot; for each slot the next of the same class, or 0, with its bits inverted
+    if an earlier one has that class too; and the numbers of frames and labels.
     """
 
     values: Pointer
     records: Pointer
     ways: Value
     rows: Value
+    bits: Value
+    checkpoints: Value
     width: Value
     lanes: int
 
     @staticmethod
     def plan(
-        place: int, samples: int, ways: int, rows: int, labels: int, lanes: int, dtype: DType
+        place: int, samples: int, ways: int, history: History, labels: int, lanes: int, dtype: DType
     ) -> tuple[Lattice, list[Metadata]]:
         """With the layouts of its two arrays, which a launch gives from `place` on."""
-        width = axes.round_up(labels + 2, lanes) + lanes
+        width, rows = axes.round_up(labels + 2, lanes) + lanes, history.rows
         layouts = [dense((samples, ways, rows, 2 * width + 1), dtype), dense((samples, ways, 2 * width + 2), int32)]
         values, records = (array(at, layout) for at, layout in enumerate(layouts, place))
-        return Lattice(values, records, size(ways), size(rows), size(width), lanes), layouts
+        return Lattice(
+            values, records, *map(size, (ways, rows, history.bits, history.checkpoints, width)), lanes
+        ), layouts
 
     def row(self, sample: Index, way: Index, taken: Index) -> Row:
-        place = (sample * self.ways + way) * self.rows + where(self.rows == 2, taken & 1, taken)
+        lap = taken >> self.bits
+        since = taken - (lap << self.bits)
+        own = where(since == 0, minimum(lap, self.checkpoints - 1), self.checkpoints - 1 + since)
+        place = (sample * self.ways + way) * self.rows + own
         start = self.values + place * (2 * self.width + 1)
         return Row(start, start + self.width, start + 2 * self.width)
 

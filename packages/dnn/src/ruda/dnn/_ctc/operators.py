@@ -10,8 +10,8 @@ from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import bool_, compute_type
 from ruda.core._metadata import dense, memory_order, with_axis
 from ruda.dnn._ctc.gradient import ctc_gradient
-from ruda.dnn._ctc.lattice import Lattice, Strided
-from ruda.dnn._ctc.recursion import Transcripts, ctc_recursion, ctc_unpack
+from ruda.dnn._ctc.lattice import History, Lattice, Strided
+from ruda.dnn._ctc.recursion import Transcripts, Walk, ctc_recursion, ctc_unpack
 from ruda.dnn._operands import PLANS, allocated, as_flag, check_shape, float_type, hashable, layout_of
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons import axes
@@ -26,6 +26,7 @@ _LOG_PROBS, _TARGETS, _INPUT_LENGTHS, _TARGET_LENGTHS, _GRAD, _LOSSES, _FIRST, _
 _FAULTS = _LATTICE + 2
 _LOSS, _ALPHA_BETA, _BACKWARD = "ctc_loss", "ctc_alpha_beta", "ctc_loss_backward"
 _SMALL_GROUP, _LARGE_GROUP = 64, 256
+_SCRATCH_BYTES = 56 * 2**20
 
 
 class AlphaBeta(NamedTuple):
@@ -127,9 +128,13 @@ def _plan(
     _check(operator, blank, log_probs, grad, targets=targets, **lengths)
     (frames, samples, classes), dtype = log_probs.shape, compute_type(log_probs.dtype)
     labels = targets.shape[-1] if longest is None else longest
-    ways, rows = (1, 2) if operator == _LOSS else (2, frames + 1)
     lanes = axes.cpu_lanes(runtime, dtype) if runtime.schedule == "cpu" else 1
-    lattice, scratch = Lattice.plan(_LATTICE, samples, ways, rows, labels, lanes, dtype)
+    ways, history = (1, History(2, 1)) if operator == _LOSS else (2, History.within(frames, frames + 1))
+    lattice, scratch = Lattice.plan(_LATTICE, samples, ways, history, labels, lanes, dtype)
+    if operator == _BACKWARD and samples:
+        room = _SCRATCH_BYTES + 2 * log_probs.size * log_probs.dtype.itemsize
+        history = History.within(frames, room * history.rows // (scratch[0].size * dtype.itemsize))
+        lattice, scratch = Lattice.plan(_LATTICE, samples, ways, history, labels, lanes, dtype)
     runtime._check_size(operator, scratch[0])
     losses, emissions = dense((samples,), log_probs.dtype if grad is None else dtype), Strided.of(_LOG_PROBS, log_probs)
     transcripts = Transcripts(
@@ -139,13 +144,16 @@ def _plan(
         record(_FAULTS), record(_FAULTS + 1), record(_FAULTS + 2),
     )  # fmt: skip
     work = 200.0 * (frames + 1) * samples * (labels + classes)
-    steps: list[Step] = [
-        ctc_recursion._bind(
+
+    def walk(begin: int, end: int, ways: int) -> Step:
+        return ctc_recursion._bind(
             runtime, samples * ways, _group(runtime, labels + 1), work, log_probs=emissions, given=transcripts,
-            lattice=lattice, losses=array(_LOSSES, losses), impossible=fixed(0 if zero_infinity else math.inf, dtype),
-        )
-    ]  # fmt: skip
-    first = second = None
+            lattice=lattice, walk=Walk(size(begin), size(end), size(ways)), losses=array(_LOSSES, losses),
+            impossible=fixed(0 if zero_infinity else math.inf, dtype),
+        )  # fmt: skip
+
+    in_stretches = history.checkpoints > 1
+    steps, first, second = [walk(0, frames, 1 if in_stretches else ways)], None, None
     if operator == _ALPHA_BETA:
         first = second = dense((frames, samples, 2 * labels + 1), log_probs.dtype)
         steps.append(ctc_unpack._bind(
@@ -154,12 +162,16 @@ def _plan(
         ))  # fmt: skip
     if grad is not None:
         first = dense(log_probs.shape, log_probs.dtype, memory_order(log_probs))
-        steps.append(ctc_gradient._bind(
-            runtime, frames * samples, _group(runtime, max(classes, labels) // 8), work,
-            log_probs=Strided.of(_LOG_PROBS, log_probs, True), lattice=lattice, losses=array(_LOSSES, losses),
-            grad=Strided.of(_GRAD, grad), out=Strided.of(_FIRST, first, True), samples=Divisor.of(samples),
-            classes=size(classes), lanes=lanes if classes >= lanes else 1,
-        ))  # fmt: skip
+        # Beta goes back through the stretches, and in each alpha is found again from its checkpoint.
+        for begin in reversed(range(0, frames, 2**history.bits)):
+            end = min(begin + 2**history.bits, frames)
+            steps += [walk(begin, end, ways)] if in_stretches else []
+            steps.append(ctc_gradient._bind(
+                runtime, (end - begin) * samples, _group(runtime, max(classes, labels) // 8), work,
+                log_probs=Strided.of(_LOG_PROBS, log_probs, True), lattice=lattice, losses=array(_LOSSES, losses),
+                grad=Strided.of(_GRAD, grad), out=Strided.of(_FIRST, first, True), samples=Divisor.of(samples),
+                begin=size(begin), classes=size(classes), lanes=lanes if classes >= lanes else 1,
+            ))  # fmt: skip
     step = reporting(
         runtime,
         in_order(*steps),

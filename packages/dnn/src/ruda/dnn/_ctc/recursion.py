@@ -42,6 +42,15 @@ class Transcripts:
     bad_label: Pointer
 
 
+@dataclass(frozen=True)
+class Walk:
+    """The frames from `begin` to `end`, in the first `ways` directions. It goes on from rows that the lattice holds."""
+
+    begin: Value
+    end: Value
+    ways: Value
+
+
 @device
 def _checked(given: Value, most: Value, instead: Value | int, reports: Value, fault: Pointer, bound: Value) -> Value:
     wide = given.astype(int64)
@@ -86,10 +95,12 @@ def _link_classes(record: Record, labels: Value) -> None:
         record.links[slot] = where(earlier < 0, link, ~link)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
-def ctc_recursion(log_probs: Strided, given: Transcripts, lattice: Lattice, losses: Pointer, impossible: Value) -> None:
-    """`impossible` is the loss of a target that no path gives."""
-    (sample, way), lanes = divmod(group_id(), lattice.ways), lattice.lanes
+@kernel(distinct_buffers=True)
+def ctc_recursion(
+    log_probs: Strided, given: Transcripts, lattice: Lattice, walk: Walk, losses: Pointer, impossible: Value
+) -> None:
+    """`impossible` is the loss of a target that no path gives. Only a walk over all the frames writes the losses."""
+    (sample, way), lanes = divmod(group_id(), walk.ways), lattice.lanes
     record, dtype = lattice.record(sample, way), compute_type(log_probs.data.dtype)
     frames, labels = _read_transcript(given, sample, way, lattice)
     if way == 1:
@@ -99,7 +110,8 @@ def ctc_recursion(log_probs: Strided, given: Transcripts, lattice: Lattice, loss
         row.blanks.store(j, where(j + lane_numbers(lanes) == way * labels, 0, nothing))
         row.slots.store(j + 1 - way, nothing)
     shift = taken_out = constant(0, dtype)
-    for taken in range(frames):
+    begin, end = minimum(walk.begin, frames), minimum(walk.end, frames)
+    for taken in range(where(way == 0, begin, frames - end), where(way == 0, end, frames - begin)):
         barrier()
         frame = where(way == 0, taken, frames - 1 - taken)
         old, new, top = lattice.row(sample, way, taken), lattice.row(sample, way, taken + 1), nothing
@@ -124,7 +136,7 @@ def ctc_recursion(log_probs: Strided, given: Transcripts, lattice: Lattice, loss
         highest = group_reduce(top, larger)
         shift = where(abs(highest) < -NEVER, ceil(highest), 0)
     barrier()
-    if local_id() == 0 and way == 0:
+    if local_id() == 0 and way == 0 and walk.end - walk.begin == given.frames:
         row = lattice.row(sample, way, frames)
         likelihood = log_add(row.blanks[labels], where(labels > 0, row.slots[labels], NEVER))
         losses[sample] = where(likelihood == NEVER, impossible, 0 - likelihood - taken_out)
