@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import ruda.kernels as rk
 from ruda import fft
 from ruda.core import float32, float64
-from tests.support.spectra import KINDS, check, signal
+from tests.support.spectra import KINDS, assert_agrees, check, signal
 
 # A GPU compiles a kernel for each length.
 everywhere = pytest.mark.parametrize(
@@ -52,6 +53,24 @@ def test_a_sample_up_to_2_to_the_22(name, dtype, rng):
 @pytest.mark.parametrize(("name", "shape"), [("fft", (2100, 1024)), ("irfft", (3300, 1001)), ("rfft", (67, 20000))])
 def test_batches_larger_than_the_caches(name, shape, rng):
     check(name, signal(rng, name, *shape))
+
+
+@pytest.mark.host
+def test_a_batch_of_prime_columns_takes_little_scratch(runtime, rng):
+    host = signal(rng, "fft", 10007, 600)
+    x = rk.asarray(host)
+    runtime.reset_peak()
+    before = runtime.stats().bytes_in_use
+    spectrum = fft.fft(x, axis=0)
+    assert runtime.stats().peak_bytes - before <= 3 * host.nbytes + 2**26
+    assert_agrees(spectrum[:, ::59], np.fft.fft(host[:, ::59].astype(np.complex128), axis=0))
+
+
+@pytest.mark.large
+def test_pieces_of_a_batch_may_start_at_odd_elements(rng, monkeypatch):
+    monkeypatch.setattr("ruda.fft._passes._CONVOLVED_BYTES", 1)
+    host = signal(rng, "rfft", 3, 2 * 10007 + 1)
+    assert_agrees(fft.rfft(host, 2 * 10007), np.fft.rfft(host.astype(float64), 2 * 10007))
 
 
 @pytest.mark.host

@@ -33,16 +33,24 @@ def transforms(trial, name):
     else:
         sizes = [n or x.shape[axis] for n, axis in zip(lengths, axes, strict=True)]
         options = sizes if any(lengths) else None, axes, trial.choice(NORMS)
+    size = None
     if trial.has_specials and dtype in (*FLOATS, *COMPLEX):
         x = np.array(x)
         x[tuple(0 if axis in axes else trial.axis(n) for axis, n in enumerate(x.shape))] = trial.choice(
             [np.nan, np.inf]
         )
+    elif dtype in (float32, float64, *COMPLEX) and trial.chance(0.3):
+        # Each transform of the batch has a size of its own, and is held to that.
+        x = (x * 10.0 ** trial.rng.integers(-25, 26, [1 if a in axes else n for a, n in enumerate(x.shape)])).astype(
+            dtype
+        )
+        size = abs(wide(x)).max(axes, keepdims=True)
     expected = getattr(np.fft, name)(wide(x), *options)
     result = _types(dtype)[not name.startswith("irfft")]
     out = {"out": trial.output(expected.shape, result)} if trial.chance(0.25) else {}
     spoiled = ~np.isfinite(expected).all(axes, keepdims=True)
-    agree(trial.call(x, *options, **out), np.where(spoiled, np.nan, expected), result, floor=1e-3, spoiled=spoiled)
+    scale = None if size is None else np.maximum(abs(expected).max(axes, keepdims=True), 1e-3 * size)
+    agree(trial.call(x, *options, **out), np.where(spoiled, np.nan, expected), result, scale, 1e-3, spoiled)
 
 
 @covers("fft", "rfft_split irfft_split rfft_backward irfft_backward")

@@ -12,7 +12,10 @@ from ruda.kernels._skeletons.axes import round_up
 
 # Factors that are multiples of this fill whole tiles and whole lines of the cache.
 _TILE = 16
-_PIECE_BYTES = 2**21
+# So many lines at a time that what one pass writes is still in a CPU's cache when the next reads it.
+_CACHED_BYTES = 2**21
+# Bluestein's algorithm takes about five times its lines' size in scratch memory.
+_CONVOLVED_BYTES = 2**23
 
 
 class _Schedule(Protocol):
@@ -33,29 +36,39 @@ def plan(runtime: Runtime, job: Job) -> Pass:
     can_split = prime < job.n and schedule.fits(runtime, job._replace(n=prime, real=False, paired=False))
     if schedule.fits(runtime, job) and not (can_split and schedule.prefers_passes(runtime, job)):
         return schedule.plan(runtime, job)
-    if runtime.schedule == "cpu" and (in_pieces := _in_pieces(runtime, job)):
+    axes = [axis for axis, size in enumerate(job.batch) if size > 1]
+    outer = [axis for axis in axes if job.source.strides[axis] > abs(job.source.step)]
+    if runtime.schedule == "cpu" and (in_pieces := _in_pieces(runtime, job, outer, _CACHED_BYTES)):
+        return in_pieces
+    if not can_split and (in_pieces := _in_pieces(runtime, job, axes, _CONVOLVED_BYTES)):
         return in_pieces
     if job.real:
         return _through_complex(runtime, job)
     return _in_two(runtime, job) if can_split else _by_convolution(runtime, job)
 
 
-def _in_pieces(runtime: Runtime, job: Job) -> Pass | None:
-    """A few lines at a time, so that what one pass writes is still in a cache when the next reads it."""
-    axes = [axis for axis, size in enumerate(job.batch) if size > 1 and job.source.strides[axis] > abs(job.source.step)]
+def _in_pieces(runtime: Runtime, job: Job, axes: list[int], piece_bytes: int) -> Pass | None:
+    """A few lines at a time, along the outermost of these axes of the batch."""
     if not axes or job.source.spread > 1 or job.target.spread > 1:
         return None
     axis = max(axes, key=job.source.strides.__getitem__)
     size, each = job.batch[axis], job.lines // job.batch[axis] * job.n * 2 * job.dtype.itemsize
-    piece = max(_PIECE_BYTES // each, 1)
+    piece = max(piece_bytes // each, 1)
     if size < 2 * piece:
         return None
-    times = (size - 1) // piece
+    times, distances = (size - 1) // piece, (piece * job.source.strides[axis], piece * job.target.strides[axis])
+    # After an odd distance, pairs of floats are no longer aligned.
+    source, target = (
+        x._replace(offset=x.offset | by % 2) for x, by in zip((job.source, job.target), distances, strict=True)
+    )
     first, last = (
-        plan(runtime, job._replace(batch=(*job.batch[:axis], count, *job.batch[axis + 1 :])))
+        plan(
+            runtime,
+            job._replace(batch=(*job.batch[:axis], count, *job.batch[axis + 1 :]), source=source, target=target),
+        )
         for count in (piece, size - times * piece)
     )
-    return first.then_moved(last, times, (piece * job.source.strides[axis], piece * job.target.strides[axis]))
+    return first.then_moved(last, times, distances)
 
 
 def _through_complex(runtime: Runtime, job: Job) -> Pass:
