@@ -103,6 +103,79 @@ def test_a_large_mean_costs_no_digits(rng):
         assert_close(found.output, expected)
 
 
+FORMS = [
+    ("layer", (5, 131), "contiguous", {}),
+    ("rms", (5, 131), "contiguous", {}),
+    ("group", (2, 6, 5, 7), "contiguous", {"groups": 2}),
+    ("group", (2, 18, 3, 3), "channels_last", {"groups": 3}),
+    ("batch", (2, 18, 3, 3), "contiguous", {"training": True}),
+    ("batch", (2, 18, 3, 3), "channels_last", {"training": True}),
+]
+
+
+def check_moved(kind, x, layout, rng, *, shift=0.0, factor=1.0, **options):
+    """Without `eps`, a norm of `x * factor + shift` is that of `x`."""
+    moved = (x * factor + shift).astype(x.dtype)
+    sizes = x.shape[1:2] if kind in ("group", "batch") else x.shape[-1:]
+    parameters = [normal(rng, *sizes, dtype=x.dtype) for _ in range(1 if kind == "rms" else 2)]
+    leaves = [each.requires_grad_() for each in ((exact(moved) - shift) / factor, *map(exact, parameters))]
+    # The reference has an eps of its own, which beside so large a spread is nothing.
+    expected, grad = REFERENCES[kind](leaves[0] * 1e6, *leaves[1:], **options), normal(rng, *x.shape, dtype=x.dtype)
+    moved = on_device(moved, layout)
+    output, *statistics = getattr(dnn, f"{kind}_norm_with_stats")(moved, *parameters, eps=0, **options)
+    assert_close(output, expected.detach(), x.dtype)
+    found = getattr(dnn, f"{kind}_norm_backward")(moved, parameters[0], on_device(grad, layout), *statistics, **options)
+    of_x, *others = torch.autograd.grad(expected, leaves, exact(grad))
+    for got, wanted in zip((found.x * factor, *found[1:]), (of_x, *others), strict=True):
+        assert_close(got, wanted, x.dtype)
+
+
+@pytest.mark.parametrize(("kind", "shape", "layout", "options"), [form for form in FORMS if form[0] != "rms"])
+def test_a_large_mean_costs_the_gradients_no_digits(kind, shape, layout, options, rng):
+    check_moved(kind, normal(rng, *shape), layout, rng, shift=1e6, **options)
+
+
+@pytest.mark.parametrize("factor", [3e30, 1e-25])
+@pytest.mark.parametrize(("kind", "shape", "layout", "options"), [form for form in FORMS if form[2] == "contiguous"])
+def test_the_squares_may_be_out_of_range(kind, shape, layout, options, factor, rng):
+    check_moved(kind, normal(rng, *shape), layout, rng, factor=factor, **options)
+
+
+@pytest.mark.parametrize("factor", [1e200, 1e-200])
+def test_the_squares_of_doubles_may_be_out_of_range(factor, rng):
+    check_moved("rms", normal(rng, 19, 12, dtype=float64), "contiguous", rng, factor=factor)
+
+
+def test_rows_of_any_size_and_nans_do_not_disturb_each_other(rng):
+    x = normal(rng, 5, 131) * float32.type([[1], [5e37], [1e-40], [np.nan], [0]])
+    x[4] = 1e30
+    found, expected = dnn.layer_norm(x).numpy(), F.layer_norm(exact(x) - exact(x)[:, :1], (131,)).numpy()
+    for got, row in zip(found, expected, strict=True):
+        np.testing.assert_allclose(got, row, atol=1e-5 * np.nan_to_num(abs(row).max()))
+
+
+@pytest.mark.host
+def test_a_norm_of_one_element_has_no_gradient(rng):
+    x, weight, grad = normal(rng, 9, 1), normal(rng, 1), normal(rng, 9, 1)
+    assert not dnn.layer_norm_backward(x, weight, grad, *dnn.layer_norm_with_stats(x, weight)[1:]).x.numpy().any()
+
+
+@pytest.mark.host
+def test_the_bias_gradient_may_be_wider_than_the_weight():
+    x = np.full((3, 2), 6e4, float16)
+    saved = x, None, x, *dnn.layer_norm_with_stats(x)[1:]
+    assert_close(dnn.layer_norm_backward(*saved, needs=(False, False, True), bias_dtype=float32).bias, [18e4] * 2)
+    with pytest.raises(DTypeError, match="layer_norm_backward: bias_dtype is float64 but x is float16"):
+        dnn.layer_norm_backward(*saved, bias_dtype=float64)
+
+
+def test_statistics_from_training_are_refused_unless_training_is_given(rng):
+    x, weight = on_device(normal(rng, 2, 18, 3, 3)), normal(rng, 18)
+    _, *statistics = dnn.batch_norm_with_stats(x, weight, weight, training=True)
+    with pytest.raises(OptionError, match="batch_norm_backward: the forward pass was given training; pass the same"):
+        dnn.batch_norm_backward(x, weight, x, *statistics)
+
+
 @pytest.mark.parametrize(("layout", "training"), [("channels_last", True), ("contiguous", False)])
 def test_running_statistics_are_updated_in_training_and_else_used(layout, training, rng):
     x, grad, (weight, bias, mean, spread) = normal(rng, 2, 18, 4, 5), normal(rng, 2, 18, 4, 5), normal(rng, 4, 18)

@@ -50,6 +50,11 @@ def test_extremes_are_pytorchs(name):
     np.testing.assert_allclose(getattr(dnn, name)(x).numpy(), getattr(F, name)(exact(x), -1), rtol=1e-6, atol=1e-30)
 
 
+def test_denormal_results_are_kept():
+    x = np.tile(float32.type([0, -95]), (3, 35))
+    np.testing.assert_allclose(dnn.softmax(x).numpy(), F.softmax(exact(x), -1), rtol=1e-5, atol=3e-45)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 0)])
 def test_empty_and_0d_tensors(shape):
     assert_close(dnn.softmax(np.zeros(shape, float32)), np.ones(shape))

@@ -5,12 +5,12 @@ This reads `x` twice, but in the order of memory and on every core, whatever the
 
 from dataclasses import dataclass
 
-from ruda.dnn._normalization.by_rows import biased, weighted
+from ruda.dnn._normalization.by_rows import biased, mean_error, weighted
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._script import Part
 from ruda.kernels._skeletons.fold import Moments, State
 from ruda.kernels._skeletons.rows import Elements, Row
-from ruda.kernels.dsl import Value, sqrt
+from ruda.kernels.dsl import Value, sqrt, where
 
 # The axis of a group's members, along which the cells of a row lie.
 _MEMBERS = (2,)
@@ -85,7 +85,7 @@ def evaluate(job: Job, eps: float) -> None:
 
 
 def _cell_terms(x: Value, grad: Value, centre: Value) -> State:
-    return grad * (x - centre), grad
+    return grad * (x - centre), grad, x - centre
 
 
 @dataclass(frozen=True)
@@ -96,20 +96,30 @@ class _FromSums:
 
     def __call__(self, row: Row) -> None:
         rstd, of_row = row.own.rstd, {}
+
+        def moment(at: Elements) -> Value:
+            found: Value = at.moment * rstd
+            return found if self.count is None else where(error == 0, found, found - error * at.total)
+
         if self.count is not None:
-            total, projection = row.sums(2, lambda at: (weighted(at.total, at), weighted(at.moment * rstd, at)))
-            scale = -rstd / self.count
-            of_row = {"out_slope": projection * scale * rstd, "out_shift": total * scale}
+            error = mean_error(row.sum(lambda at: at.offset * rstd) / self.count, row.own.mean, rstd)
+            total, projection = row.sums(2, lambda at: (weighted(at.total, at), weighted(moment(at), at)))
+            slope = -projection / self.count * rstd
+            of_row = {"out_rstd": rstd, "out_slope": slope, "out_shift": -total / self.count * rstd - error * slope}
 
         def coefficients(at: Elements) -> dict[str, Value]:
-            of_parameters = {} if at.total is None else {"out_weight": at.moment * rstd, "out_bias": at.total}
+            of_parameters = {} if at.total is None else {"out_weight": moment(at), "out_bias": at.total}
             return {"out_scale": weighted(rstd, at), **of_row, **of_parameters}
 
         row.rewrite(coefficients)
 
 
-def _x_gradient(grad: Value, scale: Value, *affine: Value) -> Value:
-    return grad * scale + _affine(*affine) if affine else grad * scale
+def _x_gradient(grad: Value, scale: Value, *in_training: Value) -> Value:
+    if not in_training:
+        return grad * scale
+    # The product of `rstd` and `slope` could be out of range.
+    x, centre, rstd, slope, shift = in_training
+    return grad * scale + ((x - centre) * rstd * slope + shift)
 
 
 def _both(a: Value, b: Value) -> State:
@@ -123,12 +133,12 @@ def backward(job: Job, is_training: bool) -> None:
         # With a mean for each channel, the groups and their members are walked as one axis.
         (centre,) = _cells(job, "centre").values()
         job.map(lambda mean: mean, [centre], job["mean"])
-    sums = _cells(job, "moment", "total") if is_training or job.has(*parameters) else {}
+    sums = _cells(job, "moment", "total", *("offset",) * is_training) if is_training or job.has(*parameters) else {}
     job.sums(_cell_terms, list(sums.values()), norm.within_cells, x, grad, centre)
-    of_x = _cells(job, "out_scale", *("out_slope", "out_shift") * is_training) if job.has("out_x") else {}
+    of_x = _cells(job, "out_scale", *("out_rstd", "out_slope", "out_shift") * is_training) if job.has("out_x") else {}
     of_cells = parameters if norm.spans_batch else _cells(job, *("out_weight",) * job.has("out_weight"))
     program = _FromSums(job.number(norm.count(norm.reduced)) if is_training else None)
-    job.rows(program, {**sums, **of_x, **job.pick("rstd", "weight"), **of_cells}, _MEMBERS)
+    job.rows(program, {**sums, **of_x, **job.pick("mean", "rstd", "weight"), **of_cells}, _MEMBERS)
     if of_x:
         scale, *others = of_x.values()
         job.apply(_x_gradient, job["out_x"], grad, scale, *([x, centre, *others] if others else []))

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from ruda.core import DTypeError, OptionError
-from ruda.dnn._normalization.planning import Call, checked_eps, on_device, run
+from ruda.dnn._normalization.planning import Call, backward_call, checked_eps, on_device, run
 from ruda.dnn._normalization.results import NormGradients, NormResult
-from ruda.dnn._operands import as_flag, as_real, checked_needs, hashable
+from ruda.dnn._operands import as_flag, as_real, hashable
+from ruda.dnn._saved import remember_options, require_options
 from ruda.kernels import Tensor
 from ruda.kernels._runtime.interop import backend_of
 from ruda.kernels._tensor.copying import check_writable, may_collide
@@ -37,11 +38,11 @@ def group_norm_with_stats(
 
 def group_norm_backward(
     x: TensorLike, weight: TensorLike | None, grad: TensorLike, mean: TensorLike, rstd: TensorLike, *, groups: int,
-    needs: Sequence[bool] = (True, True, True),
+    needs: Sequence[bool] = (True, True, True), bias_dtype: Any = None,
 ) -> NormGradients:  # fmt: skip
     """The gradients of `group_norm` for `x`, the weight and the bias, from what `group_norm_with_stats` gave."""
     operator = "group_norm_backward"
-    call = Call(operator, "group", hashable(groups), needs=checked_needs(operator, needs, NormGradients._fields))
+    call = backward_call(operator, "group", groups, needs, bias_dtype)
     return NormGradients(*run(call, on_device(operator, x=x, weight=weight, grad=grad, mean=mean, rstd=rstd)))
 
 
@@ -92,18 +93,23 @@ def batch_norm_with_stats(
 ) -> NormResult:  # fmt: skip
     """`batch_norm`, and the statistics that it used, which are `[C]`: the batch's, or those from the running ones."""
     operands = {"x": x, "weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
-    return NormResult(*_batch_norm("batch_norm_with_stats", training, momentum, eps, **operands))
+    result = NormResult(*_batch_norm("batch_norm_with_stats", training, momentum, eps, **operands))
+    remember_options(result.rstd, ["training"] if training else [])
+    return result
 
 
 def batch_norm_backward(
     x: TensorLike, weight: TensorLike | None, grad: TensorLike, mean: TensorLike, rstd: TensorLike, *,
-    training: bool = False, needs: Sequence[bool] = (True, True, True),
+    training: bool | None = None, needs: Sequence[bool] = (True, True, True), bias_dtype: Any = None,
 ) -> NormGradients:  # fmt: skip
     """The gradients of `batch_norm` for `x`, the weight and the bias, from what `batch_norm_with_stats` gave.
 
-    `training` must be what it was there: it says whether the statistics depended on `x`.
+    `training` must be what it was there: it says whether the statistics depended on `x`. Left out, it is False, and
+    statistics from training are refused.
     """
     operator = "batch_norm_backward"
-    wanted = checked_needs(operator, needs, NormGradients._fields)
-    call = Call(operator, "batch", None, as_flag(operator, "training", training), needs=wanted)
-    return NormGradients(*run(call, on_device(operator, x=x, weight=weight, grad=grad, mean=mean, rstd=rstd)))
+    is_training = training is not None and as_flag(operator, "training", training)
+    call = backward_call(operator, "batch", None, needs, bias_dtype)._replace(is_training=is_training)
+    operands = on_device(operator, x=x, weight=weight, grad=grad, mean=mean, rstd=rstd)
+    require_options(operator, operands["rstd"], [] if training is None else ["training"])
+    return NormGradients(*run(call, operands))

@@ -10,6 +10,7 @@ from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core._dtypes import FLOATS, int64
 from ruda.core._metadata import dense, memory_order, select_axes, with_axis
 from ruda.core._shapes import as_axis
+from ruda.dnn._floats import exp_beside_one
 from ruda.dnn._normalization.softmax import top_and_log_total
 from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable
 from ruda.kernels import Runtime, Tensor
@@ -69,7 +70,7 @@ class _WithClasses:
     def __call__(self, row: Row) -> None:
         label, top = self._class(row), row.largest(lambda at: at.x)
         if not row.has("grad"):
-            total, chosen = row.sums(2, lambda at: (exp(at.x - top), where(at.position == label, at.x, 0)))
+            total, chosen = row.sums(2, lambda at: (exp_beside_one(at.x - top), where(at.position == label, at.x, 0)))
             row.write(out=where(label >= 0, log(total) - (chosen - top), 0))
             return
         total, power = row.sum_and_keep(lambda at: exp(at.x - top))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ruda.dnn._normalization.planning import Call, checked_eps, on_device, run
+from ruda.dnn._normalization.planning import Call, backward_call, checked_eps, on_device, run
 from ruda.dnn._normalization.results import NormGradients, NormResult, RMSNormGradients, RMSNormResult
 from ruda.dnn._operands import checked_needs, hashable
 from ruda.kernels import Tensor
@@ -47,11 +47,11 @@ def layer_norm_with_stats(
 
 def layer_norm_backward(
     x: TensorLike, weight: TensorLike | None, grad: TensorLike, mean: TensorLike, rstd: TensorLike, *, axis: int = -1,
-    needs: Sequence[bool] = (True, True, True),
+    needs: Sequence[bool] = (True, True, True), bias_dtype: Any = None,
 ) -> NormGradients:  # fmt: skip
     """The gradients of `layer_norm` for `x`, the weight and the bias, from what `layer_norm_with_stats` gave."""
     operator = "layer_norm_backward"
-    call = Call(operator, "layer", hashable(axis), needs=checked_needs(operator, needs, NormGradients._fields))
+    call = backward_call(operator, "layer", axis, needs, bias_dtype)
     return NormGradients(*run(call, on_device(operator, x=x, weight=weight, grad=grad, mean=mean, rstd=rstd)))
 
 

@@ -1,16 +1,28 @@
 """Checks the operands of a norm, chooses between its two forms, and runs it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError
-from ruda.core._dtypes import compute_type
+from ruda.core._dtypes import DType, compute_type
 from ruda.core._metadata import dense, memory_order
 from ruda.dnn._normalization import by_cells, by_rows
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._normalization.norm import Norm
-from ruda.dnn._operands import PLANS, allocated, as_real, check_shape, float_type, layout_of
+from ruda.dnn._normalization.results import NormGradients
+from ruda.dnn._operands import (
+    PLANS,
+    allocated,
+    as_real,
+    check_shape,
+    checked_needs,
+    float_type,
+    hashable,
+    layout_of,
+    optional_dtype,
+)
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._tensor.creation import TensorLike, tensors
@@ -35,10 +47,16 @@ class Call(NamedTuple):
     eps: float = 0
     momentum: float = 0
     needs: tuple[bool, ...] | None = None
+    bias_dtype: DType | None = None
 
 
 def checked_eps(operator: str, eps: Any) -> float:
     return as_real(operator, "eps", eps, "a finite number that is not negative", 0, 3.4e38)
+
+
+def backward_call(operator: str, kind: str, option: Any, needs: Sequence[bool], bias_dtype: Any) -> Call:
+    wanted = checked_needs(operator, needs, NormGradients._fields)
+    return Call(operator, kind, hashable(option), needs=wanted, bias_dtype=optional_dtype(operator, bias_dtype))
 
 
 def on_device(operator: str, **operands: TensorLike | None) -> dict[str, Any]:
@@ -81,7 +99,9 @@ def _results(call: Call, norm: Norm, given: dict[str, Metadata]) -> dict[str, Me
         statistic = dense(norm.sizes(norm.kept), compute_type(x.dtype)) if call.with_stats else None
         return {"out": norm.result(x), "out_mean": statistic if norm.is_centred else None, "out_rstd": statistic}
     parameter = dense(norm.weight_shape, (weight or x).dtype)
-    wanted = {"out_x": norm.result(x), "out_weight": weight and parameter, "out_bias": parameter}
+    of_bias = parameter if call.bias_dtype is None else parameter._replace(dtype=call.bias_dtype)
+    float_type(call.operator, ["bias_dtype"], x=x, bias_dtype=of_bias)
+    wanted = {"out_x": norm.result(x), "out_weight": weight and parameter, "out_bias": of_bias}
     return {name: layout if need else None for (name, layout), need in zip(wanted.items(), call.needs, strict=True)}
 
 

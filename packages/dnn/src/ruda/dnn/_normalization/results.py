@@ -21,7 +21,10 @@ class RMSNormResult(NamedTuple):
 
 
 class NormGradients(NamedTuple):
-    """Each is None if it was not needed, as that of an absent weight is. That of the bias has the weight's type."""
+    """Each is None if it was not needed, as that of an absent weight is.
+
+    That of the bias has the type `bias_dtype`, by default that of the weight, or else of `x`.
+    """
 
     x: Tensor | None
     weight: Tensor | None

@@ -7,6 +7,7 @@ from typing import Any
 from ruda.core import Metadata
 from ruda.core._metadata import dense, memory_order
 from ruda.core._shapes import as_axis
+from ruda.dnn._floats import exp_beside_one
 from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.rows import Row, plan_rows
@@ -49,7 +50,7 @@ def _backward(operator: str, program: Callable[[Row], None], output: TensorLike,
 def top_and_log_total(row: Row) -> tuple[Value, Value]:
     """The logarithm of the sum of `exp(x)`, in two parts. Added up, a large first would swallow the second."""
     top = row.largest(lambda at: at.x)
-    return top, log(row.sum(lambda at: exp(at.x - top)))
+    return top, log(row.sum(lambda at: exp_beside_one(at.x - top)))
 
 
 def _softmax(row: Row) -> None:

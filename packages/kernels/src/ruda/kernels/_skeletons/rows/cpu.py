@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ruda.core._dtypes import bool_, compute_type, int32
@@ -64,8 +65,8 @@ class _Walk:
 @dataclass(frozen=True)
 class _Row(Row):
     walk: _Walk
-    # An entry for each pass that has been traced.
-    passes: list[None] = field(default_factory=list)
+    # It counts the passes as they are traced.
+    passes: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def pace(self) -> int:
@@ -74,8 +75,7 @@ class _Row(Row):
 
     def _fetches(self) -> bool:
         """The first pass waits for memory anyway, so the second fetches the next row."""
-        self.passes.append(None)
-        return len(self.passes) == 2
+        return next(self.passes) == 1
 
     def _at(self, run: Sequence[Index], column: Index, fetches: bool) -> Elements:
         for x in self.problem.operands:
@@ -150,7 +150,7 @@ class _Row(Row):
         axes.store_lanes(out.data, offset, out.step, axes.load_lanes(out.data, offset, out.step, lanes) + value, lanes)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def rows_cpu(
     problem: Problem,
     walk: _Walk,
@@ -222,8 +222,9 @@ def plan(
     units = operands.rows // max(width, 1) * packs
     elements = operands.length * abreast
     share = axes.cpu_share(runtime, units, _LEAST_ELEMENTS // max(elements, 1))
-    share = min(share, _TALLIED_ROWS) if tallies else share
     item_bytes = compute_type(lead.dtype).itemsize
+    # A work-group's copy of a tally is no larger than its rows.
+    share = min(max(share, item_bytes // lead.dtype.itemsize), _TALLIED_ROWS) if tallies else share
     kept = min(_KEPT_BYTES, runtime.limits.local_bytes // 2) // item_bytes
     in_lines = (columns if along else width) * lead.dtype.itemsize % LINE_BYTES == 0
     streamed = [x for x in operands.layouts.values() if 0 not in x.strides[-1:]]

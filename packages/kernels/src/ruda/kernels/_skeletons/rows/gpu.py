@@ -128,7 +128,7 @@ class _Row(Row):
             Row.write(self, **values)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def rows_gpu(problem: Problem, walk: _Walk, rows: Value, lanes: int) -> None:
     teams, abreast = group_size() // walk.team, 1 if problem.along else lanes
     team, member = divmod(local_id(), walk.team) if problem.along else divmod(local_id(), teams)[::-1]

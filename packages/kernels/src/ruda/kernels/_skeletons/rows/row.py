@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ruda.core._dtypes import int32
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.fold import State, pairwise
 from ruda.kernels._skeletons.rows.problem import Problem
-from ruda.kernels.dsl import Value, constant, reduce_lanes, where
+from ruda.kernels.dsl import Value, constant, group_reduce, reduce_lanes, where
 from ruda.kernels.dsl._values import as_value
 
 
@@ -110,6 +111,10 @@ class Row(ABC):
     def largest(self, term: Term) -> Value:
         """A NaN may or may not be passed over."""
         return self.fold(Folding(_larger, -math.inf, lambda at: (term(at),), 1))[0]
+
+    def anywhere(self, condition: Value) -> Value:
+        """Whether it holds for any of the rows that are worked on together. Only such a test may decide on a fold."""
+        return group_reduce(condition.astype(int32), operator.or_) != 0
 
     def sum_and_keep(self, term: Term) -> tuple[Value, Term]:
         """The sum of a costly term, and a cheaper way to the same term."""
