@@ -2,7 +2,9 @@
 
 import math
 
-from ruda.core._dtypes import float32, uint32
+import ml_dtypes
+
+from ruda.core._dtypes import DType, float32, uint32
 from ruda.kernels.dsl import Value, bitcast, constant, exp, group_size, where
 
 LOG2_E = math.log2(math.e)
@@ -14,6 +16,10 @@ _EXP2 = (1.5461444e-4, 1.3400428e-3, 9.6180567e-3, 5.5503272e-2, 2.4022651e-1, 6
 # Adding this rounds a float32 to a whole number, and leaves its distance from the least exponent in the low bits. As
 # the bits of an exponent, those give 0 for the least, and otherwise a power that lacks the headroom.
 _ROUNDER, _HEADROOM = 1.5 * 2**23 - LEAST_EXPONENT, 2.0 ** (127 + LEAST_EXPONENT)
+
+
+def fraction_bits(dtype: DType) -> int:
+    return int(ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call]
 
 
 def rounded_product(a: Value, b: Value) -> Value:

@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ml_dtypes import finfo
-
 from ruda.core import Metadata
 from ruda.core._dtypes import uint32, uint64
 from ruda.core._metadata import dense, expand, select_axes
@@ -21,6 +19,7 @@ from ruda.dnn._attention.problem import Dropout, Lines, Matrix, Problem
 from ruda.dnn._attention.shapes import Load
 from ruda.dnn._attention.threads import TEAM
 from ruda.dnn._attention.vectors import Vectors
+from ruda.dnn._floats import fraction_bits
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
@@ -168,10 +167,10 @@ class Planner:
         if not (on_cpu or all(is_aligned(x, x.ndim - 1, lanes) for x in map(self._folded, (at.GRAD, at.OUTPUT)))):
             lanes = 1
         team, group, share = (1, 1, cpu_share(runtime, count, 256)) if on_cpu else (TEAM, gpu_group(runtime), 1)
-        precision = (math.sqrt(width) + 1) * float(finfo(geometry.sums).eps)
+        precision = (math.sqrt(width) + 1) * 2.0 ** -fraction_bits(geometry.sums)
         if self._options.dropout:
             # The output is then a multiple of a value, and has been rounded.
-            precision += float(finfo(geometry.dtype).eps)
+            precision += 2.0 ** -fraction_bits(geometry.dtype)
         return backward.attention_row_terms._bind(
             runtime, ceil_div(count, share * group // team), group, 4.0 * count * width,
             grad=self._matrix(at.GRAD), output=self._matrix(at.OUTPUT), stats=self._matrix(at.STATS),

@@ -6,11 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ml_dtypes import finfo
-
 from ruda.core._dtypes import DType, float32, int32, uint8, uint32
 from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
+from ruda.dnn._floats import fraction_bits
 from ruda.kernels._skeletons.axes import Index, ceil_div, round_up
 from ruda.kernels._skeletons.gemm.tensor import fragments
 from ruda.kernels._skeletons.gemm.tensor.fragments import LINES
@@ -182,7 +181,7 @@ class Warps(Engine):
     @device
     def _has_nonfinite(self, taken: _Staged) -> Value:
         """Adding 1 to an exponent of all ones carries into the sign. A word holds two halves."""
-        one = 0x10001 << finfo(self._half).nmant
+        one = 0x10001 << fraction_bits(self._half)
         words, carries = recast(taken.memory, uint32), constant(0, uint32, 2)
         for at in range(2 * local_id(), shared_bytes(taken.lines, taken.width) // 4, 2 * self.shape.items):
             carries |= (words.load(at, 2, aligned=True) & 0x7FFF7FFF) + one
@@ -200,7 +199,7 @@ class Warps(Engine):
                     for cell, weight in zip(_cells(sums, at // LINES, at // 8 % 2, second), weights, strict=True):
                         cell.assign(cell.value + visible_product(weight, pair[second]))
 
-    def _column(self, tile: Blocks, line: Value) -> Column:
+    def _column(self, tile: Blocks, line: Index) -> Column:
         """One thread of each four holds it. The others add `HIDDEN`, which changes nothing, not even a zero's sign."""
         found = self.state(HIDDEN)
 

@@ -101,9 +101,8 @@ class Lattice:
         width, rows = axes.round_up(labels + 2, lanes) + lanes, history.rows
         layouts = [dense((samples, ways, rows, 2 * width + 1), dtype), dense((samples, ways, 2 * width + 2), int32)]
         values, records = (array(at, layout) for at, layout in enumerate(layouts, place))
-        return Lattice(
-            values, records, *map(size, (ways, rows, history.bits, history.checkpoints, width)), lanes
-        ), layouts
+        kept = size(rows), size(history.bits), size(history.checkpoints)
+        return Lattice(values, records, size(ways), *kept, size(width), lanes), layouts
 
     def row(self, sample: Index, way: Index, taken: Index) -> Row:
         lap = taken >> self.bits

@@ -44,7 +44,7 @@ def _within_range(row: Row, eps: Value, measure: Callable[[Value], State]) -> tu
     # For float32, 2^88 and 2^-96.
     widest = np.finfo(eps.dtype).maxexp
     step, least = 2.0 ** (widest * 11 // 16), 2.0 ** -(widest * 3 // 4)
-    found = gain, gain, gain
+    found: State = gain, gain, gain
     for attempt in range(2):
         found = measure(gain)
         is_huge, is_tiny = ~is_finite(found[2]), (found[2] + eps < least) & (abs(found[0]) < 1)
