@@ -72,12 +72,12 @@ def _vector(index: Tensor) -> Tensor:
 
 
 def _by_slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The first arguments of `prim.scatter`, for an index of whole slices."""
+    """The first arguments of `prim.index_add`."""
     _check_type(x, source)
     axis, x, places, source = axis_of(x, dim), lifted(x), unsigned(_vector(index)), lifted(source)
     if source.shape != (shape := (*x.shape[:axis], places.size, *x.shape[axis + 1 :])):
         raise ShapeError(f"the source has shape {source.shape}, but the index selects {shape}")
-    return x, places.reshape([places.size if each == axis else 1 for each in range(x.ndim)]), source, axis
+    return x, places, source, axis
 
 
 @_in_place("scatter", "src", "value", "reduce", "value_reduce")
@@ -94,7 +94,7 @@ _in_place("scatter_add")(functools.partial(scatter, reduce="add"))
 @_in_place("index_copy")
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
     x, places, source, axis = _by_slices(x, dim, index, source)
-    prim.scatter(x, places, source, axis, out=x)
+    prim.index_put(x, (*[slice(None)] * axis, places), source)
 
 
 @_in_place("index_add")
@@ -102,7 +102,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
     x, places, source, axis = _by_slices(x, dim, index, source)
     if alpha != 1:
         source = source.astype(compute_type(x.dtype)) * as_element(alpha, x.dtype)
-    prim.index_add(x, places.reshape(-1), source, axis, out=x)
+    prim.index_add(x, places, source, axis, out=x)
 
 
 @_in_place("index_fill", "int_Scalar", "int_Tensor")
@@ -163,7 +163,9 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: s
 
 @_in_place("index_reduce")
 def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> None:
-    _reduce(_by_slices(x, dim, index, source), reduce, include_self)
+    x, places, source, axis = _by_slices(x, dim, index, source)
+    places = places.reshape([places.size if each == axis else 1 for each in range(x.ndim)])
+    _reduce((x, places, source, axis), reduce, include_self)
 
 
 @native("put_")
