@@ -5,8 +5,6 @@ import operator
 import pytest
 import torch
 
-import ruda.torch  # noqa: F401
-
 pytestmark = pytest.mark.host
 
 

@@ -1,5 +1,6 @@
 """Whether a number from the host fits an element type."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,7 @@ def _to_float(dtype: DType, operator: str) -> Callable[[Any], float]:
     return round_once
 
 
+@functools.lru_cache(maxsize=1024)
 def scalar_converter(dtype: DType, operator: str) -> Callable[[Any], Any]:
     """Turns a scalar into the Python number that a launch packs as `dtype`. It refuses one that does not fit."""
     if dtype in COMPLEX_PART:

@@ -101,14 +101,11 @@ def copy(source: Tensor, dtype: DType | None = None, order: Sequence[int] | None
     return write(Tensor._empty(source._runtime, layout), source)
 
 
-_converter = functools.lru_cache(maxsize=256)(scalar_converter)
-
-
 def fill(target: Tensor, number: Any, operator: str = "fill") -> None:
     dtype = target.dtype
     if isinstance(number, complex | np.complexfloating) and category(dtype) in (1, 2):
         raise DTypeError(f"{operator}: {number!r} does not fit {dtype}; take .real first")
-    element = np.array(_converter(dtype, operator)(number), dtype)
+    element = np.array(scalar_converter(dtype, operator)(number), dtype)
     _plan_fill(target._runtime, target._layout)(
         (target,), (None, element.view(UNSIGNED.get(dtype.itemsize, dtype)).item())
     )

@@ -59,11 +59,15 @@ def _wrapping_around(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _is_narrow(x: Any) -> bool:
+    return type(x) is Tensor and x.dtype.kind in "iu" and x.dtype.itemsize < 8
+
+
 def _narrowing(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """ruda compares integers as they are. PyTorch first wraps a scalar or a 0-d tensor into the other's type."""
 
     def run(a: Any, b: Any, out: Tensor | None = None) -> Tensor:
-        if type(a) is Tensor and a.dtype.kind in "iu" and category(dtype := result_type(a, b)) == 1:
+        if (_is_narrow(a) or _is_narrow(b)) and category(dtype := result_type(a, b)) == 1:
             a, b = (as_element(x, dtype) if type(x) is Tensor and not x.ndim else x for x in (a, b))
             b = np.asarray(b).astype(dtype).item() if type(b) is int else b
         return compare(a, b, out=out)
