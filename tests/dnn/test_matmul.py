@@ -154,6 +154,14 @@ def test_the_gradients_of_linear_are_pytorchs(x, weight, rng):
         assert_close(got, wanted)
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n", "layout"), [(1, 4, 1, ROW), (9, 4, 9, ROW), (1, 64, 32, ROW), (1, 64, 32, COLUMN)]
+)
+def test_products_that_are_denormal_count(m, k, n, layout):
+    a, b = np.full((m, k), 1e-20, float32), np.full((k, n), 1e-20, float32)
+    np.testing.assert_allclose(dnn.matmul(a, on_device(b, layout)).numpy(), k * 1e-40, rtol=1e-4)
+
+
 @pytest.mark.host
 def test_linear_backward_gives_what_is_needed_in_the_type_asked_for():
     x, weight, grad = (np.ones(shape, np.float16) for shape in ((3, 2), (4, 2), (3, 4)))

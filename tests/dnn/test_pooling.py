@@ -19,6 +19,7 @@ from tests.support.arrays import (
     on_device,
     seeds,
 )
+from tests.support.runtimes import Planner
 
 channels = st.sampled_from([1, 3, 8, 21, 72])
 dtypes = st.sampled_from(FLOATS)
@@ -162,6 +163,32 @@ def test_empty_images(shape):
     x = rk.ones(shape)
     assert dnn.max_pool2d(x, 2).numpy().shape == dnn.adaptive_avg_pool2d(x, 2).numpy().shape == (*shape[:2], 2, 2)
     assert dnn.adaptive_avg_pool2d(x, 1).numpy().shape == (*shape[:2], 1, 1)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_denormals_are_pooled(layout):
+    x = np.full((1, 8, 4, 4), 2.0**-130, float32)
+    assert_same(dnn.avg_pool2d(on_device(x, layout), 2), x[..., :2, :2])
+    maxima = dnn.max_pool2d_with_indices(on_device(x, layout), 2)
+    assert_same(maxima.output, x[..., :2, :2])
+    x[:, :, 1::2] = x[..., 1::2] = 0
+    assert_same(dnn.max_pool2d_with_indices_backward(x, *maxima, kernel_size=2), x)
+
+
+@pytest.mark.large
+def test_the_gradients_of_many_windows_with_one_maximum_add_up():
+    grad, indices = rk.full((1, 1, 2**20), 0.1), rk.zeros((1, 1, 2**20), np.int64)
+    found = dnn.adaptive_max_pool1d_with_indices_backward(rk.empty((1, 1, 1)), grad, indices)
+    assert_close(found, [[[0.1 * 2**20]]])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+def test_the_images_between_the_axes_take_bounded_memory(schedule):
+    with rk.use(Planner(schedule)) as planner:
+        x = rk.empty((1, 8, 256, 256, 256), float16)
+        out = dnn.avg_pool3d(x, 5, stride=1)
+        assert planner.stats().peak_bytes <= 2 * (x.size + out.size) * float16.itemsize + 2**26
 
 
 @pytest.mark.host

@@ -43,6 +43,8 @@ _BLOCK = 16
 _LEAST_ELEMENTS = 2**14
 # Zeros are written a little ahead of the sums, so that both find a line in the cache.
 _CLEARED_AHEAD = 2048
+# One running sum of more windows than this would lose accuracy, so then a CPU gathers too.
+_MOST_TERMS = 2**12
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class _Sums:
         return cleared
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def route_cpu(
     grad: Pointer, indices: Pointer, out: Pointer, fault: Pointer, images: Value, share: Value, windows: Value,
     plane: Value, channels: Index, parts: Divisor, part: Value, ahead: Value, lanes: int,
@@ -175,7 +177,7 @@ def plan_routing(
     """`holding` gives the windows that hold each input. The step takes `[grad, indices, out]`."""
     if not out.size:
         return in_order()
-    if runtime.schedule == "cpu":
+    if runtime.schedule == "cpu" and math.prod(axis.taps for axis in holding) <= _MOST_TERMS:
         step = _plan_cpu(runtime, grad, indices, out)
     else:
         fold = _Gathered(plane_strides(out), size(math.prod(out.shape[2:])), faults.record(_FAULT))

@@ -221,7 +221,7 @@ def _retire(
             _finish(product, tile, batch, row, column, slot)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zeros: Pointer | None) -> None:
     left: Any = product.left
     right: Any = product.right

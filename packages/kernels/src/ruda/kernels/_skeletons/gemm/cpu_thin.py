@@ -51,7 +51,7 @@ def _left_rows(product: Product, batch: Value, rows: int) -> list[Pointer]:
     return [_line(product.left, batch, minimum(r, product.rows - 1)) for r in range(rows)]
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's columns are contiguous: each sum is a dot product, with the lanes along it."""
     left, right, depth = product.left, product.right, product.run
@@ -105,7 +105,7 @@ def _add_rows(
                 sums.store(r * width + c, sums.load(r * width + c, at_once) + total)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's rows are contiguous: they are scaled and added up, with the lanes along them."""
     batch, block = blocks.divmod(group_id())

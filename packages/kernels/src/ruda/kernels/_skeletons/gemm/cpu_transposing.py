@@ -39,6 +39,11 @@ class TransposingPacker:
     ) -> None:  # fmt: skip
         """A square at a time: `lanes` positions of the depth by `lanes` lines, in a piece for each tap."""
         (first_line, last_line), source = lines, view.of
+        # The rest of the last panel is multiplied too, and stray denormals would slow that down.
+        last_panel, filled = divmod(last_line - first_line, width)
+        for spare in range(where(filled > 0, filled & -lanes, width), width, lanes):
+            for k in range(depth.length):
+                panels.store((last_panel * depth.length + k) * width + spare, constant(0, panels.dtype, lanes))
         for done in range(0, depth.length, lanes):
             count = minimum(depth.length - done, lanes)
             located = source.locate(batch, depth.first + done + minimum(lane_numbers(lanes), count - 1))

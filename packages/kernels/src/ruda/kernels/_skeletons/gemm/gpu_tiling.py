@@ -32,7 +32,7 @@ _LEAST_SPLIT_DEPTH = 256
 # One float32 running sum stays within the accuracy that we promise up to about this many terms.
 _MOST_SPLIT_DEPTH = 2**16
 # If the terms have one sign it needs fewer, which the small result of a long sum can afford.
-_SHORT_SUM, _LONG_SUM = 2**9, 2**15
+_SHORT_SUM, _MEDIUM_SUM, _LONG_SUM = 2**9, 2**12, 2**15
 
 
 def panel_width(columns: int) -> int:
@@ -75,9 +75,8 @@ def _choose(runtime: Runtime, product: Product, tiling: str | None) -> tuple[Til
         return on_busiest * tile.rows * tile.columns * steps / TILES[tile] + merge
 
     fitting = [tile for name, tile in tilings(runtime, product.dtype).items() if tiling in (None, name)]
-    fewest = max(
-        ceil_div(depth, _MOST_SPLIT_DEPTH), parts_for_accuracy(product, _SHORT_SUM) if depth > _LONG_SUM else 1
-    )
+    accurate = parts_for_accuracy(product, _SHORT_SUM if depth > _LONG_SUM else _MEDIUM_SUM)
+    fewest = max(ceil_div(depth, _MOST_SPLIT_DEPTH), accurate)
     more = [fewest << n for n in range(1, 10) if depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
     splits = [fewest, *(parts for parts in more if fits(product, parts))]
     return min(((tile, parts) for tile in fitting for parts in splits), key=seconds)

@@ -78,7 +78,7 @@ def _merge(product: Product, split: Split, batch: Index, row: Index, column: Ind
     product.epilogue.finish(batch, row, column, total)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def gemm_merge_cpu(product: Product, split: Split, lines: Shape, share: Value, lanes: int) -> None:
     for line in range(group_id() * share, minimum((group_id() + 1) * share, product.batches * product.rows)):
         batch, row = lines.coordinates(line)

@@ -19,6 +19,8 @@ __all__ = ["Fold", "State", "plan_separable", "plan_window"]
 
 # Fewer adjacent elements than this are not worth a vector.
 _LEAST_RUN = 8
+# What the images between the passes may take, beyond the size of the first and the last.
+_SPARE_BYTES = 2**25
 
 
 def plan_window(
@@ -28,6 +30,10 @@ def plan_window(
     if not outputs[0].size:
         return in_order()
     return (cpu.plan if runtime.schedule == "cpu" else gpu.plan)(runtime, Task(fold, inputs, outputs, axes))
+
+
+def _bytes(image: Metadata) -> int:
+    return image.size * image.dtype.itemsize
 
 
 def _passes(whole: Task, order: Sequence[int], turns: Sequence[int]) -> list[Task]:
@@ -62,6 +68,8 @@ def plan_separable(runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, axe
     if not (out.size and x.size and changed and is_dense(x, order)):
         return plan_window(runtime, fold, [x], [out], axes)
     options = [[whole], *(_passes(whole, order, turns) for turns in itertools.permutations(changed))]
+    room = _bytes(x) + _bytes(out) + _SPARE_BYTES
+    options = [tasks for tasks in options if sum(_bytes(task.outputs[0]) for task in tasks[:-1]) <= room]
     tasks = min(options, key=lambda tasks: sum(schedule.cost(runtime, task) + schedule.LAUNCH_COST for task in tasks))
     early = [(schedule.plan(runtime, task), task.outputs[0]) for task in tasks[:-1]]
     last: Step = schedule.plan(runtime, tasks[-1])

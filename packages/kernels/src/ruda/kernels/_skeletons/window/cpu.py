@@ -29,7 +29,7 @@ LAUNCH_COST = 2e4
 _MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 10
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
     lanes = problem.lanes
     for tile in range(*tiles.own()):

@@ -148,7 +148,7 @@ class _Planes:
         return advance
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def window_planar_cpu(
     problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, fetches: Value,
     widest: Value, vectors: int, pixels: int,

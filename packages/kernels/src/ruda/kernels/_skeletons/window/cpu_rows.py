@@ -83,8 +83,9 @@ class _Table:
         window, (width, _, written, *_), (_, count) = self.problem.windows[-1], self.cut, self._shape()
         base = window.span(column).start
         self.bases[block] = base - origin
-        for lane in range(written):
-            span = window.span(column + lane)
+        # Lanes that are not written repeat the last, as stray denormals in them would be slow.
+        for lane in range(width):
+            span = window.span(column + minimum(lane, written - 1))
             if span.share is not None:
                 self.shares[block * width + lane] = span.share
             for tap in unrolled_if_known(count):
@@ -127,7 +128,7 @@ def _picked(vectors: Sequence[Value], lanes: Value) -> Value:
     return where(lanes < 2 * lanes.lanes, near, permute(vectors[2], vectors[-1], lanes)) if len(vectors) > 2 else near
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def window_rows_cpu(
     problem: Problem, tiles: Tiles, planes: Value, length: Value, columns: Value, strip: Value, pitch: Value,
     taps: Value, cut: Cut, ahead: Value,

@@ -22,7 +22,7 @@ LAUNCH_COST = 1e7
 _MEMORY_COST = 4
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def window_gpu(
     problem: Problem, threads: Shape, count: Value, packs: Value, channels: Value, vectors: int, channels_last: bool
 ) -> None:
