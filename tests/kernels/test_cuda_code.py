@@ -180,6 +180,6 @@ def test_the_cpu_schedule_also_compiles():
     functions = kernels_of(workload, "cpu")
     names = "map fold_across window rows gemm gemm_dots gemm_rows winograd winograd_source"
     names += " direct direct_weights planar planar_weights"
-    assert {f.name for f in functions} == {"col2im", *(f"{name}_cpu" for name in names.split())}
+    assert {f.name for f in functions} == {"col2im", "mend_transposed", *(f"{name}_cpu" for name in names.split())}
     for function in functions:
         nvrtc.compile_everywhere(function)

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from ruda import dnn
 from ruda.core import float32, float64
-from tests.support.arrays import assert_close, exact, normal, on_device
+from tests.support.arrays import TOLERANCE, assert_close, exact, normal, on_device
 
 FIRST, LAST = "contiguous", "channels_last"
 PASSES = ("forward", "x", "weight")
@@ -30,6 +31,18 @@ def convolve_transposed(x, weight, bias=None, *, padding=0, output_padding=0, **
         longer = F.pad(result, [0, 0] * (rank + 1 - axis) + [0, more])
         result = longer.narrow(axis, before, longer.shape[axis] - before - after)
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+def assert_within_windows(tensor, expected, magnitudes):
+    """NaNs and infinities match, and each other output is within 1e-4 of its `magnitudes`, the sum of its |terms|."""
+    got, expected = tensor.numpy().astype(float64), np.asarray(expected)
+    with np.errstate(over="ignore"):
+        rounded = expected.astype(tensor.dtype).astype(float64)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(np.where(np.isfinite(got), 0, got), np.where(finite, 0, rounded))
+    bounds = 10 * TOLERANCE[tensor.dtype] * np.asarray(magnitudes)[finite]
+    errors = abs(got[finite] - expected[finite])
+    assert (errors <= bounds).all(), f"{(errors > bounds).sum()} outputs are off, by up to {(errors - bounds).max()}"
 
 
 class Problem(NamedTuple):
@@ -57,6 +70,28 @@ class Problem(NamedTuple):
         result = self.operator(which)(*map(on_device, (x, weight), layouts), last, **options)
         assert_close(result, expected.detach(), dtype, tf32)
         return result
+
+    def operands(self, rng, dtype=float32):
+        """x, the weight and the gradient, by name."""
+        x, weight = normal(rng, *self.x, dtype=dtype), normal(rng, *self.weight, dtype=dtype)
+        shape = self._expected("forward", x, weight, None).shape
+        return {"x": x, "weight": weight, "grad": normal(rng, *shape, dtype=dtype)}
+
+    def _expected(self, which, x, weight, grad):
+        leaves = {"x": exact(x).requires_grad_(), "weight": exact(weight).requires_grad_()}
+        result = (convolve_transposed if self.transposed else convolve)(*leaves.values(), **self.options)
+        return result.detach() if which == "forward" else torch.autograd.grad(result, leaves[which], exact(grad))[0]
+
+    def check_windows(self, operands, which="forward", strategy=None, layout=LAST):
+        """Each output follows from its own window. `which` may also be "prepared"."""
+        x, weight, grad = (on_device(each, layout) for each in operands.values())
+        if which == "prepared":
+            which, result = "forward", dnn.prepare_conv(weight, strategy=strategy, **self.options)(x)
+        else:
+            last = None if which == "forward" else grad
+            result = self.operator(which)(x, weight, last, strategy=strategy, **self.options)
+        magnitudes = self._expected(which, *map(abs, operands.values()))
+        assert_within_windows(result, self._expected(which, *operands.values()), magnitudes)
 
 
 @st.composite

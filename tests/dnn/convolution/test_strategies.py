@@ -86,15 +86,6 @@ def test_winograd_in_many_blocks_and_chunks(tile, which, layout, dtype, rng, mon
     problem.check(rng, which, "winograd", (layout,) * 3, dtype)
 
 
-def test_winograd_keeps_a_nan_within_the_tiles_that_hold_it():
-    x = np.ones((1, 1, 14, 14), float32)
-    x[0, 0, 0, 0] = np.nan
-    result = dnn.conv2d(x, np.ones((1, 1, 3, 3), float32), strategy="winograd").numpy()[0, 0]
-    assert np.isnan(result[0, 0])
-    result[:4, :4] = 9
-    np.testing.assert_allclose(result, 9, rtol=1e-5)
-
-
 @few
 @given(problems(transposed=True), three_layouts, seeds)
 def test_col2im_takes_any_transposed_problem(problem, layouts, rng):

@@ -144,7 +144,7 @@ class _Gather:
         (self._along_width if self.along_width else self._along_channels)(number)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def col2im(gather: _Gather, share: Index) -> None:
     for number in range(global_id() * share, minimum((global_id() + 1) * share, gather.count)):
         gather.item(number)

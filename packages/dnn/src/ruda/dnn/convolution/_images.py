@@ -32,10 +32,12 @@ class Image:
     aligned: bool
 
     @staticmethod
-    def of(place: int, layout: Metadata, along: int, aligned: bool = False) -> Image:
+    def of(place: int, layout: Metadata, along: int | None, aligned: bool = False) -> Image:
+        """Vectors lie `along` an axis. Without one, no stride is compiled in."""
         strides: list[Index] = [index(stride * (n > 1)) for n, stride in zip(layout.shape, layout.strides, strict=True)]
-        strides[along] = stride_of(layout.strides[along])
-        return Image(array(place, layout), tuple(strides), strides[along], aligned)
+        if along is not None:
+            strides[along] = stride_of(layout.strides[along])
+        return Image(array(place, layout), tuple(strides), 0 if along is None else strides[along], aligned)
 
     def at(self, coordinates: Sequence[Index]) -> Index:
         return dot(coordinates, self.strides)
@@ -57,7 +59,7 @@ class Result:
     formula: Callable[..., Value]
 
     @staticmethod
-    def of(problem: Correlation, along: int, aligned: bool = False) -> Result:
+    def of(problem: Correlation, along: int | None, aligned: bool = False) -> Result:
         addends = tuple(Image.of(*addend, along, aligned) for addend in problem.addends().items())
         return Result(Image.of(OUT, problem.out, along, aligned), addends, problem.formula)
 

@@ -12,7 +12,7 @@ from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.method import Method
 from ruda.dnn._operands import Plan
 from ruda.dnn._tuning import choose, layout_class, rounded
-from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _winograd
+from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _mending, _winograd
 from ruda.dnn.convolution._phases import count_phases, plan_without_products
 from ruda.dnn.convolution._problems import WEIGHT_GRAD, Correlation, WeightGradient
 from ruda.dnn.convolution._tensor_cores import Correlating, WeightGrading, suits
@@ -21,7 +21,7 @@ from ruda.kernels._log import log
 from ruda.kernels._skeletons.axes import cpu_lanes
 from ruda.kernels._skeletons.gemm import tilings
 from ruda.kernels._skeletons.gemm.tensor import Strategy, device_refusal
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._tensor.copying import fill
 from ruda.kernels.tune import LocalTuner
 
@@ -34,7 +34,7 @@ _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 # Groups with no more outputs than this are narrow in a planar image, however many inputs they have.
 PLANAR_NARROW = 4
 _GPU_NARROW = 16
-_MOST_DIRECT_CHANNELS, _MOST_DIRECT_TERMS = 32, 2**16
+_MOST_DIRECT_CHANNELS, _MOST_DIRECT_INPUTS, _MOST_DIRECT_TERMS = 32, 2**12, 2**16
 # A direct weight gradient on a CPU is fast only while its partial sums stay in a core's cache.
 _MOST_CACHED_SUMS = 2**17
 _MOST_REPEATS = 2.5
@@ -72,9 +72,10 @@ def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) 
 
 
 def _suits_direct(problem: Correlation) -> bool:
-    """On wide groups it cannot win, and timing it would take long. And its one running sum limits the terms."""
+    """On wide groups it cannot win, and timing it would take long. And its running sums limit the terms."""
     is_small = min(problem.filters.shape[1:3]) <= _MOST_DIRECT_CHANNELS or problem.products < 2**22
-    return is_small and math.prod(problem.filters.shape[2:]) <= _MOST_DIRECT_TERMS
+    inputs, terms = problem.filters.shape[2], math.prod(problem.filters.shape[2:])
+    return is_small and inputs <= _MOST_DIRECT_INPUTS and terms <= _MOST_DIRECT_TERMS
 
 
 def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Callable[[], Step]]) -> str:
@@ -103,6 +104,13 @@ def _key(problem: Correlation, method: Method) -> Hashable:
     return tuple(map(rounded, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
 
 
+def _multiplies_missing_inputs(runtime: Runtime, problem: Correlation, way: str) -> bool:
+    """Whether this way to do a transposed problem has zeros for them, rather than leave them out."""
+    if way == "direct":
+        return _direct.planar.takes(runtime, problem)
+    return way != "col2im" and _mending.has_padded_phase(problem)
+
+
 def _chosen(
     runtime: Runtime, operator: str, tuner: str, problem: Correlation | WeightGradient, key: Hashable,
     offered: dict[str, Callable[[], Step]], best: str, method: Method,
@@ -123,6 +131,8 @@ def _chosen(
         ways = {best: offered[best], **offered}
         best, plan = choose(_TUNERS[tuner], runtime, key, problem.operands, problem.out, ways, method)
     log.debug("%s of %s: %s", operator, problem.source.shape, best)
+    if forward.transposed and _multiplies_missing_inputs(runtime, forward, best):
+        plan = plan._replace(launch=in_order(plan.launch, _mending.plan(runtime, forward)))
     return plan
 
 

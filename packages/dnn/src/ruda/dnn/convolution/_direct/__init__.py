@@ -2,7 +2,7 @@
 
 from ruda.dnn.convolution._direct import correlate, planar, weights
 from ruda.dnn.convolution._direct.correlate import filter_order
-from ruda.dnn.convolution._problems import Correlation, WeightGradient, part
+from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.steps import Step
 
@@ -14,10 +14,6 @@ def plan(runtime: Runtime, problem: Correlation) -> Step:
 
 
 def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
-    # These kernels give zero gradients to outputs past the end, and a NaN that only those read must not count.
-    each = zip(problem.slides, problem.grad.shape[2:], problem.out.shape[3:], problem.source.shape[2:], strict=True)
-    read = [range(min(max(slide.reach(outputs, kernel)[1], 1), inputs)) for slide, outputs, kernel, inputs in each]
-    problem = problem._replace(source=part(problem.source, range(2, problem.source.ndim), read))
     if planar.takes_weight_gradient(runtime, problem):
         return planar.plan_weight_gradient(runtime, problem)
     return weights.plan_weight_gradient(runtime, problem)

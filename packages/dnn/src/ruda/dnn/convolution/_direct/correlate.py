@@ -10,23 +10,25 @@ from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result
 from ruda.dnn.convolution._phases import plan_by_phase
 from ruda.dnn.convolution._problems import FILTERS, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Shape, ceil_div, gpu_group
+from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, gpu_group
 from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, through_scratch
-from ruda.kernels.dsl import RegisterTile, Value, device, kernel, unrolled
-from ruda.kernels.dsl._arguments import on_host
+from ruda.kernels.dsl import RegisterTile, Value, device, kernel, minimum, unrolled
+from ruda.kernels.dsl._arguments import on_host, size
 from ruda.kernels.dsl._control import unrolled_if_known
 
 # Half filters with no more elements than this are widened as they are packed.
 _MOST_WIDENED = 2**20
+# One running sum of more terms than this would lose accuracy.
+_MOST_TERMS = 2**10
 
 
 @device
-def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
+def _sum_taps(walk: Walk, filters: Image, item: Item, first: Index, last: Value) -> RegisterTile:
+    """The sums over these of the outer taps."""
     strip, lanes = walk.strip, walk.lanes
     sums = RegisterTile(strip.length, 1, walk.dtype, lanes.size)
-    walk.prefetch_outputs(result.out, item)
-    for outer in range(walk.outer_taps):
+    for outer in range(first, last):
         line = walk.line(item, outer)
         if line.inside:
             walk.prefetch_inputs(line, item)
@@ -41,21 +43,36 @@ def _correlate(walk: Walk, filters: Image, result: Result, item: Item) -> None:
                         sums[output, 0] += value * weights[tap]
 
                 walk.read(line, channel, use)
-    for output in unrolled(strip.length):
+    return sums
+
+
+@device
+def _correlate(walk: Walk, filters: Image, result: Result, block: Value | None, item: Item) -> None:
+    """With a `block`, the outer taps are summed so many at a time."""
+    walk.prefetch_outputs(result.out, item)
+    if block is None:
+        sums = _sum_taps(walk, filters, item, 0, walk.outer_taps)
+    else:
+        sums = RegisterTile(walk.strip.length, 1, walk.dtype, walk.lanes.size)
+        for first in range(0, walk.outer_taps, block):
+            some = _sum_taps(walk, filters, item, first, minimum(first + block, walk.outer_taps))
+            for output in unrolled(walk.strip.length):
+                sums[output, 0] += some[output, 0]
+    for output in unrolled(walk.strip.length):
         if walk.has_output(item, output):
             result.finish(walk.coordinates(item, output), sums[output, 0])
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
-def direct_cpu(walk: Walk, filters: Image, result: Result, tasks: Tasks) -> None:
-    walk.visit_task(tasks, lambda item: _correlate(walk, filters, result, item))
+@kernel(distinct_buffers=True)
+def direct_cpu(walk: Walk, filters: Image, result: Result, block: Value | None, tasks: Tasks) -> None:
+    walk.visit_task(tasks, lambda item: _correlate(walk, filters, result, block, item))
 
 
 @kernel(distinct_buffers=True)
-def direct_gpu(walk: Walk, filters: Image, result: Result, items: Shape) -> None:
+def direct_gpu(walk: Walk, filters: Image, result: Result, block: Value | None, items: Shape) -> None:
     site, unit = walk.thread(items)
     if (site < walk.sites) & (unit < walk.units):
-        walk.visit(site, unit, lambda item: _correlate(walk, filters, result, item))
+        walk.visit(site, unit, lambda item: _correlate(walk, filters, result, block, item))
 
 
 def filter_order(axes: int, across_groups: bool) -> tuple[int, ...]:
@@ -67,10 +84,12 @@ def _launch(runtime: Runtime, problem: Correlation, lanes: Lanes) -> Step:
     problem = layout.with_strip_axis(problem, lanes)
     walk = layout.walk_of(runtime, problem, lanes, problem.dtype)
     aligned = runtime.schedule == "gpu" and lanes.size > 1
+    terms = math.prod(problem.filters.shape[2:])
     arguments = {
         "walk": walk,
         "filters": Image.of(FILTERS, problem.filters, 0 if lanes.per_group == 1 else 1, aligned),
         "result": Result.of(problem, WIDTH if lanes.along_width else CHANNELS, aligned),
+        "block": size(max(on_host(walk.outer_taps) * _MOST_TERMS // terms, 1)) if terms > _MOST_TERMS else None,
     }
     if runtime.schedule == "cpu":
         tasks, rows, columns = layout.cpu_tasks(runtime, walk, problem.products)

@@ -3,13 +3,13 @@
 import math
 import operator
 
-from ruda.core._dtypes import DType
+from ruda.core._dtypes import DType, bool_
 from ruda.core._metadata import dense
 from ruda.dnn.convolution._direct.planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors
 from ruda.dnn.convolution._images import WIDTH, Image, Result
 from ruda.dnn.convolution._problems import FILTERS, GRAD, WEIGHT_GRAD, Correlation, WeightGradient, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share
+from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, lane_numbers
 from ruda.kernels._skeletons.gemm import Slide
 from ruda.kernels._skeletons.steps import Step, picking, through_scratch
 from ruda.kernels._skeletons.sum import plan_sum
@@ -20,12 +20,15 @@ from ruda.kernels.dsl import (
     constant,
     device,
     group_id,
+    isnan,
     kernel,
     minimum,
     reduce_lanes,
     unrolled,
+    where,
 )
 from ruda.kernels.dsl._arguments import size
+from ruda.kernels.dsl._values import as_value
 
 _LEAST_TASK_PRODUCTS = 2**17
 # One running sum of more blocks than this would lose accuracy.
@@ -57,7 +60,7 @@ def _finish_row(planes: Planes, result: Result, patch: Patch, start: list[Index]
     in_vectors(patch.columns, planes.row_lanes, finish)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def planar_cpu(
     planes: Planes, filters: Image, result: Result, groups: Divisor, count: Value, share: Value, patches: Divisor
 ) -> None:
@@ -105,6 +108,20 @@ def _add_products(
             sums.store(tap * lanes, totals[0] + totals[1])
 
 
+@device
+def _add_real_products(
+    planes: Planes, patch: Patch, copy: Pointer, offsets: Pointer, grads: Pointer, sums: Pointer
+) -> None:
+    """As `_add_products`, but slowly, and without the products of the zeros between and after the rows of `grads`."""
+    lanes = planes.lanes
+    for row in range(patch.rows):
+        for column in range(0, patch.columns, lanes):
+            at, exists = row * planes.pitch + column, column + lane_numbers(lanes) < patch.columns
+            for tap in range(planes.taps):
+                products = grads.load(at, lanes) * copy.load(at + offsets[tap], lanes)
+                sums.store(tap * lanes, sums.load(tap * lanes, lanes) + where(exists, products, 0))
+
+
 def _fetch_row(planes: Planes, grad: Image, patch: Patch, start: list[Index], target: Pointer) -> None:
     origin = grad.at([*start, patch.left])
 
@@ -114,19 +131,24 @@ def _fetch_row(planes: Planes, grad: Image, patch: Patch, start: list[Index], ta
     in_vectors(patch.columns, planes.row_lanes, fetch)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def planar_weights_cpu(
     planes: Planes, grad: Image, partials: Image, grid: Shape, totals: tuple[Value, Value], shares: tuple[Value, Value],
     patches: Value, weights: Shape,
 ) -> None:  # fmt: skip
-    """`totals` and `shares` count sheets and groups. Between the rows of `grads` there are zeros."""
+    """`totals` and `shares` count sheets and groups.
+
+    Between the rows of `grads` there are zeros, which turn an input that is not finite into NaN in taps that never read
+    it. So a group with a NaN among its sums is done again, without them.
+    """
     *blocks, number = grid.coordinates(group_id())
     sheets, groups = [(at * n, minimum((at + 1) * n, all)) for at, n, all in zip(blocks, shares, totals, strict=True)]
     patch, (copy, offsets) = planes.patch(number), planes.prepare()
     grads, sums = planes.new_array(), planes.new_array()
     planes.clear(grads, planes.outputs * planes.flat)
     count = planes.inputs * planes.layer_count * planes.taps
-    for group in range(*groups):
+
+    def add_up(group: Index, is_again: Value) -> None:
         planes.clear(sums, planes.outputs * count * planes.lanes)
         for flat_sheet in range(*sheets):
             sheet = planes.sheets.coordinates(flat_sheet)
@@ -143,11 +165,22 @@ def planar_weights_cpu(
                             first = output * count + (channel * planes.layer_count + layer) * planes.taps
                             later = grad.at([sheet[0] + 1, group * planes.outputs + output, *sheet[1:], *patch[:2]])
                             ahead = planes.first_input(patch, plane + planes.source.strides[0]), grad.data + later
-                            of_output = grads + output * planes.flat
-                            _add_products(planes, copy, offsets, of_output, sums + first * planes.lanes, ahead)
-        for at in range(planes.outputs * count):
-            place = partials.at([blocks[0] * patches + number, group, *weights.coordinates(at)])
-            partials.data[place] = reduce_lanes(sums.load(at * planes.lanes, planes.lanes), operator.add)
+                            of_output, of_taps = grads + output * planes.flat, sums + first * planes.lanes
+                            if is_again:
+                                _add_real_products(planes, patch, copy, offsets, of_output, of_taps)
+                            else:
+                                _add_products(planes, copy, offsets, of_output, of_taps, ahead)
+
+    for group in range(*groups):
+        for attempt in range(2):
+            add_up(group, as_value(attempt) > 0)
+            has_nan = constant(False, bool_)
+            for at in range(planes.outputs * count):
+                total = reduce_lanes(sums.load(at * planes.lanes, planes.lanes), operator.add)
+                partials.data[partials.at([blocks[0] * patches + number, group, *weights.coordinates(at)])] = total
+                has_nan |= isnan(total)
+            if not has_nan:
+                break
 
 
 def _patch(runtime: Runtime, problem: Correlation, dtype: DType) -> PatchSize | None:

@@ -167,7 +167,7 @@ class Walk:
         *others, slow, fast = items.coordinates(global_id())
         return [fast, slow, *others] if self.lanes.along_width else [slow, fast, *others]
 
-    def coordinates(self, item: Item, along_strip: int) -> list[Index]:
+    def coordinates(self, item: Item, along_strip: Index) -> list[Index]:
         """Those of one of an item's outputs."""
         position = [at + along_strip if axis == self.strip.axis else at for axis, at in enumerate(item.position)]
         return [item.sample, item.group * self.outputs + item.output, *position]
@@ -227,10 +227,17 @@ class Walk:
         values = [pixel[g * self.inputs * step] for g in range(lanes // per_group)]
         return vector([values[lane // per_group] for lane in range(lanes)])
 
+    def has_input(self, line: Line, distance: Index) -> Value:
+        return is_within(line.first + distance, self.axes[self.strip.axis].inputs)
+
+    def input(self, line: Line, channel: Index, distance: Index) -> Value:
+        """The one that lies `distance` after the strip's first, in one channel of the group."""
+        start = self.source.data + line.offset
+        return self._across(start + distance * self.source.strides[2 + self.strip.axis], channel)
+
     @device
     def read(self, line: Line, channel: Index, use: Callable[[Value, Uses], None]) -> None:
-        """Hand each input of a line, in one channel of the group, to `use`."""
-        axis, start = self.strip.axis, self.source.data + line.offset
+        """Hand each input of a line to `use`."""
         for distance, uses in self.strip.reads:
-            if is_within(line.first + distance, self.axes[axis].inputs):
-                use(self._across(start + distance * self.source.strides[2 + axis], channel), uses)
+            if self.has_input(line, distance):
+                use(self.input(line, channel, distance), uses)

@@ -1,6 +1,9 @@
 """A direct weight gradient: each chunk of the sites gives partial sums, which are then added in order."""
 
+from __future__ import annotations
+
 import math
+from typing import NamedTuple
 
 from ruda.core._metadata import dense
 from ruda.dnn.convolution._direct import layout
@@ -23,26 +26,43 @@ _MOST_SITES = 2**9
 _LEAST_GPU_SITES, _GPU_THREADS_PER_UNIT = 8, 2**12
 
 
-@device
-def _gradients(walk: Walk, grad: Image, item: Item) -> RegisterTile:
-    lanes = walk.lanes.size
-    grads = RegisterTile(walk.strip.length, 1, walk.dtype, lanes)
-    for output in unrolled(walk.strip.length):
-        if walk.has_output(item, output):
-            grads[output, 0] = grad.load(grad.at(walk.coordinates(item, output)), lanes)
-    if walk.may_be_ragged and item.stale > 0:
-        for output in unrolled(walk.strip.length):
-            grads[output, 0] = where(lane_numbers(lanes) >= item.stale, grads[output, 0], 0)
-    return grads
+class _Gradients(NamedTuple):
+    """Those of an item's outputs. The `values` are loaded only if its strip `is_whole`."""
 
+    walk: Walk
+    image: Image
+    item: Item
+    is_whole: Value | bool
+    values: RegisterTile
 
-@device
-def _add_line(walk: Walk, item: Item, line: Line, channel: Index, grads: RegisterTile, sums: RegisterTile) -> None:
-    def use(value: Value, uses: Uses) -> None:
-        for output, tap in uses:
-            sums[tap, 0] += value * grads[output, 0]
+    @staticmethod
+    @device
+    def of(walk: Walk, image: Image, item: Item) -> _Gradients:
+        length, lanes = walk.strip.length, walk.lanes.size
+        is_whole, values = walk.has_output(item, length - 1), RegisterTile(length, 1, walk.dtype, lanes)
+        if is_whole:
+            for output in unrolled(length):
+                values[output, 0] = image.load(image.at(walk.coordinates(item, output)), lanes)
+        return _Gradients(walk, image, item, is_whole, values)
 
-    walk.read(line, channel, use)
+    @device
+    def add_line(self, line: Line, channel: Index, sums: RegisterTile) -> None:
+        """A gradient of zero cannot stand for an output past the end, as it would meet inputs that are not finite."""
+        walk, item, axis = self.walk, self.item, self.walk.axes[self.walk.strip.axis]
+
+        def use(value: Value, uses: Uses) -> None:
+            for output, tap in uses:
+                sums[tap, 0] += value * self.values[output, 0]
+
+        if self.is_whole:
+            walk.read(line, channel, use)
+        else:
+            for output in range(axis.outputs - item.position[walk.strip.axis]):
+                grad = self.image.load(self.image.at(walk.coordinates(item, output)), walk.lanes.size)
+                for tap in unrolled(walk.strip.kernel):
+                    distance = output * axis.stride.size + tap * axis.dilation
+                    if walk.has_input(line, distance):
+                        sums[tap, 0] += walk.input(line, channel, distance) * grad
 
 
 def _places(walk: Walk, partials: Image, chunk: Index, item: Item, channel: Index, outer: Index) -> list[Index]:
@@ -50,7 +70,7 @@ def _places(walk: Walk, partials: Image, chunk: Index, item: Item, channel: Inde
     return [partials.at([*start, *walk.tap(outer, tap)]) for tap in range(walk.strip.kernel)]
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def direct_weights_cpu(walk: Walk, grad: Image, partials: Image, tasks: Tasks) -> None:
     """An item's gradients stay in registers while the taps go by, and the partial sums stay in the cache."""
     chunk, lanes = tasks.grid.coordinates(group_id())[0], walk.lanes.size
@@ -63,14 +83,17 @@ def direct_weights_cpu(walk: Walk, grad: Image, partials: Image, tasks: Tasks) -
 
     def add(item: Item) -> None:
         walk.prefetch_outputs(grad, item)
-        grads = _gradients(walk, grad, item)
+        grads = _Gradients.of(walk, grad, item)
         for outer in range(walk.outer_taps):
             line = walk.line(item, outer)
             if line.inside:
                 walk.prefetch_inputs(line, item)
                 for channel in unrolled_if_known(walk.inputs):
                     sums = RegisterTile(walk.strip.kernel, 1, walk.dtype, lanes)
-                    _add_line(walk, item, line, channel, grads, sums)
+                    grads.add_line(line, channel, sums)
+                    if walk.may_be_ragged and item.stale > 0:
+                        for tap in unrolled(walk.strip.kernel):
+                            sums[tap, 0] = where(lane_numbers(lanes) >= item.stale, sums[tap, 0], 0)
                     for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):
                         partials.data.store(place, partials.data.load(place, lanes) + sums[tap, 0])
 
@@ -89,7 +112,7 @@ def direct_weights_gpu(walk: Walk, grad: Image, partials: Image, items: Shape, c
     def add(item: Item) -> None:
         line = walk.line(item, outer)
         if line.inside:
-            _add_line(walk, item, line, channel_in_group, _gradients(walk, grad, item), sums)
+            _Gradients.of(walk, grad, item).add_line(line, channel_in_group, sums)
 
     def store(item: Item) -> None:
         for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):

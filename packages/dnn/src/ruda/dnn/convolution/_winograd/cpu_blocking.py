@@ -7,7 +7,9 @@ from ruda.core._dtypes import int32
 from ruda.core._metadata import dense
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._problems import OUT, Correlation
-from ruda.dnn.convolution._winograd.cpu import SKEW, Room, Spectra, winograd_cpu, winograd_source_cpu
+from ruda.dnn.convolution._winograd import bounds
+from ruda.dnn.convolution._winograd.cpu import winograd_cpu
+from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Room, Spectra, winograd_source_cpu
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
@@ -17,7 +19,9 @@ from ruda.kernels._skeletons.gemm.cpu_packing import Packer
 from ruda.kernels._skeletons.steps import Step, with_scratch
 from ruda.kernels.dsl._arguments import array, scalar, size
 
-_MOST_LOCAL_BYTES, _MOST_CHANNELS = 2**20, 128
+_MOST_LOCAL_BYTES, _MOST_CHANNELS, _MOST_FLOOR_CHANNELS = 2**20, 128, 512
+# What a tile can add to the list of doubtful outputs.
+_LIST_BYTES = 32
 # The spectra of one launch should stay in the last level of the cache, and those of one unit must fit the workspace.
 _LAUNCH_BYTES, _MOST_BYTES = 2**22, 2**25
 # For each size of register file: rows, vectors, and speed.
@@ -44,11 +48,14 @@ def _is_in_panels(runtime: Runtime, problem: Correlation) -> bool:
 
 
 def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> Room | None:
-    elements = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES) // problem.dtype.itemsize * 15 // 16
-    lines = (elements - sizes.points * (2 * SKEW + tile.width)) // tile.width
+    """The blocks take 15/16 of the local memory. The rest holds the list of doubtful outputs, and the floors' taps."""
+    budget, itemsize = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES), problem.dtype.itemsize
+    lines = (budget // itemsize * 15 // 16 - sizes.points * 2 * SKEW) // tile.width
     channels = max(min(lines // 2 // sizes.points, _MOST_CHANNELS) // tile.lanes, 1) * tile.lanes
-    tiles = min((lines - channels * (sizes.points + sizes.taps)) // sizes.points, 256) // tile.rows * tile.rows
-    return Room(channels, tiles) if tiles > 0 else None
+    fitting = (lines - channels * sizes.points - max(channels * sizes.taps, 2 * sizes.points)) // sizes.points
+    tiles = min(fitting, budget // 64 // _LIST_BYTES, 256) // tile.rows * tile.rows
+    floors = min(budget * 3 // 64 // itemsize // tile.width - 3, _MOST_FLOOR_CHANNELS)
+    return Room(channels, tiles, floors) if min(tiles, floors) > 0 else None
 
 
 def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | None:
@@ -65,7 +72,9 @@ def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | N
         if (room := _room(runtime, problem, sizes, tile)) is None:
             continue
         channels = round_up(even_blocks(sizes.inputs, room.channels, tile.lanes), tile.lanes)
-        fitting = _MOST_BYTES // (2 * sizes.points * (depth + sizes.layers * channels) * problem.dtype.itemsize)
+        fitting = _MOST_BYTES // (
+            2 * (sizes.points + sizes.quads) * (depth + sizes.layers * channels) * problem.dtype.itemsize
+        )
         if (most := min(room.tiles, fitting // tile.rows * tile.rows)) == 0:
             continue
         fewest = ceil_div(sizes.tiles, most)
@@ -106,21 +115,31 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
     blocks, per_layer = ceil_div(sizes.tiles, chosen.tiles), ceil_div(sizes.inputs, chosen.channels)
     units, steps, panels = sizes.groups * blocks, sizes.layers * per_layer, ceil_div(sizes.outputs, chosen.tile.width)
     pitch = round_up(chosen.tiles * chosen.channels, 2 * SKEW) + SKEW
-    unit_bytes = steps * sizes.points * pitch * dtype.itemsize
+    unit_bytes = steps * (sizes.points + sizes.quads) * pitch * dtype.itemsize
     wanted = max(_LAUNCH_BYTES * ceil_div(cores, 2) // unit_bytes, ceil_div(4 * cores, panels))
     per_launch = even_blocks(units, max(min(wanted, _MOST_BYTES // unit_bytes), 1), ceil_div(cores, panels))
-    workspace = dense((per_launch * steps * sizes.points * pitch,), dtype)
+    workspace = dense((per_launch * steps * (sizes.points + sizes.quads) * pitch,), dtype)
+    peaks = dense((per_launch, chosen.tiles), dtype)
     spectra = Spectra(
-        array(OUT + 1, workspace), Divisor.of(blocks), size(units), size(per_launch), size(chosen.tiles),
-        size(steps), Divisor.of(per_layer), size(chosen.channels), size(pitch),
-    )  # fmt: skip
+        data=array(OUT + 1, workspace),
+        peaks=array(OUT + 2, peaks),
+        blocks=Divisor.of(blocks),
+        units=size(units),
+        per_launch=size(per_launch),
+        tiles=size(chosen.tiles),
+        tile_rows=size(chosen.tile.rows),
+        steps=size(steps),
+        per_layer=Divisor.of(per_layer),
+        channels=size(chosen.channels),
+        point_pitch=size(pitch),
+    )
 
     shared = {"tiles": Tiles.of(problem, tile), "spectra": spectra, "launch": scalar(0, int32)}
     share = cpu_share(runtime, per_launch * chosen.tiles, 1)
     shares, launches = ceil_div(chosen.tiles, share), ceil_div(units, per_launch)
     first = winograd_source_cpu._bind(
         runtime, per_launch * shares, 1, 20.0 * workspace.size,
-        **shared, room=chosen.room._replace(tiles=0), lanes=chosen.tile.lanes, share=size(share),
+        **shared, room=chosen.room._replace(tiles=0, floors=0), lanes=chosen.tile.lanes, share=size(share),
         shares=Divisor.of(shares),
     )  # fmt: skip
     filters = matrices.filters(problem)
@@ -129,6 +148,7 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
         runtime, per_launch * panels, 1, problem.products / launches / 2,
         **shared, filters=filters, tile=chosen.tile, room=chosen.room, grid=Shape.of((per_launch, panels)),
         packer=None if in_panels else Packer.of(filters, sizes.layers * sizes.taps, sizes.inputs),
+        share=bounds.spectrum_share(chosen.channels + steps, dtype),
     )  # fmt: skip
 
     def run(arrays: Sequence[Any]) -> None:
@@ -136,4 +156,4 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
             first(arrays, (launch,))
             second(arrays, (launch,))
 
-    return with_scratch(runtime, run, workspace)
+    return with_scratch(runtime, run, workspace, peaks)

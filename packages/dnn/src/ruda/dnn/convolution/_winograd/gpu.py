@@ -1,6 +1,7 @@
 """Winograd on a GPU: a thread transforms one tile of one channel, and the GEMM skeleton takes each point as a batch.
 
-The tiles go in chunks that are small enough for their spectra to stay in a large card's L2 cache.
+The floors of `bounds` are more such batches, and so is the peak, as a sum over the channels. The tiles go in chunks
+that are small enough for their spectra to stay in a large card's L2 cache.
 """
 
 from __future__ import annotations
@@ -11,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import int32
+from ruda.core._dtypes import compute_type, int32
 from ruda.core._metadata import dense, is_channels_last
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._images import Image
 from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
@@ -81,12 +83,13 @@ def winograd_filters_gpu(filters: Strided, transforms: tuple[Any, Any], spectra:
         values = [
             filters.data[filters.run(located, layer * taps + t)[0] + channel * filters.step] for t in unrolled(taps)
         ]
-        spectra.store(_both_ways(values, across.taps, down.of_filter, across.of_filter))
+        spectrum, sizes = _both_ways(values, across.taps, down.of_filter, across.of_filter), list(map(abs, values))
+        spectra.store([*spectrum, bounds.peak_factor(sizes), *[bounds.smallest(sizes)] * (down.pairs * across.pairs)])
 
 
 @device
-def _read(tiles: Tiles, place: tuple[Index, Value], channel: Index, spectra: _Spectra) -> Value:
-    value = constant(0, spectra.image.data.dtype)
+def _read(tiles: Tiles, place: tuple[Index, Value], channel: Index) -> Value:
+    value = constant(0, compute_type(tiles.source.data.dtype))
     if place[1]:
         value = tiles.source.data[place[0] + channel * tiles.source.step]
     return value
@@ -98,32 +101,67 @@ def winograd_source_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_til
     if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
         corner = tiles.corner(chunk * chunk_tiles + line)
         places = [tiles.input(corner, group, layer, *divmod(point, across.points)) for point in unrolled(tiles.points)]
-        values = [_read(tiles, place, channel, spectra) for place in places]
-        spectra.store(_both_ways(values, across.points, down.of_inputs, across.of_inputs))
+        values = [_read(tiles, place, channel) for place in places]
+        spectrum, sizes = _both_ways(values, across.points, down.of_inputs, across.of_inputs), list(map(abs, values))
+        shared = _both_ways(sizes, across.points, down.shared, across.shared)
+        spectra.store([*spectrum, bounds.peak_factor(sizes), *shared])
+
+
+@device
+def _direct_sum(tiles: Tiles, filters: Strided, corner: list[Index], group: Index, channel: Index, at: Index) -> Value:
+    """The output at `at` of a tile, from its own window."""
+    row, column = divmod(at, tiles.across.outputs)
+    total, located = constant(0, compute_type(tiles.source.data.dtype)), filters.locate(group, as_value(channel))
+    for number in range(tiles.layer_count * tiles.taps):
+        layer, tap = divmod(number, tiles.taps)
+        place = tiles.input(corner, group, layer, row + tap // tiles.across.taps, column + tap % tiles.across.taps)
+        weights, of_tap = filters.data + filters.run(located, number)[0], constant(0, total.dtype)
+        for c in range(tiles.inputs):
+            of_tap += _read(tiles, place, c) * weights[c * filters.step]
+        total += of_tap
+    return total
 
 
 @kernel(distinct_buffers=True)
-def winograd_result_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_tiles: Value) -> None:
+def winograd_result_gpu(
+    tiles: Tiles, spectra: _Spectra, filters: Strided, share: Value, chunk: Value, chunk_tiles: Value
+) -> None:
     down, across, (group, line, _, channel) = tiles.down, tiles.across, spectra.thread()
     if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
-        corner = tiles.corner(chunk * chunk_tiles + line)
-        values = [spectra.image.data[place] for place in spectra.places(tiles.points)]
-        for number, value in enumerate(_both_ways(values, across.points, down.to_outputs, across.to_outputs)):
-            coordinates, exists = tiles.output(corner, group * tiles.outputs + channel, *divmod(number, across.outputs))
+        corner, out_channel = tiles.corner(chunk * chunk_tiles + line), group * tiles.outputs + channel
+        sums = [spectra.image.data[place] for place in spectra.places(tiles.points + 1 + tiles.quads)]
+        spectrum, (peak, *floors) = sums[: tiles.points], sums[tiles.points :]
+        sizes = _both_ways(list(map(abs, spectrum)), across.points, down.to_bounds, across.to_bounds)
+        limits, doubtful = [bounds.limit(each, peak, share) for each in sizes], constant(0, int32)
+        for at, value in enumerate(_both_ways(spectrum, across.points, down.to_outputs, across.to_outputs)):
+            row, column = divmod(at, across.outputs)
+            coordinates, exists = tiles.output(corner, out_channel, row, column)
             if exists:
-                tiles.result.finish(coordinates, value)
+                quad = tiles.quad(row, column)
+                if bounds.reaches(bounds.largest([floors[quad], abs(value)]), limits[quad]):
+                    tiles.result.finish(coordinates, value)
+                else:
+                    doubtful |= 1 << at
+        # Each thread goes to its own next output, so that those of a warp sum side by side.
+        while doubtful != 0:
+            first = constant(0, int32)
+            while doubtful >> first & 1 == 0:
+                first += 1
+            doubtful &= doubtful - 1
+            total = _direct_sum(tiles, filters, corner, group, channel, first)
+            tiles.result.finish(tiles.output(corner, out_channel, *divmod(first, across.outputs))[0], total)
 
 
 def _chunk_tiles(problem: Correlation, sizes: Sizes) -> int:
     """A multiple of 4, for the product to read in vectors. It is 0 if so few do not fit."""
-    each = sizes.groups * sizes.points * (sizes.layers * sizes.inputs + sizes.outputs) * problem.dtype.itemsize
+    each = sizes.groups * sizes.factors * (sizes.layers * sizes.inputs + sizes.outputs) * problem.dtype.itemsize
     most = _CHUNK_BYTES // each // 4 * 4
     return most and round_up(ceil_div(sizes.tiles, ceil_div(sizes.tiles, most)), 4)
 
 
 def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
     sizes = Sizes.of(problem, tile)
-    needed = problem.filters.size // sizes.taps * sizes.points * problem.dtype.itemsize
+    needed = problem.filters.size // sizes.taps * sizes.factors * problem.dtype.itemsize
     operands = sum(x.size * x.dtype.itemsize for x in (problem.source, problem.filters))
     if needed > operands + _SPARE_FILTER_BYTES or not _chunk_tiles(problem, sizes):
         return "its spectra would take more memory than the operands and the workspace together"
@@ -136,7 +174,7 @@ def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
     chunks, launch = ceil_div(sizes.tiles, chunk), _LAUNCH_COST * runtime.limits.compute_units
     products = chunks * round_up(chunk, 32) * round_up(sizes.outputs, 32) * (depth + 32)
     traffic = 2 * sizes.tiles * (depth + sizes.outputs) + (1 + chunks) * depth * sizes.outputs
-    cost = sizes.groups * sizes.points * (products + _TRAFFIC_COST * traffic) + (1 + 3 * chunks) * launch
+    cost = sizes.groups * sizes.factors * (products + _TRAFFIC_COST * traffic) + (1 + 3 * chunks) * launch
     return cost / (problem.products * round_up(sizes.outputs, 32) / sizes.outputs + launch)
 
 
@@ -151,7 +189,7 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
 
     def layout(lines: int, layers: int, channels: int, channels_are_adjacent: bool) -> Metadata:
         order = None if channels_are_adjacent else (0, 1, 3, 4, 2)
-        return dense((sizes.groups, sizes.points, lines, layers, channels), problem.dtype, order)
+        return dense((sizes.groups, sizes.factors, lines, layers, channels), problem.dtype, order)
 
     def bind(transform: Kernel, place: int, target: Metadata, **arguments: Any) -> Launch:
         spectra = _Spectra.of(place, target)
@@ -164,10 +202,9 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
     sums = layout(chunk, 1, sizes.outputs, is_channels_last(problem.out))
     of_chunk = {"tiles": tiles, "chunk": scalar(0, int32), "chunk_tiles": size(chunk)}
     prepare = bind(winograd_filters_gpu, _FILTERS, filters, filters=view, transforms=(tiles.down, tiles.across))
-    forth, back = (
-        bind(winograd_source_gpu, _SOURCE, source, **of_chunk),
-        bind(winograd_result_gpu, _SUMS, sums, **of_chunk),
-    )
+    forth = bind(winograd_source_gpu, _SOURCE, source, **of_chunk)
+    share = bounds.spectrum_share(sizes.layers * sizes.inputs, problem.dtype)
+    back = bind(winograd_result_gpu, _SUMS, sums, filters=view, share=share, **of_chunk)
     target = _operand(_SUMS, sums)
     product = Product(
         left=_operand(_SOURCE, source),
@@ -175,7 +212,7 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
         epilogue=Epilogue(
             Placement(target.data, target.batch, target.lines, matrices.axes_of(sums, (4,))), (), unchanged
         ),
-        batches=size(sizes.groups * sizes.points),
+        batches=size(sizes.groups * sizes.factors),
         rows=size(chunk),
         columns=size(sizes.outputs),
         run=size(sizes.layers * sizes.inputs),

@@ -38,6 +38,7 @@ class Sizes(NamedTuple):
     inputs: int
     tiles: int
     points: int
+    quads: int
     layers: int
     taps: int
 
@@ -45,8 +46,14 @@ class Sizes(NamedTuple):
     def of(problem: Correlation, tile: int) -> Sizes:
         groups, outputs, inputs, *kernel = problem.filters.shape
         points = math.prod(transform.points for transform in transforms_of(problem, tile))
+        quads = math.prod(transform.pairs for transform in transforms_of(problem, tile))
         tiles = math.prod(_grid(problem, tile))
-        return Sizes(groups, outputs, inputs, tiles, points, math.prod(kernel[:-2]), math.prod(kernel[-2:]))
+        return Sizes(groups, outputs, inputs, tiles, points, quads, math.prod(kernel[:-2]), math.prod(kernel[-2:]))
+
+    @property
+    def factors(self) -> int:
+        """The points, and after them the factors of the peak and of each quad's floor."""
+        return self.points + 1 + self.quads
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Tiles:
     axes: tuple[_Axis, ...]
     grid: Shape
     layers: Shape
+    layer_count: Value
     count: Value
     inputs: Value
     outputs: Value
@@ -83,7 +91,7 @@ class Tiles:
         return Tiles(
             Image.of(SOURCE, source, CHANNELS), Result.of(problem, CHANNELS),
             tuple(_Axis(t, size(n), size(m), index(b), Divisor.of(d)) for t, n, m, (_, b, d) in each),
-            Shape.of(_grid(problem, tile)), Shape.of(problem.kernel[:-2]),
+            Shape.of(_grid(problem, tile)), Shape.of(problem.kernel[:-2]), size(sizes.layers),
             size(sizes.tiles), size(sizes.inputs), size(sizes.outputs),
             reach(sum(span * max(abs(stride), 1) for span, stride in zip(spans, source.strides[2:], strict=True))),
         )  # fmt: skip
@@ -99,6 +107,22 @@ class Tiles:
     @property
     def points(self) -> int:
         return self.down.points * self.across.points
+
+    @property
+    def quads(self) -> int:
+        return self.down.pairs * self.across.pairs
+
+    @property
+    def taps(self) -> int:
+        return self.down.taps * self.across.taps
+
+    @property
+    def area(self) -> int:
+        """The outputs of a tile."""
+        return self.down.outputs * self.across.outputs
+
+    def quad(self, row: Index, column: Index) -> Index:
+        return row // 2 * self.across.pairs + column // 2
 
     def corner(self, tile: Index) -> list[Index]:
         """The sample and the position of a tile's first output."""

@@ -45,6 +45,11 @@ class Transform(NamedTuple):
     def points(self) -> int:
         return self.outputs + self.taps - 1
 
+    @property
+    def pairs(self) -> int:
+        """The outputs are checked two at a time, or one if that is all."""
+        return max(self.outputs // 2, 1)
+
     def _vanishing(self, but: float = 0) -> Polynomial:
         """In the square of the variable: the polynomial that is zero at each pair, or at all but one."""
         product = Polynomial([1.0])
@@ -68,18 +73,34 @@ class Transform(NamedTuple):
         pairs = [_at_both_signs(p, _combine((1, p * p), taps[0::2]), taps[1]) for p in _PAIRS[self.outputs]]
         return [taps[0], *(value for pair in pairs for value in pair), taps[2]]
 
+    def _interpolation(self, output: int) -> list[float]:
+        """The weights in an output of the point 0, each pair of points, and infinity.
+
+        The divisions of Lagrange's interpolation are here, where there are fewest values.
+        """
+        pairs = [p**output / (2 * p * p * self._vanishing(but=p)(p * p)) for p in _PAIRS[self.outputs]]
+        return [(output == 0) / self._vanishing()(0), *pairs, float(output == self.outputs - 1)]
+
     def to_outputs(self, spectrum: Sequence[Value]) -> list[Value]:
-        """The divisions of Lagrange's interpolation are here, where there are fewest values."""
         if self.outputs == 1:
             return list(spectrum)
-        points = np.array(_PAIRS[self.outputs])
-        scales = np.array([1 / (2 * p * p * self._vanishing(but=p)(p * p)) for p in points])
         pairs = list(zip(spectrum[1:-1:2], spectrum[2:-1:2], strict=True))
         by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
         return [
-            _combine(
-                [(i == 0) / self._vanishing()(0), *(scales * points**i), float(i == self.outputs - 1)],
-                [spectrum[0], *by_parity[i % 2], spectrum[-1]],
-            )
+            _combine(self._interpolation(i), [spectrum[0], *by_parity[i % 2], spectrum[-1]])
             for i in range(self.outputs)
         ]
+
+    def to_bounds(self, magnitudes: Sequence[Value]) -> list[Value]:
+        """For each pair of outputs, the most that `to_outputs` could make of a spectrum with these magnitudes."""
+        if self.outputs == 1:
+            return list(magnitudes)
+        sums = [a + b for a, b in zip(magnitudes[1:-1:2], magnitudes[2:-1:2], strict=True)]
+        weights = np.abs([self._interpolation(i) for i in range(self.outputs)]).reshape(self.pairs, 2, -1).max(axis=1)
+        return [_combine(each, [magnitudes[0], *sums, magnitudes[-1]]) for each in weights]
+
+    def shared(self, inputs: Sequence[Value]) -> list[Value]:
+        """For each pair of outputs, the sum of the inputs that both read."""
+        if self.outputs == 1:
+            return list(inputs)
+        return [a + b for a, b in zip(inputs[1:-1:2], inputs[2:-1:2], strict=True)]

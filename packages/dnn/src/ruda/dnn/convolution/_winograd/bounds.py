@@ -1,0 +1,65 @@
+"""Decides which outputs of a tile are accurate, so that the others can be computed directly.
+
+The transforms mix all of a tile's inputs, so an output's rounding error follows the tile's largest products and not
+those of its own window. An output is kept only if its window's sum of |x·w| is known to reach a *limit*, 1e4 times
+that error in float32. Either of two lower bounds on the sum will do: the output's own magnitude, or the *floor* of its
+*quad*, a block of 2×2 outputs. The floor is the sum, over any of the channels, of the filter's smallest tap times
+the four inputs that all the quad's windows hold.
+
+The error is estimated from the sums' spectrum, and from the *peak*, a bound on the tile's largest product. A limit that
+is infinite or NaN is never reached, which covers overflow in the transforms too.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ruda.core._dtypes import DType
+from ruda.kernels.dsl import Value, where
+from ruda.kernels.dsl._arguments import fixed
+
+# The spectrum's share of the limit, over the root of the number of roundings. On outliers, 3e-4 only just suffices.
+_SPECTRUM_SHARE = 5e-4
+# The transforms round about as much as a sum of this many channels.
+_TRANSFORM_ROUNDINGS = 16
+# The peak matters only where outliers cancel between channels, and so leave the spectrum small.
+_PEAK_SHARE = 2e-3
+# Denormals are rounded as coarsely as a factor of this many times the least normal number.
+_DENORMAL_SCALE = 16
+
+
+def _pairwise(merge: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """A tree, whose branches a processor can work on side by side."""
+    half = (len(values) + 1) // 2
+    return merge(_pairwise(merge, values[:half]), _pairwise(merge, values[half:])) if len(values) > 1 else values[0]
+
+
+def largest(magnitudes: Sequence[Value]) -> Value:
+    """It may pass over a NaN, which the spectrum shows anyway."""
+    return _pairwise(lambda a, b: where(a > b, a, b), magnitudes)
+
+
+def smallest(magnitudes: Sequence[Value]) -> Value:
+    return _pairwise(lambda a, b: where(a < b, a, b), magnitudes)
+
+
+def peak_factor(magnitudes: Sequence[Value]) -> Value:
+    """The largest of some inputs, or of some taps, as it enters the peak."""
+    most = largest(magnitudes)
+    least = _DENORMAL_SCALE * float(np.finfo(most.dtype).tiny)
+    return where((most > 0) & (most < least), least, most)
+
+
+def spectrum_share(terms: int, dtype: DType) -> Value:
+    """On the host: the argument of `limit`, for sums that add `terms` channels in a row."""
+    return fixed(_SPECTRUM_SHARE * (terms + _TRANSFORM_ROUNDINGS) ** 0.5, dtype)
+
+
+def limit(spectrum: Value, peak: Value, share: Value) -> Value:
+    """`spectrum` is what `Transform.to_bounds` makes of the sums' magnitudes, for one quad."""
+    return share * spectrum + _PEAK_SHARE * peak
+
+
+def reaches(lower_bound: Value, limit: Value) -> Value:
+    """A difference, because two infinities compare equal."""
+    return lower_bound - limit >= 0
