@@ -284,6 +284,23 @@ def test_gpu_kernels_keep_everything_in_registers(dtype):
         assert " 0 bytes stack frame, 0 bytes spill stores" in nvrtc.compile_for(function, "sm_90a").log
 
 
+def test_denormals_are_sampled_and_scattered(rng):
+    x, offset, weight, mask, bias, grad = small(rng)
+    hosts = [x * np.float32(1e-39), offset, weight, mask, 0 * bias, grad * np.float32(1e-39)]
+    for result, answer in zip(compute(hosts)[:2], expected(hosts)[:2], strict=True):
+        assert_close(result, answer)
+
+
+@pytest.mark.large
+def test_many_samples_on_one_pixel_add_up():
+    shape = (1, 1, 512, 512)
+    offset, answer = -np.indices(shape[2:], float32)[None], np.zeros(shape)
+    answer[..., 0, 0] = 0.1 * 2**18
+    operands = rk.empty(shape), offset, rk.ones((1, 1, 1, 1)), None, None, rk.full(shape, 0.1)
+    found = dnn.deform_conv2d_backward(*operands, needs=(True, False, False, False, False)).x
+    np.testing.assert_allclose(found.numpy(), answer, rtol=5e-5)
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(
     ("change", "error", "message"),

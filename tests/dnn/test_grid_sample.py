@@ -6,17 +6,21 @@ from torch.nn import functional as F
 
 import ruda.kernels as rk
 from ruda import dnn
-from ruda.core import DTypeError, OptionError, ShapeError, float32
+from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
+from ruda.dnn._grid_sampling import gpu_scatter
 from tests.support.arrays import (
     FLOATS,
     assert_close,
+    assert_same,
     differentiated,
+    exact,
     is_channels_last,
     layouts,
     normal,
     on_device,
     seeds,
 )
+from tests.support.runtimes import Planner
 
 modes = st.sampled_from([("bilinear", 2), ("bicubic", 2), ("nearest", 2), ("bilinear", 3), ("nearest", 3)])
 paddings = st.sampled_from(["zeros", "border", "reflection"])
@@ -54,6 +58,60 @@ def test_wild_coordinates_touch_nothing():
     assert dnn.grid_sample(x, grid).numpy().ravel()[:3].tolist() == [1, 0, 0]
     gradients = dnn.grid_sample_backward(x, grid, rk.ones((1, 1, 1, 5)), needs=(True, False))
     assert (gradients.x.numpy().ravel().tolist(), gradients.grid) == ([0, 0, 0, 0, 1, 0, 0, 0, 0], None)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_nan_gradient_reaches_only_the_pixels_that_its_point_read(mode, rng):
+    x, grad = normal(rng, 1, 3, 6, 6), np.full((1, 3, 1, 1), np.nan, float32)
+    grid, leaf = np.full((1, 1, 1, 2), -0.95, float32), exact(x).requires_grad_()
+    F.grid_sample(leaf, exact(grid), mode=mode, align_corners=False).backward(exact(grad))
+    assert_same(dnn.grid_sample_backward(x, grid, grad, mode=mode).x, leaf.grad.numpy().astype(float32))
+
+
+def test_an_infinite_pixel_gives_an_infinite_slope():
+    x = np.ones((1, 21, 2, 2), float32)
+    x[0, 14, 1, 1] = np.inf
+    slopes = dnn.grid_sample_backward(x, rk.zeros((1, 1, 1, 2)), rk.ones((1, 21, 1, 1))).grid
+    assert_same(slopes, np.full((1, 1, 1, 2), np.inf, float32))
+
+
+def test_denormals_are_sampled_and_scattered(rng):
+    x, grid = np.full((1, 3, 2, 2), 2.0**-130, float32), rk.zeros((1, 1, 1, 2))
+    assert_same(dnn.grid_sample(x, grid), x[..., :1, :1])
+    assert_same(dnn.grid_sample_backward(x, grid, x[..., :1, :1]).x, x / 4)
+
+
+@pytest.mark.large
+def test_a_million_points_on_one_pixel_add_up():
+    grid, grad = rk.zeros((1, 1024, 1024, 2)), rk.full((1, 3, 1024, 1024), 0.1)
+    expected = np.zeros((1, 3, 5, 5))
+    expected[..., 2, 2] = 0.1 * 2**20
+    found = dnn.grid_sample_backward(rk.empty((1, 3, 5, 5)), grid, grad, needs=(True, False)).x
+    np.testing.assert_allclose(found.numpy(), expected, rtol=5e-5)
+
+
+@pytest.mark.gpu_schedule
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_points_that_are_sorted_in_many_blocks(dtype, rng, monkeypatch):
+    monkeypatch.setattr(gpu_scatter, "_SPARE_BYTES", 2**12)
+    check(
+        normal(rng, 2, 3, 4, 5, dtype=dtype),
+        normal(rng, 2, 23, 19, 2, dtype=dtype),
+        "contiguous",
+        rng,
+        align_corners=False,
+    )
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("schedule", "channels", "dtype"), [("cpu", 64, float16), ("gpu", 1, float32)])
+def test_extra_memory_is_bounded(schedule, channels, dtype):
+    with rk.use(Planner(schedule)) as planner:
+        x, grid = rk.empty((1, channels, 4096, 4096), dtype), rk.empty((1, 4096, 4096, 2), dtype)
+        gradients = dnn.grid_sample_backward(x, grid, rk.empty(x.shape, dtype))
+        stats = planner.stats()
+    assert gradients.x.shape == x.shape
+    assert stats.peak_bytes <= 2 * (3 * x.size + 2 * grid.size) * dtype.itemsize + 2**26
 
 
 def test_a_grid_of_no_points_gives_a_gradient_of_zeros():

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
+from ruda.dnn._carries import Carries, is_due
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.samples import COLUMNS, IMAGE, Array, Interpolation, Sampler, blend
 from ruda.kernels import Runtime
+from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._skeletons.axes import (
     Index,
     ceil_div,
@@ -126,7 +128,7 @@ def _totals(vectors: list[Value]) -> Value:
     return total
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def deform_interpolate_cpu(sampler: Sampler, work: Interpolation, share: Value, vectors: _Vectors) -> None:
     width = vectors.width
     dots = local_array(work.columns.dtype, 4 * width)
@@ -173,13 +175,20 @@ def _row(corners: list[Value], side: Value) -> list[Value]:
     return [where(side == 0, top, bottom) for top, bottom in zip(corners[:2], corners[2:], strict=True)]
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def deform_scatter_cpu(
-    sampler: Sampler, sums: Array, columns: Pointer, per_image: Value, owners: Value, vectors: _Vectors
+    sampler: Sampler,
+    sums: Array,
+    columns: Pointer,
+    carries: Carries,
+    per_image: Value,
+    owners: Value,
+    vectors: _Vectors,
 ) -> None:
     """A work-group owns every `owners`-th row of one image, which shares out the work wherever the samples fall."""
     number, owner = divmod(group_id(), owners)
     last, width = (number + 1) * per_image, vectors.width
+    carried = carries.cleared(group_id())
     for first in range(number * per_image, last, width):
         position = sampler.positions.coordinates(minimum(first + lane_numbers(width), last - 1))
         for tap in range(sampler.taps):
@@ -201,6 +210,10 @@ def deform_scatter_cpu(
                             is_left = flags[lane] == 1
                             pixel, weight = where(is_left, pixels[0], pixels[1]), where(is_left, weights[0], weights[1])
                             _add_run([pixel], [weight], column, sampler.run, vectors)
+                        if is_due(((first + lane) * sampler.taps + tap) * sampler.groups + group) and flags[lane] != 0:
+                            for place in places:
+                                carried.carry(sums.data, place[lane] + group * sampler.run, 1, sampler.run)
+    carried.finish(sums.data, 1, sampler.run)
 
 
 def plan_interpolate(
@@ -220,15 +233,23 @@ def plan_interpolate(
 
 def plan_scatter(
     runtime: Runtime, offset: Metadata, mask: Metadata | None, sums: Metadata, columns: Metadata, *, geometry: Geometry
-) -> Launch:
+) -> Any:
     """Add the gradient of the columns to `sums`, an image whose channels are adjacent."""
     sampler, images, cores = Sampler.of(geometry, offset, mask, sums), sums.shape[0], runtime.limits.compute_units
     owners = 1
     while owners < _MOST_ROW_OWNERS and images * owners % cores and images * owners < 4 * cores:
         owners *= 2
-    return deform_scatter_cpu._bind(
+    per_image, run = on_host(sampler.count) // images, on_host(sampler.run)
+    samples = per_image * geometry.taps * geometry.offset_groups
+    scratch = Carries.scratch(images * owners, samples, 4, run, sums.dtype)
+    launch = deform_scatter_cpu._bind(
         runtime, images * owners, 1, 30.0 * columns.size,
         sampler=sampler, sums=Array.of(IMAGE, sums), columns=array(COLUMNS, columns),
-        per_image=size(on_host(sampler.count) // images), owners=size(owners),
+        carries=Carries.of(COLUMNS + 1, scratch), per_image=size(per_image), owners=size(owners),
         vectors=_Vectors.of(runtime, sampler, columns),
     )  # fmt: skip
+
+    def scatter(arrays: Sequence[Any], scalars: Sequence[int]) -> None:
+        launch((*arrays, *(DeviceArray._empty(runtime, layout) for layout in scratch)), scalars)
+
+    return scatter

@@ -41,6 +41,8 @@ from ruda.kernels.dsl._values import as_value
 _KEYS, _WEIGHTS = COLUMNS + 1, COLUMNS + 2
 # Sorted runs that one launch merges. More would search more in all, and fewer would take more launches.
 _WAYS = 4
+# One running sum of more samples than this would lose accuracy.
+_MOST_TERMS = 2**10
 
 
 def bytes_per_sample(dtype: DType) -> int:
@@ -132,11 +134,14 @@ def deform_gather_gpu(
     total = constant(0, columns.dtype, lanes)
     for up in unrolled(2):
         own_cell = lists.key(row - up, column)
-        for entry in range(bounds[2 * up], bounds[2 * up + 1]):
-            key = keys[entry]
-            number = (key & ((1 << lists.number_bits) - 1)).astype(row.dtype)
-            weight = weights[4 * number + 2 * up + (key < own_cell).astype(row.dtype)]
-            total += weight * grads.load(number * groups * run, lanes, aligned=lanes > 1)
+        for first in range(bounds[2 * up], bounds[2 * up + 1], _MOST_TERMS):
+            some = constant(0, columns.dtype, lanes)
+            for entry in range(first, minimum(first + _MOST_TERMS, bounds[2 * up + 1])):
+                key = keys[entry]
+                number = (key & ((1 << lists.number_bits) - 1)).astype(row.dtype)
+                weight = weights[4 * number + 2 * up + (key < own_cell).astype(row.dtype)]
+                some += weight * grads.load(number * groups * run, lanes, aligned=lanes > 1)
+            total += some
     at = sums.at((image, row, column)) + channel
     sums.data.store(at, sums.data.load(at, lanes, aligned=lanes > 1) + total, aligned=lanes > 1)
 

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type, int32
-from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
+from ruda.dnn._carries import Carries, is_due
+from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, channel_parts
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels._skeletons.steps import Step, with_scratch
 from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
@@ -97,12 +98,14 @@ class _Points:
         image, number = shares.divmod(group_id())
         return image, number * share, minimum((number + 1) * share, self.count)
 
-    def fresh(self, values: Value, first: Index, channel: Index) -> Value:
-        """Zero in the lanes before `first`, which a vector that stepped back to `channel` shares with another."""
-        return where(axes.lane_numbers(self.lanes) >= as_value(first - channel).astype(int32), values, 0)
+    def fresh(self, new: Value, old: Value | int, first: Index, channel: Index) -> Value:
+        """`old` in the lanes before `first`, which a vector that stepped back to `channel` shares with another."""
+        if self.lanes == 1:
+            return new
+        return where(axes.lane_numbers(self.lanes) >= as_value(first - channel).astype(int32), new, old)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def grid_sample_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor, share: Value) -> None:
     (image, start, stop), lanes = points.own(shares, share), points.lanes
 
@@ -116,7 +119,7 @@ def grid_sample_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor
     points.each(x, image, start, stop, visit)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def grid_gradient_cpu(
     points: _Points, x: Channels, grad: Channels, out: Pointer, shares: Divisor, share: Value
 ) -> None:
@@ -129,8 +132,10 @@ def grid_gradient_cpu(
             channel = minimum(first, points.channels - lanes) if lanes > 1 else first
             values = points.read(x.data + (image * x.batch + channel * x.channel), around, are_inside)
             factor = upstream.load(channel * grad.channel, lanes)
-            factor = points.fresh(factor, first, channel) if lanes > 1 else factor
-            dots = [total + factor * value for total, value in zip(dots, values, strict=True)]
+            sums = [total + factor * value for total, value in zip(dots, values, strict=True)]
+            if channel != first:
+                sums = [points.fresh(new, old, first, channel) for new, old in zip(sums, dots, strict=True)]
+            dots = sums
         for axis in unrolled(rank):
             slope = reduce_lanes(blend(dots, around, axis), operator.add)
             out[(image * points.count + point) * rank + (rank - 1 - axis)] = slope
@@ -138,9 +143,9 @@ def grid_gradient_cpu(
     points.each(x, image, start, stop, visit)
 
 
-@kernel(distinct_buffers=True, flush_denormals=True)
+@kernel(distinct_buffers=True)
 def grid_scatter_cpu(
-    points: _Points, grad: Channels, sums: Channels, pixels: Value, shares: Divisor, share: Value
+    points: _Points, grad: Channels, sums: Channels, pixels: Value, carries: Carries, shares: Divisor, share: Value
 ) -> None:
     (image, number), lanes = shares.divmod(group_id()), points.lanes
     start, stop = number * share, where(number == shares.size - 1, points.channels, (number + 1) * share)
@@ -159,13 +164,21 @@ def grid_scatter_cpu(
         for first in range(start, stop, lanes):
             channel = minimum(first, stop - lanes) if lanes > 1 else first
             factor = upstream.load(channel * grad.channel, lanes)
-            factor = points.fresh(factor, first, channel) if lanes > 1 else factor
+            factor = points.fresh(factor, 0, first, channel)
             for taps in corners(around):
                 at, term = channel * sums.channel + sum(tap.pixel for tap in taps), math.prod(t.weight for t in taps)
                 if are_inside or is_inside(taps) != 0:
                     planes.store(at, planes.load(at, lanes) + term * factor)
+        if is_due(point):
+            offsets = local_array(pixels.dtype, len(corners(around)))
+            for corner, taps in enumerate(corners(around)):
+                offsets[corner] = sum(tap.pixel for tap in taps)
+            for corner in range(len(corners(around))):
+                carried.carry(own, offsets[corner], sums.channel, stop - start)
 
+    carried, own = carries.cleared(group_id()), planes + start * sums.channel
     points.each(sums, image, constant(0, pixels.dtype), points.count, visit)
+    carried.finish(own, sums.channel, stop - start)
 
 
 def channel_lanes(runtime: Runtime, x: Metadata) -> int:
@@ -205,8 +218,12 @@ def plan_scatter(
     points, (images, channels, *lengths) = _points(runtime, sums, 0, grid, options, lanes), sums.shape
     unit = LINE_BYTES // sums.dtype.itemsize if sums.strides[1] == 1 else 1
     shares, share = channel_parts(runtime, images, channels, unit)
-    return grid_scatter_cpu._bind(
+    touched, widest = TAPS[options.mode] ** len(lengths), channels - (shares - 1) * share
+    scratch = Carries.scratch(images * shares, grad.shape[2], touched, widest, sums.dtype)
+    launch = grid_scatter_cpu._bind(
         runtime, images * shares, 1, 400.0 * (grad.size + sums.size),
         points=points, grad=Channels.of(1, grad, lanes), sums=Channels.of(2, sums, lanes),
-        pixels=size(math.prod(lengths)), shares=Divisor.of(shares), share=size(share),
+        pixels=size(math.prod(lengths)), carries=Carries.of(3, scratch), shares=Divisor.of(shares),
+        share=size(share),
     )  # fmt: skip
+    return with_scratch(runtime, launch, *scratch)

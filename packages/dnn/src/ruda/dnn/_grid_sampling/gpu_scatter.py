@@ -14,21 +14,39 @@ from dataclasses import dataclass
 
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type, int64, uint32, uint64
-from ruda.core._metadata import dense, is_channels_last
+from ruda.core._metadata import dense, is_channels_last, memory_order
 from ruda.dnn._grid_sampling.gpu import vector_lanes
 from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, is_inside
+from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels._skeletons.sort import plan_sort
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
-from ruda.kernels.dsl import Pointer, Value, constant, device, global_id, kernel, maximum, minimum, unrolled, where
+from ruda.kernels.dsl import (
+    Pointer,
+    Value,
+    constant,
+    device,
+    global_id,
+    isnan,
+    kernel,
+    maximum,
+    minimum,
+    unrolled,
+    where,
+)
 from ruda.kernels.dsl._arguments import array, size
 from ruda.kernels.dsl._values import as_value
 
 _GRID, _GRAD, _OUT, _ANCHORS, _WEIGHTS, _SORTED, _ORDER, _STARTS = range(8)
 # The channels that a thread takes, in vectors or else one by one. They share the search for a pixel's points.
 _VECTORS, _SCALARS = 2, 4
+# One running sum of more points than this would lose accuracy.
+_MOST_TERMS = 2**10
+# For each point, beside its weights: two anchors, its place in the order, and the sort's own copies of those.
+_SORTING_BYTES = 40
+_SPARE_BYTES = 2**25
 
 
 def _flat(sampler: Sampler, pixel: Sequence[Index]) -> Index:
@@ -40,15 +58,20 @@ def _flat(sampler: Sampler, pixel: Sequence[Index]) -> Index:
 
 @kernel(distinct_buffers=True)
 def grid_anchors_gpu(sampler: Sampler, grid: Pointer, anchors: Pointer, weights: Pointer, total: Value) -> None:
-    """`weights` gets, for each axis, those of the pixels from the anchor on. A point outside the image sorts last."""
+    """`weights` gets, for each axis, those of the pixels from the anchor on, or NaN for one that is not read.
+
+    A point outside the image sorts last.
+    """
     point = global_id()
     if point < total:
         around = sampler.around(grid, point)
         anchor = [functools.reduce(minimum, (tap.pixel for tap in taps)) for taps in around]
         for axis, taps in enumerate(around):
             for step in unrolled(sampler.taps):
-                parts = [where(tap.inside & (tap.pixel == anchor[axis] + step), tap.weight, 0) for tap in taps]
-                weights[(point * len(around) + axis) * sampler.taps + step] = functools.reduce(operator.add, parts)
+                reads = [tap.inside & (tap.pixel == anchor[axis] + step) for tap in taps]
+                weight = sum(where(is_read, tap.weight, 0) for is_read, tap in zip(reads, taps, strict=True))
+                at = (point * len(around) + axis) * sampler.taps + step
+                weights[at] = where(functools.reduce(operator.or_, reads), weight, math.nan)
         touches = [taps[0]._replace(inside=functools.reduce(operator.or_, (t.inside for t in taps))) for taps in around]
         anchors[point] = where(is_inside(touches), _flat(sampler, anchor), math.prod(sampler.lengths))
 
@@ -80,26 +103,40 @@ class _Lists:
     @device
     def gather(self, pixel: Sequence[Value], channels: Sequence[Value], anchor: Sequence[Index] = ()) -> list[Value]:
         """What the pixel gets from the points whose anchors have these first coordinates."""
-        taps, rank, grad, lanes = self.sampler.taps, len(pixel), self.grad, self.lanes
+        taps, rank, lanes = self.sampler.taps, len(pixel), self.lanes
         totals = [constant(0, self.weights.dtype, lanes)] * len(channels)
         if len(anchor) < rank:
             for place in range(maximum(pixel[len(anchor)] - (taps - 1), 0), pixel[len(anchor)] + 1):
                 totals = list(map(operator.add, totals, self.gather(pixel, channels, (*anchor, place))))
             return totals
         cell = _flat(self.sampler, anchor)
-        for entry in range(self.starts[cell].astype(pixel[0].dtype), self.starts[cell + 1].astype(pixel[0].dtype)):
-            point = self.order[entry].astype(pixel[0].dtype)
-            shares = [self.weights[(point * rank + a) * taps + pixel[a] - anchor[a]] for a in unrolled(rank)]
+        start, stop = (self.starts[at].astype(pixel[0].dtype) for at in (cell, cell + 1))
+        for first in range(start, stop, _MOST_TERMS):
+            steps = list(map(operator.sub, pixel, anchor))
+            totals = list(
+                map(operator.add, totals, self._sum(first, minimum(first + _MOST_TERMS, stop), steps, channels))
+            )
+        return totals
+
+    @device
+    def _sum(self, first: Index, last: Value, steps: Sequence[Value], channels: Sequence[Value]) -> list[Value]:
+        """What these entries of the order give to the pixel that lies `steps` from their anchor."""
+        taps, rank, grad, lanes = self.sampler.taps, len(steps), self.grad, self.lanes
+        totals = [constant(0, self.weights.dtype, lanes)] * len(channels)
+        for entry in range(first, last):
+            point = self.order[entry].astype(last.dtype)
+            shares = [self.weights[(point * rank + a) * taps + steps[a]] for a in unrolled(rank)]
             weight, at = functools.reduce(operator.mul, shares), grad.data + point * grad.spatial[0]
-            loaded = [at.load(channel * grad.channel, lanes, aligned=lanes > 1) for channel in channels]
-            totals = [total + weight * value for total, value in zip(totals, loaded, strict=True)]
+            if not isnan(weight):
+                loaded = [at.load(channel * grad.channel, lanes, aligned=lanes > 1) for channel in channels]
+                totals = [total + weight * value for total, value in zip(totals, loaded, strict=True)]
         return totals
 
 
 @kernel(distinct_buffers=True)
 def grid_gather_gpu(
     lists: _Lists, out: Channels, threads: Shape, images: Value, count: Value, channels: Value, packs: Value,
-    vectors: int, channels_last: bool,
+    vectors: int, channels_last: bool, adds: bool,
 ) -> None:  # fmt: skip
     image, *pixel = map(as_value, threads.coordinates(global_id()))
     if image >= images:
@@ -115,11 +152,12 @@ def grid_gather_gpu(
     target = out.data + (image * out.batch + dot(pixel, out.spatial))
     for channel, total in zip(own, totals, strict=True):
         if channel < channels:
+            if adds:
+                total += target.load(channel * out.channel, lanes, aligned=lanes > 1)
             target.store(channel * out.channel, total, aligned=lanes > 1)
 
 
-def plan_scatter(runtime: Runtime, grid: Metadata, grad: Metadata, out: Metadata, options: Options) -> Step:
-    """The step takes `[grid, grad, out]`."""
+def _plan_block(runtime: Runtime, grid: Metadata, grad: Metadata, out: Metadata, options: Options, adds: bool) -> Step:
     (images, channels, *lengths), count, sampler = out.shape, grad.shape[2], Sampler.of(out, options)
     pixels, group, lanes = math.prod(lengths), axes.gpu_group(runtime), vector_lanes(out, grad)
     anchors, order = dense((images, count), uint32 if pixels < 2**32 else uint64), dense((images, count), int64)
@@ -147,6 +185,33 @@ def plan_scatter(runtime: Runtime, grid: Metadata, grad: Metadata, out: Metadata
         runtime, ceil_div(math.prod(threads), group), group, 400.0 * (grad.size + out.size),
         lists=lists, out=Channels.of(_OUT, out, lanes), threads=Shape.of(threads), images=size(images),
         count=size(count), channels=size(channels), packs=size(packs), vectors=vectors, channels_last=channels_last,
+        adds=adds,
     )  # fmt: skip
     steps = in_order(find_anchors, sort, find_starts, gather)
     return with_scratch(runtime, steps, anchors, weights, anchors, order, starts)
+
+
+def plan_scatter(
+    runtime: Runtime, grid: Metadata, grad: Metadata, out: Metadata, options: Options, spare_bytes: int
+) -> Step:
+    """The step takes `[grid, grad, out]`. It sorts a block of points at a time, to keep within `spare_bytes`.
+
+    A block is some whole images, or a part of one.
+    """
+    (images, _, count), rank, dtype = grad.shape, out.ndim - 2, compute_type(out.dtype)
+    point_bytes, pixels = _SORTING_BYTES + rank * TAPS[options.mode] * dtype.itemsize, math.prod(out.shape[2:])
+    # An image needs its starts and, if it comes in parts, wide sums.
+    image_bytes = pixels * (uint32.itemsize + out.shape[1] * dtype.itemsize * (dtype != out.dtype))
+    room = _SPARE_BYTES + spare_bytes
+    most = room // (image_bytes + count * point_bytes) * count or max(room - image_bytes, _SPARE_BYTES) // point_bytes
+    script, points = Script(runtime, 3), Part(_GRID, dense((images, count, rank), grid.dtype))
+    wide = None
+    if most < count and dtype != out.dtype:
+        wide = script.scratch(dense((1, *out.shape[1:]), dtype, memory_order(out)))
+    for block in boxes((images, count), most):
+        target = Part(_OUT, out).cut((0,), Box(block.start[:1], block.shape[:1]))
+        parts = points.cut((0, 1), block), Part(_GRAD, grad).cut((0, 2), block), wide or target
+        script.add(_plan_block, *parts, options=options, adds=block.start[1] > 0)
+        if wide and block.start[1] + block.shape[1] == count:
+            script.copy(target, wide)
+    return script.step()

@@ -69,20 +69,18 @@ def plan_backward(
         return in_order(*steps)
     lanes, is_cpu = _lanes(runtime, x, grad, options), runtime.schedule == "cpu"
     wanted, flat = _suitable(x, grid, grad, lanes)
-    given = [x, grid, grad]
+    # Each gradient's own copies are gone before the other's are made.
     if grid_grad:
         reading = _reader(runtime, lanes)(runtime, *wanted[:SAMPLES], flat, grid_grad, options)
-        steps.append(picking(reading, X, GRID, SAMPLES, GRID_GRAD))
-    else:
-        wanted[X] = x
+        steps.append(picking(in_layouts(runtime, reading, [x], [wanted[X]]), X, GRID, SAMPLES, GRID_GRAD))
     if x_grad and is_cpu:
         sums = (_channels_last(x_grad) if lanes > 1 else x_grad)._replace(dtype=compute_type(x.dtype))
-        steps.append(
-            picking(cpu.plan_scatter(runtime, wanted[GRID], flat, sums, options, lanes), GRID, SAMPLES, X_GRAD)
-        )
-        given, wanted = [*given, x_grad], [*wanted, sums]
+        scatter = cpu.plan_scatter(runtime, wanted[GRID], flat, sums, options, lanes)
+        scatter = in_layouts(runtime, scatter, [grid, grad, x_grad], [grid, grad, sums], written=2)
+        steps.append(picking(scatter, GRID, SAMPLES, X_GRAD))
     elif x_grad:
-        steps.append(
-            picking(gpu_scatter.plan_scatter(runtime, wanted[GRID], flat, x_grad, options), GRID, SAMPLES, X_GRAD)
-        )
-    return in_layouts(runtime, in_order(*steps), given, wanted, X_GRAD)
+        uncopied = [old for old, new in zip((grid, grad), wanted[GRID:], strict=True) if old == new]
+        spare_bytes = sum(each.size * each.dtype.itemsize for each in (x, x_grad, *uncopied))
+        scatter = gpu_scatter.plan_scatter(runtime, wanted[GRID], flat, x_grad, options, spare_bytes)
+        steps.append(picking(scatter, GRID, SAMPLES, X_GRAD))
+    return in_layouts(runtime, in_order(*steps), [x, grid, grad], [x, *wanted[GRID:]])

@@ -1,0 +1,80 @@
+"""Keeps the sums of a scatter on a CPU from stalling where very many samples fall on one pixel.
+
+After about one sample in a thousand, the sums that it touched are *carried* to a hash table, and only what that
+addition rounds off stays behind. So no running sum grows long, however the samples fall.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ruda.core import Metadata
+from ruda.core._dtypes import DType, int64, uint32, uint64
+from ruda.core._metadata import dense
+from ruda.kernels._skeletons.axes import Index
+from ruda.kernels.dsl import Pointer, Value, constant, device, where
+from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl._values import as_value
+
+# Near 2^32 over the golden ratio, so that its multiples fall evenly even if only every n-th is taken.
+_GOLDEN = 0x9E3779B1
+# Those multiples that lie in the first 1/1024 of their range are at least this many apart.
+_PERIOD, _LEAST_GAP = 1024, 610
+_EMPTY = -1
+
+
+def is_due(sample: Index) -> Value:
+    """Whether to carry after the sample with this number."""
+    return as_value(sample + 1).astype(uint32) * constant(_GOLDEN, uint32) < 2**32 // _PERIOD
+
+
+@dataclass(frozen=True)
+class Carries:
+    """A row of each array is one work-group's. A key is the offset of a pixel's `channels` sums."""
+
+    keys: Pointer
+    totals: Pointer
+    capacity: Value
+    channels: Value
+
+    @staticmethod
+    def scratch(groups: int, samples: int, corners: int, channels: int, dtype: DType) -> list[Metadata]:
+        """The layouts, for work-groups whose `samples` have consecutive numbers and touch `corners` pixels each."""
+        capacity = (samples // _LEAST_GAP + 1) * corners
+        return [dense((groups, capacity), int64), dense((groups, capacity, channels), dtype)]
+
+    @staticmethod
+    def of(place: int, scratch: list[Metadata]) -> Carries:
+        keys, totals = scratch
+        return Carries(array(place, keys), array(place + 1, totals), *map(size, totals.shape[1:]))
+
+    @device
+    def cleared(self, group: Index) -> Carries:
+        """Those of one work-group, with nothing carried yet."""
+        keys = self.keys + group * self.capacity
+        for slot in range(self.capacity):
+            keys[slot] = _EMPTY
+        return replace(self, keys=keys, totals=self.totals + group * self.capacity * self.channels)
+
+    @device
+    def carry(self, sums: Pointer, offset: Value, step: Index, count: Index) -> None:
+        """`count` sums, which are `step` apart from `offset` on."""
+        slot = ((offset.astype(uint64) * _GOLDEN >> 16) % self.capacity.astype(uint64)).astype(self.capacity.dtype)
+        while (self.keys[slot] != offset) & (self.keys[slot] != _EMPTY):
+            slot = where(slot + 1 < self.capacity, slot + 1, 0)
+        totals, is_new = self.totals + slot * self.channels, self.keys[slot] == _EMPTY
+        self.keys[slot] = offset
+        for channel in range(count):
+            before, more = where(is_new, 0, totals[channel]), sums[offset + channel * step]
+            after = before + more
+            totals[channel] = after
+            sums[offset + channel * step] = where(abs(after) < math.inf, more - (after - before), 0)
+
+    @device
+    def finish(self, sums: Pointer, step: Index, count: Index) -> None:
+        """Add back all that was carried."""
+        for slot in range(self.capacity):
+            if self.keys[slot] != _EMPTY:
+                for channel in range(count):
+                    sums[self.keys[slot] + channel * step] += self.totals[slot * self.channels + channel]
