@@ -7,6 +7,7 @@ import numpy as np
 from torch.nn import functional as F
 
 from ruda.core import int32, int64
+from tests.fuzz.outliers import agree_in_windows, rough, with_magnitudes
 from tests.fuzz.trial import FLOATS, agree, agree_as_needed, agree_loosely, covers, wide
 from tests.support.arrays import assert_same, exact
 from tests.support.references import MATRICES, applied
@@ -37,10 +38,21 @@ def _check_maxima(trial, name, x, reference, args, options):
 
 
 def _check_linear(trial, name, x, reference, args, options):
-    expected, grad, (x_grad,) = trial.differentiate(reference, x)
+    """For an operator whose weights have one sign."""
+    if not name.endswith("backward"):
+        x = rough(trial, x)
+        return agree_in_windows(trial.call(x, *args, **options), *with_magnitudes(reference, x), x.dtype)
+    grad = rough(trial, trial.array(tuple(reference(exact(x)).shape), x.dtype))
+    floor = trial.sum_of(max(grad.size / x.size, 1))
+    agree_in_windows(trial.call(x, grad, **options), *with_magnitudes(reference, x, grad=grad), x.dtype, floor)
+
+
+def _check_filter(trial, name, x, size, options):
+    """PyTorch rounds the coordinates, so a weight of zero is only nearly that, and cannot meet an outlier."""
+    expected, grad, (x_grad,) = trial.differentiate(lambda x: F.interpolate(x, size, **options), x)
     if name.endswith("backward"):
         return agree(trial.call(x, grad, **options), x_grad, x.dtype, floor=trial.sum_of(max(grad.size / x.size, 1)))
-    agree(trial.call(x, *args, **options), expected, x.dtype)
+    agree(trial.call(x, size, **options), expected, x.dtype)
 
 
 @covers(
@@ -98,7 +110,24 @@ def interpolate(trial, name):
         options |= {"align_corners": trial.chance(), "antialias": rank == 2 and min(size) > 1 and trial.chance()}
     if min(shape[2:]) > 4 and trial.chance(0.3):
         size, options["scale_factor"] = None, trial.choice([0.4, 1.7, 2.0])
+    if mode != "area":
+        return _check_filter(trial, name, x, size, options)
     _check_linear(trial, name, x, lambda x: F.interpolate(x, size, **options), (size,), options)
+
+
+def _check_rough_samples(trial, name, operands, options):
+    """The samples and the image's gradient, which are linear, with weights of one sign."""
+    x, grid, grad = operands
+
+    def reference(x):
+        return F.grid_sample(x, exact(grid), **options)
+
+    if name == "grid_sample":
+        x = rough(trial, x)
+        return agree_in_windows(trial.call(x, grid, **options), *with_magnitudes(reference, x), x.dtype)
+    grad = rough(trial, grad)
+    found = trial.call(x, grid, grad, needs=(True, False), **options).x
+    agree_in_windows(found, *with_magnitudes(reference, x, grad=grad), x.dtype, trial.sum_of(grad[0, 0].size))
 
 
 @covers("dnn", "grid_sample grid_sample_backward")
@@ -112,7 +141,10 @@ def grid_sample(trial, name):
         "mode": trial.choice(["bilinear", "nearest", *["bicubic"] * (rank == 2)]), "align_corners": trial.chance(),
         "padding_mode": trial.choice(["zeros", "border", "reflection"]),
     }  # fmt: skip
-    expected, grad, gradients = trial.differentiate(functools.partial(F.grid_sample, **options), x, grid)
+    reference = functools.partial(F.grid_sample, **options)
+    expected, grad, gradients = trial.differentiate(reference, x, grid)
+    if options["mode"] != "bicubic" and trial.chance():
+        return _check_rough_samples(trial, name, (x, grid, grad), options)
     if name == "grid_sample":
         return agree_loosely(trial.call(x, grid, **options), expected, dtype)
     needs = trial.needs(2)

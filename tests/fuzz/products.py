@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ruda import dnn
 from ruda.core import ConvOptions, ConvSetupError, ConvTransposeOptions
+from tests.fuzz.outliers import NONFINITE, agree_in_windows, rough, with_magnitudes
 from tests.fuzz.trial import FLOATS, agree, agree_as_needed, agree_loosely, at_least_single, covers, wide
 from tests.support import references
 from tests.support.arrays import exact
@@ -36,7 +37,9 @@ def matmul(trial, name):
     a = trial.floats((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), m, k), dtype)
     b = trial.floats((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), k, n), dtype)
     out_dtype = trial.choice([None, at_least_single(dtype)])
-    agree(trial.call(a, b, out_dtype=out_dtype), wide(a) @ wide(b), out_dtype or dtype, floor=trial.sum_of(k))
+    a, b = (rough(trial, a), b) if trial.chance() else (a, rough(trial, b))
+    expected, magnitudes = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))
+    agree_in_windows(trial.call(a, b, out_dtype=out_dtype), expected, magnitudes, out_dtype or dtype, trial.sum_of(k))
 
 
 @covers("dnn", "linear linear_backward")
@@ -76,14 +79,20 @@ def _geometry(trial, rank, is_transposed):
 
 
 def _with_strategy(trial, call):
-    """Winograd and the direct weight gradient spread a NaN further than PyTorch does."""
-    strategies = (
-        ["implicit_gemm"] if trial.has_specials else [None, None, "implicit_gemm", "direct", "winograd", "col2im"]
-    )
     try:
-        return call(strategy=trial.choice(strategies))
+        return call(strategy=trial.choice([None, None, "implicit_gemm", "direct", "winograd", "winograd", "col2im"]))
     except ConvSetupError:
         return call(strategy="implicit_gemm")
+
+
+def _roughened(trial, operands, read, is_transposed):
+    """One of the two operands that are `read` gets outliers or specials.
+
+    Specials stay out of one that the padding is multiplied by, where PyTorch's own types disagree.
+    """
+    name, padded = trial.choice(read), "grad" if is_transposed else "x"
+    specials = () if padded in read and name != padded else NONFINITE
+    return operands | {name: rough(trial, operands[name], specials)}
 
 
 @covers("dnn", "prepare_conv conv{}d conv{}d_x_backward conv{}d_weight_backward")
@@ -92,26 +101,27 @@ def _with_strategy(trial, call):
 def convolutions(trial, name):
     digit, is_transposed, dtype = re.search(r"\d", name), "transpose" in name, trial.choice(FLOATS)
     x_shape, weight_shape, options = _geometry(trial, int(digit[0]) if digit else trial.integer(1, 3), is_transposed)
-    x, weight = trial.floats(x_shape, dtype), trial.array(weight_shape, dtype)
+    x, weight = trial.array(x_shape, dtype), trial.array(weight_shape, dtype)
     bias = _bias(trial, weight_shape[1] * options["groups"] if is_transposed else weight_shape[0], dtype)
     reference = functools.partial(convolve_transposed if is_transposed else convolve, **options)
-    expected, grad, (x_grad, weight_grad, _) = trial.differentiate(reference, x, weight, bias)
-    floor = trial.sum_of(weight.size // weight_shape[0])
+    operands = {"x": x, "weight": weight, "grad": trial.array(tuple(reference(exact(x), exact(weight)).shape), dtype)}
+    unread = "weight" if name.endswith("weight_backward") else "x" if name.endswith("backward") else "grad"
+    x, weight, grad = _roughened(trial, operands, [each for each in operands if each != unread], is_transposed).values()
+    floor = trial.sum_of(grad[:, 0].size if unread == "weight" else weight.size // weight_shape[0])
     generic = (ConvTransposeOptions if is_transposed else ConvOptions)(**options)
-    if name.endswith("weight_backward"):
-        args, expected, floor = (
-            (x, weight, grad) if digit else (x, grad, weight_shape),
-            weight_grad,
-            trial.sum_of(grad[:, 0].size),
-        )
-    elif name.endswith("backward"):
-        args, expected = (x, weight, grad) if digit else (grad, weight, x_shape), x_grad
-    else:
+    if unread == "grad":
         args = x, weight, bias
+        expected, magnitudes = with_magnitudes(reference, *args)
+    else:
+        args = (
+            (x, weight, grad) if digit else (x, grad, weight_shape) if unread == "weight" else (grad, weight, x_shape)
+        )
+        expected, magnitudes = with_magnitudes(reference, x, weight, grad=grad, by=int(unread == "weight"))
     args, options = (args, options) if digit or name == "prepare_conv" else ((*args, generic), {})
     if not is_transposed and not name.endswith("backward"):
         residual, activation = trial.maybe(tuple(expected.shape), dtype), _activation(trial)
         expected = ACTIVATIONS[activation](expected if residual is None else expected + exact(residual))
+        magnitudes = magnitudes if residual is None else magnitudes + abs(wide(residual))
         options |= {"residual": residual, "activation": activation}
 
     def call(strategy):
@@ -120,7 +130,7 @@ def convolutions(trial, name):
         fixed = {key: value for key, value in options.items() if key != "residual"}
         return trial.call(x, residual=residual, operator=trial.call(weight, bias, strategy=strategy, **fixed))
 
-    agree(_with_strategy(trial, call), expected, dtype, floor=floor)
+    agree_in_windows(_with_strategy(trial, call), expected, magnitudes, dtype, floor)
 
 
 @covers("dnn", "conv_bias_backward")
