@@ -98,6 +98,25 @@ def test_spoiled_memory_is_not_shared_with_another_library(table, runtime):
         bad.to_pyopencl() if runtime.device.backend == "opencl" else bad.to_pycuda()
 
 
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda x, good: x.__setitem__(..., 2.0),
+        lambda x, good: x.__setitem__(..., good + good),
+        lambda x, good: prim.add(good, good, out=x),
+    ],
+)
+def test_only_overwriting_all_of_a_spoiled_tensor_mends_it(table, overwrite):
+    bad, good = prim.take(table, [0, 99]), rk.ones(2)
+    overwrite(bad[:1], good[:1])
+    bad += good
+    for _ in range(2):
+        with pytest.raises(IndexError, match=COMPLAINT):
+            bad.numpy()
+    overwrite(bad, good)
+    assert bad.numpy().tolist() == [2, 2]
+
+
 def test_clearing_the_errors_lets_a_spoiled_tensor_be_read(table, runtime):
     prim.index_add(table, [0, 99], 1.0, 0, out=table)
     runtime.clear_errors()

@@ -37,8 +37,11 @@ class Planner(Runtime):
     def _nothing(self, *args):
         return None
 
-    discover = open = _write = _read = _toolchain = _build = _binary = _enqueue = _nothing
+    discover = open = _write = _toolchain = _build = _binary = _enqueue = _nothing
     _event = _wait = _seconds_between = _nothing
+
+    def _read(self, buffer, offset, data):
+        data[:] = 0
 
     def _is_done(self, event):
         return True

@@ -124,6 +124,26 @@ def test_a_deferred_error_names_the_operator_that_was_called(operator, call):
             read()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.bernoulli(x),
+        lambda x: x.bernoulli_(x),
+        lambda x: torch.normal(x, -x),
+        lambda x: x.long().floor_divide_(x.long() - 1),
+        lambda x: torch.nn.functional.binary_cross_entropy(x, x),
+        lambda x: torch.div(x.long(), x.long() - 1, rounding_mode="floor", out=x.long()),
+    ],
+)
+def test_a_bad_value_spoils_the_result_until_the_errors_are_cleared(call):
+    spoiled = call(torch.tensor([1.5, 1.0], device="ruda"))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"^aten\."):
+            spoiled.cpu()
+    torch.ruda.clear_errors()
+    assert spoiled.cpu().dtype == spoiled.dtype
+
+
 def test_another_version_of_pytorch_is_refused():
     run = python("-c", "import torch; torch.__version__ = '2.9.1+cpu'; import ruda.torch")
     assert "ImportError: ruda.torch supports PyTorch 2.13, but this is 2.9.1+cpu" in run.stderr

@@ -44,7 +44,7 @@ def require(holds: Callable[..., Value], *operands: Tensor, message: str, spoils
     """Queue a check that the formula `holds` at each position of the broadcast operands.
 
     If it does not, this thread's next read raises a RuntimeError with `message`. So does every read of the tensors in
-    `spoils`, and of what is computed from them.
+    `spoils`, and of what is computed from them. Write those first: overwriting a tensor mends it.
     """
     runtime = shared_runtime("require", operands)
     fold = _plan(runtime, holds, *(x._layout for x in operands))

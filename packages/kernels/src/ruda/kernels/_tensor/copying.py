@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, category
 from ruda.core._metadata import dense, expand, extent, memory_order, overlaps_itself
 from ruda.core._numbers import scalar_converter
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.pool import NO_FAULTS
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
 from ruda.kernels._skeletons.streams import Queue, as_bits
 from ruda.kernels._tensor.tensor import Tensor
@@ -86,11 +87,22 @@ def apart_from(target: Tensor, source: Tensor) -> Tensor:
     return copy(source) if overlap(target, source) else source
 
 
+def unspoil(target: Tensor, sources: Iterable[object] = ()) -> None:
+    """Call before setting every element of `target`. If that is all of its memory, what was there no longer matters."""
+    storage = target._storage
+    is_whole = 0 < storage.nbytes == target.size * target.dtype.itemsize
+    if is_whole and not any(isinstance(x, Tensor) and x._storage is storage for x in sources):
+        storage.faults = NO_FAULTS
+
+
 def write(target: Tensor, source: Tensor) -> Tensor:
     """Broadcast and cast `source` into `target`, which it must not overlap."""
     if source.dtype in COMPLEX_PART and target.dtype not in COMPLEX_PART and target.dtype != bool_:
         raise DTypeError(f"cast: {source.dtype} to {target.dtype} would lose the imaginary part; take .real first")
-    _plan_copy(target._runtime, target._layout, source._layout)((target, source))
+    launch = _plan_copy(target._runtime, target._layout, source._layout)
+    if target._storage.faults:
+        unspoil(target, [source])
+    launch((target, source))
     return target
 
 
@@ -106,6 +118,7 @@ def fill(target: Tensor, number: Any, operator: str = "fill") -> None:
     if isinstance(number, complex | np.complexfloating) and category(dtype) in (1, 2):
         raise DTypeError(f"{operator}: {number!r} does not fit {dtype}; take .real first")
     element = np.array(scalar_converter(dtype, operator)(number), dtype)
-    _plan_fill(target._runtime, target._layout)(
-        (target,), (None, element.view(UNSIGNED.get(dtype.itemsize, dtype)).item())
-    )
+    launch = _plan_fill(target._runtime, target._layout)
+    if target._storage.faults:
+        unspoil(target)
+    launch((target,), (None, element.view(UNSIGNED.get(dtype.itemsize, dtype)).item()))

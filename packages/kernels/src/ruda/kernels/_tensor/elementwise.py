@@ -196,5 +196,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     for place, layout in enumerate(plan.layouts):
         if arguments[place] is None:
             arguments[place] = Tensor._empty(runtime, layout)
+        elif not in_place and arguments[place]._storage.faults:
+            copying.unspoil(arguments[place])
     plan.launch(arguments, arguments)
     return tuple(arguments[: len(plan.layouts)]) if plan.is_tuple else arguments[0]

@@ -93,8 +93,9 @@ class Tensor(DeviceArray):
         """A copy on the host, with the axes in the same order in memory."""
         order = _metadata.memory_order(self._layout)
         source = self if _metadata.is_dense(self._layout, order) else self.copy()
-        host = np.empty([self.shape[axis] for axis in order], self.dtype)
-        self._runtime._download(source._storage, source._offset * self.dtype.itemsize, host.reshape(-1).view(np.uint8))
+        data = self._runtime._host_bytes(self.size * self.dtype.itemsize, "for a copy of the tensor")
+        self._runtime._download(source._storage, source._offset * self.dtype.itemsize, data)
+        host = data.view(self.dtype).reshape([self.shape[axis] for axis in order])
         return host.transpose([order.index(axis) for axis in range(self.ndim)])
 
     def item(self) -> Any:

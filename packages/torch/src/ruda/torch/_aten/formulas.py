@@ -5,7 +5,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, FLOATS
+from ruda.core._dtypes import COMPLEX_PART, FLOATS, compute_type
 from ruda.kernels import Tensor, empty
 from ruda.kernels._tensor.signatures import ORDERED
 from ruda.kernels.dsl import Value, exp, isnan, log, log1p, maximum, minimum, tanh, where
@@ -129,4 +129,5 @@ def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | No
     if x.dtype not in FLOATS:
         return x
     largest = limits(x.dtype)[1]
-    return _finite(x, nan or 0.0, largest if high is None else high, -largest if low is None else low)
+    numbers = nan or 0.0, largest if high is None else high, -largest if low is None else low
+    return _finite(x, *(n if abs(n) <= limits(compute_type(x.dtype))[1] else n * math.inf for n in numbers))

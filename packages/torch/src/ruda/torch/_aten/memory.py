@@ -12,8 +12,9 @@ from ruda import prim
 from ruda.core import Metadata, ShapeError
 from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category
 from ruda.core._metadata import channels_last_order, dense, extent, memory_order
-from ruda.kernels import Tensor, arange
+from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
+from ruda.kernels._tensor.creation import Progression
 from ruda.torch import _tensors
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import composite, native, operators, register, rerouted
@@ -172,7 +173,7 @@ def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> t
         end = start + count * step
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
-    return fill_out(out, to_torch(arange(start, end, step, our_dtype(out.dtype), runtime=runtime())))
+    return fill_out(out, to_torch(Progression.up_to(start, end, step).tensor(our_dtype(out.dtype), runtime())))
 
 
 register(torch.ops.aten.arange.start_out, _arange_into)

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from ruda import prim
 from ruda.core._dtypes import category, int32, int64, result_type
 from ruda.kernels import Tensor, asarray, full, zeros
@@ -90,6 +92,8 @@ def search_rows(rows: Tensor, values: Tensor, right: bool) -> Tensor:
 @native("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(rows: Tensor, values: Any, narrow: bool, right: bool, side: str | None, sorter: Any) -> Tensor:
     right, dtype = right or side == "right", result_type(rows, values)
+    # As an array, a number is cast to the type whether or not it fits, as on the CPU.
+    values = values if isinstance(values, Tensor) else np.asarray(values)
     rows, values = (asarray(each, dtype, runtime=rows.runtime) for each in (rows, values))
     rows = rows if sorter is None else prim.take_along_axis(rows, unsigned(sorter), -1)
     if rows.ndim == 1:

@@ -26,6 +26,7 @@ from ruda.core._dtypes import (
 from ruda.core._shapes import broadcast_shapes
 from ruda.kernels import Tensor, empty
 from ruda.kernels._tensor.checks import require
+from ruda.kernels._tensor.copying import shares_memory
 from ruda.kernels._tensor.signatures import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
 from ruda.prim._random import centred_uniform, raw_words, standard_normal, unit_uniform
@@ -209,8 +210,10 @@ def bernoulli(x: Tensor, p: float, generator: Any) -> None:
 def bernoulli_each(x: Tensor, p: Tensor, generator: Any) -> Tensor:
     check_category("bernoulli", x.dtype, ORDERED)
     check_category("bernoulli: p", p.dtype, FLOAT)
+    p = p.copy() if shares_memory(x, p) else p
+    _BERNOULLI_EACH.fill(x, compute_type(p.dtype), p, generator=generator)
     require(_is_probability, p.expand(x.shape), message="bernoulli expects all of p to be in [0, 1]", spoils=[x])
-    return _BERNOULLI_EACH.fill(x, compute_type(p.dtype), p, generator=generator)
+    return x
 
 
 native("bernoulli")(lambda p, generator: bernoulli_each(empty(p.shape, p.dtype, runtime=p.runtime), p, generator))
