@@ -171,6 +171,11 @@ def test_an_infinite_gradient_of_nll_loss_reaches_only_the_target():
     check(lambda x, target: functional.nll_loss(x, target) * math.inf, normal(2, 3), labels(2))
 
 
+def test_nearest_neighbours_keep_large_integers():
+    x = torch.tensor([[[2**40 + 1, 2**24 + 1]]], device="ruda")
+    assert functional.interpolate(x, 4).tolist() == [[[2**40 + 1] * 2 + [2**24 + 1] * 2]]
+
+
 def test_a_bad_unpooling_index_cannot_reach_another_plane():
     x, indices = torch.ones(1, 2, 1, 1, device="ruda"), torch.tensor([5, 0], device="ruda").view(1, 2, 1, 1)
     with pytest.raises(RuntimeError, match=r"max_unpool2d.*less than 4"):

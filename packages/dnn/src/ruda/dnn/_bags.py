@@ -16,6 +16,7 @@ from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels._skeletons.steps import Step, in_order
+from ruda.kernels._skeletons.summation import compensated_add
 from ruda.kernels.dsl import Pointer, Value, constant, device, global_id, kernel, maximum, minimum, reduce_lanes, where
 from ruda.kernels.dsl._arguments import array, fixed, index, size
 
@@ -85,14 +86,6 @@ class _Results:
     winners: Pointer | None
 
 
-def _compensated(total: Value, error: Value, term: Value) -> tuple[Value, Value]:
-    """One step of Kahan's summation. An infinite total has no error to carry."""
-    term = term - error
-    new = total + term
-    error = (new - total) - term
-    return new, where(error - error == 0, error, 0)
-
-
 @device
 def _sum(table: _Table, entries: _Entries, bag: Value, column: Index, lanes: int) -> tuple[Value, Value]:
     """Some columns of a bag's sum, and its size."""
@@ -106,7 +99,7 @@ def _sum(table: _Table, entries: _Entries, bag: Value, column: Index, lanes: int
             if table.has(row) & (row != entries.padding):
                 chain += table.load(row, column, lanes) * (1 if entries.weights is None else entries.weights[entry])
                 count += 1
-        total, error = _compensated(total, error, chain)
+        total, error = compensated_add(total, error, chain)
     return total, count
 
 
@@ -208,7 +201,7 @@ def dot_rows(
             chain = constant(0, dtype, lanes)
             for column in range(first, minimum(first + _CHAIN * lanes, whole), lanes):
                 chain += a.load(i, column, lanes) * b.load(j, column, lanes)
-            total, error = _compensated(total, error, chain)
+            total, error = compensated_add(total, error, chain)
         for column in range(whole, width):
             rest += a.load(i, column, 1) * b.load(j, column, 1)
     out[entry] = reduce_lanes(total, operator.add) + rest

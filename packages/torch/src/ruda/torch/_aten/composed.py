@@ -1,4 +1,4 @@
-"""Operators for which PyTorch has no decomposition, written with others that the device has."""
+"""Operators that are written with others that the device has."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core._dtypes import FLOATS, DType, compute_type
 from ruda.kernels import Tensor, arange, empty, zeros
 from ruda.kernels.dsl import Value, isnan, maximum, sqrt, where
-from ruda.torch._aten.widened import composed_in_float32
+from ruda.torch._aten.widened import are_plain, composed_in_float32
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._folds import Fold, blocks
 
@@ -132,8 +132,7 @@ def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tens
 
 def _stretches(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether broadcasting two batches of vectors would take more memory than both have, as it does for all pairs."""
-    is_plain = type(a) is type(b) is torch.Tensor and not torch._C._are_functorch_transforms_active()
-    if not (is_plain and a.is_floating_point() and (a.dtype, a.device) == (b.dtype, b.device)):
+    if a.shape == b.shape or not (are_plain(a, b) and a.is_floating_point() and a.dtype == b.dtype):
         return False
     return math.prod(torch.broadcast_shapes(a.shape, b.shape)) > a.numel() + b.numel() + _MOST_DIFFERENCES
 

@@ -6,16 +6,16 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, UNSIGNED, compute_type, int32, int64
+from ruda.core._dtypes import FLOATS, compute_type, int32, int64
 from ruda.dnn import _bags
 from ruda.dnn._bags import Bags, Mode
 from ruda.kernels import Tensor, arange, empty, full, zeros
 from ruda.kernels._tensor.checks import require
 from ruda.kernels.dsl import Value
-from ruda.prim import _selections
-from ruda.prim._gathering import gather
+from ruda.torch._aten.indexing import unsigned
+from ruda.torch._aten.widened import are_plain
 from ruda.torch._dispatch import native, rerouted
-from ruda.torch._tensors import reinterpreted, to_ruda, to_torch
+from ruda.torch._tensors import to_ruda, to_torch
 
 _MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 
@@ -23,11 +23,6 @@ _MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 def _check_indices(name: str, x: Tensor) -> None:
     if x.dtype not in (int32, int64):
         raise DTypeError(f"{name} must be int32 or int64, got {x.dtype}")
-
-
-def look_up(operator: str, table: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `table`. A negative index is out of range."""
-    return gather(operator, _selections.of_slices, table, reinterpreted(indices, UNSIGNED[indices.dtype.itemsize]), 0)
 
 
 def _is_below(index: Value, bound: Value) -> Value:
@@ -45,7 +40,9 @@ def embedding(table: Tensor, indices: Tensor, *for_backward: Any) -> Tensor:
     if table.ndim != 2:
         raise ShapeError(f"'weight' must be 2-D, but its shape is {table.shape}")
     _check_indices("indices", indices)
-    return look_up("embedding", table, indices)
+    # As int64, a negative index is quoted as it was given.
+    wide = indices if indices.dtype == int64 else indices.astype(int64)
+    return prim.take(table, unsigned(wide).reshape(indices.shape), 0)
 
 
 def _check_bags(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
@@ -126,7 +123,7 @@ def sample_weights_backward(grad: Tensor, table: Tensor, indices: Tensor, offset
 @rerouted("one_hot")
 def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor | None:
     """PyTorch's own checks the labels only on the CPU."""
-    if labels.dtype != torch.int64 or not labels.numel() or type(labels) is not torch.Tensor:
+    if labels.dtype != torch.int64 or not labels.numel() or not are_plain(labels):
         return None
     x = to_ruda(labels)
     classes = int(prim.max(x)) + 1 if classes == -1 else classes

@@ -66,7 +66,7 @@ def _logit(x: Value, low: Value) -> Value:
 
 
 def _logit_gradient(grad: Value, x: Value, low: Value, outside: Value) -> Value:
-    return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+    return where((x < low) | (x > 1 - low), outside, grad / abs(x * (1 - x)))
 
 
 _LOGIT, _LOGIT_GRADIENT = fused("logit", _logit, floats=True), fused("logit_backward", _logit_gradient)

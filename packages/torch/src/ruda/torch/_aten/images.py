@@ -9,9 +9,9 @@ import numpy as np
 
 from ruda import dnn, prim
 from ruda.core import OptionError
-from ruda.core._dtypes import FLOATS
+from ruda.core._dtypes import FLOATS, HALVES, float32
 from ruda.core._metadata import image_like
-from ruda.kernels import Tensor, asarray
+from ruda.kernels import Tensor, arange, asarray
 from ruda.torch._aten.indexing import take_backward
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, runtime
@@ -79,7 +79,17 @@ def _nearest_plan(mode: str, shape: Sequence[int], size: Sequence[int], scales: 
     return [shape[axis] if axis in listed else n for axis, n in enumerate(size, 2)], listed
 
 
+def _nearest_wide(mode: str, x: Tensor, size: list[int], scales: Sequence[Any]) -> Tensor:
+    """Float32 cannot hold these elements, so their positions are resized instead."""
+    for axis, (count, scale) in enumerate(zip(size, scales, strict=True), 2):
+        positions = arange(x.shape[axis], dtype=float32, runtime=x.runtime)
+        x = prim.take(x, _nearest(mode, positions[None, None], [count], scale)[0, 0].astype("int32"), axis)
+    return x
+
+
 def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Tensor:
+    if x.dtype not in FLOATS and x.dtype.itemsize > 2:
+        return _nearest_wide(mode, x, size, scales)
     first, listed = _nearest_plan(mode, x.shape, size, scales)
     result = dnn.interpolate(as_image(x if x.dtype in FLOATS else x.astype("float32")), first, mode=mode)
     for axis, sources in listed.items():
@@ -89,9 +99,12 @@ def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Te
 
 
 def _nearest_backward(mode: str, grad: Tensor, size: list[int], shape: list[int], *scales: float | None) -> Tensor:
-    for axis, sources in _nearest_plan(mode, shape, size, scales)[1].items():
-        grad = take_backward(grad, sources, axis, shape[axis])
-    return dnn.interpolate_backward(_stand_in(grad, shape), grad, mode=mode)
+    listed = _nearest_plan(mode, shape, size, scales)[1]
+    sums = grad.astype(float32) if listed and grad.dtype in HALVES else grad
+    for axis, sources in listed.items():
+        sums = take_backward(sums, sources, axis, shape[axis])
+    sums = dnn.interpolate_backward(_stand_in(sums, shape), sums, mode=mode)
+    return sums if sums.dtype == grad.dtype else sums.astype(grad.dtype)
 
 
 def _factors(shape: Sequence[int], size: list[int], align_corners: bool, scales: Sequence[Any]) -> Any:

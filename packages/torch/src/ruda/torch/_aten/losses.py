@@ -6,14 +6,14 @@ import torch
 
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import FLOATS, compute_type, int64, uint8, uint64
+from ruda.core._dtypes import FLOATS, compute_type, int64, uint8
 from ruda.kernels import Tensor, arange, empty, ones, zeros
 from ruda.kernels.dsl import where
-from ruda.torch._aten.embeddings import look_up
-from ruda.torch._aten.widened import composed_in_float32
+from ruda.torch._aten.indexing import unsigned
+from ruda.torch._aten.widened import are_plain, composed_in_float32
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._folds import Fold
-from ruda.torch._tensors import DEVICE, reinterpreted, to_ruda, to_torch
+from ruda.torch._tensors import to_ruda, to_torch
 
 NONE, MEAN, SUM = range(3)
 
@@ -43,10 +43,9 @@ class _CrossEntropy(torch.autograd.Function):
 def cross_entropy(
     logits: torch.Tensor, target: torch.Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
 ) -> Any:
-    is_plain = weight is None and not smoothing and not torch._C._are_functorch_transforms_active()
-    is_ours = type(logits) is type(target) is torch.Tensor and logits.device == target.device == DEVICE
+    is_plain = weight is None and not smoothing and are_plain(logits, target)
     fits = logits.ndim > 1 and logits.numel() and target.shape == logits.shape[:1] + logits.shape[2:]
-    if not (is_plain and is_ours and fits and logits.is_floating_point() and target.dtype == torch.int64):
+    if not (is_plain and fits and logits.is_floating_point() and target.dtype == torch.int64):
         return _composed_cross_entropy(logits, target, weight, reduction, ignored, smoothing)
     losses: torch.Tensor = _CrossEntropy.apply(logits, target, ignored)
     if reduction == NONE:
@@ -69,7 +68,7 @@ def _nll_samples(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int)
         )
     counts, labels = _counted((target.astype(int64) if target.dtype == uint8 else target).reshape(shape), ignored)
     weight = ones((), x.dtype, runtime=x.runtime).expand(classes) if weight is None else weight
-    return counts, labels, look_up("nll_loss", weight, labels)
+    return counts, labels, prim.take(weight, unsigned(labels))
 
 
 @prim.elementwise
@@ -84,7 +83,7 @@ _total_loss = Fold(lambda x, weight, counts: where(counts, -x * weight, 0))
 @native("nll_loss_forward nll_loss2d_forward")
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     counts, labels, weights = _nll_samples(x, target, weight, ignored)
-    picked = prim.take_along_axis(x if x.ndim > 1 else x[None], reinterpreted(labels, uint64)[:, None], 1)[:, 0]
+    picked = prim.take_along_axis(x if x.ndim > 1 else x[None], unsigned(labels)[:, None], 1)[:, 0]
     if reduction == NONE and x.ndim > 1:
         return prim.where(counts, -picked * weights, 0), zeros((), x.dtype, runtime=x.runtime)
     total = _total_loss(picked, weights, counts, axes=None, dtype=compute_type(x.dtype))

@@ -25,7 +25,7 @@ def _batched(x: Tensor, target: Tensor) -> Tensor:
 
 
 def _divisor(scores: Tensor, reduction: int) -> int:
-    return scores.size if reduction == MEAN else scores.shape[1]
+    return max(scores.size, 1) if reduction == MEAN else scores.shape[1]
 
 
 def _margin_operands(x: Tensor, target: Tensor, p: Any, margin: Any, weight: Tensor | None) -> tuple[Any, ...]:

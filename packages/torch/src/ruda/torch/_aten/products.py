@@ -8,7 +8,7 @@ import torch
 
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, float32, result_type
+from ruda.core._dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
 from ruda.core._shapes import broadcast_shapes
 from ruda.dnn._gemm.scaled import plan_scaled
 from ruda.kernels import Tensor, empty
@@ -86,11 +86,17 @@ native("addmv")(functools.partial(_added, (2, 1)))
 
 
 @native("addmm")
-def addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+def addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any, activation: str | None = None) -> Any:
     if alpha == beta == 1 and x.shape == b.shape[1:] and x.dtype == a.dtype in FLOATS:
         _check(a, b, (2, 2))
-        return dnn.linear(a, b.swapaxes(0, 1), x, precision=precision())
-    return _added((2, 2), x, a, b, beta, alpha)
+        return dnn.linear(a, b.swapaxes(0, 1), x, activation=activation, precision=precision())
+    if activation is None:
+        return _added((2, 2), x, a, b, beta, alpha)
+    sums = _added((2, 2), x, a, b, compute_type(a.dtype), beta, alpha)
+    return getattr(prim, activation)(sums, out=empty(sums.shape, a.dtype, runtime=a.runtime))
+
+
+native("_addmm_activation")(lambda *operands: addmm(*operands[:-1], activation="gelu" if operands[-1] else "relu"))
 
 
 @native("addbmm")

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ruda.torch._dispatch import KERNELS, KEY, Kernel, Operator, has_kernel, operators, overloads, register
+from ruda.torch._dispatch import KEY, Kernel, Operator, has_kernel, operators, overloads, register
+from ruda.torch._tensors import DEVICE
 
 _NAMES = """
-    affine_grid_generator bilinear binary_cross_entropy_with_logits corrcoef cosine_embedding_loss
-    cov cumulative_trapezoid dist gradient hinge_embedding_loss kl_div logsumexp
-    margin_ranking_loss nanmean poisson_nll_loss soft_margin_loss trapezoid trapz
-    triplet_margin_loss _euclidean_dist _weight_norm
+    affine_grid_generator bartlett_window bilinear binary_cross_entropy_with_logits blackman_window corrcoef
+    cosine_embedding_loss cov cumulative_trapezoid dist _euclidean_dist gradient hamming_window hann_window
+    hinge_embedding_loss kaiser_window kl_div ldexp margin_ranking_loss mvlgamma nanmean poisson_nll_loss
+    soft_margin_loss special_ndtr trapezoid trapz triplet_margin_loss _weight_norm
 """
 _COMPOSITIONS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
@@ -47,6 +48,14 @@ def composed_in_float32(name: str) -> Kernel:
     return _in_float32(functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
+def are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether a rerouted operator may read these itself: they are on the device, and nothing traces or wraps them."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    return not is_transformed and all(
+        type(x) in (torch.Tensor, torch.nn.Parameter) and x.device == DEVICE for x in tensors
+    )
+
+
 def _cast(source: torch.dtype, target: torch.dtype, x: Any) -> Any:
     if isinstance(x, torch.Tensor) and x.dtype == source:
         return x.to(target)
@@ -62,5 +71,5 @@ def _widen(op: Operator) -> None:
 
 for _name in _NAMES.split():
     for _op in overloads(_name):
-        if not _op._schema.is_mutable and _op not in KERNELS:
+        if not _op._schema.is_mutable:
             _widen(_op)
