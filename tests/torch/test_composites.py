@@ -55,6 +55,12 @@ NARROWED = {
         half(math.nan, 1, 2, 2),
         half(40, 1, 2, 64),
     ),
+    "large baddbmm": lambda: (lambda x, q: torch.baddbmm(x, q, q.mT, alpha=0.125), half(8, 600), half(40, 1, 600, 64)),
+    "large addmv": lambda: (
+        lambda x, q: torch.addmv(x, q, q[0], beta=0, alpha=0.25),
+        half(math.nan),
+        half(200, 300000, 2),
+    ),
     "addmm": lambda: (lambda x, q: torch.addmm(x, q, q.T, beta=2), half(-50000, 2, 2), half(40, 2, 64)),
     "addmv": lambda: (lambda x, q: torch.addmv(x, q, q[0], alpha=0.25), half(1, 2), half(40, 2, 64)),
     "addbmm": lambda: (lambda x, q: torch.addbmm(x, q, q.mT, alpha=0.125), half(1, 2, 2), half(40, 3, 2, 64)),
@@ -77,7 +83,7 @@ NARROWED = {
     "cdist": lambda: (torch.cdist, spread(3, 20), spread(4, 20)),
     "cdist by a product": lambda: (torch.cdist, spread(30, 20).detach(), spread(4, 20).detach()),
     "pdist": lambda: (lambda x: functional.pdist(x, math.inf), spread(4, 20)),
-    "vecdot": lambda: (lambda v: torch.linalg.vecdot(v, v.abs()), torch.tensor([300, -299]).half()),
+    "vecdot": lambda: (lambda v: torch.linalg.vecdot(v, v.abs()), torch.tensor([[300, -299]]).half()),
     "cov": lambda: (torch.cov, half(30000, 2, 5)),
 }
 
@@ -90,20 +96,20 @@ def test_half_results_are_rounded_once(name):
 @pytest.mark.parametrize(("name", "parts"), [("lstm", 4), ("gru", 3)])
 def test_a_recurrent_cells_gates_keep_a_small_bias_beside_large_terms(name, parts):
     def cell(x, state, weight, bias):
-        arguments = x, [state, state] if name == "lstm" else state, weight, -weight, bias, 0 * bias
+        arguments = x, [state, state] if name == "lstm" else state, weight, -2 * weight, bias, 0 * bias
         return getattr(torch, f"{name}_cell")(*arguments)
 
-    check(cell, half(1, 1, 1), half(1, 1, 1), half(2048, parts, 1), half(0.5, parts, grad=True), rtol=1e-3)
+    check(cell, half(1, 1, 1), half(0.5, 1, 1), half(2048, parts, 1), half(0.5, parts, grad=True), rtol=1e-3)
 
 
 def test_a_scaled_half_product_compiles_once_for_all_scales():
     from ruda.torch._tensors import runtime
 
-    q = half(40, 1, 2, 64).to("ruda")
-    torch.baddbmm(q[..., :2], q, q.mT, beta=0, alpha=0.125)
+    q = half(40, 1, 600, 64).to("ruda")
+    torch.baddbmm(q[..., :1], q, q.mT, beta=0, alpha=0.125)
     before = runtime().stats().compiles
-    result = torch.baddbmm(q[..., :2], q, q.mT, beta=0, alpha=0.25)
-    assert (runtime().stats().compiles, result.tolist()) == (before, [[[25600] * 2] * 2])
+    result = torch.baddbmm(q[..., :1], q, q.mT, beta=0, alpha=0.25)
+    assert (runtime().stats().compiles, result.cpu().unique().tolist()) == (before, [25600])
 
 
 def bag(mode):

@@ -42,7 +42,8 @@ def embedding(table: Tensor, indices: Tensor, *for_backward: Any) -> Tensor:
     _check_indices("indices", indices)
     # As int64, a negative index is quoted as it was given.
     wide = indices if indices.dtype == int64 else indices.astype(int64)
-    return prim.take(table, unsigned(wide).reshape(indices.shape), 0)
+    rows = prim.take(table, unsigned(wide), 0)
+    return rows if indices.ndim else rows[0]
 
 
 def _check_bags(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> None:

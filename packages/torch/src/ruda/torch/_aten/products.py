@@ -19,6 +19,9 @@ from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import composite, native
 from ruda.torch._folds import Fold, blocks
 
+# Up to this many sums of halves are stored as float32 and scaled afterwards. More are scaled by the product's own
+# kernel, which has to be planned for each pair of scales.
+_MOST_WIDE_SUMS = 2**18
 _MOST_INTERMEDIATES = 2**22
 _combined = fused("addmm", lambda product, alpha, x, beta: alpha * product + beta * x, NUMBERS)
 _sum_of_products = Fold(prim.multiply)
@@ -66,14 +69,15 @@ def _added(ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, *options: An
     if x.dtype not in (a.dtype, dtype) or (dtype != a.dtype and (dtype != float32 or a.dtype not in HALVES)):
         raise DTypeError(f"self and the result must have the dtype of mat1, {a.dtype}, but got {x.dtype} and {dtype}")
     x, alpha, beta = x.expand(a.shape[:-1] + b.shape[1:][-1:]), as_element(alpha, dtype), as_element(beta, dtype)
-    if dtype in HALVES and (alpha, beta) != (1, 0):
+    if (alpha, beta) == (1, 0):
+        return _product(ranks, a, b, dtype)
+    if dtype in HALVES and x.size > _MOST_WIDE_SUMS:
         b, c = (b[:, None], x[:, None]) if b.ndim == 1 else (b, x)
         plan = plan_scaled(a.runtime, a._layout, b._layout, c._layout if beta else None, (alpha, beta), dtype)
         return plan(a, b, c if beta else None).reshape(x.shape)
-    product = _product(ranks, a, b, dtype)
-    if beta == 0:
-        return product if alpha == 1 else prim.multiply(product, alpha, out=product)
-    return _combined(product, alpha, x, beta, out=product)
+    sums = _product(ranks, a, b, compute_type(dtype))
+    out = sums if sums.dtype == dtype else empty(sums.shape, dtype, runtime=a.runtime)
+    return _combined(sums, alpha, x, beta, out=out) if beta else prim.multiply(sums, alpha, out=out)
 
 
 mm, bmm, mv, dot = (functools.partial(_product, ranks) for ranks in [(2, 2), (3, 3), (2, 1), (1, 1)])
