@@ -68,7 +68,7 @@ def _nll_samples(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int)
         )
     counts, labels = _counted((target.astype(int64) if target.dtype == uint8 else target).reshape(shape), ignored)
     weight = ones((), x.dtype, runtime=x.runtime).expand(classes) if weight is None else weight
-    return counts, labels, prim.take(weight, unsigned(labels))
+    return counts, labels, prim.take(weight, unsigned(labels), 0)
 
 
 @prim.elementwise

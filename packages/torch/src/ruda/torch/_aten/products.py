@@ -100,7 +100,9 @@ def addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any, activation: st
     return getattr(prim, activation)(sums, out=empty(sums.shape, a.dtype, runtime=a.runtime))
 
 
-native("_addmm_activation")(lambda *operands: addmm(*operands[:-1], activation="gelu" if operands[-1] else "relu"))
+@native("_addmm_activation")
+def addmm_activation(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any, uses_gelu: bool) -> Any:
+    return addmm(x, a, b, beta, alpha, "gelu" if uses_gelu else "relu")
 
 
 @native("addbmm")
