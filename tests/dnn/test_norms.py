@@ -136,7 +136,7 @@ def test_a_large_mean_costs_the_gradients_no_digits(kind, shape, layout, options
 
 
 @pytest.mark.parametrize("factor", [3e30, 1e-25])
-@pytest.mark.parametrize(("kind", "shape", "layout", "options"), [form for form in FORMS if form[2] == "contiguous"])
+@pytest.mark.parametrize(("kind", "shape", "layout", "options"), FORMS)
 def test_the_squares_may_be_out_of_range(kind, shape, layout, options, factor, rng):
     check_moved(kind, normal(rng, *shape), layout, rng, factor=factor, **options)
 

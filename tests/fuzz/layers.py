@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from ruda import dnn
+from ruda.core import float32, float64
 from tests.fuzz.trial import FLOATS, SIGNED, agree, agree_as_needed, agree_loosely, at_least_single, covers, wide
 from tests.support.arrays import exact
 
@@ -16,6 +17,13 @@ EPS = 0.01
 def _statistics(x, axes, is_centred):
     mean = x.mean(axes, keepdim=True) if is_centred else 0
     return mean, (((x - mean) ** 2).mean(axes, keepdim=True) + EPS).rsqrt()
+
+
+def _far_from_one(trial, x, may_overflow):
+    """With a mean far beyond the spread or, unless a variance is to be stored, with squares beyond float32."""
+    if may_overflow and trial.chance():
+        return x * x.dtype.type(trial.choice([3e30, 1e-25]))
+    return x + x.dtype.type(1e3 if x.dtype == float64 else 1e5)
 
 
 @covers(
@@ -38,6 +46,8 @@ def norms(trial, name):
     if kind == "group":
         options = {"groups": trial.choice([n for n in range(1, shape[1] + 1) if shape[1] % n == 0])}
         grouped, axes = (shape[0], options["groups"], -1), (2,)
+    if options.get("training", True) and dtype in (float32, float64) and trial.chance(0.4):
+        x = _far_from_one(trial, x, may_overflow=kind != "batch")
     own = trial.choice([dtype, at_least_single(dtype)])
     weight, bias = (trial.maybe(spread if "axis" in options else spread[:1], own) for _ in range(2))
     if kind == "batch":
@@ -78,9 +88,14 @@ def norms(trial, name):
         agree_as_needed(found, gradients[: len(args)], (dtype, parameter, parameter)[: len(args)], needs, floor)
 
 
+def _with_huge_logits(trial, x):
+    return (x * trial.choice([1, 1, 1, 3e5, 3e9])).astype(x.dtype) if x.dtype in (float32, float64) else x
+
+
 @covers("dnn", "softmax log_softmax softmax_backward log_softmax_backward")
 def softmax(trial, name):
     x = trial.array(trial.shape(trial.integer(1, 4)), trial.choice(FLOATS), [np.nan, np.inf, -np.inf, -np.inf, 1e3])
+    x = _with_huge_logits(trial, x)
     axis, forward = trial.axis(x.ndim), name.removesuffix("_backward")
     expected = getattr(F, forward)(exact(x), axis).numpy()
     if name == forward:
@@ -104,6 +119,7 @@ def cross_entropy(trial, name):
         logits = trial.array(shape, dtype, [-np.inf, 1e3] + [np.nan] * (name == "cross_entropy"))
         target, ignored = trial.rng.integers(0, shape[1], (shape[0], *shape[2:])), trial.choice([-100, 0])
         target[trial.rng.random(target.shape) < 0.2] = ignored
+    logits = _with_huge_logits(trial, logits)
     labels = exact(target) if target.dtype == dtype else torch.from_numpy(target)
     expected, grad, (logits_grad,) = trial.differentiate(
         lambda x: F.cross_entropy(x, labels, ignore_index=ignored, reduction="none"), logits
@@ -127,6 +143,8 @@ def ctc(trial, name):
     counts = [torch.from_numpy(each) for each in (targets, *lengths)]
     loss = F.ctc_loss(exact(log_probs), *counts, blank, "none")
     _, grad, (expected,) = trial.differentiate(lambda x: F.ctc_loss(x, *counts, blank, "none", True), log_probs)
+    if trial.has_specials:
+        log_probs[np.arange(frames)[:, None] >= lengths[0]] = trial.choice([np.nan, np.inf, 6e4])
     args = log_probs, *(each.astype(trial.choice(SIGNED[1:])) for each in (targets, *lengths))
     if name == "ctc_loss_backward":
         # A log-probability of a path has an error in proportion to its size, and the posterior inherits that.

@@ -3,14 +3,18 @@
 This reads `x` twice, but in the order of memory and on every core, whatever the layout and however few the rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ruda.dnn._normalization.by_rows import biased, mean_error, weighted
+from ruda.dnn._normalization.by_rows import biased, mean_error, reciprocal_spread, weighted
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._script import Part
-from ruda.kernels._skeletons.fold import Moments, State
+from ruda.kernels._skeletons.fold import Reducer, State, pairwise
 from ruda.kernels._skeletons.rows import Elements, Row
 from ruda.kernels.dsl import Value, sqrt, where
+from ruda.prim._encodings import reciprocal_of, unit_of
+from ruda.prim._reducers import varying
 
 # The axis of a group's members, along which the cells of a row lie.
 _MEMBERS = (2,)
@@ -25,24 +29,45 @@ def _affine(x: Value, centre: Value, scale: Value, shift: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class _SpreadAndDistance(Reducer):
+    """The standard deviation, and how far the mean lies from the first element. Each element has this `share`."""
+
+    deviation: Reducer
+    share: Value
+
+    def enter(self, *elements: Any) -> State:
+        x, first = elements
+        return *self.deviation.enter(x, first), (x - first) * self.share
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        distance = pairwise([state[-1:] for state in states], lambda a, b: (a[0] + b[0],))
+        return *self.deviation.merge([state[:-1] for state in states], in_order), *distance
+
+    def finish(self, state: State) -> State:
+        return self.deviation.finish(state[:-1]), state[-1]
+
+
+@dataclass(frozen=True)
 class _FromMoments:
-    """A cell has `count` elements. Their mean is `first + distance`, which is kept apart from it until the end."""
+    """A cell's mean is `first + distance`, which are kept apart until the end."""
 
     eps: Value
-    count: Value
 
     def __call__(self, row: Row) -> None:
         origin = row.own.first
 
-        def place(at: Elements) -> Value:
+        def offset(at: Elements) -> Value:
             found: Value = at.first - origin + at.distance
             return found
 
-        middle = row.sum(place) / row.length
-        variance = row.sum(lambda at: at.squares / self.count + (place(at) - middle) ** 2) / row.length
-        mean, rstd = origin + middle, 1 / sqrt(variance + self.eps)
-        residue = origin - mean + middle
-        row.write(out_mean=mean, out_rstd=rstd, out_variance=variance)
+        # In this unit no square overflows, and none that matters underflows.
+        unit = unit_of(row.largest(lambda at: abs(offset(at)) + at.spread), sqrt(self.eps))
+        gain = reciprocal_of(unit)
+        middle = row.sum(lambda at: offset(at) * gain) / row.length
+        variance = row.sum(lambda at: (at.spread * gain) ** 2 + (offset(at) * gain - middle) ** 2) / row.length
+        mean, rstd = origin + middle * unit, reciprocal_spread(variance, self.eps, gain) * gain
+        residue = origin - mean + middle * unit
+        row.write(out_mean=mean, out_rstd=rstd, out_variance=variance * unit * unit)
 
         def coefficients(at: Elements) -> dict[str, Value]:
             scale = weighted(rstd, at)
@@ -53,11 +78,16 @@ class _FromMoments:
 
 def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
     x, within = job["x"], job.norm.within_cells
-    first, moments = x.front(within, (1,) * len(within)), _cells(job, "squares", "distance")
-    job.fold(Moments((job.dtype,) * 3, (0, 0, 0), job.dtype), list(moments.values()), within, x, first)
+    first, moments = x.front(within, (1,) * len(within)), _cells(job, "spread", "distance")
+    count = job.norm.count(within)
+    deviation = varying(job.runtime, job.dtype, count, count, takes_root=True)
+    types, identity = (*deviation.types, job.dtype), (*deviation.identity, 0)
+    job.fold(
+        _SpreadAndDistance(types, identity, deviation, job.number(1 / count)), list(moments.values()), within, x, first
+    )
     coefficients = _cells(job, "out_centre", "out_scale", "out_shift")
     parts = {**moments, "first": first, **job.pick("weight", "bias"), **coefficients, **statistics}
-    job.rows(_FromMoments(job.number(eps), job.number(job.norm.count(within))), parts, _MEMBERS)
+    job.rows(_FromMoments(job.number(eps)), parts, _MEMBERS)
     job.apply(_affine, job["out"], x, *coefficients.values())
 
 

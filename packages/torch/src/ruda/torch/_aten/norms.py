@@ -9,7 +9,9 @@ import numpy as np
 from ruda import dnn, prim
 from ruda.core import ShapeError
 from ruda.core._dtypes import DType, compute_type, float32
-from ruda.kernels import Tensor, empty
+from ruda.kernels import Tensor, empty, empty_like
+from ruda.kernels.dsl import Value
+from ruda.prim._norms import vector_norm
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image
@@ -25,6 +27,11 @@ def _broadcastable(statistic: Tensor, x: Tensor) -> Tensor:
     return statistic.reshape(*statistic.shape, *[1] * (x.ndim - statistic.ndim))
 
 
+def _bias_type(x: Tensor, weight: Tensor | None) -> DType:
+    """Where ATen does not pass the bias, the widest type that it may have. Autograd casts the gradient to its own."""
+    return compute_type(x.dtype) if weight is None else weight.dtype
+
+
 @native("native_layer_norm")
 def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     output, mean, rstd = dnn.layer_norm_with_stats(x, weight, bias, axis=_first_axis(x, shape), eps=eps)
@@ -37,7 +44,8 @@ def layer_norm_backward(
 ) -> Any:
     axis = _first_axis(x, shape)
     statistics = (each.reshape(x.shape[:axis]) for each in (mean, rstd))
-    return dnn.layer_norm_backward(x, weight, grad, *statistics, axis=axis, needs=needs)
+    bias_dtype = None if bias is None else bias.dtype
+    return dnn.layer_norm_backward(x, weight, grad, *statistics, axis=axis, needs=needs, bias_dtype=bias_dtype)
 
 
 @native("_fused_rms_norm")
@@ -61,7 +69,9 @@ def group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, size: int, gro
 @native("native_group_norm_backward", "kept")
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *sizes: Any) -> Any:
     *_, groups, needs = sizes
-    return dnn.group_norm_backward(x, weight, grad, mean, rstd, groups=groups, needs=needs)
+    return dnn.group_norm_backward(
+        x, weight, grad, mean, rstd, groups=groups, needs=needs, bias_dtype=_bias_type(x, weight)
+    )
 
 
 @native("native_batch_norm _native_batch_norm_legit", "kept")
@@ -88,25 +98,35 @@ def batch_norm_backward(
     if not training:
         wide = compute_type(x.dtype)
         mean, rstd = running_mean.astype(wide), prim.rsqrt(variance.astype(wide) + eps)
-    return dnn.batch_norm_backward(x, weight, grad, mean, rstd, training=training, needs=needs)
+    return dnn.batch_norm_backward(
+        x, weight, grad, mean, rstd, training=training, needs=needs, bias_dtype=_bias_type(x, weight)
+    )
 
 
 def _weight_axes(v: Tensor, dim: int) -> tuple[int, ...]:
     return tuple(axis for axis in range(v.ndim) if axis != dim)
 
 
+@prim.elementwise
+def _by_direction(factor: Value, v: Value, norm: Value) -> Value:
+    return factor * (v / norm)
+
+
+@prim.elementwise
+def _across_direction(grad: Value, v: Value, g: Value, norm: Value, along: Value) -> Value:
+    return (grad - v / norm * along) * g / norm
+
+
 @native("_weight_norm_interface")
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    wide = v.astype(compute_type(v.dtype))
-    norms = prim.sqrt(prim.sum(wide * wide, _weight_axes(v, dim), keepdims=True))
-    return (wide * (g / norms)).astype(v.dtype), norms
+    norms = vector_norm(v, 2, _weight_axes(v, dim), True, compute_type(v.dtype))
+    return _by_direction(g, v, norms, out=empty_like(v)), norms
 
 
 @native("_weight_norm_interface_backward")
 def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    direction = v / norms
-    along = prim.sum(grad * direction, _weight_axes(v, dim), keepdims=True)
-    return ((grad - direction * along) * (g / norms)).astype(v.dtype), along.astype(g.dtype)
+    along = prim.sum(_by_direction(grad, v, norms), _weight_axes(v, dim), keepdims=True)
+    return _across_direction(grad, v, g, norms, along, out=empty_like(v)), along.astype(g.dtype)
 
 
 def _softmax(function: Callable[..., Tensor], x: Tensor, dim: int, widens: bool) -> Tensor:
