@@ -154,6 +154,14 @@ def test_rows_of_any_size_and_nans_do_not_disturb_each_other(rng):
         np.testing.assert_allclose(got, row, atol=1e-5 * np.nan_to_num(abs(row).max()))
 
 
+def test_denormal_gradients_are_kept(rng):
+    x, weight, grad = normal(rng, 5, 131), normal(rng, 131), normal(rng, 5, 131) * float32.type(1e-39)
+    leaf = exact(x).requires_grad_()
+    F.layer_norm(leaf, (131,), exact(weight)).backward(exact(grad))
+    found = dnn.layer_norm_backward(x, weight, grad, *dnn.layer_norm_with_stats(x, weight, weight)[1:])
+    np.testing.assert_allclose(found.x.numpy(), leaf.grad, atol=1e-43)
+
+
 @pytest.mark.host
 def test_a_norm_of_one_element_has_no_gradient(rng):
     x, weight, grad = normal(rng, 9, 1), normal(rng, 1), normal(rng, 9, 1)

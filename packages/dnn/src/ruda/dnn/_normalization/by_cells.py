@@ -3,18 +3,16 @@
 This reads `x` twice, but in the order of memory and on every core, whatever the layout and however few the rows.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ruda.dnn._normalization.by_rows import biased, mean_error, reciprocal_spread, weighted
+from ruda.dnn._normalization.by_rows import biased, weighted
 from ruda.dnn._normalization.job import Job
+from ruda.dnn._normalization.statistics import about_mean, gain_for, mean_error, reciprocal_spread
 from ruda.dnn._script import Part
-from ruda.kernels._skeletons.fold import Reducer, State, pairwise
+from ruda.kernels._skeletons.fold import Moments, State
 from ruda.kernels._skeletons.rows import Elements, Row
-from ruda.kernels.dsl import Value, sqrt, where
+from ruda.kernels.dsl import Value, device, sqrt, where
 from ruda.prim._encodings import reciprocal_of, unit_of
-from ruda.prim._reducers import varying
 
 # The axis of a group's members, along which the cells of a row lie.
 _MEMBERS = (2,)
@@ -29,22 +27,20 @@ def _affine(x: Value, centre: Value, scale: Value, shift: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class _SpreadAndDistance(Reducer):
-    """The standard deviation, and how far the mean lies from the first element. Each element has this `share`."""
+class _Spread:
+    """The standard deviation of a cell, from its `Moments`. Only where those are out of range is `x` read again."""
 
-    deviation: Reducer
-    share: Value
+    eps: Value
 
-    def enter(self, *elements: Any) -> State:
-        x, first = elements
-        return *self.deviation.enter(x, first), (x - first) * self.share
-
-    def merge(self, states: Sequence[State], in_order: bool) -> State:
-        distance = pairwise([state[-1:] for state in states], lambda a, b: (a[0] + b[0],))
-        return *self.deviation.merge([state[:-1] for state in states], in_order), *distance
-
-    def finish(self, state: State) -> State:
-        return self.deviation.finish(state[:-1]), state[-1]
+    @device
+    def __call__(self, row: Row) -> None:
+        first, distance, variance = row.own.first, row.own.distance, row.own.squares / row.length
+        spread, gain = sqrt(variance), gain_for(first, variance, self.eps)
+        if row.anywhere(gain != 1):
+            found = about_mean(row, gain)
+            spread = where(gain == 1, spread, sqrt(found.variance) / gain)
+            distance = where(gain == 1, distance, (found.rough - first * gain + found.residue) / gain)
+        row.write(out_spread=spread, out_distance=distance)
 
 
 @dataclass(frozen=True)
@@ -78,15 +74,20 @@ class _FromMoments:
 
 def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
     x, within = job["x"], job.norm.within_cells
-    first, moments = x.front(within, (1,) * len(within)), _cells(job, "spread", "distance")
-    count = job.norm.count(within)
-    deviation = varying(job.runtime, job.dtype, count, count, takes_root=True)
-    types, identity = (*deviation.types, job.dtype), (*deviation.identity, 0)
-    job.fold(
-        _SpreadAndDistance(types, identity, deviation, job.number(1 / count)), list(moments.values()), within, x, first
-    )
+    first, moments = x.front(within, (1,) * len(within)), _cells(job, "squares", "distance")
+    job.fold(Moments((job.dtype,) * 3, (0, 0, 0), job.dtype), list(moments.values()), within, x, first)
+    spread, distance = _cells(job, "spread", "distance").values()
+    outputs = {"out_spread": spread, "out_distance": distance}
+    job.rows(_Spread(job.number(eps)), {"x": x, "first": first, **moments, **outputs}, within)
     coefficients = _cells(job, "out_centre", "out_scale", "out_shift")
-    parts = {**moments, "first": first, **job.pick("weight", "bias"), **coefficients, **statistics}
+    parts = {
+        "spread": spread,
+        "distance": distance,
+        "first": first,
+        **job.pick("weight", "bias"),
+        **coefficients,
+        **statistics,
+    }
     job.rows(_FromMoments(job.number(eps)), parts, _MEMBERS)
     job.apply(_affine, job["out"], x, *coefficients.values())
 

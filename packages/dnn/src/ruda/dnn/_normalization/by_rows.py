@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from ruda.core._dtypes import float16
-from ruda.dnn._floats import is_finite
 from ruda.dnn._normalization.job import Job, layouts
+from ruda.dnn._normalization.statistics import about_mean, about_zero, mean_error, reciprocal_spread, within_range
 from ruda.dnn._script import Part
 from ruda.kernels._skeletons.fold import State
 from ruda.kernels._skeletons.rows import Elements, Row, can_tally
-from ruda.kernels.dsl import Value, constant, device, maximum, sqrt, where
+from ruda.kernels.dsl import Value, constant, device, where
 
 
 def weighted(value: Value, at: Elements) -> Value:
@@ -22,53 +19,13 @@ def biased(value: Value, at: Elements) -> Value:
     return value if at.bias is None else value + at.bias
 
 
-def reciprocal_spread(variance: Value, eps: Value, gain: Value) -> Value:
-    """`1 / sqrt(variance + eps)` for data that has been multiplied by `gain`, which `eps` has not."""
-    return 1 / where(variance == 0, sqrt(eps) * gain, sqrt(variance + eps * gain * gain))
-
-
-def mean_error(offset: Value, mean: Value, rstd: Value) -> Value:
-    """What rounding took from a saved `mean`, given the average `offset` of `(x - mean) * rstd`, and in its units."""
-    return where(abs(offset) <= 2 * float(np.finfo(mean.dtype).eps) * abs(mean) * rstd, offset, 0)
-
-
-@device
-def _within_range(row: Row, eps: Value, measure: Callable[[Value], State]) -> tuple[Value, State]:
-    """`measure(gain)` gives the mean, in two parts, and the variance of `x * gain`.
-
-    The gain is 1, unless the squares overflow or underflow. Then a power of two is tried, which mends that.
-    """
-    gain = constant(1, eps.dtype, row.abreast)
-    if row.problem.operands[0].data.dtype == float16:
-        return gain, measure(gain)
-    # For float32, 2^88 and 2^-96.
-    widest = np.finfo(eps.dtype).maxexp
-    step, least = 2.0 ** (widest * 11 // 16), 2.0 ** -(widest * 3 // 4)
-    found: State = gain, gain, gain
-    for attempt in range(2):
-        found = measure(gain)
-        is_huge, is_tiny = ~is_finite(found[2]), (found[2] + eps < least) & (abs(found[0]) < 1)
-        if not row.anywhere((is_huge | is_tiny) & (attempt == 0)):
-            break
-        gain = where(is_huge, 1 / step, where(is_tiny, step, gain))
-    return gain, found
-
-
 @dataclass(frozen=True)
 class _Centre:
     eps: Value
 
     def __call__(self, row: Row) -> None:
-        def measure(gain: Value) -> State:
-            rough = row.sum(lambda at: at.x * gain) / row.length
-            # The second pass also finds the first one's rounding error, which beside a large mean is not small.
-            left, squares = row.sums(2, lambda at: (at.x * gain - rough, (at.x * gain - rough) ** 2))
-            residue = left / row.length
-            return rough, residue, maximum(squares / row.length - residue * residue, 0)
-
-        gain, (rough, residue, variance) = _within_range(row, self.eps, measure)
-        rstd = reciprocal_spread(variance, self.eps, gain)
-        unit = 1 / gain
+        gain, rough, residue, variance = within_range(row, self.eps, about_mean)
+        rstd, unit = reciprocal_spread(variance, self.eps, gain), 1 / gain
         row.write(out_mean=(rough + residue) * unit, out_rstd=rstd * gain, out_variance=variance * unit * unit)
         row.rewrite(lambda at: {"out": biased(weighted((at.x * gain - rough - residue) * rstd, at), at)})
 
@@ -78,10 +35,7 @@ class _Scale:
     eps: Value
 
     def __call__(self, row: Row) -> None:
-        def measure(gain: Value) -> State:
-            return 0 * gain, 0 * gain, row.sum(lambda at: (at.x * gain) ** 2) / row.length
-
-        gain, (_, _, variance) = _within_range(row, self.eps, measure)
+        gain, _, _, variance = within_range(row, self.eps, about_zero)
         rstd = reciprocal_spread(variance, self.eps, gain)
         row.write(out_rstd=rstd * gain)
         row.rewrite(lambda at: {"out": weighted(at.x * gain * rstd, at)})
@@ -98,7 +52,7 @@ def _mean_error_of(row: Row, standard: Callable[[Elements], Value]) -> Value:
     mean, rstd = row.own.mean, row.own.rstd
     error, matters = constant(0, row.problem.dtype, row.abreast), abs(mean) * rstd > 4
     if row.anywhere(matters):
-        error = where(matters, mean_error(row.sum(standard) / row.length, mean, rstd), 0)
+        error = where(matters, mean_error(row.seldom.sum(standard) / row.length, mean, rstd), 0)
     return error
 
 

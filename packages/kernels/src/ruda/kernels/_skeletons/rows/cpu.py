@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ruda.core._dtypes import bool_, compute_type, int32
 from ruda.kernels._runtime.interface import Runtime
@@ -72,6 +72,10 @@ class _Row(Row):
     def pace(self) -> int:
         """The places that one vector covers."""
         return self.lanes if self.problem.along else 1
+
+    @property
+    def seldom(self) -> Row:
+        return replace(self, passes=itertools.count(2))
 
     def _fetches(self) -> bool:
         """The first pass waits for memory anyway, so the second fetches the next row."""

@@ -99,6 +99,11 @@ class Row(ABC):
         """True in one of the work-items that share the row."""
         return True
 
+    @property
+    def seldom(self) -> Row:
+        """The same row, for a pass that is seldom made."""
+        return self
+
     def has(self, name: str) -> bool:
         return self.problem.find(name) is not None
 
