@@ -28,5 +28,6 @@ from ruda.torch._aten import (  # noqa: F401
     reductions,
     scatters,
     special,
+    unique,
     widened,
 )

@@ -36,36 +36,6 @@ def zeros(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) ->
     return torch.zeros(size, dtype=dtype, device=device)
 
 
-def _unique_slices(x: torch.Tensor, dim: int, sorts: bool) -> tuple[torch.Tensor, ...]:
-    rows, order = x.movedim(dim, 0)[..., None].flatten(1), torch.arange(x.shape[dim], device=x.device)
-    for column in reversed(range(rows.shape[1] * sorts)):
-        order = order[rows[order, column].argsort(stable=True)]
-    rows, starts = rows[order], torch.ones_like(order, dtype=torch.bool)
-    starts[1:] = (rows[1:] != rows[:-1]).any(1)
-    runs = starts.cumsum(0) - 1
-    return x.index_select(dim, order[starts]), runs.scatter(0, order, runs), runs.bincount()
-
-
-composite("unique_dim")(lambda x, dim, *options: _unique_slices(x, dim, True))
-composite("unique_dim_consecutive")(lambda x, dim, *options: _unique_slices(x, dim, False))
-
-
-def _unique_elements(x: torch.Tensor, sorts: bool) -> tuple[torch.Tensor, ...]:
-    values, runs, counts = _unique_slices(x.flatten(), 0, sorts)
-    return values, runs.view(x.shape), counts
-
-
-@composite("_unique _unique2")
-def unique(x: torch.Tensor, is_sorted: bool, *wanted: bool) -> tuple[torch.Tensor, ...]:
-    values, *extras = _unique_elements(x, True)
-    return values, *(each if is_wanted else each.new_empty(0) for each, is_wanted in zip(extras, wanted, strict=False))
-
-
-@composite("unique_consecutive")
-def unique_consecutive(x: torch.Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
-    return _unique_slices(x, dim, False) if dim is not None and x.ndim else _unique_elements(x, False)
-
-
 @composite("nonzero_static")
 def nonzero_static(x: torch.Tensor, size: int, fill: int) -> torch.Tensor:
     found = x.nonzero()[:size]
