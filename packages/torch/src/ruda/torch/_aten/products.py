@@ -68,7 +68,8 @@ def _added(ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, *options: An
     dtype = out_dtype[0] if out_dtype else a.dtype
     if x.dtype not in (a.dtype, dtype) or (dtype != a.dtype and (dtype != float32 or a.dtype not in HALVES)):
         raise DTypeError(f"self and the result must have the dtype of mat1, {a.dtype}, but got {x.dtype} and {dtype}")
-    x, alpha, beta = x.expand(a.shape[:-1] + b.shape[1:][-1:]), as_element(alpha, dtype), as_element(beta, dtype)
+    x = x.expand(a.shape[:-1] + b.shape[1:][-1:])
+    alpha, beta = as_element(alpha, compute_type(dtype)), as_element(beta, compute_type(dtype))
     if (alpha, beta) == (1, 0):
         return _product(ranks, a, b, dtype)
     if dtype in HALVES and x.size > _MOST_WIDE_SUMS:
