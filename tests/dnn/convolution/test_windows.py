@@ -65,6 +65,11 @@ def _an_outlier_in_a_faint_channel(x, weight):
     x[0, 2, 5, 5] = 1e-2
 
 
+def _equal_terms_and_modest_outliers(x, weight):
+    x[...] = weight[...] = 1
+    x[:, 0, 2::5, 3::5] = np.geomspace(700, 9000, 8).reshape(2, 2, 2)
+
+
 def _a_huge_weight(x, weight):
     x[x < 0] = 0
     weight[3, 2, 0, 1] = 1e6
@@ -100,6 +105,7 @@ def one_size_of_tile(request, monkeypatch):
         _denormal,
         _outliers_that_cancel,
         _an_outlier_in_a_faint_channel,
+        _equal_terms_and_modest_outliers,
         _a_huge_weight,
         _weights_that_are_not_finite,
         _identity,

@@ -18,12 +18,15 @@ from ruda.core._dtypes import DType
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl._arguments import fixed
 
-# The spectrum's share of the limit, over the root of the number of roundings. On outliers, 3e-4 only just suffices.
-_SPECTRUM_SHARE = 5e-4
+# The spectrum's share of the limit, over the root of the number of roundings.
+_SPECTRUM_SHARE = 3.5e-4
 # The transforms round about as much as a sum of this many channels.
 _TRANSFORM_ROUNDINGS = 16
 # The peak matters only where outliers cancel between channels, and so leave the spectrum small.
-_PEAK_SHARE = 2e-3
+_PEAK_SHARE = 5e-3
+# Equal terms round alike, so their errors add up faster than the root. They are also where the lower bounds come
+# near the sum, which on other data they are far below. So a bound that may be that near counts for this share only.
+_TIGHT_SHARE = 1 / 6
 # Denormals are rounded as coarsely as a factor of this many times the least normal number.
 _DENORMAL_SCALE = 16
 
@@ -39,13 +42,18 @@ def largest(magnitudes: Sequence[Value]) -> Value:
     return _pairwise(lambda a, b: where(a > b, a, b), magnitudes)
 
 
-def smallest(magnitudes: Sequence[Value]) -> Value:
-    return _pairwise(lambda a, b: where(a < b, a, b), magnitudes)
+def floor_factor(taps: Sequence[Value], most: Value) -> Value:
+    """The smallest of the magnitudes of one channel's taps, of which `most` is the largest, as it enters a floor."""
+    return _pairwise(lambda a, b: where(a < b, a, b), [*taps, _TIGHT_SHARE * most])
 
 
-def peak_factor(magnitudes: Sequence[Value]) -> Value:
-    """The largest of some inputs, or of some taps, as it enters the peak."""
-    most = largest(magnitudes)
+def own_floor(output: Value) -> Value:
+    """The lower bound that an output gives on its own terms."""
+    return _TIGHT_SHARE * abs(output)
+
+
+def peak_factor(most: Value) -> Value:
+    """The largest magnitude among some inputs, or some taps, as it enters the peak."""
     least = _DENORMAL_SCALE * float(np.finfo(most.dtype).tiny)
     return where((most > 0) & (most < least), least, most)
 

@@ -44,8 +44,9 @@ def _transform_filters(doubts: Doubts, taps: Taps, before: Value, count: Value, 
             target = spectra + (channel * tile.width + column)
             values = [taps(channel, column, tap) for tap in unrolled(tiles.taps)]
             sizes = [abs(value) for value in values]
-            doubts.largest.store(column, bounds.largest([*sizes, doubts.largest.load(column, tile.lanes)]))
-            smallest.store(column, bounds.smallest(sizes))
+            most = bounds.largest(sizes)
+            doubts.largest.store(column, bounds.largest([most, doubts.largest.load(column, tile.lanes)]))
+            smallest.store(column, bounds.floor_factor(sizes, most))
             halfway = [down.of_filter(values[j :: across.taps]) for j in unrolled(across.taps)]
             for i in unrolled(down.points):
                 for j, value in enumerate(across.of_filter([each[i] for each in halfway])):

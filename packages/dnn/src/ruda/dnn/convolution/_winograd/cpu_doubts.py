@@ -58,7 +58,7 @@ class Doubts:
         """For each quad of one vector of filters. They are 0 for outputs that do not exist."""
         tiles, lanes = self.tiles, self.panel.tile.lanes
         is_filter, limits = first + lane_numbers(lanes) < self.panel.count, []
-        peak = most * bounds.peak_factor([self.largest.load(first, lanes)])
+        peak = most * bounds.peak_factor(self.largest.load(first, lanes))
         for i in range(tiles.down.pairs):
             for j, size in enumerate(tiles.across.to_bounds(halfway.row(tiles.down.outputs + i, first, lanes))):
                 exists = tiles.output(corner, 0, 2 * i, 2 * j)[1]
@@ -109,7 +109,7 @@ class Doubts:
             for first in range(0, self.panel.count, tile.lanes):
                 for column, value in enumerate(tiles.across.to_outputs(halfway.row(row, first, tile.lanes))):
                     limit = limits.load(tiles.quad(row, column) * tile.width + first, tile.lanes)
-                    misses |= where((limit == 0) | bounds.reaches(abs(value), limit), 0, 1 << column)
+                    misses |= where((limit == 0) | bounds.reaches(bounds.own_floor(value), limit), 0, 1 << column)
             missed = reduce_lanes(misses, operator.or_)
             for column in range(tiles.across.outputs):
                 if (missed >> column & 1 != 0) & tiles.output(corner, 0, row, column)[1]:

@@ -186,7 +186,7 @@ def winograd_source_cpu(
             block = spectra.step(tiles, unit, step)
             most = bounds.largest([most, _transform_down(tiles, corner, unit.group, block, halfway)])
             _transform_across(tiles, spectra, halfway, block.count, block.spectra + tile * spectra.channels)
-        spectra.peaks[slot * spectra.tiles + tile] = bounds.peak_factor([most])
+        spectra.peaks[slot * spectra.tiles + tile] = bounds.peak_factor(most)
 
 
 # Gives a vector of filters from its channel, its first column in the panel, and its tap.

@@ -84,7 +84,8 @@ def winograd_filters_gpu(filters: Strided, transforms: tuple[Any, Any], spectra:
             filters.data[filters.run(located, layer * taps + t)[0] + channel * filters.step] for t in unrolled(taps)
         ]
         spectrum, sizes = _both_ways(values, across.taps, down.of_filter, across.of_filter), list(map(abs, values))
-        spectra.store([*spectrum, bounds.peak_factor(sizes), *[bounds.smallest(sizes)] * (down.pairs * across.pairs)])
+        most, quads = bounds.largest(sizes), down.pairs * across.pairs
+        spectra.store([*spectrum, bounds.peak_factor(most), *[bounds.floor_factor(sizes, most)] * quads])
 
 
 @device
@@ -104,7 +105,7 @@ def winograd_source_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_til
         values = [_read(tiles, place, channel) for place in places]
         spectrum, sizes = _both_ways(values, across.points, down.of_inputs, across.of_inputs), list(map(abs, values))
         shared = _both_ways(sizes, across.points, down.shared, across.shared)
-        spectra.store([*spectrum, bounds.peak_factor(sizes), *shared])
+        spectra.store([*spectrum, bounds.peak_factor(bounds.largest(sizes)), *shared])
 
 
 @device
@@ -138,7 +139,7 @@ def winograd_result_gpu(
             coordinates, exists = tiles.output(corner, out_channel, row, column)
             if exists:
                 quad = tiles.quad(row, column)
-                if bounds.reaches(bounds.largest([floors[quad], abs(value)]), limits[quad]):
+                if bounds.reaches(bounds.largest([floors[quad], bounds.own_floor(value)]), limits[quad]):
                     tiles.result.finish(coordinates, value)
                 else:
                     doubtful |= 1 << at
