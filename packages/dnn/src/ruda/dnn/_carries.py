@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, int64, uint32, uint64
+from ruda.core._dtypes import DType, int32, int64, uint32, uint64
 from ruda.core._metadata import dense
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import Pointer, Value, constant, device, where
@@ -19,14 +19,15 @@ from ruda.kernels.dsl._values import as_value
 
 # Near 2^32 over the golden ratio, so that its multiples fall evenly even if only every n-th is taken.
 _GOLDEN = 0x9E3779B1
-# Those multiples that lie in the first 1/1024 of their range are at least this many apart.
-_PERIOD, _LEAST_GAP = 1024, 610
+_PERIOD = 1024
+# Multiples that fall in some n-th of their range are at least n over this apart.
+_UNEVENNESS = 3
 _EMPTY = -1
 
 
-def is_due(sample: Index) -> Value:
-    """Whether to carry after the sample with this number."""
-    return as_value(sample + 1).astype(uint32) * constant(_GOLDEN, uint32) < 2**32 // _PERIOD
+def chosen(batch: Index) -> Value:
+    """The sample to carry after, in the batch with this number. Most batches are too short to have it."""
+    return (as_value(batch + 1).astype(uint32) * constant(_GOLDEN, uint32) // (2**32 // _PERIOD)).astype(int32)
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,11 @@ class Carries:
 
     @staticmethod
     def scratch(groups: int, samples: int, corners: int, channels: int, dtype: DType) -> list[Metadata]:
-        """The layouts, for work-groups whose `samples` have consecutive numbers and touch `corners` pixels each."""
-        capacity = (samples // _LEAST_GAP + 1) * corners
+        """The layouts, for work-groups whose samples touch `corners` pixels each.
+
+        A work-group's batches have consecutive numbers and one size, and room for `samples` in all.
+        """
+        capacity = (samples * _UNEVENNESS // _PERIOD + 1) * corners
         return [dense((groups, capacity), int64), dense((groups, capacity, channels), dtype)]
 
     @staticmethod

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.dnn._carries import Carries, is_due
+from ruda.dnn._carries import Carries, chosen
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.samples import COLUMNS, IMAGE, Array, Interpolation, Sampler, blend
 from ruda.kernels import Runtime
@@ -210,9 +210,10 @@ def deform_scatter_cpu(
                             is_left = flags[lane] == 1
                             pixel, weight = where(is_left, pixels[0], pixels[1]), where(is_left, weights[0], weights[1])
                             _add_run([pixel], [weight], column, sampler.run, vectors)
-                        if is_due(((first + lane) * sampler.taps + tap) * sampler.groups + group) and flags[lane] != 0:
-                            for place in places:
-                                carried.carry(sums.data, place[lane] + group * sampler.run, 1, sampler.run)
+                    due = chosen(((first - number * per_image) // width * sampler.taps + tap) * sampler.groups + group)
+                    if due < minimum(last - first, width) and flags[due] != 0:
+                        for place in places:
+                            carried.carry(sums.data, place[due] + group * sampler.run, 1, sampler.run)
     carried.finish(sums.data, 1, sampler.run)
 
 
@@ -240,13 +241,14 @@ def plan_scatter(
     while owners < _MOST_ROW_OWNERS and images * owners % cores and images * owners < 4 * cores:
         owners *= 2
     per_image, run = on_host(sampler.count) // images, on_host(sampler.run)
-    samples = per_image * geometry.taps * geometry.offset_groups
+    vectors = _Vectors.of(runtime, sampler, columns)
+    samples = round_up(per_image, vectors.width) * geometry.taps * geometry.offset_groups
     scratch = Carries.scratch(images * owners, samples, 4, run, sums.dtype)
     launch = deform_scatter_cpu._bind(
         runtime, images * owners, 1, 30.0 * columns.size,
         sampler=sampler, sums=Array.of(IMAGE, sums), columns=array(COLUMNS, columns),
         carries=Carries.of(COLUMNS + 1, scratch), per_image=size(per_image), owners=size(owners),
-        vectors=_Vectors.of(runtime, sampler, columns),
+        vectors=vectors,
     )  # fmt: skip
 
     def scatter(arrays: Sequence[Any], scalars: Sequence[int]) -> None:

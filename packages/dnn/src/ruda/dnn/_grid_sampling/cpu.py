@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ruda.core import Metadata
 from ruda.core._dtypes import compute_type, int32
-from ruda.dnn._carries import Carries, is_due
+from ruda.dnn._carries import Carries, chosen
 from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
@@ -65,12 +65,23 @@ class _Points:
 
     @device
     def each(
-        self, x: Channels, image: Value, start: Value, stop: Value, visit: Callable[[Index, Around, bool], None]
+        self,
+        x: Channels,
+        image: Value,
+        start: Value,
+        stop: Value,
+        visit: Callable[[Index, Around, bool], None],
+        carry: Callable[[Around], None] | None = None,
     ) -> None:
-        """Call `visit(point, taps, are_all_inside)`. A tap's pixel is an offset in `x`."""
+        """Call `visit(point, taps, are_all_inside)`, and `carry(taps)` now and then. A pixel is an offset in `x`."""
         rank, count, dtype = len(self.sampler.lengths), self.sampler.taps, compute_type(self.grid.dtype)
         types = self.count.dtype, int32, dtype, dtype
         held, whole = [local_array(each, rank * count * _BLOCK) for each in types], local_array(int32, _BLOCK)
+
+        def held_taps(i: Index) -> Around:
+            taps = [Tap(*[table[row * _BLOCK + i] for table in held]) for row in unrolled(rank * count)]
+            return [taps[axis * count : (axis + 1) * count] for axis in unrolled(rank)]
+
         for block in range(start, stop, _BLOCK):
             length = minimum(stop - block, _BLOCK)
             for i in range(0, length, self.width):
@@ -82,12 +93,13 @@ class _Points:
                     for table, part in zip(held, tap, strict=True):
                         table.store(row * _BLOCK + i, part.astype(table.dtype))
             for i in range(length):
-                taps = [Tap(*[table[row * _BLOCK + i] for table in held]) for row in unrolled(rank * count)]
-                around = [taps[axis * count : (axis + 1) * count] for axis in unrolled(rank)]
+                around = held_taps(i)
                 if whole[i] != 0:
                     visit(block + i, around, True)
                 else:
                     visit(block + i, around, False)
+            if carry is not None and chosen(block // _BLOCK) < length:
+                carry(held_taps(chosen(block // _BLOCK)))
 
     def read(self, plane: Pointer, around: Around, are_inside: bool) -> list[Value]:
         loaded = [(plane.load(sum(tap.pixel for tap in taps), self.lanes), taps) for taps in corners(around)]
@@ -169,15 +181,16 @@ def grid_scatter_cpu(
                 at, term = channel * sums.channel + sum(tap.pixel for tap in taps), math.prod(t.weight for t in taps)
                 if are_inside or is_inside(taps) != 0:
                     planes.store(at, planes.load(at, lanes) + term * factor)
-        if is_due(point):
-            offsets = local_array(pixels.dtype, len(corners(around)))
-            for corner, taps in enumerate(corners(around)):
-                offsets[corner] = sum(tap.pixel for tap in taps)
-            for corner in range(len(corners(around))):
-                carried.carry(own, offsets[corner], sums.channel, stop - start)
+
+    def carry(around: Around) -> None:
+        offsets = local_array(pixels.dtype, len(corners(around)))
+        for corner, taps in enumerate(corners(around)):
+            offsets[corner] = sum(tap.pixel for tap in taps)
+        for corner in range(len(corners(around))):
+            carried.carry(own, offsets[corner], sums.channel, stop - start)
 
     carried, own = carries.cleared(group_id()), planes + start * sums.channel
-    points.each(sums, image, constant(0, pixels.dtype), points.count, visit)
+    points.each(sums, image, constant(0, pixels.dtype), points.count, visit, carry)
     carried.finish(own, sums.channel, stop - start)
 
 
@@ -219,7 +232,7 @@ def plan_scatter(
     unit = LINE_BYTES // sums.dtype.itemsize if sums.strides[1] == 1 else 1
     shares, share = channel_parts(runtime, images, channels, unit)
     touched, widest = TAPS[options.mode] ** len(lengths), channels - (shares - 1) * share
-    scratch = Carries.scratch(images * shares, grad.shape[2], touched, widest, sums.dtype)
+    scratch = Carries.scratch(images * shares, axes.round_up(grad.shape[2], _BLOCK), touched, widest, sums.dtype)
     launch = grid_scatter_cpu._bind(
         runtime, images * shares, 1, 400.0 * (grad.size + sums.size),
         points=points, grad=Channels.of(1, grad, lanes), sums=Channels.of(2, sums, lanes),

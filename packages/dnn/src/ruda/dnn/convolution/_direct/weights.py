@@ -1,9 +1,8 @@
 """A direct weight gradient: each chunk of the sites gives partial sums, which are then added in order."""
 
-from __future__ import annotations
-
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 from ruda.core._metadata import dense
 from ruda.dnn.convolution._direct import layout
@@ -26,43 +25,42 @@ _MOST_SITES = 2**9
 _LEAST_GPU_SITES, _GPU_THREADS_PER_UNIT = 8, 2**12
 
 
-class _Gradients(NamedTuple):
-    """Those of an item's outputs. The `values` are loaded only if its strip `is_whole`."""
+# Adds the products of a line of inputs, in one channel, to a sum for each tap along it.
+_AddLine = Callable[[Line, Index, RegisterTile], None]
 
-    walk: Walk
-    image: Image
-    item: Item
-    is_whole: Value | bool
-    values: RegisterTile
 
-    @staticmethod
-    @device
-    def of(walk: Walk, image: Image, item: Item) -> _Gradients:
-        length, lanes = walk.strip.length, walk.lanes.size
-        is_whole, values = walk.has_output(item, length - 1), RegisterTile(length, 1, walk.dtype, lanes)
-        if is_whole:
-            for output in unrolled(length):
-                values[output, 0] = image.load(image.at(walk.coordinates(item, output)), lanes)
-        return _Gradients(walk, image, item, is_whole, values)
+@device
+def _with_gradients(walk: Walk, grad: Image, item: Item, work: Callable[[_AddLine], None]) -> None:
+    """Call `work` with what adds a line to an item's sums.
 
-    @device
-    def add_line(self, line: Line, channel: Index, sums: RegisterTile) -> None:
-        """A gradient of zero cannot stand for an output past the end, as it would meet inputs that are not finite."""
-        walk, item, axis = self.walk, self.item, self.walk.axes[self.walk.strip.axis]
+    A strip that overhangs the end goes output by output. Gradients of zero could not stand for those past the end,
+    since they would meet inputs that may not be finite.
+    """
+    strip, axis, lanes = walk.strip, walk.axes[walk.strip.axis], walk.lanes.size
 
-        def use(value: Value, uses: Uses) -> None:
-            for output, tap in uses:
-                sums[tap, 0] += value * self.values[output, 0]
+    def load(output: Index) -> Value:
+        return grad.load(grad.at(walk.coordinates(item, output)), lanes)
 
-        if self.is_whole:
-            walk.read(line, channel, use)
-        else:
-            for output in range(axis.outputs - item.position[walk.strip.axis]):
-                grad = self.image.load(self.image.at(walk.coordinates(item, output)), walk.lanes.size)
-                for tap in unrolled(walk.strip.kernel):
-                    distance = output * axis.stride.size + tap * axis.dilation
-                    if walk.has_input(line, distance):
-                        sums[tap, 0] += walk.input(line, channel, distance) * grad
+    def add_overhanging(line: Line, channel: Index, sums: RegisterTile) -> None:
+        for output in range(axis.outputs - item.position[strip.axis]):
+            value = load(output)
+            for tap in unrolled(strip.kernel):
+                distance = output * axis.stride.size + tap * axis.dilation
+                if walk.has_input(line, distance):
+                    sums[tap, 0] += walk.input(line, channel, distance) * value
+
+    if walk.has_output(item, strip.length - 1):
+        work(functools.partial(_add_strip, walk, [load(output) for output in unrolled(strip.length)]))
+    else:
+        work(add_overhanging)
+
+
+def _add_strip(walk: Walk, grads: list[Value], line: Line, channel: Index, sums: RegisterTile) -> None:
+    def use(value: Value, uses: Uses) -> None:
+        for output, tap in uses:
+            sums[tap, 0] += value * grads[output]
+
+    walk.read(line, channel, use)
 
 
 def _places(walk: Walk, partials: Image, chunk: Index, item: Item, channel: Index, outer: Index) -> list[Index]:
@@ -81,21 +79,23 @@ def direct_weights_cpu(walk: Walk, grad: Image, partials: Image, tasks: Tasks) -
                 for place in _places(walk, partials, chunk, item, channel, outer):
                     partials.data.store(place, constant(0, walk.dtype, lanes))
 
-    def add(item: Item) -> None:
-        walk.prefetch_outputs(grad, item)
-        grads = _Gradients.of(walk, grad, item)
+    def add_lines(item: Item, add_line: _AddLine) -> None:
         for outer in range(walk.outer_taps):
             line = walk.line(item, outer)
             if line.inside:
                 walk.prefetch_inputs(line, item)
                 for channel in unrolled_if_known(walk.inputs):
                     sums = RegisterTile(walk.strip.kernel, 1, walk.dtype, lanes)
-                    grads.add_line(line, channel, sums)
+                    add_line(line, channel, sums)
                     if walk.may_be_ragged and item.stale > 0:
                         for tap in unrolled(walk.strip.kernel):
                             sums[tap, 0] = where(lane_numbers(lanes) >= item.stale, sums[tap, 0], 0)
                     for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):
                         partials.data.store(place, partials.data.load(place, lanes) + sums[tap, 0])
+
+    def add(item: Item) -> None:
+        walk.prefetch_outputs(grad, item)
+        _with_gradients(walk, grad, item, functools.partial(add_lines, item))
 
     for unit in range(*walk.task(tasks)[1]):
         walk.visit(0, unit, clear)
@@ -112,7 +112,7 @@ def direct_weights_gpu(walk: Walk, grad: Image, partials: Image, items: Shape, c
     def add(item: Item) -> None:
         line = walk.line(item, outer)
         if line.inside:
-            _Gradients.of(walk, grad, item).add_line(line, channel_in_group, sums)
+            _with_gradients(walk, grad, item, lambda add_line: add_line(line, channel_in_group, sums))
 
     def store(item: Item) -> None:
         for tap, place in enumerate(_places(walk, partials, chunk, item, channel, outer)):
