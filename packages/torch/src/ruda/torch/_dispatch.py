@@ -107,6 +107,7 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
     arguments = [argument for argument in op._schema.arguments if not argument.is_out]
     defaults = tuple(argument.default_value for argument in arguments if not argument.kwarg_only)
     keywords = [(argument.name, argument.default_value) for argument in arguments if argument.kwarg_only]
+    name = f"{op} on ruda"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         faults = Fault.count
@@ -116,7 +117,7 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
             raise translated(op, error) from error
         finally:
             if Fault.count != faults:
-                runtime()._faults.blame(f"{op} on ruda", faults)
+                runtime()._faults.blame(name, faults)
 
     return kernel
 

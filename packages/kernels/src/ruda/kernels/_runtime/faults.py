@@ -44,13 +44,16 @@ class BadValueError(DeferredError, RuntimeError):
 class Fault:
     """`message` may have the fields `{value}` and `{bound}`. They are filled in if the fault happens."""
 
-    __slots__ = ("__weakref__", "happened", "is_open", "kind", "message", "number", "slot", "thread")
+    __slots__ = ("__weakref__", "happened", "is_open", "kind", "message", "number", "operator", "slot", "thread")
     count = 0
 
     def __init__(self, message: str, kind: type[DeferredError], slot: int) -> None:
         Fault.count = self.number = Fault.count + 1
         self.message, self.kind, self.slot, self.thread = message, kind, slot, threading.current_thread()
-        self.is_open, self.happened = True, False
+        self.is_open, self.happened, self.operator = True, False, ""
+
+    def __str__(self) -> str:
+        return re.sub(r"^([\w. ]+: )?", f"{self.operator}: ", self.message) if self.operator else self.message
 
 
 class Record:
@@ -108,7 +111,7 @@ class Faults:
         thread = threading.current_thread()
         for fault in (*self._queued, *self._unraised):
             if fault.number > since and fault.thread is thread:
-                fault.message = re.sub(r"^([\w. ]+: )?", f"{operator}: ", fault.message)
+                fault.operator = operator
 
     def _settle(self) -> None:
         with self._table_lock:
@@ -144,7 +147,7 @@ class Faults:
                 found.add(fault)
         if found:
             in_order = sorted(found, key=lambda fault: fault.number)
-            raise in_order[0].kind("; ".join(list(dict.fromkeys(fault.message for fault in in_order))[:3]))
+            raise in_order[0].kind("; ".join(list(dict.fromkeys(map(str, in_order)))[:3]))
 
     def clear(self) -> None:
         """Let all that has been spoiled so far be read."""
@@ -158,4 +161,4 @@ class Faults:
     def unraised(self) -> list[str]:
         """What no thread has been told of."""
         self._settle()
-        return [fault.message for fault in self._unraised]
+        return list(map(str, self._unraised))
