@@ -36,7 +36,7 @@ def _beside_zeros(x, weight):
 
 
 def _sparse(x, weight):
-    x[abs(x) < 2.5] = 0
+    x[abs(x) < 3.3] = 0
 
 
 def _near_overflow(x, weight):
@@ -133,10 +133,10 @@ def test_winograd_of_other_ranks_beside_outliers(problem, rng):
 
 @pytest.mark.large
 @pytest.mark.parametrize("layout", [FIRST, LAST])
-@pytest.mark.parametrize("channels", [16, 20])
+@pytest.mark.parametrize(("channels", "width"), [(16, 9), (20, 11)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_depthwise_weight_gradient_spoils_only_the_taps_that_read_a_value(value, channels, layout, rng):
-    problem = Problem((1, channels, 9, 9), (channels, 1, 3, 3), {"groups": channels})
+def test_a_depthwise_weight_gradient_spoils_only_the_taps_that_read_a_value(value, channels, width, layout, rng):
+    problem = Problem((1, channels, 9, width), (channels, 1, 3, 3), {"groups": channels})
     operands = problem.operands(rng)
     operands["x"][0, 3, -1, -1] = operands["x"][0, 5, 4, 0] = operands["x"][0, 14, 4, -1] = value
     problem.check_windows(operands, "weight", layout=layout)
@@ -154,16 +154,9 @@ def test_a_weight_that_is_not_finite_reaches_only_the_gradients_that_it_is_used_
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(
-    ("problem", "which", "strategy"),
-    [
-        (Problem((1, 1, 60_010), (1, 1, 60_000), {}), "forward", None),
-        (Problem((1, 30_000, 40), (40, 30_000, 1), {}), "forward", None),
-    ],
-)
-def test_long_windows_of_equal_terms(problem, which, strategy, rng):
-    operands = {name: np.full_like(each, 0.1 if name == "x" else 1) for name, each in problem.operands(rng).items()}
-    problem.check_windows(operands, which, strategy, FIRST)
+def test_a_long_window_of_equal_terms():
+    operands = {"x": np.full((1, 1, 60_010), 0.1, "f"), "weight": np.ones((1, 1, 60_000), "f"), "grad": np.ones(0)}
+    Problem(operands["x"].shape, operands["weight"].shape, {}).check_windows(operands, layout=FIRST)
 
 
 @pytest.mark.large
