@@ -156,3 +156,16 @@ def test_a_comparison_with_a_wide_operand_does_not_narrow_it():
     assert_same(np.int64(300) > bytes_(), [True, True])
     assert_same(asarray([3e38, math.nan]) < 1e60, [True, False])
     assert_same(halves() > -1e9, [True, True])
+
+
+def test_a_double_is_rounded_to_float16_once():
+    ties = np.array([1 + 2**-11, 1 + 3 * 2**-11, 65520, 2**-25, 3 * 2**-25])
+    x = np.concatenate([ties * (1 - 2**-40), ties, ties * (1 + 2**-40), [0, 1e-300, 1e300, np.inf, np.nan]])
+    x = np.concatenate([x, -x])
+    with np.errstate(over="ignore"):
+        assert_same(asarray(x).astype(float16), x.astype(float16))
+
+
+def test_an_inverse_square_may_be_denormal():
+    x = np.float32([1e20, -3e21, 3])
+    np.testing.assert_allclose((asarray(x) ** -2).numpy(), x.astype(float64) ** -2, rtol=2e-7, atol=2e-45)

@@ -64,3 +64,10 @@ def test_out_may_be_the_input():
     assert x.numpy().tolist() == [0, 2]
     with pytest.raises(OptionError, match="gelu: approximate"):
         prim.gelu(x, approximate="fast")
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "silu"])
+def test_the_negative_tail_outlasts_the_range_of_the_exponential(name):
+    x = np.float32([-80, -89, -91])
+    expected = getattr(F, name)(torch.from_numpy(x).double())
+    np.testing.assert_allclose(getattr(prim, name)(x).numpy(), expected, rtol=1e-5)

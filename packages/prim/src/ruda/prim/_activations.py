@@ -26,12 +26,18 @@ def _relu(x: Value) -> Value:
     return where(x < 0, 0, x)
 
 
+def _gated(x: Value | int, gate: Value) -> Value:
+    """`x * sigmoid(gate)`. `exp(-gate)` would overflow while the result is still above zero."""
+    small = exp(-abs(gate))
+    return where(gate < 0, x * small, x) / (1 + small)
+
+
 def _sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    return _gated(1, x)
 
 
 def _silu(x: Value) -> Value:
-    return x / (1 + exp(-x))
+    return _gated(x, x)
 
 
 def scale_negatives(x: Value, slope: Value) -> Value:
@@ -59,7 +65,7 @@ def _gelu(x: Value) -> Value:
 
 def _gelu_tanh(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-    return x * _sigmoid(_TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
+    return _gated(x, _TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
 
 
 def _sigmoid_and_slope(x: Value) -> tuple[Value, Value]:

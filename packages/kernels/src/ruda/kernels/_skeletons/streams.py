@@ -14,6 +14,7 @@ from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import Pointer, Value, constant, shuffle, vector
 from ruda.kernels.dsl._arguments import array, scalar
 from ruda.kernels.dsl._complex import Complex, Number, cast, from_members, members
+from ruda.kernels.dsl._memory import narrowed_for
 from ruda.kernels.dsl._values import as_value
 
 LINE_BYTES = 64
@@ -109,7 +110,7 @@ class Stream:
     ) -> None:  # fmt: skip
         """`streaming` says at run time whether a CPU should write past its caches."""
         assert self.data is not None
-        number = in_every_lane(cast(number, compute_type(self.dtype)), lanes)
+        number = in_every_lane(cast(narrowed_for(number, self.dtype), compute_type(self.dtype)), lanes)
         if not axes.is_unit(stride):
             for lane in range(lanes):
                 self.store(offset + lane * stride, lane_of(number, lane))

@@ -64,7 +64,7 @@ def _power_by_cases(base: Value, exponent: Value) -> Value:
     if exponent == -1:
         return 1 / base
     if exponent == -2:
-        return 1 / (base * base)
+        return 1 / base / base
     return base**exponent
 
 

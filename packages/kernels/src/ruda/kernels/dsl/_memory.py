@@ -12,7 +12,9 @@ from ruda.core._dtypes import (
     bfloat16,
     bool_,
     compute_type,
+    float16,
     float32,
+    float64,
     uint8,
     uint16,
     uint32,
@@ -50,6 +52,19 @@ def _round_bits(value: Value) -> Value:
     nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
     # Rounding could carry a NaN's payload into the exponent and make an infinity or a zero of it.
     return select(value != value, 0x7FC0, nearest_even).astype(uint16)
+
+
+def narrowed_for(value: Any, dtype: DType) -> Any:
+    """A double that is bound for float16, as a float32 that rounds to the same. Anything else is left as it is.
+
+    It is rounded to odd: rounding to nearest could land on a tie that the double was not on.
+    """
+    if dtype != float16 or not isinstance(value, Value) or value.dtype != float64 or own_type(value).weak:
+        return value
+    nearest = value.astype(float32)
+    wide = nearest.astype(float64)
+    truncated = reinterpret(nearest, uint32) - (abs(wide) > abs(value)).astype(uint32)
+    return reinterpret(truncated | (wide != value).astype(uint32), float32)
 
 
 def _position(index: Any) -> Node:
@@ -102,7 +117,7 @@ class Pointer:
         current().effect("stream", self._node, _position(index), self._stored(value), wanted._node)
 
     def _stored(self, value: Operand) -> Node:
-        stored = convert(value, Type(compute_type(self.dtype), own_type(value).lanes))
+        stored = convert(narrowed_for(value, self.dtype), Type(compute_type(self.dtype), own_type(value).lanes))
         if self.dtype == bfloat16:
             stored = _round_to_bfloat16(stored)
         elif self.dtype == bool_:

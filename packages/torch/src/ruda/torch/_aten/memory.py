@@ -10,7 +10,7 @@ import torch
 
 from ruda import prim
 from ruda.core import Metadata, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category
+from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category, float16, float32, float64
 from ruda.core._metadata import channels_last_order, dense, extent, memory_order
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
@@ -88,8 +88,9 @@ def resize(self: torch.Tensor, size: list[int], memory_format: Any) -> torch.Ten
 
 
 def castable(x: Tensor, dtype: DType) -> Tensor:
-    """PyTorch lets a cast drop the imaginary part."""
-    return x.real if dtype not in COMPLEX_PART and dtype != bool_ else x
+    """PyTorch lets a cast drop the imaginary part, and takes a double to float16 by way of float32."""
+    x = x.real if dtype not in COMPLEX_PART and dtype != bool_ else x
+    return x.astype(float32) if dtype == float16 and x.dtype == float64 else x
 
 
 def _on_device(source: torch.Tensor, dtype: torch.dtype) -> Tensor:
