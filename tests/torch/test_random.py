@@ -114,3 +114,14 @@ def test_bad_parameters_are_refused_as_on_the_cpu(draw):
     for device in ("cpu", "ruda"):
         with pytest.raises(RuntimeError):
             draw(torch.ones(3, device=device)).tolist()
+
+
+def test_a_very_long_row_of_weights_needs_little_scratch():
+    weights, chosen = torch.zeros(2**23), [5, 2**21, 2**23 - 1]
+    weights[chosen] = torch.tensor([1.0, 2.0, 5.0])
+    weights, before = weights.to("ruda"), torch.ruda.memory_allocated()
+    torch.ruda.reset_peak_memory_stats()
+    drawn, counts = torch.multinomial(weights, 8000, True).cpu().unique(return_counts=True)
+    assert torch.ruda.max_memory_allocated() - before <= weights.nbytes + 2**26
+    assert drawn.tolist() == chosen
+    assert stats.chisquare(counts, [1000, 2000, 5000]).pvalue > 1e-4

@@ -1,5 +1,6 @@
 """Random numbers. They follow `torch.manual_seed`, but are not the numbers that the CPU or CUDA would give."""
 
+import functools
 import math
 from typing import Any
 
@@ -24,7 +25,7 @@ from ruda.core._dtypes import (
     uint64,
 )
 from ruda.core._shapes import broadcast_shapes
-from ruda.kernels import Tensor, empty
+from ruda.kernels import Tensor, empty, zeros
 from ruda.kernels._tensor.checks import require
 from ruda.kernels._tensor.copying import shares_memory
 from ruda.kernels._tensor.signatures import FLOAT, ORDERED, REAL, check_category
@@ -35,6 +36,7 @@ from ruda.torch._aten.ordering import search_rows
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.scalars import least_positive, limits
 from ruda.torch._dispatch import native, register
+from ruda.torch._folds import blocks
 from ruda.torch._tensors import our_dtype, runtime, to_torch
 
 _EXPONENT_BITS, _LOW_WORD = 0x7F800000, 2**32 - 1
@@ -267,16 +269,23 @@ register(torch.ops.aten.randperm.generator_out, _randperm_into)
 
 
 @prim.elementwise
-def _tickets(relative: Value, total: Value) -> Value:
-    return prim.ceil(relative * (2.0**62 / total)).astype(int64)  # type: ignore[return-value]
+def _tickets(weight: Value, largest: Value, total: Value) -> Value:
+    return prim.ceil(weight / largest * (2.0**62 / total)).astype(int64)  # type: ignore[return-value]
 
 
 def _with_replacement(weights: Tensor, largest: Tensor, count: int, generator: Any) -> Tensor:
     """Each weight gets its share of 2^62 tickets. Their running sum is exact; one of floats need not even rise."""
-    relative = weights / largest
-    ends = prim.cumsum(_tickets(relative, prim.sum(relative, -1, keepdims=True)), -1)
-    drawn = empty((len(weights), count), int64, runtime=weights.runtime)
-    return search_rows(ends, _INTEGER.fill(drawn, uint64, 0, ends[:, -1:] - 1, generator=generator), right=True)
+    parts = [weights[:, run] for run in blocks(weights.shape[1], 1, MOST_AT_ONCE)]
+    total = functools.reduce(prim.add, (prim.sum(part / largest, -1, keepdims=True) for part in parts))
+    issued = functools.reduce(prim.add, (prim.sum(_tickets(part, largest, total), -1, keepdims=True) for part in parts))
+    tickets = empty((len(weights), count), int64, runtime=weights.runtime)
+    _INTEGER.fill(tickets, uint64, 0, issued - 1, generator=generator)
+    drawn = zeros(tickets.shape, int64, runtime=weights.runtime)
+    for part in parts:
+        ends = prim.cumsum(_tickets(part, largest, total), -1)
+        drawn += search_rows(ends, tickets, right=True)
+        tickets -= ends[:, -1:]
+    return drawn
 
 
 # The largest of these is a draw, the next is one from the rest, and so on. A weight of zero comes after all others.
