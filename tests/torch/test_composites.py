@@ -67,6 +67,11 @@ NARROWED = {
     "addr": lambda: (lambda x, v: torch.addr(x, v, v, beta=0, alpha=0.125), half(math.nan, 2, 2), half(400, 2)),
     "bilinear": lambda: (functional.bilinear, half(300, 2, 3), half(1e-3, 2, 3), half(300, 2, 3, 3)),
     "nll_loss": lambda: (functional.nll_loss, half(-2, 70000, 2, grad=True), labels(70000)),
+    "cross_entropy": lambda: (
+        functional.cross_entropy,
+        torch.tensor([[-6e4, 6e4], [0, 1], [1, 0]]).half().requires_grad_(),
+        labels(3),
+    ),
     "smoothed cross_entropy": lambda: (
         lambda x, target: functional.cross_entropy(x, target, label_smoothing=0.1),
         half(0, 2, 10000),
@@ -84,6 +89,10 @@ NARROWED = {
     "cdist by a product": lambda: (torch.cdist, spread(30, 20).detach(), spread(4, 20).detach()),
     "pdist": lambda: (lambda x: functional.pdist(x, math.inf), spread(4, 20)),
     "vecdot": lambda: (lambda v: torch.linalg.vecdot(v, v.abs()), torch.tensor([[300, -299]]).half()),
+    "logsumexp": lambda: (lambda x: x.logsumexp(0), half(4000, 4, grad=True)),
+    "logcumsumexp": lambda: (lambda x: x.logcumsumexp(0), half(1000, 4, grad=True)),
+    "prod": lambda: (torch.prod, torch.tensor([1e-4, 1e-4, 0.1]).half().requires_grad_()),
+    "atan2": lambda: (torch.atan2, half(300, 2, grad=True), half(200, 2, grad=True)),
     "cov": lambda: (torch.cov, half(30000, 2, 5)),
 }
 

@@ -22,6 +22,7 @@ def mask(x):
     [
         (torch.float16, lambda x: x.masked_fill(mask(x), -1e9)),
         (torch.float16, lambda x: x.masked_fill_(mask(x), torch.tensor(-1e9, device=x.device))),
+        (torch.float16, lambda x: x.index_fill(0, mask(x).long(), torch.tensor(-1e9, device=x.device))),
         (torch.float16, lambda x: x.fill_(70000)),
         (torch.float16, lambda x: x.clamp(max=1e9)),
         (torch.float16, lambda x: x.add(x, alpha=1e9)),
@@ -53,6 +54,8 @@ def test_a_number_that_the_cpu_refuses_is_refused(dtype, call):
         (torch.float16, lambda x: x.masked_fill(mask(x), -math.inf)),
         (torch.float16, lambda x: x.addcdiv(x, x + 999, value=1e5)),
         (torch.float32, lambda x: x * 1e39),
+        (torch.float32, lambda x: torch.xlogy(1e300, x)),
+        (torch.float64, lambda x: ((x + 2**-11 + 2**-40).half() - x.half()) * 1024),
         (torch.uint8, lambda x: x.fill_(-1)),
         (torch.uint8, lambda x: x + 300),
         (torch.uint8, lambda x: x.copy_(300)),
@@ -127,3 +130,10 @@ def test_mishs_gradient_is_rounded_once():
     expected = torch.ops.aten.mish_backward(grad.double(), x.double()).half()
     got = torch.ops.aten.mish_backward(grad.to("ruda"), x.to("ruda")).cpu()
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=0)
+
+
+def test_the_parts_of_a_complex_number_have_one_float_type():
+    for device in ("cpu", "ruda"):
+        for real, imag in [(torch.float32, torch.float64), (torch.int64, torch.int64)]:
+            with pytest.raises(RuntimeError):
+                torch.complex(operand(real, device), operand(imag, device))

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, int64
+from ruda.core._dtypes import FLOATS, compute_type, int64
 from ruda.core._metadata import dense, memory_order, select_axes, with_axis
 from ruda.core._shapes import as_axis
 from ruda.dnn._floats import exp_beside_one
 from ruda.dnn._normalization.softmax import top_and_log_total
-from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable
+from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable, layout_of
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._skeletons.faults import record, report, reporting
 from ruda.kernels._skeletons.rows import Row, plan_rows
@@ -46,6 +46,12 @@ def cross_entropy_backward(
     logits, target, grad = tensors(operator, logits=logits, target=target, grad=grad)
     layouts = logits._layout, target._layout, grad._layout
     return _plan(logits._runtime, operator, *layouts, hashable(ignore_index), hashable(axis))(logits, target, grad)
+
+
+def unrounded_cross_entropy(logits: Tensor, target: Tensor, grad: Tensor | None, ignore_index: int) -> Tensor:
+    """The losses, or with a `grad` their gradient. For a mean of halves, the losses and `grad` are float32."""
+    layouts = logits._layout, target._layout, layout_of(grad)
+    return _plan(logits._runtime, "cross_entropy", *layouts, ignore_index, None, unrounded=True)(logits, target, grad)
 
 
 @dataclass(frozen=True)
@@ -90,10 +96,20 @@ def _with_probabilities(row: Row) -> None:
 
 @functools.lru_cache(maxsize=PLANS)
 def _plan(
-    runtime: Runtime, operator: str, logits: Metadata, target: Metadata, grad: Metadata | None, ignored: Any, axis: Any
+    runtime: Runtime,
+    operator: str,
+    logits: Metadata,
+    target: Metadata,
+    grad: Metadata | None,
+    ignored: Any,
+    axis: Any,
+    *,
+    unrounded: bool = False,
 ) -> Plan:
     has_classes = target.dtype not in FLOATS
-    dtype = float_type(operator, logits=logits, grad=grad, target=None if has_classes else target)
+    dtype = float_type(
+        operator, ["grad"] if unrounded else [], logits=logits, grad=grad, target=None if has_classes else target
+    )
     if has_classes and target.dtype.kind not in "iu":
         raise DTypeError(f"{operator}: target is {target.dtype}; give integer classes, or float probabilities")
     if type(ignored) is not int or not np.iinfo(int64).min <= ignored <= np.iinfo(int64).max:
@@ -109,7 +125,8 @@ def _plan(
         check_shape(operator, "a float target, of probabilities,", target, logits.shape, "logits")
     if grad is not None:
         check_shape(operator, "grad", grad, samples.shape, without)
-    out = dense(samples.shape, dtype) if grad is None else dense(logits.shape, dtype, memory_order(logits))
+    losses = dense(samples.shape, compute_type(dtype) if unrounded else dtype)
+    out = losses if grad is None else dense(logits.shape, dtype, memory_order(logits))
     runtime._check_size(operator, out)
     operands = {
         "x": logits,

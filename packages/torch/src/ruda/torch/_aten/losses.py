@@ -7,6 +7,7 @@ import torch
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core._dtypes import FLOATS, compute_type, int64, uint8
+from ruda.dnn._normalization.cross_entropy import unrounded_cross_entropy
 from ruda.kernels import Tensor, arange, empty, ones, zeros
 from ruda.kernels.dsl import where
 from ruda.torch._aten.indexing import unsigned
@@ -21,22 +22,24 @@ _composed_cross_entropy = composed_in_float32("cross_entropy_loss")
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """A loss for each sample, without a stored softmax."""
+    """A loss for each sample, without a stored softmax. Those of a half type are float32."""
 
     @staticmethod
     def forward(context: Any, logits: torch.Tensor, target: torch.Tensor, ignored: int) -> torch.Tensor:
         context.ignored = ignored
         context.save_for_backward(logits, target)
-        return to_torch(dnn.cross_entropy(to_ruda(logits), to_ruda(target), ignore_index=ignored).contiguous())
+        return to_torch(unrounded_cross_entropy(to_ruda(logits), to_ruda(target), None, ignored).contiguous())
 
     @staticmethod
     def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         logits, target = context.saved_tensors
         if torch.is_grad_enabled():
-            losses = torch.ops.aten.nll_loss_nd(logits.log_softmax(1), target, None, NONE, context.ignored)
+            losses = torch.ops.aten.nll_loss_nd(
+                logits.log_softmax(1, dtype=grad.dtype), target, None, NONE, context.ignored
+            )
             return torch.autograd.grad(losses, logits, grad, create_graph=True)[0], None, None
-        operands = map(to_ruda, (logits, target, grad))
-        return to_torch(dnn.cross_entropy_backward(*operands, ignore_index=context.ignored)), None, None
+        gradient = unrounded_cross_entropy(to_ruda(logits), to_ruda(target), to_ruda(grad), context.ignored)
+        return to_torch(gradient), None, None
 
 
 @rerouted("cross_entropy_loss")
@@ -49,9 +52,9 @@ def cross_entropy(
         return _composed_cross_entropy(logits, target, weight, reduction, ignored, smoothing)
     losses: torch.Tensor = _CrossEntropy.apply(logits, target, ignored)
     if reduction == NONE:
-        return losses
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    return (total / (target != ignored).sum() if reduction == MEAN else total).to(losses.dtype)
+        return losses.to(logits.dtype)
+    total = losses.sum()
+    return (total / (target != ignored).sum() if reduction == MEAN else total).to(logits.dtype)
 
 
 def _nll_samples(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Tensor, Tensor, Tensor]:

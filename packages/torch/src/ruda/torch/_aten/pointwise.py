@@ -7,7 +7,7 @@ import numpy as np
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, HALVES, bool_, category, compute_type, result_type
+from ruda.core._dtypes import FLOATS, HALVES, DType, bool_, category, compute_type, result_type
 from ruda.core._errors import NumberOverflowError
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
@@ -22,7 +22,7 @@ from ruda.torch._dispatch import native
 _FITS_ANY_FLOAT = 65504
 _COMPARISONS = ("equal", "not_equal", "less", "greater")
 _SAME_NAME = """
-    abs acos acosh angle asin asinh atan atan2 atanh bitwise_not ceil complex cos cosh erf erfc exp exp2 expm1 floor
+    abs acos acosh angle asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1 floor
     fmax fmin hypot isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor
     maximum minimum reciprocal rsqrt signbit sin sinh sqrt tan tanh trunc
 """
@@ -87,7 +87,7 @@ def fused(name: str, formula: Callable[..., Any], takes: tuple[int, ...] = FLOAT
 
 
 def formula(names: str, function: Callable[..., Any], takes: tuple[int, ...] = FLOAT, **options: Any) -> None:
-    native(names, "pointwise")(fused(names.split()[0], function, takes, **options))
+    native(names, "pointwise")(_wrapping_around(fused(names.split()[0], function, takes, **options)))
 
 
 def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None:
@@ -209,24 +209,36 @@ def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     return _DIVISIONS[mode](a, b, out=out)
 
 
+@native("complex", "kept")
+def from_parts(real: Tensor, imag: Tensor) -> Tensor:
+    if real.dtype not in FLOATS or imag.dtype != real.dtype:
+        raise DTypeError(f"the parts must have one floating-point dtype, got {real.dtype} and {imag.dtype}")
+    return prim.complex(real, imag)
+
+
 def _survives(value: Value, element: Value) -> Any:
     if element.dtype.kind == "f":
         return prim.isfinite(element) | ~prim.isfinite(value)
     return (element.astype(value.dtype) == prim.trunc(value)) | ((value < 0) & (element.dtype.kind == "u"))
 
 
+def fill_value(value: Any, dtype: DType) -> Any:
+    """As `as_element`, but a 0-d tensor that does not fit is an error too, at the next read."""
+    element = as_element(value, dtype)
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise ShapeError(f"the value must have no dimensions, got shape {value.shape}")
+        if element is not value and {category(value.dtype), category(dtype)} <= {1, 2}:
+            message = f"value cannot be converted to type {dtype} without overflow"
+            require(_survives, value, element, message=message, spoils=[element])
+    return element
+
+
 @native("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(x: Tensor, mask: Tensor, value: Any, out: Tensor | None = None) -> Tensor:
     if mask.dtype != bool_:
         raise DTypeError(f"the mask must be bool, got {mask.dtype}")
-    element = as_element(value, x.dtype)
-    if isinstance(value, Tensor):
-        if value.ndim:
-            raise ShapeError(f"the value must have no dimensions, got shape {value.shape}")
-        if element is not value and {category(value.dtype), category(x.dtype)} <= {1, 2}:
-            message = f"value cannot be converted to type {x.dtype} without overflow"
-            require(_survives, value, element, message=message, spoils=[element])
-    return prim.where(mask, element, x, out=out)
+    return prim.where(mask, fill_value(value, x.dtype), x, out=out)
 
 
 @native("masked_fill_.Scalar masked_fill_.Tensor")

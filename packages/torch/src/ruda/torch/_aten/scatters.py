@@ -15,6 +15,7 @@ from ruda.kernels import Tensor, zeros
 from ruda.kernels._tensor import copying
 from ruda.torch._aten.indexing import cropped, signed, unsigned
 from ruda.torch._aten.memory import as_element
+from ruda.torch._aten.pointwise import fill_value
 from ruda.torch._aten.reductions import axis_of, lifted, positions
 from ruda.torch._dispatch import native
 
@@ -107,10 +108,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
 
 @_in_place("index_fill", "int_Scalar", "int_Tensor")
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> None:
-    if isinstance(value, Tensor) and value.ndim:
-        raise ShapeError(f"the value must have no dimensions, got shape {value.shape}")
     key = (*[slice(None)] * axis_of(x, dim), signed(_vector(index)))
-    prim.index_put(lifted(x), key, as_element(value, x.dtype))
+    prim.index_put(lifted(x), key, fill_value(value, x.dtype))
 
 
 def _identity(dtype: DType, reduce: str) -> Any:

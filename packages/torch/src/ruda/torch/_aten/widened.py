@@ -19,6 +19,8 @@ _NAMES = """
     hinge_embedding_loss kaiser_window kl_div ldexp margin_ranking_loss mvlgamma nanmean poisson_nll_loss
     soft_margin_loss special_ndtr trapezoid trapz triplet_margin_loss _weight_norm
 """
+# These have kernels, but PyTorch's formulas for their gradients take several steps, or start from the rounded result.
+_GRADIENTS = "atan2 cumprod linalg_cross logcumsumexp logsumexp prod sinc"
 _COMPOSITIONS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
@@ -69,7 +71,20 @@ def _widen(op: Operator) -> None:
         register(op, _in_float32(op, functools.partial(op._op_dk, key)), ours)
 
 
-for _name in _NAMES.split():
-    for _op in overloads(_name):
-        if not _op._schema.is_mutable:
-            _widen(_op)
+def _widen_gradient(op: Operator) -> None:
+    usual = functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
+    widened = _in_float32(usual)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        is_recorded = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+        return (widened if is_recorded else usual)(*args, **kwargs)
+
+    if has_kernel(op, "Autograd"):
+        register(op, kernel, f"Autograd{KEY}")
+
+
+for _names, _change in ((_NAMES, _widen), (_GRADIENTS, _widen_gradient)):
+    for _name in _names.split():
+        for _op in overloads(_name):
+            if not _op._schema.is_mutable:
+                _change(_op)
