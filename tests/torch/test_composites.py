@@ -229,3 +229,8 @@ def test_a_bad_value_raises_the_cpus_error_at_every_read_and_names_the_operator(
     for _ in range(2):
         with pytest.raises(expected.type, match=name.split()[0]):
             result.cpu()
+
+
+@pytest.mark.parametrize("make", [torch.tril_indices, torch.triu_indices])
+def test_a_triangles_indices_need_no_dtype(make):
+    torch.testing.assert_close(make(3, 4, device="ruda").cpu(), make(3, 4))

@@ -26,18 +26,14 @@ def _relu(x: Value) -> Value:
     return where(x < 0, 0, x)
 
 
-def _gated(x: Value | int, gate: Value) -> Value:
-    """`x * sigmoid(gate)`. `exp(-gate)` would overflow while the result is still above zero."""
-    small = exp(-abs(gate))
-    return where(gate < 0, x * small, x) / (1 + small)
-
-
 def _sigmoid(x: Value) -> Value:
-    return _gated(1, x)
+    # `exp(-x)` would overflow while the result is still above zero. From 40 on, the result is 1 in any type.
+    odds = exp(where(x > 40, 40, x))
+    return odds / (1 + odds)
 
 
 def _silu(x: Value) -> Value:
-    return _gated(x, x)
+    return x * _sigmoid(x)
 
 
 def scale_negatives(x: Value, slope: Value) -> Value:
@@ -65,7 +61,7 @@ def _gelu(x: Value) -> Value:
 
 def _gelu_tanh(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-    return _gated(x, _TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
+    return x * _sigmoid(_TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
 
 
 def _sigmoid_and_slope(x: Value) -> tuple[Value, Value]:

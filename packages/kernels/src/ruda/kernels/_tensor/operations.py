@@ -64,7 +64,9 @@ def _power_by_cases(base: Value, exponent: Value) -> Value:
     if exponent == -1:
         return 1 / base
     if exponent == -2:
-        return 1 / base / base
+        # The square could overflow where its reciprocal is a denormal.
+        inverse = 1 / base
+        return inverse * inverse
     return base**exponent
 
 

@@ -37,7 +37,9 @@ native("triu")(functools.partial(_triangle, prim.greater_equal))
 
 def _from_host(make: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
     *sizes, dtype, layout, device, _ = arguments
-    return make(*sizes, dtype=dtype or torch.int64, layout=layout, device="cpu").to(device)
+    # The schema gives its default type as a number.
+    dtype = dtype if isinstance(dtype, torch.dtype) else torch.int64
+    return make(*sizes, dtype=dtype, layout=layout, device="cpu").to(device)
 
 
 composite("tril_indices")(functools.partial(_from_host, torch.tril_indices))
