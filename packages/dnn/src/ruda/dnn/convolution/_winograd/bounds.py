@@ -27,6 +27,8 @@ _PEAK_SHARE = 5e-3
 # Equal terms round alike, so their errors add up faster than the root. They are also where the lower bounds come
 # near the sum, which on other data they are far below. So a bound that may be that near counts for this share only.
 _TIGHT_SHARE = 1 / 6
+# That is enough for so many roundings. With more, the limit grows as their number does, and not as its root.
+_TIGHT_ROUNDINGS = 150
 # Denormals are rounded as coarsely as a factor of this many times the least normal number.
 _DENORMAL_SCALE = 16
 
@@ -60,7 +62,8 @@ def peak_factor(most: Value) -> Value:
 
 def spectrum_share(terms: int, dtype: DType) -> Value:
     """On the host: the argument of `limit`, for sums that add `terms` channels in a row."""
-    return fixed(_SPECTRUM_SHARE * (terms + _TRANSFORM_ROUNDINGS) ** 0.5, dtype)
+    roundings = terms + _TRANSFORM_ROUNDINGS
+    return fixed(_SPECTRUM_SHARE * (roundings * max(roundings / _TIGHT_ROUNDINGS, 1)) ** 0.5, dtype)
 
 
 def limit(spectrum: Value, peak: Value, share: Value) -> Value:
