@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ruda.core import Metadata
 from ruda.core._dtypes import DType, int32, uint16, uint64
 from ruda.core._metadata import dense
@@ -43,9 +45,10 @@ class Accumulators:
     slot_count: Value
     capacity: Value
 
-    def wants_element(self, held: Value, term: Value) -> Value | bool:
-        """Adding a term that is not far below the total errs by little beside the term. Counting would be slower."""
-        return self.limit is None or (abs(held) > abs(term) * (2 * self.limit).astype(term.dtype)) & (term != 0)
+    def is_lossy(self, dropped: Value, term: Value) -> Value:
+        """Whether what an addition has `dropped` from its term is more than the limit. Counting would be slower."""
+        assert self.limit is not None
+        return abs(dropped) > abs(term) * (self.limit.astype(term.dtype) * float(np.finfo(term.dtype).eps))
 
     @device
     def wants_row(self, key: Value) -> Value | bool:
@@ -101,8 +104,8 @@ class Accumulators:
             along_row(updates.width, lanes, store)
 
     @device
-    def take(self, updates: Updates, i: Value, filled: Value, lanes: int) -> Value:
-        """Combine update `i` with its entry, and return the new number of entries."""
+    def take(self, updates: Updates, i: Value, given: Value | None, filled: Value, lanes: int) -> Value:
+        """Combine update `i`, or a term `given` in its place, with its entry, and return the new number of entries."""
         key, source = updates.keys[i], updates.rows.offset(i)
         slot = self.slot_of(key)
 
@@ -122,7 +125,7 @@ class Accumulators:
 
         def combine(column: Index, lanes: int) -> None:
             assert updates.op is not None
-            at, term = row + column, updates.load(source, column, lanes)
+            at, term = row + column, updates.load(source, column, lanes) if given is None else given
             if self.lost is None:
                 self.totals.store(at, updates.op(self.totals.load(at, lanes), term))
             else:

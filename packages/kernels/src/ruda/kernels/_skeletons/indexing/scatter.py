@@ -34,6 +34,7 @@ _CPU_LEAST_ELEMENTS = 2**14
 # Every owner reads all the keys, so more of them would stop paying.
 _CPU_MOST_OWNERS = 16
 _CPU_OWNED_BYTES = 2**12
+_CPU_BLOCK = 2**11
 _CPU_CACHED_BYTES = 2**19
 _GPU_SHORT_DEPTH = 32
 _GPU_LONG_DEPTH = 2**12
@@ -225,7 +226,7 @@ class _Scatter:
         launch = kernels.update_cpu._bind(
             runtime, groups, 1, 200.0 * count * self.width,
             updates=updates, shares=shares, tables=tables, lanes=lanes if self.width > 1 else 0,
-            is_ragged=not self.in_pairs,
+            is_ragged=not self.in_pairs, block=min(_CPU_BLOCK, runtime.limits.local_bytes // 32),
         )  # fmt: skip
         return with_scratch(runtime, launch, *scratch) if scratch else launch
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,7 +23,9 @@ from ruda.kernels.dsl import (
     local_array,
     maximum,
     minimum,
+    reduce_lanes,
     unrolled,
+    vector,
     where,
 )
 from ruda.kernels.dsl._values import as_value
@@ -30,9 +34,9 @@ Combine = Callable[[Value, Value], Value]
 
 # A run of equal keys is combined in pieces this long, then the pieces are, and so on.
 PIECE = 32
-_CPU_BLOCK = 2048
 _CPU_BATCH = 4
 _CPU_AHEAD = 32
+_CPU_CHECKED = 16
 
 
 @dataclass(frozen=True)
@@ -95,22 +99,51 @@ def _apply_row(updates: Updates, i: Index, later: Index, lanes: int, is_ragged: 
 class _Applier:
     """Applies updates on a CPU. `lanes` is 0 for rows of one element.
 
-    With a `table`, it lists those that belong there in `deferred` instead.
+    With a `table`, it lists in `deferred` the updates that belong there. A sum applies every single element at once,
+    notes what the target `held`, and defers only the part of a term that rounding dropped, which it puts in `terms`.
     """
 
     updates: Updates
     table: Accumulators | None
     deferred: Pointer
+    held: Pointer
+    terms: Pointer
     lanes: int
     is_ragged: bool
 
+    @property
+    def _defers_all(self) -> bool:
+        return self.table is not None and self.table.limit is None
+
+    def _elements(self, position: Index, batch: list[tuple[Index, Value, Value]]) -> None:
+        """Each has its number, its key and its term."""
+        held = []
+        for e, (i, key, term) in enumerate(batch):
+            if self._defers_all:
+                self.deferred[position + e] = i
+            else:
+                held.append(self.updates.read(key, 0, 1))
+                self.updates.apply(key, 0, term)
+        if self.table is not None:
+            self.terms.store(position, vector([term for _, _, term in batch]))
+            if held:
+                self.held.store(position, vector(held))
+
     @device
-    def _element(self, i: Index, key: Value, value: Value, count: Value) -> Value:
-        if self.table is not None and self.table.wants_element(self.updates.read(key, 0, 1), value):
-            self.deferred[count] = i
-            count += 1
-        else:
-            self.updates.apply(key, 0, value)
+    def _defer_dropped(self, table: Accumulators, listed: Callable[[Index], Index], start: Index, stop: Index) -> Value:
+        """Checking whole vectors afterwards is much faster than checking each element as it is applied."""
+        count = constant(0, self.deferred.dtype)
+        for noted in (self.held, self.terms):
+            noted.store(stop - start, constant(0, noted.dtype, _CPU_CHECKED))
+        for j in range(start, stop, _CPU_CHECKED):
+            held, terms = (noted.load(j - start, _CPU_CHECKED) for noted in (self.held, self.terms))
+            dropped = terms - ((held + terms) - held)
+            is_lossy = table.is_lossy(dropped, terms)
+            if reduce_lanes(is_lossy, operator.or_):
+                counts = (is_lossy & (abs(dropped) < math.inf)).astype(int32)
+                for e in unrolled(_CPU_CHECKED):
+                    self.deferred[count], self.terms[count] = listed(minimum(j + e, stop - 1)), dropped[e]
+                    count += counts[e]
         return count
 
     @device
@@ -132,12 +165,13 @@ class _Applier:
             found = [(i, updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
             for e in unrolled(_CPU_BATCH):
                 updates.target.prefetch(updates.place(updates.keys[listed(j + _CPU_AHEAD + e)]))
-            for update in found:
-                count = self._element(*update, count)
+            self._elements(j - start, found)
         for j in range(whole, stop):
             last = listed(j)
-            count = self._element(last, updates.keys[last], updates.load(updates.rows.offset(last), 0, 1), count)
-        return count
+            self._elements(j - start, [(last, updates.keys[last], updates.load(updates.rows.offset(last), 0, 1))])
+        if self.table is None:
+            return count
+        return count + stop - start if self._defers_all else self._defer_dropped(self.table, listed, start, stop)
 
 
 @dataclass(frozen=True)
@@ -157,18 +191,21 @@ class Shares:
 
 
 @kernel(distinct_buffers=True)
-def update_cpu(updates: Updates, shares: Shares, tables: Accumulators | None, lanes: int, is_ragged: bool) -> None:
+def update_cpu(
+    updates: Updates, shares: Shares, tables: Accumulators | None, block: int, lanes: int, is_ragged: bool
+) -> None:
     """With `tables`, the updates that would lose precision in the target are combined there."""
     if updates.spoiled[0]:
         return
     part, owner = shares.owners.divmod(group_id())
     updates = replace(updates, target=updates.target + part * shares.apart)
     start, stop = part * shares.length, minimum((part + 1) * shares.length, updates.count)
-    own, filled = local_array(stop.dtype, _CPU_BLOCK), constant(0, stop.dtype)
+    own, filled = local_array(stop.dtype, block + 1), constant(0, stop.dtype)
     table = None if tables is None else tables.claim(group_id(), updates.width)
-    applier = _Applier(updates, table, own, lanes, is_ragged)
-    for first in range(start, stop, _CPU_BLOCK):
-        last = minimum(first + _CPU_BLOCK, stop)
+    held, terms = (local_array(updates.dtype, 1 if lanes or table is None else block + _CPU_CHECKED) for _ in range(2))
+    applier = _Applier(updates, table, own, held, terms, lanes, is_ragged)
+    for first in range(start, stop, block):
+        last = minimum(first + block, stop)
         if shares.owners.size == 1:
             deferred = applier.run(lambda j: j, first, last)
         else:
@@ -184,7 +221,7 @@ def update_cpu(updates: Updates, shares: Shares, tables: Accumulators | None, la
                     table.write_back(updates, filled, lanes)
                     table.empty_slots()
                     filled = constant(0, stop.dtype)
-                filled = table.take(updates, own[j], filled, lanes)
+                filled = table.take(updates, own[j], None if lanes else terms[j], filled, lanes)
     if table is not None:
         table.write_back(updates, filled, lanes)
 
