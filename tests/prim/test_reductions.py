@@ -100,6 +100,16 @@ def test_spreads_of_huge_doubles_and_complex_numbers():
     assert prim.std(np.array([3e30j, -3e30j], complex64)).item() == float32.type(3e30)
 
 
+@host
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_extreme_doubles_among_ordinary_ones(axis, rng):
+    x = 1 + rng.uniform(-0.01, 0.01, (700, 90))
+    x[400:404, 8], x[600, 8:40:8] = [1e-200, 1e-200, 1e200, 1e200], [1e200, 1e-200, 1e-200, 1e200]
+    np.testing.assert_allclose(prim.prod(x, axis).numpy(), np.exp(np.log(x).sum(axis)), rtol=1e-9)
+    unit = x.max(axis, keepdims=True)
+    np.testing.assert_allclose(prim.std(x, axis).numpy(), (x / unit).std(axis) * unit.squeeze(axis), rtol=1e-11)
+
+
 def test_partial_sums_may_overflow_where_the_whole_does_not():
     x = np.tile(np.array([2.0**127, -(2.0**127)], float32), 100)[:-1]
     assert prim.sum(x).item() == 2.0**127

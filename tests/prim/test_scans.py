@@ -116,6 +116,16 @@ def test_on_a_cpu_sums_of_weights_never_fall_and_stay_level_across_zeros(runtime
     assert not steps[x[1:] == 0].any()
 
 
+@pytest.mark.host
+@pytest.mark.parametrize(("dtype", "exponent"), [(np.float32, 127), (np.float64, 1023)])
+def test_a_long_line_recovers_from_a_stretch_of_extreme_numbers(dtype, exponent):
+    terms, factors = np.zeros(600_000, dtype), np.ones(600_000, dtype)
+    terms[[5, 300_001, 300_002, 300_003, 500_000]] = np.array([-1, 1, 1, -1, 1]) * 2.0**exponent
+    factors[[5, 300_001, 300_002, 500_000]] = 2.0 ** np.array([exponent, -exponent, -exponent + 1, 3])
+    assert_same(prim.cumsum(terms), np.cumsum(terms))
+    assert_same(prim.cumprod(factors), np.cumprod(factors))
+
+
 def test_complex_products(rng):
     x = rng.choice(np.array([1, -1, 1j, -1j], np.complex64), (2, 75))
     assert_same(prim.cumprod(x, 1), np.cumprod(x, 1))

@@ -18,8 +18,11 @@ from ruda.kernels.dsl._complex import Number, from_members, member_types, member
 from ruda.prim import _mathematics
 from ruda.prim._encodings import larger, reciprocal_of, unit_of, widens_cheaply
 from ruda.prim._plans import PLANS, Plan, hashable
-from ruda.prim._reducers import rescaled, sum_of_squares
+from ruda.prim._reducers import in_units_of_one, rescaled, sum_of_squares
 from ruda.prim._reductions import Axes, Reduction
+
+# Like the orders 0, 1 and 2, these have kernels of their own: multiplying is many times faster than a general power.
+_MULTIPLIED_ORDERS = 3, 4
 
 
 def _parts(element: Number, dtype: DType) -> list[Value]:
@@ -45,7 +48,7 @@ class _OfNonzeros(Monoid):
 
 
 @dataclass(frozen=True)
-class _WideEuclidean(Monoid):
+class _PlainEuclidean(Monoid):
     def enter(self, *elements: Number) -> State:
         return (sum_of_squares(_parts(elements[0], self.dtype)),)
 
@@ -66,6 +69,12 @@ class _ScaledEuclidean(Reducer):
         alike, unit = rescaled(states, degrees=(2,))
         return *pairwise(alike, lambda a, b: (a[0] + b[0],)), unit
 
+    def shortcut(self) -> Reducer:
+        return _PlainEuclidean(self.types[:1], (0,), operator.add, self.types[0])
+
+    def from_shortcut(self, state: State) -> tuple[State, Value]:
+        return in_units_of_one(state, state[0])
+
     def finish(self, state: State) -> Value:
         return sqrt(state[0]) * state[1]
 
@@ -80,7 +89,7 @@ class _Relative(Reducer):
 
 @dataclass(frozen=True)
 class _Powers(_Relative):
-    order: Value
+    order: Value | int
     root: Value
 
     def enter(self, *elements: Any) -> State:
@@ -120,10 +129,11 @@ def _plan_norm(runtime: Runtime, x: Metadata, axis: Any, keepdims: bool, order: 
     if order in (0, 1):
         return problem.plan((_OfSizes if order else _OfNonzeros)((dtype,), (0,), operator.add, dtype), result)
     if order == 2 and widens_cheaply(runtime, dtype):
-        return problem.plan(_WideEuclidean((float64,), (0,), operator.add, float64), result)
+        return problem.plan(_PlainEuclidean((float64,), (0,), operator.add, float64), result)
     if order == 2:
         return problem.plan(_ScaledEuclidean((dtype, dtype), (0, 0)), result)
-    powers = _Powers((dtype, dtype), (0, 0), fixed(order, dtype), fixed(1 / order, dtype))
+    exponent = int(order) if order in _MULTIPLIED_ORDERS else fixed(order, dtype)
+    powers = _Powers((dtype, dtype), (0, 0), exponent, fixed(1 / order, dtype))
     return _after_extreme(problem, extreme, powers, result)
 
 

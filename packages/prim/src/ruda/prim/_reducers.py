@@ -13,7 +13,7 @@ from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons.fold import Moments, Monoid, Reducer, State, pairwise
 from ruda.kernels._skeletons.scan import Encoding
-from ruda.kernels.dsl import Value, isnan, maximum, minimum, sqrt, where
+from ruda.kernels.dsl import Value, constant, isnan, maximum, minimum, sqrt, where
 from ruda.kernels.dsl._arguments import fixed
 from ruda.kernels.dsl._complex import Number, from_members, member_types, members
 from ruda.prim._encodings import GuardedSum, ScaledProduct, larger, reciprocal_of, unit_of, widens_cheaply
@@ -50,6 +50,45 @@ class _Encoded(Reducer):
         return from_members(self.encoding.decode(state))
 
 
+def _all_finite(parts: Sequence[Value]) -> Value:
+    return functools.reduce(operator.and_, (abs(part) < math.inf for part in parts))
+
+
+@dataclass(frozen=True)
+class _Sum(_Encoded):
+    encoding: GuardedSum
+
+    def shortcut(self) -> Reducer:
+        return Monoid(member_types(self.dtype), _parts(0, self.dtype), operator.add, self.dtype)
+
+    def from_shortcut(self, state: State) -> tuple[State, Value]:
+        return self.encoding.encode(state), _all_finite(state)
+
+
+@dataclass(frozen=True)
+class _RawProduct(_Encoded):
+    """A product whose factors enter as they are, and the size of the smallest of them."""
+
+    def enter(self, *elements: Number) -> tuple[Any, ...]:
+        parts = members(elements[0].astype(self.dtype))
+        return *parts, 0, functools.reduce(larger, map(abs, parts))
+
+    def merge(self, states: Sequence[State], in_order: bool) -> State:
+        (least,) = pairwise([state[-1:] for state in states], lambda a, b: (where(a[0] < b[0], a[0], b[0]),))
+        return *super().merge([state[:-1] for state in states], in_order), least
+
+
+@dataclass(frozen=True)
+class _Product(_Encoded):
+    def shortcut(self) -> Reducer:
+        return _RawProduct((*self.types, self.types[0]), (*self.identity, 1), self.encoding, self.dtype)
+
+    def from_shortcut(self, state: State) -> tuple[State, Value]:
+        # A CPU merges four factors at a time. An overflow shows in the product, and beside a zero no underflow matters.
+        least, safe = state[-1], 2.0 ** (np.finfo(self.types[0]).minexp // 5)
+        return state[:-1], _all_finite(state[:-2]) & ((least > safe) | (least == 0))
+
+
 def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType, count: int) -> Reducer:
     """Sums or products of `count` elements in `dtype`. Those of bools are `or` and `and`."""
     types = member_types(dtype)
@@ -61,8 +100,8 @@ def accumulating(op: Callable[[Any, Any], Any], identity: int, dtype: DType, cou
     if dtype.kind == "u":
         return Monoid(types, (identity,), op, dtype)
     if op is operator.mul:
-        return _Encoded((*types, types[0]), (*_parts(1, dtype), 0), ScaledProduct(), compute_type(dtype))
-    return _Encoded(types * 2, _parts(0, dtype) * 2, GuardedSum.of(types[0], count), compute_type(dtype))
+        return _Product((*types, types[0]), (*_parts(1, dtype), 0), ScaledProduct(), compute_type(dtype))
+    return _Sum(types * 2, _parts(0, dtype) * 2, GuardedSum.of(types[0], count), compute_type(dtype))
 
 
 def farthest(dtype: DType, largest: bool) -> Any:
@@ -93,8 +132,7 @@ def custom(op: Callable[[Any, Any], Any], identity: Any, dtype: DType, commutes:
 
 
 @dataclass(frozen=True)
-class _Mean(_Encoded):
-    encoding: GuardedSum
+class _Mean(_Sum):
     count: Value
 
     def finish(self, state: State) -> Number:
@@ -150,6 +188,13 @@ def rescaled(states: Sequence[State], degrees: Sequence[int]) -> tuple[list[Stat
     ], unit
 
 
+def in_units_of_one(state: State, squares: Value) -> tuple[State, Value]:
+    """`state` with 1 as its unit, and whether it and its sum of `squares` lie far enough from the ends of the range."""
+    most = 2.0 ** (np.finfo(squares.dtype).maxexp // 4)
+    is_moderate = functools.reduce(operator.and_, (abs(member) < most for member in state), squares > 1 / most)
+    return (*state, constant(1, squares.dtype, squares.lanes)), is_moderate
+
+
 @dataclass(frozen=True)
 class _ScaledVariance(Moments):
     """The moments of numbers that are measured in a unit near the largest of them; and that unit."""
@@ -165,6 +210,12 @@ class _ScaledVariance(Moments):
     def merge(self, states: Sequence[State], in_order: bool) -> State:
         alike, unit = rescaled(states, degrees=(0, 2, *[1] * len(member_types(self.dtype))))
         return *super().merge(alike, in_order), unit
+
+    def shortcut(self) -> Reducer:
+        return Moments(self.types[:-1], self.identity[:-1], self.dtype)
+
+    def from_shortcut(self, state: State) -> tuple[State, Value]:
+        return in_units_of_one(state, state[1])
 
     def finish(self, state: State) -> Value:
         variance, unit = state[1] / self.divisor, state[-1]

@@ -14,7 +14,7 @@ from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, co
 from ruda.core._metadata import dense, memory_order, subscript
 from ruda.core._shapes import as_axis
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.scan import Monoid, addition, plan_scan
+from ruda.kernels._skeletons.scan import Monoid, PlainProducts, PlainSums, addition, plan_scan
 from ruda.kernels._skeletons.steps import in_order, picking
 from ruda.kernels._skeletons.streams import as_parts, in_every_lane
 from ruda.kernels._skeletons.summation import NEUTRAL_ZERO
@@ -51,8 +51,8 @@ def _monoid(op: Operator, identity: Any, dtype: DType) -> Monoid:
 
 def _float_sum(runtime: Runtime, dtype: DType, count: int) -> Monoid:
     if widens_cheaply(runtime, dtype):
-        return addition(float64)._replace(is_sum=False)
-    return Monoid(GuardedSum.of(dtype, count), (NEUTRAL_ZERO,) * 2, dtype, is_sum=True, parts=1)
+        return addition(float64)._replace(is_sum=False, shortcut=PlainSums)
+    return Monoid(GuardedSum.of(dtype, count), (NEUTRAL_ZERO,) * 2, dtype, is_sum=True, parts=1, shortcut=PlainSums)
 
 
 def _named_monoid(runtime: Runtime, name: str, dtype: DType, count: int) -> Monoid:
@@ -62,7 +62,8 @@ def _named_monoid(runtime: Runtime, name: str, dtype: DType, count: int) -> Mono
     if name == "cumsum" and category(dtype) >= 2:
         return _float_sum(runtime, types[0], count)
     if name == "cumprod" and category(dtype) >= 2:
-        return Monoid(ScaledProduct(), (1, *[0] * len(types)), types[0], parts=len(types))
+        shortcut = None if dtype in COMPLEX_PART else PlainProducts
+        return Monoid(ScaledProduct(), (1, *[0] * len(types)), types[0], parts=len(types), shortcut=shortcut)
     if name == "cumprod":
         return _monoid(wrapping(operator.mul), 1, dtype)
     if name == "cumsum" and dtype != bool_:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,20 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, round_up
 from ruda.kernels._skeletons.fold.problem import Cut, Problem, Stage, evens_and_odds
-from ruda.kernels._skeletons.fold.reducer import State, pairwise
+from ruda.kernels._skeletons.fold.reducer import Reducer, State, pairwise
 from ruda.kernels._skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
-from ruda.kernels.dsl import Value, constant, group_id, kernel, local_array, maximum, minimum, unrolled, where
+from ruda.kernels.dsl import (
+    Value,
+    constant,
+    group_id,
+    kernel,
+    local_array,
+    maximum,
+    minimum,
+    reduce_lanes,
+    unrolled,
+    where,
+)
 from ruda.kernels.dsl._arguments import fixed, size
 
 # This many vectors are merged with each other before they join a running state.
@@ -89,56 +101,67 @@ def fold_along_cpu(
     run_count, result_count, span_count = (axis.count(b) for axis, b in zip(batches, batch, strict=True))
     count = run_count * result_count * span_count
     (top, bottom), (left, right) = runs.bounds(batches[0].start(batch[0])), columns.bounds(batches[2].start(batch[2]))
-    length, apart = right - left, (count + abreast - 1) // abreast
+    length = right - left
 
-    def extend(state: State, terms: list[State]) -> State:
-        if held == lanes:
-            return problem.extend(state, terms)
-        joined = pairwise(terms, lambda a, b: problem.merge(evens_and_odds(a, b, 2 * lanes)))
-        return problem.merge([state, problem.collapse(joined, True)])
+    def fold(problem: Problem, abreast: int) -> Value:
+        apart = (count + abreast - 1) // abreast
 
-    for item in range(apart):
-        items = [minimum(item + i * apart, count - 1) for i in unrolled(abreast)]
-        places = [[axis.place(b, each) for axis, b in zip(batches, batch, strict=True)] for each in items]
-        kept = [[*lines.coordinates(line), result] for _, result, _ in places]
-        states = [problem.identity(held)] * abreast
-        for run in range(bottom - top):
-            starts = [(outer.coordinates(at * runs.each + run), span * columns.each) for at, _, span in places]
+        def extend(state: State, terms: list[State]) -> State:
+            if held == lanes:
+                return problem.extend(state, terms)
+            joined = pairwise(terms, lambda a, b: problem.merge(evens_and_odds(a, b, 2 * lanes)))
+            return problem.merge([state, problem.collapse(joined, True)])
 
-            def term(i: int, column: Index, lanes: int = lanes, streaming: Value | None = streaming) -> State:
-                at, (outer_at, first) = kept[i], starts[i]
-                return _term(problem, at, [*outer_at, first + column], True, lanes, streaming)
+        is_right = constant(True, bool_)
+        for item in range(apart):
+            items = [minimum(item + i * apart, count - 1) for i in unrolled(abreast)]
+            places = [[axis.place(b, each) for axis, b in zip(batches, batch, strict=True)] for each in items]
+            kept = [[*lines.coordinates(line), result] for _, result, _ in places]
+            states = [problem.identity(held)] * abreast
+            for run in range(bottom - top):
+                starts = [(outer.coordinates(at * runs.each + run), span * columns.each) for at, _, span in places]
 
-            def extend_singly(states: list[State], first: Index, last: Value) -> list[State]:
-                whole = last - (last - first) % lanes
-                for column in range(first, whole, lanes):
-                    states = [extend(state, [term(i, column)]) for i, state in enumerate(states)]
-                if whole < last:
-                    # The last vector may step back, and leaves out what is not its own.
-                    start, lane = minimum(whole, length - lanes), axes.lane_numbers(lanes)
-                    valid = (lane >= constant(whole - start, int32)) & (lane < constant(last - start, int32))
-                    terms = [problem.masked(valid, term(i, start, lanes, None)) for i in unrolled(abreast)]
-                    states = [extend(state, [each]) for state, each in zip(states, terms, strict=True)]
-                    if problem.beside is not None:
-                        for column in range(whole, last):
-                            for i in unrolled(abreast):
-                                term(i, column, 1)
-                return states
+                def term(i: int, column: Index, lanes: int = lanes, streaming: Value | None = streaming) -> State:
+                    at, (outer_at, first) = kept[i], starts[i]
+                    return _term(problem, at, [*outer_at, first + column], True, lanes, streaming)
 
-            head: Index = 0
-            if problem.beside is not None:
-                misaligned = -(skew + problem.beside.offset(kept[0], [*starts[0][0], starts[0][1]])) & (lanes - 1)
-                head = where(streaming, misaligned, 0)
-                states = extend_singly(states, 0, head)
-            rest = length - (length - head) % (_STEP * lanes)
-            for column in range(head, rest, _STEP * lanes):
-                states = [
-                    extend(state, [term(i, column + step * lanes) for step in unrolled(_STEP)])
-                    for i, state in enumerate(states)
-                ]
-            states = extend_singly(states, rest, length)
-        for at, (run_span, _, span), state in zip(kept, places, states, strict=True):
-            problem.write(at, run_span * columns.count + span, problem.collapse(state, False))
+                def extend_singly(states: list[State], first: Index, last: Value) -> list[State]:
+                    whole = last - (last - first) % lanes
+                    for column in range(first, whole, lanes):
+                        states = [extend(state, [term(i, column)]) for i, state in enumerate(states)]
+                    if whole < last:
+                        # The last vector may step back, and leaves out what is not its own.
+                        start, lane = minimum(whole, length - lanes), axes.lane_numbers(lanes)
+                        valid = (lane >= constant(whole - start, int32)) & (lane < constant(last - start, int32))
+                        terms = [problem.masked(valid, term(i, start, lanes, None)) for i in unrolled(abreast)]
+                        states = [extend(state, [each]) for state, each in zip(states, terms, strict=True)]
+                        if problem.beside is not None:
+                            for column in range(whole, last):
+                                for i in unrolled(abreast):
+                                    term(i, column, 1)
+                    return states
+
+                head: Index = 0
+                if problem.beside is not None:
+                    misaligned = -(skew + problem.beside.offset(kept[0], [*starts[0][0], starts[0][1]])) & (lanes - 1)
+                    head = where(streaming, misaligned, 0)
+                    states = extend_singly(states, 0, head)
+                rest = length - (length - head) % (_STEP * lanes)
+                for column in range(head, rest, _STEP * lanes):
+                    states = [
+                        extend(state, [term(i, column + step * lanes) for step in unrolled(_STEP)])
+                        for i, state in enumerate(states)
+                    ]
+                states = extend_singly(states, rest, length)
+            for at, (run_span, _, span), state in zip(kept, places, states, strict=True):
+                is_right &= problem.write(at, run_span * columns.count + span, problem.collapse(state, False))
+        return is_right
+
+    shortcut = problem.by_shortcut()
+    if shortcut is None:
+        fold(problem, abreast)
+    elif not fold(shortcut, abreast):
+        fold(problem, 1)
 
 
 @kernel(distinct_buffers=True)
@@ -150,16 +173,17 @@ def fold_across_cpu(
 
     If their order does not matter those rows are `far_apart`, which makes each a stream of its own.
     """
-    held = [local_array(dtype, block + 2 * lanes) for dtype in problem.reducer.types]
 
-    def keep(place: Index, state: State) -> None:
-        for array, member in zip(held, state, strict=True):
-            array.store(place, member)
+    def fold(problem: Problem, unit: Index) -> Value:
+        held = [local_array(dtype, block + 2 * lanes) for dtype in problem.reducer.types]
 
-    def kept_at(place: Index) -> State:
-        return tuple(array.load(place, lanes) for array in held)
+        def keep(place: Index, state: State) -> None:
+            for array, member in zip(held, state, strict=True):
+                array.store(place, member)
 
-    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
+        def kept_at(place: Index) -> State:
+            return tuple(array.load(place, lanes) for array in held)
+
         line, part, span = order.coordinates(unit)
         at, (first, last), (top, bottom) = outer.coordinates(line), columns.bounds(span), rows.bounds(part)
         for place in range(0, last - first, lanes):
@@ -175,8 +199,20 @@ def fold_across_cpu(
                     kept = [*at, minimum(first + place, last - lanes)]
                     terms = [_term(problem, kept, reduced, False, lanes, streaming) for reduced in each]
                     keep(place, problem.extend(kept_at(place), terms))
+        is_right = constant(True, bool_, lanes)
         for place in range(0, last - first, lanes):
-            problem.write([*at, minimum(first + place, last - lanes)], part, kept_at(place))
+            is_right &= problem.write([*at, minimum(first + place, last - lanes)], part, kept_at(place))
+        return reduce_lanes(is_right, operator.and_)
+
+    shortcut = problem.by_shortcut()
+    for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
+        if shortcut is None or not fold(shortcut, unit):
+            fold(problem, unit)
+
+
+def _usual(stage: Stage) -> Reducer:
+    """The reducer whose speed matters."""
+    return (stage.reducer.shortcut() if stage.is_first else None) or stage.reducer
 
 
 def _streaming(stage: Stage, run: int, aligns: bool) -> Value:
@@ -216,8 +252,8 @@ def _along(runtime: Runtime, stage: Stage, lanes: int, streams: int) -> Cut:
 
 def _across(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
     *outer, width = stage.kept
-    state_bytes = sum(dtype.itemsize for dtype in stage.reducer.types)
-    block = axes.power_of_two_below(min(_BLOCK_BYTES, runtime.limits.local_bytes // 2) // state_bytes)
+    usual, full = (sum(dtype.itemsize for dtype in each.types) for each in (_usual(stage), stage.reducer))
+    block = axes.power_of_two_below(min(_BLOCK_BYTES // usual, runtime.limits.local_bytes // 2 // (usual + full)))
     # Results that are gathered from far apart share their cache lines with the next few rows.
     span = block if stage.distance(False) <= 1 else min(block, 256)
     columns, column_count = _Spans.of(width, span, lanes)
@@ -244,7 +280,7 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     lanes, length, width = min(axes.cpu_lanes(runtime, *dtypes), most), stage.reduced[-1], stage.kept[-1]
     along = length >= lanes and (width < lanes or stage.distance(True) <= stage.distance(False))
     streams, half_line = _STREAMS, LINE_BYTES // 2 // stage.layouts[0].dtype.itemsize
-    is_light = len(stage.reducer.types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays)
+    is_light = len(_usual(stage).types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays)
     if stage.has_beside and (length if along else width) >= 8 * lanes:
         lanes = min(2 * lanes, most)  # Streaming stores are fastest a whole line at a time.
     elif is_light and lanes > half_line:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
+from ruda.core._dtypes import bool_
 from ruda.core._metadata import dense, memory_order, select_axes
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Index, Shape, dot
@@ -38,7 +39,8 @@ class Operand:
 class Problem:
     """The inputs of a later stage, and the outputs of an earlier one, are the members of states.
 
-    `ascending` says that the reduced axes are visited in row-major order.
+    `ascending` says that the reduced axes are visited in row-major order. If `reducer` is the shortcut of a
+    `full` one, what is written is still that one's.
     """
 
     reducer: Reducer
@@ -51,6 +53,11 @@ class Problem:
     is_first: bool
     is_last: bool
     ascending: bool
+    full: Reducer | None = None
+
+    def by_shortcut(self) -> Problem | None:
+        shortcut = self.reducer.shortcut() if self.is_first else None
+        return None if shortcut is None else replace(self, reducer=shortcut, full=self.reducer)
 
     def spread(self, state: Sequence[Any], lanes: int) -> State:
         return tuple(constant(member, dtype, lanes) for member, dtype in zip(state, self.reducer.types, strict=True))
@@ -81,10 +88,15 @@ class Problem:
     ) -> list[Number]:
         return [x.stream.load(x.offset(kept, reduced), x.step(along), lanes, aligned) for x in self.inputs]
 
-    def write(self, kept: Sequence[Index], part: Index, state: State, aligned: bool = False) -> None:
-        values = self.reducer.finish(state) if self.is_last else state
+    def write(self, kept: Sequence[Index], part: Index, state: State, aligned: bool = False) -> Value:
+        """It gives whether each lane's state was right, which only a shortcut's may fail to be."""
+        is_right = constant(True, bool_, state[0].lanes)
+        if self.full is not None:
+            state, is_right = self.full.from_shortcut(state)
+        values = (self.full or self.reducer).finish(state) if self.is_last else state
         for out, value in zip(self.outputs, values if isinstance(values, tuple) else (values,), strict=True):
             out.stream.store(out.offset(kept, [part]), value, out.kept[-1], state[0].lanes, aligned)
+        return is_right
 
 
 def evens_and_odds(a: State, b: State, lanes: int) -> list[State]:

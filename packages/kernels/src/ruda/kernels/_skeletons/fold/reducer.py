@@ -42,6 +42,14 @@ class Reducer(ABC):
     def finish(self, state: State) -> Any:
         return from_members(state)
 
+    def shortcut(self) -> Reducer | None:
+        """A faster reducer for ordinary elements. A CPU tries it first, and starts a part again if that went wrong."""
+        return None
+
+    def from_shortcut(self, state: State) -> tuple[State, Value]:
+        """The state that one of the `shortcut` stands for, and whether it is right."""
+        raise NotImplementedError
+
     def beside(self, *elements: Any) -> Any:
         """An elementwise result that is written in the same pass, if the fold is planned with a place for it."""
         raise NotImplementedError

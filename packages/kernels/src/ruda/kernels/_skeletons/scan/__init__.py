@@ -14,12 +14,13 @@ from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels._skeletons.scan import cpu, gpu
 from ruda.kernels._skeletons.scan.encoding import Encoding
 from ruda.kernels._skeletons.scan.layout import Monoid, Scan
+from ruda.kernels._skeletons.scan.shortcuts import PlainProducts, PlainSums
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
 from ruda.kernels._skeletons.summation import NEUTRAL_ZERO
 from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._teams import Element
 
-__all__ = ["Encoding", "Monoid", "addition", "plan_scan"]
+__all__ = ["Encoding", "Monoid", "PlainProducts", "PlainSums", "addition", "plan_scan"]
 
 
 def _add(a: Element, b: Element) -> Element:
@@ -47,7 +48,8 @@ def _plan(scan: Scan) -> Step:
     stored = scan.monoid.stored_parts
     x, out = range(stored), range(stored, 2 * stored)
     found, seeds = (range(2 * stored + n * count, 2 * stored + (n + 1) * count) for n in (0, 1))
-    of_states = plan_scan(scan.runtime, scan.monoid._replace(parts=None), totals, totals, last, exclusive=True)
+    on_states = scan.monoid._replace(parts=None, shortcut=None)
+    of_states = plan_scan(scan.runtime, on_states, totals, totals, last, exclusive=True)
     steps = in_order(
         picking(launch(totals, None), *x, *found),
         picking(of_states, *found, *seeds),

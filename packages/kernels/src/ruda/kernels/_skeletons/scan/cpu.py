@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from ruda.core._dtypes import bool_, compute_type
+from ruda.core._dtypes import DType, bool_, compute_type
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, round_up
 from ruda.kernels._skeletons.scan.layout import Scan
+from ruda.kernels._skeletons.scan.shortcuts import Shortcut
 from ruda.kernels._skeletons.scan.walk import Carry, Problem, Spread, take_step, walk
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._skeletons.streams import LINE_BYTES, is_worth_streaming
@@ -22,10 +23,17 @@ _VECTORS = 4
 
 
 @kernel(distinct_buffers=True)
-def scan_along_cpu(problem: Problem, units: Value, share: Value, spread: Spread) -> None:
+def scan_along_cpu(
+    problem: Problem, kind: type[Shortcut] | None, dtype: DType, units: Value, share: Value, spread: Spread
+) -> None:
+    shortcut = None if kind is None else kind.of(problem, dtype, spread.lanes)
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
         line, chunk = problem.chunks.divmod(problem.in_turn(unit, units))
-        walk(problem, problem.outer.coordinates(line), chunk, spread)
+        at = problem.outer.coordinates(line)
+        if shortcut is None:
+            walk(problem, at, chunk, spread)
+        elif ~shortcut.was_right(walk(shortcut, at, chunk, spread)):
+            walk(problem, at, chunk, spread._replace(vectors=1))
 
 
 @kernel(distinct_buffers=True)
@@ -115,7 +123,7 @@ def plan(scan: Scan, problem: Problem, spread: Spread) -> Step:
     grid = scan.runtime, ceil_div(units, share), 1, 100.0 * scan.x.size
     common = {"problem": problem, "units": size(units), "share": size(share), "spread": spread}
     if spread.along:
-        return scan_along_cpu._bind(*grid, **common)
+        return scan_along_cpu._bind(*grid, kind=scan.monoid.shortcut, dtype=compute_type(scan.out.dtype), **common)
     strips, strip = _strips(scan, spread)
     return scan_across_cpu._bind(
         *grid,

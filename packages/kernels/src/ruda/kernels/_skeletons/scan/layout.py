@@ -10,6 +10,7 @@ from ruda.core import Metadata
 from ruda.core._dtypes import DType
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div
+from ruda.kernels._skeletons.scan.shortcuts import Shortcut
 from ruda.kernels._skeletons.scan.walk import Lines, Problem
 from ruda.kernels.dsl._arguments import array, fixed, index, size
 from ruda.kernels.dsl._teams import Join
@@ -19,7 +20,8 @@ class Monoid(NamedTuple):
     """An associative `op` on elements of `dtype`, which have a part for each number in `identity`.
 
     `is_sum` says that it adds each part, and that its rounding errors are to be made up for. An `op` that is an
-    `Encoding` works on its states, and the arrays of the scan have `parts` of their own.
+    `Encoding` works on its states, and the arrays of the scan have `parts` of their own. A CPU tries the `shortcut`
+    first, and starts a chunk again if that went wrong.
     """
 
     op: Join
@@ -27,6 +29,7 @@ class Monoid(NamedTuple):
     dtype: DType
     is_sum: bool = False
     parts: int | None = None
+    shortcut: type[Shortcut] | None = None
 
     @property
     def stored_parts(self) -> int:

@@ -75,6 +75,15 @@ def _mirrored(x: Value) -> Value:
     return shuffle(x, x, range(x.lanes)[::-1])
 
 
+def within_lanes(element: Element, op: Join, nothing: Element) -> Element:
+    """Sklansky's scan of one vector."""
+    lanes = element[0].lanes
+    for half in (1 << level for level in range(lanes.bit_length() - 1)):
+        sources = [lane // half * half - 1 if lane & half else lanes + lane for lane in range(lanes)]
+        element = op(tuple(shuffle(x, y, sources) for x, y in zip(element, nothing, strict=True)), element)
+    return element
+
+
 class Carry(NamedTuple):
     """Everything before a step, combined. For a sum of floats, `lost` is what rounding has dropped from it."""
 
@@ -139,14 +148,6 @@ class Problem:
         # A plain carry would lose all accuracy within 2**24 terms.
         return Carry(*zip(*map(compensated_add, carry.total, carry.lost, more), strict=True))
 
-    def _within_lanes(self, element: Element) -> Element:
-        lanes = element[0].lanes
-        for half in (1 << level for level in range(lanes.bit_length() - 1)):
-            sources = [lane // half * half - 1 if lane & half else lanes + lane for lane in range(lanes)]
-            earlier = (shuffle(x, y, sources) for x, y in zip(element, self.nothing(lanes), strict=True))
-            element = self.op(tuple(earlier), element)
-        return element
-
     def _chained(self, elements: list[Element], carry: Carry) -> tuple[list[Element], Carry]:
         """Each vector continues from the value of the last result, so a sum of terms of one sign is monotonic."""
         results, lead = [], carry.total
@@ -159,7 +160,7 @@ class Problem:
         """The results for one step's vectors, and the carry after them."""
         nothing, lanes = self.nothing(spread.lanes), spread.lanes
         if spread.along:
-            elements = [self._within_lanes(element) for element in elements]
+            elements = [within_lanes(element, self.op, nothing) for element in elements]
         if spread.along and spread.team == 1 and not self.exclusive and not self.is_float_sum:
             return self._chained(elements, carry)
         totals = [tuple(x[-1] for x in element) for element in elements] if spread.along else elements
@@ -201,7 +202,7 @@ def take_step(
 
 
 @device
-def walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> None:
+def walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> Carry:
     """One item's way through a chunk: whole steps, then whole vectors, then elements."""
     x, out, first = problem.x.moved_to(line), problem.out.moved_to(line), chunk * problem.chunk
     carry, stop = problem.first_carry(line, chunk, spread), minimum(first + problem.chunk, problem.length)
@@ -221,3 +222,4 @@ def walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> N
         first = end
     if problem.only_totals:
         problem.finish(out, chunk, carry, spread)
+    return carry
