@@ -158,3 +158,27 @@ def test_a_large_topk_takes_no_more_scratch_memory_than_its_operand(runtime, rng
     order = np.argsort(x.astype(np.int16), axis, kind="stable")[:k]
     assert_same(indices, order)
     assert_same(values, np.take_along_axis(x, order, axis))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("dtype", [np.float16, np.int64])
+def test_topk_by_selection_resolves_ties_as_a_sort_does(monkeypatch, rng, dtype, largest):
+    monkeypatch.setattr("ruda.prim._sorting.LONGEST_SORTED", 500)
+    monkeypatch.setattr("ruda.prim._ranking._BATCH", 300)
+    x = (rng.integers(-4, 5, (1000, 2)) * rng.choice([1, 1000], (1000, 2))).astype(dtype)
+    values, indices = prim.topk(x, 600, 0, largest=largest)
+    order = np.argsort(-x if largest else x, 0, kind="stable")[:600]
+    assert_same(indices, order)
+    assert_same(values, np.take_along_axis(x, order, 0))
+
+
+@pytest.mark.host
+def test_many_complex_lines_are_sorted_in_batches(runtime, rng):
+    x = rng.integers(0, 9, (2**13, 2**10)).astype(np.float32).view(np.complex64)
+    tensor = on_device(x)
+    runtime.reset_peak()
+    before = runtime.stats().peak_bytes
+    order = prim.argsort(tensor)
+    assert runtime.stats().peak_bytes - before <= x.nbytes + 2 * 8 * x.size
+    assert_same(order, np.argsort((9 * x.real + x.imag).astype(np.int8), kind="stable"))

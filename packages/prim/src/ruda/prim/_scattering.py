@@ -42,6 +42,8 @@ _ROUNDINGS: dict[str, Rounding] = {"add": "sum", "mul": "product"}
 # With this many updates for each element, a CPU sums in a float64 copy of the target.
 _CROWDED = 16
 _FEW = 128
+# With fewer updates than one for this many halves, a table of totals takes less memory than a float32 copy.
+_SPARSE = 8
 _MOST_COPIES, _LEAST_SHARE = 8, 2**15
 
 
@@ -54,7 +56,7 @@ def _working_type(runtime: Runtime, target: Metadata, updates: int, reduce: str)
     is_serial = runtime.schedule == "cpu" and runtime.limits.float64
     if reduce == "add" and category(target.dtype) >= 2 and is_serial and updates >= _CROWDED * target.size + _FEW:
         return promote(target.dtype, float64)
-    return compute_type(target.dtype) if reduce in ("add", "mul") and 3 * updates >= target.size else target.dtype
+    return compute_type(target.dtype) if reduce in ("add", "mul") and _SPARSE * updates >= target.size else target.dtype
 
 
 def _fitted(name: str, what: str, source: Metadata, shape: tuple[int, ...]) -> Metadata:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core._dtypes import COMPLEX_PART, DType, int64
 from ruda.core._metadata import dense, is_dense, memory_order, reshape, select_axes, subscript
@@ -16,11 +18,13 @@ from ruda.kernels._skeletons.steps import Step, in_order, shifted, through_scrat
 from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.prim._arranging import concatenate
-from ruda.prim._gathering import take_along_axis
+from ruda.prim._gathering import take, take_along_axis
 from ruda.prim._plans import PLANS, allocated, hashable
+from ruda.prim._ranking import LONGEST_SORTED, first_indices
 
 # Keeping more than a few of a longer line takes scratch memory beyond the line's size, unless it is done in parts.
-_LONG_LINE, _FEW, _PARTS = 2**21, 2**8, 16
+_FEW, _PARTS = 2**8, 16
+_COMPLEX_BATCH = 2**20
 
 
 class TopK(NamedTuple):
@@ -125,7 +129,16 @@ def _plan(runtime: Runtime, name: str, x: Metadata, axis: int, descending: bool,
 
 def _complex_order(name: str, x: Tensor, axis: int, descending: bool) -> Tensor:
     """NumPy's: by real part and then imaginary part, with those that have a NaN last."""
-    as_axis(axis, max(x.ndim, 1), name)
+    along = as_axis(axis, max(x.ndim, 1), name)
+    other = next((each for each, length in enumerate(x.shape) if each != along and length > 1), None)
+    if x.size > _COMPLEX_BATCH and other is not None:
+        # The orders on the way take several times the memory of the lines.
+        count = max(_COMPLEX_BATCH * x.shape[other] // x.size, 1)
+        order = Tensor._empty(x._runtime, dense(x.shape, int64, memory_order(x._layout)))
+        for start in range(0, x.shape[other], count):
+            key = (*[slice(None)] * other, slice(start, start + count))
+            order[key] = _complex_order(name, x[key], axis, descending)
+        return order
     order = argsort(x.imag, axis, descending=descending)
     for key in (x.real, (x.real != x.real) | (x.imag != x.imag)) if x.ndim else ():
         order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis, descending=descending), axis)
@@ -176,6 +189,19 @@ def _topk_by_parts(x: Tensor, k: int, axis: int, largest: bool) -> TopK:
     return TopK(values, take_along_axis(places, chosen, axis))
 
 
+def _topk_by_selection(x: Tensor, k: int, axis: int, largest: bool) -> TopK:
+    """Line by line, only the best `k` are sorted."""
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    results = TopK(*allocated(x._runtime, [dense(shape, dtype, memory_order(x._layout)) for dtype in (x.dtype, int64)]))
+    for others in np.ndindex(*x.shape[:axis], *x.shape[axis + 1 :]):
+        key = (*others[:axis], slice(None), *others[axis:])
+        chosen = first_indices(x[key], k, largest)
+        results.values[key] = take(x[key], chosen)
+        results.indices[key] = take(chosen, argsort(results.values[key], descending=largest))
+        results.values[key] = take(x[key], results.indices[key])
+    return results
+
+
 def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The first `k` results of `sort` and `argsort` along `axis`, descending if `largest`.
 
@@ -187,8 +213,11 @@ def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK
         raise DTypeError(f"topk: x is {x.dtype}, and complex numbers have no size order; pass its abs or its real part")
     if not x.ndim and k != 1:
         x = x.reshape(1)
-    if x.size > _LONG_LINE and type(k) is int:
+    if x.size > LONGEST_SORTED and type(k) is int:
         along = as_axis(axis, x.ndim, "topk")
-        if x.shape[along] > _LONG_LINE and _FEW < k <= x.shape[along] // _PARTS:
+        if x.shape[along] > LONGEST_SORTED and _FEW < k <= x.shape[along] // _PARTS:
             return _topk_by_parts(x, k, along, largest)
+        # With more lines, sorting one at a time takes less memory than they do.
+        if x.shape[along] > max(LONGEST_SORTED, x.size // _PARTS) and _FEW < k < x.shape[along]:
+            return _topk_by_selection(x, k, along, largest)
     return TopK(*_plan(x._runtime, "topk", x._layout, hashable(axis), bool(largest), hashable(k))(x))

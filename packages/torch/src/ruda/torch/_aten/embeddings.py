@@ -94,6 +94,14 @@ def embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
     return tuple(results)
 
 
+def _by_row(indices: Tensor, height: int) -> tuple[Tensor, Tensor]:
+    """The order of the entries by their rows, and where each row starts in it."""
+    # Narrow indices are sorted in half the passes, and in far less memory.
+    rows = indices.astype(int32) if indices.dtype == int64 and height < 2**31 else indices
+    order = prim.argsort(rows)
+    return order, prim.searchsorted(prim.take(rows, order), arange(height, dtype=rows.dtype, runtime=rows.runtime))
+
+
 @native("_embedding_bag_backward")
 def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     """The gradient of a row of the table is itself a bag, of the rows of `grad` that it went into."""
@@ -104,11 +112,10 @@ def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest
     if _MODES[mode] == "max":
         out = zeros((height, grad.shape[1]), grad.dtype, runtime=runtime)
         return prim.scatter(out, winners, prim.where(sizes[:, None] > 0, grad, 0), 0, reduce="add", out=out)
+    order, starts = _by_row(indices, height)
     if _MODES[mode] == "mean" and len(sizes):
         shares = prim.reciprocal(sizes.astype(compute_type(grad.dtype)))
         weights = prim.take(shares, prim.minimum(owners, len(sizes) - 1))
-    order = prim.argsort(indices)
-    starts = prim.searchsorted(prim.take(indices, order), arange(height, dtype=indices.dtype, runtime=runtime))
     table_grad: Tensor = _bags.reduce(grad, Bags(height, starts, owners, weights, order), _MODES[by_frequency])[0]
     if padding >= 0:
         table_grad[padding] = 0
