@@ -234,3 +234,13 @@ def test_a_bad_value_raises_the_cpus_error_at_every_read_and_names_the_operator(
 @pytest.mark.parametrize("make", [torch.tril_indices, torch.triu_indices])
 def test_a_triangles_indices_need_no_dtype(make):
     torch.testing.assert_close(make(3, 4, device="ruda").cpu(), make(3, 4))
+
+
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+def test_a_quantile_must_be_from_zero_to_one(quantile):
+    x = normal(2, 5)
+    check(lambda x, q: quantile(x, q, 1, keepdim=True), x, torch.tensor([0, 0.3, 1], requires_grad=True))
+    spoiled = quantile(*on("ruda", [x, torch.tensor([-0.01])]))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"^aten\.{quantile.__name__}\..*in the range"):
+            spoiled.cpu()

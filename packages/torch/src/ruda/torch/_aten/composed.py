@@ -1,11 +1,15 @@
 """Operators that are written with others that the device has."""
 
+import functools
 from typing import Any
 
 import torch
 
 from ruda import prim
-from ruda.torch._dispatch import composite
+from ruda.kernels._tensor.checks import require
+from ruda.torch._aten.random import is_probability
+from ruda.torch._aten.widened import are_plain
+from ruda.torch._dispatch import Operator, composite, rerouted
 from ruda.torch._tensors import to_ruda
 
 
@@ -40,3 +44,15 @@ def zeros(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) ->
 def nonzero_static(x: torch.Tensor, size: int, fill: int) -> torch.Tensor:
     found = x.nonzero()[:size]
     return torch.cat([found, found.new_full((size - len(found), x.ndim), fill)])
+
+
+def _quantile(op: Operator, x: torch.Tensor, q: torch.Tensor, dim: int | None, keepdim: bool, method: str) -> Any:
+    """PyTorch checks the values of `q` only on the CPU."""
+    if are_plain(q):
+        q = q.clone()
+        require(is_probability, to_ruda(q), message="q values must be in the range [0, 1]", spoils=[to_ruda(q)])
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, q, dim, keepdim, interpolation=method)
+
+
+for _name in ("quantile", "nanquantile"):
+    rerouted(_name)(functools.partial(_quantile, getattr(torch.ops.aten, _name).default))

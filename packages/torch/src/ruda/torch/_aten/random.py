@@ -192,7 +192,7 @@ def _succeeds(u: Value, p: Value, failure: Value) -> Value:
     return where(u > 0, u < p, -u > failure)
 
 
-def _is_probability(p: Value) -> Value:
+def is_probability(p: Value) -> Value:
     return (p >= 0) & (p <= 1)
 
 
@@ -214,7 +214,7 @@ def bernoulli_each(x: Tensor, p: Tensor, generator: Any) -> Tensor:
     check_category("bernoulli: p", p.dtype, FLOAT)
     p = p.copy() if shares_memory(x, p) else p
     _BERNOULLI_EACH.fill(x, compute_type(p.dtype), p, generator=generator)
-    require(_is_probability, p.expand(x.shape), message="bernoulli expects all of p to be in [0, 1]", spoils=[x])
+    require(is_probability, p.expand(x.shape), message="bernoulli expects all of p to be in [0, 1]", spoils=[x])
     return x
 
 
