@@ -244,3 +244,13 @@ def test_a_quantile_must_be_from_zero_to_one(quantile):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=rf"^aten\.{quantile.__name__}\..*in the range"):
             spoiled.cpu()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: functional.pairwise_distance(x, -x), torch.trapezoid, lambda x: 2 * x.nanmean(1)]
+)
+def test_a_composition_that_ends_in_a_sum_is_float32_under_autocast(function):
+    x = half(60000, 2, 5)
+    with torch.autocast("ruda"):
+        result = function(x.to("ruda"))
+    torch.testing.assert_close(result.cpu(), function(x.float()))
