@@ -131,6 +131,16 @@ def test_a_few_rows_of_halves_are_rounded_once_without_a_copy(runtime, run):
     assert_same(x, added(np.full((5000, 4), 2048.0), indices, 0.75, 0).astype(np.float16))
 
 
+@pytest.mark.parametrize("count", [132, pytest.param(5000, marks=pytest.mark.large)])
+@pytest.mark.parametrize(("unit", "width"), [(-1, 4), (1j, 1)])
+def test_parts_of_a_long_product_may_overflow_where_the_running_one_does_not(count, unit, width):
+    factors = np.tile([2.0**120, 2.0**120, 2.0**-120 * unit, 2.0**-120], count // 4)
+    x = np.full((2, width), 2.0**-120, np.complex64 if unit == 1j else np.float32)
+    source = np.tile(np.append(3, factors)[:, None], width).astype(x.dtype)
+    found = prim.scatter(x, np.append(0, np.ones(count, int))[:, None], source, 0, reduce="mul")
+    np.testing.assert_array_equal(found.numpy(), x * np.c_[[3, unit ** (count // 4 % 4)]])
+
+
 def test_a_product_that_starts_at_zero_stays_there():
     assert prim.scatter([0.0, 1.0], np.zeros(100, int), 1e30, 0, reduce="mul").numpy().tolist() == [0, 1]
 

@@ -32,13 +32,14 @@ from ruda.kernels._tensor.creation import TensorLike, tensors, upload
 from ruda.kernels.dsl import Value, maximum, minimum, vector
 from ruda.kernels.dsl._functions import wrapping
 from ruda.prim import _selections
+from ruda.prim._encodings import ScaledProduct
 from ruda.prim._gathering import Select
 from ruda.prim._plans import PLANS, hashable
 
 _REDUCTIONS: dict[str, Combine | None] = {
     "assign": None, "add": wrapping(operator.add), "mul": wrapping(operator.mul), "min": minimum, "max": maximum,
 }  # fmt: skip
-_ROUNDINGS: dict[str, Rounding] = {"add": "sum", "mul": "product"}
+_ROUNDINGS: dict[str, Rounding] = {"add": "sum", "mul": ScaledProduct()}
 # With this many updates for each element, a CPU sums in a float64 copy of the target.
 _CROWDED = 16
 _FEW = 128

@@ -24,8 +24,9 @@ from ruda.kernels._skeletons.indexing import updates as kernels
 from ruda.kernels._skeletons.indexing.accumulators import Sizing
 from ruda.kernels._skeletons.indexing.gather import FLAG, plan_check, plan_offsets
 from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._skeletons.indexing.updates import PIECE, Combine, Runs, Shares, Sorted, Updates
+from ruda.kernels._skeletons.indexing.updates import PIECE, Combine, Runs, Scaling, Shares, Sorted, Updates
 from ruda.kernels._skeletons.map import Scalar, plan_map, unchanged
+from ruda.kernels._skeletons.scan import Encoding
 from ruda.kernels._skeletons.sort import plan_sort
 from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, with_scratch
 from ruda.kernels.dsl._arguments import array, fixed, index, size
@@ -43,9 +44,9 @@ _KEY_BYTES = {"cpu": 5, "gpu": 32}
 # How many terms a plain sum may have and stay well within 1e-5, or in float64 1e-12, of the sum of their sizes.
 _LONGEST_CHAIN, _LONGEST_DOUBLE_CHAIN = 2**6, 2**12
 
-# What rounds as the updates of an element are combined. A sum needs compensation, and a product its order, since a
-# part of it may overflow where the whole does not.
-Rounding: TypeAlias = Literal["sum", "product"] | None
+# What rounds as the updates of an element are combined. A sum needs compensation. A product is taken in order, or
+# else in this encoding, whose last member is an exponent: a part of it may overflow where the whole does not.
+Rounding: TypeAlias = Literal["sum"] | Encoding | None
 
 # The places of the arrays that the kernels take.
 _TARGET, _SOURCE, _FLAG, _KEYS = range(4)
@@ -244,14 +245,17 @@ class _Scatter:
         steps = [picking(plan_sort(self.runtime, keys, keys, order, bits=max(highest.bit_length(), 1)), _KEYS, 4, 5)]
         updates = dataclasses.replace(updates, keys=array(4, keys))
         origin: Sorted | None = Sorted(array(5, order), Divisor.of(keys.shape[1]))
+        scaling: Scaling | None = None
         while True:
             pieces, place = ceil_div(count, PIECE), 4 + len(scratch)
             left = dense((pieces,), keys.dtype), dense((pieces, self.width), updates.dtype)
-            is_last = self.op is None or self.rounding == "product"
-            later = None if is_last else (array(place, left[0]), array(place + 1, left[1]))
-            runs = Runs(origin, later, self.rounding == "sum")
-            steps.append(self._gpu_launch(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs))
+            later = None if self.op is None else (array(place, left[0]), array(place + 1, left[1]))
             scratch += [] if later is None else left
+            if isinstance(self.rounding, Encoding):
+                scaling = Scaling(self.rounding, self.in_pairs, scaling and scaling.left, array(place + 2, left[1]))
+                scratch.append(left[1])
+            runs = Runs(origin, later, self.rounding == "sum", scaling)
+            steps.append(self._gpu_launch(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs))
             if later is None or pieces <= 2:
                 return with_scratch(self.runtime, in_order(*steps), *scratch)
             count, origin = pieces, None

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ruda.core._dtypes import DType, bool_, int32
+from ruda.core._dtypes import DType, int32
 from ruda.kernels._skeletons import axes
 from ruda.kernels._skeletons.axes import Axes, Divisor, Index
 from ruda.kernels._skeletons.indexing.accumulators import Accumulators
+from ruda.kernels._skeletons.scan import Encoding
 from ruda.kernels._skeletons.summation import NEUTRAL_ZERO, compensated_add
 from ruda.kernels.dsl import (
     Pointer,
@@ -28,6 +29,7 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
+from ruda.kernels.dsl._teams import Element
 from ruda.kernels.dsl._values import as_value
 
 Combine = Callable[[Value, Value], Value]
@@ -246,6 +248,30 @@ class Sorted:
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """Products are held as significands and exponents, since a piece of a run may overflow where the whole does not.
+
+    The exponents lie like the rows: those `given` by an earlier launch, and those `left` for a later one.
+    """
+
+    encoding: Encoding
+    in_pairs: bool
+    given: Pointer | None
+    left: Pointer
+
+    def _members(self, row: Value) -> Element:
+        return (row[0], row[1]) if self.in_pairs else (row,)
+
+    def row(self, members: Element) -> Value:
+        return vector(members) if self.in_pairs else members[0]
+
+    def state(self, row: Value, offset: Index) -> Element:
+        if self.given is None:
+            return self.encoding.encode(self._members(row))
+        return *self._members(row), self.given.load(offset, 1 if self.in_pairs else row.lanes)
+
+
+@dataclass(frozen=True)
 class Runs:
     """Equal keys are neighbours, and make a run. It is combined with compensation if it `is_sum`.
 
@@ -257,6 +283,7 @@ class Runs:
     origin: Sorted | None
     later: tuple[Pointer, Pointer] | None
     is_sum: bool
+    scaling: Scaling | None
 
     @property
     def hold_target(self) -> bool:
@@ -283,12 +310,11 @@ def update_sorted_gpu(updates: Updates, runs: Runs, packs: Divisor, lanes: int) 
         if ~has_key(i + 1):
             updates.apply(key, column, load(i))
         return
-    starts_run, stop, is_left = ~has_key(i - 1), updates.count, constant(False, bool_)
-    if later is not None:
-        is_left = (i % PIECE == 0) & has_key(i - PIECE - 1)
-        if i % PIECE == 0 and pack == 0:
-            later[0][i // PIECE] = where(is_left | (~starts_run & has_key(i + PIECE)), key, -1)
-        stop = minimum(i - i % PIECE + where(starts_run, 2 * PIECE, PIECE), stop)
+    assert later is not None
+    starts_run, is_left = ~has_key(i - 1), (i % PIECE == 0) & has_key(i - PIECE - 1)
+    if i % PIECE == 0 and pack == 0:
+        later[0][i // PIECE] = where(is_left | (~starts_run & has_key(i + PIECE)), key, -1)
+    stop = minimum(i - i % PIECE + where(starts_run, 2 * PIECE, PIECE), updates.count)
     if key < 0 or not (starts_run or is_left):
         return
     end, total, lost = i + 1, load(i), constant(NEUTRAL_ZERO, updates.dtype, lanes)
@@ -297,12 +323,22 @@ def update_sorted_gpu(updates: Updates, runs: Runs, packs: Divisor, lanes: int) 
     first = i + 1
     if not runs.hold_target and starts_run:
         first, total = i, updates.read(key, column, lanes)
-    for j in range(first, end):
-        if runs.is_sum:
-            total, lost = compensated_add(total, lost, load(j))
-        else:
-            total = updates.op(total, load(j)).astype(updates.dtype)  # Bools add up to an int.
-    if later is not None and (is_left or has_key(end)):
-        later[1].store((end - 1) // PIECE * updates.width + column, total)
+    is_unfinished, left_at = is_left or has_key(end), (end - 1) // PIECE * updates.width + column
+    if runs.scaling is not None:
+        scaling, encoding = runs.scaling, runs.scaling.encoding
+        state = scaling.state(total, i * updates.width + column)
+        for j in range(first, end):
+            state = encoding.normalized(encoding(state, scaling.state(load(j), j * updates.width + column)))
+        total = scaling.row(state[:-1] if is_unfinished else encoding.decode(state))
+        if is_unfinished:
+            scaling.left.store(left_at, state[-1])
+    else:
+        for j in range(first, end):
+            if runs.is_sum:
+                total, lost = compensated_add(total, lost, load(j))
+            else:
+                total = updates.op(total, load(j)).astype(updates.dtype)  # Bools add up to an int.
+    if is_unfinished:
+        later[1].store(left_at, total)
     else:
         updates.write(key, column, total)
