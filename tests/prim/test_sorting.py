@@ -164,7 +164,8 @@ def test_a_large_topk_takes_no_more_scratch_memory_than_its_operand(runtime, rng
 @pytest.mark.parametrize("largest", [False, True])
 @pytest.mark.parametrize("dtype", [np.float16, np.int64])
 def test_topk_by_selection_resolves_ties_as_a_sort_does(monkeypatch, rng, dtype, largest):
-    monkeypatch.setattr("ruda.prim._sorting.LONGEST_SORTED", 500)
+    monkeypatch.setattr("ruda.prim._sorting.LONGEST_SORTED", 1000)
+    monkeypatch.setattr("ruda.prim._sorting._has_room_to_sort", lambda *_: False)
     monkeypatch.setattr("ruda.prim._ranking._BATCH", 300)
     x = (rng.integers(-4, 5, (1000, 2)) * rng.choice([1, 1000], (1000, 2))).astype(dtype)
     values, indices = prim.topk(x, 600, 0, largest=largest)

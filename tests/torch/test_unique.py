@@ -15,3 +15,14 @@ def test_long_slices_are_told_apart_in_few_launches(dim):
     assert get_runtime().stats().launches - before < 300
     for got, expected in zip(found, x.unique(return_inverse=True, return_counts=True, dim=dim), strict=True):
         assert torch.equal(got.cpu(), expected)
+
+
+@pytest.mark.host
+def test_the_inverse_of_many_elements_takes_no_more_scratch_memory_than_operand_and_results():
+    x = torch.arange(2**23 + 3).mul(7).remainder(100).float()
+    ours = x.to("ruda")
+    torch.ruda.reset_peak_memory_stats()
+    before = torch.ruda.memory_allocated()
+    _, inverse = ours.unique(return_inverse=True)
+    assert torch.ruda.max_memory_allocated() - before <= x.nbytes + 2 * inverse.nbytes + 2**25
+    assert torch.equal(inverse.cpu(), x.long())

@@ -95,7 +95,7 @@ class _Powers(_Relative):
     def enter(self, *elements: Any) -> State:
         x, extreme = elements
         # Powers up to the first stay in range as they are, and a quotient that underflows could still matter to them.
-        unit = where((extreme > 0) & (extreme < math.inf) & (abs(self.order) > 1), extreme, 1)
+        unit = where((extreme > 0) & (extreme < math.inf) & ((self.order > 1) | (self.order < -1)), extreme, 1)
         return (abs(from_members(_parts(x, self.types[0]))) / unit) ** self.order, unit
 
     def finish(self, state: State) -> Value:

@@ -40,7 +40,8 @@ def _batches(line: Tensor, descending: bool) -> Iterator[tuple[int, Tensor]]:
 @elementwise
 def _digit_after(prefix: Value, key: Value, shift: Value) -> Value:
     """A key with another prefix goes to a bin after the last."""
-    return where(key >> shift >> _DIGIT_BITS == prefix, (key >> shift) & (_DIGITS - 1), _DIGITS).astype(int32)
+    digit: Value = where(key >> shift >> _DIGIT_BITS == prefix, (key >> shift) & (_DIGITS - 1), _DIGITS)
+    return digit.astype(int32)
 
 
 def _key_at(line: Tensor, rank: Tensor, descending: bool) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,8 @@ from ruda.prim._ranking import LONGEST_SORTED, first_indices
 
 # Keeping more than a few of a longer line takes scratch memory beyond the line's size, unless it is done in parts.
 _FEW, _PARTS = 2**8, 16
+# The allowance holds back half of the spare memory. A sort of one line has no other use for most of that.
+_UNUSED_SPARE_BYTES = 3 * 2**23
 _COMPLEX_BATCH = 2**20
 
 
@@ -136,8 +138,8 @@ def _complex_order(name: str, x: Tensor, axis: int, descending: bool) -> Tensor:
         count = max(_COMPLEX_BATCH * x.shape[other] // x.size, 1)
         order = Tensor._empty(x._runtime, dense(x.shape, int64, memory_order(x._layout)))
         for start in range(0, x.shape[other], count):
-            key = (*[slice(None)] * other, slice(start, start + count))
-            order[key] = _complex_order(name, x[key], axis, descending)
+            part = (*[slice(None)] * other, slice(start, start + count))
+            order[part] = _complex_order(name, x[part], axis, descending)
         return order
     order = argsort(x.imag, axis, descending=descending)
     for key in (x.real, (x.real != x.real) | (x.imag != x.imag)) if x.ndim else ():
@@ -189,6 +191,15 @@ def _topk_by_parts(x: Tensor, k: int, axis: int, largest: bool) -> TopK:
     return TopK(values, take_along_axis(places, chosen, axis))
 
 
+def _has_room_to_sort(x: Tensor, k: int, axis: int) -> bool:
+    """Whether one whole line can be sorted within the scratch memory that `topk` may take. That is the faster way."""
+    length, itemsize = x.shape[axis], x.dtype.itemsize
+    needed = length * scratch_per_element(x._runtime, x.dtype, length, k, has_indices=True)
+    if x._layout.strides[axis] != 1:
+        needed += length * itemsize + k * (itemsize + 8)
+    return needed <= scratch_allowance(x._layout) + x.size // length * k * (itemsize + 8) + _UNUSED_SPARE_BYTES
+
+
 def _topk_by_selection(x: Tensor, k: int, axis: int, largest: bool) -> TopK:
     """Line by line, only the best `k` are sorted."""
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
@@ -217,7 +228,6 @@ def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK
         along = as_axis(axis, x.ndim, "topk")
         if x.shape[along] > LONGEST_SORTED and _FEW < k <= x.shape[along] // _PARTS:
             return _topk_by_parts(x, k, along, largest)
-        # With more lines, sorting one at a time takes less memory than they do.
-        if x.shape[along] > max(LONGEST_SORTED, x.size // _PARTS) and _FEW < k < x.shape[along]:
+        if _FEW < k < x.shape[along] and not _has_room_to_sort(x, k, along):
             return _topk_by_selection(x, k, along, largest)
     return TopK(*_plan(x._runtime, "topk", x._layout, hashable(axis), bool(largest), hashable(k))(x))

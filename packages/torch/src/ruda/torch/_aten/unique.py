@@ -5,7 +5,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.core._dtypes import bool_, int64
-from ruda.kernels import Tensor, arange, zeros
+from ruda.kernels import Tensor, arange, empty, full, zeros
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import native
 
@@ -24,6 +24,17 @@ def _starts(differs: Tensor, length: int) -> Tensor:
 def _run_numbers(starts: Tensor) -> Tensor:
     numbers = prim.cumsum(starts, -1)
     return prim.subtract(numbers, 1, out=numbers)
+
+
+def _unsorted_run_numbers(starts: Tensor, order: Tensor) -> Tensor:
+    """Each element's run, from the `starts` of the runs in the sorted `order` of one line."""
+    numbers, before = empty(order.shape, int64, runtime=order.runtime), full(1, -1, int64, runtime=order.runtime)
+    for first in range(0, order.size, 4 * _BATCH):
+        part = slice(first, first + 4 * _BATCH)
+        found = prim.cumsum(starts[part])
+        before = prim.add(found, before, out=found)[-1:].copy()
+        prim.scatter(numbers, order[part], found, 0, out=numbers)
+    return numbers
 
 
 def _ranks(lines: Tensor) -> Tensor:
@@ -76,12 +87,13 @@ def _unique_elements(sorts: bool, x: Tensor, with_inverse: bool, with_counts: bo
     line = prim.take(line, order) if order is not None else prim.sort(line) if sorts else line
     starts = _starts(line[1:] != line[:-1], x.size)
     (first,), counts = prim.nonzero(starts), inverse
+    line = prim.take(line, first)
     if with_inverse:
-        inverse = _run_numbers(starts)
-        inverse = (inverse if order is None else prim.scatter(inverse, order, inverse, 0)).reshape(x.shape)
+        inverse = (_run_numbers(starts) if order is None else _unsorted_run_numbers(starts, order)).reshape(x.shape)
+    del order
     if with_counts and x.size:
         counts = prim.pad(first[1:], (0, 1), constant_values=x.size) - first
-    return prim.take(line, first), inverse, counts
+    return line, inverse, counts
 
 
 @native("_unique _unique2")

@@ -252,7 +252,8 @@ class _Scatter:
             later = None if self.op is None else (array(place, left[0]), array(place + 1, left[1]))
             scratch += [] if later is None else left
             if isinstance(self.rounding, Encoding):
-                scaling = Scaling(self.rounding, self.in_pairs, scaling and scaling.left, array(place + 2, left[1]))
+                given = None if scaling is None else scaling.left
+                scaling = Scaling(self.rounding, self.in_pairs, given, array(place + 2, left[1]))
                 scratch.append(left[1])
             runs = Runs(origin, later, self.rounding == "sum", scaling)
             steps.append(self._gpu_launch(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs))
