@@ -79,6 +79,6 @@ def test_bad_input_is_named():
 
 def test_a_class_is_checked_even_if_there_are_none():
     with pytest.raises(IndexError, match="target holds 0, which is neither ignore_index nor one of the 0 classes"):
-        dnn.cross_entropy_backward(np.zeros((2, 0), np.float32), [0, 0], [1.0, 1.0]).numpy()
+        dnn.cross_entropy_backward(np.zeros((2, 0), np.float32), [0, -100], [1.0, 1.0]).numpy()
     with pytest.raises(IndexError, match="one of the 0 classes"):
-        dnn.cross_entropy(np.zeros((2, 0), np.float32), [0, 0]).numpy()
+        dnn.cross_entropy(np.zeros((2, 0), np.float32), [0, -100]).numpy()

@@ -254,3 +254,13 @@ def test_a_composition_that_ends_in_a_sum_is_float32_under_autocast(function):
     with torch.autocast("ruda"):
         result = function(x.to("ruda"))
     torch.testing.assert_close(result.cpu(), function(x.float()))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.cdist, torch.linalg.cross, lambda a, b: a.index_copy(0, torch.arange(2, device=a.device), b)]
+)
+def test_autocast_joins_mixed_operands(function):
+    a, b = torch.tensor([[1.0, 2, 3], [4, 5, 7]]), torch.tensor([[0.5, -1, 2], [3, 0, 1]])
+    with torch.autocast("ruda"):
+        result = function(a.to("ruda"), b.half().to("ruda"))
+    torch.testing.assert_close(result.cpu(), function(a, b))

@@ -26,7 +26,9 @@ _IN_FLOAT32 = """
     renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan trapezoid trapz
     triplet_margin_loss
 """
-_IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
+_IN_WIDEST = """
+    addcdiv addcmul atan2 bilinear cross dot grid_sampler index_copy index_put linalg_cross scatter_add tensordot vdot
+"""
 
 
 def is_eligible(x: Any) -> bool:
