@@ -82,6 +82,15 @@ def test_memory_that_is_dropped_after_running_out_goes_back_to_the_host(warm, tm
     assert run(code, warm) == "1.0 -2.0"
 
 
+def test_a_kernel_compiles_with_little_address_space_to_spare(tmp_path):
+    code = """
+        x = rk.asarray([3.0])
+        cap(2**26)
+        print((x * x).item())
+    """
+    assert run(code, tmp_path) == "9.0"
+
+
 def test_a_read_takes_back_the_pools_unused_memory(warm):
     code = """
         large = rk.empty(2**26)

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ruda.kernels._runtime import cache, scratch
 
@@ -69,6 +70,12 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}
 
 
+def _limits() -> str:
+    with suppress(OSError):
+        return Path("/proc/self/limits").read_text()
+    return ""
+
+
 def diagnose(printed: str) -> str:
     """Why PoCL's compiler ended its process, from what it printed, and the fix."""
     lines = printed.strip().splitlines()
@@ -76,6 +83,8 @@ def diagnose(printed: str) -> str:
     said = next((line for line in lines if re.match(r"error\b|\S+ error:", line)), lines[-1]).strip()[:200]
     if "link" in printed.lower():
         return f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
+    if re.search(r"^Max address space +\d", _limits(), re.MULTILINE):
+        return f"PoCL's compiler stopped ({said}), and may need more memory than `ulimit -v` allows; raise that limit"
     return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
 
 
@@ -89,7 +98,13 @@ def probe(index: int, identity: str, vector_bytes: int) -> int | str:
         command = [sys.executable, "-P", "-m", "ruda.kernels._probe", str(index), str(width)]
         try:
             run = subprocess.run(
-                command, env=child_environment(), input="", capture_output=True, errors="replace", timeout=120
+                command,
+                env=child_environment(),
+                input="",
+                capture_output=True,
+                errors="replace",
+                timeout=120,
+                start_new_session=True,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return diagnose(str(error))

@@ -32,7 +32,10 @@ class _Worker:
             **settings,
             "POCL_CACHE_DIR": self._folder,
             "POCL_AFFINITY": "0",
+            # Each thread and each arena takes address space, which may be limited.
             "POCL_MAX_PTHREAD_COUNT": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "MALLOC_ARENA_MAX": "1",
             "TMPDIR": self._folder,
         }
         with open(self._log, "wb") as log:

@@ -18,6 +18,8 @@ from ruda.kernels._runtime import opencl_devices
 
 # The compiler holds over 100 MiB, which a program that has all its kernels should get back.
 _IDLE_SECONDS = 60
+# PoCL reserves this much address space to measure a binary, touches next to none of it, and crashes if it is refused.
+_RESERVED_BYTES = 2**28
 _FOR_ANY_GROUP = "0-0-0"
 
 
@@ -54,9 +56,19 @@ def _compile(context: Any, folder: Path, request: Request) -> bytes | str:
     return bytes(program.binaries[0])
 
 
+def _allow_reservation() -> None:
+    import resource  # Windows has none, and imports this module too.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if soft not in (hard, resource.RLIM_INFINITY):
+        wanted = soft + _RESERVED_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+
+
 def main(identity: str) -> None:
     # An inherited "ignore" would hide the linker's exit status from PoCL.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _allow_reservation()
     warnings.simplefilter("ignore")
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     folder = Path(os.environ["POCL_CACHE_DIR"])

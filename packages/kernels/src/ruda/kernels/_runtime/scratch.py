@@ -47,7 +47,8 @@ def with_room() -> str:
     if (path := folder()) is not None:
         with contextlib.suppress(OSError):
             os.makedirs(path, mode=0o700, exist_ok=True)
-            if shutil.disk_usage(path).free >= _LEAST_BYTES:
+            # If the folder was deleted, another user may have made one of its name.
+            if os.lstat(path).st_uid == os.getuid() and shutil.disk_usage(path).free >= _LEAST_BYTES:
                 return path
     raise DeviceError(
         f"PoCL has no room for its kernels in {path or 'the temporary folder'}; free some space, or set TMPDIR to "
