@@ -1,5 +1,6 @@
 """The whole product under faults. Each runs in a process of its own, which must not hang, abort or be wrong."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -250,14 +251,22 @@ def test_a_read_does_not_wait_for_a_thread_that_keeps_queueing(warm):
     assert run(code, warm) == "147456.0 True"
 
 
-@pytest.mark.parametrize("busy", ["work(0)", "dnn.matmul(x, x)", "x.numpy()", "prim.cumsum(x[: next(rows)], 0) + 1"])
-def test_exit_is_clean_while_a_daemon_thread_is_inside(warm, busy):
-    (program := warm / "daemon.py").write_text(
+@pytest.mark.parametrize(
+    "busy",
+    [
+        "work(0)",
+        "x.numpy()",
+        "prim.elementwise(lambda a, row=next(rows): a * row)(x)",
+        "prim.take(dnn.matmul(x, x), index)",
+    ],
+)
+def test_exit_is_clean_while_a_daemon_thread_is_inside(warm, tmp_path, busy):
+    (program := tmp_path / "daemon.py").write_text(
         "import numpy as np, ruda.kernels as rk"
         + WORK
         + textwrap.dedent(f"""
             import itertools, threading
-            x, rows, is_busy = rk.ones((384, 384)), itertools.count(1), threading.Event()
+            x, index, rows, is_busy = rk.ones((384, 384)), rk.asarray([1]), itertools.count(1), threading.Event()
 
             def repeat():
                 while True:
@@ -266,9 +275,12 @@ def test_exit_is_clean_while_a_daemon_thread_is_inside(warm, busy):
 
             threading.Thread(target=repeat, daemon=True).start()
             is_busy.wait()
+            threading.Event().wait(0.2)
         """)
     )
-    done = python(program, timeout=120, RUDA_CACHE_DIR=warm, RUDA_RUNTIME="opencl:cpu")
+    done = python(
+        program, timeout=120, RUDA_CACHE_DIR=shutil.copytree(warm, tmp_path / "cache"), RUDA_RUNTIME="opencl:cpu"
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 

@@ -159,6 +159,8 @@ class Faults:
             self._happened, self._unraised = [], []
 
     def unraised(self) -> list[str]:
-        """What no thread has been told of."""
+        """At exit: what no thread has been told of."""
+        # The other threads have been stopped, perhaps with the lock.
+        self._table_lock = threading.RLock()
         self._settle()
         return list(map(str, self._unraised))

@@ -184,9 +184,9 @@ class OpenCLRuntime(Runtime):
                 request = Request(source, self._options(function), printer.entry, function.group)
                 binary = pocl_compiler.compile_source(opencl_devices.identity(self._handle), function.name, request)
             scratch.with_room()
+        process.claim_driver()
         # The lock keeps the interpreter from exiting under the driver. A compile is too long to hold up launches for.
         with self._launch_lock if binary else contextlib.nullcontext():
-            process.claim_driver()
             return self._load(printer, source, binary)
 
     def _load(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:

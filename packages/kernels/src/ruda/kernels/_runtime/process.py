@@ -29,7 +29,7 @@ def claim_driver() -> None:
 
 
 def leave() -> None:
-    """Raise in a forked child. At exit, stop a daemon thread for good."""
+    """Raise in a forked child. At exit, stop a daemon thread for good, so never call it with a launch lock."""
     if State.is_forked:
         raise DeviceError(
             "this process was forked after its parent used a device, and drivers hang in such a child; "
