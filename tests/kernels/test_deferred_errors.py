@@ -60,6 +60,16 @@ def test_what_is_computed_from_a_spoiled_result_never_reads_as_good(table, compu
     assert table.numpy().tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("call", [lambda x: prim.take(x, [99], 0), lambda x: prim.index_add(x, [99], 1.0, 0)])
+def test_a_result_without_elements_is_spoiled_too(call):
+    x = rk.zeros((4, 0))
+    bad = call(x)
+    for _ in range(2):
+        with pytest.raises(IndexError, match="index 99 is out of range"):
+            bad.numpy()
+    assert x.numpy().shape == (4, 0)
+
+
 def test_a_users_kernel_spoils_only_what_it_writes(table):
     @kernel
     def add(a, b, left, right, index: rk.dsl.Value):

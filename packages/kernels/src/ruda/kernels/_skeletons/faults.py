@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.kernels._runtime.faults import RECORD, BadIndexError, DeferredError
+from ruda.kernels._runtime.faults import RECORD, BadIndexError, DeferredError, joined
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import Pointer, Value
@@ -18,6 +18,12 @@ def record(place: int) -> Pointer:
 def report(record: Pointer, value: Value, bound: Value) -> None:
     """Any number of items may report at once. Whichever writes last is quoted."""
     record[0], record[1], record[2] = 1, value, bound
+
+
+def pass_on(arrays: Sequence[Any]) -> None:
+    """A step by which a report that has spoiled the first array spoils the others, though no kernel writes them."""
+    for each in arrays[1:]:
+        each._storage.faults = joined(arrays[0]._storage.faults, each._storage)
 
 
 def reporting(runtime: Runtime, step: Step, *messages: str, kind: type[DeferredError] = BadIndexError) -> Step:

@@ -11,10 +11,10 @@ from ruda.core import Metadata
 from ruda.core._dtypes import int32, int64
 from ruda.core._metadata import dense, expand
 from ruda.core._shapes import broadcast_shapes
-from ruda.kernels._runtime import faults
 from ruda.kernels._runtime.array import shared_runtime
+from ruda.kernels._runtime.faults import BadValueError
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.faults import reporting
+from ruda.kernels._skeletons.faults import pass_on, reporting
 from ruda.kernels._skeletons.fold import Reducer, State, pairwise, plan_fold
 from ruda.kernels._skeletons.steps import Step
 from ruda.kernels._tensor.tensor import Tensor
@@ -50,8 +50,7 @@ def require(holds: Callable[..., Value], *operands: Tensor, message: str, spoils
     fold = _plan(runtime, holds, *(x._layout for x in operands))
 
     def check(arrays: Sequence[Any]) -> None:
-        for x in spoils:
-            x._storage.faults = faults.joined(arrays[-1]._storage.faults, x._storage)
+        pass_on([arrays[-1], *spoils])
         fold(arrays)
 
-    reporting(runtime, check, message.replace("{", "{{").replace("}", "}}"), kind=faults.BadValueError)(operands)
+    reporting(runtime, check, message.replace("{", "{{").replace("}", "}}"), kind=BadValueError)(operands)

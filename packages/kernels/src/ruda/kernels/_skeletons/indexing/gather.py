@@ -241,7 +241,7 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
 def plan_gather(runtime: Runtime, selection: Selection) -> Step:
     """The step takes `[array, out, *indices]`. `out` is contiguous, and gets zero for an index out of range."""
     if 0 in selection.shape:
-        return plan_check(runtime, selection)
+        return plan_check(runtime, selection, result=1)
     bits = UNSIGNED[selection.array.dtype.itemsize]
     return _plan(runtime, selection, selection.array._replace(dtype=bits), dense(selection.shape, bits))
 
@@ -254,13 +254,17 @@ def plan_offsets(runtime: Runtime, selection: Selection, out: Metadata, origin: 
     return _plan(runtime, selection, None, out, origin)
 
 
-def plan_check(runtime: Runtime, selection: Selection) -> Step:
-    """Only checks the indices, for a selection without elements. The step takes `[any, any, *indices]`."""
+def plan_check(runtime: Runtime, selection: Selection, result: int) -> Step:
+    """Only checks the indices, for a selection without elements. The step takes `[any, any, *indices]`.
+
+    A bad one spoils the array at `result`.
+    """
     steps = []
     for place, each in enumerate(selection.selectors, 2):
         if each.given.size:
             offsets = dense(each.given.shape, int32)
             alone = each._replace(indices=each.given, stride=0)
             check = plan_offsets(runtime, Selection(FLAG, offsets.shape, (0,) * offsets.ndim, (alone,)), offsets, 0)
-            steps.append(with_scratch(runtime, picking(check, -2, -1, place), FLAG, offsets))
+            step = in_order(picking(check, -2, -1, place), picking(faults.pass_on, -1, result))
+            steps.append(with_scratch(runtime, step, FLAG, offsets))
     return in_order(*steps)

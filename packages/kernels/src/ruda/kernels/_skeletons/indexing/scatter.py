@@ -278,7 +278,7 @@ def plan_scatter(
     dense `copies` that follow each other, among which the updates are then shared out.
     """
     if not source.size:
-        return plan_check(runtime, selection)
+        return plan_check(runtime, selection, result=0)
     if op is None:
         bits = UNSIGNED[source.dtype.itemsize]
         selection, source = selection._replace(array=selection.array._replace(dtype=bits)), source._replace(dtype=bits)
