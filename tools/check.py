@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# CI has 30 minutes. A machine that needs longer than this for the CPU's tests would not finish the rest in full.
+# CI has 45 minutes. A machine that needs longer than this for the CPU's tests would not finish the rest in full.
 _SLOW_SECONDS = 11 * 60
 
 
