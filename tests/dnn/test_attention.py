@@ -311,7 +311,7 @@ def test_scratch_is_no_copy_of_a_long_cache(query, key, dtype, runtime):
 
 @pytest.mark.large
 def test_broadcast_keys_and_values_are_summed_in_place_when_memory_is_short(rng, monkeypatch):
-    monkeypatch.setattr("ruda.dnn._attention.planning._SCRATCH_BYTES", 0)
+    monkeypatch.setattr("ruda.dnn._attention.planning.SPARE_BYTES", 0)
     check(rng, [(3, 4, 21, 16), (2, 33, 16), (3, 1, 33, 16)], is_causal=True)
 
 

@@ -45,7 +45,3 @@ def flushed_exp2(x: Value, least: Value | int = LEAST_EXPONENT) -> Value:
 def exp_beside_one(x: Value) -> Value:
     """`exp(x)` as a term of a sum that also holds a 1, and no larger term."""
     return flushed_exp2(x * LOG2_E) if group_size() == 1 and x.dtype == float32 else exp(x)
-
-
-def is_finite(x: Value) -> Value:
-    return abs(x) < math.inf

@@ -23,6 +23,7 @@ from ruda.dnn._floats import fraction_bits
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.allowance import SPARE_BYTES
 from ruda.kernels._skeletons.axes import Divisor, ceil_div, cpu_lanes, cpu_share, gpu_group, is_aligned, round_up
 from ruda.kernels._skeletons.map import plan_map, unchanged
 from ruda.kernels._skeletons.steps import Step, in_order, picking, through_scratch, with_scratch
@@ -39,7 +40,6 @@ _MOST_QUERY_PARTS = 8
 _FEW_ROWS = 16
 # A running sum over more keys than this would lose digits.
 _MOST_KEYS = 2**14
-_SCRATCH_BYTES = 2**25
 
 
 class Planner:
@@ -66,7 +66,7 @@ class Planner:
         if self._runtime.schedule == "cpu":
             # The engine would widen a block of halves each time that it takes it. Once is faster, if there is room.
             elements = sum(self._given[place].size for place in _STREAMED if place in self._given)
-            widens = self._geometry.rows > _FEW_ROWS and elements * self._geometry.sums.itemsize <= _SCRATCH_BYTES
+            widens = self._geometry.rows > _FEW_ROWS and elements * self._geometry.sums.itemsize <= SPARE_BYTES
             dtype = self._geometry.sums if widens else layout.dtype
             is_readable = dtype == layout.dtype and (layout.strides[-1] == 1 or layout.shape[-1] == 1)
             return None if is_readable else dense(layout.shape, dtype)
@@ -134,7 +134,7 @@ class Planner:
         blocks, batches = ceil_div(geometry.rows, shape.owned), geometry.batches
         wanted = _GROUPS_PER_UNIT * runtime.limits.compute_units // max(batches * blocks, 1)
         part_bytes = batches * geometry.rows * (geometry.value_width + 2) * geometry.sums.itemsize
-        wanted = min(max(wanted, geometry.keys // _MOST_KEYS), _SCRATCH_BYTES // max(part_bytes, 1))
+        wanted = min(max(wanted, geometry.keys // _MOST_KEYS), SPARE_BYTES // max(part_bytes, 1))
         share = round_up(ceil_div(geometry.keys, max(min(wanted, geometry.keys // _LEAST_KEYS), 1)), shape.block)
         parts, output, stats = (
             max(ceil_div(geometry.keys, share or 1), 1),
@@ -209,7 +209,7 @@ class Planner:
         """With few batches, each has several work-groups, whose parts of the queries' gradient are then added."""
         runtime, geometry, units = self._runtime, self._geometry, self._runtime.limits.compute_units
         batches, width = geometry.batches, round_up(geometry.width, cpu_lanes(runtime, geometry.dtype))
-        room = _SCRATCH_BYTES + sum(x.size * x.dtype.itemsize for x in self._given.values()) // 2
+        room = SPARE_BYTES + sum(x.size * x.dtype.itemsize for x in self._given.values()) // 2
         fitting = room // max(batches * geometry.rows * width * geometry.sums.itemsize, 1)
         most = max(min(ceil_div(geometry.keys, shape.owned), _MOST_QUERY_PARTS, fitting), 1)
         parts = min(range(1, most + 1), key=lambda parts: ceil_div(batches * parts, units) * (1 / parts + 0.02))
@@ -286,7 +286,7 @@ class Planner:
             if math.prod(full[place]) != self._given[place].size
         }
         # A gradient for each batch keeps more of the device busy, but may be many times as large as the operands.
-        most = _SCRATCH_BYTES // 2 // geometry.sums.itemsize
+        most = SPARE_BYTES // 2 // geometry.sums.itemsize
         shared = [place for place, whole in wholes.items() if place != at.QUERY_GRAD and whole.size > most]
         wholes = {place: whole for place, whole in wholes.items() if place not in shared}
         self._layouts |= wholes

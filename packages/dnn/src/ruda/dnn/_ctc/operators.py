@@ -147,10 +147,17 @@ def _plan(
 
     def walk(begin: int, end: int, ways: int) -> Step:
         return ctc_recursion._bind(
-            runtime, samples * ways, _group(runtime, labels + 1), work, log_probs=emissions, given=transcripts,
-            lattice=lattice, walk=Walk(size(begin), size(end), size(ways)), losses=array(_LOSSES, losses),
+            runtime,
+            samples * ways,
+            _group(runtime, labels + 1),
+            work,
+            log_probs=emissions,
+            given=transcripts,
+            lattice=lattice,
+            walk=Walk(size(begin), size(end), size(ways)),
+            losses=array(_LOSSES, losses),
             impossible=fixed(0 if zero_infinity else math.inf, dtype),
-        )  # fmt: skip
+        )
 
     in_stretches = history.checkpoints > 1
     steps, first, second = [walk(0, frames, 1 if in_stretches else ways)], None, None
@@ -166,12 +173,23 @@ def _plan(
         for begin in reversed(range(0, frames, 2**history.bits)):
             end = min(begin + 2**history.bits, frames)
             steps += [walk(begin, end, ways)] if in_stretches else []
-            steps.append(ctc_gradient._bind(
-                runtime, (end - begin) * samples, _group(runtime, max(classes, labels) // 8), work,
-                log_probs=Strided.of(_LOG_PROBS, log_probs, True), lattice=lattice, losses=array(_LOSSES, losses),
-                grad=Strided.of(_GRAD, grad), out=Strided.of(_FIRST, first, True), samples=Divisor.of(samples),
-                begin=size(begin), classes=size(classes), lanes=lanes if classes >= lanes else 1,
-            ))  # fmt: skip
+            steps.append(
+                ctc_gradient._bind(
+                    runtime,
+                    (end - begin) * samples,
+                    _group(runtime, max(classes, labels) // 8),
+                    work,
+                    log_probs=Strided.of(_LOG_PROBS, log_probs, True),
+                    lattice=lattice,
+                    losses=array(_LOSSES, losses),
+                    grad=Strided.of(_GRAD, grad),
+                    out=Strided.of(_FIRST, first, True),
+                    samples=Divisor.of(samples),
+                    begin=size(begin),
+                    classes=size(classes),
+                    lanes=lanes if classes >= lanes else 1,
+                )
+            )
     step = reporting(
         runtime,
         in_order(*steps),

@@ -12,6 +12,7 @@ from ruda.core import Metadata
 from ruda.core._metadata import dense, extent
 from ruda.dnn._gemm.trust import is_trusted
 from ruda.kernels import Runtime
+from ruda.kernels._skeletons.allowance import SPARE_BYTES
 from ruda.kernels._skeletons.axes import round_up
 from ruda.kernels._skeletons.gemm import Product, tensor
 from ruda.kernels._skeletons.gemm.tensor import Recipe, Strategy
@@ -22,7 +23,6 @@ Layouts = Mapping[int, Metadata]
 
 # Less work than this is over in the time of a launch on any kernel.
 LEAST_PRODUCTS = 2**22
-_SPARE_BYTES = 2**25
 # A copy's launch, and its speed for each multiprocessor.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND = 3e-6, 1.5e10
 _SHAPES_TO_TUNE = 6
@@ -87,7 +87,7 @@ def _stage(job: Job, recipe: Recipe) -> _Staging | str:
     """The fewest bytes of copies that the loader needs, or why none will do."""
     given, reason = _factors(job), "its operands are not aligned"
     scratch = {place: padded(layout, job.order(place)) for place, layout in given.items()}
-    room = sum(map(_bytes, (*given.values(), job.out))) + _SPARE_BYTES
+    room = sum(map(_bytes, (*given.values(), job.out))) + SPARE_BYTES
     subsets = (places for count in range(3) for places in itertools.combinations(given, count))
     for size, places in sorted((sum(_bytes(scratch[place]) for place in places), places) for places in subsets):
         if size > room:

@@ -20,6 +20,7 @@ from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, is_
 from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
 from ruda.kernels._skeletons import axes
+from ruda.kernels._skeletons.allowance import SPARE_BYTES
 from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels._skeletons.sort import plan_sort
 from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
@@ -46,7 +47,6 @@ _VECTORS, _SCALARS = 2, 4
 _MOST_TERMS = 2**10
 # For each point, beside its weights: two anchors, its place in the order, and the sort's own copies of those.
 _SORTING_BYTES = 40
-_SPARE_BYTES = 2**25
 
 
 def _flat(sampler: Sampler, pixel: Sequence[Index]) -> Index:
@@ -202,8 +202,8 @@ def plan_scatter(
     point_bytes, pixels = _SORTING_BYTES + rank * TAPS[options.mode] * dtype.itemsize, math.prod(out.shape[2:])
     # An image needs its starts and, if it comes in parts, wide sums.
     image_bytes = pixels * (uint32.itemsize + out.shape[1] * dtype.itemsize * (dtype != out.dtype))
-    room = _SPARE_BYTES + spare_bytes
-    most = room // (image_bytes + count * point_bytes) * count or max(room - image_bytes, _SPARE_BYTES) // point_bytes
+    room = SPARE_BYTES + spare_bytes
+    most = room // (image_bytes + count * point_bytes) * count or max(room - image_bytes, SPARE_BYTES) // point_bytes
     script, points = Script(runtime, 3), Part(_GRID, dense((images, count, rank), grid.dtype))
     wide = None
     if most < count and dtype != out.dtype:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ruda.core._dtypes import float16
-from ruda.dnn._floats import is_finite
 from ruda.kernels._skeletons.rows import Row
 from ruda.kernels.dsl import Value, constant, device, maximum, sqrt, where
+from ruda.kernels.dsl._complex import is_finite
 
 
 class Statistics(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from ruda.core import Metadata
 
 # Operators promise to stay within twice this much beyond the size of their operands and results.
-_SPARE_BYTES = 2**25
+SPARE_BYTES = 2**25
 
 
 def scratch_allowance(*layouts: Metadata | None) -> int:
@@ -15,4 +15,4 @@ def scratch_allowance(*layouts: Metadata | None) -> int:
         for x in layouts
         if x is not None
     )
-    return _SPARE_BYTES + sum(sizes)
+    return SPARE_BYTES + sum(sizes)

@@ -23,6 +23,5 @@ def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
     return result, -((result - from_b - a) + (from_b - b))
 
 
-def is_finite(x: Value) -> Value:
-    """Whether every lane is."""
+def all_lanes_finite(x: Value) -> Value:
     return reduce_lanes(x - x, operator.add) == 0

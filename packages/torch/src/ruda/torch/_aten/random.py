@@ -313,9 +313,8 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) 
     if not prim.all((prim.min(rows, -1, keepdims=True) >= 0) & (largest > 0) & (largest < math.inf)):
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0, or a row of zeros")
     draw = _with_replacement if replacement else _without_replacement
-    drawn, step = empty((len(rows), count), int64, runtime=rows.runtime), max(MOST_AT_ONCE // rows.shape[1], 1)
-    for start in range(0, len(rows), step):
-        some = slice(start, start + step)
+    drawn = empty((len(rows), count), int64, runtime=rows.runtime)
+    for some in blocks(len(rows), rows.shape[1], MOST_AT_ONCE):
         drawn[some] = draw(rows[some], largest[some], count, generator)
     return drawn if weights.ndim == 2 else drawn[0]
 

@@ -13,7 +13,7 @@ from ruda.core._dtypes import DType
 from ruda.kernels._skeletons.axes import Index
 from ruda.kernels._skeletons.scan.encoding import Encoding
 from ruda.kernels._skeletons.scan.walk import Carry, Lines, Problem, Spread, within_lanes
-from ruda.kernels._skeletons.summation import NEUTRAL_ZERO, is_finite, two_sum
+from ruda.kernels._skeletons.summation import NEUTRAL_ZERO, all_lanes_finite, two_sum
 from ruda.kernels.dsl import Value, constant, where
 from ruda.kernels.dsl._teams import Element
 
@@ -34,7 +34,7 @@ class Shortcut(Problem):
         return cls(**shared, dtype=dtype, lanes=lanes)
 
     def was_right(self, carry: Carry) -> Value:
-        return is_finite(functools.reduce(operator.add, carry.lost))
+        return all_lanes_finite(functools.reduce(operator.add, carry.lost))
 
     def store(self, out: Lines, i: Index, result: Element, spread: Spread) -> None:
         out.store(i, result, spread)

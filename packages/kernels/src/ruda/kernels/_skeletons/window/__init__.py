@@ -10,6 +10,7 @@ from ruda.core._dtypes import compute_type
 from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._skeletons.allowance import SPARE_BYTES
 from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._skeletons.window import cpu, gpu
 from ruda.kernels._skeletons.window.problem import Fold, State, Task
@@ -19,8 +20,6 @@ __all__ = ["Fold", "State", "plan_separable", "plan_window"]
 
 # Fewer adjacent elements than this are not worth a vector.
 _LEAST_RUN = 8
-# What the images between the passes may take, beyond the size of the first and the last.
-_SPARE_BYTES = 2**25
 
 
 def plan_window(
@@ -68,7 +67,7 @@ def plan_separable(runtime: Runtime, fold: Fold, x: Metadata, out: Metadata, axe
     if not (out.size and x.size and changed and is_dense(x, order)):
         return plan_window(runtime, fold, [x], [out], axes)
     options = [[whole], *(_passes(whole, order, turns) for turns in itertools.permutations(changed))]
-    room = _bytes(x) + _bytes(out) + _SPARE_BYTES
+    room = _bytes(x) + _bytes(out) + SPARE_BYTES
     options = [tasks for tasks in options if sum(_bytes(task.outputs[0]) for task in tasks[:-1]) <= room]
     tasks = min(options, key=lambda tasks: sum(schedule.cost(runtime, task) + schedule.LAUNCH_COST for task in tasks))
     early = [(schedule.plan(runtime, task), task.outputs[0]) for task in tasks[:-1]]
