@@ -77,13 +77,7 @@ def rows() -> Iterator[Row]:
         with runtime.context if on_cuda else contextlib.nullcontext():
             rounds = [(_per_call(call), _per_call(bare)) for _ in range(5 * ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Row(
-            "overhead",
-            f"{name}, against a bare launch",
-            ours,
-            peer,
-            statistics.median(b / a for a, b in rounds),
-        )
+        yield Row("overhead", f"{name}, against a bare launch", ours, peer, statistics.median(b / a for a, b in rounds))
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty cache", "disk cache"):
             yield Row("overhead", f"ResNet-50's first inference, {state}", _first_inference(cache))

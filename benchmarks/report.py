@@ -35,13 +35,7 @@ def _duration(seconds: float | None) -> str:
 
 def cells(row: Row) -> tuple[str, ...]:
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
-    return (
-        row.name,
-        _duration(row.ours),
-        _duration(row.peer),
-        ratio,
-        "" if row.share is None else f"{row.share:.0%}",
-    )
+    return (row.name, _duration(row.ours), _duration(row.peer), ratio, "" if row.share is None else f"{row.share:.0%}")
 
 
 def line(columns: Sequence[str]) -> str:

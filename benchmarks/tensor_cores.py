@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks import conv, matmul
 from benchmarks.method import Setting, Workload, our_dtype
 from ruda.kernels import get_runtime
-from ruda.kernels._skeletons.gemm.tensor import strategies
+from ruda.kernels.skeletons.gemm.tensor import strategies
 
 _LAYER = conv.Layer(256, 256, (28, 28), 3)
 

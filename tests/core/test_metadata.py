@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from ruda.core import Metadata, _metadata, int64
+from ruda.core import Metadata, int64, metadata
 
 pytestmark = pytest.mark.host
 many = settings(max_examples=300)
@@ -23,7 +23,7 @@ def views(draw):
     key = draw(arrays.basic_indices(shape, allow_newaxis=True))
     host = np.asarray(np.arange(math.prod(shape)).reshape(shape)[key])
     order = draw(st.permutations(range(host.ndim)))
-    meta = _metadata.permute(_metadata.subscript(_metadata.dense(shape, int64), key), order)
+    meta = metadata.permute(metadata.subscript(metadata.dense(shape, int64), key), order)
     return meta, host.transpose(order)
 
 
@@ -32,7 +32,7 @@ def views(draw):
 def test_indexing_and_permuting_match_numpy(view):
     meta, host = view
     np.testing.assert_array_equal(positions(meta), host, strict=True)
-    assert _metadata.is_dense(meta) == host.flags.c_contiguous
+    assert metadata.is_dense(meta) == host.flags.c_contiguous
 
 
 @many
@@ -42,7 +42,7 @@ def test_reshape_is_a_view_exactly_when_numpys_is(view, data):
     divisors = [n for n in range(1, host.size + 1) if host.size % n == 0] or [3]
     first = data.draw(st.sampled_from(divisors))
     shape = data.draw(st.sampled_from([(first, host.size // first), (1, host.size // first, 1, first)]))
-    reshaped, expected = _metadata.reshape(meta, shape), host.reshape(shape)
+    reshaped, expected = metadata.reshape(meta, shape), host.reshape(shape)
     assert (reshaped is not None) == (host.size <= 1 or np.shares_memory(expected, host))
     if reshaped is not None:
         np.testing.assert_array_equal(positions(reshaped), expected)
@@ -53,11 +53,11 @@ def test_reshape_is_a_view_exactly_when_numpys_is(view, data):
 def test_self_overlap_and_extent_are_exact(axes):
     meta = Metadata(tuple(n for n, _ in axes), tuple(s for _, s in axes))
     reached = positions(meta)
-    assert _metadata.overlaps_itself(meta) == (np.unique(reached).size < reached.size)
-    assert _metadata.extent(meta) == ((reached.min(), reached.max() + 1) if reached.size else (0, 0))
+    assert metadata.overlaps_itself(meta) == (np.unique(reached).size < reached.size)
+    assert metadata.extent(meta) == ((reached.min(), reached.max() + 1) if reached.size else (0, 0))
 
 
 def test_memory_order_asks_later_operands_only_about_broadcast_axes():
     row, transposed = Metadata((3, 4), (0, 1)), Metadata((3, 4), (1, 3))
-    assert _metadata.memory_order(row, transposed) == (1, 0)
-    assert _metadata.memory_order(Metadata((3, 4), (4, 1)), transposed) == (0, 1)
+    assert metadata.memory_order(row, transposed) == (1, 0)
+    assert metadata.memory_order(Metadata((3, 4), (4, 1)), transposed) == (0, 1)

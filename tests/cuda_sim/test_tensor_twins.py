@@ -10,9 +10,9 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import float16
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
-from ruda.kernels._skeletons.gemm.tensor import kernel, tiles
-from ruda.kernels._skeletons.gemm.tensor.slab import Slab
 from ruda.kernels.dsl import constant
+from ruda.kernels.skeletons.gemm.tensor import kernel, tiles
+from ruda.kernels.skeletons.gemm.tensor.slab import Slab
 from ruda.kernels.tune._plans import clear_plans
 from tests.support.simulator import fault_of
 

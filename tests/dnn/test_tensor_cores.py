@@ -14,9 +14,9 @@ from ruda import dnn
 from ruda.core import ConvSetupError, OptionError, UnsupportedError, bfloat16, float16, float32, float64
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
 from ruda.dnn._gemm import trust
-from ruda.kernels._skeletons.gemm import tensor
-from ruda.kernels._skeletons.gemm.tensor import tiles
-from ruda.kernels._skeletons.gemm.tensor.kernel import gemm_tensor
+from ruda.kernels.skeletons.gemm import tensor
+from ruda.kernels.skeletons.gemm.tensor import tiles
+from ruda.kernels.skeletons.gemm.tensor.kernel import gemm_tensor
 from ruda.kernels.tune._plans import clear_plans
 from tests.support.arrays import assert_close, exact, layouts, normal, on_device, seeds
 from tests.support.convolutions import FIRST, LAST, PASSES, Problem, convolve, problems

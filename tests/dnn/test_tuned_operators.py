@@ -7,7 +7,7 @@ from ruda import dnn
 from ruda.core import float32
 from ruda.dnn._gemm import matmul
 from ruda.dnn.convolution import _strategies
-from ruda.kernels._skeletons.gemm import tilings
+from ruda.kernels.skeletons.gemm import tilings
 from ruda.kernels.tune import LocalTuner, _store
 from ruda.kernels.tune._plans import clear_plans
 from tests.support.arrays import assert_close, normal

@@ -8,7 +8,7 @@ import pytest
 
 import ruda.kernels as rk
 from ruda import dnn, prim
-from ruda.kernels._tensor.checks import require
+from ruda.kernels import require
 from ruda.kernels.dsl import kernel
 
 COMPLAINT = "take: index 99 is out of range"

@@ -6,7 +6,7 @@ import pytest
 import ruda.kernels as rk
 from ruda import prim
 from ruda.core import bfloat16, complex64, float16, float32
-from ruda.kernels._skeletons import streams
+from ruda.kernels.skeletons import streams
 from tests.support.arrays import assert_close, assert_same, normal, on_device
 from tests.support.runtimes import twin
 

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import float16, float32, int64
-from ruda.kernels._skeletons.gemm import gpu_tiling
 from ruda.kernels.dsl import _kernel
+from ruda.kernels.skeletons.gemm import gpu_tiling
 from tests.support.arrays import assert_close, exact, normal, on_device
 from tests.support.runtimes import twin
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from ruda.core import bfloat16, float32
-from ruda.kernels._skeletons.gemm import tensor
-from ruda.kernels._skeletons.gemm.tensor import TileKind, copies, fragments, tiles
-from ruda.kernels._skeletons.gemm.tensor.slab import Slab
+from ruda.kernels.skeletons.gemm import tensor
+from ruda.kernels.skeletons.gemm.tensor import TileKind, copies, fragments, tiles
+from ruda.kernels.skeletons.gemm.tensor.slab import Slab
 from tests.support.runtimes import Planner
 
 pytestmark = pytest.mark.host
@@ -73,7 +73,7 @@ def accesses(patch, thread, recipe, slabs, dtype):
 @pytest.mark.parametrize("along_lines", [False, True])
 def test_no_access_has_a_bank_conflict(dtype, along_lines, monkeypatch):
     runtime = Planner("gpu")
-    strategies = [each for each in tensor.strategies(runtime, dtype, "tf32") if not each._is_tma]
+    strategies = [each for each in tensor.strategies(runtime, dtype, "tf32") if not each.is_tma]
     assert len(strategies) >= 4
     for recipe in (recipe for each in strategies for recipe in tensor.recipes(runtime, each, dtype)):
         slabs = recipe.slabs(dtype.itemsize, (along_lines, along_lines))

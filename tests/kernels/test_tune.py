@@ -9,7 +9,7 @@ import pytest
 
 from ruda import prim
 from ruda.core import KernelError, OptionError, OutOfMemoryError, UnsupportedError
-from ruda.core._dtypes import bfloat16
+from ruda.core.dtypes import bfloat16
 from ruda.kernels import Runtime, asarray, empty_like, get_runtime, tune
 from ruda.kernels._runtime import cache
 from ruda.kernels.tune import LocalTuner, Tunable, TunableSet, _plans, _race, _tuner

@@ -148,7 +148,7 @@ def test_a_product_that_starts_at_zero_stays_there():
 @pytest.mark.large
 @pytest.mark.parametrize("reduce", ["assign", "add"])
 def test_a_scatter_whose_keys_outgrow_its_operands_goes_in_slices(rng, runtime, monkeypatch, reduce):
-    monkeypatch.setattr("ruda.kernels._skeletons.indexing.scatter.scratch_allowance", lambda *_: 400)
+    monkeypatch.setattr("ruda.kernels.skeletons.indexing.scatter.scratch_allowance", lambda *_: 400)
     x, indices, source = small(rng, 3, 5), rng.integers(-5, 5, (3, 100)), small(rng, 3, 100)
     with use(twin(runtime)):
         assert_same(prim.scatter(x, indices, source, 1, reduce=reduce), scattered(x, indices, source, 1, reduce))

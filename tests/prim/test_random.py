@@ -4,8 +4,8 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
-from ruda.core._dtypes import uint32
-from ruda.core._metadata import dense
+from ruda.core.dtypes import uint32
+from ruda.core.metadata import dense
 from ruda.prim._random import centred_uniform, philox, raw_words, sample
 from tests.support.arrays import assert_same
 from tests.support.references import philox_words

@@ -10,13 +10,7 @@ from tests.support.runtimes import twin
 
 @pytest.mark.parametrize(
     ("shape", "density"),
-    [
-        ((7, 13), 0.5),
-        ((1, 4200), 0.02),
-        ((3, 17), 0),
-        ((3, 0), 1),
-        pytest.param((31, 333), 1, marks=pytest.mark.large),
-    ],
+    [((7, 13), 0.5), ((1, 4200), 0.02), ((3, 17), 0), ((3, 0), 1), pytest.param((31, 333), 1, marks=pytest.mark.large)],
 )
 def test_nonzero_lists_indices_in_row_major_order(rng, shape, density):
     mask = rng.random(shape) < density

@@ -6,8 +6,8 @@ import pytest
 
 from ruda.core import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8, uint32
 from ruda.kernels import asarray, dsl, empty
-from ruda.kernels._skeletons.axes import Divisor, transpose
 from ruda.kernels.dsl import global_id, kernel
+from ruda.kernels.skeletons.axes import Divisor, transpose
 from tests.support.arrays import assert_same
 
 

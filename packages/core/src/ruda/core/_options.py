@@ -1,54 +1,14 @@
 """Validated spatial options, for any number of axes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
-
-import numpy as np
+from typing import Any, Self
 
 from ruda.core._errors import OptionError
-
-PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | Sequence[int | Sequence[int]]
-
-# Sums and small multiples of options must fit 64-bit indices.
-_LARGEST = 2**48
-
-
-def as_count(value: Any, least: int, operator: str, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise OptionError(f"{operator}: {name} must be an integer of at least {least}, got {value!r}")
-    if value > _LARGEST:
-        raise OptionError(f"{operator}: {name} must be at most 2**48, got {value!r}")
-    return int(value)
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def spread(value: Any, rank: int, operator: str, name: str) -> tuple[Any, ...]:
-    """One entry per axis, from either that or a single entry for all."""
-    entries = tuple(value) if _is_sequence(value) else (value,)
-    if len(entries) not in (1, rank):
-        raise OptionError(f"{operator}: {name} takes one value, or one for each of {rank} axes; got {value!r}")
-    return entries * rank if len(entries) == 1 else entries
-
-
-def per_axis(value: Any, rank: int, least: int, operator: str, name: str) -> tuple[int, ...]:
-    return tuple(as_count(entry, least, operator, name) for entry in spread(value, rank, operator, name))
-
-
-def padding_pair(entry: Any, operator: str) -> tuple[int, int]:
-    """The padding before and after one axis."""
-    sides = tuple(entry) if _is_sequence(entry) else (entry, entry)
-    if len(sides) != 2:
-        raise OptionError(f"{operator}: padding for an axis is an int or (before, after), got {entry!r}")
-    return as_count(sides[0], 0, operator, "padding"), as_count(sides[1], 0, operator, "padding")
+from ruda.core.arguments import Padding, PerAxis, as_count, is_sequence, padding_pair, per_axis, spread
 
 
 def _rank(*options: Any) -> int:
-    return max((len(option) for option in options if _is_sequence(option)), default=1) or 1
+    return max((len(option) for option in options if is_sequence(option)), default=1) or 1
 
 
 def _geometry(rank: int, name: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from numbers import Integral
 
 from ruda.core._errors import OptionError, ShapeError
-from ruda.core._options import as_count, padding_pair
+from ruda.core.arguments import as_count, padding_pair
 
 
 def _slack(kernel: int, stride: int, padding: int | Sequence[int], dilation: int, rule: str, **sizes: int) -> int:
@@ -34,12 +34,7 @@ def conv_transpose_output_size(
 
 
 def pool_output_size(
-    kernel: int,
-    stride: int,
-    padding: int | Sequence[int],
-    dilation: int,
-    size_in: int,
-    ceil_mode: bool = False,
+    kernel: int, stride: int, padding: int | Sequence[int], dilation: int, size_in: int, ceil_mode: bool = False
 ) -> int:
     """The number of windows. `ceil_mode` keeps a partial last one, unless it starts in the padding."""
     room = _slack(kernel, stride, padding, dilation, "pool_output_size", size_in=size_in) + size_in
@@ -65,9 +60,3 @@ def calculate_padding_out(
             f"calculate_padding_out: this convolution turns size_in={size_in} into {expected}, not size_out={size_out}"
         )
     return extra
-
-
-def same_padding(kernel: int, dilation: int) -> tuple[int, int]:
-    """The padding that keeps a size at stride 1. As in PyTorch, an odd element goes after."""
-    total = dilation * (kernel - 1)
-    return total // 2, total - total // 2

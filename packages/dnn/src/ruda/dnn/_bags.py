@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type, int64
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, compute_type, int64
+from ruda.core.metadata import dense
 from ruda.dnn._operands import PLANS, Plan, allocated, layout_of
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div
-from ruda.kernels._skeletons.steps import Step, in_order
-from ruda.kernels._skeletons.summation import compensated_add
 from ruda.kernels.dsl import Pointer, Value, constant, device, global_id, kernel, maximum, minimum, reduce_lanes, where
-from ruda.kernels.dsl._arguments import array, fixed, index, size
+from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div
+from ruda.kernels.skeletons.steps import Step, in_order
+from ruda.kernels.skeletons.summation import compensated_add
 
 Mode: TypeAlias = Literal["sum", "mean", "max"]
 

@@ -10,12 +10,12 @@ import math
 from dataclasses import dataclass, replace
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, int32, int64, uint32, uint64
-from ruda.core._metadata import dense
-from ruda.kernels._skeletons.axes import Index
+from ruda.core.dtypes import DType, int32, int64, uint32, uint64
+from ruda.core.metadata import dense
 from ruda.kernels.dsl import Pointer, Value, constant, device, where
-from ruda.kernels.dsl._arguments import array, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Index
 
 # Near 2^32 over the golden ratio, so that its multiples fall evenly even if only every n-th is taken.
 _GOLDEN = 0x9E3779B1

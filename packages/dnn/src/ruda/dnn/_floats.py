@@ -4,7 +4,7 @@ import math
 
 import ml_dtypes
 
-from ruda.core._dtypes import DType, float32, uint32
+from ruda.core.dtypes import DType, float32, uint32
 from ruda.kernels.dsl import Value, bitcast, constant, exp, group_size, where
 
 LOG2_E = math.log2(math.e)

@@ -7,18 +7,9 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, HALVES, DType, as_dtype, float32
-from ruda.core._metadata import image_like
-from ruda.kernels import Runtime, Tensor
-from ruda.prim._plans import PLANS as PLANS
-from ruda.prim._plans import Plan as Plan
-from ruda.prim._plans import allocated as allocated
-from ruda.prim._plans import checked_needs as checked_needs
-from ruda.prim._plans import hashable as hashable
-
-
-def layout_of(tensor: Tensor | None) -> Metadata | None:
-    return None if tensor is None else tensor._layout
+from ruda.core.dtypes import FLOATS, HALVES, DType, as_dtype, float32
+from ruda.core.metadata import image_like
+from ruda.kernels.plan import Builder, Ref
 
 
 def float_type(operator: str, wide: Collection[str] = ("bias",), /, **operands: Metadata | None) -> DType:
@@ -33,13 +24,11 @@ def float_type(operator: str, wide: Collection[str] = ("bias",), /, **operands: 
     return dtype
 
 
-def result_type(runtime: Runtime, operator: str, out_dtype: DType | None, default: DType) -> DType:
-    if out_dtype is None:
-        return default
-    if out_dtype not in FLOATS:
-        raise DTypeError(f"{operator}: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {out_dtype}")
-    runtime._require(out_dtype, operator)
-    return out_dtype
+def result_type(operator: str, out_dtype: Any, default: DType) -> DType:
+    dtype = default if out_dtype is None else as_dtype(out_dtype, operator)
+    if dtype not in FLOATS:
+        raise DTypeError(f"{operator}: out_dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype}")
+    return dtype
 
 
 def check_image(operator: str, x: Metadata, rank: int, name: str = "x") -> None:
@@ -73,14 +62,9 @@ def as_alignment(operator: str, align_corners: Any) -> bool:
     return align_corners is not None and as_flag(operator, "align_corners", align_corners)
 
 
-def optional_dtype(operator: str, out_dtype: Any) -> DType | None:
-    return None if out_dtype is None else as_dtype(out_dtype, operator)
-
-
-def resized_like(runtime: Runtime, operator: str, x: Metadata, sizes: Sequence[int]) -> Metadata:
-    out = image_like(x, (*x.shape[:2], *sizes))
-    runtime._check_size(operator, out)
-    return out
+def resized_like(plan: Builder, x: Metadata, sizes: Sequence[int]) -> Ref:
+    """A new image with the batch, the channels and the memory format of `x`."""
+    return plan.empty(image_like(x, (*x.shape[:2], *sizes)))
 
 
 def check_image_grad(operator: str, x: Metadata, grad: Metadata, sizes: tuple[int, ...] | None = None) -> None:

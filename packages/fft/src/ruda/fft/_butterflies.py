@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ruda.fft._lengths import prime_factors
-from ruda.kernels.dsl._complex import Complex
+from ruda.kernels.dsl.complex import Complex
 
 
 def _turned(z: Complex, k: int, n: int) -> Complex:

@@ -7,13 +7,12 @@ from numbers import Integral
 from typing import Any
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, DType, category, complex128, float32, float64
-from ruda.core._shapes import as_axis, as_integers
+from ruda.core.arguments import as_axis, as_integers
+from ruda.core.dtypes import COMPLEX_PART, DType, category, complex128, float32, float64
 from ruda.fft._jobs import Parts
 from ruda.fft._plans import MOST_PLANS, Transform, plan
-from ruda.kernels import Tensor
+from ruda.kernels import Tensor, TensorLike, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, tensors
 
 # The power of the length that divides a forward transform. The inverse takes what is left of 1.
 _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}

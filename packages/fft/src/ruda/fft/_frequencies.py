@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import FLOATS, as_dtype, compute_type, float32, float64, int64
-from ruda.core._metadata import dense
-from ruda.core._numbers import scalar_converter
-from ruda.core._shapes import as_axis, as_integers
+from ruda.core.arguments import as_axis, as_integers
+from ruda.core.dtypes import FLOATS, as_dtype, compute_type, float32, float64, int64
+from ruda.core.metadata import dense
+from ruda.core.numbers import scalar_converter
 from ruda.fft._calls import as_length
-from ruda.kernels import Runtime, Tensor, get_runtime
-from ruda.kernels._skeletons.map import Position, Scalar, plan_map
-from ruda.kernels._skeletons.streams import Queue
+from ruda.kernels import Runtime, Tensor, TensorLike, get_runtime, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, Where, allocate, empty_like, tensors
+from ruda.kernels._tensor.creation import Where, allocate, empty_like
 from ruda.kernels.dsl import Value, where
+from ruda.kernels.skeletons.map import Position, Scalar, plan_map
+from ruda.kernels.skeletons.streams import Queue
 
 
 def _rolled(operator: str, x: TensorLike, axes: Any, direction: int) -> Tensor:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType
-from ruda.core._metadata import dense, memory_order
+from ruda.core.dtypes import COMPLEX_PART, DType
+from ruda.core.metadata import dense, memory_order
 from ruda.fft._lengths import convolution_length, largest_prime
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.skeletons.steps import Step
 
 # The arrays of the real and of the imaginary parts, as floats. Unless they are split, the two are one.
 Parts: TypeAlias = tuple[Any, Any]

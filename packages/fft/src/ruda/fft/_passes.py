@@ -3,12 +3,12 @@
 import math
 from typing import Protocol
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.fft import _cpu, _gpu, _pointwise, _tables
 from ruda.fft._jobs import Job, Lines, Pass
 from ruda.fft._lengths import convolution_length, divisors, largest_prime
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.axes import round_up
+from ruda.kernels.skeletons.axes import round_up
 
 # Factors that are multiples of this fill whole tiles and whole lines of the cache.
 _TILE = 16

@@ -7,13 +7,13 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType
-from ruda.core._metadata import dense, memory_order
+from ruda.core.dtypes import COMPLEX_PART, DType
+from ruda.core.metadata import dense, memory_order
 from ruda.fft import _passes
 from ruda.fft._jobs import Job, Lines, Pass
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.streams import is_worth_streaming
-from ruda.kernels._tensor.signatures import complex_type
+from ruda.kernels.elementwise import complex_type
+from ruda.kernels.skeletons.streams import is_worth_streaming
 
 MOST_PLANS = 512
 MOST_TABLE_BYTES = 2**28

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ruda.core._dtypes import bool_
+from ruda.core.dtypes import bool_
 from ruda.fft._butterflies import folded
 from ruda.fft._jobs import Job, Pass
 from ruda.fft._tables import Tables, fold_turns
 from ruda.fft._tiles import Line, Side, Tiling, entry, interleaved
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, gpu_group
 from ruda.kernels.dsl import Pointer, Value, group_id, group_size, kernel, local_id, minimum, shuffle, where
-from ruda.kernels.dsl._arguments import fixed, size
-from ruda.kernels.dsl._complex import Complex
+from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, gpu_group
 
 _CPU_SHARE = 4096
 _POINTS_PER_THREAD = 4

@@ -1,13 +1,13 @@
 """Real transforms with the spectrum in two tensors, and the gradients of real transforms."""
 
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, FLOATS
+from ruda.core.dtypes import COMPLEX_PART, FLOATS
 from ruda.fft._calls import check_real, one_axis, run, scale_of
 from ruda.fft._plans import Transform
 from ruda.fft._transforms import Norm
-from ruda.kernels import Tensor
+from ruda.kernels import Tensor, TensorLike, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, empty_like, tensors
+from ruda.kernels._tensor.creation import empty_like
 
 
 def rfft_split(x: TensorLike, *, n: int | None = None, axis: int = -1, norm: Norm = None) -> tuple[Tensor, Tensor]:

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core._dtypes import DType, int32
+from ruda.core.dtypes import DType, int32
 from ruda.fft._lengths import divisors
 from ruda.kernels import Runtime, Tensor
 from ruda.kernels._tensor.creation import upload
 from ruda.kernels.dsl import Pointer
-from ruda.kernels.dsl._arguments import array
+from ruda.kernels.dsl.arguments import array
 
 Table: TypeAlias = NDArray[Any]
 _Made = TypeVar("_Made")

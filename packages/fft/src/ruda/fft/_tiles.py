@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._metadata import memory_order, merge_axes
+from ruda.core.metadata import memory_order, merge_axes
 from ruda.fft._jobs import Job, Lines
 from ruda.fft._tables import Tables, twiddles
-from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, dot
 from ruda.kernels.dsl import Pointer, Value, constant, device, shuffle, vector
-from ruda.kernels.dsl._arguments import array, index, size
-from ruda.kernels.dsl._complex import Complex
+from ruda.kernels.dsl.arguments import array, index, size
+from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, dot
 
 # Fewer outer axes are padded to this many, so that ranks share a kernel.
 _OUTER_RANK = 2

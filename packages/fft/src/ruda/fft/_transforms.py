@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from ruda.fft._calls import along_one, along_several
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.creation import TensorLike
+from ruda.kernels import Tensor, TensorLike
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Sizes: TypeAlias = Sequence[int] | None

@@ -5,7 +5,9 @@ from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.interface import Runtime, Stats
 from ruda.kernels._runtime.interop import runtime_for
 from ruda.kernels._runtime.selection import devices, get_runtime, synchronize, use
+from ruda.kernels._tensor.checks import require
 from ruda.kernels._tensor.creation import (
+    TensorLike,
     arange,
     asarray,
     empty,
@@ -14,14 +16,39 @@ from ruda.kernels._tensor.creation import (
     full_like,
     ones,
     ones_like,
+    tensors,
     zeros,
     zeros_like,
 )
+from ruda.kernels._tensor.operator import Operator, operator
 from ruda.kernels._tensor.tensor import Tensor
 
 __all__ = [
-    "Device", "Limits", "Runtime", "Stats", "Tensor", "arange", "asarray", "devices", "empty", "empty_like", "full",
-    "full_like", "get_runtime", "ones", "ones_like", "runtime_for", "synchronize", "use", "zeros", "zeros_like",
-]  # fmt: skip
+    "Device",
+    "Limits",
+    "Operator",
+    "Runtime",
+    "Stats",
+    "Tensor",
+    "TensorLike",
+    "arange",
+    "asarray",
+    "devices",
+    "empty",
+    "empty_like",
+    "full",
+    "full_like",
+    "get_runtime",
+    "ones",
+    "ones_like",
+    "operator",
+    "require",
+    "runtime_for",
+    "synchronize",
+    "tensors",
+    "use",
+    "zeros",
+    "zeros_like",
+]
 
 _configure_logging()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ruda.core._dtypes import DType, bool_
+from ruda.core.dtypes import DType, bool_
 
 Space = Literal["global", "local"]
 Triple = tuple[int, int, int]
@@ -32,9 +32,23 @@ class Type(NamedTuple):
 
 
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
-    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
-}  # fmt: skip
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+}
 COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
 EFFECTS = frozenset(
     (

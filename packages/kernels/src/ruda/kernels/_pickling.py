@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ruda.core import RudaError
-from ruda.core._dtypes import as_dtype
-from ruda.core._metadata import memory_order
+from ruda.core.dtypes import as_dtype
+from ruda.core.metadata import memory_order
 from ruda.kernels._tensor.creation import asarray
 from ruda.kernels._tensor.tensor import Tensor
 

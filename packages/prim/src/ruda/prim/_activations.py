@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, SCALARS, compute_type, float64
-from ruda.kernels import Tensor, dsl
-from ruda.kernels._tensor.creation import TensorLike
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.signatures import FLOAT, REAL, Described, Operation, Rule, Signature, check_category, promoted
+from ruda.core.dtypes import FLOATS, SCALARS, compute_type, float64
+from ruda.kernels import Tensor, TensorLike, dsl
 from ruda.kernels.dsl import Value, exp, expm1, where
-from ruda.kernels.dsl._elementary import polynomial
+from ruda.kernels.dsl.intrinsics import polynomial
+from ruda.kernels.elementwise import FLOAT, REAL, Described, Operation, Rule, Signature, apply, check_category, promoted
 
 # A minimax fit of erfc(x / sqrt(2)) * exp(x * x / 2) / (2 * t) in t = 1 / (1 + 0.3 * x), highest power first. Its
 # relative error is below 2e-7 for as long as the tail is a float32.

@@ -8,19 +8,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from ruda.core import OptionError
-from ruda.core._dtypes import SCALARS, DType, category, compute_type, result_type, scalar_type
-from ruda.core._errors import NumberOverflowError
-from ruda.core._numbers import ends_of
-from ruda.kernels import Tensor, dsl
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.operations import OPERATIONS, harmless
-from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, REAL, Operation
+from ruda.core import NumberOverflowError, OptionError
+from ruda.core.dtypes import SCALARS, DType, category, compute_type, result_type, scalar_type
+from ruda.core.numbers import ends_of
+from ruda.kernels import Tensor, TensorLike, dsl, tensors
 from ruda.kernels.dsl import Value, isnan, where
-from ruda.kernels.dsl._complex import Complex, Number, from_members, members
-from ruda.kernels.dsl._values import binary as infix
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl.complex import Complex, Number, from_members, members
+from ruda.kernels.dsl.intrinsics import binary as infix
+from ruda.kernels.dsl.intrinsics import call
+from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, OPERATIONS, REAL, Operation, apply, harmless
 from ruda.prim import _complex_functions
 from ruda.prim._functions import Unary, binary, unary
 
@@ -179,3 +175,11 @@ def complex(real: TensorLike, imag: TensorLike, *, out: TensorLike | None = None
     """`real + 1j * imag`: complex128 from float64, and complex64 from every other type. The parts broadcast."""
     result: Tensor = apply(_COMPLEX, (real, imag), out)
     return result
+
+
+# NumPy's other names for them.
+absolute = abs
+conjugate = conj
+true_divide = divide
+pow = power
+mod = remainder

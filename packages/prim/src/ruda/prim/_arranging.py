@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError, result_type
-from ruda.core._dtypes import SCALARS
-from ruda.core._metadata import dense, memory_order, subscript, with_axis
-from ruda.core._shapes import as_axis, as_integers
-from ruda.kernels import Runtime, Tensor
+from ruda.core.arguments import as_axis, as_integers
+from ruda.core.dtypes import SCALARS
+from ruda.core.metadata import dense, memory_order, subscript, with_axis
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, tensors
 from ruda.prim._plans import PLANS, hashable
 
 _MODES = ("constant", "reflect", "edge", "wrap")

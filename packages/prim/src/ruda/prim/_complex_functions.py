@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from ruda.kernels.dsl import Value, cos, exp, expm1, isnan, log, log1p, sin, sqrt, tanh, where
-from ruda.kernels.dsl._complex import Complex, exp_limit, is_finite, larger_part, logarithm, range_factor, times_exp
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl.complex import Complex, exp_limit, is_finite, larger_part, logarithm, range_factor, times_exp
+from ruda.kernels.dsl.intrinsics import call
 
 
 def _times_i(z: Complex) -> Complex:

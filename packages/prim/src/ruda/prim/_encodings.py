@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ruda.core._dtypes import UNSIGNED, DType, float32, int32
+from ruda.core.dtypes import UNSIGNED, DType, float32, int32
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.scan import Encoding
 from ruda.kernels.dsl import Value, bitcast, exp, log1p, where
-from ruda.kernels.dsl._arguments import fixed
-from ruda.kernels.dsl._complex import from_members, members
-from ruda.kernels.dsl._teams import Element, either
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.dsl.complex import from_members, members
+from ruda.kernels.dsl.teams import Element, either
+from ruda.kernels.skeletons.scan import Encoding
 
 
 def widens_cheaply(runtime: Runtime, dtype: DType) -> bool:

@@ -2,10 +2,8 @@
 
 from typing import Any, Protocol
 
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.creation import TensorLike
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.signatures import Operation
+from ruda.kernels import Tensor, TensorLike
+from ruda.kernels.elementwise import Operation, apply
 
 
 class Unary(Protocol):

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ruda.core import Metadata, OptionError
-from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category, compute_type, float32
-from ruda.kernels._skeletons.streams import Scalar
-from ruda.kernels._tensor.creation import TensorLike
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.signatures import Described, Signature, complex_type, promoted
-from ruda.kernels.dsl._formula import Formula
+from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, bool_, category, compute_type, float32
+from ruda.kernels import TensorLike
+from ruda.kernels.dsl import Formula
 from ruda.kernels.dsl._structs import fingerprint
+from ruda.kernels.elementwise import Described, Signature, apply, complex_type, promoted
+from ruda.kernels.plan import Scalar
 
 
 class Fused(Protocol):

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import complex128
-from ruda.core._metadata import dense
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.indexing.gather import plan_gather
-from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.core.dtypes import complex128
+from ruda.core.metadata import dense
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.indexing.gather import plan_gather
+from ruda.kernels.skeletons.indexing.selection import Selection
 from ruda.prim import _selections
 from ruda.prim._plans import PLANS, Plan, hashable
 

@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core._dtypes import SIGNED
-from ruda.kernels import Tensor, dsl
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels._tensor.elementwise import apply, typed_if_alone
-from ruda.kernels._tensor.operations import OPERATIONS
-from ruda.kernels._tensor.signatures import ANY, Operation
+from ruda.core.dtypes import SIGNED
+from ruda.kernels import Tensor, TensorLike, dsl, tensors
 from ruda.kernels.dsl import Value, bitcast
-from ruda.kernels.dsl._complex import Number, members
+from ruda.kernels.dsl.complex import Number, members
+from ruda.kernels.elementwise import ANY, OPERATIONS, Operation, apply, typed_if_alone
 from ruda.prim._functions import Binary, binary, unary
 
 equal = binary(OPERATIONS["eq"], "`a == b`.")
@@ -78,3 +75,10 @@ def where(condition: TensorLike, a: TensorLike, b: TensorLike, *, out: TensorLik
         a, b = typed_if_alone("where", [a, b], condition.runtime)
     result: Tensor = apply(_WHERE, (condition, a, b), out)
     return result
+
+
+# NumPy's other names for them.
+bitwise_invert = invert
+bitwise_not = invert
+bitwise_left_shift = left_shift
+bitwise_right_shift = right_shift

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from ruda.kernels import dsl
-from ruda.kernels._tensor.signatures import FLOAT, Operation
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.dsl._complex import Complex, exponential, logarithm
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl.complex import Complex, exponential, logarithm
+from ruda.kernels.dsl.intrinsics import call
+from ruda.kernels.elementwise import FLOAT, Operation
 from ruda.prim import _complex_functions as z
 from ruda.prim._functions import Binary, Unary, binary, unary
 
@@ -57,3 +57,13 @@ tanh = _of_one("tanh", z.hyperbolic_tangent, "The hyperbolic tangent.")
 arcsinh = _of_one("arcsinh", z.hyperbolic_arcsine, "The inverse of `sinh`.")
 arccosh = _of_one("arccosh", z.hyperbolic_arccosine, "The inverse of `cosh`.")
 arctanh = _of_one("arctanh", z.hyperbolic_arctangent, "The inverse of `tanh`.")
+
+
+# NumPy's other names for them.
+acos = arccos
+acosh = arccosh
+asin = arcsin
+asinh = arcsinh
+atan = arctan
+atan2 = arctan2
+atanh = arctanh

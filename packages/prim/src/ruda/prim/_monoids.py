@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, OptionError
-from ruda.core._dtypes import SCALARS, DType, bool_, category, compute_type, scalar_type
-from ruda.kernels._tensor.elementwise import scalar_converter
-from ruda.kernels.dsl._formula import Formula
+from ruda.core.dtypes import SCALARS, DType, bool_, category, compute_type, scalar_type
+from ruda.core.numbers import scalar_converter
+from ruda.kernels.dsl import Formula
 from ruda.prim import _reducers
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType, compute_type, float64
-from ruda.core._metadata import expand
+from ruda.core.dtypes import COMPLEX_PART, DType, compute_type, float64
+from ruda.core.metadata import expand
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.fold import Monoid, Reducer, State, pairwise
 from ruda.kernels.dsl import Value, maximum, minimum, sqrt, where
-from ruda.kernels.dsl._arguments import fixed
-from ruda.kernels.dsl._complex import Number, from_members, member_types, members
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.dsl.complex import Number, from_members, member_types, members
+from ruda.kernels.skeletons.fold import Monoid, Reducer, State, pairwise
 from ruda.prim import _mathematics
 from ruda.prim._encodings import larger, reciprocal_of, unit_of, widens_cheaply
 from ruda.prim._plans import PLANS, Plan, hashable

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import FLOATS, float32, float64
-from ruda.core._metadata import dense, memory_order, select_axes
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.fold import Monoid, State, plan_fold
-from ruda.kernels._skeletons.map import plan_map
-from ruda.kernels._skeletons.steps import picking
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.core.arguments import checked_needs
+from ruda.core.dtypes import FLOATS, float32, float64
+from ruda.core.metadata import dense, memory_order, select_axes
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.dsl import Value, where
+from ruda.kernels.skeletons.fold import Monoid, State, plan_fold
+from ruda.kernels.skeletons.map import plan_map
+from ruda.kernels.skeletons.steps import picking
 from ruda.prim._activations import scale_negatives
-from ruda.prim._plans import PLANS, Plan, allocated, checked_needs
+from ruda.prim._plans import PLANS, Plan, allocated
 
 
 class PReLUGradients(NamedTuple):

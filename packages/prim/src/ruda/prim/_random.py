@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import (
+from ruda.core.arguments import as_shape
+from ruda.core.dtypes import (
     FLOATS,
     DType,
     as_dtype,
@@ -21,10 +22,8 @@ from ruda.core._dtypes import (
     uint32,
     uint64,
 )
-from ruda.core._metadata import dense
-from ruda.core._shapes import as_shape
+from ruda.core.metadata import dense
 from ruda.kernels import Runtime, Tensor, get_runtime
-from ruda.kernels._skeletons import axes
 from ruda.kernels._tensor.creation import Shape, Where, allocate
 from ruda.kernels.dsl import (
     Pointer,
@@ -40,9 +39,10 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import array, scalar, size
-from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._kernel import Launch
+from ruda.kernels.dsl.arguments import array, scalar, size
+from ruda.kernels.dsl.intrinsics import polynomial
+from ruda.kernels.skeletons import axes
 from ruda.prim._plans import PLANS
 
 Words: TypeAlias = Sequence[Value]

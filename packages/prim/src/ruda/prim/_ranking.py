@@ -6,11 +6,11 @@ Ranks are those of the stable `sort`. The line is read in batches, and nothing w
 import functools
 from collections.abc import Iterator
 
-from ruda.core._dtypes import DType, int32, int64, uint64
+from ruda.core.dtypes import DType, int32, int64, uint64
 from ruda.kernels import Tensor, arange, empty, full, zeros
-from ruda.kernels._skeletons.sort.order import Order
-from ruda.kernels._skeletons.streams import as_bits
 from ruda.kernels.dsl import Value, constant, where
+from ruda.kernels.skeletons.sort.order import Order
+from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim import _reductions
 from ruda.prim._fused import Fused, elementwise
 from ruda.prim._gathering import take

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core._dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type, float64
+from ruda.core.dtypes import COMPLEX_PART, UNSIGNED, DType, bool_, compute_type, float64
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.fold import Moments, Monoid, Reducer, State, pairwise
-from ruda.kernels._skeletons.scan import Encoding
 from ruda.kernels.dsl import Value, constant, isnan, maximum, minimum, sqrt, where
-from ruda.kernels.dsl._arguments import fixed
-from ruda.kernels.dsl._complex import Number, from_members, member_types, members
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.dsl.complex import Number, from_members, member_types, members
+from ruda.kernels.skeletons.fold import Moments, Monoid, Reducer, State, pairwise
+from ruda.kernels.skeletons.scan import Encoding
 from ruda.prim._encodings import GuardedSum, ScaledProduct, larger, reciprocal_of, unit_of, widens_cheaply
 
 

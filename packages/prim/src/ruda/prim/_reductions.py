@@ -11,27 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import (
-    COMPLEX_PART,
-    DType,
-    as_dtype,
-    bool_,
-    category,
-    compute_type,
-    float32,
-    int32,
-    int64,
-    uint64,
-)
-from ruda.core._metadata import dense, memory_order, select_axes
-from ruda.core._shapes import as_axis
-from ruda.kernels import Runtime, Tensor, dsl
-from ruda.kernels._skeletons.fold import Reducer, plan_fold
-from ruda.kernels._skeletons.steps import picking
-from ruda.kernels._skeletons.streams import Position
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels._tensor.signatures import ORDERED, check_category
-from ruda.kernels.dsl._formula import Formula
+from ruda.core.arguments import as_axis
+from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float32, int32, int64, uint64
+from ruda.core.metadata import dense, memory_order, select_axes
+from ruda.kernels import Runtime, Tensor, TensorLike, dsl, tensors
+from ruda.kernels.dsl import Formula
+from ruda.kernels.elementwise import ORDERED, check_category
+from ruda.kernels.skeletons.fold import Reducer, plan_fold
+from ruda.kernels.skeletons.steps import picking
+from ruda.kernels.skeletons.streams import Position
 from ruda.prim import _reducers
 from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable

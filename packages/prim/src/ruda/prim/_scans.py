@@ -10,21 +10,19 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64
-from ruda.core._metadata import dense, memory_order, subscript
-from ruda.core._shapes import as_axis
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.scan import Monoid, PlainProducts, PlainSums, addition, plan_scan
-from ruda.kernels._skeletons.steps import in_order, picking
-from ruda.kernels._skeletons.streams import as_parts, in_every_lane
-from ruda.kernels._skeletons.summation import NEUTRAL_ZERO
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels._tensor.signatures import check_category
-from ruda.kernels.dsl import maximum, minimum
-from ruda.kernels.dsl._complex import cast, from_members, member_types, members
-from ruda.kernels.dsl._formula import Formula
-from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._teams import Element
+from ruda.core.arguments import as_axis
+from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64
+from ruda.core.metadata import dense, memory_order, subscript
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.dsl import Formula, maximum, minimum
+from ruda.kernels.dsl.complex import cast, from_members, member_types, members
+from ruda.kernels.dsl.intrinsics import wrapping
+from ruda.kernels.dsl.teams import Element
+from ruda.kernels.elementwise import check_category
+from ruda.kernels.skeletons.scan import Monoid, PlainProducts, PlainSums, addition, plan_scan
+from ruda.kernels.skeletons.steps import in_order, picking
+from ruda.kernels.skeletons.streams import as_parts, in_every_lane
+from ruda.kernels.skeletons.summation import NEUTRAL_ZERO
 from ruda.prim._encodings import GuardedSum, LogSumExp, ScaledProduct, widens_cheaply
 from ruda.prim._monoids import checked_operator
 from ruda.prim._plans import PLANS, Plan, hashable

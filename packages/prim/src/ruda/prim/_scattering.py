@@ -8,29 +8,19 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import (
-    COMPLEX_PART,
-    HALVES,
-    SCALARS,
-    DType,
-    category,
-    compute_type,
-    float64,
-    promote,
-    scalar_type,
-)
-from ruda.core._metadata import dense, expand, memory_order
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.indexing.scatter import Rounding, plan_scatter
-from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._skeletons.indexing.updates import Combine
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, in_order, picking, shifted, through_scratch
-from ruda.kernels._skeletons.streams import as_parts
+from ruda.core.dtypes import COMPLEX_PART, HALVES, SCALARS, DType, category, compute_type, float64, promote, scalar_type
+from ruda.core.metadata import dense, expand, memory_order
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, tensors, upload
+from ruda.kernels._tensor.creation import upload
 from ruda.kernels.dsl import Value, maximum, minimum, vector
-from ruda.kernels.dsl._functions import wrapping
+from ruda.kernels.dsl.intrinsics import wrapping
+from ruda.kernels.skeletons.indexing.scatter import Rounding, plan_scatter
+from ruda.kernels.skeletons.indexing.selection import Selection
+from ruda.kernels.skeletons.indexing.updates import Combine
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.steps import Step, in_order, picking, shifted, through_scratch
+from ruda.kernels.skeletons.streams import as_parts
 from ruda.prim import _selections
 from ruda.prim._encodings import ScaledProduct
 from ruda.prim._gathering import Select

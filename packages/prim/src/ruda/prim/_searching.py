@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import (
+from ruda.core.arguments import as_axis
+from ruda.core.dtypes import (
     COMPLEX_PART,
     FLOATS,
     INTEGERS,
@@ -22,13 +23,12 @@ from ruda.core._dtypes import (
     promote,
     scalar_type,
 )
-from ruda.core._metadata import dense
-from ruda.core._shapes import as_axis
-from ruda.kernels import Runtime, Tensor, zeros
-from ruda.kernels._skeletons.indexing.compaction import plan_compaction
-from ruda.kernels._skeletons.indexing.search import plan_search
+from ruda.core.metadata import dense
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors, zeros
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, tensors, upload
+from ruda.kernels._tensor.creation import upload
+from ruda.kernels.skeletons.indexing.compaction import plan_compaction
+from ruda.kernels.skeletons.indexing.search import plan_search
 from ruda.prim import _reductions, _selections
 from ruda.prim._gathering import gather
 from ruda.prim._plans import PLANS, Plan, hashable

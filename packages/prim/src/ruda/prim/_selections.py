@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import INTEGERS, int64
-from ruda.core._metadata import expand, select_axes
-from ruda.core._shapes import as_axis, broadcast_shapes
-from ruda.kernels._skeletons.indexing.selection import Selection, Selector
+from ruda.core.arguments import as_axis, broadcast_shapes
+from ruda.core.dtypes import INTEGERS, int64
+from ruda.core.metadata import expand, select_axes
+from ruda.kernels.skeletons.indexing.selection import Selection, Selector
 
 
 class MismatchError(ShapeError, IndexError):

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import COMPLEX_PART, DType, int64
-from ruda.core._metadata import dense, is_dense, memory_order, reshape, select_axes, subscript
-from ruda.core._shapes import as_axis
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.allowance import scratch_allowance
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.sort import plan_sort, scratch_per_element
-from ruda.kernels._skeletons.steps import Step, in_order, shifted, through_scratch
-from ruda.kernels._skeletons.streams import as_bits
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.core.arguments import as_axis
+from ruda.core.dtypes import COMPLEX_PART, DType, int64
+from ruda.core.metadata import dense, is_dense, memory_order, reshape, select_axes, subscript
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.slicing import scratch_allowance
+from ruda.kernels.skeletons.sort import plan_sort, scratch_per_element
+from ruda.kernels.skeletons.steps import Step, in_order, shifted, through_scratch
+from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim._arranging import concatenate
 from ruda.prim._gathering import take, take_along_axis
 from ruda.prim._plans import PLANS, allocated, hashable

@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import INTEGERS, bool_
-from ruda.core._errors import IndexingError
-from ruda.core._metadata import reshape
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.indexing.selection import Selection
-from ruda.kernels._skeletons.steps import Step
+from ruda.core import DTypeError, IndexingError, Metadata
+from ruda.core.dtypes import INTEGERS, bool_
+from ruda.core.metadata import reshape
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels.skeletons.indexing.selection import Selection
+from ruda.kernels.skeletons.steps import Step
 from ruda.prim import _selections
 from ruda.prim._gathering import plan_reading
 from ruda.prim._logic import where

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 
 from ruda.core import OutOfMemoryError, RudaError
-from ruda.core._dtypes import FLOATS
+from ruda.core.dtypes import FLOATS
 from ruda.kernels import Tensor
 from ruda.kernels._runtime.faults import DeferredError, Fault
 from ruda.torch import _device  # noqa: F401

@@ -8,13 +8,13 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type
-from ruda.core._shapes import broadcast_shapes
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import DType, compute_type
 from ruda.kernels import Runtime, Tensor, empty
-from ruda.kernels._skeletons.fold import Reducer, State, pairwise, plan_fold
-from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._arguments import fixed
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.skeletons.fold import Reducer, State, pairwise, plan_fold
+from ruda.kernels.skeletons.steps import Step
 from ruda.prim._plans import PLANS
 
 # A launch stores at most one partial result for every 64 terms, so this many need at most 32 MiB.

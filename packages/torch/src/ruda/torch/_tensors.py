@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ruda.core import Metadata, _dtypes
-from ruda.core._dtypes import DType
-from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense, memory_order
+from ruda.core import Metadata, dtypes
+from ruda.core.dtypes import DType
+from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense, memory_order
 from ruda.kernels import Runtime, Tensor, asarray, get_runtime
 from ruda.kernels._runtime.pool import Storage
 
 DEVICE = torch.device("ruda", 0)
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _dtypes._CATEGORY}
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in dtypes._CATEGORY}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
@@ -59,7 +59,7 @@ def torch_storage(memory: Storage) -> Any:
 def resize_storage(storage: Any, nbytes: int) -> None:
     """In place, so that every tensor on it moves along."""
     old, new = storage._ruda, runtime()._new_storage(nbytes)
-    kept = dense((min(old.nbytes, nbytes),), _dtypes.uint8)
+    kept = dense((min(old.nbytes, nbytes),), dtypes.uint8)
     Tensor._over(runtime(), new, kept)[...] = Tensor._over(runtime(), old, kept)
     # PyTorch exchanges only equal sizes, or with an empty storage.
     storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(0, DEVICE, 0))
@@ -100,13 +100,13 @@ def to_ruda(tensor: torch.Tensor) -> Tensor:
 def upload(host: torch.Tensor) -> Tensor:
     host = host.detach().resolve_conj().resolve_neg()
     if host.dtype == torch.bfloat16:
-        return asarray(host.view(torch.int16).numpy().view(_dtypes.bfloat16), runtime=runtime())
+        return asarray(host.view(torch.int16).numpy().view(dtypes.bfloat16), runtime=runtime())
     return asarray(host.numpy(), runtime=runtime())
 
 
 def download(x: Tensor) -> torch.Tensor:
     host = x.numpy()
-    if x.dtype == _dtypes.bfloat16:
+    if x.dtype == dtypes.bfloat16:
         return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(host)
 

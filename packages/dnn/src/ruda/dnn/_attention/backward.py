@@ -11,8 +11,6 @@ from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
 from ruda.dnn._attention.forward import Grid, column_of
 from ruda.dnn._attention.problem import Matrix, Problem, Row
 from ruda.dnn._floats import LOG2_E
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Index, load_lanes, round_up
 from ruda.kernels.dsl import (
     Value,
     barrier,
@@ -30,8 +28,9 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._control import unrolled_if_known
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.intrinsics import as_value, unrolled_if_known
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Index, load_lanes, round_up
 
 # A row's terms are one aligned vector: its maximum, its log-sum to base 2, its sum of `grad * output`, and the rounding
 # error that this sum may have. The last is negated unless one key has all of the row's weight.

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ruda.core._dtypes import DType, int32, int64
+from ruda.core.dtypes import DType, int32, int64
 from ruda.dnn._attention.problem import Matrix
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import RegisterTile, Value, bitcast, minimum, where
-from ruda.kernels.dsl._values import as_value, call
+from ruda.kernels.dsl.intrinsics import as_value, call
+from ruda.kernels.skeletons.axes import Index
 
 # A value for each of an item's owned lines.
 Column: TypeAlias = list[Value]

@@ -10,8 +10,6 @@ from typing import Any
 from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
 from ruda.dnn._attention.problem import Matrix, Problem, Row
 from ruda.dnn._floats import LOG2_E
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import (
     RegisterTile,
     Value,
@@ -26,6 +24,8 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Index
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import math
 from typing import Any, NamedTuple
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, DType, bool_, compute_type
-from ruda.core._metadata import expand, select_axes
-from ruda.core._shapes import broadcast_shapes
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import FLOATS, DType, bool_, compute_type
+from ruda.core.metadata import expand, select_axes
 from ruda.dnn._operands import as_flag, as_real, float_type
 
 _MOST_WIDTH = 1024

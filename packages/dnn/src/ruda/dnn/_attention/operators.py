@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda.core import Metadata, OptionError
-from ruda.core._metadata import dense
+from ruda.core.arguments import checked_needs
+from ruda.core.metadata import dense
 from ruda.dnn._attention import problem as at
 from ruda.dnn._attention.geometry import Options, check_saved, geometry_of, options_of
 from ruda.dnn._attention.planning import Planner
 from ruda.dnn._attention.trials import may_use_tensor_cores
-from ruda.dnn._operands import PLANS, checked_needs, layout_of
+from ruda.dnn._operands import PLANS, layout_of
 from ruda.dnn._saved import remember_options, require_options
-from ruda.kernels import Runtime, Tensor, zeros
-from ruda.kernels._skeletons.steps import Step, in_order
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors, zeros
 from ruda.kernels._tensor.copying import fill
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels.skeletons.steps import Step, in_order
 
 
 class AttentionResult(NamedTuple):

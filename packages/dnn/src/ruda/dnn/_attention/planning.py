@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import uint32, uint64
-from ruda.core._metadata import dense, expand, select_axes
+from ruda.core.dtypes import uint32, uint64
+from ruda.core.metadata import dense, expand, select_axes
 from ruda.dnn._attention import backward, forward, shapes
 from ruda.dnn._attention import problem as at
 from ruda.dnn._attention.engine import Shape
@@ -22,15 +22,15 @@ from ruda.dnn._attention.vectors import Vectors
 from ruda.dnn._floats import fraction_bits
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.allowance import SPARE_BYTES
-from ruda.kernels._skeletons.axes import Divisor, ceil_div, cpu_lanes, cpu_share, gpu_group, is_aligned, round_up
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, in_order, picking, through_scratch, with_scratch
-from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels._tensor.copying import fill
 from ruda.kernels.dsl import Kernel
-from ruda.kernels.dsl._arguments import fixed, index, scalar, size
+from ruda.kernels.dsl.arguments import fixed, index, scalar, size
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, ceil_div, cpu_lanes, cpu_share, gpu_group, is_aligned, round_up
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.slicing import SPARE_BYTES
+from ruda.kernels.skeletons.steps import Step, in_order, picking, through_scratch, with_scratch
+from ruda.kernels.skeletons.sum import plan_sum
 
 _STREAMED = (at.QUERY, at.KEY, at.VALUE, at.GRAD)
 _OF_KEYS = (at.KEY, at.VALUE, at.KEY_GRAD, at.VALUE_GRAD)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type, int64, uint32, uint64
+from ruda.core.dtypes import DType, compute_type, int64, uint32, uint64
 from ruda.dnn._floats import rounded_product
-from ruda.kernels._skeletons.axes import Axes, Divisor, Index, Shape, stride_of
 from ruda.kernels.dsl import Pointer, Value, constant, minimum, tanh, vector, where
-from ruda.kernels.dsl._arguments import array, index
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Axes, Divisor, Index, Shape, stride_of
 
 # The places of the arrays. `ROW_TERMS` holds what the backward pass needs of each row.
 QUERY, KEY, VALUE, MASK, BIAS, SEED, OUTPUT, STATS, GRAD, ROW_TERMS, QUERY_GRAD, KEY_GRAD, VALUE_GRAD, BIAS_GRAD = (

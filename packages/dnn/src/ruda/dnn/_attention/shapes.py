@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ruda.core._dtypes import HALVES
+from ruda.core.dtypes import HALVES
 from ruda.dnn._attention import threads, warps
 from ruda.dnn._attention.engine import Shape
 from ruda.dnn._attention.geometry import Geometry
 from ruda.dnn._attention.vectors import Vectors
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_up
+from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_up
 
 _MOST_TENSOR_WIDTH = 256
 # The floats that a thread may keep in sums and tiles, leaving room for fragments and addresses.

@@ -6,10 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.dnn._attention.engine import Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
-from ruda.kernels._skeletons.axes import Index, ceil_div, is_unit
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -25,7 +24,8 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._complex import is_finite
+from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.skeletons.axes import Index, ceil_div, is_unit
 
 TEAM, _QUAD = 8, 4
 # A strip is this many elements of each line. Its rows are padded, so that eight lines share no bank.

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.core._metadata import dense
+from ruda.core.metadata import dense
 from ruda.dnn._attention import problem as at
 from ruda.dnn._attention.geometry import Geometry, Options
 from ruda.dnn._attention.planning import Planner
 from ruda.dnn._attention.shapes import has_tensor_cores
 from ruda.dnn._gemm.trust import is_trusted
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.steps import Step, shifted
+from ruda.kernels.skeletons.steps import Step, shifted
 
 _LENGTH = 72
 

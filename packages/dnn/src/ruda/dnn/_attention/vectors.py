@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import DType, float32, int32
+from ruda.core.dtypes import DType, float32, int32
 from ruda.dnn._attention.engine import Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2
-from ruda.kernels._skeletons.axes import Index, is_unit, lane_numbers, power_of_two_below, round_up, transpose
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -26,7 +24,9 @@ from ruda.kernels.dsl import (
     reduce_lanes,
     unrolled,
 )
-from ruda.kernels.dsl._complex import is_finite
+from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, power_of_two_below, round_up, transpose
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # Beside small gradients a weight is flushed sooner, but never above this power of two.
 _LEAST_EXPONENT_CAP = -70

@@ -6,14 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ruda.core._dtypes import DType, float32, int32, uint8, uint32
+from ruda.core.dtypes import DType, float32, int32, uint8, uint32
 from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape, visible_product
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._floats import fraction_bits
-from ruda.kernels._skeletons.axes import Index, ceil_div, round_up
-from ruda.kernels._skeletons.gemm.tensor import fragments
-from ruda.kernels._skeletons.gemm.tensor.fragments import LINES
-from ruda.kernels._skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES, Slab
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -29,11 +25,13 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._group import WARP
-from ruda.kernels.dsl._instructions import Address, Register, instruction, shared_address
-from ruda.kernels.dsl._memory import recast
 from ruda.kernels.dsl._trace import current
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl.intrinsics import WARP, call, recast
+from ruda.kernels.dsl.ptx import Address, Register, instruction, shared_address
+from ruda.kernels.skeletons.axes import Index, ceil_div, round_up
+from ruda.kernels.skeletons.gemm.tensor import fragments
+from ruda.kernels.skeletons.gemm.tensor.fragments import LINES
+from ruda.kernels.skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES, Slab
 
 # A matrix lies in shared memory as slabs of 64 elements of each line. The second product reads them transposed.
 _SLAB, _TRANSPOSED = Slab(1, 2, False, True), Slab(1, 2, True, True)

@@ -4,8 +4,6 @@ import operator
 
 from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, only_blanks, only_labels
 from ruda.dnn._floats import exp_beside_one
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -21,6 +19,8 @@ from ruda.kernels.dsl import (
     minimum,
     where,
 )
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, Index
 
 
 def _through(alpha: Value, beta: Value, emission: Value) -> Value:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, int32
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, int32
+from ruda.core.metadata import dense
 from ruda.dnn._floats import exp_beside_one
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import Pointer, Value, group_size, local_id, log1p, maximum, minimum, vector, where
-from ruda.kernels.dsl._arguments import array, index, size
+from ruda.kernels.dsl.arguments import array, index, size
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Index
 
 NEVER = -math.inf
 

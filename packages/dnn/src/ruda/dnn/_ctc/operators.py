@@ -7,19 +7,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import bool_, compute_type
-from ruda.core._metadata import dense, memory_order, with_axis
+from ruda.core.dtypes import bool_, compute_type
+from ruda.core.metadata import dense, memory_order, with_axis
 from ruda.dnn._ctc.gradient import ctc_gradient
 from ruda.dnn._ctc.lattice import History, Lattice, Strided
 from ruda.dnn._ctc.recursion import Transcripts, Walk, ctc_recursion, ctc_unpack
 from ruda.dnn._operands import PLANS, allocated, as_flag, check_shape, float_type, hashable, layout_of
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor
-from ruda.kernels._skeletons.faults import record, reporting
-from ruda.kernels._skeletons.steps import Step, in_order, with_scratch
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl._arguments import array, fixed, size
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.dsl.arguments import array, fixed, size
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor
+from ruda.kernels.skeletons.faults import record, reporting
+from ruda.kernels.skeletons.steps import Step, in_order, with_scratch
 
 # The places of a step's arrays. The losses are a result or, beside a gradient, scratch.
 _LOG_PROBS, _TARGETS, _INPUT_LENGTHS, _TARGET_LENGTHS, _GRAD, _LOSSES, _FIRST, _SECOND, _LATTICE = range(9)

@@ -3,10 +3,8 @@
 import operator
 from dataclasses import dataclass
 
-from ruda.core._dtypes import compute_type, int64
+from ruda.core.dtypes import compute_type, int64
 from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, log_add, only_blanks, only_labels
-from ruda.kernels._skeletons.axes import lane_numbers
-from ruda.kernels._skeletons.faults import report
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -23,6 +21,8 @@ from ruda.kernels.dsl import (
     minimum,
     where,
 )
+from ruda.kernels.skeletons.axes import lane_numbers
+from ruda.kernels.skeletons.faults import report
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, ShapeError
-from ruda.core._dtypes import DType
-from ruda.core._metadata import dense, image_like
-from ruda.core._options import Padding, PerAxis
+from ruda.core.arguments import Padding, PerAxis, checked_needs
+from ruda.core.dtypes import DType
+from ruda.core.metadata import dense, image_like
 from ruda.dnn._deformable.blocks import POSITIONS, Operands
 from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.sweeps import plan_sweeps
 from ruda.dnn._gemm.method import check_precision
-from ruda.dnn._operands import (
-    PLANS,
-    allocated,
-    checked_needs,
-    float_type,
-    hashable,
-    layout_of,
-    optional_dtype,
-    result_type,
-)
+from ruda.dnn._operands import PLANS, allocated, float_type, hashable, layout_of, optional_dtype, result_type
 from ruda.dnn._script import Part, Script
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.steps import Step, in_order
-from ruda.kernels._skeletons.sum import plan_sum
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.steps import Step, in_order
+from ruda.kernels.skeletons.sum import plan_sum
 
 _OPERATOR = "deform_conv2d_backward"
 _OPERANDS = RESULT + 1

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ruda.core._dtypes import DType, compute_type
-from ruda.core._metadata import channels_last_order, dense, is_dense
+from ruda.core.dtypes import DType, compute_type
+from ruda.core.metadata import channels_last_order, dense, is_dense
 from ruda.dnn._deformable import cpu, gpu, gpu_scatter
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._script import Box, Part, Script, boxes

@@ -12,15 +12,6 @@ from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.samples import COLUMNS, IMAGE, Array, Interpolation, Sampler, blend
 from ruda.kernels import Runtime
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels._skeletons.axes import (
-    Index,
-    ceil_div,
-    cpu_lanes,
-    cpu_share,
-    lane_numbers,
-    power_of_two_below,
-    round_up,
-)
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -36,8 +27,17 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import array, on_host, size
 from ruda.kernels.dsl._kernel import Launch
+from ruda.kernels.dsl.arguments import array, on_host, size
+from ruda.kernels.skeletons.axes import (
+    Index,
+    ceil_div,
+    cpu_lanes,
+    cpu_share,
+    lane_numbers,
+    power_of_two_below,
+    round_up,
+)
 
 _LEAST_ELEMENTS = 2**14
 _ALL_CORNERS, _BOTH_CORNERS = 0b1111, 0b11

@@ -4,16 +4,15 @@ import functools
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._metadata import image_like
-from ruda.core._options import Padding, PerAxis
+from ruda.core.arguments import Padding, PerAxis
+from ruda.core.metadata import image_like
 from ruda.dnn._deformable.blocks import Blocks, Operands
 from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.products import plan_output
 from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import PLANS, Plan, hashable, layout_of
 from ruda.dnn._script import Part, Script
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 
 _OPERATOR = "deform_conv2d"
 X, OFFSET, WEIGHT, MASK, BIAS, RESULT = range(6)

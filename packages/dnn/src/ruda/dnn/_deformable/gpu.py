@@ -6,7 +6,6 @@ from ruda.core import Metadata
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.samples import Interpolation, Sampler, blend
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import GPU_ACCESS_BYTES, Shape, ceil_div, gpu_group, is_aligned
 from ruda.kernels.dsl import (
     Value,
     barrier,
@@ -20,8 +19,9 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import on_host, size
 from ruda.kernels.dsl._kernel import Launch
+from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.skeletons.axes import GPU_ACCESS_BYTES, Shape, ceil_div, gpu_group, is_aligned
 
 # A team moves one cache line at a time. A larger one would only locate its sample more often.
 _TEAM_BYTES = 128

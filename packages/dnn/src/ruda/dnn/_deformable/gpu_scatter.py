@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, int64
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, int64
+from ruda.core.metadata import dense
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.gpu import channel_lanes
 from ruda.dnn._deformable.samples import COLUMNS, IMAGE, Array, Sampler
 from ruda.kernels import Runtime
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, gpu_group
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -35,8 +34,9 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import array, on_host, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, on_host, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, gpu_group
 
 _KEYS, _WEIGHTS = COLUMNS + 1, COLUMNS + 2
 # Sorted runs that one launch merges. More would search more in all, and fewer would take more launches.

@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 
 from ruda.core import Metadata
-from ruda.core._metadata import merge_axes, select_axes
+from ruda.core.metadata import merge_axes, select_axes
 from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.dnn.convolution._matrices import axes_of
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Axes, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.skeletons.axes import Axes, stride_of
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
+from ruda.kernels.skeletons.steps import Step
 
 # For each kind of array: the axis of its groups, and those of the two sides of its matrices.
 _Sides = tuple[int, Sequence[int], Sequence[int]]

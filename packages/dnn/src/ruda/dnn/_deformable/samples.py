@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type, int64
+from ruda.core.dtypes import compute_type, int64
 from ruda.dnn._deformable.geometry import Geometry
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, dot
 from ruda.kernels.dsl import Pointer, Value, constant, isnan, maximum, minimum, vector, where
-from ruda.kernels.dsl._arguments import array, index, scalar, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, index, scalar, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, dot
 
 # The places of a kernel's arrays.
 OFFSET, MASK, IMAGE, COLUMNS, OFFSET_GRAD, MASK_GRAD = range(6)

@@ -6,12 +6,12 @@ whose sums would take too much memory gets sweeps of its own, each for a part of
 
 from __future__ import annotations
 
-from ruda.core._metadata import dense, is_dense
+from ruda.core.metadata import dense, is_dense
 from ruda.dnn._deformable.blocks import CHANNELS_LAST, IMAGE_BYTES, WEIGHT_ORDER, Blocks, Operands
 from ruda.dnn._deformable.products import plan_columns_gradient, plan_weight_gradient
 from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.skeletons.steps import Step
 
 # What the sums of the weight's gradient may take beside a copy of the weights.
 WEIGHT_BYTES = 8 * 2**20

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ruda.core import OptionError
-from ruda.core._dtypes import DType, float32, float64
-from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._formula import Formula
-from ruda.prim._activations import ACTIVATIONS
+from ruda.core.dtypes import DType, float32, float64
+from ruda.kernels.dsl import Formula, Value
+from ruda.prim import ACTIVATIONS
 
 Activation: TypeAlias = str | Callable[[Value], Any] | None
 

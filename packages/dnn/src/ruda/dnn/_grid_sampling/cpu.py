@@ -11,14 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type, int32
+from ruda.core.dtypes import compute_type, int32
 from ruda.dnn._carries import Carries, chosen
 from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, channel_parts
-from ruda.kernels._skeletons.steps import Step, with_scratch
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -34,8 +30,12 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import array, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, channel_parts
+from ruda.kernels.skeletons.steps import Step, with_scratch
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 _BLOCK = 64
 _LEAST_READS = 2**13

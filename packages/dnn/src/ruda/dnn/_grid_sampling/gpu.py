@@ -8,13 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type
-from ruda.core._metadata import is_channels_last
+from ruda.core.dtypes import compute_type
+from ruda.core.metadata import is_channels_last
 from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, dot
-from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -30,7 +27,10 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, dot
+from ruda.kernels.skeletons.steps import Step
 
 # Eight threads of 16 bytes read a whole cache line. More would only find the same taps more often.
 _LARGEST_TEAM = 8

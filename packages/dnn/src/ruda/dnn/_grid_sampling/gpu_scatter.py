@@ -13,17 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type, int64, uint32, uint64
-from ruda.core._metadata import dense, is_channels_last, memory_order
+from ruda.core.dtypes import compute_type, int64, uint32, uint64
+from ruda.core.metadata import dense, is_channels_last, memory_order
 from ruda.dnn._grid_sampling.gpu import vector_lanes
 from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, is_inside
 from ruda.dnn._script import Box, Part, Script, boxes
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons import axes
-from ruda.kernels._skeletons.allowance import SPARE_BYTES
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, dot
-from ruda.kernels._skeletons.sort import plan_sort
-from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -37,8 +32,13 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import array, size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, dot
+from ruda.kernels.skeletons.slicing import SPARE_BYTES
+from ruda.kernels.skeletons.sort import plan_sort
+from ruda.kernels.skeletons.steps import Step, in_order, picking, with_scratch
 
 _GRID, _GRAD, _OUT, _ANCHORS, _WEIGHTS, _SORTED, _ORDER, _STARTS = range(8)
 # The channels that a thread takes, in vectors or else one by one. They share the search for a pixel's points.

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError
-from ruda.core._metadata import dense, image_like
+from ruda.core.arguments import checked_needs
+from ruda.core.metadata import dense, image_like
 from ruda.dnn._grid_sampling.planning import plan_backward, plan_forward
 from ruda.dnn._grid_sampling.points import PADDING_MODES, TAPS, Options
 from ruda.dnn._operands import (
@@ -15,14 +16,12 @@ from ruda.dnn._operands import (
     as_alignment,
     check_image,
     check_image_grad,
-    checked_needs,
     float_type,
     hashable,
     resized_like,
 )
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.steps import Step
 
 _FORWARD, _BACKWARD = "grid_sample", "grid_sample_backward"
 

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type
-from ruda.core._metadata import channels_last_order, dense, is_dense, reshape
+from ruda.core.dtypes import compute_type
+from ruda.core.metadata import channels_last_order, dense, is_dense, reshape
 from ruda.dnn._grid_sampling import cpu, gpu, gpu_scatter
 from ruda.dnn._grid_sampling.points import TAPS, Options
 from ruda.dnn._script import plan_clear
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.steps import Step, in_order, picking
-from ruda.kernels._skeletons.window.layouts import in_layouts
+from ruda.kernels.skeletons.steps import Step, in_order, picking
+from ruda.kernels.skeletons.window.layouts import in_layouts
 
 # The places of a step's arrays. The samples are the result going forward, and its gradient going backward.
 X, GRID, SAMPLES, X_GRAD, GRID_GRAD = range(5)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core._dtypes import bool_
+from ruda.core.dtypes import bool_
 from ruda.dnn._interpolation.filters import cubic_far, cubic_near
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import Pointer, Value, constant, floor, isnan, maximum, minimum, where
-from ruda.kernels.dsl._arguments import array, fixed, index, size
-from ruda.kernels.dsl._values import call
+from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.kernels.dsl.intrinsics import call
+from ruda.kernels.skeletons.axes import Index
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 PADDING_MODES = ("zeros", "border", "reflection")

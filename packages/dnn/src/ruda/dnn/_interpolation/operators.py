@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.core import Metadata, OptionError, ShapeError
-from ruda.core._dtypes import compute_type
-from ruda.core._options import PerAxis, per_axis, spread
+from ruda.core.arguments import PerAxis, per_axis, spread
+from ruda.core.dtypes import compute_type
 from ruda.dnn._interpolation.filters import Resize
 from ruda.dnn._interpolation.tables import listed
 from ruda.dnn._operands import (
@@ -25,11 +25,10 @@ from ruda.dnn._operands import (
 )
 from ruda.dnn._pooling import means
 from ruda.dnn._pooling.folds import Sum
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._skeletons.window import plan_separable
-from ruda.kernels._skeletons.window.spans import UNCHANGED
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.window import plan_separable
+from ruda.kernels.skeletons.window.spans import UNCHANGED
 
 Factors: TypeAlias = float | Sequence[float]
 

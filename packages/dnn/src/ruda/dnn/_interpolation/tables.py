@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core._dtypes import DType, int32, int64
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, int32, int64
+from ruda.core.metadata import dense
 from ruda.dnn._interpolation.filters import Band, Resize, transposed
 from ruda.kernels import Runtime
 from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.pool import Storage
-from ruda.kernels._skeletons.window.spans import Axis, Span, clamped_taps
 from ruda.kernels.dsl import Pointer, Value, maximum, minimum
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.skeletons.window.spans import Axis, Span, clamped_taps
 
 # A plan keeps tables up to this size. Of larger ones there is room for a few, and the rest are made again.
 _MOST_KEPT_BYTES = 2**16

@@ -9,9 +9,9 @@ from ruda.dnn._normalization.by_rows import biased, weighted
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._normalization.statistics import about_mean, gain_for, mean_error, reciprocal_spread
 from ruda.dnn._script import Part
-from ruda.kernels._skeletons.fold import Moments, State
-from ruda.kernels._skeletons.rows import Elements, Row
 from ruda.kernels.dsl import Value, device, sqrt, where
+from ruda.kernels.skeletons.fold import Moments, State
+from ruda.kernels.skeletons.rows import Elements, Row
 from ruda.prim._encodings import reciprocal_of, unit_of
 
 # The axis of a group's members, along which the cells of a row lie.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ruda.dnn._normalization.job import Job, layouts
 from ruda.dnn._normalization.statistics import about_mean, about_zero, mean_error, reciprocal_spread, within_range
 from ruda.dnn._script import Part
-from ruda.kernels._skeletons.fold import State
-from ruda.kernels._skeletons.rows import Elements, Row, can_tally
 from ruda.kernels.dsl import Value, constant, device, where
+from ruda.kernels.skeletons.fold import State
+from ruda.kernels.skeletons.rows import Elements, Row, can_tally
 
 
 def weighted(value: Value, at: Elements) -> Value:

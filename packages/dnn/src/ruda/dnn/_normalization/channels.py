@@ -8,10 +8,9 @@ from ruda.dnn._normalization.planning import Call, backward_call, checked_eps, o
 from ruda.dnn._normalization.results import NormGradients, NormResult
 from ruda.dnn._operands import as_flag, as_real, hashable
 from ruda.dnn._saved import remember_options, require_options
-from ruda.kernels import Tensor
+from ruda.kernels import Tensor, TensorLike
 from ruda.kernels._runtime.interop import backend_of
 from ruda.kernels._tensor.copying import check_writable, may_collide
-from ruda.kernels._tensor.creation import TensorLike
 
 
 def _group_norm(operator: str, groups: int, eps: float, **operands: TensorLike | None) -> list[Any]:

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, compute_type, int64
-from ruda.core._metadata import dense, memory_order, select_axes, with_axis
-from ruda.core._shapes import as_axis
+from ruda.core.arguments import as_axis
+from ruda.core.dtypes import FLOATS, compute_type, int64
+from ruda.core.metadata import dense, memory_order, select_axes, with_axis
 from ruda.dnn._floats import exp_beside_one
 from ruda.dnn._normalization.softmax import top_and_log_total
 from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable, layout_of
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.faults import record, report, reporting
-from ruda.kernels._skeletons.rows import Row, plan_rows
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.dsl import Pointer, Value, device, exp, log, unrolled, where
-from ruda.kernels.dsl._arguments import fixed
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.skeletons.faults import record, report, reporting
+from ruda.kernels.skeletons.rows import Row, plan_rows
 
 
 def cross_entropy(

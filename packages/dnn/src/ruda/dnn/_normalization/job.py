@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type
-from ruda.core._metadata import dense, expand, is_dense, select_axes
+from ruda.core.dtypes import compute_type
+from ruda.core.metadata import dense, expand, is_dense, select_axes
 from ruda.dnn._normalization.norm import Norm
 from ruda.dnn._script import Part, Script
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.fold import Reducer, State, pairwise, plan_folds
-from ruda.kernels._skeletons.map import plan_maps
-from ruda.kernels._skeletons.rows import Row, plan_rows
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._arguments import fixed
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.skeletons.fold import Reducer, State, pairwise, plan_folds
+from ruda.kernels.skeletons.map import plan_maps
+from ruda.kernels.skeletons.rows import Row, plan_rows
 
 Parts = Mapping[str, Part | None]
 _SMALL_PLANES = range(16, 1024)

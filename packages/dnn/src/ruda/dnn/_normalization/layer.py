@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+from ruda.core.arguments import checked_needs
 from ruda.dnn._normalization.planning import Call, backward_call, checked_eps, on_device, run
 from ruda.dnn._normalization.results import NormGradients, NormResult, RMSNormGradients, RMSNormResult
-from ruda.dnn._operands import checked_needs, hashable
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.creation import TensorLike
+from ruda.dnn._operands import hashable
+from ruda.kernels import Tensor, TensorLike
 
 
 def _forward(operator: str, kind: str, axis: int, eps: float, **operands: TensorLike | None) -> list[Any]:

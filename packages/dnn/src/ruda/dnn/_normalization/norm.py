@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, ShapeError
-from ruda.core._metadata import dense, image_like, memory_order, split_axis, with_axis
-from ruda.core._options import as_count
-from ruda.core._shapes import as_axis
+from ruda.core.arguments import as_axis, as_count
+from ruda.core.metadata import dense, image_like, memory_order, split_axis, with_axis
 
 
 class Norm(NamedTuple):

@@ -6,27 +6,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError
-from ruda.core._dtypes import DType, compute_type
-from ruda.core._metadata import dense, memory_order
+from ruda.core.arguments import checked_needs
+from ruda.core.dtypes import DType, compute_type
+from ruda.core.metadata import dense, memory_order
 from ruda.dnn._normalization import by_cells, by_rows
 from ruda.dnn._normalization.job import Job
 from ruda.dnn._normalization.norm import Norm
 from ruda.dnn._normalization.results import NormGradients
-from ruda.dnn._operands import (
-    PLANS,
-    allocated,
-    as_real,
-    check_shape,
-    checked_needs,
-    float_type,
-    hashable,
-    layout_of,
-    optional_dtype,
-)
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.dnn._operands import PLANS, allocated, as_real, check_shape, float_type, hashable, layout_of, optional_dtype
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.dsl import Value
+from ruda.kernels.skeletons.steps import Step
 
 _WEIGHTS = ("weight", "bias", "out_weight", "out_bias")
 _STATISTICS = ("mean", "rstd", "running_mean", "running_var", "out_mean", "out_rstd")

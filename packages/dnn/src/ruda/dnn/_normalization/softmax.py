@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._metadata import dense, memory_order
-from ruda.core._shapes import as_axis
+from ruda.core.arguments import as_axis
+from ruda.core.metadata import dense, memory_order
 from ruda.dnn._floats import exp_beside_one
 from ruda.dnn._operands import PLANS, Plan, check_shape, float_type, hashable
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.rows import Row, plan_rows
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.dsl import Value, exp, log
+from ruda.kernels.skeletons.rows import Row, plan_rows
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:

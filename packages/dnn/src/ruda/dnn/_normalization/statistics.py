@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ruda.core._dtypes import float16
-from ruda.kernels._skeletons.rows import Row
+from ruda.core.dtypes import float16
 from ruda.kernels.dsl import Value, constant, device, maximum, sqrt, where
-from ruda.kernels.dsl._complex import is_finite
+from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.skeletons.rows import Row
 
 
 class Statistics(NamedTuple):

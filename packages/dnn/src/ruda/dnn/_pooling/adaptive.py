@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, as_dtype, int64
+from ruda.core.dtypes import DType, as_dtype, int64
 from ruda.dnn._operands import PLANS, Plan, check_image, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling import maxima, means
 from ruda.dnn._pooling.geometry import adaptive_layout
 from ruda.dnn._pooling.maxima import IndexedPlan, Maxima
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.window.spans import Adaptive
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.window.spans import Adaptive
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 

@@ -4,15 +4,14 @@ import functools
 from typing import Any
 
 from ruda.core import Metadata, OptionError
-from ruda.core._options import PerAxis
+from ruda.core.arguments import PerAxis
 from ruda.dnn._operands import PLANS, Plan, as_flag, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling.folds import Sum
 from ruda.dnn._pooling.geometry import Slide, slides
 from ruda.dnn._pooling.means import plan_adaptive, shared
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.window import plan_separable
-from ruda.kernels._skeletons.window.spans import UNCHANGED, Axis, Counted, Covering, Sliding
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.window import plan_separable
+from ruda.kernels.skeletons.window.spans import UNCHANGED, Axis, Counted, Covering, Sliding
 
 
 def avg_pool1d(

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._metadata import dense
-from ruda.kernels._skeletons.axes import Index, dot
-from ruda.kernels._skeletons.window import State
-from ruda.kernels._skeletons.window.spans import Span
+from ruda.core.metadata import dense
 from ruda.kernels.dsl import Value, constant, isnan, where
-from ruda.kernels.dsl._arguments import size
+from ruda.kernels.dsl.arguments import size
+from ruda.kernels.skeletons.axes import Index, dot
+from ruda.kernels.skeletons.window import State
+from ruda.kernels.skeletons.window.spans import Span
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError, pool_output_size
-from ruda.core._options import as_count, per_axis, spread
+from ruda.core.arguments import as_count, per_axis, spread
 from ruda.dnn._operands import check_image, float_type, resized_like
 from ruda.kernels import Runtime
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import DType, int32, int64
+from ruda.core.dtypes import DType, int32, int64
 from ruda.dnn._operands import Plan, allocated, resized_like
 from ruda.dnn._pooling.folds import Maximum, PlacedMaximum, plane_strides
 from ruda.dnn._pooling.routing import plan_routing
 from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._skeletons.window import plan_separable, plan_window
-from ruda.kernels._skeletons.window.spans import Axis
+from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.window import plan_separable, plan_window
+from ruda.kernels.skeletons.window.spans import Axis
 
 
 class Maxima(NamedTuple):

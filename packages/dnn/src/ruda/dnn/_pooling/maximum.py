@@ -4,15 +4,14 @@ import functools
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, as_dtype, int64
-from ruda.core._options import PerAxis
+from ruda.core.arguments import PerAxis
+from ruda.core.dtypes import DType, as_dtype, int64
 from ruda.dnn._operands import PLANS, Plan, as_flag, check_image_grad, hashable, resized_like
 from ruda.dnn._pooling import maxima
 from ruda.dnn._pooling.geometry import Slide, slides
 from ruda.dnn._pooling.maxima import IndexedPlan, Maxima
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.window.spans import UNCHANGED, Axis, Covering, Sliding
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.window.spans import UNCHANGED, Axis, Covering, Sliding
 
 
 def max_pool1d(

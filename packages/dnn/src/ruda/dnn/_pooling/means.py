@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type
+from ruda.core.dtypes import DType, compute_type
 from ruda.dnn._pooling.folds import Sum
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Index
-from ruda.kernels._skeletons.rows import Row, plan_rows
-from ruda.kernels._skeletons.steps import Step
-from ruda.kernels._skeletons.window import plan_separable
-from ruda.kernels._skeletons.window.spans import UNCHANGED, Adaptive, Axis, Counted, Covering, Sliding, Span, Window
 from ruda.kernels.dsl import Value
+from ruda.kernels.skeletons.axes import Index
+from ruda.kernels.skeletons.rows import Row, plan_rows
+from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.window import plan_separable
+from ruda.kernels.skeletons.window.spans import UNCHANGED, Adaptive, Axis, Counted, Covering, Sliding, Span, Window
 
 
 @dataclass(frozen=True)

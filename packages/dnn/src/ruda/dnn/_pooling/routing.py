@@ -12,17 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type, int64, uint64
-from ruda.core._metadata import channels_last_order, dense, is_channels_last, is_dense
+from ruda.core.dtypes import compute_type, int64, uint64
+from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.dnn._pooling.folds import plane_strides
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons import axes, faults
-from ruda.kernels._skeletons.axes import Divisor, Index, ceil_div, channel_parts, dot
-from ruda.kernels._skeletons.steps import Step, in_order
-from ruda.kernels._skeletons.streams import LINE_BYTES
-from ruda.kernels._skeletons.window import State, plan_window
-from ruda.kernels._skeletons.window.layouts import in_layouts
-from ruda.kernels._skeletons.window.spans import Axis, Span
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -36,7 +29,14 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.skeletons import axes, faults
+from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, channel_parts, dot
+from ruda.kernels.skeletons.steps import Step, in_order
+from ruda.kernels.skeletons.streams import LINE_BYTES
+from ruda.kernels.skeletons.window import State, plan_window
+from ruda.kernels.skeletons.window.layouts import in_layouts
+from ruda.kernels.skeletons.window.spans import Axis, Span
 
 _GRAD, _INDICES, _OUT, _FAULT = range(4)
 _BLOCK = 16

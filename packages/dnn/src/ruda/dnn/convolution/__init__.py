@@ -1,23 +1,6 @@
 """Convolution over any number of spatial axes. `ruda.dnn.conv2d` and its kin wrap this layer."""
 
-import typing as _typing
+import lazy_loader as _lazy_loader
 
-from ruda.core._lazy import export_lazily as _export_lazily
-
-if _typing.TYPE_CHECKING:
-    from ruda.dnn.convolution._backward import conv_data_backward, conv_weight_backward
-    from ruda.dnn.convolution._forward import conv_forward
-    from ruda.dnn.convolution._transposed import conv_transpose_forward
-    from ruda.kernels._skeletons.gemm.tensor import ConvAlgorithm, Strategy, TileKind
-else:
-    _export_lazily(__name__)
-
-__all__ = [
-    "ConvAlgorithm",
-    "Strategy",
-    "TileKind",
-    "conv_data_backward",
-    "conv_forward",
-    "conv_transpose_forward",
-    "conv_weight_backward",
-]
+# The exports are in __init__.pyi. Each is loaded at its first use, so a program pays only for what it calls.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ruda.core import ConvOptions, Metadata, ShapeError
-from ruda.core._dtypes import DType
-from ruda.core._metadata import dense, image_like
-from ruda.core._shapes import as_shape
+from ruda.core.arguments import as_shape
+from ruda.core.dtypes import DType
+from ruda.core.metadata import dense, image_like
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, optional_dtype, result_type
 from ruda.dnn.convolution._geometry import check_result_shape, geometry_of, output_shape, resolve_options
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
 from ruda.dnn.convolution._strategies import plan_correlation, plan_weight_gradient
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._skeletons.sum import plan_sum
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.kernels.skeletons.sum import plan_sum
 from ruda.kernels.tune._plans import cleared_by_tuning
 
 

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._metadata import dense, is_channels_last
+from ruda.core.metadata import dense, is_channels_last
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result, is_within
 from ruda.dnn.convolution._problems import OUT, SOURCE, Correlation, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import (
+from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
+from ruda.kernels.dsl.arguments import array, reach, size
+from ruda.kernels.skeletons.axes import (
     Axes,
     Divisor,
     Index,
@@ -28,11 +30,9 @@ from ruda.kernels._skeletons.axes import (
     gpu_group,
     lane_numbers,
 )
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, plan_gemm
-from ruda.kernels._skeletons.map import unchanged
-from ruda.kernels._skeletons.steps import Step, in_order, shifted, with_scratch
-from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
-from ruda.kernels.dsl._arguments import array, reach, size
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, plan_gemm
+from ruda.kernels.skeletons.map import unchanged
+from ruda.kernels.skeletons.steps import Step, in_order, shifted, with_scratch
 
 _COLUMNS = OUT + 1
 _MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}

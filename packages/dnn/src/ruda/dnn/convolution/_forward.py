@@ -4,15 +4,14 @@ import functools
 from typing import Any
 
 from ruda.core import ConvOptions, Metadata
-from ruda.core._metadata import image_like
+from ruda.core.metadata import image_like
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of
 from ruda.dnn.convolution._geometry import check_result_shape, geometry_of, output_shape, resolve_options
 from ruda.dnn.convolution._problems import Correlation, grouped, slides_of
 from ruda.dnn.convolution._strategies import plan_correlation
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.tune._plans import cleared_by_tuning
 
 

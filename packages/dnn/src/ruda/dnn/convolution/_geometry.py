@@ -11,7 +11,7 @@ from ruda.core import (
     conv_output_size,
     conv_transpose_output_size,
 )
-from ruda.core._sizes import same_padding
+from ruda.core.arguments import same_padding
 from ruda.dnn._operands import check_image
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core._dtypes import UNSIGNED
+from ruda.core.dtypes import UNSIGNED
 from ruda.dnn.convolution._problems import OUT, Correlation
-from ruda.kernels._skeletons.axes import Index, dot, load_lanes, store_lanes, stride_of
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant
-from ruda.kernels.dsl._arguments import array, index
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Index, dot, load_lanes, store_lanes, stride_of
 
 CHANNELS, WIDTH = 1, -1
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 
 from ruda.core import Metadata
-from ruda.core._metadata import channels_last_order, dense
+from ruda.core.metadata import channels_last_order, dense
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution import _stems
 from ruda.dnn.convolution._phases import plan_by_phase
 from ruda.dnn.convolution._problems import GRAD, OUT, SOURCE, WEIGHT_GRAD, Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Axes, Divisor
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, through_scratch
-from ruda.kernels.dsl._arguments import array, size
+from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.skeletons.axes import Axes, Divisor
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.steps import Step, through_scratch
 
 # Smaller stems do not repay the launches that pad them.
 _LEAST_STEM_PRODUCTS = 2**22

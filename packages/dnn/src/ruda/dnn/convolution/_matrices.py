@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from ruda.core import Metadata
 from ruda.dnn.convolution._problems import FILTERS, SOURCE, Correlation
-from ruda.kernels._skeletons.axes import Axes, Shape, stride_of
-from ruda.kernels._skeletons.gemm import Patches, Placement, Strided, View
-from ruda.kernels.dsl._arguments import array, index
+from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.skeletons.axes import Axes, Shape, stride_of
+from ruda.kernels.skeletons.gemm import Patches, Placement, Strided, View
 
 
 def groups_of(image: Metadata, groups: int) -> Axes:

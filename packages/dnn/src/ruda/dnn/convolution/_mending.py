@@ -10,14 +10,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ruda.core._dtypes import bool_, compute_type, int32
+from ruda.core.dtypes import bool_, compute_type, int32
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import Image, Result
 from ruda.dnn.convolution._phases import phases
 from ruda.dnn.convolution._problems import FILTERS, SOURCE, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_share, gpu_group
-from ruda.kernels._skeletons.steps import Step
 from ruda.kernels.dsl import (
     Value,
     constant,
@@ -31,7 +29,9 @@ from ruda.kernels.dsl import (
     maximum,
     minimum,
 )
-from ruda.kernels.dsl._arguments import size
+from ruda.kernels.dsl.arguments import size
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_share, gpu_group
+from ruda.kernels.skeletons.steps import Step
 
 _LEAST_CPU_CHANNELS = 2**10
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ruda.dnn.convolution._problems import OUT, Correlation, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels._skeletons.map import plan_map
-from ruda.kernels._skeletons.steps import Step, in_order, picking
 from ruda.kernels.dsl import constant
+from ruda.kernels.skeletons.gemm import Slide
+from ruda.kernels.skeletons.map import plan_map
+from ruda.kernels.skeletons.steps import Step, in_order, picking
 
 
 class _Phase(NamedTuple):

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from ruda.core import ConvOptions, Metadata, OptionError
-from ruda.core._metadata import dense
-from ruda.core._options import Padding, PerAxis
+from ruda.core.arguments import Padding, PerAxis
+from ruda.core.metadata import dense
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._gemm.tensor_cores import padded
@@ -21,13 +21,12 @@ from ruda.dnn.convolution._strategies import (
     has_narrow_groups,
     plan_correlation,
 )
-from ruda.kernels import Runtime, Tensor, empty, zeros
-from ruda.kernels._skeletons.axes import ceil_div, cpu_lanes
-from ruda.kernels._skeletons.gemm import panel_format
-from ruda.kernels._skeletons.gemm.tensor import Strategy, strategies
+from ruda.kernels import Runtime, Tensor, TensorLike, empty, tensors, zeros
 from ruda.kernels._tensor.copying import copy
-from ruda.kernels._tensor.creation import TensorLike, tensors
-from ruda.kernels.dsl._formula import Formula
+from ruda.kernels.dsl import Formula
+from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes
+from ruda.kernels.skeletons.gemm import panel_format
+from ruda.kernels.skeletons.gemm.tensor import Strategy, strategies
 from ruda.kernels.tune._plans import cleared_by_tuning
 
 _OPERATOR = "prepared convolution"

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ruda.core import ConvOptions, ConvTransposeOptions, Metadata
-from ruda.core._dtypes import DType, compute_type, promote
-from ruda.core._metadata import select_axes, split_axis, with_axis
+from ruda.core.dtypes import DType, compute_type, promote
+from ruda.core.metadata import select_axes, split_axis, with_axis
 from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
-from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels._skeletons.steps import Step, shifted
+from ruda.kernels.skeletons.gemm import Slide
+from ruda.kernels.skeletons.steps import Step, shifted
 
 # The places of a correlation's arrays, and of a weight gradient's.
 SOURCE, FILTERS, BIAS, RESIDUAL, OUT = range(5)

@@ -1,11 +1,10 @@
 """The 1-D, 2-D and 3-D convolutions."""
 
-from ruda.core._options import Padding, PerAxis
+from ruda.core.arguments import Padding, PerAxis
 from ruda.dnn._gemm.fusion import Activation
 from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn.convolution._forward import convolve
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.creation import TensorLike
+from ruda.kernels import Tensor, TensorLike
 
 
 def conv1d(

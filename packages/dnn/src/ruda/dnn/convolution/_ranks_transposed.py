@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ruda.core._options import Padding, PerAxis
+from ruda.core.arguments import Padding, PerAxis
 from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn.convolution._transposed import convolve, weight_backward, x_backward
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.creation import TensorLike
+from ruda.kernels import Tensor, TensorLike
 
 
 def conv_transpose1d(

@@ -7,12 +7,12 @@ layer is a correlation whose kernel is 1 wide, over a view with that many more c
 from collections.abc import Callable
 
 from ruda.core import Metadata
-from ruda.core._dtypes import DType, compute_type
-from ruda.core._metadata import channels_last_order, dense
+from ruda.core.dtypes import DType, compute_type
+from ruda.core.metadata import channels_last_order, dense
 from ruda.dnn.convolution._problems import FILTERS, SOURCE, STILL, WEIGHT_GRAD, Correlation, WeightGradient, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, in_order, shifted, through_scratch
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.steps import Step, in_order, shifted, through_scratch
 
 _MOST_CHANNELS = 8
 

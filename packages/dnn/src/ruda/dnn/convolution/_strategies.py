@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import NoReturn
 
 from ruda.core import ConvSetupError
-from ruda.core._dtypes import DType
-from ruda.core._metadata import is_channels_last
+from ruda.core.dtypes import DType
+from ruda.core.metadata import is_channels_last
 from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.method import Method
 from ruda.dnn._operands import Plan
@@ -18,11 +18,11 @@ from ruda.dnn.convolution._problems import WEIGHT_GRAD, Correlation, WeightGradi
 from ruda.dnn.convolution._tensor_cores import Correlating, WeightGrading, suits
 from ruda.kernels import Runtime
 from ruda.kernels._log import log
-from ruda.kernels._skeletons.axes import cpu_lanes
-from ruda.kernels._skeletons.gemm import tilings
-from ruda.kernels._skeletons.gemm.tensor import Strategy, device_refusal
-from ruda.kernels._skeletons.steps import Step, in_order
 from ruda.kernels._tensor.copying import fill
+from ruda.kernels.skeletons.axes import cpu_lanes
+from ruda.kernels.skeletons.gemm import tilings
+from ruda.kernels.skeletons.gemm.tensor import Strategy, device_refusal
+from ruda.kernels.skeletons.steps import Step, in_order
 from ruda.kernels.tune import LocalTuner
 
 _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "transposed convolution", "weight gradient")}

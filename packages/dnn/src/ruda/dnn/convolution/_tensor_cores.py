@@ -6,18 +6,18 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ruda.core import Metadata
-from ruda.core._dtypes import float32
-from ruda.core._metadata import channels_last_order, dense
+from ruda.core.dtypes import float32
+from ruda.core.metadata import channels_last_order, dense
 from ruda.dnn._gemm.tensor_cores import LEAST_PRODUCTS, Job, Layouts
 from ruda.dnn.convolution import _implicit_gemm as implicit
 from ruda.dnn.convolution._phases import phases, plan_by_phase
 from ruda.dnn.convolution._problems import FILTERS, GRAD, SOURCE, WEIGHT_GRAD, Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, round_up
-from ruda.kernels._skeletons.gemm import Patches, Product, Slide, Strided, Transposed, tensor
-from ruda.kernels._skeletons.gemm.tensor import Recipe, Strategy
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, through_scratch
+from ruda.kernels.skeletons.axes import Divisor, round_up
+from ruda.kernels.skeletons.gemm import Patches, Product, Slide, Strided, Transposed, tensor
+from ruda.kernels.skeletons.gemm.tensor import Recipe, Strategy
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.steps import Step, through_scratch
 
 # With fewer pairs of channels, nearly all of a tile would be padding.
 _LEAST_CHANNEL_PAIRS = 64
@@ -63,7 +63,7 @@ class Correlating(Job):
     def _product(phase: Correlation, strategy: Strategy) -> Product:
         product = implicit.dense_product(phase)
         is_uneven = isinstance(product.left, Strided) and product.left.lines.stride is None
-        return replace(product, left=_windows(phase)) if strategy._is_tma and is_uneven else product
+        return replace(product, left=_windows(phase)) if strategy.is_tma and is_uneven else product
 
     def products(self, factors: Layouts, strategy: Strategy) -> list[Product]:
         problem = self._on(factors)
@@ -101,7 +101,7 @@ class WeightGrading(Job):
         if isinstance(implicit.weight_product(problem).right, Strided):
             return implicit.weight_product(problem), problem.out
         groups, outputs, inputs, *kernel = problem.out.shape
-        unit = (tensor.ROW_BYTES if strategy._is_tma else tensor.CHUNK_BYTES) // problem.source.dtype.itemsize
+        unit = (tensor.ROW_BYTES if strategy.is_tma else tensor.CHUNK_BYTES) // problem.source.dtype.itemsize
         order = (0, 1, *range(3, problem.out.ndim), 2)
         out = (
             dense((groups, outputs, round_up(inputs, unit), *kernel), self.out.dtype, order)
@@ -114,7 +114,7 @@ class WeightGrading(Job):
     def products(self, factors: Layouts, strategy: Strategy) -> list[Product] | None:
         product, out = self._widened(factors, strategy)
         # Threads read the added channels, which only a copy is sure to have room for.
-        overruns = out != self.out and not strategy._is_tma and factors[SOURCE] is self._problem.source
+        overruns = out != self.out and not strategy.is_tma and factors[SOURCE] is self._problem.source
         return None if overruns else [product]
 
     def plan(self, runtime: Runtime, factors: Layouts, recipe: Recipe) -> Step:

@@ -8,16 +8,15 @@ import functools
 from typing import Any
 
 from ruda.core import ConvTransposeOptions, Metadata, OptionError
-from ruda.core._dtypes import DType
-from ruda.core._metadata import image_like
+from ruda.core.dtypes import DType
+from ruda.core.metadata import image_like
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._operands import PLANS, Plan, check_image, float_type, hashable, layout_of, optional_dtype
 from ruda.dnn.convolution._backward import weight_gradient_layout
 from ruda.dnn.convolution._geometry import check_result_shape, resolve_transposed_options, transposed_output_shape
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
 from ruda.dnn.convolution._strategies import plan_correlation, plan_weight_gradient
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._tensor.creation import TensorLike, tensors
+from ruda.kernels import Runtime, Tensor, TensorLike, tensors
 from ruda.kernels.tune._plans import cleared_by_tuning
 
 

@@ -3,7 +3,7 @@
 The length, the direction and the layouts are all arguments, so there is one kernel for each precision.
 """
 
-from ruda.core._dtypes import DType, bool_
+from ruda.core.dtypes import DType, bool_
 from ruda.fft._cpu import moves, program
 from ruda.fft._cpu.moves import Port
 from ruda.fft._cpu.program import LARGEST_RADIX, Program, Recipe
@@ -12,10 +12,10 @@ from ruda.fft._jobs import Job, Pass
 from ruda.fft._tables import Tables, shared
 from ruda.fft._tiles import Tiling, Turns
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Shape, ceil_div, cpu_lanes, cpu_share
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import Pointer, Value, group_id, kernel, local_array, minimum
-from ruda.kernels.dsl._arguments import fixed, size
+from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, cpu_share
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 _TILE_BYTES = 2**20
 _LEAST_POINTS = 2**14

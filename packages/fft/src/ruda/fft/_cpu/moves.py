@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ruda.fft._cpu.stages import Tile
 from ruda.fft._tiles import Side, deinterleaved, interleaved
-from ruda.kernels._skeletons.axes import Index, dot, transpose
 from ruda.kernels.dsl import Pointer, Value, device, maximum, minimum, unrolled, where
-from ruda.kernels.dsl._complex import Complex
-from ruda.kernels.dsl._values import assume_nonnegative
+from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.dsl.intrinsics import assume_nonnegative
+from ruda.kernels.skeletons.axes import Index, dot, transpose
 
 # What is contiguous: each line; or a point of every line, as pairs or as separate parts; or nothing.
 ROWS, PAIRED_COLUMNS, COLUMNS, SCATTERED = range(4)

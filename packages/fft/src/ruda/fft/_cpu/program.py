@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.fft import _tables
 from ruda.fft._lengths import radices
 from ruda.fft._tables import Table

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ruda.fft._butterflies import conjugate_pair, dft, folded
 from ruda.fft._cpu.program import EDGE, FOLD, RADICES, RUN_FIELDS
-from ruda.kernels._skeletons.axes import Index
 from ruda.kernels.dsl import Pointer, Value, constant, device, unrolled
-from ruda.kernels.dsl._complex import Complex
+from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.skeletons.axes import Index
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Each length is a kernel of its own, but for those that share the length of a con
 
 import numpy as np
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.fft import _tables
 from ruda.fft._gpu.blocks import LARGEST_RADIX, capacity, least_columns, shape_block
 from ruda.fft._gpu.kernel import Chirp, Ends, fft_blocks
@@ -14,9 +14,9 @@ from ruda.fft._pointwise import Half
 from ruda.fft._tables import Table, Tables
 from ruda.fft._tiles import Tiling
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import ceil_div
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._arguments import fixed, size
+from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.skeletons.axes import ceil_div
 
 
 def longest_factor(runtime: Runtime, dtype: DType) -> int:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.fft._lengths import radices
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import ceil_div, gpu_group, power_of_two_below
-from ruda.kernels.dsl._group import WARP
+from ruda.kernels.dsl.intrinsics import WARP
+from ruda.kernels.skeletons.axes import ceil_div, gpu_group, power_of_two_below
 
 LARGEST_RADIX = 13
 _MOST_THREADS = 512

@@ -11,7 +11,6 @@ from ruda.fft._butterflies import dft
 from ruda.fft._gpu.blocks import Block, Stage
 from ruda.fft._pointwise import Half
 from ruda.fft._tiles import Line, Side, Turns, entry
-from ruda.kernels._skeletons.axes import Index, Shape, ceil_div
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -25,7 +24,8 @@ from ruda.kernels.dsl import (
     minimum,
     vector,
 )
-from ruda.kernels.dsl._complex import Complex
+from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.skeletons.axes import Index, Shape, ceil_div
 
 _CACHED_TWIDDLES = 512
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import ClassVar
 
-from ruda.core import _dtypes as dt
-from ruda.core._dtypes import DType
+from ruda.core import dtypes as dt
+from ruda.core.dtypes import DType
 from ruda.kernels._ir import Node, Type
 from ruda.kernels._render import ptx
 from ruda.kernels._render.printer import Lane, Printer
@@ -45,10 +45,18 @@ _TENSOR_MAPS = "template <int N> struct alignas(64) TensorMaps { unsigned char b
 
 class CudaPrinter(Printer):
     TYPES: ClassVar[dict[DType, str]] = {
-        dt.bool_: "bool", dt.int8: "signed char", dt.uint8: "unsigned char", dt.int16: "short",
-        dt.uint16: "unsigned short", dt.int32: "int", dt.uint32: "unsigned", dt.int64: "long long",
-        dt.uint64: "unsigned long long", dt.float32: "float", dt.float64: "double",
-    }  # fmt: skip
+        dt.bool_: "bool",
+        dt.int8: "signed char",
+        dt.uint8: "unsigned char",
+        dt.int16: "short",
+        dt.uint16: "unsigned short",
+        dt.int32: "int",
+        dt.uint32: "unsigned",
+        dt.int64: "long long",
+        dt.uint64: "unsigned long long",
+        dt.float32: "float",
+        dt.float64: "double",
+    }
     BARRIER = "__syncthreads();"
     LOCAL = "__shared__"
     LONG_SUFFIX = "LL"

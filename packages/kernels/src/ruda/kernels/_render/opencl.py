@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from ruda.core import _dtypes as dt
-from ruda.core._dtypes import SIGNED, DType
+from ruda.core import dtypes as dt
+from ruda.core.dtypes import SIGNED, DType
 from ruda.kernels._ir import COMPARISONS, Function, Node, Type
 from ruda.kernels._render.printer import Lane, Printer
 
@@ -22,10 +22,18 @@ class OpenCLPrinter(Printer):
     """
 
     TYPES: ClassVar[dict[DType, str]] = {
-        dt.bool_: "bool", dt.int8: "char", dt.uint8: "uchar", dt.int16: "short", dt.uint16: "ushort",
-        dt.int32: "int", dt.uint32: "uint", dt.int64: "long", dt.uint64: "ulong",
-        dt.float32: "float", dt.float64: "double",
-    }  # fmt: skip
+        dt.bool_: "bool",
+        dt.int8: "char",
+        dt.uint8: "uchar",
+        dt.int16: "short",
+        dt.uint16: "ushort",
+        dt.int32: "int",
+        dt.uint32: "uint",
+        dt.int64: "long",
+        dt.uint64: "ulong",
+        dt.float32: "float",
+        dt.float64: "double",
+    }
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     LOCAL = "__local"
     LONG_SUFFIX = "L"
@@ -147,10 +155,7 @@ class OpenCLPrinter(Printer):
         return f"{self._builtin('size_t', _IDS[kind], ['uint'], 'const')}({axis})"
 
     def shuffle(self, node: Node) -> str:
-        sources, width = (
-            [self.temporary(arg.type, self.text(arg)) for arg in node.args],
-            node.args[0].type.lanes,
-        )
+        sources, width = ([self.temporary(arg.type, self.text(arg)) for arg in node.args], node.args[0].type.lanes)
         return self._join(node.type, [f"{sources[i // width]}.s{i % width:x}" for i in node.attr])
 
     def permute(self, node: Node) -> str:

@@ -1,6 +1,6 @@
 """OpenCL C for one-item work-groups on PoCL's CPU device, using what its Clang front end offers."""
 
-from ruda.core._dtypes import DType, float16, int16
+from ruda.core.dtypes import DType, float16, int16
 from ruda.kernels._ir import Function, Node, Type
 from ruda.kernels._render.opencl import OpenCLPrinter
 from ruda.kernels._render.printer import Lane

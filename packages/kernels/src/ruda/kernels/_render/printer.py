@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ruda.core import KernelError
-from ruda.core._dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
+from ruda.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
 from ruda.kernels._ir import COMPARISONS, INFIX, Block, Function, Node, Type
 from ruda.kernels._render.names import Names, entry_point
 from ruda.kernels._render.usage import Usage

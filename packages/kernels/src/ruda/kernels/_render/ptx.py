@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.core._dtypes import bool_, float32, float64
+from ruda.core.dtypes import bool_, float32, float64
 from ruda.kernels._ir import Address, Instruction, Node
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from ruda.core import DeviceError, Metadata
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage

@@ -12,8 +12,8 @@ from typing import Any, cast
 import numpy as np
 
 from ruda.core import DeviceError, DTypeError, Metadata
-from ruda.core._dtypes import bfloat16
-from ruda.core._metadata import dense, extent, is_dense
+from ruda.core.dtypes import bfloat16
+from ruda.core.metadata import dense, extent, is_dense
 from ruda.kernels._runtime import cuda_devices
 from ruda.kernels._runtime.cuda import CudaRuntime
 from ruda.kernels._runtime.cuda_context import Buffer, Context, primary

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ruda.core import RudaError
-from ruda.core._dtypes import int64
-from ruda.core._metadata import dense
+from ruda.core.dtypes import int64
+from ruda.core.metadata import dense
 from ruda.kernels._runtime.pool import Storage
 
 if TYPE_CHECKING:

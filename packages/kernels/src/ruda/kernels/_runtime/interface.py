@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, KernelError, Metadata, OptionError, OutOfMemoryError
-from ruda.core._dtypes import DType, complex128, float64
+from ruda.core.dtypes import DType, complex128, float64
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._log import log
 from ruda.kernels._render.printer import Printer
@@ -24,6 +24,7 @@ from ruda.kernels._runtime import cache, process
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.faults import Faults
 from ruda.kernels._runtime.pool import Pool, Storage
+from ruda.kernels._runtime.tensor_maps import TensorMap
 
 API_VERSION = 1
 ZERO_BYTES = 2**16
@@ -305,6 +306,14 @@ class Runtime(ABC):
         while not self._is_done(event):
             time.sleep(min(max((time.perf_counter() - began) / 200, 1e-4), 0.02))
         self._wait(event)
+
+    def _load_all(self, functions: Sequence[Function]) -> list[Program]:
+        """The kernels of a plan, ready to launch."""
+        return [self._program(function) for function in functions]
+
+    def _map_encoder(self, description: TensorMap) -> Callable[[Any, int], bytes]:
+        """Gives the tensor map of a buffer from an offset on. Only a back end with a copy engine is asked."""
+        raise NotImplementedError
 
     def _program(self, function: Function) -> Program:
         """`function` compiled, or found in memory or on disk."""

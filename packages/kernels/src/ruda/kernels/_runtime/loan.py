@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, ShapeError
-from ruda.core._dtypes import as_dtype
+from ruda.core.dtypes import as_dtype
 
 
 class Loan:

@@ -126,8 +126,11 @@ class OpenCLRuntime(Runtime):
                 huge_pages.advise(mapped.ctypes.data, nbytes)
                 mapped.base.release(self.queue)
         except cl.Error as error:
-            if error.code in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES,
-                              cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE):  # fmt: skip
+            if error.code in (
+                cl.status_code.OUT_OF_HOST_MEMORY,
+                cl.status_code.OUT_OF_RESOURCES,
+                cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+            ):
                 return None
             raise self._failure(error, "allocating") from error
         return buffer

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from ruda.core import DeviceError, Metadata, ShapeError
-from ruda.core._metadata import extent
+from ruda.core.metadata import extent
 from ruda.kernels._runtime import opencl_devices
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan, layout_in_elements, strides_in_bytes
@@ -83,8 +83,13 @@ def export(runtime: OpenCLRuntime, storage: Storage, meta: Metadata) -> Any:
     storage.loan = storage.loan or Loan(None)
     storage.loan.before()
     array = importlib.import_module("pyopencl.array").Array(
-        runtime.queue, meta.shape, meta.dtype, data=storage.buffer, offset=meta.offset * meta.dtype.itemsize,
-        strides=strides_in_bytes(meta), events=[runtime._event()],
-    )  # fmt: skip
+        runtime.queue,
+        meta.shape,
+        meta.dtype,
+        data=storage.buffer,
+        offset=meta.offset * meta.dtype.itemsize,
+        strides=strides_in_bytes(meta),
+        events=[runtime._event()],
+    )
     array._ruda_storage = storage
     return array

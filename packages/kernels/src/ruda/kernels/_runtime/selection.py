@@ -111,8 +111,10 @@ def choose_device(spec: str | None) -> Device:
     headline = f"{source} names no usable device." if wanted else "No usable device was found."
     if wanted and wanted.partition(":")[0].strip() not in _backends():
         headline += f" Use {' or '.join(_backends())}, optionally followed by :INDEX or :NAME."
-    rows = [f"  {d.spec}: {d.name if d.usable else d.reason if d.index is None else f'{d.name}: {d.reason}'}"
-            for d in devices()]  # fmt: skip
+    rows = [
+        f"  {d.spec}: {d.name if d.usable else d.reason if d.index is None else f'{d.name}: {d.reason}'}"
+        for d in devices()
+    ]
     raise DeviceError("\n".join([headline, *rows]))
 
 

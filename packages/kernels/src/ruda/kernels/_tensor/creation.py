@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError
-from ruda.core._dtypes import (
+from ruda.core import DTypeError, OptionError
+from ruda.core.arguments import as_shape
+from ruda.core.dtypes import (
     COMPLEX_PART,
     FLOATS,
     SCALARS,
@@ -23,18 +23,18 @@ from ruda.core._dtypes import (
     result_type,
     scalar_type,
 )
-from ruda.core._metadata import dense, memory_order
-from ruda.core._numbers import scalar_converter
-from ruda.core._shapes import as_shape
+from ruda.core.metadata import dense, memory_order
+from ruda.core.numbers import scalar_converter
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
-from ruda.kernels._skeletons.map import Position, Scalar, plan_map
-from ruda.kernels._skeletons.streams import Queue
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.host import to_numpy, with_weak_floats
+from ruda.kernels._tensor.host import allocate, check_on_device, to_numpy, upload, with_weak_floats
+from ruda.kernels._tensor.operator import operator
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
+from ruda.kernels.plan import Builder, Out, Ref, Scalar
+from ruda.kernels.skeletons.map import Position, emit_map
 
 # Anything that `asarray` takes.
 TensorLike: TypeAlias = Any
@@ -42,18 +42,6 @@ Shape: TypeAlias = int | Sequence[int]
 Where: TypeAlias = Runtime | str | None
 
 _OPTIONAL = frozenset(("bias", "mask", "attn_mask", "attn_bias", "residual", "out"))
-
-
-def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
-    raw, layout = to_numpy(data, dtype, operator, name)
-    tensor = allocate(runtime, layout, operator)
-    runtime._upload(tensor._storage, 0, raw)
-    return tensor
-
-
-def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
-    runtime._require(layout.dtype, operator)
-    return Tensor._empty(runtime, layout)
 
 
 def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Tensor:
@@ -74,11 +62,6 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
     return tensor if runtime is None else tensor.to(runtime)
 
 
-def check_on_device(out: Any, operator: str) -> None:
-    if out is not None and not isinstance(out, Tensor):
-        raise DTypeError(f"{operator}: out must be a tensor or a device array, not {type(out).__name__}")
-
-
 def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     """An operator's operands on one runtime, where host data joins the others. An absent option stays None.
 
@@ -96,7 +79,7 @@ def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     given = with_weak_floats(Tensor._borrow(operator, list(operands.values())))
     runtime = shared_runtime(operator, given)
     if "out" in operands:
-        check_on_device(given[list(operands).index("out")], operator)
+        check_on_device(given[list(operands).index("out")], operator, "out")
     return [
         data
         if isinstance(data, Tensor) or (data is None and name in _OPTIONAL)
@@ -117,11 +100,10 @@ def _empty_like(x: TensorLike, dtype: Any, runtime: Where, operator: str) -> Ten
     return allocate(x.runtime if runtime is None and isinstance(x, Tensor) else get_runtime(runtime), layout, operator)
 
 
-def _filled(tensor: Tensor, value: Any, operator: str = "fill") -> Tensor:
+def _filled(tensor: Tensor, value: Any, name: str = "fill") -> Tensor:
     if isinstance(value, SCALARS):
-        copying.fill(tensor, value, operator)
-    else:
-        tensor[...] = value
+        return copying.assign.named(name)(tensor, value)
+    tensor[...] = value
     return tensor
 
 
@@ -173,9 +155,10 @@ def _ramp(position: Value, start: Value, step: Value) -> Value:
     return start + position.astype(step.dtype) * step
 
 
-@functools.lru_cache(maxsize=256)
-def _plan_ramp(runtime: Runtime, layout: Metadata, dtype: DType) -> Queue:
-    return plan_map(runtime, _ramp, layout, [Position((1,)), Scalar(dtype), Scalar(dtype)])
+@operator
+def _arange(plan: Builder, out: Out, start: Scalar, step: Scalar, precise: DType) -> Ref:
+    emit_map(plan, _ramp, out, [Position((1,)), start._replace(dtype=precise), step._replace(dtype=precise)])
+    return out
 
 
 class Progression(NamedTuple):
@@ -205,8 +188,7 @@ class Progression(NamedTuple):
         # Integers are computed modulo 2**64, which also serves uint64.
         if isinstance(start, int) and (dtype not in FLOATS or abs(start) + abs(step) * self.length < 2**63):
             start, step, precise = (start + 2**63) % 2**64 - 2**63, (step + 2**63) % 2**64 - 2**63, int64
-        _plan_ramp(tensor.runtime, tensor._layout, precise)([tensor], [None, None, start, step])
-        return tensor
+        return _arange(tensor, start, step, precise)
 
 
 def arange(

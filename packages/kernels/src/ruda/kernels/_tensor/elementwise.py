@@ -1,47 +1,33 @@
-"""Applies a formula to tensors and scalars: broadcasting, `out=` and the plan cache."""
+"""Applies a formula to tensors and scalars: broadcasting, promotion and `out=`."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core._dtypes import DOUBLE, SCALARS, SINGLE, DType, category, compute_type, float32, scalar_type
-from ruda.core._errors import NumberOverflowError
-from ruda.core._metadata import dense, expand, memory_order
-from ruda.core._numbers import scalar_converter as scalar_converter
-from ruda.core._shapes import broadcast_shapes
+from ruda.core import DTypeError, Metadata, NumberOverflowError, OptionError, ShapeError
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import DOUBLE, SCALARS, SINGLE, DType, category, compute_type, float32, scalar_type
+from ruda.core.metadata import dense, expand, memory_order
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._skeletons.map import plan_maps
-from ruda.kernels._skeletons.streams import Queue, Scalar
-from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import check_on_device, upload
-from ruda.kernels._tensor.host import with_weak_floats
+from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
+from ruda.kernels._tensor.operator import operator
 from ruda.kernels._tensor.signatures import Described, Rule, Signature, Typed
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl._complex import Complex, cast, from_members, members
 from ruda.kernels.dsl._trace import float_type
 from ruda.kernels.dsl._values import convert as convert_value
 from ruda.kernels.dsl._values import own_type, saturated
+from ruda.kernels.dsl.complex import Complex, cast, from_members, members
+from ruda.kernels.plan import Builder, Out, Ref, Scalar
+from ruda.kernels.skeletons.map import emit_map
 
-_PLAIN = {type(number): Scalar(scalar_type(number)) for number in (False, 0, 0.0, 0j)}
-
-
-class _Plan(NamedTuple):
-    """`numbers` has the place of each scalar operand, and what prepares it for the launch."""
-
-    launch: Queue
-    layouts: list[Metadata]
-    numbers: list[tuple[int, Callable[[Any], Any]]]
-    is_tuple: bool
-    compares: bool
+_USUAL = frozenset((Tensor, bool, int, float, complex))
 
 
 def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
@@ -63,17 +49,17 @@ def _in_double(signature: Signature, outs: Sequence[Metadata | None]) -> Signatu
     return signature._replace(inputs=tuple(DOUBLE.get(dtype, dtype) for dtype in signature.inputs), outputs=outputs)
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    runtime: Runtime, rule: Rule, outs: tuple[Metadata | None, ...], in_place: bool, *operands: Metadata | Scalar
-) -> _Plan:
+def emit_elementwise(
+    plan: Builder, rule: Rule, operands: Sequence[Ref | Scalar], outs: Sequence[Out | None] = ()
+) -> Any:
+    """The result of `rule`, or a tuple of them. `outs` is empty, or has a view or None for each result."""
     name, signature = rule.name, rule.signature(operands)
     if outs and len(outs) != len(signature.outputs):
         raise OptionError(
             f"{name}: out needs an entry for each of the {len(signature.outputs)} results, got {len(outs)}"
         )
     for dtype in signature.outputs:
-        runtime._require(dtype, name)
+        plan.runtime._require(dtype, name)
     shape = broadcast_shapes([x.shape for x in operands if isinstance(x, Metadata)], name)
     given = [out for out in outs if out is not None]
     for out, result in zip(outs, signature.outputs, strict=False):
@@ -84,19 +70,18 @@ def _plan(
     if _has_no_precision(operands) and any(out.dtype in SINGLE for out in given):
         signature = _in_double(signature, outs)
     shape = given[0].shape if given else shape
-    typed = list(zip(operands, signature.inputs, strict=True))
-    inputs = [expand(x, shape) if isinstance(x, Metadata) else Scalar(compute_type(dtype)) for x, dtype in typed]
-    order = memory_order(*(x for x in inputs if isinstance(x, Metadata)), dense(shape, float32))
-    layouts = [out or dense(shape, dtype, order) for out, dtype in itertools.zip_longest(outs, signature.outputs)]
-    for layout in layouts:
-        runtime._check_size(name, layout)
-    numbers = [
-        (place, scalar_converter(dtype, name))
-        for place, (x, dtype) in enumerate(typed, len(layouts))
-        if isinstance(x, Scalar)
+    inputs = [
+        expand(x, shape) if isinstance(x, Ref) else x.to(dtype, name)._replace(dtype=compute_type(dtype))
+        for x, dtype in zip(operands, signature.inputs, strict=True)
     ]
-    launch = plan_maps(runtime, Typed(signature), layouts, inputs, in_place)
-    return _Plan(launch, layouts, numbers, signature.is_tuple, signature.compares)
+    order = memory_order(*(x for x in inputs if isinstance(x, Ref)), dense(shape, float32))
+    pairs = itertools.zip_longest(outs, signature.outputs)
+    results = tuple(out or plan.empty(dense(shape, dtype, order)) for out, dtype in pairs)
+    emit_map(plan, Typed(signature), results, inputs)
+    return results if signature.is_tuple else results[0]
+
+
+_apply = operator(in_place=True)(emit_elementwise)
 
 
 def _is_weak(x: Any) -> bool:
@@ -120,8 +105,10 @@ def _weakened(x: Any) -> Any:
 def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
     """Inside a formula, an operator becomes part of it."""
     if out is not None or not all(isinstance(x, (Value, Complex, *SCALARS)) for x in operands):
-        raise DTypeError(f"{rule.name}: in a formula it takes device values and numbers, and no out; "
-                         "pass tensors to the formula as operands")  # fmt: skip
+        raise DTypeError(
+            f"{rule.name}: in a formula it takes device values and numbers, and no out; "
+            "pass tensors to the formula as operands"
+        )
     signature = rule.signature([_described(x) for x in operands])
     gives_weak = float_type().weak and all(map(_is_weak, operands))
     if gives_weak:
@@ -133,14 +120,14 @@ def _inline(rule: Rule, operands: Sequence[Any], out: Any) -> Any:
     return results if signature.is_tuple else results[0]
 
 
-def _on_one_runtime(name: str, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[Runtime, list[Any], list[Any]]:
+def _on_one_runtime(name: str, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     everything = with_weak_floats(Tensor._borrow(name, (*outs, *operands)))
     outs, operands = list(everything[: len(outs)]), everything[len(outs) :]
     for out in outs:
-        check_on_device(out, name)
+        check_on_device(out, name, "out")
     runtime = shared_runtime(name, everything)
     given = [x if isinstance(x, (Tensor, *SCALARS)) else upload(x, None, runtime, name, "an operand") for x in operands]
-    return runtime, typed_if_alone(name, given, runtime), outs
+    return typed_if_alone(name, given, runtime), outs
 
 
 def typed_if_alone(name: str, operands: list[Any], runtime: Runtime) -> list[Any]:
@@ -150,53 +137,25 @@ def typed_if_alone(name: str, operands: list[Any], runtime: Runtime) -> list[Any
     return [upload(x, None, runtime, name, "an operand") if isinstance(x, np.generic) else x for x in operands]
 
 
-def _safe_to_write(name: str, outs: Sequence[Tensor], operands: list[Any]) -> list[Any]:
-    """The operands, with a copy in place of each that an output would spoil."""
-    for place, out in enumerate(outs):
-        copying.check_writable(out, name)
-        if any(copying.may_collide(out, other) for other in outs[:place]):
-            raise ShapeError(f"{name}: two of the outputs overlap; give each its own memory")
-        operands = [copying.apart_from(out, x) if isinstance(x, Tensor) else x for x in operands]
-    return operands
+def _compares_with_one_number(rule: Rule, operands: Sequence[Any]) -> bool:
+    numbers = [x for x in operands if isinstance(x, SCALARS)]
+    described = [Scalar(scalar_type(x)) if isinstance(x, SCALARS) else x._layout for x in operands]
+    return len(numbers) == 1 and not np.iscomplexobj(numbers[0]) and rule.signature(described).compares
 
 
 def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     """The result, or a tuple of them. `out` may be a tuple too, with None for a result that gets new memory."""
-    outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
-    runtime, given = None, list(operands)
-    for x in (*given, *outs):
-        if type(x) is Tensor and (runtime is None or x._runtime is runtime):
-            runtime = x._runtime
-        elif type(x) not in _PLAIN or any(x is each for each in outs):
-            runtime = None
-            break
-    if runtime is None:
-        if any(isinstance(x, Value | Complex) for x in given):
-            return _inline(rule, given, out)
-        runtime, given, outs = _on_one_runtime(rule.name, given, outs)
-    targets: tuple[Metadata | None, ...] = ()
-    in_place = False
-    if outs:
-        written = [each for each in outs if each is not None]
-        given = _safe_to_write(rule.name, written, given)
-        targets = tuple([None if each is None else each._layout for each in outs])
-        in_place = any(type(x) is Tensor and x._storage is each._storage for x in given for each in written)
-    described = [x._layout if type(x) is Tensor else _PLAIN.get(type(x)) or Scalar(scalar_type(x)) for x in given]
-    plan = _plan(runtime, rule, targets, in_place, *described)
-    arguments = (outs or [None] * len(plan.layouts)) + given
-    for place, convert in plan.numbers:
-        try:
-            arguments[place] = convert(arguments[place])
-        except NumberOverflowError:
-            number = arguments[place]
-            if not plan.compares or len(plan.numbers) > 1 or np.iscomplexobj(number):
-                raise
-            # An infinity compares with the elements as this number does.
-            return apply(rule, [(math.inf if number > 0 else -math.inf) if x is number else x for x in given], out)
-    for place, layout in enumerate(plan.layouts):
-        if arguments[place] is None:
-            arguments[place] = Tensor._empty(runtime, layout)
-        elif not in_place and arguments[place]._storage.faults:
-            copying.unspoil(arguments[place])
-    plan.launch(arguments, arguments)
-    return tuple(arguments[: len(plan.layouts)]) if plan.is_tuple else arguments[0]
+    outs: Sequence[Any] = () if out is None else out if type(out) is tuple else (out,)
+    if not (_USUAL.issuperset(map(type, operands)) and (out is None or type(out) is Tensor)):
+        if any(isinstance(x, Value | Complex) for x in operands):
+            return _inline(rule, operands, out)
+        operands, outs = _on_one_runtime(rule.name, operands, out if isinstance(out, tuple) else outs)
+    run = _apply.named(rule.name)
+    try:
+        return run(rule, operands, outs) if outs else run(rule, operands)
+    except NumberOverflowError:
+        if not _compares_with_one_number(rule, operands):
+            raise
+    # An infinity compares with the elements as this number does.
+    infinite = [(math.inf if x.real > 0 else -math.inf) if isinstance(x, SCALARS) else x for x in operands]
+    return run(rule, infinite, outs)

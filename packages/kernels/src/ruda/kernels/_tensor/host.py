@@ -1,4 +1,4 @@
-"""Turns host data of any kind into a NumPy array that can be uploaded in one piece."""
+"""Uploads host data of any kind, in one piece."""
 
 import ctypes
 import numbers
@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, Metadata, OutOfMemoryError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bfloat16, bool_, category, int64
-from ruda.core._metadata import dense, memory_order
-from ruda.core._numbers import check_fits, does_not_fit, scalar_converter
+from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bfloat16, bool_, category, int64
+from ruda.core.metadata import dense, memory_order
+from ruda.core.numbers import check_fits, does_not_fit, scalar_converter
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._tensor.tensor import Tensor
 
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
@@ -126,3 +128,20 @@ def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[
     except MemoryError:
         raise OutOfMemoryError(f"{what}, of shape {array.shape}, does not fit the host's memory as {dtype}") from None
     return packed.reshape(-1).view(np.uint8), dense(array.shape, dtype, order)
+
+
+def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
+    raw, layout = to_numpy(data, dtype, operator, name)
+    tensor = allocate(runtime, layout, operator)
+    runtime._upload(tensor._storage, 0, raw)
+    return tensor
+
+
+def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
+    runtime._require(layout.dtype, operator)
+    return Tensor._empty(runtime, layout)
+
+
+def check_on_device(out: Any, operator: str, name: str) -> None:
+    if out is not None and not isinstance(out, Tensor):
+        raise DTypeError(f"{operator}: {name} must be a tensor or a device array, not {type(out).__name__}")

@@ -5,12 +5,11 @@ import operator
 
 import numpy as np
 
-from ruda.core._dtypes import UNSIGNED
+from ruda.core.dtypes import UNSIGNED
 from ruda.kernels._tensor.signatures import ANY, BITS, INTEGER, NUMBERS, REAL, Operation
 from ruda.kernels.dsl import Value, bitcast, constant, device, isnan, sqrt, where
-from ruda.kernels.dsl._complex import Complex, exponential, is_finite, larger_part, logarithm
-from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._values import call, known
+from ruda.kernels.dsl.complex import Complex, exponential, is_finite, larger_part, logarithm
+from ruda.kernels.dsl.intrinsics import call, known, wrapping
 
 # NumPy's bound too. Up to here, a complex number's whole powers are products, so that 1j ** 2 is exactly -1.
 _LARGEST_EXACT_EXPONENT = 100

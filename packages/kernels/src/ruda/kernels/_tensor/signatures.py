@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ruda.core import DTypeError, Metadata
-from ruda.core._dtypes import (
+from ruda.core.dtypes import (
     COMPLEX_PART,
     DType,
     bool_,
@@ -19,8 +19,8 @@ from ruda.core._dtypes import (
     int64,
     result_type,
 )
-from ruda.kernels._skeletons.streams import Scalar
-from ruda.kernels.dsl._complex import Number, as_number
+from ruda.kernels.dsl.complex import Number, as_number
+from ruda.kernels.plan import Scalar
 
 Described: TypeAlias = Sequence[Metadata | Scalar]
 

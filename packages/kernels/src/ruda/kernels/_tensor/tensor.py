@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, DTypeError, Metadata, OptionError, ShapeError, _metadata
-from ruda.core._dtypes import COMPLEX_PART, SCALARS, as_dtype
-from ruda.core._shapes import as_axis, as_integers, as_shape
+from ruda.core import DeviceError, DTypeError, Metadata, OptionError, ShapeError, metadata
+from ruda.core.arguments import as_axis, as_integers, as_shape
+from ruda.core.dtypes import COMPLEX_PART, SCALARS, as_dtype
 from ruda.kernels._runtime import interop
-from ruda.kernels._runtime.array import DeviceArray, shared_runtime
+from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan
 from ruda.kernels._runtime.selection import get_runtime
@@ -86,17 +86,22 @@ class Tensor(DeviceArray):
         return self._layout.size
 
     @property
+    def layout(self) -> Metadata:
+        """The shape, the strides, the dtype, and the offset of the first element in the underlying memory."""
+        return self._meta
+
+    @property
     def runtime(self) -> Runtime:
         return self._runtime
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, with the axes in the same order in memory."""
-        order = _metadata.memory_order(self._layout)
-        source = self if _metadata.is_dense(self._layout, order) else self.copy()
+        order = metadata.memory_order(self._layout)
+        source = self if metadata.is_dense(self._layout, order) else self.copy()
         data = self._runtime._host_bytes(self.size * self.dtype.itemsize, "for a copy of the tensor")
         self._runtime._download(source._storage, source._offset * self.dtype.itemsize, data)
-        host = data.view(self.dtype).reshape([self.shape[axis] for axis in order])
-        return host.transpose([order.index(axis) for axis in range(self.ndim)])
+        stored = data.view(self.dtype).reshape([self.shape[axis] for axis in order])
+        return stored.transpose([order.index(axis) for axis in range(self.ndim)])
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -152,47 +157,37 @@ class Tensor(DeviceArray):
         return format(self._number("format"), spec) if spec else str(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return self._view(_metadata.subscript(self._meta, key))
+        return self._view(metadata.subscript(self._meta, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = self[key]
         if isinstance(value, Tensor) and value._storage is self._storage and value._meta == target._meta:
             return  # The second half of `t[key] += x`.
-        copying.check_writable(target, "assignment")
-        if isinstance(value, SCALARS):
-            copying.fill(target, value, "assignment")
-            return
-        _, value = Tensor._borrow("assignment", (self, value))
-        runtime = shared_runtime("assignment", (self, value))
-        if not isinstance(value, Tensor):
-            value = creation.upload(value, self.dtype, runtime, "assignment", "the value")
-        while value.ndim > target.ndim and value.shape[0] == 1:
-            value = value[0]
-        _metadata.expand(value._layout, target.shape, "assignment")
-        copying.write(target, copying.apart_from(target, value))
+        if not isinstance(value, (Tensor, *SCALARS)):
+            _, value = Tensor._borrow("assignment", (self, value))
+            if not isinstance(value, Tensor):
+                value = host.upload(value, self.dtype, self._runtime, "assignment", "the value")
+        copying.assign(target, value)
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view whose axis `i` is this tensor's axis `axes[i]`."""
-        return self._view(_metadata.permute(self._meta, _integers(axes, "permute", "axes")))
+        return self._view(metadata.permute(self._meta, _integers(axes, "permute", "axes")))
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         """A view with two axes exchanged."""
-        order, (a, b) = (
-            list(range(self.ndim)),
-            (as_axis(axis, self.ndim, "swapaxes") for axis in (axis1, axis2)),
-        )
+        order, (a, b) = (list(range(self.ndim)), (as_axis(axis, self.ndim, "swapaxes") for axis in (axis1, axis2)))
         order[a], order[b] = b, a
-        return self._view(_metadata.select_axes(self._meta, order))
+        return self._view(metadata.select_axes(self._meta, order))
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements, in row-major order, in another shape: a view if possible. One size may be -1."""
-        sizes = _metadata.infer_shape(self._layout, _integers(shape, "reshape", "shape"))
-        view = _metadata.reshape(self._meta, sizes)
+        sizes = metadata.infer_shape(self._layout, _integers(shape, "reshape", "shape"))
+        view = metadata.reshape(self._meta, sizes)
         return self.contiguous().reshape(sizes) if view is None else self._view(view)
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """A view broadcast to `shape`, in which -1 keeps a size."""
-        return self._view(_countable("expand", _metadata.expand(self._meta, _integers(shape, "expand", "shape"))))
+        return self._view(_countable("expand", metadata.expand(self._meta, _integers(shape, "expand", "shape"))))
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         """Any view that stays inside the underlying array. `offset` counts from this tensor's first element."""
@@ -200,7 +195,7 @@ class Tensor(DeviceArray):
         if len(sizes) != len(steps):
             raise ShapeError(f"as_strided: shape {sizes} and strides {steps} must have the same length")
         meta = _countable("as_strided", Metadata(sizes, steps, self._offset + operator.index(offset), self.dtype))
-        (low, high), length = _metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
+        (low, high), length = metadata.extent(meta), self._storage.nbytes // self.dtype.itemsize
         first = 0 if self._storage.loan is None else self._storage.loan.start // self.dtype.itemsize
         if meta.size and (low < first or high > length):
             raise ShapeError(f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}")
@@ -234,9 +229,7 @@ class Tensor(DeviceArray):
 
     def astype(self, dtype: Any) -> Tensor:
         """A copy in another type. Floats round to nearest even, or truncate on their way to an integer."""
-        wanted = as_dtype(dtype, "astype")
-        self._runtime._require(wanted, "astype")
-        return copying.copy(self, wanted)
+        return copying.copy.named("astype")(self, as_dtype(dtype, "astype"))
 
     def copy(self) -> Tensor:
         """A copy without gaps, with the axes in the same order in memory."""
@@ -248,13 +241,13 @@ class Tensor(DeviceArray):
             raise OptionError(f'contiguous: memory_format is "contiguous" or "channels_last", got {memory_format!r}')
         if memory_format == "channels_last" and self.ndim < 3:
             raise ShapeError(f"contiguous: channels_last needs a shape [N, C, ...], got {self.shape}")
-        order = range(self.ndim) if memory_format == "contiguous" else _metadata.channels_last_order(self.ndim)
-        return self if _metadata.is_dense(self._layout, order) else copying.copy(self, order=order)
+        order = tuple(range(self.ndim)) if memory_format == "contiguous" else metadata.channels_last_order(self.ndim)
+        return self if metadata.is_dense(self._layout, order) else copying.copy(self, None, order)
 
     def to(self, runtime: Runtime | str) -> Tensor:
         """This tensor if it is on `runtime` already, else a copy there."""
         target = get_runtime(runtime)
-        return self if target is self._runtime else creation.upload(self.numpy(), None, target, "to", "the tensor")
+        return self if target is self._runtime else host.upload(self.numpy(), None, target, "to", "the tensor")
 
     def _exported(self, backend: str, form: str, error: type[Exception], name: str) -> Any:
         if self._runtime.device.backend != backend:
@@ -305,4 +298,4 @@ class Tensor(DeviceArray):
 
 
 # These make tensors, so they import this module in turn.
-from ruda.kernels._tensor import copying, creation, elementwise, operations  # noqa: E402
+from ruda.kernels._tensor import copying, creation, elementwise, host, operations  # noqa: E402

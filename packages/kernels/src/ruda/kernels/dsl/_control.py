@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, NoReturn, cast
 
 from ruda.core import KernelError
-from ruda.core._dtypes import bool_
+from ruda.core.dtypes import bool_
 from ruda.kernels._ir import EFFECTS, Block, Node, Type, walk
 from ruda.kernels.dsl._memory import Pointer, RegisterTile
 from ruda.kernels.dsl._structs import fingerprint, map_leaves, members, rebuild

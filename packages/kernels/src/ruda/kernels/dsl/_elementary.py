@@ -10,7 +10,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from ruda.core._dtypes import float32, int32, uint32
+from ruda.core.dtypes import float32, int32, uint32
 from ruda.kernels.dsl._functions import bitcast, reduce_lanes, where
 from ruda.kernels.dsl._rewrite import device
 from ruda.kernels.dsl._trace import current
@@ -20,9 +20,7 @@ from ruda.kernels.dsl._values import ON_CPU, Value, as_value, builtin
 _EXP = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994)
 _EXPM1 = (0.00019914302, 0.0013941103, 0.008333273, 0.041666355, 0.16666667, 0.5)
 # (log(1 + f) - f) / f^2, for 1 + f within a factor of sqrt(2) of 1.
-_LOG = (
-    -0.078233816, 0.13004833, -0.13208795, 0.14163469, -0.1661115, 0.20003016, -0.25001523, 0.33333308, -0.49999988,
-)  # fmt: skip
+_LOG = (-0.078233816, 0.13004833, -0.13208795, 0.14163469, -0.1661115, 0.20003016, -0.25001523, 0.33333308, -0.49999988)
 # In s^2: (2 atanh(s) - 2s) / s^3, for |s| <= 0.172; and (sin(s) - s) / s^3, for |s| <= pi / 2.
 _ATANH = (0.29872152, 0.39977527, 0.66666776)
 _SIN = (2.60836e-06, -0.00019810876, 0.008333085, -0.1666666)
@@ -194,7 +192,15 @@ def _erf(x: Value) -> Value:
 
 
 ON_CPU.update(
-    exp=_exp, expm1=_expm1, tanh=_tanh, log=_log, log1p=_log1p, log2=_log2, pow=_pow, erf=_erf,
-    sin=partial(_periodic, "sin", _sin), cos=partial(_periodic, "cos", _cos),
+    exp=_exp,
+    expm1=_expm1,
+    tanh=_tanh,
+    log=_log,
+    log1p=_log1p,
+    log2=_log2,
+    pow=_pow,
+    erf=_erf,
+    sin=partial(_periodic, "sin", _sin),
+    cos=partial(_periodic, "cos", _cos),
     tan=partial(_periodic, "tan", lambda x: _sin(x) / _cos(x)),
-)  # fmt: skip
+)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ruda.core import KernelError
-from ruda.core._dtypes import SINGLE, DType, int32
+from ruda.core.dtypes import SINGLE, DType, int32
 from ruda.kernels._ir import EFFECTS, Node, Type
-from ruda.kernels.dsl._complex import Number, as_number, from_members, member_types, members
 from ruda.kernels.dsl._control import Call
 from ruda.kernels.dsl._structs import fingerprint
 from ruda.kernels.dsl._trace import tracing
 from ruda.kernels.dsl._values import Value
+from ruda.kernels.dsl.complex import Number, as_number, from_members, member_types, members
 
 # Not one item, which would spell out a CPU's own versions of the mathematical functions.
 _ANY_GROUP = (32, 1, 1)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ruda.core import KernelError
-from ruda.core._dtypes import UNSIGNED, bool_, float32
+from ruda.core.dtypes import UNSIGNED, bool_, float32
 from ruda.kernels._ir import Type
-from ruda.kernels.dsl._complex import Complex, is_complex, parts
 from ruda.kernels.dsl._memory import Pointer, reinterpret
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import (
@@ -21,6 +20,7 @@ from ruda.kernels.dsl._values import (
     select,
     value_dtype,
 )
+from ruda.kernels.dsl.complex import Complex, is_complex, parts
 
 
 def constant(number: Operand, dtype: Any, lanes: int = 1) -> Value:

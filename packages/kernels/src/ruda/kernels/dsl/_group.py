@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ruda.core import KernelError
-from ruda.core._dtypes import int32
+from ruda.core.dtypes import int32
 from ruda.kernels._ir import Block, Type
 from ruda.kernels.dsl._functions import reduce_lanes
 from ruda.kernels.dsl._memory import local_array

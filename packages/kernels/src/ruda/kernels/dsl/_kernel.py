@@ -1,120 +1,61 @@
-"""Kernels: specialising one for its arguments, and binding it to a launch."""
+"""Kernels: specialising one for its arguments, and launching it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import math
-import struct
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from ruda.core import DTypeError, KernelError, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float32, float64, int32, int64
-from ruda.core._metadata import extent, is_dense
-from ruda.core._numbers import scalar_converter
+from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float32, float64, int32, int64
+from ruda.core.metadata import extent, is_dense
+from ruda.core.numbers import scalar_converter
 from ruda.kernels._ir import Function, Node, Triple, Type, walk
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
 from ruda.kernels._runtime.array import DeviceArray, shared_runtime
-from ruda.kernels._runtime.faults import joined
-from ruda.kernels._runtime.interface import Program, Runtime
-from ruda.kernels._runtime.pool import NO_FAULTS
-from ruda.kernels.dsl import _arguments
-from ruda.kernels.dsl._arguments import Fixed, Slot
-from ruda.kernels.dsl._control import Call
+from ruda.kernels.dsl import arguments
+from ruda.kernels.dsl._control import Call as Invocation
 from ruda.kernels.dsl._divergence import check_barriers
 from ruda.kernels.dsl._memory import Pointer
 from ruda.kernels.dsl._rewrite import rewritten
 from ruda.kernels.dsl._structs import fingerprint, leaves, map_leaves
 from ruda.kernels.dsl._trace import Location, tracing
 from ruda.kernels.dsl._values import Value
+from ruda.kernels.plan import Builder, Call, Executor, Ref, Scalar
 
 # Half of what int32 holds, since an index may overshoot its bound by a tile before it is tested.
 NARROW_INDEX_LIMIT = 2**30
 _LARGEST_FLOAT32 = float(np.finfo(float32).max)
-
-_STRUCT_CODES = {
-    "b1": "?", "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q",
-    "f4": "f", "f8": "d",
-}  # fmt: skip
-
-
-class Launch:
-    """A compiled kernel with its grid and its fixed scalars: everything but the data."""
-
-    __slots__ = ("_fixed", "_grid", "_pack", "_places", "_program", "_runtime", "_scalar_places", "_work")
-
-    def __init__(self, runtime: Runtime, program: Program, grid: Triple, found: list[Node], work: float):
-        self._runtime, self._program, self._work = runtime, program, work
-        self._grid = program.grid(grid) if math.prod(grid) else None
-        pointers, per_call, fixed = _classify(found)
-        self._places = [node.attr.place for node in pointers]
-        self._scalar_places = [node.attr.place for node in per_call]
-        self._fixed = [node.attr.number for node in fixed]
-        types = [parameter.type.dtype for parameter in program.function.scalars]
-        codes = "".join(_STRUCT_CODES[dtype.str[1:]] for dtype in types)
-        # The struct starts with an int64 even if there is no pointer, which also fixes its padding.
-        self._pack = struct.Struct(f"@{len(pointers) * 'q' or '8x'}{codes}0q").pack
-
-    def __call__(self, arrays: Sequence[Any], scalars: Sequence[Any] = (), tensor_maps: bytes = b"") -> None:
-        if self._grid is None:
-            return
-        buffers, numbers, loans, faults = [], [], [], NO_FAULTS
-        for place in self._places:
-            array = arrays[place]
-            storage = array._storage
-            buffers.append(storage.buffer)
-            numbers.append(array._offset)
-            if storage.faults and storage.faults is not faults:
-                faults = joined(faults, storage) if faults else storage.faults
-            if storage.loan is not None:
-                loans.append(storage.loan)
-                storage.loan.before()
-        for place in self._scalar_places:
-            numbers.append(scalars[place])
-        if faults:
-            for position in self._program.function.written:
-                arrays[self._places[position]]._storage.faults = faults
-        packed = self._pack(*numbers, *self._fixed) + tensor_maps
-        self._runtime._launch(self._program, self._grid, buffers, packed, self._work, bool(loans))
-        for loan in loans:
-            loan.after()
 
 
 def _is_argument(leaf: Any) -> bool:
     return isinstance(leaf, Value | Pointer) and leaf._node.op == "argument"
 
 
-def _classify(found: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
-    """Pointers, scalars given at each launch, and fixed scalars: the order of a kernel's parameters."""
-    scalars = [node for node in found if not node.type.space]
-    return (
-        [node for node in found if node.type.space],
-        [node for node in scalars if isinstance(node.attr, Slot)],
-        [node for node in scalars if isinstance(node.attr, Fixed)],
-    )
-
-
 def _is_index(node: Node) -> bool:
-    return isinstance(node.attr, Fixed) and node.attr.is_index
+    return not node.type.space and node.attr.is_index
 
 
 def _index_type(found: list[Node], items: int) -> DType:
-    extents = [extent(node.attr.layout) for node in found if node.type.space]
-    reaches = [high - low for low, high in extents] + [abs(n.attr.number) for n in found if _is_index(n)]
+    extents = [extent(node.attr) for node in found if node.type.space]
+    reaches = [high - low for low, high in extents] + [abs(n.attr.scalar.value) for n in found if _is_index(n)]
     return int32 if max([items, *reaches]) < NARROW_INDEX_LIMIT else int64
 
 
-def _check_floats(function: Function, found: list[Node]) -> None:
-    """Refuses a Python float that the kernel would round to an infinity."""
-    _, per_call, fixed = _classify(found)
-    for given, parameter in zip(per_call + fixed, function.scalars, strict=True):
-        if given.type.weak and abs(given.attr.number) > _LARGEST_FLOAT32:
-            casts = (node for node in walk(function.body) if node.op == "cast" and node.args[0] is parameter)
-            if any(node.type.dtype == float32 for node in (parameter, *casts)):
-                scalar_converter(float32, f"{function.name}: {parameter.name}")(given.attr.number)
+def _checked(function: Function, given: Node, parameter: Node) -> Scalar:
+    """A Python float is refused if the kernel would round it to an infinity."""
+    number: Scalar = given.attr.scalar
+    if not given.type.weak:
+        return number
+    casts = (node for node in walk(function.body) if node.op == "cast" and node.args[0] is parameter)
+    if not any(node.type.dtype == float32 for node in (parameter, *casts)):
+        return number
+    check = scalar_converter(float32, f"{function.name}: {parameter.name}")
+    return number.map(lambda value: check(value) if abs(value) > _LARGEST_FLOAT32 else value)
 
 
 def _triple(sizes: Any, least: int, kernel: str, name: str) -> Triple:
@@ -158,8 +99,10 @@ class Kernel:
     def launch(self, *args: Any, grid: int | Sequence[int], group: int | Sequence[int], **kwargs: Any) -> None:
         """Queue `grid` work-groups of `group` items each, on the runtime of the tensors."""
         named, arrays = self._describe(args, kwargs)
-        runtime = shared_runtime(self._name, arrays)
-        self._bind(runtime, grid, group, math.inf, **named)(arrays)
+        plan = Builder(shared_runtime(self._name, arrays.values()), self._name)
+        plan.launch(self, grid, group, math.inf, **named)
+        starts = [x._offset - x._layout.offset for x in arrays.values()]
+        Executor(plan.finish(arrays, ())).run([x._storage for x in arrays.values()], starts, ())
 
     def source(self, *args: Any, target: str, group: int | Sequence[int], **kwargs: Any) -> str:
         """The code that these arguments give, for the target "opencl" or "cuda"."""
@@ -168,9 +111,9 @@ class Kernel:
         function, _ = self._specialise(self._describe(args, kwargs)[0], _triple(group, 1, self._name, "group"), 1)
         return (CudaPrinter(function) if target == "cuda" else OpenCLPrinter(function)).render()
 
-    def _describe(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[DeviceArray]]:
-        """A user's arguments as the descriptions that `_bind` takes, and the arrays among them."""
-        arrays: list[DeviceArray] = []
+    def _describe(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], dict[Ref, DeviceArray]]:
+        """A user's arguments as the descriptions that a plan takes, and the arrays among them."""
+        arrays: dict[Ref, DeviceArray] = {}
 
         def describe(parameter: str, leaf: Any, name: str) -> Any:
             if isinstance(leaf, DeviceArray | np.generic) and leaf.dtype in COMPLEX_PART:
@@ -183,10 +126,10 @@ class Kernel:
                         "copy made by .contiguous(), and assign it back if the kernel writes it; or, if the kernel "
                         f'applies the strides itself, declare @kernel(strided=["{parameter}"])'
                     )
-                arrays.append(leaf)
-                return _arguments.array(len(arrays) - 1, leaf._layout)
+                arrays[ref := Ref.new(leaf._layout)] = leaf
+                return arguments.pointer(ref)
             if isinstance(leaf, np.generic):
-                return _arguments.fixed(leaf.item(), compute_type(as_dtype(leaf.dtype, self._name)))
+                return arguments.fixed(leaf.item(), compute_type(as_dtype(leaf.dtype, self._name)))
             if isinstance(leaf, np.ndarray):
                 raise DTypeError(f"{self._name}: {name} is a NumPy array; upload it with asarray first")
             return leaf
@@ -203,26 +146,26 @@ class Kernel:
             annotation = self._signature.parameters[name].annotation
             run_time = annotation is Value or str(annotation).split(".")[-1] == "Value"
             if run_time and type(value) is int:
-                value = _arguments.index(scalar_converter(int64, f"{self._name}: {name}")(value))
+                value = arguments.index(scalar_converter(int64, f"{self._name}: {name}")(value))
             elif run_time and type(value) is float:
-                value = _arguments.weak(value)
+                value = arguments.weak(Scalar.of(value, float64))
             elif run_time and type(value) is bool:
                 value = np.bool_(value)
             named[name] = map_leaves(functools.partial(describe, name), value, name)
         return named, arrays
 
-    def _bind(self, runtime: Runtime, grid: Any, group: Any, work: float, /, **named: Any) -> Launch:
-        """Compile for described arguments. `work` is a rough count of operations; see `Runtime.launch`."""
+    def _call(self, grid: Any, group: Any, work: float, arguments: dict[str, Any]) -> Call:
+        """Trace for described arguments."""
         grid, group = _triple(grid, 0, self._name, "grid"), _triple(group, 1, self._name, "group")
-        function, found = self._specialise(named, group, math.prod(grid) * math.prod(group))
-        _check_floats(function, found)
-        return Launch(runtime, runtime._program(function), grid, found, work)
+        function, found = self._specialise(arguments, group, math.prod(grid) * math.prod(group))
+        numbers = zip((node for node in found if not node.type.space), function.scalars, strict=True)
+        refs = tuple(node.attr for node in found if node.type.space)
+        return Call(function, grid, refs, tuple(_checked(function, *pair) for pair in numbers), work)
 
     def _specialise(self, named: dict[str, Any], group: Triple, items: int) -> tuple[Function, list[Node]]:
         found = [leaf._node for leaf in leaves(list(named.values())) if _is_argument(leaf)]
         index_type = _index_type(found, items)
-        kinds = tuple((type(node.attr), _is_index(node)) for node in found)
-        key = fingerprint((self._function, named)), kinds, group, index_type
+        key = fingerprint((self._function, named)), tuple(map(_is_index, found)), group, index_type
         if key not in self._traces:
             has_doubles = any(node.type.dtype == float64 for node in found)
             function = self._trace(named, group, index_type, has_doubles)
@@ -239,20 +182,19 @@ class Kernel:
                 return leaf
             given = leaf._node
             type = Type(index_type) if _is_index(given) else trace.float_type if given.type.weak else given.type
-            parameters.append(Node("parameter", type, (), given.attr, name=name, nonnegative=given.nonnegative))
+            parameters.append(Node("parameter", type, name=name, nonnegative=given.nonnegative))
             return leaf.__class__(parameters[-1])
 
         code = self._function.__code__
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD, p.POSITIONAL_ONLY)
-               for p in self._signature.parameters.values()):  # fmt: skip
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._signature.parameters.values()):
             place = Location(code.co_filename, code.co_firstlineno, self._name)
             raise place.error("each parameter of a kernel needs a name; pass a tuple instead of *args")
         with tracing(group, index_type, has_doubles) as trace:
             body = trace.block
-            Call().run(self._make(), (), {name: map_leaves(parameter, v, name) for name, v in named.items()})
+            Invocation().run(self._make(), (), {name: map_leaves(parameter, v, name) for name, v in named.items()})
         check_barriers(body)
-        pointers, per_call, fixed = _classify(parameters)
-        return Function(self._name, group, pointers, per_call + fixed, trace.locals, body, *self._flags)
+        pointers, scalars = ([node for node in parameters if bool(node.type.space) is kind] for kind in (True, False))
+        return Function(self._name, group, pointers, scalars, trace.locals, body, *self._flags)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise KernelError(f"{self._name} is a kernel; run it with {self._name}.launch(..., grid=, group=)")

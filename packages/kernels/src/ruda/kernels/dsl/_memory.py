@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ruda.core import KernelError
-from ruda.core._dtypes import (
+from ruda.core.dtypes import (
     COMPLEX_PART,
     DType,
     as_dtype,
@@ -20,7 +20,6 @@ from ruda.core._dtypes import (
     uint32,
 )
 from ruda.kernels._ir import Node, Type
-from ruda.kernels.dsl._instructions import on_cuda
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import (
     Operand,
@@ -33,6 +32,7 @@ from ruda.kernels.dsl._values import (
     select,
     value_dtype,
 )
+from ruda.kernels.dsl.ptx import on_cuda
 
 # Types that memory holds as plain integers, so that no device needs an extension for them.
 _STORED_AS = {bool_: uint8, bfloat16: uint16}

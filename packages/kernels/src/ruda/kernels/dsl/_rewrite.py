@@ -20,10 +20,16 @@ R = TypeVar("R")
 _HOOKS = "_ruda_"
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _REFUSED = {
-    ast.Global: "global", ast.Nonlocal: "nonlocal", ast.NamedExpr: ":=", ast.Yield: "yield",
-    ast.YieldFrom: "yield", ast.Await: "await", ast.ClassDef: "class", ast.AsyncFunctionDef: "async def",
+    ast.Global: "global",
+    ast.Nonlocal: "nonlocal",
+    ast.NamedExpr: ":=",
+    ast.Yield: "yield",
+    ast.YieldFrom: "yield",
+    ast.Await: "await",
+    ast.ClassDef: "class",
+    ast.AsyncFunctionDef: "async def",
     ast.Match: "match",
-}  # fmt: skip
+}
 
 
 def _assigned(nodes: Sequence[ast.AST]) -> Iterator[str]:

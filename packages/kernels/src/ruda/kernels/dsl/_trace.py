@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ruda.core import KernelError
-from ruda.core._dtypes import DType, float32, float64
+from ruda.core.dtypes import DType, float32, float64
 from ruda.kernels._ir import Block, Node, Triple, Type
 
 _LANGUAGE = (os.path.dirname(__file__) + os.sep, os.path.dirname(sys.modules["ruda.core"].__file__ or ""))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from ruda.core import KernelError
-from ruda.core._dtypes import (
+from ruda.core.dtypes import (
     COMPLEX_PART,
     SCALARS,
     DType,
@@ -391,4 +391,4 @@ _COMPOSITE: dict[str, Callable[[Any, Any], Value]] = {
 }
 
 # Complex values are made of real ones, so that module imports this one in turn.
-from ruda.kernels.dsl import _complex  # noqa: E402
+from ruda.kernels.dsl import complex as _complex  # noqa: E402

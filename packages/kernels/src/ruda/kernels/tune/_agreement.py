@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core._dtypes import COMPLEX_PART, bfloat16, float16, float32, float64
+from ruda.core.dtypes import COMPLEX_PART, bfloat16, float16, float32, float64
 
 Array: TypeAlias = NDArray[Any]
 

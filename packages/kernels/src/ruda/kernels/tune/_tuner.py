@@ -12,8 +12,8 @@ from ruda.kernels._runtime.array import DeviceArray, shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels.dsl._structs import leaves
+from ruda.kernels.plan import plans
 from ruda.kernels.tune import _store
-from ruda.kernels.tune._plans import clear_plans
 from ruda.kernels.tune._race import Race
 from ruda.kernels.tune._source import code_hash, library_hash
 from ruda.kernels.tune._store import Entry, Problem
@@ -126,7 +126,7 @@ class LocalTuner:
                 raise
         answer.winner = winner
         if winner is not None and answer.given - {winner}:
-            clear_plans()
+            plans.clear()
 
     def _measure(
         self, runtime: Runtime, tunables: TunableSet, accepted: list[Tunable], args: tuple[Any, ...], problem: Problem

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ruda import prim
-from ruda.core._dtypes import compute_type
+from ruda.core.dtypes import compute_type
 from ruda.kernels import Tensor
-from ruda.kernels._tensor.signatures import REAL
 from ruda.kernels.dsl import Value, exp, expm1, log1p, tanh, where
+from ruda.kernels.elementwise import REAL
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import formula, fused, with_factors
 from ruda.torch._dispatch import native

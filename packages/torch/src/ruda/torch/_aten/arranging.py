@@ -8,7 +8,7 @@ import torch
 
 from ruda import prim
 from ruda.core import ShapeError
-from ruda.core._dtypes import float32, float64
+from ruda.core.dtypes import float32, float64
 from ruda.kernels import Tensor, arange, empty_like
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import fill_out

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from ruda import dnn
-from ruda.core._dtypes import bool_
+from ruda.core.dtypes import bool_
 from ruda.kernels import Tensor
 from ruda.torch._device import _next_seed
 from ruda.torch._dispatch import composite, native, rerouted

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ruda import prim
-from ruda.kernels._tensor.checks import require
+from ruda.kernels import require
 from ruda.torch._aten.random import is_probability
 from ruda.torch._aten.widened import are_plain
 from ruda.torch._dispatch import Operator, composite, rerouted

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, DType, compute_type
+from ruda.core.dtypes import FLOATS, DType, compute_type
 from ruda.kernels import Tensor, arange, empty, zeros
 from ruda.kernels.dsl import Value, isnan, maximum, sqrt, where
 from ruda.torch._aten.widened import are_plain, composed_in_float32

@@ -8,10 +8,9 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError
-from ruda.core._dtypes import FLOATS, result_type
-from ruda.core._shapes import broadcast_shapes
-from ruda.kernels import Tensor
-from ruda.kernels._tensor.checks import require
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import FLOATS, result_type
+from ruda.kernels import Tensor, require
 from ruda.kernels.dsl import Value, log, log1p, maximum, where
 from ruda.torch._aten.losses import MEAN, NONE
 from ruda.torch._aten.pointwise import fused

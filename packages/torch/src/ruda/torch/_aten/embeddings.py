@@ -6,11 +6,10 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, compute_type, int32, int64
+from ruda.core.dtypes import FLOATS, compute_type, int32, int64
 from ruda.dnn import _bags
 from ruda.dnn._bags import Bags, Mode
-from ruda.kernels import Tensor, arange, empty, full, zeros
-from ruda.kernels._tensor.checks import require
+from ruda.kernels import Tensor, arange, empty, full, require, zeros
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.widened import are_plain

@@ -5,10 +5,10 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, FLOATS, compute_type
+from ruda.core.dtypes import COMPLEX_PART, FLOATS, compute_type
 from ruda.kernels import Tensor, empty
-from ruda.kernels._tensor.signatures import ORDERED
 from ruda.kernels.dsl import Value, exp, isnan, log, log1p, maximum, minimum, tanh, where
+from ruda.kernels.elementwise import ORDERED
 from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._aten.scalars import limits

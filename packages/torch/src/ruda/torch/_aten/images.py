@@ -9,8 +9,8 @@ import numpy as np
 
 from ruda import dnn, prim
 from ruda.core import OptionError
-from ruda.core._dtypes import FLOATS, HALVES, float32
-from ruda.core._metadata import image_like
+from ruda.core.dtypes import FLOATS, HALVES, float32
+from ruda.core.metadata import image_like
 from ruda.kernels import Tensor, arange, asarray
 from ruda.torch._aten.indexing import take_backward
 from ruda.torch._dispatch import native

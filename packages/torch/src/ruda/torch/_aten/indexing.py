@@ -6,9 +6,9 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
-from ruda.core._metadata import channels_last_order, dense
-from ruda.core._shapes import broadcast_shapes
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
+from ruda.core.metadata import channels_last_order, dense
 from ruda.kernels import Tensor, arange, zeros
 from ruda.kernels._tensor.creation import allocate
 from ruda.torch._aten.reductions import axis_of, lifted

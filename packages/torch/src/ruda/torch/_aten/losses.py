@@ -6,7 +6,7 @@ import torch
 
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import FLOATS, compute_type, int64, uint8
+from ruda.core.dtypes import FLOATS, compute_type, int64, uint8
 from ruda.dnn._normalization.cross_entropy import unrounded_cross_entropy
 from ruda.kernels import Tensor, arange, empty, ones, zeros
 from ruda.kernels.dsl import where

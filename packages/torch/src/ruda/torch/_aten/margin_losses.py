@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, bool_, compute_type, int64
+from ruda.core.dtypes import FLOATS, bool_, compute_type, int64
 from ruda.kernels import Tensor, arange, empty, zeros
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.embeddings import require_below

@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.core import DTypeError
-from ruda.core._dtypes import bool_, category, result_type
+from ruda.core.dtypes import bool_, category, result_type
 from ruda.kernels import Tensor, empty
 from ruda.torch._dispatch import native
 from ruda.torch._folds import Fold, blocks

@@ -10,8 +10,8 @@ import torch
 
 from ruda import prim
 from ruda.core import Metadata, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, HALVES, DType, bool_, category, float16, float32, float64
-from ruda.core._metadata import channels_last_order, dense, extent, memory_order
+from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, bool_, category, float16, float32, float64
+from ruda.core.metadata import channels_last_order, dense, extent, memory_order
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.creation import Progression

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import DType, uint32, uint64
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, uint32, uint64
+from ruda.core.metadata import dense
 from ruda.kernels import Tensor
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.signatures import Described, Signature
+from ruda.kernels.elementwise import Described, Signature, apply
 from ruda.prim import _random
 from ruda.torch._device import _next_seed
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ruda import dnn, prim
 from ruda.core import ShapeError
-from ruda.core._dtypes import DType, compute_type, float32
+from ruda.core.dtypes import DType, compute_type, float32
 from ruda.kernels import Tensor, empty, empty_like
 from ruda.kernels.dsl import Value
 from ruda.prim._norms import vector_norm

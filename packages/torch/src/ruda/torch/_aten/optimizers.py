@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ruda import prim
-from ruda.core._dtypes import float16
+from ruda.core.dtypes import float16
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, constant, expm1, log1p, maximum, sqrt, where
 from ruda.torch._aten.pointwise import lerp

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ruda import prim
-from ruda.core._dtypes import category, int32, int64, result_type
+from ruda.core.dtypes import category, int32, int64, result_type
 from ruda.kernels import Tensor, asarray, full, zeros
 from ruda.kernels.dsl import Value, minimum, where
 from ruda.prim import _ranking

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import int64
+from ruda.core.dtypes import int64
 from ruda.kernels import Tensor, arange, zeros
 from ruda.torch._aten.embeddings import require_below
 from ruda.torch._aten.reductions import axis_of, lifted

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from ruda import prim
-from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import FLOATS, HALVES, DType, bool_, category, compute_type, result_type
-from ruda.core._errors import NumberOverflowError
-from ruda.kernels import Tensor
+from ruda.core import DTypeError, NumberOverflowError, OptionError, ShapeError
+from ruda.core.dtypes import FLOATS, HALVES, DType, bool_, category, compute_type, result_type
+from ruda.kernels import Tensor, require
 from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.checks import require
-from ruda.kernels._tensor.elementwise import apply
-from ruda.kernels._tensor.signatures import ANY, FLOAT, NUMBERS, Operation
 from ruda.kernels.dsl import Value, where
+from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, Operation, apply
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native

@@ -8,11 +8,11 @@ import torch
 
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
-from ruda.core._dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
-from ruda.core._shapes import broadcast_shapes
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
 from ruda.dnn._gemm.scaled import plan_scaled
 from ruda.kernels import Tensor, empty
-from ruda.kernels._tensor.signatures import ANY, NUMBERS
+from ruda.kernels.elementwise import ANY, NUMBERS
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.reductions import axis_of

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ruda import prim
-from ruda.core._dtypes import (
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import (
     COMPLEX_PART,
     FLOATS,
     HALVES,
@@ -24,12 +25,10 @@ from ruda.core._dtypes import (
     uint32,
     uint64,
 )
-from ruda.core._shapes import broadcast_shapes
-from ruda.kernels import Tensor, empty, zeros
-from ruda.kernels._tensor.checks import require
+from ruda.kernels import Tensor, empty, require, zeros
 from ruda.kernels._tensor.copying import shares_memory
-from ruda.kernels._tensor.signatures import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
+from ruda.kernels.elementwise import FLOAT, ORDERED, REAL, check_category
 from ruda.prim._random import centred_uniform, raw_words, standard_normal, unit_uniform
 from ruda.torch._aten.noise import MOST_AT_ONCE, Sampler
 from ruda.torch._aten.ordering import search_rows

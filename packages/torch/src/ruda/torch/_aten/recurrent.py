@@ -6,7 +6,7 @@ For half types, the sums of the gates and all that is saved for the backward pas
 from typing import Any
 
 from ruda import prim
-from ruda.core._dtypes import compute_type
+from ruda.core.dtypes import compute_type
 from ruda.kernels import Tensor, empty
 from ruda.kernels.dsl import Value, tanh
 from ruda.torch._dispatch import native

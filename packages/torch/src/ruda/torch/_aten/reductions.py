@@ -8,7 +8,7 @@ import torch
 
 from ruda import prim
 from ruda.core import DTypeError
-from ruda.core._dtypes import DType, category, int64, uint8
+from ruda.core.dtypes import DType, category, int64, uint8
 from ruda.kernels import Tensor, arange
 from ruda.prim import _norms, _scans
 from ruda.torch._aten.memory import castable

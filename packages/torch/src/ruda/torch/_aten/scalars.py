@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 
 from ruda.core import DTypeError
-from ruda.core._dtypes import DType, bool_, category
-from ruda.core._numbers import ends_of
+from ruda.core.dtypes import DType, bool_, category
+from ruda.core.numbers import ends_of
 
 
 @functools.cache

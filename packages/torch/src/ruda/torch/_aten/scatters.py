@@ -9,8 +9,8 @@ import numpy as np
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core._dtypes import DType, bool_, category, compute_type, int32, int64
-from ruda.core._metadata import reshape
+from ruda.core.dtypes import DType, bool_, category, compute_type, int32, int64
+from ruda.core.metadata import reshape
 from ruda.kernels import Tensor, zeros
 from ruda.kernels._tensor import copying
 from ruda.torch._aten.indexing import cropped, signed, unsigned

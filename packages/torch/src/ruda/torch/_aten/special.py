@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ruda import prim
-from ruda.core._dtypes import float64
+from ruda.core.dtypes import float64
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, cos, erf, erfc, exp, log, log1p, sin, sqrt, where
 from ruda.torch._aten.pointwise import formula, fused

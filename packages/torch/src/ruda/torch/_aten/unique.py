@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from ruda import prim
-from ruda.core._dtypes import bool_, int64
+from ruda.core.dtypes import bool_, int64
 from ruda.kernels import Tensor, arange, empty, full, zeros
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import native

@@ -4,7 +4,7 @@ from ruda.dnn.convolution._direct import correlate, planar, weights
 from ruda.dnn.convolution._direct.correlate import filter_order
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.skeletons.steps import Step
 
 __all__ = ["filter_order", "plan", "plan_weight_gradient", "planar"]
 

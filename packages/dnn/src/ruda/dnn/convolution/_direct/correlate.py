@@ -3,19 +3,19 @@
 import math
 
 from ruda.core import Metadata
-from ruda.core._metadata import dense, is_dense
+from ruda.core.metadata import dense, is_dense
 from ruda.dnn.convolution._direct import layout
 from ruda.dnn.convolution._direct.walk import Item, Lanes, Tasks, Uses, Walk
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result
 from ruda.dnn.convolution._phases import plan_by_phase
 from ruda.dnn.convolution._problems import FILTERS, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, gpu_group
-from ruda.kernels._skeletons.map import plan_map, unchanged
-from ruda.kernels._skeletons.steps import Step, through_scratch
 from ruda.kernels.dsl import RegisterTile, Value, device, kernel, minimum, unrolled
-from ruda.kernels.dsl._arguments import on_host, size
-from ruda.kernels.dsl._control import unrolled_if_known
+from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.dsl.intrinsics import unrolled_if_known
+from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, gpu_group
+from ruda.kernels.skeletons.map import plan_map, unchanged
+from ruda.kernels.skeletons.steps import Step, through_scratch
 
 # Half filters with no more elements than this are widened as they are packed.
 _MOST_WIDENED = 2**20

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 
-from ruda.core._dtypes import DType
-from ruda.core._metadata import is_channels_last
+from ruda.core.dtypes import DType
+from ruda.core.metadata import is_channels_last
 from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Tasks, Walk, reach_of
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
 from ruda.dnn.convolution._problems import SOURCE, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import (
+from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.skeletons.axes import (
     GPU_ACCESS_BYTES,
     Divisor,
     Shape,
@@ -19,7 +20,6 @@ from ruda.kernels._skeletons.axes import (
     is_aligned,
     power_of_two_below,
 )
-from ruda.kernels.dsl._arguments import on_host, size
 
 # Beyond these, a strip's code would be long, and its taps go to the run-time loop.
 _MOST_STRIP_TAPS, _MOST_STRIP_STRIDE, _MOST_STRIP_DILATION = 16, 4, 2**10

@@ -3,16 +3,12 @@
 import math
 import operator
 
-from ruda.core._dtypes import DType, bool_
-from ruda.core._metadata import dense
+from ruda.core.dtypes import DType, bool_
+from ruda.core.metadata import dense
 from ruda.dnn.convolution._direct.planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors
 from ruda.dnn.convolution._images import WIDTH, Image, Result
 from ruda.dnn.convolution._problems import FILTERS, GRAD, WEIGHT_GRAD, Correlation, WeightGradient, part
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, lane_numbers
-from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels._skeletons.steps import Step, picking, through_scratch
-from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -27,8 +23,12 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._arguments import size
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, lane_numbers
+from ruda.kernels.skeletons.gemm import Slide
+from ruda.kernels.skeletons.steps import Step, picking, through_scratch
+from ruda.kernels.skeletons.sum import plan_sum
 
 _LEAST_TASK_PRODUCTS = 2**17
 # One running sum of more blocks than this would lose accuracy.

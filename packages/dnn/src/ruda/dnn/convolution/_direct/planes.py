@@ -11,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import DType, bool_
+from ruda.core.dtypes import DType, bool_
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import WIDTH, Image, is_within
 from ruda.dnn.convolution._problems import SOURCE, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import (
+from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, maximum, minimum, shuffle, unrolled
+from ruda.kernels.dsl.arguments import index, size
+from ruda.kernels.skeletons.axes import (
     Divisor,
     Index,
     Shape,
@@ -26,10 +28,8 @@ from ruda.kernels._skeletons.axes import (
     power_of_two_below,
     round_up,
 )
-from ruda.kernels._skeletons.gemm.cpu_blocking import even_blocks
-from ruda.kernels._skeletons.streams import LINE_BYTES
-from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, maximum, minimum, shuffle, unrolled
-from ruda.kernels.dsl._arguments import index, size
+from ruda.kernels.skeletons.gemm.cpu_blocking import even_blocks
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # Vectors of outputs that are in registers at once.
 VECTORS = 8

@@ -12,12 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import DType, bool_
+from ruda.core.dtypes import DType, bool_
 from ruda.dnn.convolution._images import Image, is_within
 from ruda.dnn.convolution._problems import Correlation
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape, is_unit
-from ruda.kernels._skeletons.gemm import Slide
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -31,7 +28,10 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._arguments import index, on_host, reach, size
+from ruda.kernels.dsl.arguments import index, on_host, reach, size
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, is_unit
+from ruda.kernels.skeletons.gemm import Slide
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # The outputs of a strip that use one input, each with its tap.
 Uses = tuple[tuple[int, int], ...]

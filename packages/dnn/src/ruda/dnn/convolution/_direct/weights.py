@@ -4,19 +4,19 @@ import functools
 import math
 from collections.abc import Callable
 
-from ruda.core._metadata import dense
+from ruda.core.metadata import dense
 from ruda.dnn.convolution._direct import layout
 from ruda.dnn.convolution._direct.correlate import filter_order
 from ruda.dnn.convolution._direct.walk import Item, Line, Tasks, Uses, Walk
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
 from ruda.dnn.convolution._problems import GRAD, WEIGHT_GRAD, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Index, Shape, ceil_div, gpu_group, lane_numbers
-from ruda.kernels._skeletons.steps import Step, in_order, picking, with_scratch
-from ruda.kernels._skeletons.sum import plan_sum
 from ruda.kernels.dsl import RegisterTile, Value, constant, device, group_id, kernel, unrolled, where
-from ruda.kernels.dsl._arguments import on_host, size
-from ruda.kernels.dsl._control import unrolled_if_known
+from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.dsl.intrinsics import unrolled_if_known
+from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, gpu_group, lane_numbers
+from ruda.kernels.skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels.skeletons.sum import plan_sum
 
 _PARTIALS = WEIGHT_GRAD + 1
 _MOST_BYTES = 2**24

@@ -9,7 +9,7 @@ from ruda.dnn.convolution._phases import phases, plan_by_phase
 from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import cpu_blocking, gpu
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.steps import Step
+from ruda.kernels.skeletons.steps import Step
 
 TILES = (4, 2)
 

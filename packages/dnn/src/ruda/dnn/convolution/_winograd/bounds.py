@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ruda.core._dtypes import DType
+from ruda.core.dtypes import DType
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.dsl._arguments import fixed
+from ruda.kernels.dsl.arguments import fixed
 
 # The spectrum's share of the limit, over the root of the number of roundings.
 _SPECTRUM_SHARE = 3.5e-4

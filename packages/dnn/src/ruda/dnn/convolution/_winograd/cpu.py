@@ -6,16 +6,11 @@ for one panel of output channels as it goes, uses them on a block of tiles, and 
 
 from __future__ import annotations
 
-from ruda.core._dtypes import int32, uint16
+from ruda.core.dtypes import int32, uint16
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.cpu_doubts import Doubts, Halfway
 from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Panel, Room, Spectra, Taps, vectors_then_rest
 from ruda.dnn.convolution._winograd.tiles import Tiles
-from ruda.kernels._skeletons.axes import Index, Shape
-from ruda.kernels._skeletons.gemm import Strided
-from ruda.kernels._skeletons.gemm.cpu import Tile, accumulate
-from ruda.kernels._skeletons.gemm.cpu_packing import Packer
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -29,7 +24,12 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Index, Shape
+from ruda.kernels.skeletons.gemm import Strided
+from ruda.kernels.skeletons.gemm.cpu import Tile, accumulate
+from ruda.kernels.skeletons.gemm.cpu_packing import Packer
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 
 @device

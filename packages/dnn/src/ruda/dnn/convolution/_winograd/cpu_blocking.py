@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ruda.core._dtypes import int32
-from ruda.core._metadata import dense
+from ruda.core.dtypes import int32
+from ruda.core.metadata import dense
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._problems import OUT, Correlation
 from ruda.dnn.convolution._winograd import bounds
@@ -12,12 +12,12 @@ from ruda.dnn.convolution._winograd.cpu import winograd_cpu
 from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Room, Spectra, winograd_source_cpu
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
-from ruda.kernels._skeletons.gemm.cpu import Tile
-from ruda.kernels._skeletons.gemm.cpu_blocking import choose_tile, even_blocks
-from ruda.kernels._skeletons.gemm.cpu_packing import Packer
-from ruda.kernels._skeletons.steps import Step, with_scratch
-from ruda.kernels.dsl._arguments import array, scalar, size
+from ruda.kernels.dsl.arguments import array, scalar, size
+from ruda.kernels.skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
+from ruda.kernels.skeletons.gemm.cpu import Tile
+from ruda.kernels.skeletons.gemm.cpu_blocking import choose_tile, even_blocks
+from ruda.kernels.skeletons.gemm.cpu_packing import Packer
+from ruda.kernels.skeletons.steps import Step, with_scratch
 
 _MOST_LOCAL_BYTES, _MOST_CHANNELS, _MOST_FLOOR_CHANNELS = 2**20, 128, 512
 # What a tile can add to the list of doubtful outputs.

@@ -7,13 +7,13 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import int32
+from ruda.core.dtypes import int32
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.cpu_spectra import Channels, Panel, Spectra, Taps, Unit
 from ruda.dnn.convolution._winograd.tiles import Tiles
-from ruda.kernels._skeletons.axes import Index, lane_numbers
-from ruda.kernels._skeletons.gemm.cpu import accumulate
 from ruda.kernels.dsl import Pointer, RegisterTile, Value, constant, device, minimum, reduce_lanes, unrolled, where
+from ruda.kernels.skeletons.axes import Index, lane_numbers
+from ruda.kernels.skeletons.gemm.cpu import accumulate
 
 # The floors are compared with their limits after each so many channels. On most data one test suffices.
 _CHANNELS_PER_TEST = 32

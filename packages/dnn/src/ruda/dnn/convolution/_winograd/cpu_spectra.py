@@ -6,14 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import int64
+from ruda.core.dtypes import int64
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Tiles
-from ruda.kernels._skeletons.axes import Divisor, Index, load_lanes
-from ruda.kernels._skeletons.gemm import Strided
-from ruda.kernels._skeletons.gemm.cpu import Tile
-from ruda.kernels._skeletons.gemm.cpu_packing import Depth, Packer
-from ruda.kernels._skeletons.streams import LINE_BYTES
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -27,6 +22,11 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
+from ruda.kernels.skeletons.axes import Divisor, Index, load_lanes
+from ruda.kernels.skeletons.gemm import Strided
+from ruda.kernels.skeletons.gemm.cpu import Tile
+from ruda.kernels.skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # Between the points of a spectrum, so that they do not all fall in one set of the cache.
 SKEW = 16

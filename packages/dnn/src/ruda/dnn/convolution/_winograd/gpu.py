@@ -12,22 +12,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import Metadata
-from ruda.core._dtypes import compute_type, int32
-from ruda.core._metadata import dense, is_channels_last
+from ruda.core.dtypes import compute_type, int32
+from ruda.core.metadata import dense, is_channels_last
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._images import Image
 from ruda.dnn.convolution._problems import OUT, Correlation
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
-from ruda.kernels._skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
-from ruda.kernels._skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
-from ruda.kernels._skeletons.map import unchanged
-from ruda.kernels._skeletons.steps import Step, with_scratch
 from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
-from ruda.kernels.dsl._arguments import array, on_host, scalar, size
 from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl._values import as_value
+from ruda.kernels.dsl.arguments import array, on_host, scalar, size
+from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
+from ruda.kernels.skeletons.map import unchanged
+from ruda.kernels.skeletons.steps import Step, with_scratch
 
 _FILTERS, _SOURCE, _SUMS = range(OUT + 1, OUT + 4)
 _CHUNK_BYTES, _SPARE_FILTER_BYTES = 20 * 2**20, 8 * 2**20

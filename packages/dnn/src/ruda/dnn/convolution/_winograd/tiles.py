@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core._dtypes import bool_
+from ruda.core.dtypes import bool_
 from ruda.dnn.convolution._images import CHANNELS, Image, Result, is_within
 from ruda.dnn.convolution._problems import SOURCE, Correlation
 from ruda.dnn.convolution._winograd.transforms import Transform
-from ruda.kernels._skeletons.axes import Divisor, Index, Shape
 from ruda.kernels.dsl import Value, constant
-from ruda.kernels.dsl._arguments import index, reach, size
+from ruda.kernels.dsl.arguments import index, reach, size
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape
 
 
 def transforms_of(problem: Correlation, tile: int) -> list[Transform]:

@@ -1,0 +1,145 @@
+"""A broadcasting product of strided matrices, described to the GEMM skeleton."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ruda.core import Metadata, UnsupportedError
+from ruda.core.arguments import broadcast_shapes
+from ruda.core.dtypes import DType, float32
+from ruda.core.metadata import dense, expand, with_axis
+from ruda.dnn._gemm import tensor_cores
+from ruda.dnn._gemm.fusion import AddThenActivate
+from ruda.dnn._gemm.method import Method
+from ruda.dnn._gemm.tensor_cores import Factors, GemmProblem
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.axes import Axes, stride_of
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm, tensor, tilings
+from ruda.kernels.skeletons.gemm.tensor import Recipe, Strategy
+from ruda.kernels.tune import Choice, Emit, LocalTuner, layout_class, select, size_class
+
+# Smaller matrices, however many, would fill a tensor-core tile mostly with padding.
+_LEAST_TENSOR_SUMS, _LEAST_TENSOR_K = 512, 16
+_TUNER = LocalTuner("matmul")
+
+
+def _product(a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Ref) -> Product:
+    batch = out.shape[:-2]
+    a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
+    depth = a.shape[-1]
+
+    # The last batch axes that share one b are just more rows of a.
+    split = len(batch)
+    while split and (batch[split - 1] == 1 or b.strides[split - 1] == 0):
+        split -= 1
+
+    def batches(layout: Metadata) -> Axes:
+        return Axes.coarse(layout.shape[:split], layout.strides[:split])
+
+    def rows(layout: Metadata) -> Axes:
+        return Axes.of(layout.shape[split:-1], layout.strides[split:-1])
+
+    def columns(layout: Metadata) -> Axes:
+        return Axes.of(layout.shape[-1:], layout.strides[-1:])
+
+    def placement(x: Ref) -> Placement:
+        return Placement(pointer(x), batches(x), rows(x), columns(x))
+
+    addends = () if bias is None else (placement(expand(bias, out.shape)),)
+    return Product(
+        left=Strided(pointer(a), batches(a), rows(a), stride_of(a.strides[-1] if depth > 1 else 1)),
+        right=Strided(pointer(b), batches(b), columns(b), stride_of(b.strides[-2] if depth > 1 else 1)),
+        epilogue=Epilogue(placement(out), addends, formula),
+        batches=size(math.prod(out.shape[:split])),
+        rows=size(math.prod(out.shape[split:-1])),
+        columns=size(out.shape[-1]),
+        run=size(depth),
+    )
+
+
+class MatmulProblem(GemmProblem):
+    """`out = formula(a @ b, bias)`. `a` and `b` have at least two axes, and are not yet broadcast."""
+
+    def __init__(self, a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Ref):
+        self.factors, self.bias, self.formula, self.out = (a, b), bias, formula, out
+        self.product = _product(a, b, bias, formula, out)
+
+    def order(self, side: int) -> Sequence[int]:
+        """That of the original, where whole chunks can lie along its lines. Otherwise they lie along K."""
+        factor, (_, *lines, k) = self.factors[side], self.product.sizes()
+        *batch, rows, columns = range(factor.ndim)
+        is_by_columns = abs(factor.strides[-2]) < abs(factor.strides[-1])
+        if 1 in (lines[side], k) or (side == 0 and lines[0] != self.out.shape[-2]):
+            is_by_columns = side == 1
+        return (*batch, columns, rows) if is_by_columns else (*batch, rows, columns)
+
+    def products(self, factors: Factors, strategy: Strategy) -> list[Product]:
+        return [_product(*factors, self.bias, self.formula, self.out)]
+
+    def emit(self, plan: Builder, factors: Factors, recipe: Recipe) -> None:
+        tensor.emit(plan, self.products(factors, recipe.strategy)[0], recipe)
+
+    def emit_plain(self, plan: Builder, tiling: str | None = None) -> None:
+        emit_gemm(plan, self.product, tiling)
+
+    def trial(self) -> tuple[str, GemmProblem]:
+        """It has several tiles and more steps along K than stages, and a ragged last one of each."""
+        dtype = self.factors[0].dtype
+        orders = [(0, 1) if order[-1] > order[-2] else (1, 0) for order in map(self.order, (0, 1))]
+        layouts = dense((264, 392), dtype, orders[0]), dense((392, 272), dtype, orders[1]), dense((264, 272), float32)
+        a, b, out = map(Ref.new, layouts)
+        form = "".join("NT"[order[0]] for order in orders)
+        return f"{dtype} matmul {form}", MatmulProblem(a, b, None, AddThenActivate(), out)
+
+
+def emit_matmul(
+    plan: Builder,
+    factors: Factors,
+    dtype: DType,
+    method: Method,
+    bias: Ref | None = None,
+    formula: AddThenActivate | None = None,
+) -> Ref:
+    """`formula(a @ b, bias)`, with NumPy's rules for vectors and batches."""
+    a, b = factors
+    kept = a.shape[-2:-1] + b.shape[1:][-1:]
+    a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{plan.name}, in the batch axes")
+    out = plan.empty(dense((*batch, a.shape[-2], b.shape[-1]), dtype))
+    problem = MatmulProblem(a, b, bias, formula or AddThenActivate(), out)
+    if isinstance(method.strategy, Strategy):
+        _force(plan, problem, method.strategy, method.precision)
+    else:
+        _choose(plan, problem, method)
+    return out.view(dense(batch + kept, dtype))
+
+
+def _force(plan: Builder, problem: MatmulProblem, strategy: Strategy, precision: str) -> None:
+    forced: Emit | str = tensor.device_refusal(plan.runtime, strategy, problem.factors[0].dtype, precision) or (
+        tensor_cores.force(plan.runtime, problem, strategy, precision)
+        if all(problem.product.sizes())
+        else problem.emit_plain
+    )
+    if isinstance(forced, str):
+        raise UnsupportedError(f'{plan.name}: strategy "{strategy}" cannot take this problem: {forced}')
+    forced(plan)
+
+
+def _choose(plan: Builder, problem: MatmulProblem, method: Method) -> None:
+    product, dtype, operands = problem.product, problem.out.dtype, (*problem.factors, problem.bias)
+    batches, m, n, k = sizes = product.sizes()
+    candidates: dict[str, Emit] = {"heuristic": problem.emit_plain}
+    if all(sizes):
+        candidates |= {
+            name: functools.partial(problem.emit_plain, tiling=name) for name in tilings(plan.runtime, product.dtype)
+        }
+        is_wide = m * n >= _LEAST_TENSOR_SUMS and k >= _LEAST_TENSOR_K
+        suits = is_wide and batches * m * n * k >= tensor_cores.LEAST_PRODUCTS
+        more, best = tensor_cores.offers(plan, problem, method.precision, suits)
+        candidates = {**({best: more[best], **more} if best else {}), **candidates, **more}
+    cost = problem.formula.cost_class(product.dtype)
+    key = tuple(map(size_class, sizes)), *map(layout_class, operands), dtype, cost, method.precision
+    select(plan, _TUNER, key, Choice(candidates, operands, [problem.out], method.tolerance(dtype)), tune=method.tune)

@@ -1,0 +1,93 @@
+"""The rule that makes operands safe to write when they overlap."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+
+from ruda.core import Metadata, OptionError, ShapeError
+from ruda.core.metadata import extent, overlaps_itself
+from ruda.kernels._runtime.pool import NO_FAULTS
+from ruda.kernels._tensor.parameters import Role
+from ruda.kernels._tensor.tensor import Tensor
+
+_overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)
+
+
+def check_writable(target: Tensor, operator: str) -> None:
+    if target._storage.loan is not None and target._storage.loan.read_only:
+        raise OptionError(f"{operator}: this tensor's memory is read-only; write to a copy()")
+    if _overlaps_itself(target._layout):
+        raise ShapeError(
+            f"{operator}: cannot write to a view that overlaps itself (shape {target.shape}, "
+            f"strides {target.strides}); write to a copy()"
+        )
+
+
+def _may_alias(a: Tensor, b: Tensor) -> bool:
+    return a._storage is b._storage or a._storage.loan is not None or b._storage.loan is not None
+
+
+def _span(tensor: Tensor) -> tuple[Hashable, int, int]:
+    space, start = tensor._runtime._locate(tensor._storage.buffer)
+    low, high = (start + end * tensor.dtype.itemsize for end in extent(tensor._meta))
+    return space, low, high
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether the ranges of memory that two tensors span meet."""
+    if not (_may_alias(a, b) and a.size and b.size):
+        return False
+    (space, low, high), (other_space, other_low, other_high) = _span(a), _span(b)
+    return space == other_space and low < other_high and other_low < high
+
+
+def same_elements(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are one view of one array."""
+    if a is b:
+        return True
+    return _may_alias(a, b) and a._layout._replace(offset=0) == b._layout._replace(offset=0) and _span(a) == _span(b)
+
+
+def may_collide(a: Tensor, b: Tensor) -> bool:
+    """Whether two targets may have an element in common. It is exact for those of one shape, strides and size."""
+    if not shares_memory(a, b):
+        return False
+    distance, part = divmod(_span(b)[1] - _span(a)[1], a.dtype.itemsize)
+    if part or (a.shape, a.strides, a.dtype.itemsize) != (b.shape, b.strides, b.dtype.itemsize):
+        return True
+    return _overlaps_itself(Metadata((2, *a.shape), (distance, *a.strides)))
+
+
+def separate(operator: str, tensors: list[Tensor], roles: Sequence[Role], in_place: bool) -> dict[int, int]:
+    """Put a copy in place of each tensor that writing another would spoil before it is read.
+
+    With `in_place`, one that has the very elements of a written one stays. The result maps its position to that one's.
+    """
+    aliases = {}
+    for written, target in enumerate(tensors):
+        if not roles[written]:
+            continue
+        check_writable(target, operator)
+        for other, x in enumerate(tensors):
+            if other == written or not _may_alias(target, x):
+                continue
+            if roles[other]:
+                if may_collide(target, x):
+                    raise ShapeError(f"{operator}: two of the outputs overlap; give each its own memory")
+            elif in_place and same_elements(target, x):
+                aliases[other] = written
+            elif shares_memory(target, x):
+                tensors[other] = x.copy()
+                aliases.pop(other, None)
+    return aliases
+
+
+def unspoil(tensors: Sequence[Tensor], roles: Sequence[Role]) -> None:
+    """If all of a storage is about to be overwritten, and not from itself, what was there no longer matters."""
+    for target, role in zip(tensors, roles, strict=True):
+        storage = target._storage
+        if storage.faults and role is Role.OVERWRITTEN:
+            is_whole = 0 < storage.nbytes == target.size * target.dtype.itemsize
+            if is_whole and sum(x._storage is storage for x in tensors) == 1:
+                storage.faults = NO_FAULTS

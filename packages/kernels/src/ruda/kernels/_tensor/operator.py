@@ -1,0 +1,241 @@
+"""`@operator`: from a call on tensors to a cached plan, and back to tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
+
+from ruda.core import DTypeError, Metadata
+from ruda.core.dtypes import SCALARS, scalar_type
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, shared_runtime
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.selection import get_runtime
+from ruda.kernels._tensor import aliasing
+from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
+from ruda.kernels._tensor.parameters import Parameter, option_key, parameters_of, plain
+from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.plan import Builder, Executor, Ref, Scalar, plans
+
+R = TypeVar("R")
+_Several: TypeAlias = Sequence[Ref | None] | None
+
+_NUMBER_TYPES = {type(number): scalar_type(number) for number in (False, 0, 0.0, 0j)}
+
+
+class _Planned:
+    """An executor, and how its results become what the operator returns."""
+
+    def __init__(self, builder: Builder, inputs: list[Ref], returned: Any) -> None:
+        self._is_sequence = isinstance(returned, tuple | list) and not isinstance(returned, Metadata)
+        self._parts = list(returned) if self._is_sequence else [returned]
+        self._assemble = getattr(returned, "_make", type(returned))
+        refs = [part for part in self._parts if isinstance(part, Ref)]
+        self.executor = Executor(builder.finish(inputs, refs))
+        # For each result: which operand it is, if any; or else its slot, and its layout if that array is new.
+        self._results = [
+            (inputs.index(ref) if ref in inputs else None, at, ref.layout if at.slot >= len(inputs) else None)
+            for ref, at in zip(refs, self.executor.results, strict=True)
+        ]
+
+    def run(self, tensors: list[Tensor], numbers: Sequence[Any]) -> Any:
+        executor, storages, starts = self.executor, [], None
+        for x in tensors:
+            storages.append(x._storage)
+            if x._offset >= ALIGNMENT_CLASSES:
+                starts = [each._offset - each._layout.offset for each in tensors]
+        storages, results = executor.run(storages, starts, numbers), []
+        for operand, at, layout in self._results:
+            if layout is not None:
+                x = object.__new__(Tensor)
+                x._runtime, x._storage, x._layout, x._offset = (
+                    executor.runtime,
+                    storages[at.slot],
+                    layout,
+                    at.view.offset,
+                )
+            elif operand is None:
+                x = tensors[at.slot]._view(at.view._replace(offset=at.offset(starts) if starts else at.view.offset))
+            else:
+                x = tensors[operand]
+            results.append(x)
+        if not self._is_sequence:
+            return results[0] if results else self._parts[0]
+        found = iter(results)
+        return self._assemble([next(found) if isinstance(part, Ref) else part for part in self._parts])
+
+
+class Operator(Generic[R]):
+    """A function on tensors, which `operator` has made of one that adds launches to a plan. That one is `emit`."""
+
+    def __init__(self, emit: Callable[..., Any], name: str, in_place: bool) -> None:
+        functools.update_wrapper(self, emit)
+        self.emit, self.name, self._in_place = emit, name, in_place
+        signature = inspect.signature(emit)
+        self.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+        self._forms: dict[Hashable, tuple[list[Parameter], bool]] = {}
+        self._renamed: dict[str, Operator[R]] = {}
+
+    def named(self, name: str) -> Operator[R]:
+        """The same operator, whose errors give another name."""
+        return self._renamed.get(name) or self._renamed.setdefault(name, Operator(self.emit, name, self._in_place))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        form = (len(args), *kwargs) if kwargs else len(args)
+        parameters, writes = self._forms.get(form) or self._learn(form, args, kwargs)
+        values: Sequence[Any] = (*args, *kwargs.values()) if kwargs else args
+        key: list[Any] = [self, form]
+        tensors: list[Tensor] = []
+        numbers: list[Any] = []
+        if not _describe(parameters, values, key, tensors, numbers):
+            values = self._on_one_runtime(parameters, values)
+            return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        runtime = tensors[0]._runtime if tensors else get_runtime()
+        for x in tensors:
+            if x._runtime is not runtime:
+                shared_runtime(self.name, tensors)
+        aliases: dict[int, int] = {}
+        if writes:
+            roles = [each.role for each, x in _operands(parameters, values) if type(x) is Tensor]
+            aliases = aliasing.separate(self.name, tensors, roles, self._in_place)
+            # A copy has a layout of its own.
+            key += [*aliases.items(), *[x._layout for x in tensors]]
+        key.append(runtime)
+        planned = plans.get(found := tuple(key))
+        if planned is None:
+            planned = self._plan(runtime, tensors, aliases, list(zip(parameters, values, strict=True)))
+            plans.add(found, planned, planned.executor.plan)
+        if numbers:
+            numbers = planned.executor.convert(numbers)
+        if writes:
+            aliasing.unspoil(tensors, roles)
+        return planned.run(tensors, numbers)  # type: ignore[no-any-return]
+
+    def _learn(self, form: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Parameter], bool]:
+        """The parameter of each value, in a call with so many positional arguments and these keywords."""
+        try:
+            self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        every = parameters_of(self.emit)
+        found = [*list(every.values())[: len(args)], *(every[name] for name in kwargs)]
+        return self._forms.setdefault(form, (found, any(each.role for each in found)))
+
+    def _on_one_runtime(self, parameters: list[Parameter], values: Sequence[Any]) -> list[Any]:
+        """`values`, with other libraries' device arrays wrapped and the host's data uploaded."""
+        for each, value in zip(parameters, values, strict=True):
+            if each.is_sequence and not isinstance(value, list | tuple):
+                raise DTypeError(f"{self.name}: {each.name} must be a list or a tuple, got {type(value).__name__}")
+        operands = _operands(parameters, values)
+        given = with_weak_floats(Tensor._borrow(self.name, [x for _, x in operands]))
+        runtime = shared_runtime(self.name, given)
+
+        def taken(each: Parameter, x: Any, name: str) -> Any:
+            if (x is None and each.is_optional) or (each.takes_numbers and isinstance(x, SCALARS)):
+                return x
+            if not each.takes_tensors:
+                raise DTypeError(f"{self.name}: {name} must be a number, got {x!r:.80}")
+            if each.role:
+                check_on_device(x, self.name, name.partition("[")[0])
+            return x if isinstance(x, Tensor) else upload(x, None, runtime, self.name, name)
+
+        found = iter(given)
+        return _replaced(parameters, values, lambda each, _, name: taken(each, next(found), name))
+
+    def _plan(
+        self, runtime: Runtime, tensors: list[Tensor], aliases: dict[int, int], given: list[tuple[Parameter, Any]]
+    ) -> _Planned:
+        inputs = [Ref.new(x._layout) for x in tensors]
+        refs, sources = (inputs[aliases.get(at, at)] for at in range(len(inputs))), itertools.count()
+
+        def symbol(each: Parameter, x: Any, name: str) -> Any:
+            return None if x is None else next(refs) if type(x) is Tensor else Scalar(scalar_type(x), next(sources))
+
+        parameters = [each for each, _ in given]
+        values = _replaced(parameters, [plain(x) if each.is_option else x for each, x in given], symbol)
+        builder = Builder(runtime, self.name)
+        returned = self.emit(builder, **{each.name: x for each, x in zip(parameters, values, strict=True)})
+        return _Planned(builder, inputs, returned)
+
+
+def _describe(
+    parameters: Sequence[Parameter], values: Sequence[Any], key: list[Any], tensors: list[Tensor], numbers: list[Any]
+) -> bool:
+    """Add what a plan depends on to `key`, and the data to the lists. False if an operand must first be taken in."""
+    for each, x in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
+        cls = type(x)
+        if each.is_option:
+            key.append(x if cls is int or x is None or cls is str else option_key(x))
+        elif each.is_sequence:
+            if cls is not list and cls is not tuple:
+                return False
+            key.append(len(x))
+            if not _describe([each.member] * len(x), x, key, tensors, numbers):
+                return False
+        elif cls is Tensor and each.takes_tensors:
+            key.append(x._layout)
+            tensors.append(x)
+        elif x is None and each.is_optional:
+            key.append(None)
+        elif each.takes_numbers and (cls in _NUMBER_TYPES or isinstance(x, SCALARS)):
+            key.append(cls)
+            numbers.append(x)
+        else:
+            return False
+    return True
+
+
+def _operands(parameters: Sequence[Parameter], values: Sequence[Any]) -> list[tuple[Parameter, Any]]:
+    pairs = zip(parameters, values, strict=True)
+    return [(each, x) for each, value in pairs if not each.is_option for x in (value if each.is_sequence else (value,))]
+
+
+def _replaced(
+    parameters: Sequence[Parameter], values: Sequence[Any], replace: Callable[[Parameter, Any, str], Any]
+) -> list[Any]:
+    """`values`, with `replace(parameter, operand, name)` for each operand in turn."""
+
+    def replaced(each: Parameter, value: Any) -> Any:
+        if each.is_sequence:
+            return [replace(each, x, f"{each.name}[{at}]") for at, x in enumerate(value)]
+        return value if each.is_option else replace(each, value, each.name)
+
+    return list(map(replaced, parameters, values))
+
+
+class _Decorator:
+    def __init__(self, name: str | None, in_place: bool) -> None:
+        self._name, self._in_place = name, in_place
+
+    @overload
+    def __call__(self, emit: Callable[Concatenate[Builder, ...], Ref], /) -> Operator[Tensor]: ...
+    @overload
+    def __call__(self, emit: Callable[Concatenate[Builder, ...], _Several], /) -> Operator[Any]: ...
+    def __call__(self, emit: Callable[..., Any], /) -> Operator[Any]:
+        return Operator(emit, self._name or emit.__name__.lstrip("_"), self._in_place)
+
+
+@overload
+def operator(emit: Callable[Concatenate[Builder, ...], Ref], /) -> Operator[Tensor]: ...
+@overload
+def operator(emit: Callable[Concatenate[Builder, ...], _Several], /) -> Operator[Any]: ...
+@overload
+def operator(*, name: str | None = None, in_place: bool = False) -> _Decorator: ...
+def operator(emit: Any = None, /, *, name: str | None = None, in_place: bool = False) -> Any:
+    """Make a function on tensors of `emit(plan, ...)`, which adds launches to a `Builder` and returns `Ref`s.
+
+    `emit` runs once for each combination of the operands' layouts and the options. Its annotations say what each
+    parameter is:
+
+    - `Ref` is an operand: anything that `asarray` takes. `Out` and `InOut` are tensors that it writes.
+    - `Scalar` is a number that changes from call to call without a new plan.
+    - These may be joined with `|`, also to None, and may be the members of a `Sequence`.
+    - Anything else is an option. Lists and NumPy's arrays arrive as tuples, and NumPy's numbers as Python's.
+
+    It returns None, a `Ref`, or a tuple or a list of those. An operand that overlaps one which is
+    written is copied first. With `in_place`, one that has just the same elements is not: both get the same `Ref`.
+    """
+    decorator = _Decorator(name, in_place)
+    return decorator if emit is None else decorator(emit)

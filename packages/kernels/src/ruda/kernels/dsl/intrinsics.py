@@ -1,0 +1,23 @@
+"""The lower level of the kernel language, for authors of skeletons and of numerical formulas."""
+
+from ruda.kernels.dsl._control import compiler_unrolled, unrolled_if_known
+from ruda.kernels.dsl._elementary import polynomial
+from ruda.kernels.dsl._functions import wrapping
+from ruda.kernels.dsl._group import WARP
+from ruda.kernels.dsl._memory import narrowed_for, recast
+from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
+
+__all__ = [
+    "WARP",
+    "as_value",
+    "assume_nonnegative",
+    "binary",
+    "call",
+    "compiler_unrolled",
+    "known",
+    "narrowed_for",
+    "polynomial",
+    "recast",
+    "unrolled_if_known",
+    "wrapping",
+]

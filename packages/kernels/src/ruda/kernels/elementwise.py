@@ -1,0 +1,38 @@
+"""Elementwise operators, each a formula with a rule for its types. `apply` runs one, or inlines it in a formula."""
+
+from ruda.kernels._tensor.elementwise import apply, emit_elementwise, typed_if_alone
+from ruda.kernels._tensor.operations import OPERATIONS, harmless
+from ruda.kernels._tensor.signatures import (
+    ANY,
+    FLOAT,
+    NUMBERS,
+    ORDERED,
+    REAL,
+    Described,
+    Operation,
+    Rule,
+    Signature,
+    check_category,
+    complex_type,
+    promoted,
+)
+
+__all__ = [
+    "ANY",
+    "FLOAT",
+    "NUMBERS",
+    "OPERATIONS",
+    "ORDERED",
+    "REAL",
+    "Described",
+    "Operation",
+    "Rule",
+    "Signature",
+    "apply",
+    "check_category",
+    "complex_type",
+    "emit_elementwise",
+    "harmless",
+    "promoted",
+    "typed_if_alone",
+]

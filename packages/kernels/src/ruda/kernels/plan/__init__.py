@@ -1,0 +1,8 @@
+"""Plans: what a call of an operator will launch, as plain data. `docs/architecture.md` is the guide."""
+
+from ruda.kernels.plan._builder import Builder
+from ruda.kernels.plan._cache import plans
+from ruda.kernels.plan._data import Array, Call, InOut, Out, Plan, Ref, Scalar
+from ruda.kernels.plan._executor import Executor
+
+__all__ = ["Array", "Builder", "Call", "Executor", "InOut", "Out", "Plan", "Ref", "Scalar", "plans"]

@@ -1,0 +1,99 @@
+"""Collects the launches of a plan."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ruda.core import Metadata
+from ruda.core.dtypes import DType, as_dtype
+from ruda.core.metadata import dense, memory_order
+from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.faults import RECORD, BadIndexError, BadValueError
+from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
+from ruda.kernels._runtime.tensor_maps import TensorMap
+from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref
+
+_constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+_constants_lock = threading.RLock()
+
+
+class _Kernel(Protocol):
+    def _call(self, grid: Any, group: Any, work: float, arguments: dict[str, Any]) -> Call: ...
+
+
+class Builder:
+    """A plan in the making, for one runtime. `name` is that of its operator, for error messages.
+
+    Plans nest by concatenation: a function that is given the builder adds its launches to those so far.
+    """
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self.runtime, self.name = runtime, name
+        self.calls: list[Call] = []
+
+    def empty(self, layout: Metadata) -> Ref:
+        """New memory with a dense layout. It is a result if the operator returns it, and otherwise scratch.
+
+        Scratch lives from the first launch that uses it to the last.
+        """
+        self.runtime._require(layout.dtype, self.name)
+        self.runtime._check_size(self.name, layout)
+        return Ref.new(layout._replace(offset=0))
+
+    def empty_like(self, x: Metadata, dtype: DType | None = None) -> Ref:
+        """`empty` with the shape of `x`, and its order of axes in memory."""
+        return self.empty(dense(x.shape, x.dtype if dtype is None else dtype, memory_order(x)))
+
+    def constant(self, make: Callable[..., NDArray[Any] | DeviceArray], *arguments: Hashable) -> Ref:
+        """A table on the device with the values of `make(*arguments)`, which the plans that ask for it share."""
+        key = self.runtime, make, arguments
+        with _constants_lock:
+            if (array := _constants.get(key)) is None:
+                table = make(*arguments)
+                data = table if isinstance(table, DeviceArray) else self._upload(table)
+                array = _constants[key] = Array(data._layout, data)
+        return Ref.of(array)
+
+    def _upload(self, table: NDArray[Any]) -> DeviceArray:
+        data = DeviceArray._empty(self.runtime, dense(table.shape, as_dtype(table.dtype, self.name)))
+        self.runtime._upload(data._storage, 0, np.ascontiguousarray(table).reshape(-1).view(np.uint8))
+        return data
+
+    def zeros(self, dtype: DType) -> Ref:
+        """A row of 64 KiB that always reads as zero."""
+        layout = dense((ZERO_BYTES // dtype.itemsize,), dtype)
+        return Ref.of(Array(layout, DeviceArray._over(self.runtime, self.runtime._zero_storage(), layout)))
+
+    def check(self, message: str, *, of_index: bool = True, spoils: Iterable[Ref] = ()) -> Ref:
+        """A record to which kernels can `report` a bad value. `message` may quote `{value}` and `{bound}`.
+
+        A report becomes an IndexError or, unless it is `of_index`, a RuntimeError, at the thread's next read. It spoils
+        what the kernels that are given the record write, the arrays in `spoils`, and all that is computed from those.
+        """
+        kind = BadIndexError if of_index else BadValueError
+        return Ref.of(Array(RECORD, check=Check(message, kind, tuple(ref.array for ref in spoils))))
+
+    def launch(
+        self, kernel: _Kernel, grid: int | Sequence[int], group: int | Sequence[int], work: float, /, **arguments: Any
+    ) -> None:
+        """Add `grid` work-groups of `group` items. `work` is a rough count of operations.
+
+        Run-time arguments are made with `ruda.kernels.dsl.arguments`. Anything else is a compile-time constant.
+        """
+        call = kernel._call(grid, group, work, arguments)
+        if 0 not in call.grid:
+            self.calls.append(call)
+
+    def map_tensors(self, *maps: tuple[TensorMap, Ref]) -> None:
+        """Give the last launch these tensor maps, each of the array from the first element of a view on."""
+        self.calls[-1] = self.calls[-1]._replace(tensor_maps=maps)
+
+    def finish(self, inputs: Iterable[Ref], results: Iterable[Ref]) -> Plan:
+        """The plan of the launches so far, which takes the whole array of each of `inputs`."""
+        return Plan(self.runtime, tuple(ref.array for ref in inputs), tuple(results), tuple(self.calls))

@@ -1,0 +1,165 @@
+"""Runs a plan. All that does not depend on a call's data is worked out once."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ruda.core import Metadata
+from ruda.kernels._runtime.faults import Record, joined
+from ruda.kernels._runtime.interface import Program
+from ruda.kernels._runtime.pool import NO_FAULTS, Storage
+from ruda.kernels.plan._data import Array, Call, Plan, Ref, Scalar
+
+_STRUCT_CODES = {"b1": "?", "f4": "f", "f8": "d"} | {
+    f"{kind}{size}": code
+    for kind, codes in (("i", "bhiq"), ("u", "BHIQ"))
+    for size, code in zip((1, 2, 4, 8), codes, strict=True)
+}
+
+
+class Located(NamedTuple):
+    """A view by the slot of its array. That array's start counts elements of `unit` bytes."""
+
+    slot: int
+    unit: int
+    view: Metadata
+
+    def offset(self, starts: Sequence[int]) -> int:
+        return starts[self.slot] * self.unit // self.view.dtype.itemsize + self.view.offset
+
+
+class _Launch:
+    """`fresh` is the scratch to allocate before it, and `dead` the slots of what is free after it."""
+
+    def __init__(self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: list[Scalar]) -> None:
+        self.program, self.grid, self.work = program, program.grid(call.grid), call.work
+        self._pointers = [locate(ref) for ref in call.refs]
+        self.slots = [pointer.slot for pointer in self._pointers]
+        self.written = [self.slots[position] for position in call.kernel.written]
+        self.fresh: list[tuple[int, int]] = []
+        self.dead: list[int] = []
+        self._maps: list[tuple[Callable[[Any, int], bytes], Located]] = []
+        self._fields = [ref.offset for ref in call.refs] + [scalar.value for scalar in call.scalars]
+        each = enumerate(call.scalars, len(call.refs))
+        self._given = [(field, numbers.index(scalar)) for field, scalar in each if scalar.source is not None]
+        codes = "".join(_STRUCT_CODES[parameter.type.dtype.str[1:]] for parameter in call.kernel.scalars)
+        # The struct starts with an int64 even if there is no pointer, which also fixes its padding.
+        self._pack = struct.Struct(f"@{len(call.refs) * 'q' or '8x'}{codes}0q").pack
+        self.usual = None if self._given or call.tensor_maps else self._pack(*self._fields)
+
+    def packed(self, storages: list[Any], starts: Sequence[int] | None, numbers: Sequence[Any]) -> bytes:
+        """The kernel's arguments, where they are not the `usual` ones."""
+        fields = self._fields.copy()
+        if starts:
+            fields[: len(self._pointers)] = [pointer.offset(starts) for pointer in self._pointers]
+        for field, position in self._given:
+            fields[field] = numbers[position]
+        packed = self._pack(*fields)
+        for encode, at in self._maps:
+            packed += encode(storages[at.slot].buffer, at.offset(starts) if starts else at.view.offset)
+        return packed
+
+
+def _nbytes(array: Array) -> int:
+    return array.layout.size * array.layout.dtype.itemsize
+
+
+class Executor:
+    """A plan with its kernels compiled. Each array has a *slot*, in the order of `Plan.arrays`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.runtime = plan, plan.runtime
+        arrays = plan.arrays()
+        slots = {array: slot for slot, array in enumerate(arrays)}
+
+        def locate(ref: Ref) -> Located:
+            return Located(slots[ref.array], ref.array.layout.dtype.itemsize, Metadata(*ref))
+
+        given = list(dict.fromkeys(x for call in plan.calls for x in call.scalars if x.source is not None))
+        self._conversions = [(x.convert, x.source) for x in given if x.source is not None]
+        self.results = [locate(ref) for ref in plan.results]
+        programs = self.runtime._load_all([call.kernel for call in plan.calls])
+        self._launches = [_Launch(*pair, locate, given) for pair in zip(plan.calls, programs, strict=True)]
+        for call, launch in zip(plan.calls, self._launches, strict=True):
+            launch._maps = [(self.runtime._map_encoder(each), locate(ref)) for each, ref in call.tensor_maps]
+
+        others = arrays[len(plan.inputs) :]
+        self._others = [None if array.data is None else array.data._storage for array in others]
+        self._other_starts = [0 if x.data is None else x.data._offset - x.layout.offset for x in others]
+        self._checks = [(slots[x], x.check, [slots[each] for each in x.check.spoils]) for x in others if x.check]
+        self._is_plain = not (self._checks or any(self._other_starts))
+        new = {slots[array]: _nbytes(array) for array in others if array.data is None and not array.check}
+        lasting = {at.slot for at in self.results}.union(*(spoils for *_, spoils in self._checks))
+        self._lasting = [(slot, nbytes) for slot, nbytes in new.items() if slot in lasting]
+        first = {slot: launch for launch in reversed(self._launches) for slot in launch.slots}
+        last = {slot: launch for launch in self._launches for slot in launch.slots}
+        for slot in sorted(new.keys() - lasting):
+            first[slot].fresh.append((slot, new[slot]))
+            last[slot].dead.append(slot)
+
+    def convert(self, numbers: Sequence[Any]) -> list[Any]:
+        """A call's numbers as `run` takes them. It raises if one does not fit its type."""
+        return [convert(numbers[source]) for convert, source in self._conversions]
+
+    def run(self, inputs: list[Storage], starts: list[int] | None, numbers: Sequence[Any]) -> list[Storage]:
+        """Queue the launches, and give the storage of each slot that `results` names.
+
+        `starts` has what to add to the offset of each input's layout, or is None if that is 0 for all.
+        """
+        storages: list[Any] = inputs + self._others
+        allocate, launch = self.runtime._new_storage, self.runtime._launch
+        for slot, nbytes in self._lasting:
+            storages[slot] = allocate(nbytes)
+        is_plain = self._is_plain
+        for storage in inputs:
+            if storage.faults or storage.loan is not None:
+                is_plain = False
+        if not is_plain:
+            self._run_with_care(storages, (starts or [0] * len(inputs)) + self._other_starts, numbers)
+            return storages
+        if starts:
+            starts = starts + self._other_starts
+        for each in self._launches:
+            for slot, nbytes in each.fresh:
+                storages[slot] = allocate(nbytes)
+            packed = each.packed(storages, starts, numbers) if starts or each.usual is None else each.usual
+            launch(each.program, each.grid, [storages[slot].buffer for slot in each.slots], packed, each.work, False)
+            for slot in each.dead:
+                storages[slot] = None
+        return storages
+
+    def _run_with_care(self, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
+        """For a call that may meet a bad value, that has spoiled operands, or that uses another library's memory."""
+        records: list[Record] = []
+        try:
+            for slot, check, spoils in self._checks:
+                records.append(self.runtime._faults.open(check.message, check.kind))
+                storages[slot], starts[slot] = records[-1]._storage, records[-1]._offset
+                for each in spoils:
+                    storages[each].faults = joined(storages[slot].faults, storages[each])
+            for launch in self._launches:
+                self._launch_with_care(launch, storages, starts, numbers)
+        finally:
+            for record in records:
+                self.runtime._faults.queued(record)
+
+    def _launch_with_care(self, each: _Launch, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
+        for slot, nbytes in each.fresh:
+            storages[slot] = self.runtime._new_storage(nbytes)
+        used, faults = [storages[slot] for slot in each.slots], NO_FAULTS
+        for storage in used:
+            if storage.faults and storage.faults is not faults:
+                faults = joined(faults, storage) if faults else storage.faults
+        for slot in each.written if faults else ():
+            storages[slot].faults = faults
+        loans = [storage.loan for storage in used if storage.loan is not None]
+        for loan in loans:
+            loan.before()
+        buffers, packed = [storage.buffer for storage in used], each.packed(storages, starts, numbers)
+        self.runtime._launch(each.program, each.grid, buffers, packed, each.work, bool(loans))
+        for loan in loans:
+            loan.after()
+        for slot in each.dead:
+            storages[slot] = None

@@ -1,0 +1,301 @@
+"""The CPU schedule: a register tile, a packed block of the right operand in L2, and the left one in L1."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    device,
+    group_id,
+    kernel,
+    local_array,
+    maximum,
+    minimum,
+    unrolled,
+    where,
+)
+from ruda.kernels.dsl.intrinsics import as_value, unrolled_if_known
+from ruda.kernels.skeletons.axes import Index, Shape, lane_numbers
+from ruda.kernels.skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
+from ruda.kernels.skeletons.gemm.product import Product
+from ruda.kernels.skeletons.gemm.views import Transposed
+from ruda.kernels.skeletons.streams import LINE_BYTES
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers: `rows` by `vectors` vectors of `lanes`."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def staged_rows(self) -> int:
+        """A left operand is packed this many rows at a time: whole tiles, and whole vectors."""
+        return math.lcm(self.rows, self.lanes)
+
+    @property
+    def table_lanes(self) -> int:
+        return 1 << (self.rows - 1).bit_length()
+
+
+class Scratch(NamedTuple):
+    """The most that a work-group keeps in local memory, in elements and in taps."""
+
+    panels: int
+    sums: int
+    depth: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """What the inner loop prefetches, one line a step, where the hardware's prefetcher falls behind.
+
+    With `weights`, that is the next block of a right operand that is packed already. Otherwise it is the
+    next tile's rows, which start `distance` after this one's and are covered at `pace` elements a step.
+    """
+
+    weights: Value | None
+    distance: Value
+    pace: Value
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
+
+    Either is a Python int if it is the whole; `run` is then short enough to unroll. An operand with no packer is
+    read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch is a batch
+    of the output.
+    """
+
+    grid: Shape
+    rows: Value
+    columns: Value
+    taps: Index
+    run: Index
+    left: Packer | TransposingPacker | None
+    right: Packer | TransposingPacker | None
+    ahead: Ahead | None
+    part: Value | None
+
+
+class _Rows(NamedTuple):
+    """Where one register tile's rows are: at offsets that a table lists for each tap, or side by side."""
+
+    data: Pointer
+    step: Index
+    table: Pointer | None = None
+    zeros: Pointer | None = None
+
+    def runs(self, tile: Tile, tap: Index, length: Index) -> list[Pointer]:
+        if self.table is None:
+            start = self.data + tap * length * self.step
+            return [start + row for row in range(tile.rows)]
+        offsets = [self.table[tap * tile.table_lanes + row] for row in range(tile.rows)]
+        if self.zeros is None:
+            return [self.data + offset for offset in offsets]
+        return [where(offset == _outside(offset), self.zeros, self.data + offset) for offset in offsets]
+
+
+def _outside(offset: Value) -> int:
+    """The table's entry for a run of padding."""
+    return int(np.iinfo(offset.dtype).min)
+
+
+@device
+def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, depth: Depth, table: Pointer) -> None:
+    view = product.left
+    assert not isinstance(view, Transposed)
+    located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
+    for tap in unrolled_if_known(depth.taps):
+        offsets, inside = view.run(located, depth.first_tap + tap)
+        table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
+
+
+def _accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
+    """Add one step of the depth to a register tile."""
+    # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
+    columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
+    for row, run in enumerate(runs):
+        scale = run[at]
+        for v, column in enumerate(columns):
+            sums[row, v] += scale * column
+
+
+@device
+def accumulate(
+    sums: RegisterTile,
+    tile: Tile,
+    runs: list[Pointer],
+    step: Index,
+    panel: Pointer,
+    length: Value,
+    upcoming: Pointer | None,
+    pace: Index,
+) -> None:
+    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step.
+
+    It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
+    """
+    length, at_once = length.astype(np.int64), 4 if tile.rows * tile.vectors <= 16 else 2
+    whole = length & -at_once
+    for k in range(0, whole, at_once):
+        here, columns = [run + k * step for run in runs], panel + k * tile.width
+        for i in unrolled(at_once):
+            if upcoming is not None:
+                (upcoming + k * pace).prefetch(i * tile.width)
+            _accumulate(sums, tile, here, i * step, columns + i * tile.width)
+    for k in range(whole, length):
+        _accumulate(sums, tile, runs, k * step, panel + k * tile.width)
+
+
+@device
+def _multiply(
+    tile: Tile, rows: _Rows, panel: Pointer, tap_pitch: Index, depth: Depth, ahead: Ahead | None, to_next_block: Index
+) -> RegisterTile:
+    sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
+    for tap in range(depth.taps):
+        runs = rows.runs(tile, tap, depth.length)
+        weights = panel + tap * tap_pitch
+        if isinstance(depth.length, int):
+            for k in unrolled(depth.length):
+                _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
+        elif ahead is None:
+            accumulate(sums, tile, runs, rows.step, weights, depth.length, None, 0)
+        else:
+            upcoming = runs[0] + ahead.distance
+            if ahead.weights is not None:
+                upcoming = where(ahead.weights, weights + to_next_block, upcoming)
+            accumulate(sums, tile, runs, rows.step, weights, depth.length, upcoming, ahead.pace)
+    return sums
+
+
+@device
+def _finish(product: Product, tile: Tile, batch: Index, row: Index, column: Index, sums: Pointer) -> None:
+    """Put a tile that is in memory through the epilogue."""
+    rows, epilogue = minimum(product.rows - row, tile.rows), product.epilogue
+    for first in range(0, minimum(product.columns - column, tile.width), tile.lanes):
+        count = product.columns - column - first
+        if (count >= tile.lanes) & epilogue.is_regular(column + first, tile.lanes):
+            for r in range(rows):
+                epilogue.finish(batch, row + r, column + first, sums.load(r * tile.width + first, tile.lanes))
+        else:
+            for r in range(rows):
+                for c in range(first, first + minimum(count, tile.lanes)):
+                    epilogue.finish(batch, row + r, column + c, sums[r * tile.width + c])
+
+
+@device
+def _retire(
+    product: Product,
+    tile: Tile,
+    batch: Index,
+    row: Index,
+    column: Index,
+    sums: RegisterTile,
+    slot: Pointer,
+    is_first: Value | bool,
+    is_last: Value | bool,
+) -> None:
+    """Add the earlier blocks' sums from `slot`, and keep the result there or, after the last block, store it."""
+    cells = [(r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)]
+    if not is_first:
+        for r, v, at in cells:
+            sums[r, v] += slot.load(at, tile.lanes)
+    is_whole = (row + tile.rows <= product.rows) & (column + tile.width <= product.columns)
+    if product.epilogue.is_short() and is_last & is_whole & product.epilogue.is_regular(column, tile.width):
+        for r, v, _ in cells:
+            product.epilogue.finish(batch, row + r, column + v * tile.lanes, sums[r, v])
+    else:
+        for r, v, at in cells:
+            slot.store(at, sums[r, v])
+        if is_last:
+            _finish(product, tile, batch, row, column, slot)
+
+
+@kernel(distinct_buffers=True)
+def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zeros: Pointer | None) -> None:
+    left: Any = product.left
+    right: Any = product.right
+    dtype = product.dtype
+    plane, column_block, row_block = blocks.grid.coordinates(group_id())
+    batch: Index = plane
+    begin: Index = 0
+    end = product.run
+    if blocks.part is not None:
+        part, batch = divmod(as_value(plane), product.batches)
+        begin, end = part * blocks.part, minimum((part + 1) * blocks.part, end)
+    first_row, first_column = row_block * blocks.rows, column_block * blocks.columns
+    last_row = minimum(first_row + blocks.rows, product.rows)
+    last_column = minimum(first_column + blocks.columns, product.columns)
+
+    packed = local_array(dtype, scratch.panels)
+    staged = local_array(dtype, scratch.depth * tile.staged_rows)
+    partials = local_array(dtype, scratch.sums)
+    table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
+    tap_blocks = (product.taps + blocks.taps - 1) // blocks.taps
+    has_all_taps = isinstance(blocks.taps, int)
+    # With no depth at all there is still one block, of zeros, to put through the epilogue.
+    run_blocks = maximum((end - begin + blocks.run - 1) // blocks.run, 1)
+
+    tap_pitch: Index
+    panel_pitch: Index
+    for block in range(tap_blocks * run_blocks):
+        first_tap, first = block % tap_blocks * blocks.taps, begin + block // tap_blocks * blocks.run
+        depth = Depth(
+            0 if has_all_taps else first_tap,
+            product.taps if has_all_taps else minimum(blocks.taps, product.taps - first_tap),
+            first,
+            blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, end - first),
+        )
+        is_last = block == tap_blocks * run_blocks - 1
+        if blocks.right is None:
+            start, _ = right.run(right.locate(batch, as_value(first_column)), depth.first_tap)
+            panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
+            panel_pitch = tap_pitch * product.taps
+        else:
+            blocks.right.pack(right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes)
+            panels, tap_pitch = packed, depth.length * tile.width
+            panel_pitch = tap_pitch * depth.taps
+
+        to_next_block = where(
+            is_last, blocks.columns * product.taps * product.run - first * tile.width, blocks.run * tile.width
+        )
+        slot = partials
+        for row in range(first_row, last_row, tile.rows):
+            if blocks.left is None:
+                _list_runs(product, tile, batch, row, depth, table)
+                rows = _Rows(left.data, left.step, table, zeros)
+            else:
+                within = (row - first_row) % tile.staged_rows
+                if within == 0:
+                    lines = row, minimum(row + tile.staged_rows, last_row)
+                    blocks.left.pack(left, batch, lines, depth, staged, tile.staged_rows, tile.lanes)
+                rows = _Rows(staged + within, tile.staged_rows)
+
+            # The first tiles of a block each fetch one of the cache lines in a step of the next.
+            line = minimum((row - first_row) // tile.rows * (LINE_BYTES // dtype.itemsize), tile.width - 1)
+            panel = panels
+            for column in range(first_column, last_column, tile.width):
+                if is_last:
+                    for r in unrolled(tile.rows):
+                        for c in unrolled(0, tile.width, LINE_BYTES // dtype.itemsize):
+                            product.epilogue.prefetch(plane, row + r, column + c)
+                sums = _multiply(tile, rows, panel, tap_pitch, depth, blocks.ahead, to_next_block + line)
+                _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)
+                panel += panel_pitch
+                slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

@@ -1,0 +1,209 @@
+"""Chooses the register tile and the cache blocks of the CPU schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ruda.core.dtypes import DType, bool_
+from ruda.kernels._log import log
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels.dsl.arguments import fixed, index, on_host, pointer, size
+from ruda.kernels.plan import Builder
+from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, is_unit, round_up
+from ruda.kernels.skeletons.gemm.cpu import Ahead, Blocks, Scratch, Tile, gemm_cpu
+from ruda.kernels.skeletons.gemm.cpu_packing import Packer
+from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
+from ruda.kernels.skeletons.gemm.epilogue import Epilogue
+from ruda.kernels.skeletons.gemm.product import Product
+from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
+from ruda.kernels.skeletons.gemm.views import Transposed, View
+from ruda.kernels.skeletons.map import unchanged
+from ruda.kernels.skeletons.streams import LINE_BYTES
+
+# For each size of register file: rows, vectors, and the share of the best tile's speed.
+_TILES = {
+    32: ((6, 4, 1.0), (5, 4, 0.97), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)),
+    16: ((6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.6)),
+}
+# PoCL's local memory is one core's L2. Using more than this gains nothing.
+_MOST_SCRATCH = 2**20
+_MOST_TAPS = 64
+# How many blocks of the depth one running sum takes.
+_MOST_BLOCKS = 256
+# A left operand that is packed is staged several tiles at a time, and those should stay in L1.
+_MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
+_SHORT_RUN, _LONG_RUN = 4, 256
+# With no more rows than this, waiting for the weights to come from memory is a large part of the time.
+_FEW_ROWS = 200
+_LONGEST_DIRECT_STEP = 32
+
+# The cost of bringing one vector to the tile, in vector FMAs.
+_PACK_COST, _GATHER_COST, _STREAM_COST = 32, 48, 4
+# The costs of a second launch, and of merging one partial sum, in scalar FMAs.
+_LAUNCH_COST, _MERGE_COST = 2**20, 32
+
+
+def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, width: int = 0) -> Tile:
+    """The tile that wastes least at the edges, of a given `width` if the panels exist already.
+
+    Only then do the `rows` count too: prepared weights meet few sizes, so that causes few compiles.
+    """
+    lanes = cpu_lanes(runtime, dtype)
+
+    def cost(entry: tuple[int, int, float]) -> tuple[bool, float]:
+        height, vectors, speed = entry
+        area = (round_up(rows, height) if rows else 1) * round_up(columns, vectors * lanes)
+        return vectors * lanes != width, area / speed
+
+    height, vectors, _ = min(_TILES[runtime.limits.vector_registers], key=cost)
+    return Tile(height, vectors, lanes)
+
+
+def tilings(runtime: Runtime, dtype: DType) -> dict[str, tuple[Tile, int]]:
+    """Register tiles, and depths of a block, that are worth timing."""
+    best, *others = (Tile(*entry[:2], cpu_lanes(runtime, dtype)) for entry in _TILES[runtime.limits.vector_registers])
+    choices = [(best, depth) for depth in (128, 256, _MOST_DEPTH)] + [(tile, 512) for tile in others]
+    return {f"{tile.rows}x{tile.width}, {depth} deep": (tile, depth) for tile, depth in choices}
+
+
+def _scratch(runtime: Runtime, tile: Tile, dtype: DType) -> Scratch:
+    budget = min(runtime.limits.local_bytes, _MOST_SCRATCH)
+    elements = budget // dtype.itemsize
+    depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, _MOST_DEPTH)
+    return Scratch(elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes)))
+
+
+def even_blocks(total: int, most: int, multiple: int = 1) -> int:
+    """The size that cuts `total` into the fewest, nearly equal blocks of at most `most`."""
+    multiple = multiple if most >= multiple and total > most else 1
+    blocks = ceil_div(total, most // multiple * multiple)
+    return round_up(ceil_div(total, blocks), multiple)
+
+
+def _depth_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
+    """Contiguous runs are long, since short ones a power of two apart share sets of L1. Else taps share lines."""
+    most, run = min(most, scratch.depth), max(on_host(product.run), 1)
+    least_run = min(run, _LONG_RUN if is_unit(product.left.step) else 4 * lanes)
+    tap_block = even_blocks(product.taps, min(scratch.taps, max(most // least_run, 1)))
+    return tap_block, even_blocks(run, most // tap_block, lanes)
+
+
+def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
+    if not is_packed:
+        return _STREAM_COST
+    return _PACK_COST if 1 in (on_host(view.step), view.line_stride()) else _GATHER_COST
+
+
+def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> Ahead:
+    run = max(on_host(product.run), 1)
+    if reads_right and on_host(product.rows) <= _FEW_ROWS:
+        return Ahead(fixed(True, bool_), index(0), index(tile.width))
+    # Rows are one stream only if a block takes the whole of each. Longer ones are the hardware's job.
+    distance = tile.rows * product.left.line_stride() * (run_block >= run)
+    pace = min(ceil_div(distance, run), LINE_BYTES // product.dtype.itemsize)
+    return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
+
+
+class _Task(NamedTuple):
+    """A work-group's rows and columns, and into how many parts the depth is split."""
+
+    rows: int
+    columns: int
+    parts: int = 1
+
+
+def _tasks(
+    rows: int, columns: int, row_unit: int, width: int, most_columns: int, most_sums: int | None
+) -> Iterator[_Task]:
+    for panels in range(1, min(ceil_div(columns, width), most_columns // width) + 1):
+        tallest = rows if most_sums is None else most_sums // (panels * width) // row_unit * row_unit
+        if tallest:
+            fewest = ceil_div(rows, tallest)
+            for count in sorted({*range(fewest, fewest + 8), *(fewest << n for n in range(12))}):
+                yield _Task(round_up(ceil_div(rows, count), row_unit), panels * width)
+
+
+def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | TransposingPacker:
+    if isinstance(view, Transposed):
+        return TransposingPacker.of(view, lanes)
+    return Packer.of(view, product.taps, on_host(product.run))
+
+
+def emit(plan: Builder, product: Product, tiling: str | None) -> None:
+    runtime = plan.runtime
+    left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
+    batches, rows, columns, depth = product.sizes()
+    run = on_host(product.run)
+    tile, most_depth = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel), _MOST_DEPTH
+    if tiling is not None:
+        tile, most_depth = tilings(runtime, dtype)[tiling]
+    scratch = _scratch(runtime, tile, dtype)
+
+    step = abs(on_host(left.step))
+    padded = not isinstance(left, Transposed) and left.padded
+    reads_left = (
+        not isinstance(left, Transposed)
+        and left.data.dtype == dtype
+        and (on_host(left.step) == 1 or (not padded and step <= _LONGEST_DIRECT_STEP))
+    )
+    if tiling is None and not reads_left:
+        most_depth = _MOST_PACKED_DEPTH
+    taps, run_block = _depth_block(product, scratch, most_depth, tile.lanes)
+    reads_right = right.panel == tile.width and right.data.dtype == dtype
+    left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
+    right_cost = _fetch_cost(right, not reads_right)
+
+    def seconds(task: _Task) -> float:
+        count = task.parts * batches * ceil_div(rows, task.rows) * ceil_div(columns, task.columns)
+        each = (task.rows * task.columns + left_cost * task.rows + right_cost * task.columns) / task.parts
+        merge = 0 if task.parts == 1 else _LAUNCH_COST + _MERGE_COST * task.parts * batches * rows * columns / cores
+        # A core that starts late or is slowed holds up the others by a part of one task.
+        return (ceil_div(count, cores) + 0.2) * each + merge / max(depth, 1)
+
+    most_sums = None if taps == product.taps and run_block >= run else scratch.sums
+    most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
+    tasks = list(_tasks(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums))
+    if product.taps == 1 and not right.panel and not padded:
+        fewest = parts_for_accuracy(product, _MOST_BLOCKS * run_block)
+        more = [cores * ceil_div(fewest, cores) << n for n in range(4)]
+        splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
+        tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
+    task = min(tasks, key=seconds)
+    log.debug("gemm %s: %s, %s, depth %d x %d", product.sizes(), tile, task, taps, run_block)
+
+    whole, split, parts = product, None, 1
+    if task.parts > 1:
+        part = round_up(ceil_div(run, task.parts), tile.lanes)
+        parts, run_block = ceil_div(run, part), even_blocks(part, run_block, tile.lanes)
+        split = Split.of(plan, product, parts, part)
+        product = replace(product, epilogue=Epilogue(split.partials, (), unchanged))
+    grid = parts * batches, ceil_div(columns, task.columns), ceil_div(rows, task.rows)
+    is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
+    blocks = Blocks(
+        Shape.of(grid),
+        size(task.rows),
+        size(task.columns),
+        taps if taps == product.taps else size(taps),
+        run if is_short else size(run_block),
+        left=None if reads_left else _packer(left, product, tile.lanes),
+        right=None if reads_right else _packer(right, product, tile.lanes),
+        ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
+        part=None if split is None else split.depth,
+    )
+    zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None
+    plan.launch(
+        gemm_cpu,
+        math.prod(grid),
+        1,
+        product.work(),
+        product=product,
+        tile=tile,
+        blocks=blocks,
+        scratch=scratch,
+        zeros=zeros,
+    )
+    if split is not None:
+        emit_merge(plan, whole, split)

@@ -1,0 +1,92 @@
+"""Copies a block of a view into panels, `[panel][tap][run][line]`, that a CPU streams through."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ruda.core.metadata import extent
+from ruda.kernels.dsl import Pointer, Value, device, maximum, minimum, reduce_lanes, unrolled, vector, where
+from ruda.kernels.dsl.arguments import index, on_host, ref_of, size
+from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, transpose
+from ruda.kernels.skeletons.gemm.views import View
+
+# Rows of a row-major matrix that are read side by side: few enough for the hardware to prefetch each.
+_ROWS_AT_ONCE = 16
+
+
+class Depth(NamedTuple):
+    """A block of the depth: the same part of the runs of some taps."""
+
+    first_tap: Index
+    taps: Index
+    first: Index
+    length: Index
+
+
+@dataclass(frozen=True)
+class Packer:
+    """`low` and `high` bound the offsets that are safe to read, whether or not the view covers them."""
+
+    low: Value
+    high: Value
+    chunk: Value
+    may_be_adjacent: bool
+
+    @staticmethod
+    def of(view: View, taps: int, run: int) -> Packer:
+        low, high = extent(ref_of(view.data)._replace(offset=0))
+        adjacent = view.line_stride() == 1
+        chunk = _ROWS_AT_ONCE if adjacent and taps == 1 and on_host(view.step) != 1 else max(run, 1)
+        return Packer(index(low), index(high), size(chunk), adjacent)
+
+    @device
+    def pack(
+        self,
+        view: View,
+        batch: Index,
+        lines: tuple[Index, Index],
+        depth: Depth,
+        panels: Pointer,
+        width: int,
+        lanes: int,
+    ) -> None:
+        """Lines past the end of `lines` that fill the last panel get values that must not be used."""
+        first_line, last_line = lines
+        per_panel = width // lanes
+        vectors = maximum(last_line - first_line + width - 1, 0) // width * per_panel
+        for done in range(0, depth.length, self.chunk):
+            length = minimum(self.chunk, depth.length - done)
+            for v in range(vectors):
+                line = first_line + v * lanes + lane_numbers(lanes)
+                located = view.locate(batch, line)
+                column = panels + (v // per_panel * depth.taps * depth.length * width + v % per_panel * lanes)
+                for tap in range(depth.taps):
+                    offsets, inside = view.run(located, depth.first_tap + tap)
+                    offsets += (depth.first + done) * view.step
+                    target = column + (tap * depth.length + done) * width
+                    self._copy_runs(view, offsets, inside, line < last_line, length, target, width)
+
+    @device
+    def _copy_runs(
+        self, view: View, offsets: Value, inside: Value, wanted: Value, length: Value, target: Pointer, width: int
+    ) -> None:
+        lanes, step = offsets.lanes, view.step
+        if self.may_be_adjacent:
+            start, end = offsets[0], offsets[0] + (length - 1) * step
+            is_safe = (minimum(start, end) >= self.low) & (maximum(start, end) + lanes <= self.high)
+            if is_safe & reduce_lanes((offsets - lane_numbers(lanes) == start) | ~wanted, operator.and_):
+                for k in range(length):
+                    target.store(k * width, where(inside, view.data.load(start + k * step, lanes), 0))
+                return
+        safe = where(inside & wanted, offsets, 0)
+        runs = [view.data + safe[lane] for lane in unrolled(lanes)]
+        whole = length - length % lanes if is_unit(step) else 0
+        if is_unit(step):
+            for k in range(0, whole, lanes):
+                square = transpose([run.load(k, lanes) for run in runs])
+                for i in unrolled(lanes):
+                    target.store((k + i) * width, where(inside, square[i], 0))
+        for k in range(whole, length):
+            target.store(k * width, where(inside, vector([run[k * step] for run in runs]), 0))

@@ -1,0 +1,213 @@
+"""The GPU schedule: slabs of both operands in double-buffered shared memory, and a register tile per thread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ruda.core.dtypes import int32
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    barrier,
+    constant,
+    device,
+    group_id,
+    kernel,
+    local_array,
+    local_id,
+    minimum,
+    shuffle,
+    unrolled,
+)
+from ruda.kernels.dsl.intrinsics import compiler_unrolled
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape
+from ruda.kernels.skeletons.gemm.product import Product
+from ruda.kernels.skeletons.gemm.split import Split
+from ruda.kernels.skeletons.gemm.views import Transposed, View
+
+# Threads read shared memory, and write the output, this many neighbouring lines at a time.
+QUAD = 4
+# A warp that reads along the runs covers this much depth, and as many lines as it can. With slab rows
+# that are QUAD longer than a multiple of 32, its transposing stores then fall in 32 different banks.
+_DEPTH_PER_WARP = 8
+
+
+class Tile(NamedTuple):
+    """A work-group owns `rows` by `columns` sums, and each thread `thread_rows` by `thread_columns`."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * self.columns // self.thread_columns
+
+    @property
+    def shared_elements(self) -> int:
+        return 2 * self.depth * (self.rows + self.columns + 2 * QUAD)
+
+
+class Access(NamedTuple):
+    """How an operand is read: neighbouring threads and `lanes` go across its lines, or along its runs."""
+
+    along_lines: bool
+    lanes: int
+
+
+@dataclass(frozen=True)
+class _Loader:
+    """One thread's share in moving slabs of an operand, `[depth][line]`, from global to shared memory."""
+
+    view: View | Transposed
+    access: Access
+    pitch: int
+    lines: list[tuple[Value, Any]]
+    depths: list[Value]
+    active: Value | bool
+
+    @staticmethod
+    def of(
+        view: View | Transposed, access: Access, tile: Tile, batch: Index, first: Index, count: Value, width: int
+    ) -> _Loader:
+        thread, lanes = local_id(), access.lanes
+        line_lanes, depth_lanes = (lanes, 1) if access.along_lines else (1, lanes)
+        nearest = 1 if access.along_lines else max(_DEPTH_PER_WARP // lanes, 1)
+        across = min(width // line_lanes, tile.threads // nearest)
+        deep = min(tile.depth // depth_lanes, tile.threads // across)
+        line = thread // nearest % across * line_lanes
+        depth = (thread // (nearest * across) * nearest + thread % nearest) * depth_lanes
+        # Lines past the end repeat the last one. Their sums are never stored.
+        last = (count - 1) & -line_lanes
+        lines = [line + step for step in range(0, width, across * line_lanes)]
+        return _Loader(
+            view,
+            access,
+            width + QUAD,
+            lines=[(at, view.locate(batch, minimum(first + at, last))) for at in lines],
+            depths=[depth + step for step in range(0, tile.depth, deep * depth_lanes)],
+            active=True if across * deep == tile.threads else thread < across * deep,
+        )
+
+    @device
+    def _read(self, product: Product, runs: Divisor, located: Any, k: Value, end: Value) -> Value:
+        view, lanes = self.view, self.access.lanes
+        if isinstance(view, Transposed):
+            offset, inside = view.element(located, k)
+        else:
+            tap, within = (0, k) if product.taps == 1 else runs.divmod(k)
+            offset, inside = view.run(located, tap)
+            offset += within * view.step
+        value = constant(0, product.dtype, lanes)
+        if inside & (k < end) & self.active:
+            value = view.data.load(offset, lanes, aligned=lanes > 1)
+        return value
+
+    def fetch(self, product: Product, runs: Divisor, first: Index, end: Value) -> list[Value]:
+        """This thread's part of the slab at depth `first`, with zeros for padding and from `end` on."""
+        return [self._read(product, runs, located, first + k, end) for k in self.depths for _, located in self.lines]
+
+    @device
+    def deposit(self, values: list[Value], slab: Pointer) -> None:
+        places = [k * self.pitch + line for k in self.depths for line, _ in self.lines]
+        if self.active:
+            for place, value in zip(places, values, strict=True):
+                if not self.access.along_lines:
+                    for lane in unrolled(value.lanes):
+                        slab[place + lane * self.pitch] = value[lane]
+                elif value.lanes <= QUAD:
+                    slab.store(place, value, aligned=value.lanes > 1)
+                else:
+                    for lane in unrolled(0, value.lanes, QUAD):
+                        slab.store(place + lane, shuffle(value, value, range(lane, lane + QUAD)), aligned=True)
+
+
+def _thread_place(tile: Tile) -> tuple[Value, Value]:
+    """A warp is 4 threads high and 8 wide, so that each of its reads of a slab is one transaction."""
+    warp, lane = divmod(local_id(), 32)
+    down, across = divmod(warp, tile.columns // tile.thread_columns // 8)
+    return (down * 4 + lane // 8) * QUAD, (across * 8 + lane % 8) * QUAD
+
+
+def _quads(size: int, per_thread: int) -> range:
+    """A thread's quads are spread evenly over the tile, so that its neighbours' lie beside each."""
+    return range(0, size, size * QUAD // per_thread)
+
+
+@device
+def _accumulate(sums: RegisterTile, tile: Tile, lefts: Pointer, rights: Pointer) -> None:
+    for k in compiler_unrolled(tile.depth):
+        rows = [lefts.load(k * (tile.rows + QUAD) + q, QUAD, aligned=True) for q in _quads(tile.rows, tile.thread_rows)]
+        columns = [
+            rights.load(k * (tile.columns + QUAD) + q, QUAD, aligned=True)
+            for q in _quads(tile.columns, tile.thread_columns)
+        ]
+        for r in unrolled(tile.thread_rows):
+            for v, column in enumerate(columns):
+                sums[r, v] += rows[r // QUAD][r % QUAD] * column
+
+
+@kernel(distinct_buffers=True)
+def gemm_gpu(
+    product: Product,
+    tile: Tile,
+    grid: Shape,
+    runs: Divisor,
+    accesses: tuple[Access, Access],
+    aligned: bool,
+    split: Split | None,
+) -> None:
+    part, batch, row_block, column_block = grid.coordinates(group_id())
+    first_row, first_column = row_block * tile.rows, column_block * tile.columns
+    begin, end = constant(0, int32), product.run * product.taps
+    if split is not None:
+        begin, end = part * split.depth, minimum((part + 1) * split.depth, end)
+
+    left = _Loader.of(product.left, accesses[0], tile, batch, first_row, product.rows, tile.rows)
+    right = _Loader.of(product.right, accesses[1], tile, batch, first_column, product.columns, tile.columns)
+    left_size, right_size = tile.depth * left.pitch, tile.depth * right.pitch
+    lefts, rights = local_array(product.dtype, 2 * left_size), local_array(product.dtype, 2 * right_size)
+    left.deposit(left.fetch(product, runs, begin, end), lefts)
+    right.deposit(right.fetch(product, runs, begin, end), rights)
+    barrier()
+
+    row, column = _thread_place(tile)
+    sums = RegisterTile(tile.thread_rows, tile.thread_columns // QUAD, product.dtype, QUAD)
+    stage = 0
+    for first in range(begin, end, tile.depth):
+        # The next slabs travel to registers during the arithmetic, and then go to the idle buffers.
+        next_left = left.fetch(product, runs, first + tile.depth, end)
+        next_right = right.fetch(product, runs, first + tile.depth, end)
+        _accumulate(sums, tile, lefts + (stage * left_size + row), rights + (stage * right_size + column))
+        stage ^= 1
+        left.deposit(next_left, lefts + stage * left_size)
+        right.deposit(next_right, rights + stage * right_size)
+        barrier()
+
+    # Rows rotate through the top of the tile, which costs nothing once the loop is unrolled.
+    for r in compiler_unrolled(tile.thread_rows):
+        at_row = first_row + row + r // QUAD * _quads(tile.rows, tile.thread_rows).step + r % QUAD
+        for v, quad in enumerate(_quads(tile.columns, tile.thread_columns)):
+            at_column = first_column + column + quad
+            if (at_row < product.rows) & (at_column < product.columns):
+                if split is not None:
+                    place = split.at(product, part, batch, at_row, at_column)
+                    split.partials.data.store(place, sums[0, v], aligned=True)
+                elif aligned:
+                    product.epilogue.finish(batch, at_row, at_column, sums[0, v], aligned=True)
+                else:
+                    _finish_lanes(product, batch, at_row, at_column, sums[0, v])
+            for below in unrolled(1, tile.thread_rows):
+                sums[below - 1, v] = sums[below, v]
+
+
+@device
+def _finish_lanes(product: Product, batch: Index, row: Value, column: Value, totals: Value) -> None:
+    for lane in compiler_unrolled(QUAD):
+        if column + lane < product.columns:
+            product.epilogue.finish(batch, row, column + lane, totals[0])
+        totals = shuffle(totals, totals, (1, 2, 3, 0))

@@ -1,0 +1,62 @@
+"""The map skeleton: a formula applied at every position of arrays of one shape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda.core import DTypeError
+from ruda.core.dtypes import category, scalar_type
+from ruda.core.metadata import dense, expand, reshape
+from ruda.kernels.dsl import Value
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.map import cpu, gpu
+from ruda.kernels.skeletons.map.problem import Operands
+from ruda.kernels.skeletons.streams import Position, Source, as_bits
+
+__all__ = ["Position", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
+
+
+def unchanged(value: Value) -> Value:
+    """The formula of a copy."""
+    return value
+
+
+def emit_map(plan: Builder, formula: Callable[..., Any], out: Ref | Sequence[Ref], inputs: Sequence[Source]) -> None:
+    """`out = formula(*inputs)`, with the inputs broadcast. For several outputs of one shape, it gives a tuple.
+
+    An element's inputs are all read before its outputs are written, so an output may be an input.
+    """
+    outputs = [out] if isinstance(out, Ref) else out
+    spread = [expand(x, outputs[0].shape, plan.name) if isinstance(x, Ref) else x for x in inputs]
+    (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Operands(formula, outputs, spread))
+
+
+def emit_copy(plan: Builder, target: Ref, source: Ref) -> None:
+    """Broadcast and cast `source` into `target`."""
+    if target.dtype == source.dtype:
+        target, source = as_bits(target), as_bits(source)
+    emit_map(plan, unchanged, target, [source])
+
+
+def reshaped(plan: Builder, x: Ref, shape: tuple[int, ...]) -> Ref:
+    """The elements of `x`, in row-major order, in another shape: a view if there is one, and else a copy."""
+    if (view := reshape(x, shape)) is not None:
+        return view
+    copy = plan.empty(dense(x.shape, x.dtype))
+    emit_copy(plan, copy, x)
+    return copy.view(dense(shape, x.dtype))
+
+
+def emit_fill(plan: Builder, target: Ref, value: Scalar | complex) -> None:
+    """Set every element of `target`. A number that does not fit its type is an error."""
+    number = value if isinstance(value, Scalar) else Scalar.of(value, scalar_type(value))
+    name, dtype, bits = plan.name, target.dtype, as_bits(target)
+
+    def refuse(given: complex) -> None:
+        raise DTypeError(f"{name}: {given!r} does not fit {dtype}; take .real first")
+
+    if category(number.dtype) == 3 and category(dtype) in (1, 2):
+        number = number.map(refuse)
+    element = number.to(dtype, name).map(lambda fitting: np.array(fitting, dtype).view(bits.dtype).item(), bits.dtype)
+    emit_map(plan, unchanged, bits, [element])

@@ -1,0 +1,72 @@
+"""The GPU schedule of a scan: a team of items for each line, or an item for each few neighbouring lines."""
+
+from ruda.kernels.dsl import Value, global_id, kernel, local_id, minimum, where
+from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.dsl.intrinsics import WARP
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Divisor, ceil_div, round_up
+from ruda.kernels.skeletons.scan.layout import Scan
+from ruda.kernels.skeletons.scan.walk import Problem, Spread, take_step, walk
+from ruda.kernels.skeletons.steps import Step
+
+_ITEMS_PER_UNIT = 2**10
+_STEP_BYTES = 64
+
+
+@kernel(distinct_buffers=True)
+def scan_along_gpu(problem: Problem, units: Value, spread: Spread) -> None:
+    """Teams may meet at barriers, so all take the same number of steps, and those with no work take empty ones."""
+    unit, lanes = global_id() // spread.team, spread.lanes
+    index, chunk = problem.chunks.divmod(problem.in_turn(minimum(unit, units - 1), units))
+    line, first = problem.outer.coordinates(index), chunk * problem.chunk
+    x, out, carry = problem.x.moved_to(line), problem.out.moved_to(line), problem.first_carry(line, chunk, spread)
+    stop = where(unit < units, minimum(first + problem.chunk, problem.length), 0)
+    whole = stop - stop % lanes
+    for i in range(0, problem.chunk, spread.team * spread.vectors * lanes):
+        carry = take_step(problem, x, out, first + i, whole, carry, spread)
+    if lanes > 1:
+        for i in range(0, problem.length % lanes, spread.team):
+            carry = take_step(problem, x, out, whole + i, stop, carry, spread._replace(lanes=1, vectors=1))
+    if problem.only_totals and unit < units and local_id() % spread.team == 0:
+        problem.finish(out, chunk, carry, spread)
+
+
+@kernel(distinct_buffers=True)
+def scan_across_gpu(problem: Problem, packs: Divisor, spread: Spread) -> None:
+    chunk, pack = packs.divmod(global_id())
+    if chunk < problem.chunks.size:
+        walk(problem, problem.outer.coordinates(pack * spread.lanes), chunk, spread)
+
+
+def _lanes(scan: Scan, along: bool, wanted: int) -> int:
+    lanes = min(axes.GPU_ACCESS_BYTES // max(scan.x.dtype.itemsize, scan.out.dtype.itemsize), 8)
+    if along:
+        fits = scan.length > 8 * lanes and not (scan.reverse and scan.length % lanes)
+    else:
+        fits = scan.width % lanes == 0 and 4 * scan.lines >= lanes * wanted
+    axis = scan.x.ndim - (1 if along else 2)
+    return lanes if fits and all(axes.is_aligned(layout, axis, lanes) for layout in (scan.x, scan.out)) else 1
+
+
+def choose(scan: Scan) -> tuple[Spread, int]:
+    """The spread, and the length of a chunk."""
+    wanted = _ITEMS_PER_UNIT * scan.runtime.limits.compute_units
+    along = scan.length > 4 and not (scan.lines_are_nearer and scan.width >= 8)
+    lanes = _lanes(scan, along, wanted)
+    vectors = min(_STEP_BYTES // (lanes * max(scan.monoid.dtype.itemsize, 4)), 8) * (1 if along or lanes > 1 else 2)
+    team = min(8 if scan.length <= 16 * lanes * vectors else WARP, axes.gpu_group(scan.runtime)) if along else 1
+    spread = Spread(along, lanes, vectors, team, aligned=lanes > 1)
+    items, step = (scan.lines * team, team * vectors * lanes) if along else (scan.lines // lanes, vectors)
+    # Chunks cost a second reading, which a device that is a quarter full does not make up for.
+    if 4 * items >= wanted or scan.length <= 8 * step:
+        return spread, scan.length
+    return spread, round_up(max(scan.length * items // (8 * wanted), 2 * step), step)
+
+
+def plan(scan: Scan, problem: Problem, spread: Spread) -> Step:
+    group, chunks = axes.gpu_group(scan.runtime, 128), on_host(problem.chunks.size)
+    items = chunks * (scan.lines * spread.team if spread.along else scan.lines // spread.lanes)
+    grid = scan.runtime, ceil_div(items, group), group, 100.0 * scan.x.size
+    if spread.along:
+        return scan_along_gpu._bind(*grid, problem=problem, units=size(scan.lines * chunks), spread=spread)
+    return scan_across_gpu._bind(*grid, problem=problem, packs=Divisor.of(scan.lines // spread.lanes), spread=spread)
