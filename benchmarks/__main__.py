@@ -40,7 +40,7 @@ from benchmarks.limits import measure_limits
 from benchmarks.method import Limits, Row, Setting, Workload, measure
 from ruda.core import DeviceError, RudaError
 from ruda.kernels import Runtime, get_runtime, use
-from ruda.kernels._runtime.opencl import OpenCLRuntime
+from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
 
 Workloads = Callable[[Setting], Iterator[Workload]]
 

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.method import ROUNDS, Row
 from ruda import dnn
 from ruda.kernels import asarray, get_runtime, synchronize
-from ruda.kernels._runtime import cuda_devices, nvrtc
+from ruda.kernels._runtime.cuda import devices, nvrtc
 
 _CALLS = 200
 
@@ -35,7 +35,7 @@ def _bare_cuda_launch(runtime: Any) -> Callable[[], object]:
     from pycuda import driver
 
     source = 'extern "C" __global__ void __launch_bounds__(1) nothing(float *x) {}'
-    cubin = nvrtc.compile_source(source, "nothing", cuda_devices.architecture(runtime.context.index)).cubin
+    cubin = nvrtc.compile_source(source, "nothing", devices.architecture(runtime.context.index)).cubin
     with runtime.context:
         function = driver.module_from_buffer(cubin).get_function("nothing").prepare("P")
     return lambda: function.prepared_async_call((1, 1), (1, 1, 1), None, 0)

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from ruda.core import KernelError
-from ruda.kernels._runtime import nvrtc
+from ruda.kernels._runtime.cuda import nvrtc
 
 HERE = Path(__file__).parent
 FLAGS = [

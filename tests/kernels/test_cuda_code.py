@@ -9,7 +9,7 @@ import ruda.kernels as rk
 from benchmarks.conv import LAYERS, OTHER_LAYERS, resnet50_layers
 from ruda import dnn
 from ruda.core import bfloat16, float16, float32, float64, int64
-from ruda.kernels._runtime.nvrtc import last_parameter_offset
+from ruda.kernels._runtime.cuda.nvrtc import last_parameter_offset
 from ruda.kernels.skeletons.gemm import tensor
 from tests.support import nvrtc
 from tests.support.runtimes import Planner

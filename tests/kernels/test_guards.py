@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from ruda.kernels._runtime import opencl_devices, pocl_target
+from ruda.kernels._runtime.opencl import devices, pocl_target
 from tests.support.processes import python, ruda, script
 
 pytestmark = [pytest.mark.host, pytest.mark.opencl]
@@ -128,7 +128,7 @@ def test_pocl_workers_are_pinned_only_when_every_core_is_ours():
 
 
 def test_pips_pocl_without_a_linker_is_reported_instead_of_aborting(tmp_path):
-    fragile = [i for i, handle in enumerate(opencl_devices.handles()) if opencl_devices.is_fragile(handle)]
+    fragile = [i for i, handle in enumerate(devices.handles()) if devices.is_fragile(handle)]
     if not fragile:
         pytest.skip("pip's PoCL exists only for x86-64 Linux")
     (tmp_path / "ld").symlink_to(shutil.which("false"))

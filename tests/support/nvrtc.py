@@ -6,7 +6,8 @@ import pickle
 import zlib
 
 from ruda.kernels._render import CudaPrinter
-from ruda.kernels._runtime import cache, nvrtc
+from ruda.kernels._runtime import cache
+from ruda.kernels._runtime.cuda import nvrtc
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90a")
 _TOOL = inspect.getsource(nvrtc)

@@ -6,8 +6,8 @@ import numpy as np
 
 from ruda.core import DeviceError
 from ruda.kernels import asarray, empty_like
-from ruda.kernels._runtime import pocl
-from ruda.kernels._runtime.opencl import OpenCLRuntime
+from ruda.kernels._runtime.opencl import pocl
+from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
 from ruda.kernels.dsl import Pointer, exp, kernel
 
 

@@ -16,7 +16,7 @@ def _is_a(data: object, library: str, name: str) -> bool:
 
 @functools.cache
 def module(backend: str) -> Any:
-    return importlib.import_module(f"ruda.kernels._runtime.{backend}_interop")
+    return importlib.import_module(f"ruda.kernels._runtime.{backend}.interop")
 
 
 def runtime_for(queue: Any) -> Runtime:

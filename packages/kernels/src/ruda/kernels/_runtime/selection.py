@@ -29,7 +29,7 @@ _default = _Default()
 
 
 def _built_in(name: str) -> Any:
-    return getattr(importlib.import_module(f"ruda.kernels._runtime.{name}"), _BUILT_IN[name])
+    return getattr(importlib.import_module(f"ruda.kernels._runtime.{name}.runtime"), _BUILT_IN[name])
 
 
 @functools.cache

@@ -16,8 +16,9 @@ import tempfile
 import threading
 
 from ruda.core import DeviceError, KernelError
-from ruda.kernels._runtime import pocl, process, scratch
-from ruda.kernels._runtime.pocl_worker import Request, variant
+from ruda.kernels._runtime import process, scratch
+from ruda.kernels._runtime.opencl import pocl
+from ruda.kernels._runtime.opencl.pocl_worker import Request, variant
 
 _lock = threading.RLock()
 _workers: dict[tuple[str, ...], "_Worker"] = {}
@@ -40,7 +41,7 @@ class _Worker:
         }
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ruda.kernels._runtime.pocl_worker", identity],
+                [sys.executable, "-P", "-m", "ruda.kernels._runtime.opencl.pocl_worker", identity],
                 env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

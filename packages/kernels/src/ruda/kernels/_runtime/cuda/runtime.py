@@ -14,8 +14,8 @@ from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import CudaPrinter
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import cuda_devices, nvrtc
-from ruda.kernels._runtime.cuda_context import Buffer, Context, Event, primary
+from ruda.kernels._runtime.cuda import devices, nvrtc
+from ruda.kernels._runtime.cuda.context import Buffer, Context, Event, primary
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.process import claim_driver
@@ -47,17 +47,17 @@ class CudaRuntime(Runtime):
     api_version = API_VERSION
 
     def __init__(self, context: Context, stream: Any = None) -> None:
-        self._driver = cuda_devices.driver()
+        self._driver = devices.driver()
         self.context, self.stream = context, stream
-        self._architecture = cuda_devices.architecture(context.index)
-        device = cuda_devices.describe(context.index)
+        self._architecture = devices.architecture(context.index)
+        device = devices.describe(context.index)
         if not device.usable:
             raise DeviceError(f"{device.spec} ({device.name}) is not usable: {device.reason}")
-        super().__init__(device, cuda_devices.limits(context.index))
+        super().__init__(device, devices.limits(context.index))
 
     @classmethod
     def discover(cls) -> list[Device]:
-        return cuda_devices.discover()
+        return devices.discover()
 
     @classmethod
     def open(cls, device: Device) -> CudaRuntime:
@@ -65,7 +65,7 @@ class CudaRuntime(Runtime):
         claim_driver()
         try:
             return cls(primary(device.index))
-        except cuda_devices.driver().Error as error:
+        except devices.driver().Error as error:
             raise DeviceError(f"{device.spec} ({device.name}) cannot be opened: {error}") from error
 
     def _failure(self, error: Exception, doing: str) -> Exception:

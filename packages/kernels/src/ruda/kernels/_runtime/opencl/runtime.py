@@ -19,10 +19,11 @@ from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
 from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import huge_pages, opencl_devices, pocl, pocl_compiler, process, scratch
+from ruda.kernels._runtime import process, scratch
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
-from ruda.kernels._runtime.pocl_worker import Request
+from ruda.kernels._runtime.opencl import devices, huge_pages, pocl, pocl_compiler
+from ruda.kernels._runtime.opencl.pocl_worker import Request
 
 _MOST_HELD = 32
 
@@ -37,11 +38,11 @@ class _Compiled(NamedTuple):
 
 @functools.cache
 def _safe_vector_bytes(index: int) -> int | str:
-    handle = opencl_devices.handles()[index]
-    native = opencl_devices.native_vector_bytes(handle)
-    if not opencl_devices.is_fragile(handle):
+    handle = devices.handles()[index]
+    native = devices.native_vector_bytes(handle)
+    if not devices.is_fragile(handle):
         return native
-    return pocl.probe(index, opencl_devices.identity(handle), native)
+    return pocl.probe(index, devices.identity(handle), native)
 
 
 class OpenCLRuntime(Runtime):
@@ -49,25 +50,25 @@ class OpenCLRuntime(Runtime):
     _by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
-        self._cl = cl = opencl_devices.pyopencl()
+        self._cl = cl = devices.pyopencl()
         self._queue, self._context, self._handle = queue, queue.context, queue.device
         self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
         self._copies: deque[Any] = deque(maxlen=_MOST_HELD)
         self._cores = queue.device.max_compute_units
-        self._is_pocl_cpu = opencl_devices.is_pocl_cpu(queue.device)
+        self._is_pocl_cpu = devices.is_pocl_cpu(queue.device)
         self._is_avx512 = vector_bytes == 64 and "x86_64" in queue.device.version
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
-        self._builtin_bytes = min(vector_bytes, 32) if opencl_devices.is_fragile(queue.device) else 128
+        self._builtin_bytes = min(vector_bytes, 32) if devices.is_fragile(queue.device) else 128
         self._skips_header = self._is_pocl_cpu and pocl.is_pips(queue.device.platform.version)
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
-        super().__init__(device, opencl_devices.limits(queue.device, vector_bytes))
+        super().__init__(device, devices.limits(queue.device, vector_bytes))
         self._by_queue[queue.int_ptr] = self
 
     @classmethod
     def discover(cls) -> list[Device]:
-        return opencl_devices.discover()
+        return devices.discover()
 
     @classmethod
     def verify(cls, device: Device) -> Device:
@@ -84,21 +85,21 @@ class OpenCLRuntime(Runtime):
     def _unprobed(cls, index: int, vector_bytes: int) -> OpenCLRuntime:
         """A runtime with a context and a queue of its own."""
         process.claim_driver()
-        cl, handle = opencl_devices.pyopencl(), opencl_devices.handles()[index]
+        cl, handle = devices.pyopencl(), devices.handles()[index]
         try:
             queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         except cl.Error as error:
             raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
-        return cls(queue, opencl_devices.describe(handle, index), vector_bytes)
+        return cls(queue, devices.describe(handle, index), vector_bytes)
 
     @classmethod
     def _on_queue(cls, queue: Any) -> OpenCLRuntime:
         """A runtime on the caller's queue."""
         process.claim_driver()
-        handles, whole = opencl_devices.handles(), queue.device
+        handles, whole = devices.handles(), queue.device
         while whole not in handles:
             whole = whole.parent_device
-        device = cls.verify(opencl_devices.describe(queue.device, handles.index(whole)))
+        device = cls.verify(devices.describe(queue.device, handles.index(whole)))
         if not device.usable:
             raise DeviceError(f"{device.spec} ({device.name}) is not usable: {device.reason}")
         return cls(queue, device, int(_safe_vector_bytes(handles.index(whole))))
@@ -177,7 +178,7 @@ class OpenCLRuntime(Runtime):
 
     def _toolchain(self, function: Function) -> str:
         settings = [os.environ.get(name, "") for name in ("POCL_EXTRA_BUILD_FLAGS", "POCL_WORK_GROUP_SPECIALIZATION")]
-        identity = opencl_devices.identity(self._handle)
+        identity = devices.identity(self._handle)
         return f"{identity} | {self.limits.vector_bytes} | {self._options(function)} | {settings}"
 
     def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
@@ -185,7 +186,7 @@ class OpenCLRuntime(Runtime):
         if self._is_pocl_cpu:
             if binary is None:
                 request = Request(source, self._options(function), printer.entry, function.group)
-                binary = pocl_compiler.compile_source(opencl_devices.identity(self._handle), function.name, request)
+                binary = pocl_compiler.compile_source(devices.identity(self._handle), function.name, request)
             scratch.with_room()
         process.claim_driver()
         # The lock keeps the interpreter from exiting under the driver. A compile is too long to hold up launches for.
@@ -200,7 +201,7 @@ class OpenCLRuntime(Runtime):
                 # Some drivers log a line even when all is well.
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 program.build(self._options(printer.function), [self._handle], cache_dir=False)
-            kernel = opencl_devices.kernel(program, printer.entry)
+            kernel = devices.kernel(program, printer.entry)
             for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
                 kernel.set_arg(place, cl.LocalMemory(nbytes))
             draws_tickets = isinstance(printer, PoclCpuPrinter)

@@ -4,8 +4,9 @@ import functools
 import platform
 from typing import Any
 
-from ruda.kernels._runtime import pocl, pocl_target, scratch
+from ruda.kernels._runtime import scratch
 from ruda.kernels._runtime.device import Device, Kind, Limits
+from ruda.kernels._runtime.opencl import pocl, pocl_target
 from ruda.kernels._runtime.process import claim_driver
 
 _INSTALL = (

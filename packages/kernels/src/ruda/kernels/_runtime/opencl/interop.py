@@ -6,10 +6,10 @@ from typing import Any
 
 from ruda.core import DeviceError, Metadata, ShapeError
 from ruda.core.metadata import extent
-from ruda.kernels._runtime import opencl_devices
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan, layout_in_elements, strides_in_bytes
-from ruda.kernels._runtime.opencl import OpenCLRuntime
+from ruda.kernels._runtime.opencl import devices
+from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
 from ruda.kernels._runtime.pool import Storage
 
 _lock = threading.RLock()
@@ -30,7 +30,7 @@ class _EventLoan(Loan):
 
 
 def runtime_for(queue: Any) -> OpenCLRuntime:
-    cl = opencl_devices.pyopencl()
+    cl = devices.pyopencl()
     with _lock:
         if queue.int_ptr in OpenCLRuntime._by_queue:
             return OpenCLRuntime._by_queue[queue.int_ptr]
@@ -45,7 +45,7 @@ def _runtime_in(context: Any, preferred: Runtime | None) -> OpenCLRuntime:
         for runtime in (preferred, *OpenCLRuntime._by_queue.values()):
             if isinstance(runtime, OpenCLRuntime) and runtime.queue.context == context:
                 return runtime
-        return runtime_for(opencl_devices.pyopencl().CommandQueue(context))
+        return runtime_for(devices.pyopencl().CommandQueue(context))
 
 
 def _wait_for_events(array: Any, runtime: OpenCLRuntime) -> None:
@@ -54,7 +54,7 @@ def _wait_for_events(array: Any, runtime: OpenCLRuntime) -> None:
         for event in elsewhere:
             if event.command_queue is not None:
                 event.command_queue.flush()
-        opencl_devices.pyopencl().enqueue_barrier(runtime.queue, wait_for=elsewhere)
+        devices.pyopencl().enqueue_barrier(runtime.queue, wait_for=elsewhere)
 
 
 def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtime, Storage, Metadata]:
@@ -62,7 +62,7 @@ def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtim
     meta = layout_in_elements(array.shape, array.strides, array.offset, array.dtype, operator)
     if meta.size == 0:
         return runtime, runtime._new_storage(0), meta._replace(offset=0)
-    cl, buffer = opencl_devices.pyopencl(), array.base_data
+    cl, buffer = devices.pyopencl(), array.base_data
     if not isinstance(buffer, cl.MemoryObjectHolder):
         raise DeviceError(f"{operator}: the array is in shared virtual memory; give it a buffer allocator")
     low, high = extent(meta)

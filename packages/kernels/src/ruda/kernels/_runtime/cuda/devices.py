@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from typing import Any
 
-from ruda.kernels._runtime import nvrtc
+from ruda.kernels._runtime.cuda import nvrtc
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.process import claim_driver
 

@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from ruda.kernels._runtime.cuda_devices import driver
+from ruda.kernels._runtime.cuda.devices import driver
 
 _lock = threading.Lock()
 _primaries: dict[int, Context] = {}

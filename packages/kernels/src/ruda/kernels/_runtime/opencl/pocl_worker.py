@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruda.kernels._ir import Triple
-from ruda.kernels._runtime import opencl_devices
+from ruda.kernels._runtime.opencl import devices
 
 # The compiler holds over 100 MiB, which a program that has all its kernels should get back.
 _IDLE_SECONDS = 60
@@ -36,7 +36,7 @@ def variant(group: Triple, *assumptions: str) -> str:
 
 
 def _compile(context: Any, folder: Path, request: Request) -> bytes | str:
-    cl = opencl_devices.pyopencl()
+    cl = devices.pyopencl()
     try:
         program = cl.Program(context, request.source).build(request.options, cache_dir=False)
     except cl.Error as error:
@@ -73,8 +73,8 @@ def main(identity: str) -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     folder = Path(os.environ["POCL_CACHE_DIR"])
     os.dup2(2, 1)
-    device = next(each for each in opencl_devices.handles() if opencl_devices.identity(each) == identity)
-    context = opencl_devices.pyopencl().Context([device])
+    device = next(each for each in devices.handles() if devices.identity(each) == identity)
+    context = devices.pyopencl().Context([device])
     while select.select([requests], [], [], _IDLE_SECONDS)[0] and requests.peek(1):
         pickle.dump(_compile(context, folder, Request(*pickle.load(requests))), replies)
         replies.flush()

@@ -14,9 +14,9 @@ import numpy as np
 from ruda.core import DeviceError, DTypeError, Metadata
 from ruda.core.dtypes import bfloat16
 from ruda.core.metadata import dense, extent, is_dense
-from ruda.kernels._runtime import cuda_devices
-from ruda.kernels._runtime.cuda import CudaRuntime
-from ruda.kernels._runtime.cuda_context import Buffer, Context, primary
+from ruda.kernels._runtime.cuda import devices
+from ruda.kernels._runtime.cuda.context import Buffer, Context, primary
+from ruda.kernels._runtime.cuda.runtime import CudaRuntime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan, layout_in_elements, strides_in_bytes
 from ruda.kernels._runtime.pool import Storage
@@ -84,7 +84,7 @@ def _loan(owner: object, runtime: CudaRuntime, stream: int) -> Loan:
 
 
 def _require_driver(what: str) -> None:
-    if reason := cuda_devices.missing():
+    if reason := devices.missing():
         raise DeviceError(f"{what} is on a CUDA device, but {reason}")
 
 
@@ -97,7 +97,7 @@ def _query(name: str, kind: Any, *args: Any) -> int:
 
 def _context(handle: int, index: int | None, what: str) -> Context:
     """Our hold on the context `handle`, which must be a primary one, or current now, or known already."""
-    driver = cuda_devices.driver()
+    driver = devices.driver()
     current = driver.Context.get_current()
     if current is None or current.handle != handle:
         current = None
@@ -126,7 +126,7 @@ def _runtime_on(context: Context, stream: Any) -> CudaRuntime:
 
 
 def runtime_for(stream: Any) -> CudaRuntime:
-    cuda_devices.driver()
+    devices.driver()
     with _lock:
         handle = _query("cuStreamGetCtx", ctypes.c_void_p, ctypes.c_void_p(stream.handle), ...)
         return _runtime_on(_context(handle, None, "runtime_for: the stream"), stream)
@@ -196,7 +196,7 @@ def array_interface(runtime: CudaRuntime, storage: Storage, meta: Metadata) -> d
 
 @functools.cache
 def _holder_class() -> Any:
-    class Holder(cuda_devices.driver().PointerHolderBase):  # type: ignore[misc]
+    class Holder(devices.driver().PointerHolderBase):  # type: ignore[misc]
         """A `gpudata` that keeps its memory out of the pool."""
 
         def __init__(self, storage: Storage, address: int) -> None:

@@ -1,0 +1,1 @@
+"""The back end on PyOpenCL, with the guards that PoCL needs."""
