@@ -1,16 +1,16 @@
 """The CPU schedule of a scan."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ruda.core.dtypes import DType, bool_, compute_type
 from ruda.kernels.dsl import Value, group_id, kernel, local_array, minimum, where
 from ruda.kernels.dsl.arguments import fixed, on_host, size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, round_up
 from ruda.kernels.skeletons.scan.layout import Scan
 from ruda.kernels.skeletons.scan.shortcuts import Shortcut
-from ruda.kernels.skeletons.scan.walk import Carry, Problem, Spread, take_step, walk
-from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.scan.walk import Carry, ScanProblem, Spread, take_step, walk
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
 
 _LEAST_ELEMENTS = 2**14
@@ -24,7 +24,7 @@ _VECTORS = 4
 
 @kernel(distinct_buffers=True)
 def scan_along_cpu(
-    problem: Problem, kind: type[Shortcut] | None, dtype: DType, units: Value, share: Value, spread: Spread
+    problem: ScanProblem, kind: type[Shortcut] | None, dtype: DType, units: Value, share: Value, spread: Spread
 ) -> None:
     shortcut = None if kind is None else kind.of(problem, dtype, spread.lanes)
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
@@ -36,13 +36,21 @@ def scan_along_cpu(
             walk(problem, at, chunk, spread._replace(vectors=1))
 
 
+@dataclass(frozen=True)
+class _Strips:
+    """`width` neighbouring lines make `count` strips of `lines` each. No strip has more than `most`."""
+
+    count: Divisor
+    lines: Value
+    width: Value
+    most: int
+
+
 @kernel(distinct_buffers=True)
-def scan_across_cpu(
-    problem: Problem, units: Value, share: Value, strips: Divisor, strip: Value, width: Value, most: int, spread: Spread
-) -> None:
+def scan_across_cpu(problem: ScanProblem, units: Value, share: Value, strips: _Strips, spread: Spread) -> None:
     """A unit is a chunk of a strip of lines, walked row by row. The last strip has the lines that are left."""
     lanes = spread.lanes
-    held = [local_array(part.dtype, most) for part in problem.identity * (1 + problem.is_float_sum)]
+    held = [local_array(part.dtype, strips.most) for part in problem.identity * (1 + problem.is_float_sum)]
 
     def keep(column: Index, carry: Carry) -> None:
         for memory, part in zip(held, carry.total + carry.lost, strict=True):
@@ -54,9 +62,9 @@ def scan_across_cpu(
 
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, units)):
         rest, chunk = problem.chunks.divmod(problem.in_turn(unit, units))
-        plane, place = strips.divmod(rest)
-        corner = problem.outer.coordinates(plane * width + place * strip)
-        columns = where(place == strips.size - 1, width - place * strip, strip)
+        plane, strip = strips.count.divmod(rest)
+        corner = problem.outer.coordinates(plane * strips.width + strip * strips.lines)
+        columns = where(strip == strips.count.size - 1, strips.width - strip * strips.lines, strips.lines)
         # The last vector steps back over the one before, and writes the same values again.
         back = columns - lanes
         for column in range(0, columns, lanes):
@@ -113,23 +121,18 @@ def choose(scan: Scan) -> tuple[Spread, int]:
     return spread, chunk if units < scan.runtime.limits.compute_units and scan.length >= 4 * chunk else scan.length
 
 
-def plan(scan: Scan, problem: Problem, spread: Spread) -> Step:
+def emit(plan: Builder, scan: Scan, problem: ScanProblem, spread: Spread) -> None:
     if not problem.only_totals:
         in_lines = scan.length >= 256 if spread.along else scan.width * scan.out.dtype.itemsize % LINE_BYTES == 0
         streaming = fixed(in_lines and is_worth_streaming((scan.x, scan.out)), bool_)
         problem = replace(problem, out=replace(problem.out, streaming=streaming))
     units = _units(scan, spread) * on_host(problem.chunks.size)
     share = axes.cpu_share(scan.runtime, units, _LEAST_ELEMENTS * units // scan.x.size)
-    grid = scan.runtime, ceil_div(units, share), 1, 100.0 * scan.x.size
+    grid = ceil_div(units, share), 1, 100.0 * scan.x.size
     common = {"problem": problem, "units": size(units), "share": size(share), "spread": spread}
     if spread.along:
-        return scan_along_cpu._bind(*grid, kind=scan.monoid.shortcut, dtype=compute_type(scan.out.dtype), **common)
-    strips, strip = _strips(scan, spread)
-    return scan_across_cpu._bind(
-        *grid,
-        strips=Divisor.of(strips),
-        strip=size(strip),
-        width=size(scan.width),
-        most=_widest_strip(scan) + 32,
-        **common,
-    )
+        plan.launch(scan_along_cpu, *grid, kind=scan.monoid.shortcut, dtype=compute_type(scan.out.dtype), **common)
+    else:
+        count, lines = _strips(scan, spread)
+        strips = _Strips(Divisor.of(count), size(lines), size(scan.width), _widest_strip(scan) + 32)
+        plan.launch(scan_across_cpu, *grid, strips=strips, **common)

@@ -3,18 +3,18 @@
 from ruda.kernels.dsl import Value, global_id, kernel, local_id, minimum, where
 from ruda.kernels.dsl.arguments import on_host, size
 from ruda.kernels.dsl.intrinsics import WARP
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, ceil_div, round_up
 from ruda.kernels.skeletons.scan.layout import Scan
-from ruda.kernels.skeletons.scan.walk import Problem, Spread, take_step, walk
-from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.scan.walk import ScanProblem, Spread, take_step, walk
 
 _ITEMS_PER_UNIT = 2**10
 _STEP_BYTES = 64
 
 
 @kernel(distinct_buffers=True)
-def scan_along_gpu(problem: Problem, units: Value, spread: Spread) -> None:
+def scan_along_gpu(problem: ScanProblem, units: Value, spread: Spread) -> None:
     """Teams may meet at barriers, so all take the same number of steps, and those with no work take empty ones."""
     unit, lanes = global_id() // spread.team, spread.lanes
     index, chunk = problem.chunks.divmod(problem.in_turn(minimum(unit, units - 1), units))
@@ -32,7 +32,7 @@ def scan_along_gpu(problem: Problem, units: Value, spread: Spread) -> None:
 
 
 @kernel(distinct_buffers=True)
-def scan_across_gpu(problem: Problem, packs: Divisor, spread: Spread) -> None:
+def scan_across_gpu(problem: ScanProblem, packs: Divisor, spread: Spread) -> None:
     chunk, pack = packs.divmod(global_id())
     if chunk < problem.chunks.size:
         walk(problem, problem.outer.coordinates(pack * spread.lanes), chunk, spread)
@@ -45,7 +45,8 @@ def _lanes(scan: Scan, along: bool, wanted: int) -> int:
     else:
         fits = scan.width % lanes == 0 and 4 * scan.lines >= lanes * wanted
     axis = scan.x.ndim - (1 if along else 2)
-    return lanes if fits and all(axes.is_aligned(layout, axis, lanes) for layout in (scan.x, scan.out)) else 1
+    parts = (*scan.x_parts, *scan.out_parts)
+    return lanes if fits and all(axes.is_aligned(part, axis, lanes) for part in parts) else 1
 
 
 def choose(scan: Scan) -> tuple[Spread, int]:
@@ -63,10 +64,13 @@ def choose(scan: Scan) -> tuple[Spread, int]:
     return spread, round_up(max(scan.length * items // (8 * wanted), 2 * step), step)
 
 
-def plan(scan: Scan, problem: Problem, spread: Spread) -> Step:
+def emit(plan: Builder, scan: Scan, problem: ScanProblem, spread: Spread) -> None:
     group, chunks = axes.gpu_group(scan.runtime, 128), on_host(problem.chunks.size)
     items = chunks * (scan.lines * spread.team if spread.along else scan.lines // spread.lanes)
-    grid = scan.runtime, ceil_div(items, group), group, 100.0 * scan.x.size
+    grid = ceil_div(items, group), group, 100.0 * scan.x.size
     if spread.along:
-        return scan_along_gpu._bind(*grid, problem=problem, units=size(scan.lines * chunks), spread=spread)
-    return scan_across_gpu._bind(*grid, problem=problem, packs=Divisor.of(scan.lines // spread.lanes), spread=spread)
+        plan.launch(scan_along_gpu, *grid, problem=problem, units=size(scan.lines * chunks), spread=spread)
+    else:
+        plan.launch(
+            scan_across_gpu, *grid, problem=problem, packs=Divisor.of(scan.lines // spread.lanes), spread=spread
+        )

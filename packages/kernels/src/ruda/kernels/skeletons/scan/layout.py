@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ruda.core import Metadata
 from ruda.core.dtypes import DType
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.kernels.dsl.arguments import fixed, index, pointer, size
 from ruda.kernels.dsl.teams import Join
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div
 from ruda.kernels.skeletons.scan.shortcuts import Shortcut
-from ruda.kernels.skeletons.scan.walk import Lines, Problem
+from ruda.kernels.skeletons.scan.walk import Lines, ScanProblem
 
 
 class Monoid(NamedTuple):
@@ -31,25 +32,37 @@ class Monoid(NamedTuple):
     parts: int | None = None
     shortcut: type[Shortcut] | None = None
 
-    @property
-    def stored_parts(self) -> int:
-        return self.parts or len(self.identity)
-
 
 def _lane_stride(stride: int) -> Index:
     return stride if stride in (-1, 1) else index(stride)
 
 
+def _lines(parts: Sequence[Ref], reverse: bool, along: bool) -> Lines:
+    *outer, step = parts[0].strides
+    origin = index((parts[0].shape[-1] - 1) * step if reverse else 0)
+    step = -step if reverse else step
+    steps = *map(index, outer[:-1]), index(outer[-1]) if along else _lane_stride(outer[-1])
+    return Lines(tuple(map(pointer, parts)), origin, steps, _lane_stride(step) if along else index(step))
+
+
 @dataclass(frozen=True)
 class Scan:
-    """The lines lie along the last axis of both layouts. The axis before it, of size `width`, counts neighbours."""
+    """The lines lie along the last axis of every part. The axis before it, of size `width`, counts neighbours."""
 
     runtime: Runtime
     monoid: Monoid
-    x: Metadata
-    out: Metadata
+    x_parts: Sequence[Ref]
+    out_parts: Sequence[Ref]
     exclusive: bool
     reverse: bool
+
+    @property
+    def x(self) -> Ref:
+        return self.x_parts[0]
+
+    @property
+    def out(self) -> Ref:
+        return self.out_parts[0]
 
     @property
     def length(self) -> int:
@@ -67,24 +80,21 @@ class Scan:
     def lines_are_nearer(self) -> bool:
         return self.width > 1 and abs(self.x.strides[-2]) < abs(self.x.strides[-1])
 
-    def _lines(self, places: range, layout: Metadata, reverse: bool, along: bool) -> Lines:
-        *outer, step = layout.strides
-        origin = index((layout.shape[-1] - 1) * step if reverse else 0)
-        step = -step if reverse else step
-        steps = *map(index, outer[:-1]), index(outer[-1]) if along else _lane_stride(outer[-1])
-        parts = tuple(array(place, layout) for place in places)
-        return Lines(parts, origin, steps, _lane_stride(step) if along else index(step))
-
-    def problem(self, along: bool, chunk: int, totals: Metadata | None, seeds: Metadata | None) -> Problem:
-        """For a launch that takes `[x, totals]`, or else `[x, out]` and any `seeds`."""
-        monoid, writes_out = self.monoid, totals is None
-        stored, held = monoid.stored_parts, len(monoid.identity)
-        end = stored + (stored if writes_out else held)
-        return Problem(
-            monoid.op, tuple(fixed(number, monoid.dtype) for number in monoid.identity),
-            monoid.is_sum and monoid.dtype.kind == "f", self.exclusive and writes_out, not writes_out,
-            monoid.parts is not None, self._lines(range(stored), self.x, self.reverse, along),
-            self._lines(range(stored, end), totals or self.out, self.reverse and writes_out, along),
-            None if seeds is None else self._lines(range(end, end + held), seeds, False, along),
-            Shape.of(self.x.shape[:-1]), size(self.length), size(chunk), Divisor.of(ceil_div(self.length, chunk)),
-        )  # fmt: skip
+    def problem(self, along: bool, chunk: int, *, totals: Sequence[Ref] = (), seeds: Sequence[Ref] = ()) -> ScanProblem:
+        """For a launch that writes each chunk's `totals`, or else the result, which starts from any `seeds`."""
+        monoid = self.monoid
+        return ScanProblem(
+            op=monoid.op,
+            identity=tuple(fixed(number, monoid.dtype) for number in monoid.identity),
+            is_float_sum=monoid.is_sum and monoid.dtype.kind == "f",
+            exclusive=self.exclusive and not totals,
+            only_totals=bool(totals),
+            encodes=monoid.parts is not None,
+            x=_lines(self.x_parts, self.reverse, along),
+            out=_lines(totals or self.out_parts, self.reverse and not totals, along),
+            seeds=_lines(seeds, False, along) if seeds else None,
+            outer=Shape.of(self.x.shape[:-1]),
+            length=size(self.length),
+            chunk=size(chunk),
+            chunks=Divisor.of(ceil_div(self.length, chunk)),
+        )

@@ -14,12 +14,12 @@ from ruda.kernels.dsl import Value, constant, where
 from ruda.kernels.dsl.teams import Element
 from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.scan.encoding import Encoding
-from ruda.kernels.skeletons.scan.walk import Carry, Lines, Problem, Spread, within_lanes
+from ruda.kernels.skeletons.scan.walk import Carry, Lines, ScanProblem, Spread, within_lanes
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO, all_lanes_finite, two_sum
 
 
 @dataclass(frozen=True)
-class Shortcut(Problem):
+class Shortcut(ScanProblem):
     """Walks along a line in `dtype`, with the same seeds and totals as the problem that it stands for.
 
     The last member of a carry's `lost` has `lanes` alarms, which stay finite while the results are right.
@@ -29,7 +29,7 @@ class Shortcut(Problem):
     lanes: int
 
     @classmethod
-    def of(cls, problem: Problem, dtype: DType, lanes: int) -> Shortcut:
+    def of(cls, problem: ScanProblem, dtype: DType, lanes: int) -> Shortcut:
         shared = {field.name: getattr(problem, field.name) for field in fields(problem)}
         return cls(**shared, dtype=dtype, lanes=lanes)
 

@@ -82,7 +82,7 @@ class Carry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class ScanProblem:
     """Lines of `length` elements, cut into chunks of `chunk`.
 
     With `only_totals`, `out` has an element for each chunk, and so has `seeds`, which is what precedes each.
@@ -174,25 +174,25 @@ class Problem:
 
 @device
 def take_step(
-    problem: Problem, x: Lines, out: Lines, first: Index, stop: Value | None, carry: Carry, spread: Spread
+    problem: ScanProblem, x: Lines, out: Lines, first: Index, stop: Value | None, carry: Carry, spread: Spread
 ) -> Carry:
     """With a `stop`, vectors from there on are left out."""
     width = spread.lanes if spread.along else 1
-    places = [first + (v * spread.team + local_id() % spread.team) * width for v in unrolled(spread.vectors)]
+    indices = [first + (v * spread.team + local_id() % spread.team) * width for v in unrolled(spread.vectors)]
     for part in x.parts if spread.along else ():
         axes.read_ahead(part, x.origin + first * x.step, x.step, spread.lanes * spread.vectors)
     elements = [
-        problem.load(x, i, spread) if stop is None or i < stop else problem.nothing(spread.lanes) for i in places
+        problem.load(x, i, spread) if stop is None or i < stop else problem.nothing(spread.lanes) for i in indices
     ]
     results, carry = problem.scanned(elements, carry, spread)
-    for i, result in zip(places, results, strict=True):
+    for i, result in zip(indices, results, strict=True):
         if not problem.only_totals and (stop is None or i < stop):
             problem.store(out, i, result, spread)
     return carry
 
 
 @device
-def walk(problem: Problem, line: list[Index], chunk: Value, spread: Spread) -> Carry:
+def walk(problem: ScanProblem, line: list[Index], chunk: Value, spread: Spread) -> Carry:
     """One item's way through a chunk: whole steps, then whole vectors, then elements."""
     x, out, first = problem.x.moved_to(line), problem.out.moved_to(line), chunk * problem.chunk
     carry, stop = problem.first_carry(line, chunk, spread), minimum(first + problem.chunk, problem.length)

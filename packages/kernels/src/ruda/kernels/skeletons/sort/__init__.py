@@ -3,55 +3,50 @@
 Rows that fit local memory go through a sorting network, and longer ones through a radix sort.
 """
 
-from ruda.core import Metadata
 from ruda.core.dtypes import DType
 from ruda.core.metadata import dense
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import ceil_div
-from ruda.kernels.skeletons.map import plan_map, unchanged
-from ruda.kernels.skeletons.sort.radix import plan_radix
-from ruda.kernels.skeletons.sort.short import longest, plan_short, sifted_part
-from ruda.kernels.skeletons.steps import Step, in_order, picking, with_scratch
-from ruda.kernels.skeletons.streams import as_bits
+from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons.sort.order import Order, Sort
+from ruda.kernels.skeletons.sort.radix import emit_radix
+from ruda.kernels.skeletons.sort.short import emit_short, longest, sifted_part
+
+__all__ = ["Order", "emit_sort", "scratch_per_element"]
 
 _USUAL_PART = {"cpu": 2**10, "gpu": 2**11}
 
 
-def plan_sort(
-    runtime: Runtime, x: Metadata, values: Metadata | None, indices: Metadata | None, *,
-    descending: bool = False, bits: int | None = None,
-) -> Step:  # fmt: skip
-    """The step takes `[x, values, indices]`, with None for a result that is not wanted.
+def emit_sort(
+    plan: Builder, x: Ref, values: Ref | None, indices: Ref | None, *, descending: bool = False, bits: int | None = None
+) -> None:
+    """Sort each row of the matrix `x` into `values` and the int64 `indices`. One of the two may be None.
 
     The elements of a row of `x` are consecutive, and the results are contiguous. If their rows are shorter, they get
     the first results, and both must be wanted. With `bits`, `x` is unsigned and below `2**bits`.
     """
-    results = values or indices
+    results, sort = values or indices, Sort(x, values, indices, descending)
     assert results is not None
-    (rows, length), kept, most = x.shape, results.shape[1], longest(runtime, x.dtype)
+    length, kept, most = x.shape[1], results.shape[1], longest(plan.runtime, x.dtype)
     if not results.size:
-        return in_order()
+        return
     if kept < length and 4 * kept <= most:
-        assert values is not None
-        assert indices is not None
-        return _plan_selection(runtime, x, values, indices, descending, None)
-    if length <= most:
-        return plan_short(runtime, x, descending, values, indices, length, kept)
-    if kept == length:
-        return plan_radix(runtime, x, descending, values, indices, bits or 8 * x.dtype.itemsize)
-    assert values is not None
-    assert indices is not None
-    wholes = dense(x.shape, x.dtype), dense(x.shape, indices.dtype)
-    cuts = (
-        picking(plan_map(runtime, unchanged, as_bits(out), [as_bits(whole._replace(shape=(rows, kept)))]), 1 + n, 3 + n)
-        for n, (out, whole) in enumerate(zip((values, indices), wholes, strict=True))
-    )
-    sort = picking(plan_sort(runtime, x, *wholes, descending=descending), 0, 3, 4)
-    return with_scratch(runtime, in_order(sort, *cuts), *wholes)
+        _emit_selection(plan, sort, kept, None)
+    elif length <= most:
+        emit_short(plan, sort, length, kept)
+    elif kept == length:
+        emit_radix(plan, sort, bits or 8 * x.dtype.itemsize)
+    else:
+        outs = [out for out in (values, indices) if out is not None]
+        wholes = [plan.empty(dense(x.shape, out.dtype)) for out in outs]
+        emit_sort(plan, x, wholes[0], wholes[1], descending=descending)
+        for out, whole in zip(outs, wholes, strict=True):
+            emit_copy(plan, out, whole._replace(shape=out.shape))
 
 
 def scratch_per_element(runtime: Runtime, dtype: DType, length: int, kept: int, has_indices: bool) -> float:
-    """About how many bytes of scratch memory `plan_sort` takes for each element."""
+    """About how many bytes of scratch memory `emit_sort` takes for each element."""
     most, entry = longest(runtime, dtype), dtype.itemsize + 8
     if length <= most:
         return 0
@@ -60,21 +55,18 @@ def scratch_per_element(runtime: Runtime, dtype: DType, length: int, kept: int, 
     return (2 * dtype.itemsize + 4 if has_indices else dtype.itemsize) + entry * (kept < length)
 
 
-def _plan_selection(
-    runtime: Runtime, x: Metadata, values: Metadata, indices: Metadata, descending: bool, origins: Metadata | None
-) -> Step:
+def _emit_selection(plan: Builder, sort: Sort, kept: int, origins: Ref | None) -> None:
     """Each round keeps the best of each part of a row. They stay in the order of the parts, so ties still resolve."""
-    (rows, length), kept = x.shape, values.shape[1]
+    runtime, x = plan.runtime, sort.x
+    rows, length = x.shape
     part = min(max(_USUAL_PART[runtime.schedule], 4 << (kept - 1).bit_length()), longest(runtime, x.dtype))
-    part = sifted_part(runtime, x, kept) or part
-    parts = ceil_div(length, part)
+    parts = ceil_div(length, sifted_part(runtime, x, kept) or part)
     if parts == 1:
-        return plan_short(runtime, x, descending, values, indices, length, kept, origins)
+        emit_short(plan, sort, length, kept, origins)
+        return
+    assert sort.indices is not None
     part = ceil_div(length, parts)
-    best, places = dense((rows, parts * kept), x.dtype), dense((rows, parts * kept), indices.dtype)
-    left = rows, (parts - 1) * kept + min(length - (parts - 1) * part, kept)
-    first = plan_short(runtime, x, descending, best, places, part, kept, origins)
-    rest = _plan_selection(runtime, best._replace(shape=left), values, indices, descending, places)
-    scratch = 3 if origins is None else 4
-    steps = picking(first, 0, scratch, scratch + 1, 3), picking(rest, scratch, 1, 2, scratch + 1)
-    return with_scratch(runtime, in_order(*steps), best, places)
+    best, positions = (plan.empty(dense((rows, parts * kept), each.dtype)) for each in (x, sort.indices))
+    emit_short(plan, sort._replace(values=best, indices=positions), part, kept, origins)
+    left = (parts - 1) * kept + min(length - (parts - 1) * part, kept)
+    _emit_selection(plan, sort._replace(x=best._replace(shape=(rows, left))), kept, positions)

@@ -11,10 +11,15 @@ from ruda.kernels.dsl.teams import Element, either
 from ruda.kernels.skeletons.axes import Index
 
 HELD = 8
+# The shortest network for eight entries, as its six stages of independent comparisons.
 _SORT_EIGHT = (
-    (0, 2), (1, 3), (4, 6), (5, 7), (0, 4), (1, 5), (2, 6), (3, 7), (0, 1), (2, 3),
-    (4, 5), (6, 7), (2, 4), (3, 5), (1, 4), (3, 6), (1, 2), (3, 4), (5, 6),
-)  # fmt: skip
+    *((0, 2), (1, 3), (4, 6), (5, 7)),
+    *((0, 4), (1, 5), (2, 6), (3, 7)),
+    *((0, 1), (2, 3), (4, 5), (6, 7)),
+    *((2, 4), (3, 5)),
+    *((1, 4), (3, 6)),
+    *((1, 2), (3, 4), (5, 6)),
+)
 _MERGE_EIGHT = tuple((i, i + distance) for distance in (4, 2, 1) for i in range(HELD) if not i & distance)
 
 
@@ -23,9 +28,9 @@ class Tile:
     planes: tuple[Pointer, ...]
     lanes: int
 
-    def address(self, place: Index) -> Index:
+    def address(self, slot: Index) -> Index:
         """Linear over exclusive or. Shared by many items, it puts those of any pass in different banks."""
-        return place * self.lanes if group_size() == 1 else place ^ ((place >> 3) & 31)
+        return slot * self.lanes if group_size() == 1 else slot ^ ((slot >> 3) & 31)
 
     def read(self, address: Index) -> Element:
         return tuple(plane.load(address, self.lanes) for plane in self.planes)
@@ -50,9 +55,9 @@ def _exchange(tile: Tile, sources: list[Index], targets: list[Index], pairs: tup
         tile.write(address, entry)
 
 
-def _spread(place: Index, run_bits: Value, gap_bits: Value) -> Value:
+def _spread(slot: Index, run_bits: Value, gap_bits: Value) -> Value:
     """Where an entry lies once only every `2**gap_bits`-th run is left."""
-    return (place >> run_bits << (run_bits + gap_bits)) | (place & ((1 << run_bits) - 1))
+    return (slot >> run_bits << (run_bits + gap_bits)) | (slot & ((1 << run_bits) - 1))
 
 
 @device
@@ -83,9 +88,9 @@ def _keep_smaller(tile: Tile, used: Value, run_bits: Value, gap_bits: Value) -> 
     """Replace every other sorted run with the smaller half of itself and the next."""
     mirror = (1 << (run_bits + gap_bits - 1)) | ((1 << run_bits) - 1)
     for entry in range(local_id(), (((used - 1) >> (run_bits + gap_bits)) + 1) << run_bits, group_size()):
-        place = _spread(entry, run_bits, gap_bits)
-        smaller, _ = _ordered(tile.read(tile.address(place)), tile.read(tile.address(place ^ mirror)))
-        tile.write(tile.address(place), smaller)
+        slot = _spread(entry, run_bits, gap_bits)
+        smaller, _ = _ordered(tile.read(tile.address(slot)), tile.read(tile.address(slot ^ mirror)))
+        tile.write(tile.address(slot), smaller)
     barrier()
 
 

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ruda.core.dtypes import FLOATS, UNSIGNED, DType
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.plan import Ref
+
+
+class Sort(NamedTuple):
+    """A matrix whose rows are to be sorted, and the results that are wanted."""
+
+    x: Ref
+    values: Ref | None
+    indices: Ref | None
+    descending: bool
 
 
 def key_type(dtype: DType) -> DType:

@@ -26,13 +26,13 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.kernels.dsl.arguments import fixed, index, pointer, size
 from ruda.kernels.dsl.intrinsics import as_value, compiler_unrolled
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels.skeletons.sort.network import HELD, Tile, sort_rows
-from ruda.kernels.skeletons.sort.order import Order, key_type
-from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.sort.order import Order, Sort, key_type
 from ruda.kernels.skeletons.streams import as_bits
 
 _LONGEST = 2**12
@@ -42,7 +42,7 @@ _CPU_LEAST_ELEMENTS = 2**12
 
 
 class _Part(NamedTuple):
-    """A part of a row: where its row starts, where it starts in that row, its length, and its results' place."""
+    """A part of a row: where its row starts, where it starts in that row, its length, and its results' offset."""
 
     row: Value
     first: Value
@@ -51,8 +51,8 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Problem:
-    """With `origins`, the index of an element is the one that is stored for it there, not its place in its row."""
+class _SortProblem:
+    """With `origins`, the index of an element is the one that is stored for it there, not its position in its row."""
 
     order: Order
     x: Pointer
@@ -75,8 +75,8 @@ class _Problem:
         return Tile(tuple(local_array(each, entries * lanes) for each in types), lanes)
 
     def locate(self, unit: Index) -> _Part:
-        row, place = self.parts.divmod(unit)
-        first = place * self.part
+        row, number = self.parts.divmod(unit)
+        first = number * self.part
         length = minimum(self.part, self.length - first).astype(int32)
         return _Part(row * self.stride, first, length, unit * self.kept.size)
 
@@ -92,8 +92,8 @@ class _Problem:
         dtype = SIGNED[self.order.flip.dtype.itemsize]
         return constant(np.iinfo(dtype).max, dtype)
 
-    def put(self, tile: Tile, place: Index, key: Value, position: Index) -> None:
-        tile.write(tile.address(place), (key, as_value(position))[: len(tile.planes)])
+    def put(self, tile: Tile, slot: Index, key: Value, position: Index) -> None:
+        tile.write(tile.address(slot), (key, as_value(position))[: len(tile.planes)])
 
     def emit(self, tile: Tile, address: Index, part: _Part, rank: Index) -> None:
         target = part.target + rank
@@ -109,7 +109,7 @@ class _Problem:
 
 
 @device
-def _restore_ties(problem: _Problem, part: _Part) -> None:
+def _restore_ties(problem: _SortProblem, part: _Part) -> None:
     """Keys cannot tell zeros or NaNs apart, so copy those again in the order in which they came."""
     order, x, values = problem.order, problem.x + part.row, problem.values
     assert values is not None
@@ -129,7 +129,7 @@ def _restore_ties(problem: _Problem, part: _Part) -> None:
 
 
 @kernel(distinct_buffers=True)
-def sort_short_cpu(problem: _Problem, share: Value, entries: int, lanes: int) -> None:
+def sort_short_cpu(problem: _SortProblem, share: Value, entries: int, lanes: int) -> None:
     """Each lane has a part. Those past the last part repeat it."""
     tile, x, last = problem.tile(entries, lanes), problem.x, problem.units - 1
     for unit in range(group_id() * share, minimum((group_id() + 1) * share, problem.units), lanes):
@@ -170,7 +170,7 @@ def sort_short_cpu(problem: _Problem, share: Value, entries: int, lanes: int) ->
 
 
 @kernel(distinct_buffers=True)
-def sift_cpu(problem: _Problem, lanes: int) -> None:
+def sift_cpu(problem: _SortProblem, lanes: int) -> None:
     """Keeps a sorted list of the best so far. Most vectors of a long part have nothing that beats its last entry."""
     part, kept, tile = problem.locate(group_id()), problem.kept.size.astype(int32), problem.tile(_MOST_SIFTED, 1)
     x, (keys, positions) = problem.x + (part.row + part.first), tile.planes
@@ -180,27 +180,27 @@ def sift_cpu(problem: _Problem, lanes: int) -> None:
             if not reduce_lanes(problem.key(x.load(first, lanes)) < keys[kept - 1], lambda a, b: a | b):
                 continue
         for i in range(first, minimum(first + lanes, part.length)):
-            key, place = problem.key(x[i]), minimum(i, kept - 1)
-            if i < kept or key < keys[place]:
-                while place > 0 and key < keys[place - 1]:
-                    keys[place], positions[place] = keys[place - 1], positions[place - 1]
-                    place -= 1
-                keys[place], positions[place] = key, i
+            key, slot = problem.key(x[i]), minimum(i, kept - 1)
+            if i < kept or key < keys[slot]:
+                while slot > 0 and key < keys[slot - 1]:
+                    keys[slot], positions[slot] = keys[slot - 1], positions[slot - 1]
+                    slot -= 1
+                keys[slot], positions[slot] = key, i
     for rank in range(minimum(kept, part.length)):
         problem.emit(tile, rank, part, rank)
 
 
 @kernel(distinct_buffers=True)
-def sort_short_gpu(problem: _Problem, entries: int) -> None:
+def sort_short_gpu(problem: _SortProblem, entries: int) -> None:
     """A tile holds as many parts as fit, each padded to a power of two."""
     tile, held = problem.tile(entries, 1), entries >> problem.row_bits
     first = group_id() * held
     for step in compiler_unrolled(entries // group_size()):
-        place = step * group_size() + local_id()
-        unit, i = first + (place >> problem.row_bits), place & ((1 << problem.row_bits) - 1)
+        slot = step * group_size() + local_id()
+        unit, i = first + (slot >> problem.row_bits), slot & ((1 << problem.row_bits) - 1)
         part = problem.locate(minimum(unit, problem.units - 1))
         key = problem.key(problem.x[part.row + part.first + minimum(i, part.length - 1)])
-        problem.put(tile, place, where(i < part.length, key, problem.largest()), i)
+        problem.put(tile, slot, where(i < part.length, key, problem.largest()), i)
     used = ((minimum(held, problem.units - first) - 1) << problem.row_bits) + problem.part
     sort_rows(tile, used.astype(int32), problem.row_bits, problem.kept_bits)
     for result in range(local_id(), minimum(held, problem.units - first) * problem.kept.size, group_size()):
@@ -224,37 +224,41 @@ def sifted_part(runtime: Runtime, x: Metadata, kept: int) -> int | None:
     return min(axes.cpu_share(runtime, x.size, 2**15), 2**28)
 
 
-def plan_short(
-    runtime: Runtime, x: Metadata, descending: bool, values: Metadata | None, indices: Metadata | None,
-    part: int, kept: int, origins: Metadata | None = None,
-) -> Step:  # fmt: skip
+def emit_short(plan: Builder, sort: Sort, part: int, kept: int, origins: Ref | None = None) -> None:
     """The `kept` first results of each `part` of each row, side by side.
 
-    The step takes `[x, values, indices, origins]`. A last part shorter than `kept` leaves some results unwritten.
+    A last part shorter than `kept` leaves some results unwritten.
     A part is no longer than `longest` gives, unless `sifted_part` allows it.
     """
+    runtime, (x, values, indices, descending) = plan.runtime, sort
     (rows, length), is_cpu = x.shape, runtime.schedule == "cpu"
     row_bits, kept_bits = (max(n - 1, HELD - 1).bit_length() for n in (part, kept))
     units = rows * ceil_div(length, part)
     has_positions = indices is not None or kept < length or (x.dtype in FLOATS and not is_cpu)
-    problem = _Problem(
-        Order.of(x.dtype, descending), array(0, as_bits(x)), None if origins is None else array(3, origins),
-        None if values is None else array(1, as_bits(values)), None if indices is None else array(2, indices),
-        index(x.strides[0]), size(length), size(part), Divisor.of(ceil_div(length, part)), size(units),
-        Divisor.of(kept), fixed(row_bits, int32), fixed(kept_bits, int32), has_positions,
-    )  # fmt: skip
-    entries, work = longest(runtime, x.dtype), 1000.0 * x.size
-    if part > entries:
-        lanes = 2 * min(axes.cpu_lanes(runtime, key_type(x.dtype)), 8)
-        return sift_cpu._bind(runtime, units, 1, work, problem=problem, lanes=lanes)
-    if is_cpu:
-        lanes = axes.cpu_lanes(runtime, key_type(x.dtype))
-        share = axes.round_up(axes.cpu_share(runtime, units, _CPU_LEAST_ELEMENTS // part), lanes)
-        return sort_short_cpu._bind(
-            runtime, ceil_div(units, share), 1, work, problem=problem, share=size(share), entries=entries, lanes=lanes
-        )
-    entries = min(entries, max(_GPU_TILE, 1 << row_bits))
-    group = axes.gpu_group(runtime, entries // HELD)
-    return sort_short_gpu._bind(
-        runtime, ceil_div(units, entries >> row_bits), group, work, problem=problem, entries=entries
+    problem = _SortProblem(
+        order=Order.of(x.dtype, descending),
+        x=pointer(as_bits(x)),
+        origins=None if origins is None else pointer(origins),
+        values=None if values is None else pointer(as_bits(values)),
+        indices=None if indices is None else pointer(indices),
+        stride=index(x.strides[0]),
+        length=size(length),
+        part=size(part),
+        parts=Divisor.of(ceil_div(length, part)),
+        units=size(units),
+        kept=Divisor.of(kept),
+        row_bits=fixed(row_bits, int32),
+        kept_bits=fixed(kept_bits, int32),
+        has_positions=has_positions,
     )
+    entries, work, lanes = longest(runtime, x.dtype), 1000.0 * x.size, axes.cpu_lanes(runtime, key_type(x.dtype))
+    if part > entries:
+        plan.launch(sift_cpu, units, 1, work, problem=problem, lanes=2 * min(lanes, 8))
+    elif is_cpu:
+        share = axes.round_up(axes.cpu_share(runtime, units, _CPU_LEAST_ELEMENTS // part), lanes)
+        groups = ceil_div(units, share)
+        plan.launch(sort_short_cpu, groups, 1, work, problem=problem, share=size(share), entries=entries, lanes=lanes)
+    else:
+        entries = min(entries, max(_GPU_TILE, 1 << row_bits))
+        groups, group = ceil_div(units, entries >> row_bits), axes.gpu_group(runtime, entries // HELD)
+        plan.launch(sort_short_gpu, groups, group, work, problem=problem, entries=entries)

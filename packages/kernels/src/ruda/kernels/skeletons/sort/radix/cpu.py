@@ -72,25 +72,25 @@ def count_digits_cpu(step: Pass, lanes: int) -> None:
         chunk.counts[digit * step.chunks.size] = counts[digit]
 
 
-# Writes, for each element `i` of a chunk's block, something to that element's place in an array.
+# Writes, for each element `i` of a chunk's block, something to that element's slot in an array.
 Put = Callable[[Pointer, Callable[[Index], Index]], None]
 
 
 @device
 def _distribute(step: Pass, lanes: int, move: Callable[[Chunk, Put], None]) -> None:
     chunk, free, digits = step.locate(), local_array(step.counts.dtype, step.digits), local_array(int32, _BLOCK)
-    places = local_array(step.counts.dtype, _BLOCK)
+    slots = local_array(step.counts.dtype, _BLOCK)
 
     def allot(batch: list[Index]) -> None:
         for i, digit in [(i, digits[i]) for i in batch]:
-            place = free[digit]
-            places[i], free[digit] = place, place + 1
+            slot = free[digit]
+            slots[i], free[digit] = slot, slot + 1
 
     def put(target: Pointer, element: Callable[[Index], Index], first: Index, count: Value) -> None:
         def store(batch: list[Index]) -> None:
-            for place, value in [(places[i], element(first + i)) for i in batch]:
-                target[place] = value
-                (target + LINE_BYTES // target.dtype.itemsize).prefetch(place)
+            for slot, value in [(slots[i], element(first + i)) for i in batch]:
+                target[slot] = value
+                (target + LINE_BYTES // target.dtype.itemsize).prefetch(slot)
 
         _in_batches(count, store)
 
@@ -101,7 +101,7 @@ def _distribute(step: Pass, lanes: int, move: Callable[[Chunk, Put], None]) -> N
         if _find_digits(step, chunk.x + first, count, digits, lanes):
             start = free[digits[0]]
             for i in range(0, count, lanes):
-                places.store(i, start + i + axes.lane_numbers(lanes))
+                slots.store(i, start + i + axes.lane_numbers(lanes))
             free[digits[0]] = start + count
         else:
             _in_batches(count, allot)

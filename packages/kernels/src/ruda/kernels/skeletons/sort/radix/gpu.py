@@ -66,14 +66,14 @@ class _Counters:
         return digit % self.rows * group_size() + item, (digit // self.rows * 16).astype(uint32)
 
     def read(self, digit: Index, item: Index) -> Value:
-        place, shift = self._locate(digit, item)
-        return ((self.words[place] >> shift) & 0xFFFF).astype(int32)
+        slot, shift = self._locate(digit, item)
+        return ((self.words[slot] >> shift) & 0xFFFF).astype(int32)
 
     def count(self, digit: Value) -> Value:
         """Add one to this item's count, and give what it was."""
-        place, shift = self._locate(digit, local_id())
-        word = self.words[place]
-        self.words[place] = word + (1 << shift)
+        slot, shift = self._locate(digit, local_id())
+        word = self.words[slot]
+        self.words[slot] = word + (1 << shift)
         return ((word >> shift) & 0xFFFF).astype(int32)
 
     @device
@@ -92,7 +92,7 @@ class _Counters:
 
 @device
 def _for_each(length: Value, each: int, body: Callable[[Index], None]) -> None:
-    """Neighbouring items take neighbouring places. A full chunk needs no test, so its accesses can overlap."""
+    """Neighbouring items take neighbouring slots. A full chunk needs no test, so its accesses can overlap."""
     if length == each * group_size():
         for e in compiler_unrolled(each):
             body(e * group_size() + local_id())
@@ -151,11 +151,11 @@ def move_by_digit_gpu(step: Pass, values: Pointer, positions: Positions | None, 
     def emit(rank: Index, indices: Pointer | None, moves_values: Value | bool) -> None:
         source = sources[rank].astype(int32)
         bits = staged[source]
-        place = shifts[step.digit(bits)] + rank
+        slot = shifts[step.digit(bits)] + rank
         if positions is not None and indices is not None:
-            (indices + chunk.row)[place] = where(positions.is_first, chunk.first + source, carried[source])
+            (indices + chunk.row)[slot] = where(positions.is_first, chunk.first + source, carried[source])
         if moves_values:
-            (values + chunk.row)[place] = bits
+            (values + chunk.row)[slot] = bits
 
     if positions is None:
         _for_each(chunk.length, each, lambda rank: emit(rank, None, True))

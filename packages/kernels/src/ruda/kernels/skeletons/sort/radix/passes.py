@@ -19,7 +19,7 @@ class Tiling(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Where a chunk's elements and its first count lie, where its row goes, and its place and length there."""
+    """Where a chunk's elements and its first count lie, where its row goes, and its start and length there."""
 
     x: Pointer
     counts: Pointer
@@ -46,8 +46,8 @@ class Pass:
         return (self.order.key(bits) >> self.shift).astype(int32) & (self.digits - 1)
 
     def locate(self) -> Chunk:
-        row, place = self.chunks.divmod(group_id())
-        first, counts = place * self.chunk, self.counts + (row * self.digits * self.chunks.size + place)
+        row, number = self.chunks.divmod(group_id())
+        first, counts = number * self.chunk, self.counts + (row * self.digits * self.chunks.size + number)
         length = minimum(self.chunk, self.length - first).astype(int32)
         return Chunk(self.x + (row * self.stride + first), counts, row * self.length, first, length)
 
