@@ -74,6 +74,19 @@ def test_pieces_of_a_batch_may_start_at_odd_elements(rng, monkeypatch):
 
 
 @pytest.mark.host
+def test_pieces_of_a_batch_in_place_and_in_two_tensors(rng, monkeypatch):
+    """Seven lines are three pieces of two, and one more."""
+    n = 2**15
+    monkeypatch.setattr("ruda.fft._passes._CACHED_BYTES", 2 * 8 * n)
+    host, real = signal(rng, "fft", 7, n), signal(rng, "rfft", 7, 2 * n)
+    x = rk.asarray(host)
+    assert_agrees(fft.fft(x, out=x), np.fft.fft(host.astype(complex)))
+    parts = fft.rfft_split(real)
+    assert_agrees(parts[0] + 1j * parts[1], np.fft.rfft(real.astype(float64)))
+    assert_agrees(fft.irfft_split(*parts), real)
+
+
+@pytest.mark.host
 def test_new_lengths_compile_nothing_on_a_cpu(runtime, rng):
     check("fft", signal(rng, "fft", 8))
     before = runtime.stats().compiles

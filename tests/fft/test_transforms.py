@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ruda.kernels as rk
 from ruda import fft
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
-from ruda.fft import _plans
+from ruda.kernels.plan import _cache
 from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
 from tests.support.runtimes import twin
 from tests.support.spectra import KINDS, assert_agrees, check, signal
@@ -146,6 +146,13 @@ def test_out_may_overlap_the_operand_or_have_another_precision(rng):
     assert_same(fft.fft(host, out=wide), fft.fft(host).numpy().astype(complex))
 
 
+def test_a_real_transform_may_overwrite_its_operand(rng):
+    host = normal(rng, 37, 24)
+    x = rk.asarray(host)
+    assert fft.irfft(x, 24, out=x) is x
+    assert_agrees(x, np.fft.irfft(host.astype(float64), 24))
+
+
 @pytest.mark.parametrize("axes", [None, 1, (0, -1)])
 def test_shifts(axes, rng):
     x = normal(rng, 5, 4, 3)
@@ -167,9 +174,9 @@ def test_the_next_fast_length_has_only_small_factors():
         assert fft.next_fast_len(target, real=True) == min(n for n in smooth if n >= target and n % 2 == 0)
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_PLANS", 2), ("MOST_TABLE_BYTES", 100_000)])
+@pytest.mark.parametrize(("bound", "value"), [("MOST_PLANS", 2), ("MOST_CONSTANT_BYTES", 100_000)])
 def test_old_plans_give_their_tables_back(bound, value, runtime, monkeypatch):
-    monkeypatch.setattr(_plans, bound, value)
+    monkeypatch.setattr(_cache, bound, value)
     fft.fft(np.ones(4, float32))
     gc.collect()
     before = runtime.stats().bytes_in_use

@@ -62,10 +62,10 @@ def dft(x: Sequence[Complex]) -> list[Complex]:
     return _twiddled(x, first, n // first)
 
 
-def folded(z: Complex, mirror: Complex, turn: Complex) -> tuple[Complex, Complex]:
+def folded(z: Complex, mirror: Complex, twiddle: Complex) -> tuple[Complex, Complex]:
     """Takes bins `k` and `m - k` between the spectrum of `2m` real numbers and that of their `m` pairs.
 
-    `turn` comes from `fold_turns`. Forward, the results are twice too large.
+    `twiddle` comes from `fold_twiddles`. Forward, the results are twice too large.
     """
-    even, odd = z + mirror.conj(), (z - mirror.conj()) * turn
+    even, odd = z + mirror.conj(), (z - mirror.conj()) * twiddle
     return even + odd, Complex(even.real - odd.real, odd.imag - even.imag)

@@ -1,41 +1,40 @@
 """The frequencies of the bins, their centred order, and lengths that are fast."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError
+from ruda.core import DTypeError, OptionError
 from ruda.core.arguments import as_axis, as_integers
-from ruda.core.dtypes import FLOATS, as_dtype, compute_type, float32, float64, int64
-from ruda.core.metadata import dense
+from ruda.core.dtypes import FLOATS, DType, as_dtype, compute_type, float32, float64, int64
+from ruda.core.metadata import dense, narrow
 from ruda.core.numbers import scalar_converter
-from ruda.fft._calls import as_length
-from ruda.kernels import Runtime, Tensor, TensorLike, get_runtime, tensors
-from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import Where, allocate, empty_like
+from ruda.fft._arguments import as_length
+from ruda.kernels import Runtime, Tensor, TensorLike, get_runtime, operator, use
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.skeletons.map import Position, Scalar, plan_map
-from ruda.kernels.skeletons.streams import Queue
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.map import Position, emit_copy, emit_map
+
+Where: TypeAlias = Runtime | str | None
 
 
-def _rolled(operator: str, x: TensorLike, axes: Any, direction: int) -> Tensor:
-    (x,) = tensors(operator, x=x)
-    shifts = [0] * x.ndim
-    for given in range(x.ndim) if axes is None else as_integers(axes, operator, "axes"):
-        axis = as_axis(given, x.ndim, operator)
+@operator
+def _shift(plan: Builder, x: Ref, axes: Any, direction: int) -> Ref:
+    shifts, every = [0] * x.ndim, range(x.ndim)
+    for given in every if axes is None else as_integers(axes, plan.name, "axes"):
+        axis = as_axis(given, x.ndim, plan.name)
         shifts[axis] += direction * (x.shape[axis] // 2)
     pieces = []
     for size, shift in zip(x.shape, shifts, strict=True):
         cut = shift % max(size, 1)
-        pieces.append([(slice(cut, size), slice(size - cut)), (slice(cut), slice(size - cut, size))][: 1 + (cut > 0)])
-    out = empty_like(x)
+        pieces.append([(range(cut, size), range(size - cut)), (range(cut), range(size - cut, size))][: 1 + (cut > 0)])
+    out = plan.empty_like(x)
     for block in itertools.product(*pieces):
-        copying.write(out[tuple(to for to, _ in block)], x[tuple(start for _, start in block)])
+        emit_copy(plan, narrow(out, every, [to for to, _ in block]), narrow(x, every, [start for _, start in block]))
     return out
 
 
@@ -45,37 +44,43 @@ def fftshift(x: TensorLike, axes: int | Sequence[int] | None = None) -> Tensor:
     >>> fftshift([0, 1, 2, -2, -1]).numpy().tolist()
     [-2, -1, 0, 1, 2]
     """
-    return _rolled("fftshift", x, axes, 1)
+    return _shift.named("fftshift")(x, axes, 1)
 
 
 def ifftshift(x: TensorLike, axes: int | Sequence[int] | None = None) -> Tensor:
     """The inverse of `fftshift`, from which it differs for odd lengths."""
-    return _rolled("ifftshift", x, axes, -1)
+    return _shift.named("ifftshift")(x, axes, -1)
 
 
 def _frequency(k: Value, positive: Value, n: Value, duration: Value) -> Value:
     return where(k < positive, k, k - n).astype(duration.dtype) / duration
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(runtime: Runtime, out: Metadata) -> Queue:
-    inputs = Position((1,)), Scalar(int64), Scalar(int64), Scalar(compute_type(out.dtype))
-    return plan_map(runtime, _frequency, out, inputs)
-
-
-def _frequencies(operator: str, n: int, d: Any, dtype: Any, runtime: Where, is_half: bool) -> Tensor:
-    default = float64 if isinstance(d, np.float64) else float32
-    n, dtype = as_length(operator, "n", n), as_dtype(default if dtype is None else dtype, operator)
-    if not isinstance(d, Real) or d == 0 or math.isnan(d):
-        raise OptionError(f"{operator}: d, the spacing of the samples, must be a real number other than 0, got {d!r}")
+@operator
+def _bin_frequencies(plan: Builder, n: Any, d: Scalar, dtype: DType, is_half: bool) -> Ref:
+    name, n = plan.name, as_length(plan.name, "n", n)
     if dtype not in FLOATS:
-        raise DTypeError(f"{operator}: dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype}")
-    out = allocate(get_runtime(runtime), dense((n // 2 + 1 if is_half else n,), dtype), operator)
-    duration = scalar_converter(compute_type(dtype), operator)(n * float(d))
-    # The highest frequency must fit too.
-    scalar_converter(dtype, operator)(n // 2 / (n * float(d)))
-    _plan(out.runtime, out._layout)([out], [None, None, n if is_half else (n + 1) // 2, n, duration])
+        raise DTypeError(f"{name}: dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype}")
+    out = plan.empty(dense((n // 2 + 1 if is_half else n,), dtype))
+    as_duration, as_frequency = scalar_converter(compute_type(dtype), name), scalar_converter(dtype, name)
+
+    def duration(spacing: float) -> Any:
+        found = as_duration(n * spacing)
+        # The highest frequency must fit too.
+        as_frequency(n // 2 / (n * spacing))
+        return found
+
+    positive, length = Scalar.of(n if is_half else (n + 1) // 2, int64), Scalar.of(n, int64)
+    emit_map(plan, _frequency, out, [Position((1,)), positive, length, d.map(duration, compute_type(dtype))])
     return out
+
+
+def _frequencies(name: str, n: int, d: Any, dtype: Any, runtime: Where, is_half: bool) -> Tensor:
+    if not isinstance(d, Real) or d == 0 or math.isnan(d):
+        raise OptionError(f"{name}: d, the spacing of the samples, must be a real number other than 0, got {d!r}")
+    default = float64 if isinstance(d, np.float64) else float32
+    with use(get_runtime(runtime)):
+        return _bin_frequencies.named(name)(n, float(d), as_dtype(default if dtype is None else dtype, name), is_half)
 
 
 def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, runtime: Where = None) -> Tensor:

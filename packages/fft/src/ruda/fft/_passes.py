@@ -1,14 +1,20 @@
 """Breaks a transform that is too long for one kernel into passes that are not."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 from ruda.core.dtypes import DType
-from ruda.fft import _cpu, _gpu, _pointwise, _tables
-from ruda.fft._jobs import Job, Lines, Pass
+from ruda.fft import _cpu, _gpu, _tables
 from ruda.fft._lengths import convolution_length, divisors, largest_prime
-from ruda.kernels import Runtime, Tensor
+from ruda.fft._pointwise import emit_pointwise
+from ruda.fft._problem import FftProblem, Lines
+from ruda.kernels import Runtime, Tensor, asarray, operator
+from ruda.kernels.dsl.arguments import pointer
+from ruda.kernels.elementwise import complex_type
+from ruda.kernels.plan import Array, Builder, Call, InOut, Ref
 from ruda.kernels.skeletons.axes import round_up
+from ruda.kernels.skeletons.streams import as_parts
 
 # Factors that are multiples of this fill whole tiles and whole lines of the cache.
 _TILE = 16
@@ -20,124 +26,146 @@ _CONVOLVED_BYTES = 2**23
 
 class _Schedule(Protocol):
     def longest_factor(self, runtime: Runtime, dtype: DType) -> int: ...
-    def fits(self, runtime: Runtime, job: Job) -> bool: ...
-    def prefers_passes(self, runtime: Runtime, job: Job) -> bool: ...
-    def plan(self, runtime: Runtime, job: Job) -> Pass: ...
+    def fits(self, runtime: Runtime, problem: FftProblem) -> bool: ...
+    def prefers_passes(self, runtime: Runtime, problem: FftProblem) -> bool: ...
+    def emit(self, plan: Builder, problem: FftProblem) -> None: ...
 
 
 def _schedule(runtime: Runtime) -> _Schedule:
     return _cpu if runtime.schedule == "cpu" else _gpu
 
 
-def plan(runtime: Runtime, job: Job) -> Pass:
-    """The source and the target may be the same lines."""
-    schedule = _schedule(runtime)
-    prime = largest_prime(job.n)
-    can_split = prime < job.n and schedule.fits(runtime, job._replace(n=prime, real=False, paired=False))
-    if schedule.fits(runtime, job) and not (can_split and schedule.prefers_passes(runtime, job)):
-        return schedule.plan(runtime, job)
-    axes = [axis for axis, size in enumerate(job.batch) if size > 1]
-    outer = [axis for axis in axes if job.source.strides[axis] > abs(job.source.step)]
-    if runtime.schedule == "cpu" and (in_pieces := _in_pieces(runtime, job, outer, _CACHED_BYTES)):
-        return in_pieces
-    if not can_split and (in_pieces := _in_pieces(runtime, job, axes, _CONVOLVED_BYTES)):
-        return in_pieces
-    if job.real:
-        return _through_complex(runtime, job)
-    return _in_two(runtime, job) if can_split else _by_convolution(runtime, job)
-
-
-def _in_pieces(runtime: Runtime, job: Job, axes: list[int], piece_bytes: int) -> Pass | None:
-    """A few lines at a time, along the outermost of these axes of the batch."""
-    if not axes or job.source.spread > 1 or job.target.spread > 1:
-        return None
-    axis = max(axes, key=job.source.strides.__getitem__)
-    size, each = job.batch[axis], job.lines // job.batch[axis] * job.n * 2 * job.dtype.itemsize
-    piece = max(piece_bytes // each, 1)
-    if size < 2 * piece:
-        return None
-    times, distances = (size - 1) // piece, (piece * job.source.strides[axis], piece * job.target.strides[axis])
-    # After an odd distance, pairs of floats are no longer aligned.
-    source, target = (
-        x._replace(offset=x.offset | by % 2) for x, by in zip((job.source, job.target), distances, strict=True)
-    )
-    first, last = (
-        plan(
-            runtime,
-            job._replace(batch=(*job.batch[:axis], count, *job.batch[axis + 1 :]), source=source, target=target),
-        )
-        for count in (piece, size - times * piece)
-    )
-    return first.then_moved(last, times, distances)
-
-
-def _through_complex(runtime: Runtime, job: Job) -> Pass:
-    lines, scratch = job.scratch(min(job.n, job.bins))
-    before, after = job._replace(target=lines, streamed=False), job._replace(source=lines, scale=1.0)
-    if job.inverse:
-        first, second = _pointwise.plan(runtime, before), plan(runtime, after._replace(real=False, paired=False))
+def emit_passes(plan: Builder, problem: FftProblem) -> None:
+    """Transform the lines of any length. The source and the target may be the same lines."""
+    runtime, schedule, prime = plan.runtime, _schedule(plan.runtime), largest_prime(problem.n)
+    can_split = prime < problem.n and schedule.fits(runtime, problem._replace(n=prime, real=False, paired=False))
+    axes = [axis for axis, size in enumerate(problem.batch) if size > 1]
+    outer = [axis for axis in axes if problem.source.strides[axis] > abs(problem.source.step)]
+    cut = _cut(problem, outer, _CACHED_BYTES) if runtime.schedule == "cpu" else None
+    if cut is None and not can_split:
+        cut = _cut(problem, axes, _CONVOLVED_BYTES)
+    if schedule.fits(runtime, problem) and not (can_split and schedule.prefers_passes(runtime, problem)):
+        schedule.emit(plan, problem)
+    elif cut:
+        _emit_pieces(plan, problem, *cut)
+    elif problem.real:
+        _emit_through_complex(plan, problem)
+    elif can_split:
+        _emit_four_step(plan, problem)
     else:
-        first, second = plan(runtime, before._replace(real=False, paired=False)), _pointwise.plan(runtime, after)
-    return first.then(runtime, scratch, second)
+        _emit_bluestein(plan, problem)
 
 
-def _first_factor(runtime: Runtime, job: Job) -> int:
-    schedule, n = _schedule(runtime), job.n
-    passes = max(math.ceil(math.log(n, schedule.longest_factor(runtime, job.dtype)) - 1e-9), 2)
+def _cut(problem: FftProblem, axes: list[int], piece_bytes: int) -> tuple[int, int] | None:
+    """The outermost of these axes of the batch, and how much of it fills a piece. None if there would not be two."""
+    if not axes or problem.source.spread > 1 or problem.target.spread > 1:
+        return None
+    axis = max(axes, key=problem.source.strides.__getitem__)
+    each = problem.lines // problem.batch[axis] * problem.n * 2 * problem.dtype.itemsize
+    piece = max(piece_bytes // each, 1)
+    return (axis, piece) if problem.batch[axis] >= 2 * piece else None
+
+
+def _emit_pieces(plan: Builder, problem: FftProblem, axis: int, piece: int) -> None:
+    """Transform `piece` indices of an axis of the batch at a time."""
+    sides = problem.source, problem.target
+    distances = {ref.array: piece * lines.strides[axis] for lines in sides for ref in (lines.real, lines.imag)}
+
+    def emit_piece(number: int, count: int) -> None:
+        source, target = (
+            lines.shifted(number * by)._replace(may_be_odd=lines.may_be_odd or by % 2 == 1)
+            for lines in sides
+            for by in [distances[lines.real.array]]
+        )
+        batch = (*problem.batch[:axis], count, *problem.batch[axis + 1 :])
+        emit_passes(plan, problem._replace(batch=batch, source=source, target=target))
+
+    (whole, rest), start = divmod(problem.batch[axis], piece), len(plan.calls)
+    emit_piece(0, piece)
+    # There may be thousands of pieces, and planning one takes about as long as running it.
+    first = plan.calls[start:]
+    for number in range(1, whole):
+        plan.calls += _shifted(first, {array: number * by for array, by in distances.items()})
+    if rest:
+        emit_piece(whole, rest)
+
+
+def _shifted(calls: Sequence[Call], distances: dict[Array, int]) -> list[Call]:
+    """The same launches, so many elements further on in these arrays, and with scratch memory of their own."""
+    moved = {ref: ref.shifted(distances[ref.array]) for call in calls for ref in call.refs if ref.array in distances}
+    scratch = [ref for call in calls for ref in call.refs if ref.array.data is None and ref.array not in distances]
+    fresh = {ref.array: Array(ref.array.layout) for ref in scratch}
+    moved |= {ref: Ref.of(fresh[ref.array], ref) for ref in scratch}
+    return [call._replace(refs=tuple(moved.get(ref, ref) for ref in call.refs)) for call in calls]
+
+
+def _emit_through_complex(plan: Builder, problem: FftProblem) -> None:
+    """A real transform as a complex one, and a pass between its spectrum and the half."""
+    lines = problem.scratch(plan, min(problem.n, problem.bins))
+    before, after = problem._replace(target=lines, streamed=False), problem._replace(source=lines, scale=1.0)
+    if problem.inverse:
+        emit_pointwise(plan, before)
+        emit_passes(plan, after._replace(real=False, paired=False))
+    else:
+        emit_passes(plan, before._replace(real=False, paired=False))
+        emit_pointwise(plan, after)
+
+
+def _first_factor(runtime: Runtime, problem: FftProblem) -> int:
+    """The length of the first pass: a factor that fits one kernel, and leaves the passes about equally long."""
+    schedule, n = _schedule(runtime), problem.n
+    passes = max(math.ceil(math.log(n, schedule.longest_factor(runtime, problem.dtype)) - 1e-9), 2)
 
     def cost(factor: int) -> float:
         untidy = sum(part % _TILE > 0 for part in (factor, n // factor))
         return abs(math.log2(factor) - math.log2(n) / passes) + 0.6 * untidy
 
-    return next(d for d in sorted(divisors(n)[1:-1], key=cost) if schedule.fits(runtime, job._replace(n=d)))
+    return next(d for d in sorted(divisors(n)[1:-1], key=cost) if schedule.fits(runtime, problem._replace(n=d)))
 
 
-def _in_two(runtime: Runtime, job: Job) -> Pass:
+def _emit_four_step(plan: Builder, problem: FftProblem) -> None:
     """A line is a matrix. Its columns are transformed and twiddled, and then its rows, which are stored as columns."""
-    rows = _first_factor(runtime, job)
-    columns = job.n // rows
+    rows = _first_factor(plan.runtime, problem)
+    columns = problem.n // rows
     # An odd number of tiles to a row keeps the points of a column in different sets of a cache.
     pitch = round_up(columns, 2 * _TILE) + _TILE if columns >= 4 * _TILE else columns
-    lines, scratch = job.scratch(rows * pitch)
-    places = (0,) * (len(job.batch) + 1)
-    by_column = Lines((*lines.strides, lines.step), pitch * lines.step, 1, 2 * rows, places=places)
-    by_row = Lines((*lines.strides, pitch * lines.step), lines.step, 1, 2 * columns, places=places)
-    first = job._replace(
-        batch=(*job.batch, columns), n=rows, source=job.source.dealt(columns), target=by_column, whole=job.n,
-        scale=1.0, streamed=False,
-    )  # fmt: skip
-    second = job._replace(batch=(*job.batch, rows), n=columns, source=by_row, target=job.target.dealt(rows))
-    return _schedule(runtime).plan(runtime, first).then(runtime, scratch, plan(runtime, second))
+    lines = problem.scratch(plan, rows * pitch)
+    lines, step = lines._replace(index_strides=(*lines.index_strides, 0)), lines.step
+    by_column = lines._replace(strides=(*lines.strides, step), step=pitch * step, limit=2 * rows)
+    by_row = lines._replace(strides=(*lines.strides, pitch * step), limit=2 * columns)
+    first = problem._replace(
+        batch=(*problem.batch, columns), n=rows, source=problem.source.dealt(columns), target=by_column
+    )
+    second = problem._replace(batch=(*problem.batch, rows), n=columns, source=by_row, target=problem.target.dealt(rows))
+    _schedule(plan.runtime).emit(plan, first._replace(whole=problem.n, scale=1.0, streamed=False))
+    emit_passes(plan, second)
 
 
-def _chirp(runtime: Runtime, dtype: DType, n: int, inverse: bool) -> Tensor:
-    return _tables.on_device(runtime, dtype, _tables.chirp(n, inverse))
+@operator(name="fft")
+def _transform_in_place(plan: Builder, x: InOut) -> Ref:
+    line = Lines.of([x], 0)
+    emit_passes(plan, FftProblem(line.real.dtype, (), x.size, line, line))
+    return x
 
 
-def _filter_spectrum(
-    runtime: Runtime, dtype: DType, n: int, inverse: bool, inputs: int, outputs: int, length: int
-) -> Tensor:
-    taps = _tables.on_device(runtime, dtype, _tables.chirp_filter(_tables.chirp(n, inverse), inputs, outputs, length))
-    line = Lines((), 2, 1, 2 * length)
-    plan(runtime, Job(dtype, (), length, line, line)).run((taps, taps), (taps, taps))
-    return taps
+def _filter_spectrum(runtime: Runtime, dtype: DType, n: int, inverse: bool, *lengths: int) -> Tensor:
+    """The transform of `chirp_filter`, which is too long to compute on the host."""
+    taps = _tables.chirp_filter(_tables.chirp(n, inverse), *lengths)
+    return _transform_in_place(asarray(taps, complex_type(dtype), runtime=runtime))
 
 
-def _by_convolution(runtime: Runtime, job: Job) -> Pass:
-    """Bluestein's algorithm, for a length with a prime factor that no kernel holds."""
-    inputs, outputs = (min(job.n, (lines.limit + 1) // 2) for lines in (job.source, job.target))
-    length = convolution_length(max(inputs + outputs - 1, job.n))
-    chirp = _tables.shared(_chirp, runtime, job.dtype, job.n, job.inverse)
-    spectrum = _tables.shared(_filter_spectrum, runtime, job.dtype, job.n, job.inverse, inputs, outputs, length)
-    lines, scratch = job.scratch(length)
+def _emit_bluestein(plan: Builder, problem: FftProblem) -> None:
+    """A transform as a convolution with a chirp, for a length with a prime factor that no kernel holds."""
+    dtype, n, inverse = problem.dtype, problem.n, problem.inverse
+    inputs, outputs = (min(n, (lines.limit + 1) // 2) for lines in (problem.source, problem.target))
+    length = convolution_length(max(inputs + outputs - 1, n))
+    lines = problem.scratch(plan, length)
+    chirp = _tables.on_device(plan, dtype, _tables.chirp, n, inverse)
+    spectrum = plan.constant(_filter_spectrum, plan.runtime, dtype, n, inverse, inputs, outputs, length)
     given, wanted = lines._replace(limit=2 * inputs), lines._replace(limit=2 * outputs)
-    inner = Job(job.dtype, job.batch, length, lines, lines)
-    whole = _pointwise.plan(runtime, inner._replace(n=inputs, source=job.source, target=given), chirp)
-    for step in (
-        plan(runtime, inner._replace(source=given)),
-        _pointwise.plan(runtime, inner, spectrum),
-        plan(runtime, inner._replace(target=wanted, inverse=True)),
-    ):
-        whole = whole.then_in_place(step)
-    last = inner._replace(n=outputs, source=wanted, target=job.target, scale=job.scale)
-    return whole.then(runtime, scratch, _pointwise.plan(runtime, last, chirp))
+    inner = FftProblem(dtype, problem.batch, length, lines, lines)
+    emit_pointwise(plan, inner._replace(n=inputs, source=problem.source, target=given), chirp)
+    emit_passes(plan, inner._replace(source=given))
+    emit_pointwise(plan, inner, pointer(as_parts(spectrum)))
+    emit_passes(plan, inner._replace(target=wanted, inverse=True))
+    emit_pointwise(plan, inner._replace(n=outputs, source=wanted, target=problem.target, scale=problem.scale), chirp)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from ruda.core.dtypes import bool_
 from ruda.fft._butterflies import folded
-from ruda.fft._jobs import Job, Pass
-from ruda.fft._tables import Tables, fold_turns
+from ruda.fft._problem import FftProblem
+from ruda.fft._tables import fold_twiddles, on_device
 from ruda.fft._tiles import Line, Side, Tiling, entry, interleaved
-from ruda.kernels import Runtime, Tensor
 from ruda.kernels.dsl import Pointer, Value, group_id, group_size, kernel, local_id, minimum, shuffle, where
 from ruda.kernels.dsl.arguments import fixed, size
 from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, gpu_group
 
 _CPU_SHARE = 4096
@@ -22,28 +22,32 @@ _POINTS_PER_THREAD = 4
 
 @dataclass(frozen=True)
 class Half:
-    """Half a spectrum. With `turns`, the signal is `n` pairs of real numbers; without, its length is odd."""
+    """Half a spectrum. With `twiddles`, the signal is `n` pairs of real numbers; without, its length is odd."""
 
     n: Value | int
     edge: Value
-    turns: Pointer | None
+    twiddles: Pointer | None
 
     @staticmethod
-    def of(job: Job, tables: Tables, n: Value | int) -> Half:
-        return Half(n, fixed(job.edge, job.dtype), tables.add(fold_turns, job.n, job.inverse) if job.paired else None)
+    def of(plan: Builder, problem: FftProblem, n: Value | int) -> Half:
+        twiddles = on_device(plan, problem.dtype, fold_twiddles, problem.n, problem.inverse) if problem.paired else None
+        return Half(n, fixed(problem.edge, problem.dtype), twiddles)
 
     def edged(self, z: Complex, k: Value) -> Complex:
+        """Bin `k`, which is made real and multiplied by `edge` if it is the first."""
         return Complex(where(k == 0, z.real * self.edge, z.real), where(k == 0, 0, z.imag))
 
     def unfold(self, line: Line, k: Value) -> tuple[Complex, ...]:
-        """What the inverse transform takes for point `k` and, with `turns`, for point `n - k`."""
+        """What the inverse transform takes for point `k` and, with `twiddles`, for point `n - k`."""
         z = self.edged(line.load(k), k)
-        return (z,) if self.turns is None else folded(z, self.edged(line.load(self.n - k), k), entry(self.turns, k))
+        return (
+            (z,) if self.twiddles is None else folded(z, self.edged(line.load(self.n - k), k), entry(self.twiddles, k))
+        )
 
     def fold(self, load: Callable[[Value], Complex], k: Value) -> tuple[Complex, ...]:
-        """Bin `k` and, with `turns`, bin `n - k`, from the result of the forward transform."""
+        """Bin `k` and, with `twiddles`, bin `n - k`, from the result of the forward transform."""
         z = load(k)
-        bins = (z,) if self.turns is None else folded(z, load(where(k == 0, 0, self.n - k)), entry(self.turns, k))
+        bins = (z,) if self.twiddles is None else folded(z, load(where(k == 0, 0, self.n - k)), entry(self.twiddles, k))
         return tuple(self.edged(each, k) for each in bins)
 
     def store(self, line: Line, k: Value, points: tuple[Complex, ...], scale: Value) -> None:
@@ -60,7 +64,7 @@ class _Weighing:
         target.store(source.load(k) * entry(self.factors, k) * self.scale, k)
 
     def points(self, source: Pointer, k: Value, lanes: int) -> list[tuple[Value, Complex]]:
-        """The same for a vector of a contiguous line: each result, after the place of its first point."""
+        """The same for a vector of a contiguous line: each result, after the index of its first point."""
         return [(k, entry(source, k, lanes) * entry(self.factors, k, lanes) * self.scale)]
 
 
@@ -76,9 +80,9 @@ class _Halving:
 
     def points(self, source: Pointer, k: Value, lanes: int) -> list[tuple[Value, Complex]]:
         z, far = entry(source, k, lanes), self.half.n - k - (lanes - 1)
-        if self.half.turns is None:
+        if self.half.twiddles is None:
             return [(k, z * self.scale)]
-        low, high = folded(z, _reversed(entry(source, far, lanes)), entry(self.half.turns, k, lanes))
+        low, high = folded(z, _reversed(entry(source, far, lanes)), entry(self.half.twiddles, k, lanes))
         return [(k, low * self.scale), (far, _reversed(high * self.scale))]
 
 
@@ -86,19 +90,25 @@ def _reversed(z: Complex) -> Complex:
     return Complex(*(shuffle(part, part, range(z.lanes)[::-1]) for part in (z.real, z.imag)))
 
 
+@dataclass(frozen=True)
+class _Walk:
+    """A group takes `share` of `count` points, which follow one another along a line or, if `columnar`, across them."""
+
+    shape: Shape
+    count: Value
+    share: int
+    columnar: Value
+
+
 @kernel
 def fft_pointwise(
-    formula: _Weighing | _Halving, source: Side, target: Side, shape: Shape, count: Value, share: int,
-    columnar: Value, inner: tuple[Value, Value], lanes: int,
-) -> None:  # fmt: skip
-    """A group takes `share` points, which follow one another along a line or, if `columnar`, across the lines.
-
-    Vectors may take the points of a line between the two of `inner`.
-    """
-    at, end = group_id() * share + local_id(), minimum((group_id() + 1) * share, count)
+    formula: _Weighing | _Halving, source: Side, target: Side, walk: _Walk, inner: tuple[Value, Value], lanes: int
+) -> None:
+    """Apply `formula` to each point. Vectors may take the points of a line between the two of `inner`."""
+    at, end = group_id() * walk.share + local_id(), minimum((group_id() + 1) * walk.share, walk.count)
     while at < end:
-        *outer, slow, fast = shape.coordinates(at)
-        line, k = [*outer, where(columnar, fast, slow)], where(columnar, slow, fast)
+        *outer, slow, fast = walk.shape.coordinates(at)
+        line, k = [*outer, where(walk.columnar, fast, slow)], where(walk.columnar, slow, fast)
         given, wanted = source.line(line), target.line(line)
         if lanes > 1 and k >= inner[0] and k + lanes <= inner[1] and at + lanes <= end:
             for first, z in formula.points(source.real + given.start, k, lanes):
@@ -110,26 +120,34 @@ def fft_pointwise(
             at += group_size()
 
 
-def plan(runtime: Runtime, job: Job, factors: Tensor | None = None) -> Pass:
-    """Multiplies each line by `factors`; without them, does only what makes the job a real one."""
-    tiling, tables, is_cpu = Tiling(job), Tables(runtime, job.dtype), runtime.schedule == "cpu"
-    scale, source, target = fixed(job.scale, job.dtype), job.source, job.target
+def emit_pointwise(plan: Builder, problem: FftProblem, factors: Pointer | None = None) -> None:
+    """Multiply each line by `factors`. Without them, go between a complex spectrum and a real signal's half."""
+    runtime, tiling, is_cpu = plan.runtime, Tiling(problem), plan.runtime.schedule == "cpu"
+    scale, source, target = fixed(problem.scale, problem.dtype), problem.source, problem.target
     if factors is None:
-        formula: _Weighing | _Halving = _Halving(Half.of(job, tables, size(job.n)), job.inverse, scale)
+        formula: _Weighing | _Halving = _Halving(Half.of(plan, problem, size(problem.n)), problem.inverse, scale)
     else:
-        formula = _Weighing(tables.hold(factors), scale)
-    points = job.n // 2 + 1 if job.real else job.n
-    columnar, count = tiling.is_columnar(1), job.lines * points
+        formula = _Weighing(factors, scale)
+    points = problem.n // 2 + 1 if problem.real else problem.n
+    columnar, count = tiling.is_columnar(1), problem.lines * points
     group = 1 if is_cpu else gpu_group(runtime)
     share = _CPU_SHARE if is_cpu else group * _POINTS_PER_THREAD
     is_contiguous = not columnar and all(lines.is_interleaved and lines.step == 2 for lines in (source, target))
-    present = min(source.limit // 2, job.n)
-    inner = max(job.n - present + 1 if job.paired else 0, int(job.real)), min(present, points) * is_contiguous
-    launch = fft_pointwise._bind(
-        runtime, ceil_div(count, share), group, job.work,
-        formula=formula, source=tiling.side(0, True), target=tiling.side(1, True),
-        shape=tiling.shape(*(points, tiling.across.size)[:: 1 if columnar else -1]), count=size(count), share=share,
-        columnar=fixed(columnar, bool_), inner=tuple(map(size, inner)),
-        lanes=cpu_lanes(runtime, job.dtype) if is_cpu else 1,
-    )  # fmt: skip
-    return Pass.of(launch, tables.arrays)
+    present = min(source.limit // 2, problem.n)
+    inner = (
+        max(problem.n - present + 1 if problem.paired else 0, int(problem.real)),
+        min(present, points) * is_contiguous,
+    )
+    shape = tiling.shape(*(points, tiling.across.size)[:: 1 if columnar else -1])
+    plan.launch(
+        fft_pointwise,
+        ceil_div(count, share),
+        group,
+        problem.work,
+        formula=formula,
+        source=tiling.side(0, True),
+        target=tiling.side(1, True),
+        walk=_Walk(shape, size(count), share, fixed(columnar, bool_)),
+        inner=tuple(map(size, inner)),
+        lanes=cpu_lanes(runtime, problem.dtype) if is_cpu else 1,
+    )

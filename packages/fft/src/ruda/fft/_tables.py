@@ -1,27 +1,21 @@
 """Roots of unity and chirps. They are made in float64, rounded once, and shared by the plans that use them."""
 
-import threading
-import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core.dtypes import DType, int32
 from ruda.fft._lengths import divisors
-from ruda.kernels import Runtime, Tensor
-from ruda.kernels._tensor.creation import upload
 from ruda.kernels.dsl import Pointer
-from ruda.kernels.dsl.arguments import array
+from ruda.kernels.dsl.arguments import pointer
+from ruda.kernels.plan import Builder
 
 Table: TypeAlias = NDArray[Any]
-_Made = TypeVar("_Made")
 
 _QUARTER_TURNS = np.array([1, -1j, -1, 1j])
 _SHORT, _CACHED = 64, 2**15
-_shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
 
 
 def roots(exponents: Any, n: int, inverse: bool = False) -> Table:
@@ -37,7 +31,7 @@ def twiddles(rows: int, columns: int, n: int, inverse: bool = False, apart: int 
     return roots(np.outer(apart * np.arange(rows), np.arange(columns)), n, inverse)
 
 
-def fold_turns(m: int, inverse: bool) -> Table:
+def fold_twiddles(m: int, inverse: bool) -> Table:
     """What `folded` takes, for bins 0 to `m`."""
     return roots(2 * np.arange(m + 1) + m, 4 * m, inverse)
 
@@ -65,36 +59,16 @@ def spectrum_of(table: Table) -> Table:
     return rows.swapaxes(-1, -2).reshape(table.shape)
 
 
-def shared(make: Callable[..., _Made], *arguments: Hashable) -> _Made:
-    """`make(*arguments)`, which is made again only once no plan holds it."""
-    with _lock:
-        found: _Made | None = _shared.get((make, arguments))
-        if found is None:
-            found = _shared[make, arguments] = make(*arguments)
-        return found
-
-
-def on_device(runtime: Runtime, dtype: DType, table: Table) -> Tensor:
-    """Integers become int32, and complex numbers become pairs of `dtype`."""
+def packed(table: Table, dtype: DType) -> Table:
+    """`table` flat, as a kernel reads it: complex numbers become pairs of `dtype`, and others int32."""
     flat = np.ascontiguousarray(table).ravel()
-    numbers = flat.view(np.float64).astype(dtype) if flat.dtype.kind == "c" else flat.astype(int32)
-    return upload(numbers, None, runtime, "fft", "a table")
+    return flat.view(np.float64).astype(dtype) if flat.dtype.kind == "c" else flat.astype(int32)
 
 
-def _made_on_device(runtime: Runtime, dtype: DType, make: Callable[..., Table], *arguments: Hashable) -> Tensor:
-    return on_device(runtime, dtype, make(*arguments))
+def _make_packed(dtype: DType, make: Callable[..., Table], *arguments: Hashable) -> Table:
+    return packed(make(*arguments), dtype)
 
 
-class Tables:
-    """The tables of one kernel, which its launch takes after the four operands."""
-
-    def __init__(self, runtime: Runtime, dtype: DType) -> None:
-        self._runtime, self._dtype = runtime, dtype
-        self.arrays: list[Tensor] = []
-
-    def hold(self, table: Tensor) -> Pointer:
-        self.arrays.append(table)
-        return array(3 + len(self.arrays), table._layout)
-
-    def add(self, make: Callable[..., Table], *arguments: Hashable) -> Pointer:
-        return self.hold(shared(_made_on_device, self._runtime, self._dtype, make, *arguments))
+def on_device(plan: Builder, dtype: DType, make: Callable[..., Table], *arguments: Hashable) -> Pointer:
+    """`make(*arguments)` as a constant of the plan, in the precision `dtype`."""
+    return pointer(plan.constant(_make_packed, dtype, make, *arguments))

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from ruda.core import Metadata
 from ruda.core.metadata import memory_order, merge_axes
-from ruda.fft._jobs import Job, Lines
-from ruda.fft._tables import Tables, twiddles
+from ruda.fft._problem import FftProblem, Lines
+from ruda.fft._tables import on_device, twiddles
 from ruda.kernels.dsl import Pointer, Value, constant, device, shuffle, vector
-from ruda.kernels.dsl.arguments import array, index, size
+from ruda.kernels.dsl.arguments import index, pointer, size
 from ruda.kernels.dsl.complex import Complex
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, dot
 
 # Fewer outer axes are padded to this many, so that ranks share a kernel.
@@ -21,23 +22,25 @@ _TYPICAL_WIDTH = 16
 
 
 class Axis(NamedTuple):
-    """An axis of the batch. `strides` and `places` are the source's, then the target's."""
+    """An axis of the batch. `strides` and `index_strides` are the source's, then the target's."""
 
     size: int = 1
     strides: tuple[int, int] = (0, 0)
-    places: tuple[int, int] = (0, 0)
-    turns: bool = False
+    index_strides: tuple[int, int] = (0, 0)
+    is_twiddled: bool = False
 
 
 class Tiling:
     """The batch's axes, merged: the one that runs `across` the lines of a tile, and the `outer` ones."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, source, target = job, job.source, job.target
-        turns = [int(job.whole > 0 and axis == len(job.batch) - 1) for axis in range(len(job.batch))]
-        order = memory_order(*(Metadata(job.batch, lines.strides) for lines in (target, source)))
-        columns = (source.strides, target.strides, source.places, target.places, turns)
-        sizes, merged = merge_axes([job.batch[a] for a in order], ([column[a] for a in order] for column in columns))
+    def __init__(self, problem: FftProblem) -> None:
+        self.problem, source, target = problem, problem.source, problem.target
+        twiddled = [int(problem.whole > 0 and axis == len(problem.batch) - 1) for axis in range(len(problem.batch))]
+        order = memory_order(*(Metadata(problem.batch, lines.strides) for lines in (target, source)))
+        columns = (source.strides, target.strides, source.index_strides, target.index_strides, twiddled)
+        sizes, merged = merge_axes(
+            [problem.batch[a] for a in order], ([column[a] for a in order] for column in columns)
+        )
         axes = [Axis(n, (a, b), (c, d), bool(e)) for n, a, b, c, d, e in zip(sizes, *merged, strict=True)] or [Axis()]
         self.across = axes.pop(min(reversed(range(len(axes))), key=lambda at: self._cost(axes[at])))
         self.outer = [Axis()] * (_OUTER_RANK - len(axes)) + axes
@@ -46,12 +49,12 @@ class Tiling:
     def _cost(self, axis: Axis) -> float:
         """Lines or tiles that are contiguous move quickly, and a short axis leaves tiles part empty."""
         cost = 3 * ceil_div(axis.size, _TYPICAL_WIDTH) * _TYPICAL_WIDTH / axis.size
-        for lines, stride in zip((self.job.source, self.job.target), axis.strides, strict=True):
+        for lines, stride in zip((self.problem.source, self.problem.target), axis.strides, strict=True):
             cost += 1 if stride == lines.unit else 1.5 if lines.step == lines.unit else 4 + (abs(stride) > 8)
         return cost
 
     def lines(self, side: int) -> Lines:
-        return self.job.target if side else self.job.source
+        return self.problem.target if side else self.problem.source
 
     def is_columnar(self, side: int) -> bool:
         """Whether neighbouring lines are nearer in memory than the points of one line."""
@@ -64,29 +67,39 @@ class Tiling:
     def side(self, side: int, specialised: bool = False, overshoots: bool = True) -> Side:
         """The source, 0, or the target, 1. A `specialised` one compiles its kind of memory into the kernel.
 
-        Unless the kernel `overshoots` the job's points, they are tested only if some do not exist.
+        Unless the kernel `overshoots` the problem's points, they are tested only if some do not exist.
         """
-        job, lines, axes = self.job, self.lines(side), (*self.outer, self.across)
-        strides, points = [axis.strides[side] for axis in axes], job.writes if side else job.reads
-        span = Metadata((*(axis.size for axis in axes), points + 1), (*strides, lines.step), 0, job.dtype)
+        problem, lines, axes = self.problem, self.lines(side), (*self.outer, self.across)
+        strides, points = [axis.strides[side] for axis in axes], problem.writes if side else problem.reads
+        shape = (*(axis.size for axis in axes), points + 1)
+        real, imag = (
+            pointer(x._replace(shape=shape, strides=(*strides, lines.step))) for x in (lines.real, lines.imag)
+        )
         is_even = all(n % 2 == 0 for n in (*strides, lines.step, lines.offset, lines.limit))
         whole_pairs = specialised and lines.is_interleaved and is_even
-        last = sum((axis.size - 1) * axis.places[side] for axis in axes) + (points - 1) * lines.spread
+        last = sum((axis.size - 1) * axis.index_strides[side] for axis in axes) + (points - 1) * lines.spread
         return Side(
-            array(2 * side, span),
-            None if whole_pairs or (specialised and lines.gap is None) else array(2 * side + 1, span),
-            index(lines.gap or 0), 2 if whole_pairs and lines.step == 2 else index(lines.step),
-            tuple(map(index, strides)), tuple(size(axis.places[side]) for axis in axes),
-            size(lines.spread), size(lines.limit), whole_pairs, overshoots or lines.limit < 2 * (last + 1),
-        )  # fmt: skip
+            real=real,
+            imag=None if whole_pairs or (specialised and lines.gap is None) else imag,
+            gap=index(lines.gap or 0),
+            step=2 if whole_pairs and lines.step == 2 else index(lines.step),
+            strides=tuple(map(index, strides)),
+            index_strides=tuple(size(axis.index_strides[side]) for axis in axes),
+            spread=size(lines.spread),
+            limit=size(lines.limit),
+            whole_pairs=whole_pairs,
+            bounded=overshoots or lines.limit < 2 * (last + 1),
+        )
 
-    def turns(self, tables: Tables, width: int) -> Turns:
-        """Without `job.whole`, the tables are a stand-in that must not be read."""
-        job, apart = self.job, width if self.across.turns else 1
-        n, whole = (job.n, job.whole) if job.whole else (1, 1)
-        coarse = tables.add(twiddles, ceil_div(whole // n, apart), n, whole, job.inverse, apart)
-        fine = tables.add(twiddles, n, width, whole, job.inverse, int(self.across.turns))
-        return Turns(coarse, fine, tuple(size(n * axis.turns) for axis in (*self.outer, self.across)), width)
+    def pass_twiddles(self, plan: Builder, width: int) -> PassTwiddles:
+        """For tiles of `width` lines. Without `problem.whole`, the tables are a stand-in that must not be read."""
+        problem, apart = self.problem, width if self.across.is_twiddled else 1
+        n, whole = (problem.n, problem.whole) if problem.whole else (1, 1)
+        coarse = on_device(plan, problem.dtype, twiddles, ceil_div(whole // n, apart), n, whole, problem.inverse, apart)
+        fine = on_device(plan, problem.dtype, twiddles, n, width, whole, problem.inverse, int(self.across.is_twiddled))
+        return PassTwiddles(
+            coarse, fine, tuple(size(n * axis.is_twiddled) for axis in (*self.outer, self.across)), width
+        )
 
 
 def entry(table: Pointer, at: Index, lanes: int = 1) -> Complex:
@@ -108,7 +121,7 @@ def interleaved(z: Complex) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Turns:
+class PassTwiddles:
     """The twiddles between two passes, as the product of one for each tile and one for each line in a tile."""
 
     coarse: Pointer
@@ -125,7 +138,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class Side:
-    """`Lines` on the device. The last of `strides` and `places` is across a tile.
+    """`Lines` on the device. The last of `strides` and `index_strides` is across a tile.
 
     With `whole_pairs`, a point is one aligned access to `real`.
     """
@@ -135,14 +148,14 @@ class Side:
     gap: Value
     step: Index
     strides: tuple[Value, ...]
-    places: tuple[Value, ...]
+    index_strides: tuple[Value, ...]
     spread: Value
     limit: Value
     whole_pairs: bool
     bounded: bool
 
     def line(self, coordinates: list[Index]) -> Line:
-        return Line(self, dot(coordinates, self.strides), self.limit - 2 * dot(coordinates, self.places))
+        return Line(self, dot(coordinates, self.strides), self.limit - 2 * dot(coordinates, self.index_strides))
 
 
 @dataclass(frozen=True)
@@ -153,7 +166,7 @@ class Line:
     start: Index
     room: Value
 
-    def _place(self, point: Index, further: int) -> tuple[Index, Index]:
+    def _locate(self, point: Index, further: int) -> tuple[Index, Index]:
         # Kept apart, the two terms let the points of one butterfly share most of this arithmetic.
         side = self.side
         at = self.start + point * side.step + further * side.step
@@ -161,7 +174,7 @@ class Line:
 
     @device
     def load(self, point: Index, further: int = 0) -> Complex:
-        side, (at, room) = self.side, self._place(point, further)
+        side, (at, room) = self.side, self._locate(point, further)
         real = imag = constant(0, side.real.dtype)
         if room > 0:
             if side.whole_pairs:
@@ -175,7 +188,7 @@ class Line:
 
     @device
     def store(self, z: Complex, point: Index, further: int = 0) -> None:
-        side, (at, room) = self.side, self._place(point, further)
+        side, (at, room) = self.side, self._locate(point, further)
         if room > 0:
             if side.whole_pairs:
                 side.real.store(at, vector([z.real, z.imag]), aligned=True)

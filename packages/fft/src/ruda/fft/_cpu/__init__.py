@@ -3,17 +3,19 @@
 The length, the direction and the layouts are all arguments, so there is one kernel for each precision.
 """
 
+from dataclasses import dataclass
+
 from ruda.core.dtypes import DType, bool_
 from ruda.fft._cpu import moves, program
 from ruda.fft._cpu.moves import Port
-from ruda.fft._cpu.program import LARGEST_RADIX, Program, Recipe
+from ruda.fft._cpu.program import LARGEST_RADIX, Recipe, program_for, program_table
 from ruda.fft._cpu.stages import Ahead, Stages, Tile
-from ruda.fft._jobs import Job, Pass
-from ruda.fft._tables import Tables, shared
-from ruda.fft._tiles import Tiling, Turns
+from ruda.fft._problem import FftProblem
+from ruda.fft._tiles import PassTwiddles, Tiling
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, Value, group_id, kernel, local_array, minimum
-from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.dsl.arguments import fixed, pointer, size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, cpu_share
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
@@ -23,22 +25,49 @@ _LEAST_POINTS = 2**14
 _WORTH_SPLITTING = 4096
 
 
+@dataclass(frozen=True)
+class _Tiles:
+    """A group takes `share` of a slab's `lines`, a tile of `lanes` at a time, in so many `floats` of local memory."""
+
+    shape: Shape
+    lines: Value
+    share: Value
+    lanes: int
+    floats: int
+
+
+@dataclass(frozen=True)
+class _Epilogue:
+    """The first `twiddled` bins are multiplied by `twiddles`, and all by `scale`."""
+
+    twiddles: PassTwiddles
+    twiddled: Value
+    scale: Value
+    streaming: Value
+
+
 @kernel
 def fft_tiles(
-    source: Port, target: Port, stages: Stages, turns: Turns, turned: Value, shape: Shape, lines: Value,
-    share: Value, filled: Value, paces: tuple[Value, Value], scale: Value, streaming: Value, lanes: int, floats: int,
-) -> None:  # fmt: skip
-    tile = Tile(local_array(scale.dtype, floats), lanes)
-    *outer, part = shape.coordinates(group_id())
-    for first in range(part * share, minimum((part + 1) * share, lines), lanes):
-        count = minimum(lines - first, lanes)
+    source: Port,
+    target: Port,
+    stages: Stages,
+    tiles: _Tiles,
+    filled: Value,
+    paces: tuple[Value, Value],
+    epilogue: _Epilogue,
+) -> None:
+    lanes = tiles.lanes
+    tile = Tile(local_array(epilogue.scale.dtype, tiles.floats), lanes)
+    *outer, part = tiles.shape.coordinates(group_id())
+    for first in range(part * tiles.share, minimum((part + 1) * tiles.share, tiles.lines), lanes):
+        count = minimum(tiles.lines - first, lanes)
         reader, writer = source.open([*outer, first], count, tile), target.open([*outer, first], count, tile)
         reader.load(filled)
         stages.run(tile, (Ahead(reader.real + lanes * source.side.strides[-1], paces[0]), Ahead(writer.real, paces[1])))
-        of_tile = turns.of_tile([*outer, first // lanes])
-        for k in range(turned):
-            tile[target.slots[2 * k]] *= turns.at(of_tile, k, 0, lanes)
-        writer.store(scale, streaming)
+        of_tile = epilogue.twiddles.of_tile([*outer, first // lanes])
+        for k in range(epilogue.twiddled):
+            tile[target.slots[2 * k]] *= epilogue.twiddles.at(of_tile, k, 0, lanes)
+        writer.store(epilogue.scale, epilogue.streaming)
 
 
 def _capacity(runtime: Runtime, dtype: DType) -> int:
@@ -51,13 +80,14 @@ def longest_factor(runtime: Runtime, dtype: DType) -> int:
     return _capacity(runtime, dtype) // 2
 
 
-def fits(runtime: Runtime, job: Job) -> bool:
-    length, capacity = job.length_on_chip(LARGEST_RADIX), _capacity(runtime, job.dtype)
+def fits(runtime: Runtime, problem: FftProblem) -> bool:
+    """Whether one launch can transform a line."""
+    length, capacity = problem.length_on_chip(LARGEST_RADIX), _capacity(runtime, problem.dtype)
     return length <= capacity and program.points_needed(length) <= capacity
 
 
-def prefers_passes(runtime: Runtime, job: Job) -> bool:
-    return job.n > _WORTH_SPLITTING and 2 * job.lines <= cpu_lanes(runtime, job.dtype)
+def prefers_passes(runtime: Runtime, problem: FftProblem) -> bool:
+    return problem.n > _WORTH_SPLITTING and 2 * problem.lines <= cpu_lanes(runtime, problem.dtype)
 
 
 def _kind(tiling: Tiling, side: int) -> int:
@@ -68,39 +98,61 @@ def _kind(tiling: Tiling, side: int) -> int:
 
 
 def _port(tiling: Tiling, side: int, slots: Pointer) -> Port:
-    job, lines = tiling.job, tiling.lines(side)
+    problem, lines = tiling.problem, tiling.lines(side)
     parts = 1 if lines.gap is None else 2
-    numbers = job.writes if side else job.reads, parts, _kind(tiling, side), parts // lines.unit, lines.unit
+    numbers = problem.writes if side else problem.reads, parts, _kind(tiling, side), parts // lines.unit, lines.unit
     return Port(tiling.side(side), slots, *map(size, numbers))
 
 
 def _pace(tiling: Tiling, side: int, lanes: int, visits: int) -> int:
     """Rows that follow one another in memory are fetched while the butterflies run."""
-    job, lines, stride = tiling.job, tiling.lines(side), tiling.across.strides[side]
-    is_dense = lines.step == lines.unit and 0 < stride <= 2 * lines.step * (job.writes if side else job.reads)
+    problem, lines, stride = tiling.problem, tiling.lines(side), tiling.across.strides[side]
+    is_dense = lines.step == lines.unit and 0 < stride <= 2 * lines.step * (problem.writes if side else problem.reads)
     return ceil_div(lanes * stride, visits) if is_dense and visits else 0
 
 
-def plan(runtime: Runtime, job: Job) -> Pass:
-    tiling, lanes, tables = Tiling(job), cpu_lanes(runtime, job.dtype), Tables(runtime, job.dtype)
-    length = job.length_on_chip(LARGEST_RADIX)
-    recipe = Recipe(job.n, length, job.reads, job.writes, job.inverse, job.real, job.paired, lanes, job.dtype)
-    written = shared(Program, runtime, recipe)
-    runs, places, factors, source_slots, target_slots = map(tables.hold, written.tables)
+def emit(plan: Builder, problem: FftProblem) -> None:
+    """Transform lines that `fits` accepts, in one launch."""
+    runtime, tiling, lanes = plan.runtime, Tiling(problem), cpu_lanes(plan.runtime, problem.dtype)
+    length = problem.length_on_chip(LARGEST_RADIX)
+    recipe = Recipe(
+        n=problem.n,
+        length=length,
+        reads=problem.reads,
+        writes=problem.writes,
+        inverse=problem.inverse,
+        real=problem.real,
+        paired=problem.paired,
+        lanes=lanes,
+        dtype=problem.dtype,
+    )
+    written = program_for(recipe)
+    tables = {name: pointer(plan.constant(program_table, recipe, name)) for name in written.tables}
     # An edge adds its two vectors: one and the same for an odd length, and half of a fold's forward.
-    edge = job.edge * (0.5 if not job.paired else 1 if job.inverse else 2)
+    edge = problem.edge * (0.5 if not problem.paired else 1 if problem.inverse else 2)
     tiles = ceil_div(tiling.across.size, lanes)
     share = min(cpu_share(runtime, tiles * tiling.slabs, _LEAST_POINTS // (lanes * length)), tiles)
-    starts = job.target.offset, max(tiling.across.strides[1], job.target.step)
-    streaming = job.streamed and all(floats * job.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
+    starts = problem.target.offset, max(tiling.across.strides[1], problem.target.step)
+    streaming = problem.streamed and all(floats * problem.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
     paces = _pace(tiling, 0, lanes, written.visits), 0 if streaming else _pace(tiling, 1, lanes, written.visits)
-    launch = fft_tiles._bind(
-        runtime, tiling.slabs * ceil_div(tiles, share), 1, job.work,
-        source=_port(tiling, 0, source_slots), target=_port(tiling, 1, target_slots),
-        stages=Stages(runs, places, factors, size(written.runs), fixed(edge, job.dtype)),
-        turns=tiling.turns(tables, lanes), turned=size(job.n if job.whole else 0),
-        shape=tiling.shape(ceil_div(tiles, share)), lines=size(tiling.across.size), share=size(share * lanes),
-        filled=size(written.loaded), paces=tuple(map(size, paces)), scale=fixed(job.scale, job.dtype),
-        streaming=fixed(streaming, bool_), lanes=lanes, floats=2 * lanes * _capacity(runtime, job.dtype),
-    )  # fmt: skip
-    return Pass.of(launch, tables.arrays, written)
+    groups, floats = ceil_div(tiles, share), 2 * lanes * _capacity(runtime, problem.dtype)
+    plan.launch(
+        fft_tiles,
+        tiling.slabs * groups,
+        1,
+        problem.work,
+        source=_port(tiling, 0, tables["source"]),
+        target=_port(tiling, 1, tables["target"]),
+        stages=Stages(
+            tables["runs"], tables["offsets"], tables["factors"], size(written.runs), fixed(edge, problem.dtype)
+        ),
+        tiles=_Tiles(tiling.shape(groups), size(tiling.across.size), size(share * lanes), lanes, floats),
+        filled=size(written.loaded),
+        paces=tuple(map(size, paces)),
+        epilogue=_Epilogue(
+            tiling.pass_twiddles(plan, lanes),
+            size(problem.n if problem.whole else 0),
+            fixed(problem.scale, problem.dtype),
+            fixed(streaming, bool_),
+        ),
+    )

@@ -26,7 +26,7 @@ def _move(data: Pointer, slot: Pointer, lanes: int, scale: Value | None) -> None
 
 @dataclass(frozen=True)
 class Port:
-    """`slots` has the place in a tile of each float of a line. A line has `parts` floats to a point.
+    """`slots` has the offset in a tile of each float of a line. A line has `parts` floats to a point.
 
     As `ROWS` it is `runs` stretches of memory, each with `density` floats to a point.
     """
@@ -45,14 +45,14 @@ class Port:
         return minimum(within, self.points)
 
     def open(self, coordinates: list[Index], lines: Value, tile: Tile) -> Mover:
-        side, room = self.side, self.side.limit - 2 * dot(coordinates, self.side.places)
+        side, room = self.side, self.side.limit - 2 * dot(coordinates, self.side.index_strides)
         assert side.imag is not None
-        start, whole = dot(coordinates, side.strides), self._reach(room - 2 * (lines - 1) * side.places[-1])
+        start, whole = dot(coordinates, side.strides), self._reach(room - 2 * (lines - 1) * side.index_strides[-1])
         fits = where(self.kind == ROWS, whole * self.density >= tile.lanes, lines == tile.lanes)
         kind = where(fits, self.kind, SCATTERED)
         whole = where(fits | (4 * lines > tile.lanes), whole, 0)
-        pointers = side.real + start, side.imag + (start + side.gap)
-        return Mover(self, tile, *pointers, lines, room, kind, whole, self._reach(room + 1))
+        real, imag = side.real + start, side.imag + (start + side.gap)
+        return Mover(self, tile, real, imag, lines, room=room, kind=kind, whole=whole, some=self._reach(room + 1))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Mover:
             for part in range(self.port.parts):
                 (data, slot), room = self._floats(point, part), self.room - 2 * point * side.spread - part
                 for lane in range(self.lines):
-                    if 2 * lane * side.places[-1] < room:
+                    if 2 * lane * side.index_strides[-1] < room:
                         _move(data + lane * side.strides[-1], slot + lane, 1, scale)
 
     @device

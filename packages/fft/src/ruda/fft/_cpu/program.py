@@ -4,6 +4,7 @@ A tile is transformed in place, in a grid with one axis for each radix. Its poin
 order and come out with them reversed, so tables say where each is put and where each is found.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from ruda.core.dtypes import DType
 from ruda.fft import _tables
 from ruda.fft._lengths import radices
 from ruda.fft._tables import Table
-from ruda.kernels import Runtime
 
 # These have generated code. Other primes up to the largest take a loop, at a cost that grows with their size.
 RADICES = (8, 4, 5, 3, 2, 7)
@@ -67,15 +67,15 @@ def _twiddles(shape: tuple[int, ...], axis: int) -> Table:
 
 
 class _Writer:
-    """A run is its kind, its count, a stride, and where its places, its factors and its roots start."""
+    """A run is its kind, its count, a stride, and where its offsets, its factors and its roots start."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._floats = recipe, 2 * recipe.lanes
         self.grid = _grid(recipe.length)
         self.runs: list[tuple[int, ...]] = []
-        self.places: list[Table] = []
+        self.offsets: list[Table] = []
         self.factors: list[Table] = [np.ones(1, np.complex128)]
-        self._places_end, self._factors_end = 0, 2
+        self._offsets_end, self._factors_end = 0, 2
         self.visits = 0
 
     def _keep(self, factors: Table | None) -> int:
@@ -85,14 +85,14 @@ class _Writer:
         self._factors_end += 2 * factors.size
         return self._factors_end - 2 * factors.size
 
-    def run(self, kind: int, places: Table, factors: Table | None = None, stride: int = 0) -> None:
-        """`places` are in points, with a half for an imaginary part, and have a row for each step."""
+    def run(self, kind: int, offsets: Table, factors: Table | None = None, stride: int = 0) -> None:
+        """`offsets` are in points, with a half for an imaginary part, and have a row for each step."""
         roots = _tables.twiddles(kind, kind, kind)[1 : kind // 2 + 1, 1 : kind // 2 + 1] if kind > 8 else None
-        starts = self._places_end, self._keep(factors), self._keep(roots)
-        self.runs.append((kind, len(places), stride * self._floats, *starts))
-        self.places.append((places * self._floats).ravel())
-        self._places_end += places.size
-        self.visits += len(places) * kind * (kind in RADICES)
+        starts = self._offsets_end, self._keep(factors), self._keep(roots)
+        self.runs.append((kind, len(offsets), stride * self._floats, *starts))
+        self.offsets.append((offsets * self._floats).ravel())
+        self._offsets_end += offsets.size
+        self.visits += len(offsets) * kind * (kind in RADICES)
 
     def stages(self, stages: list[_Stage]) -> None:
         """Stages on the inner axes run a block at a time, so that it stays in the first cache."""
@@ -122,12 +122,14 @@ class _Writer:
         closing, wanted = np.zeros(recipe.length, np.complex128), -np.arange(outputs)
         closing[wanted] = chirp[:outputs]
         self.run(1, order[:inputs], chirp[:inputs])
-        self.stages([
-            *(_Stage(axis, _twiddles(shape, axis)) for axis in range(last)),
-            _Stage(last, spectrum.reshape(shape[::-1]).T),
-            *(_Stage(last - axis, _twiddles(shape[::-1], axis).T) for axis in range(last)),
-            _Stage(0, closing.reshape(shape)),
-        ])  # fmt: skip
+        self.stages(
+            [
+                *(_Stage(axis, _twiddles(shape, axis)) for axis in range(last)),
+                _Stage(last, spectrum.reshape(shape[::-1]).T),
+                *(_Stage(last - axis, _twiddles(shape[::-1], axis).T) for axis in range(last)),
+                _Stage(0, closing.reshape(shape)),
+            ]
+        )
         return order[wanted]
 
     def fold(self, bins: Table) -> None:
@@ -140,7 +142,7 @@ class _Writer:
         edge = [*ends, *pair, _DISCARD, _DISCARD] if inverse else [*pair, *ends, first + 0.5, _LAST_BIN + 0.5]
         self.run(EDGE, np.array([edge]))
         k = np.arange(1, n // 2 + 1)
-        self.run(FOLD, np.stack([bins[k], bins[n - k]], 1), _tables.fold_turns(n, inverse)[k])
+        self.run(FOLD, np.stack([bins[k], bins[n - k]], 1), _tables.fold_twiddles(n, inverse)[k])
 
     def slots(self, points: Table, with_last_bin: bool) -> Table:
         """Where each float of a line goes: the real and the imaginary part of each point in turn."""
@@ -149,18 +151,35 @@ class _Writer:
         return slots
 
 
-class Program:
+class Program(NamedTuple):
     """`visits` counts the points that the generated butterflies go through, and `loaded` those to fill first."""
 
-    def __init__(self, runtime: Runtime, recipe: Recipe) -> None:
-        writer = _Writer(recipe)
-        points = writer.grid.ravel()
-        if recipe.real and recipe.inverse:
-            writer.fold(points)
-        bins = writer.transform() if recipe.length == recipe.n else writer.convolution()
-        if recipe.real and not recipe.inverse:
-            writer.fold(bins)
-        slots = writer.slots(points, recipe.reads > recipe.n), writer.slots(bins, recipe.writes > recipe.n)
-        tables = np.array(writer.runs), np.concatenate(writer.places), np.concatenate(writer.factors), *slots
-        self.tables = [_tables.on_device(runtime, recipe.dtype, table) for table in tables]
-        self.runs, self.visits, self.loaded = len(writer.runs), writer.visits, len(slots[0])
+    tables: dict[str, Table]
+    runs: int
+    visits: int
+    loaded: int
+
+
+@functools.lru_cache(maxsize=32)
+def program_for(recipe: Recipe) -> Program:
+    """The runs with their offsets and factors, and the slot of each float of the source and of the target."""
+    writer = _Writer(recipe)
+    points = writer.grid.ravel()
+    if recipe.real and recipe.inverse:
+        writer.fold(points)
+    bins = writer.transform() if recipe.length == recipe.n else writer.convolution()
+    if recipe.real and not recipe.inverse:
+        writer.fold(bins)
+    tables = {
+        "runs": np.array(writer.runs),
+        "offsets": np.concatenate(writer.offsets),
+        "factors": np.concatenate(writer.factors),
+        "source": writer.slots(points, recipe.reads > recipe.n),
+        "target": writer.slots(bins, recipe.writes > recipe.n),
+    }
+    packed = {name: _tables.packed(table, recipe.dtype) for name, table in tables.items()}
+    return Program(packed, len(writer.runs), writer.visits, len(tables["source"]))
+
+
+def program_table(recipe: Recipe, name: str) -> Table:
+    return program_for(recipe).tables[name]

@@ -58,14 +58,14 @@ class _Run:
     tile: Tile
     count: Value
     stride: Value
-    places: Pointer
+    offsets: Pointer
     factors: Pointer
     has_factors: Value
 
     @device
     def butterflies(self, radix: int, aheads: tuple[Ahead, ...]) -> tuple[Ahead, ...]:
         for step in range(self.count):
-            tile = Tile(self.tile.data + self.places[step], self.tile.lanes)
+            tile = Tile(self.tile.data + self.offsets[step], self.tile.lanes)
             bins = dft([tile[j * self.stride] for j in unrolled(radix)])
             if self.has_factors:
                 factors = self.factors + 2 * radix * step
@@ -80,14 +80,14 @@ class _Run:
     def _finish(self, z: Complex, step: Index, radix: Value, k: Index) -> None:
         if self.has_factors:
             z = z * _factor(self.factors, step * radix + k)
-        self.tile[self.places[step] + k * self.stride] = z
+        self.tile[self.offsets[step] + k * self.stride] = z
 
     @device
     def looped_butterflies(self, radix: Value, roots: Pointer) -> None:
         """For any odd radix. The sums and differences of opposite points wait at the start of the tile."""
         tile, half, point = self.tile, radix >> 1, 2 * self.tile.lanes
         for step in range(self.count):
-            start = self.places[step]
+            start = self.offsets[step]
             first = total = tile[start]
             for j in range(half):
                 a, b = tile[start + (j + 1) * self.stride], tile[start + (radix - 1 - j) * self.stride]
@@ -108,14 +108,14 @@ class _Run:
     def fold(self) -> None:
         tile = self.tile
         for step in range(self.count):
-            low, high = self.places[2 * step], self.places[2 * step + 1]
+            low, high = self.offsets[2 * step], self.offsets[2 * step + 1]
             tile[low], tile[high] = folded(tile[low], tile[high], _factor(self.factors, step))
 
     def edge(self, weight: Value) -> None:
         tile = self.tile
-        a, b = (tile.vector(self.places[at]) * weight for at in (0, 1))
+        a, b = (tile.vector(self.offsets[at]) * weight for at in (0, 1))
         for at, value in enumerate((a + b, a - b, tile.zeros(), tile.zeros()), 2):
-            tile.data.store(self.places[at], value)
+            tile.data.store(self.offsets[at], value)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Stages:
     """A `Program` on the device."""
 
     runs: Pointer
-    places: Pointer
+    offsets: Pointer
     factors: Pointer
     count: Value
     edge: Value
@@ -131,10 +131,10 @@ class Stages:
     @device
     def run(self, tile: Tile, aheads: tuple[Ahead, ...]) -> None:
         for number in range(self.count):
-            kind, count, stride, places, factors, roots = (
+            kind, count, stride, offsets, factors, roots = (
                 self.runs[RUN_FIELDS * number + field] for field in unrolled(RUN_FIELDS)
             )
-            run = _Run(tile, count, stride, self.places + places, self.factors + factors, factors > 0)
+            run = _Run(tile, count, stride, self.offsets + offsets, self.factors + factors, factors > 0)
             for radix in (*RADICES, 1):
                 if kind == radix:
                     aheads = run.butterflies(radix, aheads)

@@ -53,7 +53,7 @@ class Block:
     pitch: int = 0
 
     def assign(self, number: Any, per_line: int, columnar: bool) -> tuple[Any, Any]:
-        """The line of a piece of work, and its place in that line."""
+        """The line of a piece of work, and its index in that line."""
         if columnar or self.lines == 1:
             return number % self.lines, number // self.lines
         return number // per_line, number % per_line

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ruda.fft._butterflies import dft
 from ruda.fft._gpu.blocks import Block, Stage
 from ruda.fft._pointwise import Half
-from ruda.fft._tiles import Line, Side, Turns, entry
+from ruda.fft._tiles import Line, PassTwiddles, Side, entry
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -50,7 +50,7 @@ class Ends:
     half_in: Half | None
     half_out: Half | None
     chirp: Chirp | None
-    turns: Turns | None
+    pass_twiddles: PassTwiddles | None
     n: Value | int
     most: int
     lines: Value
@@ -88,7 +88,7 @@ class _Work(NamedTuple):
 
     active: Value | bool
     line: Value
-    place: Value
+    position: Value
 
 
 @device
@@ -143,29 +143,29 @@ class _Group:
         return bins
 
     def share(self, stage: Stage, is_last: bool, work: _Work, bins: list[Complex]) -> None:
-        first, apart = stage.destination(work.place)
+        first, apart = stage.destination(work.position)
         for q, z in enumerate(bins):
             z = self.ends.transformed(z, first + q * apart) if is_last else z
             self.shared.store(2 * self.block.slot(work.line, first, q * apart), vector([z.real, z.imag]), aligned=True)
 
     def store(self, work: _Work, bins: list[Complex]) -> None:
         ends, target, apart = self.ends, self.line(self.ends.target, work), self.block.length // len(bins)
-        of_tile = None if ends.turns is None else ends.turns.of_tile([*self.outer, self.tile])
+        of_tile = None if ends.pass_twiddles is None else ends.pass_twiddles.of_tile([*self.outer, self.tile])
         for q, z in enumerate(bins[: ceil_div(ends.most, apart)]):
-            k = work.place + q * apart
+            k = work.position + q * apart
             z = ends.transformed(z, k)
             z = Complex(z.real * ends.scale, z.imag * (ends.scale * ends.sign))
-            if ends.turns is not None and of_tile is not None:
-                z = z * ends.turns.at(of_tile, ends.within(k, 1), work.line)
-            target.store(z if ends.half_out is None else ends.half_out.edged(z, k), work.place, q * apart)
+            if ends.pass_twiddles is not None and of_tile is not None:
+                z = z * ends.pass_twiddles.at(of_tile, ends.within(k, 1), work.line)
+            target.store(z if ends.half_out is None else ends.half_out.edged(z, k), work.position, q * apart)
 
     def fold(self, half: Half, work: _Work) -> None:
-        bins = half.fold(lambda k: entry(self.shared, self.block.slot(work.line, k)), work.place)
-        half.store(self.line(self.ends.target, work), work.place, bins, self.ends.scale)
+        bins = half.fold(lambda k: entry(self.shared, self.block.slot(work.line, k)), work.position)
+        half.store(self.line(self.ends.target, work), work.position, bins, self.ends.scale)
 
     def run(self, twiddles: tuple[Pointer | None, ...], columnar: bool) -> None:
         block, half, zero = self.block, self.ends.half_out, constant(0, self.shared.dtype)
-        folds = half is not None and half.turns is not None
+        folds = half is not None and half.twiddles is not None
         for at, (stage, table) in enumerate(zip(block.stages, twiddles, strict=True), 1):
             works, is_last = self.works(block.length // stage.radix, stage.columnar), at == len(block.stages)
             blank = [Complex(zero, zero)] * stage.radix
@@ -182,7 +182,7 @@ class _Group:
                 barrier()
         if half is not None and folds:
             for work in self.works(self.ends.most // 2 + 1, columnar):
-                _done_if(self.writes(work) & (work.place <= self.ends.n // 2), partial(self.fold, half, work))
+                _done_if(self.writes(work) & (work.position <= self.ends.n // 2), partial(self.fold, half, work))
 
 
 @kernel
