@@ -22,6 +22,8 @@ from benchmarks import (
     attention,
     conv,
     deform,
+    dispatch,
+    eager,
     fft,
     indexing,
     matmul,
@@ -64,8 +66,11 @@ _SECTIONS: dict[str, dict[str, Workloads]] = {
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
     "models": {"models": models.workloads},
     "pytorch": {"pytorch": pytorch.workloads},
+    "eager": {"eager": eager.workloads},
 }
-_GROUPS = [*_SECTIONS, "overhead"]
+# These time the host, and have no workloads.
+_HOST = {"dispatch": dispatch.rows, "overhead": overhead.rows}
+_GROUPS = [*_SECTIONS, *_HOST]
 
 
 def _settings() -> list[Setting]:
@@ -89,8 +94,7 @@ def _sections(groups: list[str], limits: Limits, pattern: str) -> Iterator[Itera
         for group in groups:
             for title, make in _SECTIONS.get(group, {}).items():
                 yield (measure(title + suffix, w, limits) for w in make(setting) if pattern in w.name)
-    if "overhead" in groups:
-        yield overhead.rows()
+    yield from (rows() for group, rows in _HOST.items() if group in groups)
 
 
 def main() -> None:

@@ -46,8 +46,18 @@ def resnet50_layers() -> list[Layer]:
 
 
 # Channels, size and stride of MobileNetV2's depthwise layers.
-_DEPTHWISE = [(32, 112, 1), (96, 112, 2), (144, 56, 1), (144, 56, 2), (192, 28, 1), (192, 28, 2), (384, 14, 1),
-              (576, 14, 1), (576, 14, 2), (960, 7, 1)]  # fmt: skip
+_DEPTHWISE = [
+    (32, 112, 1),
+    (96, 112, 2),
+    (144, 56, 1),
+    (144, 56, 2),
+    (192, 28, 1),
+    (192, 28, 2),
+    (384, 14, 1),
+    (576, 14, 1),
+    (576, 14, 2),
+    (960, 7, 1),
+]
 OTHER_LAYERS = [
     *(Layer(c, c, (size, size), 3, stride, groups=c) for c, size, stride in _DEPTHWISE),
     Layer(128, 128, (56, 56), 3, groups=32),

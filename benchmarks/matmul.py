@@ -8,8 +8,15 @@ from ruda import dnn
 
 # Batch, M, K and N.
 _SHAPES = [(1, 1024, 1024, 1024), (1, 2048, 768, 3072), (1, 1000, 999, 1001), (1, 1, 4096, 4096), (96, 128, 64, 128)]
-_TRANSPOSED = [(_SHAPES[0], "TN"), (_SHAPES[0], "NT"), (_SHAPES[0], "TT"), (_SHAPES[1], "NT"), (_SHAPES[2], "TN"),
-               (_SHAPES[3], "NT"), (_SHAPES[4], "NT")]  # fmt: skip
+_TRANSPOSED = [
+    (_SHAPES[0], "TN"),
+    (_SHAPES[0], "NT"),
+    (_SHAPES[0], "TT"),
+    (_SHAPES[1], "NT"),
+    (_SHAPES[2], "TN"),
+    (_SHAPES[3], "NT"),
+    (_SHAPES[4], "NT"),
+]
 
 
 def product(setting: Setting, batch: int, m: int, k: int, n: int, form: str = "NN") -> Workload:

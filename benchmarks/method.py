@@ -35,7 +35,7 @@ class Workload(NamedTuple):
     """
 
     name: str
-    ours: Callable[..., Tensor]
+    ours: Callable[..., Tensor | torch.Tensor]
     peers: Sequence[Callable[[], Any]]
     flops: float
     bytes: float = 0
@@ -70,7 +70,9 @@ def upload(tensor: torch.Tensor) -> Tensor:
     return asarray(tensor.float()).astype(bfloat16) if tensor.dtype == torch.bfloat16 else asarray(tensor).copy()
 
 
-def _download(tensor: Tensor, beside: torch.Tensor) -> torch.Tensor:
+def _download(tensor: Tensor | torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, torch.Tensor):
+        return tensor.cpu().to(beside.device)
     widened = tensor.astype(float32) if tensor.dtype == bfloat16 else tensor
     return torch.as_tensor(widened if _shares_memory_with(beside) else widened.numpy(), device=beside.device)
 
@@ -125,4 +127,4 @@ def measure(group: str, workload: Workload, limits: Limits) -> Row:
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth)
     get_runtime().empty_cache()
-    return Row(group, workload.name, ours, theirs, statistics.median(b / a for a, b in rounds), ideal / ours)
+    return Row(group, workload.name, ours, theirs, statistics.median(b / a for a, b in rounds), ideal / ours or None)

@@ -52,8 +52,10 @@ def _evaluation(setting: Setting, shape: Sequence[int], is_channels_last: bool) 
     return Workload(
         _name("batch norm", shape, " NCHW" * (not is_channels_last) + ", evaluating"),
         functools.partial(dnn.batch_norm, *ours, running_mean=running_mean, running_var=running_var),
-        [functools.partial(F.batch_norm, each, mean, variance, weight, bias) for each in formats], 0, 2 * x.nbytes,
-    )  # fmt: skip
+        [functools.partial(F.batch_norm, each, mean, variance, weight, bias) for each in formats],
+        0,
+        2 * x.nbytes,
+    )
 
 
 def _norms(setting: Setting) -> Iterator[Workload]:

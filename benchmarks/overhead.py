@@ -54,9 +54,12 @@ def _per_call(call: Callable[[], object]) -> float:
 def _first_inference(cache: str) -> float:
     run = subprocess.run(
         [sys.executable, "-m", "benchmarks.first_inference"],
-        env={**os.environ, "RUDA_CACHE_DIR": cache}, cwd=Path(__file__).parent.parent,
-        stdout=subprocess.PIPE, text=True, check=True,
-    )  # fmt: skip
+        env={**os.environ, "RUDA_CACHE_DIR": cache},
+        cwd=Path(__file__).parent.parent,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
     return float(run.stdout)
 
 

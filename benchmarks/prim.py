@@ -14,9 +14,12 @@ from ruda.kernels import Tensor
 
 
 def streaming(
-    name: str, ours: Callable[..., Tensor], with_torch: Callable[..., torch.Tensor],
-    with_numpy: Callable[..., Any] | None, *operands: torch.Tensor,
-) -> Workload:  # fmt: skip
+    name: str,
+    ours: Callable[..., Tensor],
+    with_torch: Callable[..., torch.Tensor],
+    with_numpy: Callable[..., Any] | None,
+    *operands: torch.Tensor,
+) -> Workload:
     """A workload that reads each operand once and writes its result once."""
     uploaded = [upload(operand) for operand in operands]
     traffic = sum(operand.nbytes for operand in operands) + with_torch(*operands).nbytes

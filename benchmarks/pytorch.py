@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from benchmarks.method import Setting, Workload
-from ruda.kernels import Tensor
 
 _RESNET18_FLOPS = 3.63e9
 _GPT2_TOKENS = 512
@@ -33,14 +32,14 @@ class _Block(nn.Module):
 def resnet18(width: int = 64) -> nn.Module:
     widths = [width << (block // 2) for block in range(8)]
     return nn.Sequential(
-        *_layer(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1), *map(_Block, [width, *widths], widths),
-        nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 1000),
-    )  # fmt: skip
-
-
-def _as_ours(call: Callable[[], torch.Tensor]) -> Callable[[], Tensor]:
-    to_ruda: Callable[[torch.Tensor], Tensor] = importlib.import_module("ruda.torch._tensors").to_ruda
-    return lambda: to_ruda(call())
+        *_layer(3, width, 7, 2),
+        nn.ReLU(True),
+        nn.MaxPool2d(3, 2, 1),
+        *map(_Block, [width, *widths], widths),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(widths[-1], 1000),
+    )
 
 
 def _training(model: Any, x: torch.Tensor, labels: torch.Tensor, device: Any, layout: Any) -> Callable[[], Any]:
@@ -66,7 +65,7 @@ def _gpt2(setting: Setting) -> Workload:
     our_tokens = tokens.to("ruda")
     return Workload(
         f"GPT-2 forward, {_GPT2_TOKENS} tokens",
-        _as_ours(lambda: ours(our_tokens).logits),
+        lambda: ours(our_tokens).logits,
         [lambda: peer(tokens).logits],
         2 * _GPT2_TOKENS * peer.num_parameters(),
     )
@@ -80,7 +79,7 @@ def workloads(setting: Setting) -> Iterator[Workload]:
     for name, layout in layouts.items():
         yield Workload(
             f"ResNet-18 training step, batch 16, {name}",
-            _as_ours(_training(*problem, "ruda", layout)),
+            _training(*problem, "ruda", layout),
             [_training(*problem, setting.device, each) for each in layouts.values()],
             3 * 16 * _RESNET18_FLOPS,
         )

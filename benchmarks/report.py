@@ -23,6 +23,7 @@ _TITLES = {
     "tensor_cores": "Tensor cores",
     "models": "ResNet-50 inference",
     "pytorch": "PyTorch models on ruda",
+    "eager": "Hugging Face models, eager",
 }
 
 
@@ -64,7 +65,7 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
 
     groups: dict[str, list[float]] = {}
     for row in rows:
-        if row.group != "overhead" and row.ratio is not None:
+        if row.group not in ("overhead", "dispatch") and row.ratio is not None:
             group, comma, dtype = row.group.partition(",")
             groups.setdefault(_TITLES.get(group, group) + comma + dtype, []).append(row.ratio)
     means = [statistics.geometric_mean(ratios) for ratios in groups.values()]

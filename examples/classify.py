@@ -71,9 +71,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="PNG or JPEG files (default: a cat)")
     parser.add_argument(
-        "--model", type=Path, metavar="FOLDER",
+        "--model",
+        type=Path,
+        metavar="FOLDER",
         help=f"a folder with config.json and model.safetensors (default: download {checkpoint.DEFAULT})",
-    )  # fmt: skip
+    )
     args = parser.parse_args()
     try:
         return classify(args.images, args.model)

@@ -97,9 +97,14 @@ def _run(report: TextIO, step: Step, seconds: float) -> str:
     print(f"\n## {title}\n\n```", file=report, flush=True)
     began, outcome = time.monotonic(), "interrupted"
     process = subprocess.Popen(
-        [sys.executable, "-u", *step.arguments], env=variables,
-        cwd=ROOT, stdin=subprocess.DEVNULL, stdout=report, stderr=subprocess.STDOUT, start_new_session=True,
-    )  # fmt: skip
+        [sys.executable, "-u", *step.arguments],
+        env=variables,
+        cwd=ROOT,
+        stdin=subprocess.DEVNULL,
+        stdout=report,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
     try:
         status = process.wait(seconds)
         outcome = "passed" if status == 0 else f"failed with status {status}"
