@@ -170,3 +170,14 @@ def test_linear_backward_gives_what_is_needed_in_the_type_asked_for():
     assert_close(found.weight, np.full((4, 2), 3))
     with pytest.raises(ShapeError, match=r"linear_backward: grad must have shape \(3, 4\)"):
         dnn.linear_backward(x, weight, x)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(3, 5, 64), pytest.param(256, 256, 256, marks=pytest.mark.large, id="tensor cores")]
+)
+def test_gemm_scales_the_sums_before_it_rounds_them(m, n, k):
+    random = np.random.default_rng(0)
+    host = [random.integers(30, 50, shape).astype(np.float16) for shape in [(m, k), (k, n), (m, n)]]
+    got = dnn.gemm(*host, alpha=0.125, beta=-3.0)
+    expected = 0.125 * (host[0].astype(float) @ host[1].astype(float)) - 3 * host[2].astype(float)
+    np.testing.assert_array_equal(got.numpy(), expected.astype(np.float16))

@@ -42,6 +42,15 @@ def matmul(trial, name):
     agree_in_windows(trial.call(a, b, out_dtype=out_dtype), expected, magnitudes, out_dtype or dtype, trial.sum_of(k))
 
 
+@covers("dnn", "gemm")
+def gemm(trial, name):
+    dtype, (*batch, m, k, n) = trial.choice(FLOATS), trial.shape(trial.integer(3, 4), 30 * trial.budget)
+    a, b, c = trial.floats((*batch, m, k), dtype), trial.array((k, n), dtype), _bias(trial, n, dtype)
+    alpha, beta = trial.choice([1, -0.5, 0.125]), trial.choice([1, -2.0])
+    expected = alpha * (exact(a) @ exact(b)) + (0 if c is None else beta * exact(c))
+    agree(trial.call(a, b, c, alpha=alpha, beta=beta), expected, dtype, floor=trial.sum_of(k))
+
+
 @covers("dnn", "linear linear_backward")
 def linear(trial, name):
     dtype, (*batch, k, n) = trial.choice(FLOATS), trial.shape(trial.integer(2, 4), 30 * trial.budget)

@@ -10,7 +10,6 @@ from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
-from ruda.dnn._gemm.scaled import plan_scaled
 from ruda.kernels import Tensor, empty
 from ruda.kernels.elementwise import ANY, NUMBERS
 from ruda.torch._aten.memory import as_element
@@ -74,8 +73,7 @@ def _added(ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, *options: An
         return _product(ranks, a, b, dtype)
     if dtype in HALVES and x.size > _MOST_WIDE_SUMS:
         b, c = (b[:, None], x[:, None]) if b.ndim == 1 else (b, x)
-        plan = plan_scaled(a.runtime, a._layout, b._layout, c._layout if beta else None, (alpha, beta), dtype)
-        return plan(a, b, c if beta else None).reshape(x.shape)
+        return dnn.gemm(a, b, c if beta else None, alpha=alpha, beta=beta).reshape(x.shape)
     sums = _product(ranks, a, b, compute_type(dtype))
     out = sums if sums.dtype == dtype else empty(sums.shape, dtype, runtime=a.runtime)
     return _combined(sums, alpha, x, beta, out=out) if beta else prim.multiply(sums, alpha, out=out)
