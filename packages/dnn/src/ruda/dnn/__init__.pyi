@@ -5,7 +5,7 @@ from ._deformable.backward import deform_conv2d_backward
 from ._deformable.forward import deform_conv2d
 from ._gemm.method import ConvAlgorithm, Strategy, TileKind
 from ._grid_sampling.operators import grid_sample, grid_sample_backward
-from ._interpolation.operators import interpolate, interpolate_backward
+from ._interpolation.api import interpolate, interpolate_backward
 from ._matmul.api import gemm, linear, linear_backward, matmul
 from ._normalization.channels import (
     batch_norm,
@@ -25,7 +25,7 @@ from ._normalization.layer import (
     rms_norm_with_stats,
 )
 from ._normalization.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
-from ._pooling.adaptive import (
+from ._pooling.api.adaptive import (
     adaptive_avg_pool1d,
     adaptive_avg_pool1d_backward,
     adaptive_avg_pool2d,
@@ -42,7 +42,7 @@ from ._pooling.adaptive import (
     adaptive_max_pool3d_with_indices,
     adaptive_max_pool3d_with_indices_backward,
 )
-from ._pooling.average import (
+from ._pooling.api.average import (
     avg_pool1d,
     avg_pool1d_backward,
     avg_pool2d,
@@ -50,7 +50,7 @@ from ._pooling.average import (
     avg_pool3d,
     avg_pool3d_backward,
 )
-from ._pooling.maximum import (
+from ._pooling.api.maximum import (
     max_pool1d,
     max_pool1d_with_indices,
     max_pool1d_with_indices_backward,

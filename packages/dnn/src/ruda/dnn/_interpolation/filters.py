@@ -59,11 +59,11 @@ class Resize(NamedTuple):
     align_corners: bool
     antialias: bool
 
-    def _to_source(self, places: Floats) -> Floats:
+    def _to_source(self, positions: Floats) -> Floats:
         """Multiplying first keeps a quotient of integers exact."""
         if self.align_corners:
-            return places * (self.length - 1) / (self.outputs - 1) if self.outputs > 1 else places * 0
-        return places * self.length / self.outputs if self.scale is None else places / self.scale
+            return positions * (self.length - 1) / (self.outputs - 1) if self.outputs > 1 else positions * 0
+        return positions * self.length / self.outputs if self.scale is None else positions / self.scale
 
     @property
     def is_identity(self) -> bool:
@@ -72,18 +72,18 @@ class Resize(NamedTuple):
         return self.length == self.outputs and (ignores_scale or self.align_corners or self.scale in (None, 1))
 
     def band(self) -> Band:
-        places = np.arange(self.outputs, dtype=np.float64)
+        positions = np.arange(self.outputs, dtype=np.float64)
         if self.mode.startswith("nearest"):
-            source = self._to_source(places + 0.5 * (self.mode == "nearest-exact"))
+            source = self._to_source(positions + 0.5 * (self.mode == "nearest-exact"))
             nearest = (source if self.scale is None else source * _NUDGE).astype(np.int64)
             return Band(np.minimum(nearest, self.length - 1), None, np.ones((self.outputs, 1)))
-        centres = self._to_source(places) if self.align_corners else self._to_source(places + 0.5) - 0.5
+        centres = self._to_source(positions) if self.align_corners else self._to_source(positions + 0.5) - 0.5
         if self.mode == "lanczos3":
             return self._normalised(centres, _lanczos, 3)
         radius, shape = (2, _cubic(-0.5 if self.antialias else -0.75)) if self.mode == "bicubic" else (1, _tent)
         if self.antialias:
             # PyTorch places these filters by the centres of pixels even with align_corners.
-            return self._normalised(self._to_source(places + 0.5) - 0.5, shape, radius)
+            return self._normalised(self._to_source(positions + 0.5) - 0.5, shape, radius)
         centres = np.maximum(centres, 0) if radius == 1 else centres
         starts = np.floor(centres).astype(np.int64) + (1 - radius)
         return Band(starts, None, shape(abs(starts[:, None] + np.arange(2 * radius) - centres[:, None])))
@@ -109,6 +109,6 @@ def transposed(band: Band, length: int) -> Band:
     lasts = sources[:, -1] if band.stops is None else band.stops - 1
     starts, stops = np.searchsorted(lasts, inputs), np.searchsorted(sources[:, 0], inputs, "right")
     pitch = max(int((stops - starts).max()), 1)
-    places = sources * pitch + (np.arange(count)[:, None] - starts[sources])
-    weights = np.bincount(places[counts], band.weights[counts], length * pitch).astype(np.float64)
+    slots = sources * pitch + (np.arange(count)[:, None] - starts[sources])
+    weights = np.bincount(slots[counts], band.weights[counts], length * pitch).astype(np.float64)
     return Band(starts, stops, weights.reshape(length, pitch))

@@ -1,4 +1,4 @@
-"""How the inputs of a window combine: sums, maxima, and maxima with their positions."""
+"""How the inputs of a window combine: sums, maxima, maxima with their positions, and the gradients of those."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
+from ruda.core.dtypes import int64, uint64
 from ruda.core.metadata import dense
-from ruda.kernels.dsl import Value, constant, isnan, where
+from ruda.kernels.dsl import Pointer, Value, constant, device, isnan, maximum, reduce_lanes, where
 from ruda.kernels.dsl.arguments import size
 from ruda.kernels.skeletons.axes import Index, dot
-from ruda.kernels.skeletons.window import State
-from ruda.kernels.skeletons.window.spans import Span
+from ruda.kernels.skeletons.faults import report
+from ruda.kernels.skeletons.window import Span, State
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Maximum(_Plain):
 
 
 @dataclass(frozen=True)
-class PlacedMaximum(_Plain):
+class ArgMaximum(_Plain):
     """With the position of the last NaN, or else of the first maximum, in a plane that has these strides."""
 
     strides: tuple[Index, ...]
@@ -74,6 +75,33 @@ class PlacedMaximum(_Plain):
         return tuple(where(wins, new, old) for new, old in zip(later, total, strict=True))
 
 
+@dataclass(frozen=True)
+class Routed:
+    """The sum of the gradients whose index is the output's own position; and the worst index, plus 1."""
+
+    strides: tuple[Index, ...]
+    plane: Value
+    record: Pointer
+
+    def identity(self, spans: Sequence[Span]) -> tuple[float, Value]:
+        return 0.0, constant(0, uint64)
+
+    def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
+        grad, index = elements
+        worst = reduce_lanes(index.astype(uint64) + 1, maximum)
+        return where(index == dot(target, self.strides), grad, 0), worst
+
+    def merge(self, total: State, later: State) -> State:
+        return total[0] + later[0], maximum(total[1], later[1])
+
+    @device
+    def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
+        worst = functools.reduce(maximum, (state[1][0] for state in states))
+        if worst > self.plane.astype(uint64):
+            report(self.record, (worst - 1).astype(int64), self.plane)
+        return [state[:1] for state in states]
+
+
 def plane_strides(x: Metadata) -> tuple[Index, ...]:
-    """Those that indices are counted with."""
+    """The row-major strides of a plane of `x`, with which indices are counted."""
     return (*map(size, dense(x.shape[2:], x.dtype).strides[:-1]), 1)

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 from ruda.core import Metadata
 from ruda.core.dtypes import bool_
-from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
+from ruda.core.metadata import channels_last_order, is_channels_last, is_dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
 from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import ceil_div
-from ruda.kernels.skeletons.steps import Step
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels.skeletons.window import cpu_planar, cpu_rows
-from ruda.kernels.skeletons.window.layouts import in_layouts
-from ruda.kernels.skeletons.window.problem import Problem, Task
+from ruda.kernels.skeletons.window.layouts import dense_copy
+from ruda.kernels.skeletons.window.problem import Stencil, WindowProblem
 from ruda.kernels.skeletons.window.spans import Span
 from ruda.kernels.skeletons.window.tiles import Tiles, box_sides, walk
 
@@ -30,8 +30,8 @@ _MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 10
 
 
 @kernel(distinct_buffers=True)
-def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
-    lanes = problem.lanes
+def window_cpu(stencil: Stencil, tiles: Tiles, share: Value, channels: Value, streaming: Value, vectors: int) -> None:
+    lanes = stencil.lanes
     for tile in range(*tiles.own()):
         batch, number, box = tiles.locate(tile)
         # The last set takes the channels that are left over.
@@ -41,12 +41,12 @@ def window_cpu(problem: Problem, tiles: Tiles, share: Value, channels: Value, st
             for first in range(number * share, stop, lanes * vectors):
                 # The last vectors step back over those before, and write the same values again.
                 own = [minimum(first + v * lanes, stop - lanes) for v in unrolled(vectors)]
-                results = problem.results([x.bundle(batch, own) for x in problem.inputs], target, spans)
-                for place, out in enumerate([out.bundle(batch, own) for out in problem.outputs]):
+                results = stencil.results([x.bundle(batch, own) for x in stencil.inputs], target, spans)
+                for slot, out in enumerate([out.bundle(batch, own) for out in stencil.outputs]):
                     for start, result in zip(out.starts, results, strict=True):
-                        out.pixel(target)._stream(start, result[place], streaming)
+                        out.pixel(target)._stream(start, result[slot], streaming)
 
-        walk(problem.windows, box, visit)
+        walk(stencil.windows, box, visit)
 
 
 def _vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
@@ -58,62 +58,67 @@ def _vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
     return lanes, ceil_div(needed, ceil_div(needed, _VECTORS))
 
 
-def _direct_cost(runtime: Runtime, task: Task) -> float:
-    x, out = task.inputs[0], task.outputs[0]
+def _direct_cost(runtime: Runtime, problem: WindowProblem) -> float:
+    x, out = problem.inputs[0], problem.outputs[0]
     lanes, vectors = _vectors(runtime, out)
     computed = out.size // out.shape[1] * ceil_div(out.shape[1], lanes * vectors)
-    moved = (min(x.size, 4 * task.taps * out.size) + out.size) / axes.cpu_lanes(runtime, out.dtype)
-    return computed * (task.taps + _POSITION_COST) * (vectors + 2) * 0.7 + _MEMORY_COST * moved
+    moved = (min(x.size, 4 * problem.taps * out.size) + out.size) / axes.cpu_lanes(runtime, out.dtype)
+    return computed * (problem.taps + _POSITION_COST) * (vectors + 2) * 0.7 + _MEMORY_COST * moved
 
 
-def _planar_cost(runtime: Runtime, task: Task) -> float:
-    x, out = task.inputs[0], task.outputs[0]
-    if is_channels_last(out) or not cpu_planar.fits(runtime, task):
+def _planar_cost(runtime: Runtime, problem: WindowProblem) -> float:
+    x, out = problem.inputs[0], problem.outputs[0]
+    if is_channels_last(out) or not cpu_planar.fits(runtime, problem):
         return math.inf
     planes, (lanes, vectors) = out.shape[0] * out.shape[1], cpu_planar.vectors(runtime, out)
     sets = ceil_div(planes, lanes * vectors) / planes
-    computing = sets * out.size * (task.taps + _POSITION_COST) * (vectors + 2) * 0.7
+    computing = sets * out.size * (problem.taps + _POSITION_COST) * (vectors + 2) * 0.7
     return computing + (x.size + out.size) * (sets * vectors * _TRANSPOSING_COST + _MEMORY_COST / lanes)
 
 
-def _rows_cost(runtime: Runtime, task: Task) -> float:
-    x, out, cut = task.inputs[0], task.outputs[0], cpu_rows.cut_of(runtime, task)
+def _rows_cost(runtime: Runtime, problem: WindowProblem) -> float:
+    x, out, cut = problem.inputs[0], problem.outputs[0], cpu_rows.cut_of(runtime, problem)
     if is_channels_last(out) or cut is None:
         return math.inf
-    (*outer, last), rows = task.axes, out.size // out.shape[-1]
+    (*outer, last), rows = problem.axes, out.size // out.shape[-1]
     across = ceil_div(x.shape[-1], cut.read) * 3 * math.prod(axis.taps for axis in outer)
     along = ceil_div(out.shape[-1], cut.written) * (last.taps * ceil_div(cut.sources, 2) + cut.sources + 2)
     tables = out.shape[-1] * (10 + 5 * last.taps)
     return rows * (across + along + 24 / cut.planes) + tables + _MEMORY_COST * (x.size + out.size) / cut.width
 
 
-def cost(runtime: Runtime, task: Task) -> float:
-    return min(_direct_cost(runtime, task), _planar_cost(runtime, task), _rows_cost(runtime, task))
+def cost(runtime: Runtime, problem: WindowProblem) -> float:
+    return min(_direct_cost(runtime, problem), _planar_cost(runtime, problem), _rows_cost(runtime, problem))
 
 
-def _plan_direct(runtime: Runtime, task: Task) -> Step:
-    out = task.outputs[0]
+def _emit_direct(plan: Builder, problem: WindowProblem) -> None:
+    runtime, out = plan.runtime, problem.outputs[0]
     (batch, channels, *lengths), (lanes, vectors) = out.shape, _vectors(runtime, out)
     share = min(_MOST_CHANNELS, channels) if lanes > 1 else vectors
     sets = channels // share
-    least = int(_LEAST_READS / (share * max(task.taps, 1)))
+    least = int(_LEAST_READS / (share * max(problem.taps, 1)))
     sides = box_sides(lengths, axes.cpu_share(runtime, batch * sets * math.prod(lengths), least))
     tiles, count = Tiles.of(runtime, batch, sets, sides, lengths, least // math.prod(sides))
     in_lines = lanes > 1 and channels % (lanes * vectors) == 0 == channels * out.dtype.itemsize % LINE_BYTES
-    return window_cpu._bind(
-        runtime, count, 1, task.work,
-        problem=task.problem(lanes), tiles=tiles, share=size(share), channels=size(channels),
-        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_), vectors=vectors,
-    )  # fmt: skip
+    plan.launch(
+        window_cpu,
+        count,
+        1,
+        problem.work,
+        stencil=problem.stencil(lanes),
+        tiles=tiles,
+        share=size(share),
+        channels=size(channels),
+        streaming=fixed(in_lines and is_worth_streaming((*problem.inputs, *problem.outputs)), bool_),
+        vectors=vectors,
+    )
 
 
-def plan(runtime: Runtime, task: Task) -> Step:
-    """An input whose layout does not suit the kernel is copied first."""
-    kernels = {_plan_direct: _direct_cost, cpu_planar.plan: _planar_cost, cpu_rows.plan: _rows_cost}
-    planner = min(kernels, key=lambda planner: kernels[planner](runtime, task))
-    is_planar = planner is not _plan_direct
-    order = channels_last_order(task.outputs[0].ndim) if is_channels_last(task.outputs[0]) else None
-    suits = [is_dense(x) if is_planar else order is None or x.strides[1] == 1 for x in task.inputs]
-    inputs = [x if fine else dense(x.shape, x.dtype, order) for x, fine in zip(task.inputs, suits, strict=True)]
-    step = planner(runtime, task._replace(inputs=inputs))
-    return in_layouts(runtime, step, task.inputs, inputs)
+def emit(plan: Builder, problem: WindowProblem) -> None:
+    """Launch the cheapest of the three kernels. An input whose layout does not suit it is copied first."""
+    kernels = {_emit_direct: _direct_cost, cpu_planar.emit: _planar_cost, cpu_rows.emit: _rows_cost}
+    cheapest = min(kernels, key=lambda each: kernels[each](plan.runtime, problem))
+    order = channels_last_order(problem.outputs[0].ndim) if is_channels_last(problem.outputs[0]) else None
+    suits = [order is None or x.strides[1] == 1 if cheapest is _emit_direct else is_dense(x) for x in problem.inputs]
+    inputs = [x if fine else dense_copy(plan, x, order) for x, fine in zip(problem.inputs, suits, strict=True)]
+    cheapest(plan, problem._replace(inputs=inputs))

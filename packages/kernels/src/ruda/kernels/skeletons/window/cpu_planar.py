@@ -28,11 +28,11 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.arguments import fixed, reach, size
 from ruda.kernels.dsl.intrinsics import as_value, assume_nonnegative
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, ceil_div, dot
-from ruda.kernels.skeletons.steps import Step
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
-from ruda.kernels.skeletons.window.problem import Bundle, Image, Problem, Task
+from ruda.kernels.skeletons.window.problem import Bundle, Image, Stencil, WindowProblem
 from ruda.kernels.skeletons.window.spans import Span
 from ruda.kernels.skeletons.window.tiles import Box, Tiles, walk
 
@@ -78,7 +78,7 @@ class _Planes:
 
     @device
     def _each_run(self, data: Pointer, visit: Callable[[Sequence[Pointer], Index, Value], None]) -> None:
-        """Call `visit(rows, place, length)` for each unbroken part of the box, in each vector of planes."""
+        """Call `visit(rows, start, length)` for each unbroken part of the box, in each vector of planes."""
         (sides, run), strides = self._runs(), self._strides()
         for v in range(self.vectors):
             planes = [minimum(self.first + v * self.lanes + lane, self.last) for lane in unrolled(self.lanes)]
@@ -93,16 +93,16 @@ class _Planes:
     def fetch(self, data: Pointer, held: Pointer) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(rows: Sequence[Pointer], place: Index, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], start: Index, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
-                    square, pixel = axes.transpose([row.load(at, lanes) for row in rows]), held + (place + at * pitch)
+                    square, pixel = axes.transpose([row.load(at, lanes) for row in rows]), held + (start + at * pitch)
                     for i in unrolled(lanes):
                         pixel.store(i * pitch, square[i])
             else:
                 for column in range(run):
-                    held.store(place + column * pitch, vector([row[column] for row in rows]))
+                    held.store(start + column * pitch, vector([row[column] for row in rows]))
 
         self._each_run(data, copy)
 
@@ -110,18 +110,18 @@ class _Planes:
     def deliver(self, data: Pointer, held: Pointer, streaming: Value) -> None:
         lanes, pitch = self.lanes, self.lanes * self.vectors
 
-        def copy(rows: Sequence[Pointer], place: Index, run: Value) -> None:
+        def copy(rows: Sequence[Pointer], start: Index, run: Value) -> None:
             if run >= lanes:
                 for column in range(0, run, lanes):
                     at = minimum(column, run - lanes)
-                    pixel = held + (place + at * pitch)
+                    pixel = held + (start + at * pitch)
                     square = axes.transpose([pixel.load(i * pitch, lanes) for i in unrolled(lanes)])
                     for row, values in zip(rows, square, strict=True):
                         row._stream(at, values, streaming)
             else:
                 for column in range(run):
                     for lane, row in enumerate(rows):
-                        row[column] = (held + (place + column * pitch))[lane]
+                        row[column] = (held + (start + column * pitch))[lane]
 
         self._each_run(data, copy)
 
@@ -148,21 +148,39 @@ class _Planes:
         return advance
 
 
+@dataclass(frozen=True)
+class _Traffic:
+    """Whether results are written past the caches, and whether boxes are prefetched."""
+
+    streams: Value
+    prefetches: Value
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """Local memory holds so many `pixels` of each image, with `vectors` of planes in each.
+
+    `widest` is never read: it only makes the indices wide enough.
+    """
+
+    vectors: int
+    pixels: int
+    widest: Value
+
+
 @kernel(distinct_buffers=True)
 def window_planar_cpu(
-    problem: Problem, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, streaming: Value, fetches: Value,
-    widest: Value, vectors: int, pixels: int,
-) -> None:  # fmt: skip
-    """`widest` is never read: it only makes the indices wide enough."""
-    (x,), lanes = problem.inputs, problem.lanes
+    stencil: Stencil, tiles: Tiles, lengths: tuple[Value, ...], planes: Value, traffic: _Traffic, staging: _Staging
+) -> None:
+    (x,), lanes, vectors = stencil.inputs, stencil.lanes, staging.vectors
     types = [
-        planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *problem.outputs)
+        planes.dtype if each.data.dtype.kind == "i" else compute_type(x.data.dtype) for each in (x, *stencil.outputs)
     ]
-    source, *targets = [local_array(dtype, pixels * lanes * vectors) for dtype in types]
+    source, *targets = [local_array(dtype, staging.pixels * lanes * vectors) for dtype in types]
 
     def boxes(tile: Index) -> tuple[_Planes, _Planes]:
         _, number, box = tiles.locate(tile)
-        needed = [(w.span(a).start, w.span(b - 1).stop) for w, (a, b) in zip(problem.windows, box, strict=True)]
+        needed = [(w.span(a).start, w.span(b - 1).stop) for w, (a, b) in zip(stencil.windows, box, strict=True)]
         own = number * (lanes * vectors), planes - 1
         return _Planes(*own, lengths, needed, lanes, vectors), _Planes(*own, tiles.lengths, box, lanes, vectors)
 
@@ -171,21 +189,21 @@ def window_planar_cpu(
         (before, after), (following, _) = boxes(tile), boxes(minimum(tile + 1, last - 1))
         calls = math.prod([stop - start for start, stop in after.box])
         # Memory would otherwise be idle while the results are computed.
-        hints = [following.prefetcher(x.data, calls, fetches & (tile + 1 < last))]
-        hints += [after.prefetcher(out.data, calls, fetches & ~streaming) for out in problem.outputs]
+        hints = [following.prefetcher(x.data, calls, traffic.prefetches & (tile + 1 < last))]
+        hints += [after.prefetcher(out.data, calls, traffic.prefetches & ~traffic.streams) for out in stencil.outputs]
 
         def visit(target: Sequence[Value], spans: Sequence[Span]) -> None:
             for hint in hints:
                 hint()
-            results = problem.results([before.held(source)], target, spans)
-            for place, out in enumerate(map(after.held, targets)):
+            results = stencil.results([before.held(source)], target, spans)
+            for slot, out in enumerate(map(after.held, targets)):
                 for start, result in zip(out.starts, results, strict=True):
-                    out.pixel(target).store(start, result[place])
+                    out.pixel(target).store(start, result[slot])
 
         before.fetch(x.data, source)
-        walk(problem.windows, after.box, visit)
-        for out, held in zip(problem.outputs, targets, strict=True):
-            after.deliver(out.data, held, streaming)
+        walk(stencil.windows, after.box, visit)
+        for out, held in zip(stencil.outputs, targets, strict=True):
+            after.deliver(out.data, held, traffic.streams)
 
 
 def vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
@@ -201,29 +219,29 @@ def _pixel_bytes(runtime: Runtime, out: Metadata, dtype: DType) -> int:
     return math.prod(vectors(runtime, out)) * compute_type(dtype).itemsize
 
 
-def _capacity(runtime: Runtime, task: Task) -> int:
+def _capacity(runtime: Runtime, problem: WindowProblem) -> int:
     """The pixels that local memory holds of each image. Positions are counted at their widest."""
-    images = (*task.inputs, *task.outputs)
+    images = (*problem.inputs, *problem.outputs)
     each = sum(max(compute_type(x.dtype).itemsize, 8 * (x.dtype.kind == "i")) for x in images)
-    room = runtime.limits.local_bytes * 7 // 8 // (each * math.prod(vectors(runtime, task.outputs[0])))
+    room = runtime.limits.local_bytes * 7 // 8 // (each * math.prod(vectors(runtime, problem.outputs[0])))
     return min(room, _MOST_PIXELS)
 
 
-def fits(runtime: Runtime, task: Task) -> bool:
-    return len(task.inputs) == 1 and math.prod(axis.reach(1) for axis in task.axes) <= _capacity(runtime, task)
+def fits(runtime: Runtime, problem: WindowProblem) -> bool:
+    return len(problem.inputs) == 1 and math.prod(axis.reach(1) for axis in problem.axes) <= _capacity(runtime, problem)
 
 
-def _sides(runtime: Runtime, task: Task, sets: int) -> list[int]:
+def _sides(runtime: Runtime, problem: WindowProblem, sets: int) -> list[int]:
     """Shrink the box along whichever axis adds the least traffic, until it suits the caches and the cores."""
-    out, capacity = task.outputs[0], _capacity(runtime, task)
+    out, capacity = problem.outputs[0], _capacity(runtime, problem)
     lengths, wanted = out.shape[2:], _WANTED_BYTES // _pixel_bytes(runtime, out, out.dtype)
 
     def needed(sides: Sequence[int]) -> list[int]:
-        return [axis.reach(side) for axis, side in zip(task.axes, sides, strict=True)]
+        return [axis.reach(side) for axis, side in zip(problem.axes, sides, strict=True)]
 
     def traffic(sides: Sequence[int]) -> float:
         total = 0
-        for box, whole in ((needed(sides), task.inputs[0].shape[2:]), (sides, lengths)):
+        for box, whole in ((needed(sides), problem.inputs[0].shape[2:]), (sides, lengths)):
             broken = max((axis for axis in range(len(box)) if box[axis] < whole[axis]), default=0)
             total += math.prod(box) + _RUN_PIXELS * math.prod(box[:broken])
         return total * math.prod(map(ceil_div, lengths, sides))
@@ -231,7 +249,7 @@ def _sides(runtime: Runtime, task: Task, sets: int) -> list[int]:
     sides = list(lengths)
     while max(sides) > 1:
         read, written = math.prod(needed(sides)), math.prod(sides)
-        pixels = read * len(task.inputs) + written * len(task.outputs)
+        pixels = read * len(problem.inputs) + written * len(problem.outputs)
         options = [[*sides[:a], ceil_div(side, 2), *sides[a + 1 :]] for a, side in enumerate(sides) if side > 1]
         smaller = min(options, key=traffic)
         is_few = sets * math.prod(map(ceil_div, lengths, sides)) < 4 * runtime.limits.compute_units
@@ -242,18 +260,25 @@ def _sides(runtime: Runtime, task: Task, sets: int) -> list[int]:
     return sides
 
 
-def plan(runtime: Runtime, task: Task) -> Step:
+def emit(plan: Builder, problem: WindowProblem) -> None:
     """All the images are contiguous."""
-    x, out = task.inputs[0], task.outputs[0]
+    runtime, x, out = plan.runtime, problem.inputs[0], problem.outputs[0]
     planes, (lanes, count), lengths = out.shape[0] * out.shape[1], vectors(runtime, out), out.shape[2:]
     sets = ceil_div(planes, lanes * count)
-    sides = _sides(runtime, task, sets)
+    sides = _sides(runtime, problem, sets)
     tiles, groups = Tiles.of(runtime, 1, sets, sides, lengths, 1)
     in_lines = lanes * out.dtype.itemsize == LINE_BYTES and lengths[-1] % lanes == 0 == sides[-1] % lanes
-    return window_planar_cpu._bind(
-        runtime, groups, 1, task.work,
-        problem=task.problem(lanes), tiles=tiles, lengths=tuple(map(size, x.shape[2:])), planes=size(planes),
-        streaming=fixed(in_lines and is_worth_streaming((*task.inputs, *task.outputs)), bool_),
-        fetches=fixed((x.size + out.size) * x.dtype.itemsize > _CACHED_BYTES * runtime.limits.compute_units, bool_),
-        widest=reach(max(x.size, out.size) // planes * lanes * count), vectors=count, pixels=_capacity(runtime, task),
-    )  # fmt: skip
+    streams = in_lines and is_worth_streaming((*problem.inputs, *problem.outputs))
+    prefetches = (x.size + out.size) * x.dtype.itemsize > _CACHED_BYTES * runtime.limits.compute_units
+    plan.launch(
+        window_planar_cpu,
+        groups,
+        1,
+        problem.work,
+        stencil=problem.stencil(lanes),
+        tiles=tiles,
+        lengths=tuple(map(size, x.shape[2:])),
+        planes=size(planes),
+        traffic=_Traffic(fixed(streams, bool_), fixed(prefetches, bool_)),
+        staging=_Staging(count, _capacity(runtime, problem), reach(max(x.size, out.size) // planes * lanes * count)),
+    )

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ruda.core import Metadata
 from ruda.core.dtypes import compute_type, float32, int32
-from ruda.core.metadata import dense
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
     Pointer,
@@ -31,10 +30,11 @@ from ruda.kernels.dsl import (
 from ruda.kernels.dsl._functions import permute
 from ruda.kernels.dsl.arguments import size
 from ruda.kernels.dsl.intrinsics import unrolled_if_known
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, ceil_div
-from ruda.kernels.skeletons.steps import Step
-from ruda.kernels.skeletons.window.problem import Bundle, Problem, State, Task
+from ruda.kernels.skeletons.window.layouts import dense_view
+from ruda.kernels.skeletons.window.problem import Bundle, State, Stencil, WindowProblem
 from ruda.kernels.skeletons.window.spans import Span
 from ruda.kernels.skeletons.window.tiles import Tiles, box_sides, walk
 
@@ -65,7 +65,7 @@ class Cut(NamedTuple):
 class _Table:
     """For each vector of a strip's columns: where its sources start in a line, its shares, and each tap's lanes."""
 
-    problem: Problem
+    stencil: Stencil
     cut: Cut
     taps: Value
     bases: Pointer
@@ -75,12 +75,12 @@ class _Table:
 
     def _shape(self) -> tuple[Span, Index]:
         """A span that shows which parts the window has, and the number of its taps."""
-        span = self.problem.windows[-1].span(constant(0, self.taps.dtype))
+        span = self.stencil.windows[-1].span(constant(0, self.taps.dtype))
         return span, self.taps if span.taps is None else len(span.taps)
 
     @device
     def fill(self, block: Index, column: Value, origin: Value) -> None:
-        window, (width, _, written, *_), (_, count) = self.problem.windows[-1], self.cut, self._shape()
+        window, (width, _, written, *_), (_, count) = self.stencil.windows[-1], self.cut, self._shape()
         base = window.span(column).start
         self.bases[block] = base - origin
         # Lanes that are not written repeat the last, as stray denormals in them would be slow.
@@ -102,7 +102,7 @@ class _Table:
     @device
     def fold(self, block: Index, lines: Sequence[Pointer], share: Value | None) -> list[Value]:
         """The results of each line, whose own windows had this `share`."""
-        (span, count), width, fold = self._shape(), self.cut.width, self.problem.fold
+        (span, count), width, fold = self._shape(), self.cut.width, self.stencil.fold
         sources = [
             [(line + self.bases[block]).load(s * width, width) for s in unrolled(self.cut.sources)] for line in lines
         ]
@@ -128,17 +128,26 @@ def _picked(vectors: Sequence[Value], lanes: Value) -> Value:
     return where(lanes < 2 * lanes.lanes, near, permute(vectors[2], vectors[-1], lanes)) if len(vectors) > 2 else near
 
 
+class _Rows(NamedTuple):
+    """A row has `length` inputs and `columns` outputs, in strips of `strip`. Its lines are `pitch` apart."""
+
+    length: Value
+    columns: Value
+    strip: Value
+    pitch: Value
+
+
 @kernel(distinct_buffers=True)
 def window_rows_cpu(
-    problem: Problem, tiles: Tiles, planes: Value, length: Value, columns: Value, strip: Value, pitch: Value,
-    taps: Value, cut: Cut, ahead: Value,
-) -> None:  # fmt: skip
+    stencil: Stencil, tiles: Tiles, planes: Value, sizes: _Rows, taps: Value, cut: Cut, ahead: Value
+) -> None:
     """The tiles' images are strips of the rows, and their channels are planes."""
-    (x,), (out,), (*outer, window) = problem.inputs, problem.outputs, problem.windows
+    (x,), (out,), (*outer, window) = stencil.inputs, stencil.outputs, stencil.windows
+    length, columns, strip, pitch = sizes
     x = replace(x, channel=1, spatial=x.spatial[:-1])
-    across = replace(problem, windows=tuple(outer))
+    across = replace(stencil, windows=tuple(outer))
     rooms = ((int32, _ENTRIES // cut.width), (float32, _ENTRIES), (int32, _ENTRIES), (float32, _ENTRIES))
-    table = _Table(problem, cut, taps, *[local_array(*room) for room in rooms])
+    table = _Table(stencil, cut, taps, *[local_array(*room) for room in rooms])
     lines, row_shares = local_array(float32, _LINES + _MOST_SOURCES * cut.width), local_array(float32, _ROWS)
     row_offsets, rows = local_array(planes.dtype, _ROWS), RegisterTile(1, 1, planes.dtype)
     has_share = any(each.span(constant(0, planes.dtype)).share is not None for each in outer)
@@ -180,12 +189,12 @@ def window_rows_cpu(
                     target.store(at, shuffle(result, result, range(cut.written)))
 
 
-def cut_of(runtime: Runtime, task: Task) -> Cut | None:
-    """None if this kernel cannot do the task, or the device has no quick permutation."""
-    (x, *more), (out, *others), width = task.inputs, task.outputs, axes.cpu_lanes(runtime, float32)
+def cut_of(runtime: Runtime, problem: WindowProblem) -> Cut | None:
+    """None if this kernel cannot do the problem, or the device has no quick permutation."""
+    (x, *more), (out, *others), width = problem.inputs, problem.outputs, axes.cpu_lanes(runtime, float32)
     if more or others or compute_type(x.dtype) != float32 or width < 8 or runtime.limits.local_bytes < _LOCAL_BYTES:
         return None
-    reach, written = task.axes[-1].reach, min(width, axes.power_of_two_below(out.shape[-1]))
+    reach, written = problem.axes[-1].reach, min(width, axes.power_of_two_below(out.shape[-1]))
     while written > 1 and reach(written) > _MOST_SOURCES * width:
         written //= 2
     if written == 1 or not x.size:
@@ -202,9 +211,9 @@ def _ahead(image: Metadata, cut: Cut) -> int:
     return _AHEAD if plane > _SMALL_PLANE else axes.round_up(cut.planes * _AHEAD, cut.planes * plane)
 
 
-def plan(runtime: Runtime, task: Task) -> Step:
+def emit(plan: Builder, problem: WindowProblem) -> None:
     """The images are contiguous."""
-    (x,), (out,), cut, reach = task.inputs, task.outputs, cut_of(runtime, task), task.axes[-1].reach
+    (x,), (out,), cut, reach = problem.inputs, problem.outputs, cut_of(plan.runtime, problem), problem.axes[-1].reach
     assert cut is not None
     planes, (*lengths, columns), taps = out.shape[0] * out.shape[1], out.shape[2:], max(reach(1), 4)
     blocks = min(_ENTRIES // (taps * cut.width), _LINES // (cut.planes * cut.sources * cut.width) - 2) - 1
@@ -214,11 +223,18 @@ def plan(runtime: Runtime, task: Task) -> Step:
     pitch = axes.round_up(min(reach(min(strip + cut.written, columns)) + cut.read, x.shape[-1]), cut.width)
     sides = box_sides(lengths, min(_LINES // (cut.planes * pitch), _ROWS))
     least = _LEAST_ELEMENTS // (cut.planes * math.prod(sides) * max(pitch, strip))
-    tiles, groups = Tiles.of(runtime, strips, ceil_div(planes, cut.planes), sides, lengths, least)
-    source, target = (dense((planes, 1, *each.shape[2:]), each.dtype) for each in (x, out))
-    return window_rows_cpu._bind(
-        runtime, groups, 1, task.work,
-        problem=Task(task.fold, [source], [target], task.axes).problem(cut.read, ahead=_ahead(x, cut)), tiles=tiles,
-        planes=size(planes), length=size(x.shape[-1]), columns=size(columns), strip=size(strip), pitch=size(pitch),
-        taps=size(reach(1)), cut=cut, ahead=size(_ahead(out, cut)),
-    )  # fmt: skip
+    tiles, groups = Tiles.of(plan.runtime, strips, ceil_div(planes, cut.planes), sides, lengths, least)
+    source, target = (dense_view(each, (planes, 1, *each.shape[2:])) for each in (x, out))
+    plan.launch(
+        window_rows_cpu,
+        groups,
+        1,
+        problem.work,
+        stencil=problem._replace(inputs=[source], outputs=[target]).stencil(cut.read, ahead=_ahead(x, cut)),
+        tiles=tiles,
+        planes=size(planes),
+        sizes=_Rows(*map(size, (x.shape[-1], columns, strip, pitch))),
+        taps=size(reach(1)),
+        cut=cut,
+        ahead=size(_ahead(out, cut)),
+    )

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 
-from ruda.core import Metadata
-from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.skeletons.map import plan_map, unchanged
-from ruda.kernels.skeletons.steps import Step, through_scratch
+from ruda.core.metadata import dense
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_copy
 
 
-def in_layouts(
-    runtime: Runtime, step: Step, given: Sequence[Metadata], wanted: Sequence[Metadata], written: int | None = None
-) -> Step:
-    """`step` gets copies of the arrays that are not as it wants them. That at `written` is copied out instead."""
-    for place, (old, new) in enumerate(zip(given, wanted, strict=True)):
-        if old != new and place == written:
-            step = through_scratch(runtime, step, place, new, after=plan_map(runtime, unchanged, old, [new]))
-        elif old != new:
-            step = through_scratch(runtime, step, place, new, before=plan_map(runtime, unchanged, new, [old]))
-    return step
+def dense_copy(plan: Builder, x: Ref, order: Sequence[int] | None = None) -> Ref:
+    """A copy without gaps, whose axes lie in memory in this order, from the slowest."""
+    copy = plan.empty(dense(x.shape, x.dtype, order))
+    emit_copy(plan, copy, x)
+    return copy
+
+
+def dense_view(x: Ref, shape: Sequence[int], order: Sequence[int] | None = None) -> Ref:
+    """The memory of `x`, which has no gaps, as an array of another shape."""
+    return x._replace(shape=tuple(shape), strides=dense(shape, x.dtype, order).strides)

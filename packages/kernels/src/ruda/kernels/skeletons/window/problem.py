@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
-from ruda.core import Metadata
 from ruda.core.dtypes import compute_type
 from ruda.kernels.dsl import Pointer, Value, constant, device, minimum, where
-from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.dsl.arguments import index, pointer
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, dot
 from ruda.kernels.skeletons.window.spans import Axis, Span, Window
@@ -38,12 +38,12 @@ class Fold(Protocol):
         """For each state, an element of each output."""
 
 
-class Task(NamedTuple):
+class WindowProblem(NamedTuple):
     """Images are `[N, C, ...]`, with an entry of `axes` for each spatial axis."""
 
     fold: Fold
-    inputs: Sequence[Metadata]
-    outputs: Sequence[Metadata]
+    inputs: Sequence[Ref]
+    outputs: Sequence[Ref]
     axes: Sequence[Axis]
 
     @property
@@ -54,12 +54,18 @@ class Task(NamedTuple):
     def work(self) -> float:
         return 100.0 * (self.inputs[0].size + self.outputs[0].size) + self.taps * self.outputs[0].size
 
-    def problem(self, lanes: int, aligned: bool = False, ahead: int = 0) -> Problem:
-        images = [Image.of(place, layout) for place, layout in enumerate((*self.inputs, *self.outputs))]
-        blocks = tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes)
-        windows, count = tuple(axis.window for axis in self.axes), len(self.inputs)
-        inputs, outputs = tuple(images[:count]), tuple(images[count:])
-        return Problem(self.fold, inputs, outputs, windows, blocks, lanes, aligned, index(ahead) if ahead else None)
+    def stencil(self, lanes: int, aligned: bool = False, ahead: int = 0) -> Stencil:
+        """The description that a kernel takes, for vectors of `lanes` channels. It prefetches so far `ahead`."""
+        return Stencil(
+            fold=self.fold,
+            inputs=tuple(map(Image.of, self.inputs)),
+            outputs=tuple(map(Image.of, self.outputs)),
+            windows=tuple(axis.window for axis in self.axes),
+            blocks=tuple(_BLOCKS if axis.taps > _LONGEST_CHAIN else () for axis in self.axes),
+            lanes=lanes,
+            aligned=aligned,
+            ahead=index(ahead) if ahead else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,9 @@ class Image:
     spatial: tuple[Index, ...]
 
     @staticmethod
-    def of(place: int, layout: Metadata) -> Image:
-        batch, channel, *spatial = layout.strides
-        return Image(array(place, layout), index(batch), 1 if channel == 1 else index(channel), (*map(index, spatial),))
+    def of(x: Ref) -> Image:
+        batch, channel, *spatial = x.strides
+        return Image(pointer(x), index(batch), 1 if channel == 1 else index(channel), (*map(index, spatial),))
 
     def bundle(self, batch: Index, channels: Sequence[Index]) -> Bundle:
         return Bundle(self, batch * self.batch, tuple(channel * self.channel for channel in channels))
@@ -90,7 +96,9 @@ class Bundle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class Stencil:
+    """A `WindowProblem` in a kernel. `blocks` has the sizes of the partial results along each axis."""
+
     fold: Fold
     inputs: tuple[Image, ...]
     outputs: tuple[Image, ...]
@@ -113,7 +121,7 @@ class Problem:
 class _Sweep(NamedTuple):
     """Each axis has its own partial result, which keeps a sum accurate and weighs each line only once."""
 
-    problem: Problem
+    stencil: Stencil
     sources: Sequence[Bundle]
     target: Sequence[Value]
     spans: Sequence[Span]
@@ -123,22 +131,22 @@ class _Sweep(NamedTuple):
         """The part of the window whose first coordinates are `source`."""
         if len(source) == len(self.spans):
             vectors = zip(*(self._read(bundle, source) for bundle in self.sources), strict=True)
-            return [self.problem.fold.enter(elements, source, self.target) for elements in vectors]
+            return [self.stencil.fold.enter(elements, source, self.target) for elements in vectors]
         span = self.spans[len(source)]
         if span.taps is None:
-            return self._along(source, span.start + span.skipped, span.stop, self.problem.blocks[len(source)])
+            return self._along(source, span.start + span.skipped, span.stop, self.stencil.blocks[len(source)])
         totals, *others = (self._term(source, coordinate, tap) for tap, coordinate in enumerate(span.taps))
         for other in others:
             totals = self._merged(totals, other)
         return totals
 
     def _read(self, bundle: Bundle, source: Sequence[Index]) -> list[Value]:
-        pixel, problem = bundle.pixel(source), self.problem
-        if problem.ahead is not None:
+        pixel, stencil = bundle.pixel(source), self.stencil
+        if stencil.ahead is not None:
             for start in bundle.starts:
-                (pixel + problem.ahead).prefetch(start)
+                (pixel + stencil.ahead).prefetch(start)
         return [
-            axes.load_lanes(pixel, at, bundle.image.channel, problem.lanes, problem.aligned) for at in bundle.starts
+            axes.load_lanes(pixel, at, bundle.image.channel, stencil.lanes, stencil.aligned) for at in bundle.starts
         ]
 
     def _term(self, source: Sequence[Index], coordinate: Value, tap: Index) -> list[State]:
@@ -151,7 +159,7 @@ class _Sweep(NamedTuple):
         return [(total * weight,) for (total,) in states]
 
     def _merged(self, totals: Sequence[State], later: Sequence[State]) -> list[State]:
-        return list(map(self.problem.fold.merge, totals, later))
+        return list(map(self.stencil.fold.merge, totals, later))
 
     @device
     def _along(self, source: Sequence[Index], start: Index, stop: Value, blocks: Sequence[int]) -> list[State]:

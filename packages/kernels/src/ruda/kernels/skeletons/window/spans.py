@@ -60,6 +60,25 @@ class Unchanged:
 UNCHANGED = Axis(Unchanged(), 1, lambda count: count)
 
 
+class Slide(NamedTuple):
+    """So many `windows` at a regular stride, along an axis of `length` with `padding` before it."""
+
+    length: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    windows: int
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def is_identity(self) -> bool:
+        return self.kernel == self.stride == 1
+
+
 class Counted(NamedTuple):
     """An average divides by how much of its window lies between `low` and `high`, or by `instead` if that is not 0."""
 
@@ -82,16 +101,19 @@ class Sliding:
     is_masked: bool
 
     @staticmethod
-    def axis(
-        length: int, kernel: int, stride: int, before: int, dilation: int, count: int, counted: Counted | None = None
-    ) -> Axis:
-        extent = dilation * (kernel - 1) + 1
+    def axis(slide: Slide, counted: Counted | None = None) -> Axis:
+        (length, kernel, stride, before, dilation, count), extent = slide, slide.extent
         taps = kernel if kernel <= _MOST_UNROLLED and dilation == 1 else None
         window = Sliding(
-            size(length), size(stride), size(before), size(extent), None if dilation == 1 else Divisor.of(dilation),
-            taps, counted and Counted(*(index(int(n)) for n in counted)),
-            bool(taps and counted and (before or (count - 1) * stride + extent > length)),
-        )  # fmt: skip
+            length=size(length),
+            stride=size(stride),
+            before=size(before),
+            extent=size(extent),
+            dilation=None if dilation == 1 else Divisor.of(dilation),
+            taps=taps,
+            counted=counted and Counted(*(index(int(n)) for n in counted)),
+            is_masked=bool(taps and counted and (before or (count - 1) * stride + extent > length)),
+        )
         return Axis(window, min(kernel, length), lambda count: min((count - 1) * stride + extent, length))
 
     def span(self, position: Value) -> Span:
@@ -150,10 +172,8 @@ class Covering:
     @staticmethod
     def axis(count: int, extent: int, stride: int, before: int, share: int | None = None) -> Axis:
         taps = ceil_div(extent, stride)
-        window = Covering(
-            size(count), Divisor.of(stride), size(before), size(extent), None if share is None else index(share),
-            taps if taps <= _MOST_UNROLLED else None,
-        )  # fmt: skip
+        divisor, unrolled = None if share is None else index(share), taps if taps <= _MOST_UNROLLED else None
+        window = Covering(size(count), Divisor.of(stride), size(before), size(extent), divisor, unrolled)
         return Axis(window, min(taps, count), lambda some: min(ceil_div(some - 1, stride) + taps, count))
 
     def span(self, position: Value) -> Span:

@@ -42,8 +42,8 @@ class Tiles:
 
     def locate(self, tile: Index) -> tuple[Value, Value, Box]:
         """The image, the set of channels, and where the box starts and stops along each axis."""
-        batch, channels, *places = (assume_nonnegative(as_value(at)) for at in self.grid.coordinates(tile))
-        sizes = zip(places, self.sides, self.lengths, strict=True)
+        batch, channels, *corner = (assume_nonnegative(as_value(at)) for at in self.grid.coordinates(tile))
+        sizes = zip(corner, self.sides, self.lengths, strict=True)
         return batch, channels, [(at * side, minimum((at + 1) * side, length)) for at, side, length in sizes]
 
 
@@ -58,9 +58,12 @@ def box_sides(lengths: Sequence[int], most: int) -> list[int]:
 
 @device
 def walk(
-    windows: Sequence[Window], box: Box, visit: Callable[[Sequence[Value], Sequence[Span]], None],
-    target: Sequence[Value] = (), spans: Sequence[Span] = (),
-) -> None:  # fmt: skip
+    windows: Sequence[Window],
+    box: Box,
+    visit: Callable[[Sequence[Value], Sequence[Span]], None],
+    target: Sequence[Value] = (),
+    spans: Sequence[Span] = (),
+) -> None:
     """Call `visit` with each position of the box and its windows."""
     if len(target) == len(box):
         visit(target, spans)

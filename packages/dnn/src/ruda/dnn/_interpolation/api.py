@@ -1,44 +1,31 @@
 """`interpolate` and its adjoint."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.arguments import PerAxis, per_axis, spread
-from ruda.core.dtypes import compute_type
 from ruda.dnn._interpolation.filters import Resize
-from ruda.dnn._interpolation.tables import listed
-from ruda.dnn._operands import (
-    PLANS,
-    Plan,
-    as_alignment,
-    as_flag,
-    check_image,
-    check_image_grad,
-    float_type,
-    hashable,
-    resized_like,
-)
-from ruda.dnn._pooling import means
-from ruda.dnn._pooling.folds import Sum
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
-from ruda.kernels.skeletons.steps import Step
-from ruda.kernels.skeletons.window import plan_separable
-from ruda.kernels.skeletons.window.spans import UNCHANGED
+from ruda.dnn._interpolation.plan import emit_resize
+from ruda.dnn._operands import as_alignment, as_flag, check_image, check_image_grad, float_type, resized_like
+from ruda.kernels import Tensor, TensorLike, operator
+from ruda.kernels.plan import Builder, Ref
 
 Factors: TypeAlias = float | Sequence[float]
 
 # The number of spatial axes that each mode is for, if its name says so.
 _RANKS = {
-    "nearest": None, "nearest-exact": None, "area": None, "linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2,
+    "nearest": None,
+    "nearest-exact": None,
+    "area": None,
+    "linear": 1,
+    "bilinear": 2,
+    "trilinear": 3,
+    "bicubic": 2,
     "lanczos3": None,
-}  # fmt: skip
+}
 _UNFILTERED = ("nearest", "nearest-exact", "area")
-_REAL = (int, float, np.integer, np.floating)
 
 
 def interpolate(
@@ -59,15 +46,7 @@ def interpolate(
     >>> interpolate([[[0.0, 4.0]]], scale_factor=2, mode="linear").numpy().tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]
     """
-    operator = "interpolate"
-    (x,) = tensors(operator, x=x)
-    options = (
-        _factors(operator, scale_factor),
-        hashable(mode),
-        as_alignment(operator, align_corners),
-        as_flag(operator, "antialias", antialias),
-    )
-    return _plan(x._runtime, operator, x._layout, None, hashable(size), *options)(x)
+    return _interpolate(x, None, size, scale_factor, (mode, align_corners, antialias))
 
 
 def interpolate_backward(
@@ -86,23 +65,14 @@ def interpolate_backward(
     >>> interpolate_backward([[[0.0, 4.0]]], [[[1.0, 1.0, 1.0]]]).numpy().tolist()
     [[[2.0, 1.0]]]
     """
-    operator = "interpolate_backward"
-    x, grad = tensors(operator, x=x, grad=grad)
-    options = (
-        _factors(operator, scale_factor),
-        hashable(mode),
-        as_alignment(operator, align_corners),
-        as_flag(operator, "antialias", antialias),
-    )
-    return _plan(x._runtime, operator, x._layout, grad._layout, None, *options)(grad)
+    return _interpolate.named("interpolate_backward")(x, grad, None, scale_factor, (mode, align_corners, antialias))
 
 
 def _factors(operator: str, given: Any) -> tuple[float, ...] | None:
     if given is None:
         return None
-    plain = given.tolist() if hasattr(given, "tolist") else given
-    entries = plain if isinstance(plain, tuple | list) else (plain,)
-    if all(type(each) is not bool and isinstance(each, _REAL) and 0 < each < 2**48 for each in entries):
+    entries = given if isinstance(given, tuple) else (given,)
+    if all(type(each) is not bool and isinstance(each, int | float) and 0 < each < 2**48 for each in entries):
         return tuple(map(float, entries))
     raise OptionError(f"{operator}: scale_factor must be a positive number below 2**48, or one per axis; got {given!r}")
 
@@ -111,7 +81,7 @@ def _check_mode(operator: str, x: Metadata, mode: Any, align_corners: bool, anti
     if not 3 <= x.ndim <= 5:
         raise ShapeError(f"{operator}: x must be [N, C] and 1 to 3 spatial axes, but its shape is {x.shape}")
     check_image(operator, x, x.ndim - 2)
-    if mode not in _RANKS:
+    if not isinstance(mode, str) or mode not in _RANKS:
         raise OptionError(f"{operator}: mode must be one of {', '.join(map(repr, _RANKS))}; got {mode!r}")
     if _RANKS[mode] not in (None, x.ndim - 2):
         suitable = ", ".join(repr(name) for name, rank in _RANKS.items() if rank in (None, x.ndim - 2))
@@ -135,34 +105,22 @@ def _sizes(operator: str, x: Metadata, size: Any, factors: tuple[float, ...] | N
     return sizes
 
 
-def _plan_filters(runtime: Runtime, x: Metadata, out: Metadata, resizes: Sequence[Resize], is_adjoint: bool) -> Step:
-    axes = [UNCHANGED] * len(resizes)
-    getters: list[Callable[[], Sequence[Any]]] = []
-    for number, resize in enumerate(resizes):
-        if out.size and not resize.is_identity:
-            axes[number], tables = listed(runtime, resize, is_adjoint, compute_type(x.dtype), 2 + 2 * len(getters))
-            getters.append(tables)
-    step = plan_separable(runtime, Sum(), x, out, axes)
-    return lambda arrays: step((*arrays, *[table for tables in getters for table in tables()]))
-
-
-@functools.lru_cache(maxsize=PLANS)
-def _plan(
-    runtime: Runtime, operator: str, x: Metadata, grad: Metadata | None, size: Any,
-    factors: tuple[float, ...] | None, mode: Any, align_corners: bool, antialias: bool,
-) -> Plan:  # fmt: skip
-    float_type(operator, x=x)
-    _check_mode(operator, x, mode, align_corners, antialias)
-    factors = None if factors is None else spread(factors, x.ndim - 2, operator, "scale_factor")
-    if grad is None:
-        sizes = _sizes(operator, x, size, factors)
-        source, out = x, resized_like(runtime, operator, x, sizes)
-    else:
-        check_image_grad(operator, x, grad, _sizes(operator, x, None, factors) if factors else None)
-        check_image(operator, grad, x.ndim - 2, "grad")
-        source, out, sizes = grad, resized_like(runtime, operator, x, x.shape[2:]), grad.shape[2:]
-    if mode == "area":
-        return Plan(runtime, out, (means.plan_adaptive_gradient if grad else means.plan_adaptive)(runtime, source, out))
+@operator
+def _interpolate(
+    plan: Builder, x: Ref, grad: Ref | None, size: Any, scale_factor: Any, how: tuple[str, bool, bool]
+) -> Ref:
+    """`x` resized or, given the gradient of that, its own."""
+    name, factors = plan.name, _factors(plan.name, scale_factor)
+    mode, align_corners, antialias = how[0], as_alignment(name, how[1]), as_flag(name, "antialias", how[2])
+    float_type(name, x=x)
+    _check_mode(name, x, mode, align_corners, antialias)
+    factors = None if factors is None else spread(factors, x.ndim - 2, name, "scale_factor")
+    if grad is not None:
+        check_image_grad(name, x, grad, _sizes(name, x, None, factors) if factors else None)
+        check_image(name, grad, x.ndim - 2, "grad")
+    sizes = _sizes(name, x, size, factors) if grad is None else grad.shape[2:]
+    out = resized_like(plan, x, sizes if grad is None else x.shape[2:])
     along = zip(x.shape[2:], sizes, factors or [None] * len(sizes), strict=True)
     resizes = [Resize(mode, *axis, align_corners, antialias) for axis in along]
-    return Plan(runtime, out, _plan_filters(runtime, source, out, resizes, grad is not None))
+    emit_resize(plan, grad or x, out, resizes, is_adjoint=grad is not None)
+    return out

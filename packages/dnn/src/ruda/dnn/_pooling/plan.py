@@ -1,0 +1,133 @@
+"""Pooling and its gradients, described to the window skeleton."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ruda.core import Metadata
+from ruda.core.dtypes import DType, compute_type
+from ruda.dnn._operands import resized_like
+from ruda.dnn._pooling import cpu
+from ruda.dnn._pooling.folds import ArgMaximum, Routed, Sum, plane_strides
+from ruda.kernels.dsl import Value
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.axes import Index
+from ruda.kernels.skeletons.rows import Row, emit_rows
+from ruda.kernels.skeletons.window import (
+    UNCHANGED,
+    Adaptive,
+    Axis,
+    Counted,
+    Covering,
+    Slide,
+    Sliding,
+    Span,
+    Window,
+    emit_separable,
+    emit_window,
+)
+
+# One running sum of more windows' gradients than this would lose accuracy, so then a CPU gathers them too.
+_MOST_TERMS = 2**12
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """Each of the `forward` windows that hold an input gives it one part of its gradient."""
+
+    holding: Window
+    forward: Window
+    dtype: DType
+
+    def _part(self, tap: Index, window: Value) -> Value:
+        share = self.forward.span(window).share
+        assert share is not None
+        return 1 / share.astype(self.dtype)
+
+    def span(self, position: Value) -> Span:
+        return self.holding.span(position)._replace(weight=self._part, share=None)
+
+
+def _shared(holding: Axis, forward: Axis, dtype: DType) -> Axis:
+    """The adjoint of averages that do not all divide by one number."""
+    return holding._replace(window=_Shared(holding.window, forward.window, compute_type(dtype)))
+
+
+def max_axes(along: Sequence[Slide]) -> list[Axis]:
+    """The windows of max pooling."""
+    return [UNCHANGED if slide.is_identity else Sliding.axis(slide) for slide in along]
+
+
+def mean_axes(along: Sequence[Slide], with_padding: bool, divisor: int | None, grad: Metadata | None) -> list[Axis]:
+    """The windows of average pooling or, given `grad`, their adjoint. The last axis divides by `divisor`, if any."""
+
+    def axis(slide: Slide, divisor: int | None) -> Axis:
+        if slide.is_identity and divisor in (None, 1):
+            return UNCHANGED
+        length, kernel, stride, padding, _, windows = slide
+        margin, end = padding * with_padding, (windows - 1) * stride - padding + kernel
+        forward = Sliding.axis(slide, Counted(-margin, length + margin, divisor or 0))
+        if grad is None:
+            return forward
+        if divisor or (margin == padding and end <= length + margin):
+            return Covering.axis(windows, kernel, stride, padding, divisor or kernel)
+        return _shared(Covering.axis(windows, kernel, stride, padding), forward, grad.dtype)
+
+    return [*(axis(slide, divisor and 1) for slide in along[:-1]), axis(along[-1], divisor)]
+
+
+def adaptive_axes(x: Metadata, out: Metadata, is_mean: bool) -> list[Axis]:
+    """The windows of adaptive pooling. Those that divide an axis evenly are sliding ones, which are faster."""
+
+    def axis(length: int, count: int) -> Axis:
+        if not count or length % count:
+            return Adaptive.axis(length, count)
+        kernel, counted = length // count, Counted(0, length) if is_mean else None
+        return UNCHANGED if kernel == 1 else Sliding.axis(Slide(length, kernel, kernel, 0, 1, count), counted)
+
+    return list(map(axis, x.shape[2:], out.shape[2:]))
+
+
+def _row_mean(row: Row) -> None:
+    row.write(out=row.sum(lambda at: at.x) / row.length)
+
+
+def emit_adaptive_mean(plan: Builder, x: Ref, out: Ref) -> None:
+    """Average `x` down, or up, to the shape of `out`."""
+    if set(out.shape[2:]) == {1}:
+        emit_rows(plan, _row_mean, {"x": x, "out": out}, range(2, x.ndim), folds=1)
+    else:
+        emit_separable(plan, Sum(), x, out, adaptive_axes(x, out, is_mean=True))
+
+
+def emit_adaptive_mean_backward(plan: Builder, grad: Ref, out: Ref) -> None:
+    """The adjoint of `emit_adaptive_mean`."""
+
+    def adjoint(length: int, count: int) -> Axis:
+        if count and length % count == 0:
+            kernel = length // count
+            return UNCHANGED if kernel == 1 else Covering.axis(count, kernel, kernel, 0, kernel)
+        return _shared(Adaptive.axis(count, length), Adaptive.axis(length, count), grad.dtype)
+
+    emit_separable(plan, Sum(), grad, out, list(map(adjoint, out.shape[2:], grad.shape[2:])))
+
+
+def emit_argmax(plan: Builder, x: Ref, sizes: Sequence[int], axes: Sequence[Axis], dtype: DType) -> list[Ref]:
+    """Each window's maximum, and its position in its plane as a `dtype`."""
+    out = resized_like(plan, x, sizes)
+    results = [out, plan.empty(out.layout._replace(dtype=dtype))]
+    emit_window(plan, ArgMaximum(plane_strides(x)), [x], results, axes)
+    return results
+
+
+def emit_argmax_backward(plan: Builder, x: Metadata, grad: Ref, indices: Ref, holding: Sequence[Axis]) -> Ref:
+    """The gradient of `x`: each window's goes to the input at its index. `holding` gives each input's windows."""
+    out = resized_like(plan, x, x.shape[2:])
+    record = plan.check(f"{plan.name}: index {{value}} is out of range for a plane of x, which has {{bound}} elements")
+    if out.size and plan.runtime.schedule == "cpu" and math.prod(axis.taps for axis in holding) <= _MOST_TERMS:
+        cpu.emit(plan, grad, indices, out, record)
+    else:
+        fold = Routed(plane_strides(out), size(math.prod(out.shape[2:])), pointer(record))
+        emit_window(plan, fold, [grad, indices], [out], holding)
+    return out
