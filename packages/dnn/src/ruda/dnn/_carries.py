@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ruda.core import Metadata
 from ruda.core.dtypes import DType, int32, int64, uint32, uint64
 from ruda.core.metadata import dense
 from ruda.kernels.dsl import Pointer, Value, constant, device, where
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Index
 
 # Near 2^32 over the golden ratio, so that its multiples fall evenly even if only every n-th is taken.
@@ -40,18 +40,15 @@ class Carries:
     channels: Value
 
     @staticmethod
-    def scratch(groups: int, samples: int, corners: int, channels: int, dtype: DType) -> list[Metadata]:
-        """The layouts, for work-groups whose samples touch `corners` pixels each.
+    def of(plan: Builder, groups: int, samples: int, corners: int, channels: int, dtype: DType) -> Carries:
+        """Scratch tables for `groups` work-groups, whose samples touch `corners` pixels each.
 
         A work-group's batches have consecutive numbers and one size, and room for `samples` in all.
         """
         capacity = (samples * _UNEVENNESS // _PERIOD + 1) * corners
-        return [dense((groups, capacity), int64), dense((groups, capacity, channels), dtype)]
-
-    @staticmethod
-    def of(place: int, scratch: list[Metadata]) -> Carries:
-        keys, totals = scratch
-        return Carries(array(place, keys), array(place + 1, totals), *map(size, totals.shape[1:]))
+        keys = plan.empty(dense((groups, capacity), int64))
+        totals = plan.empty(dense((groups, capacity, channels), dtype))
+        return Carries(pointer(keys), pointer(totals), size(capacity), size(channels))
 
     @device
     def cleared(self, group: Index) -> Carries:
