@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import ruda.kernels as rk
 from ruda import dnn
-from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float32, int64, uint8
+from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, int64, uint8
 from tests.support.arrays import assert_close, exact, normal, on_device
 
 
@@ -42,6 +42,13 @@ def test_the_classes_may_be_on_any_axis(rng):
     expected = F.cross_entropy(exact(logits).mT, torch.tensor(target), reduction="none")
     assert_close(dnn.cross_entropy(logits, target, axis=-1), expected)
     assert_close(dnn.cross_entropy(logits[0, 0], target[0, 0]), expected[0, 0])
+
+
+def test_the_losses_of_half_logits_and_their_grad_may_be_wider():
+    logits, target = np.array([[6e4, -6e4], [0, 0]], float16), [1, 0]
+    assert_close(dnn.cross_entropy(logits, target, out_dtype=float32), [12e4, np.log(2)])
+    gradient = dnn.cross_entropy_backward(logits, target, np.array([1, 1e5], float32))
+    assert_close(gradient, [[1, -1], [-5e4, 5e4]], float16)
 
 
 def test_extremes():

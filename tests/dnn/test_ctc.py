@@ -60,7 +60,7 @@ def test_long_targets_and_large_losses_are_as_accurate_as_pytorchs(length, label
 
 @pytest.mark.parametrize("length", [9, 16])
 def test_a_lattice_that_does_not_fit_is_walked_in_stretches(length, rng, monkeypatch):
-    monkeypatch.setattr("ruda.dnn._ctc.operators._SCRATCH_BYTES", 0)
+    monkeypatch.setattr("ruda.dnn._ctc.plan._SCRATCH_BYTES", 0)
     problem = emissions(rng, length, 4, 3), rng.integers(1, 3, (4, 6)), [length, length - 1, 4, 0], [4, 3, 2, 0]
     grad = normal(rng, 4)
     assert_close(dnn.ctc_loss_backward(*problem, grad), reference(*problem, grad)[1])

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from ruda.kernels.plan import plans
 from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
 
 REFERENCES = {
@@ -199,6 +200,43 @@ def test_running_statistics_are_updated_in_training_and_else_used(layout, traini
     wanted = expected.detach(), *theirs, *torch.autograd.grad(expected, leaves, exact(grad))
     for got, each in zip(found, wanted, strict=True):
         assert_close(got, each)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "absent"),
+    [
+        ((2, 5, 7, 7), "contiguous", float32, ()),
+        ((1, 2, 33, 32), "contiguous", float16, ("bias",)),
+        ((3, 32, 3, 5), "channels_last", bfloat16, ()),
+        ((2, 19, 3, 3), "channels_last", float64, ("weight", "bias")),
+        ((2, 3, 2, 2), "sliced", float32, ("weight",)),
+    ],
+)
+def test_inference_is_one_launch_and_a_large_mean_costs_it_no_digits(shape, layout, dtype, absent, rng, runtime):
+    own, far = float64 if dtype == float64 else float32, 1e6 if dtype.itemsize > 2 else 10
+    x, (weight, bias, mean, spread) = (normal(rng, *shape) + far).astype(dtype), normal(rng, 4, shape[1], dtype=own)
+    given = {"running_mean": mean + own.type(far), "running_var": spread**2, "weight": weight, "bias": bias}
+    given = {name: each for name, each in given.items() if name not in absent}
+    doubles = {name: exact(each) for name, each in given.items()}
+    expected = F.batch_norm(exact(x) - far, **doubles | {"running_mean": doubles["running_mean"] - far})
+    x, given = on_device(x, layout), {name: on_device(each) for name, each in given.items()}
+    before = runtime.stats().launches
+    output = dnn.batch_norm(x, **given)
+    assert runtime.stats().launches == before + 1
+    assert_close(output, expected.contiguous(), dtype)
+
+
+@pytest.mark.host
+def test_a_cumulative_average_and_a_changing_eps_take_one_plan(rng):
+    batches, running = normal(rng, 5, 4, 3), {"running_mean": rk.zeros(3), "running_var": rk.ones(3)}
+    counts = set()
+    for seen, batch in enumerate(batches, 1):
+        output = dnn.batch_norm(batch, **running, training=True, momentum=1 / seen, eps=seen)
+        counts.add(len(plans))
+    assert len(counts) == 1
+    assert_close(output, F.batch_norm(exact(batch), None, None, training=True, eps=seen))
+    assert_close(running["running_mean"], batches.mean((0, 1), np.float64))
+    assert_close(running["running_var"], batches.var(1, np.float64, ddof=1).mean(0))
 
 
 @pytest.mark.host

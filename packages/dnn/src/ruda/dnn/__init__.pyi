@@ -1,22 +1,19 @@
 from . import convolution
 from ._attention.operators import attention, attention_backward, attention_with_stats
-from ._ctc.operators import ctc_alpha_beta, ctc_loss, ctc_loss_backward
+from ._ctc.api import ctc_alpha_beta, ctc_loss, ctc_loss_backward
 from ._deformable.backward import deform_conv2d_backward
 from ._deformable.forward import deform_conv2d
 from ._gemm.method import ConvAlgorithm, Strategy, TileKind
 from ._grid_sampling.operators import grid_sample, grid_sample_backward
 from ._interpolation.api import interpolate, interpolate_backward
 from ._matmul.api import gemm, linear, linear_backward, matmul
-from ._normalization.channels import (
+from ._normalization.api import (
     batch_norm,
     batch_norm_backward,
     batch_norm_with_stats,
     group_norm,
     group_norm_backward,
     group_norm_with_stats,
-)
-from ._normalization.cross_entropy import cross_entropy, cross_entropy_backward
-from ._normalization.layer import (
     layer_norm,
     layer_norm_backward,
     layer_norm_with_stats,
@@ -24,7 +21,6 @@ from ._normalization.layer import (
     rms_norm_backward,
     rms_norm_with_stats,
 )
-from ._normalization.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from ._pooling.api.adaptive import (
     adaptive_avg_pool1d,
     adaptive_avg_pool1d_backward,
@@ -61,6 +57,8 @@ from ._pooling.api.maximum import (
     max_pool3d_with_indices,
     max_pool3d_with_indices_backward,
 )
+from ._softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
+from ._softmax.cross_entropy import cross_entropy, cross_entropy_backward
 from .convolution._backward import conv_bias_backward
 from .convolution._prepared import PreparedConv, prepare_conv
 from .convolution._ranks import conv1d, conv2d, conv3d

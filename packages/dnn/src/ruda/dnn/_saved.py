@@ -16,7 +16,8 @@ def remember_options(statistics: Tensor, names: Collection[str]) -> None:
     _options[key] = weakref.ref(statistics, functools.partial(_options.pop, key)), names
 
 
-def require_options(operator: str, statistics: Tensor, given: Collection[str]) -> None:
+def require_options(operator: str, statistics: object, given: Collection[str]) -> None:
+    """Refuse a backward pass that was not `given` an option which is remembered for these statistics."""
     _, names = _options.get(id(statistics), (None, ()))
     if missing := [name for name in names if name not in given]:
         raise OptionError(f"{operator}: the forward pass was given {' and '.join(missing)}; pass the same here")

@@ -1,8 +1,9 @@
 """The gradient, from a filled lattice. A work-group has one frame of one sample."""
 
 import operator
+from dataclasses import dataclass
 
-from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, only_blanks, only_labels
+from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, only_blanks, only_labels
 from ruda.dnn._floats import exp_beside_one
 from ruda.kernels.dsl import (
     Pointer,
@@ -21,6 +22,18 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index
+from ruda.kernels.skeletons.scaling import larger
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """`out` is like the log-probabilities, and is written `lanes` classes at a time. The others are `[N]`."""
+
+    losses: Pointer
+    grad: Strided
+    out: Strided
+    classes: Value
+    lanes: int
 
 
 def _through(alpha: Value, beta: Value, emission: Value) -> Value:
@@ -59,15 +72,14 @@ def _weigh(log_probs: Strided, lattice: Lattice, record: Record, frame: Value, s
 
 
 @kernel(distinct_buffers=True)
-def ctc_gradient(
-    log_probs: Strided, lattice: Lattice, losses: Pointer, grad: Strided, out: Strided, samples: Divisor,
-    begin: Value, classes: Value, lanes: int,
-) -> None:  # fmt: skip
+def ctc_gradient(log_probs: Strided, lattice: Lattice, gradient: Gradient, samples: Divisor, begin: Value) -> None:
+    """For the frames from `begin` on. It overwrites their rows of alpha."""
+    out, classes, lanes = gradient.out, gradient.classes, gradient.lanes
     frame, sample = samples.divmod(group_id())
     frame += begin
     record, line, result = lattice.record(sample, 1), log_probs.at(frame, sample), out.at(frame, sample)
-    (_, _, step), (_, _, out_step), scale = log_probs.strides, out.strides, grad[sample]
-    counts = (frame < record.counts[0]) & (losses[sample] != -NEVER)
+    (_, _, step), (_, _, out_step), scale = log_probs.strides, out.strides, gradient.grad[sample]
+    counts = (frame < record.counts[0]) & (gradient.losses[sample] != -NEVER)
     for first in range(local_id() * lanes, classes, group_size() * lanes):
         at = minimum(first, classes - lanes)
         values = where(counts, exp(axes.load_lanes(line, at * step, step, lanes)) * scale, 0)

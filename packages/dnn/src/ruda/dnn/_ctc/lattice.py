@@ -10,12 +10,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core import Metadata
 from ruda.core.dtypes import DType, int32
 from ruda.core.metadata import dense
 from ruda.dnn._floats import exp_beside_one
 from ruda.kernels.dsl import Pointer, Value, group_size, local_id, log1p, maximum, minimum, vector, where
-from ruda.kernels.dsl.arguments import array, index, size
+from ruda.kernels.dsl.arguments import index, pointer, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
 
@@ -23,27 +23,22 @@ NEVER = -math.inf
 
 
 def log_add(a: Value, b: Value) -> Value:
+    """`log(exp(a) + exp(b))`."""
     top = maximum(a, b)
     return where(top == NEVER, top, top + log1p(exp_beside_one(-abs(a - b))))
 
 
-def larger(a: Value, b: Value) -> Value:
-    return where(a > b, a, b)
-
-
 @dataclass(frozen=True)
 class Strided:
-    """The last stride is compiled in if it is 0 or 1."""
+    """An array with its strides. If a vector's lanes lie along the last, that is compiled in where it is 0 or 1."""
 
     data: Pointer
     strides: tuple[Index, ...]
 
     @staticmethod
-    def of(place: int, layout: Metadata, lanes_along_last: bool = False) -> Strided:
-        *outer, last = layout.strides
-        return Strided(
-            array(place, layout), (*map(index, outer), (axes.stride_of if lanes_along_last else index)(last))
-        )
+    def of(x: Ref, lanes_along_last: bool = False) -> Strided:
+        *outer, last = x.strides
+        return Strided(pointer(x), (*map(index, outer), (axes.stride_of if lanes_along_last else index)(last)))
 
     def at(self, *coordinates: Index) -> Pointer:
         return self.data + axes.dot(coordinates, self.strides[: len(coordinates)])
@@ -53,8 +48,15 @@ class Strided:
         return self.at(position)[0]
 
     def picked(self, frame: Index, sample: Index, classes: Value) -> Value:
+        """The elements of these classes, a lane for each, in an array `[T, N, C]`."""
         line = self.at(frame, sample)
         return vector([line[classes[lane] * self.strides[2]] for lane in range(classes.lanes)])
+
+
+def lanes_and_width(plan: Builder, labels: int, dtype: DType) -> tuple[int, int]:
+    """The states that a work-item takes at a time, and the room that a row has for its blanks, and again for labels."""
+    lanes = axes.cpu_lanes(plan.runtime, dtype) if plan.runtime.schedule == "cpu" else 1
+    return lanes, axes.round_up(labels + 2, lanes) + lanes
 
 
 class History(NamedTuple):
@@ -94,22 +96,20 @@ class Lattice:
     lanes: int
 
     @staticmethod
-    def plan(
-        place: int, samples: int, ways: int, history: History, labels: int, lanes: int, dtype: DType
-    ) -> tuple[Lattice, list[Metadata]]:
-        """With the layouts of its two arrays, which a launch gives from `place` on."""
-        width, rows = axes.round_up(labels + 2, lanes) + lanes, history.rows
-        layouts = [dense((samples, ways, rows, 2 * width + 1), dtype), dense((samples, ways, 2 * width + 2), int32)]
-        values, records = (array(at, layout) for at, layout in enumerate(layouts, place))
-        kept = size(rows), size(history.bits), size(history.checkpoints)
-        return Lattice(values, records, size(ways), *kept, size(width), lanes), layouts
+    def of(plan: Builder, samples: int, ways: int, history: History, labels: int, dtype: DType) -> Lattice:
+        """Scratch memory for targets of up to so many `labels`."""
+        lanes, width = lanes_and_width(plan, labels, dtype)
+        values = plan.empty(dense((samples, ways, history.rows, 2 * width + 1), dtype))
+        records = plan.empty(dense((samples, ways, 2 * width + 2), int32))
+        kept = size(history.rows), size(history.bits), size(history.checkpoints)
+        return Lattice(pointer(values), pointer(records), size(ways), *kept, size(width), lanes)
 
     def row(self, sample: Index, way: Index, taken: Index) -> Row:
         lap = taken >> self.bits
         since = taken - (lap << self.bits)
         own = where(since == 0, minimum(lap, self.checkpoints - 1), self.checkpoints - 1 + since)
-        place = (sample * self.ways + way) * self.rows + own
-        start = self.values + place * (2 * self.width + 1)
+        number = (sample * self.ways + way) * self.rows + own
+        start = self.values + number * (2 * self.width + 1)
         return Row(start, start + self.width, start + 2 * self.width)
 
     def record(self, sample: Index, way: Index) -> Record:

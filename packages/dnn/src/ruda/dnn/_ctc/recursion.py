@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass
 
 from ruda.core.dtypes import compute_type, int64
-from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, larger, log_add, only_blanks, only_labels
+from ruda.dnn._ctc.lattice import NEVER, Lattice, Record, Strided, log_add, only_blanks, only_labels
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -23,6 +23,7 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.skeletons.axes import lane_numbers
 from ruda.kernels.skeletons.faults import report
+from ruda.kernels.skeletons.scaling import larger
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Norms, softmax and cross-entropy."""
+"""Layer, RMS, group and batch norm."""

@@ -3,27 +3,52 @@
 This reads `x` twice, but in the order of memory and on every core, whatever the layout and however few the rows.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ruda.core.metadata import is_dense, narrow
 from ruda.dnn._normalization.by_rows import biased, weighted
-from ruda.dnn._normalization.job import Job
+from ruda.dnn._normalization.cpu import SMALL_PLANES
+from ruda.dnn._normalization.problem import Backward, Forward, NormProblem
+from ruda.dnn._normalization.running import affine
 from ruda.dnn._normalization.statistics import about_mean, gain_for, mean_error, reciprocal_spread
-from ruda.dnn._script import Part
+from ruda.dnn._normalization.sums import emit_broadcast_fold, emit_sums
 from ruda.kernels.dsl import Value, device, sqrt, where
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.fold import Moments, State
-from ruda.kernels.skeletons.rows import Elements, Row
-from ruda.prim._encodings import reciprocal_of, unit_of
+from ruda.kernels.skeletons.map import emit_map, unchanged
+from ruda.kernels.skeletons.rows import Elements, Row, emit_rows
+from ruda.kernels.skeletons.scaling import reciprocal_of, unit_of
 
 # The axis of a group's members, along which the cells of a row lie.
 _MEMBERS = (2,)
 
 
-def _cells(job: Job, *names: str) -> dict[str, Part]:
-    return {name: job.scratch(job.norm.other_than(job.norm.within_cells)) for name in names}
+def _cells(plan: Builder, norm: NormProblem, *names: str) -> dict[str, Ref]:
+    """For each name, scratch with an element for each cell."""
+    return {name: norm.scratch(plan, norm.other_than(norm.within_cells)) for name in names}
 
 
-def _affine(x: Value, centre: Value, scale: Value, shift: Value) -> Value:
-    return (x - centre) * scale + shift
+@dataclass(frozen=True)
+class _Elementwise:
+    formula: Callable[..., Value]
+    inputs: int
+
+    def __call__(self, row: Row) -> None:
+        row.rewrite(lambda at: {"out": self.formula(*(getattr(at, f"input_{i}") for i in range(self.inputs)))})
+
+
+def _emit_apply(
+    plan: Builder, norm: NormProblem, formula: Callable[..., Value], out: Ref, inputs: Sequence[Ref]
+) -> None:
+    """A map over the data. On a CPU, small planes go one at a time, with their coefficients in registers."""
+    planes = range(3, out.ndim)
+    if plan.runtime.schedule == "cpu" and is_dense(out) and norm.count(planes) in SMALL_PLANES:
+        named = {f"input_{i}": x for i, x in enumerate(inputs)}
+        emit_rows(plan, _Elementwise(formula, len(inputs)), {"out": out, **named}, planes, folds=0)
+    else:
+        emit_map(plan, formula, out, inputs)
 
 
 @dataclass(frozen=True)
@@ -45,7 +70,7 @@ class _Spread:
 
 @dataclass(frozen=True)
 class _FromMoments:
-    """A cell's mean is `first + distance`, which are kept apart until the end."""
+    """A row's statistics and each cell's coefficients. A cell's mean is `first + distance`, kept apart to the end."""
 
     eps: Value
 
@@ -72,47 +97,20 @@ class _FromMoments:
         row.rewrite(coefficients)
 
 
-def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
-    x, within = job["x"], job.norm.within_cells
-    first, moments = x.front(within, (1,) * len(within)), _cells(job, "squares", "distance")
-    job.fold(Moments((job.dtype,) * 3, (0, 0, 0), job.dtype), list(moments.values()), within, x, first)
-    spread, distance = _cells(job, "spread", "distance").values()
-    outputs = {"out_spread": spread, "out_distance": distance}
-    job.rows(_Spread(job.number(eps)), {"x": x, "first": first, **moments, **outputs}, within)
-    coefficients = _cells(job, "out_centre", "out_scale", "out_shift")
-    parts = {
-        "spread": spread,
-        "distance": distance,
-        "first": first,
-        **job.pick("weight", "bias"),
-        **coefficients,
-        **statistics,
-    }
-    job.rows(_FromMoments(job.number(eps)), parts, _MEMBERS)
-    job.apply(_affine, job["out"], x, *coefficients.values())
+def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Value) -> None:
+    x, within = operands.x, norm.within_cells
+    first, moments = narrow(x, within, [range(1)] * len(within)), _cells(plan, norm, "squares", "distance")
+    reducer = Moments((norm.dtype,) * 3, (0, 0, 0), norm.dtype)
+    emit_broadcast_fold(plan, reducer, [x, first], list(moments.values()), within)
 
+    cells = _cells(plan, norm, "spread", "distance")
+    outputs = {f"out_{name}": each for name, each in cells.items()}
+    emit_rows(plan, _Spread(eps), {"x": x, "first": first, **moments, **outputs}, within)
 
-@dataclass(frozen=True)
-class _FromRunning:
-    eps: Value
-
-    def __call__(self, row: Row) -> None:
-        own = row.own
-        rstd = 1 / sqrt(own.running_var + self.eps)
-        row.write(out_scale=weighted(rstd, own), out_mean=own.running_mean, out_rstd=rstd)
-
-
-def _scaled(x: Value, centre: Value, scale: Value, shift: Value | None = None) -> Value:
-    return (x - centre) * scale if shift is None else _affine(x, centre, scale, shift)
-
-
-def evaluate(job: Job, eps: float) -> None:
-    """Batch norm with its running statistics."""
-    scale = _cells(job, "out_scale")
-    parts = scale | job.pick("running_mean", "running_var", "weight", "out_mean", "out_rstd")
-    job.rows(_FromRunning(job.number(eps)), parts, _MEMBERS)
-    shift = [job["bias"]] if job.has("bias") else []
-    job.apply(_scaled, job["out"], job["x"], job["running_mean"], *scale.values(), *shift)
+    coefficients = _cells(plan, norm, "out_centre", "out_scale", "out_shift")
+    small = operands._asdict() | {"x": None, "out": None}
+    emit_rows(plan, _FromMoments(eps), {**cells, "first": first, **small, **coefficients}, _MEMBERS)
+    _emit_apply(plan, norm, affine, operands.out, [x, *coefficients.values()])
 
 
 def _cell_terms(x: Value, grad: Value, centre: Value) -> State:
@@ -121,7 +119,10 @@ def _cell_terms(x: Value, grad: Value, centre: Value) -> State:
 
 @dataclass(frozen=True)
 class _FromSums:
-    """A row has `count` elements. Without it, the statistics were constants."""
+    """Each cell's coefficients for the gradient of x, and its share of those of the weight and the bias.
+
+    A row has `count` elements. Without it, the statistics were constants.
+    """
 
     count: Value | None
 
@@ -157,22 +158,29 @@ def _both(a: Value, b: Value) -> State:
     return a, b
 
 
-def backward(job: Job, is_training: bool) -> None:
-    norm, x, grad, centre = job.norm, job["x"], job["grad"], job["mean"]
-    parameters = job.pick("out_weight", "out_bias")
+def emit_backward(plan: Builder, norm: NormProblem, operands: Backward) -> None:
+    x, grad, weight, mean, rstd, out_x, out_weight, out_bias = operands
+    assert mean is not None
+    centre, is_training = mean, norm.is_training
     if norm.count(_MEMBERS) != 1:
         # With a mean for each channel, the groups and their members are walked as one axis.
-        (centre,) = _cells(job, "centre").values()
-        job.map(lambda mean: mean, [centre], job["mean"])
-    sums = _cells(job, "moment", "total", *("offset",) * is_training) if is_training or job.has(*parameters) else {}
-    job.sums(_cell_terms, list(sums.values()), norm.within_cells, x, grad, centre)
-    of_x = _cells(job, "out_scale", *("out_rstd", "out_slope", "out_shift") * is_training) if job.has("out_x") else {}
-    of_cells = parameters if norm.spans_batch else _cells(job, *("out_weight",) * job.has("out_weight"))
-    program = _FromSums(job.number(norm.count(norm.reduced)) if is_training else None)
-    job.rows(program, {**sums, **of_x, **job.pick("mean", "rstd", "weight"), **of_cells}, _MEMBERS)
-    if of_x:
+        (centre,) = _cells(plan, norm, "centre").values()
+        emit_map(plan, unchanged, centre, [mean])
+    needs_sums = is_training or out_weight or out_bias
+    sums = _cells(plan, norm, "moment", "total", *("offset",) * is_training) if needs_sums else {}
+    emit_sums(plan, _cell_terms, [x, grad, centre], list(sums.values()), norm.within_cells)
+
+    of_x = _cells(plan, norm, "out_scale", *("out_rstd", "out_slope", "out_shift") * is_training) if out_x else {}
+    of_cells = {"out_weight": out_weight, "out_bias": out_bias}
+    if not norm.spans_batch:
+        # A channel has a cell in each sample, and those are added up last.
+        of_cells = {**_cells(plan, norm, "out_weight")} if out_weight else {}
+    program = _FromSums(fixed(norm.count(norm.reduced), norm.dtype) if is_training else None)
+    emit_rows(plan, program, {**sums, **of_x, "mean": mean, "rstd": rstd, "weight": weight, **of_cells}, _MEMBERS)
+
+    if out_x is not None:
         scale, *others = of_x.values()
-        job.apply(_x_gradient, job["out_x"], grad, scale, *([x, centre, *others] if others else []))
+        _emit_apply(plan, norm, _x_gradient, out_x, [grad, scale, *([x, centre, *others] if others else [])])
     if not norm.spans_batch:
         total = sums["total"]
-        job.sums(_both, list(parameters.values()), [0], of_cells.get("out_weight") or total, total)
+        emit_sums(plan, _both, [of_cells.get("out_weight") or total, total], [out_weight, out_bias], [0])

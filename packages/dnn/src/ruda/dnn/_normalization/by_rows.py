@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ruda.dnn._normalization.job import Job, layouts
+from ruda.dnn._normalization.problem import Backward, Forward, NormProblem
 from ruda.dnn._normalization.statistics import about_mean, about_zero, mean_error, reciprocal_spread, within_range
-from ruda.dnn._script import Part
+from ruda.dnn._normalization.sums import emit_sums
 from ruda.kernels.dsl import Value, constant, device, where
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.fold import State
-from ruda.kernels.skeletons.rows import Elements, Row, can_tally
+from ruda.kernels.skeletons.rows import Elements, Row, can_tally, emit_rows
 
 
 def weighted(value: Value, at: Elements) -> Value:
@@ -21,6 +22,8 @@ def biased(value: Value, at: Elements) -> Value:
 
 @dataclass(frozen=True)
 class _Centre:
+    """`(x - mean) * rstd * weight + bias`, and the statistics."""
+
     eps: Value
 
     def __call__(self, row: Row) -> None:
@@ -32,6 +35,8 @@ class _Centre:
 
 @dataclass(frozen=True)
 class _Scale:
+    """RMS norm: `x * rstd * weight`, and `rstd`."""
+
     eps: Value
 
     def __call__(self, row: Row) -> None:
@@ -41,14 +46,14 @@ class _Scale:
         row.rewrite(lambda at: {"out": weighted(at.x * gain * rstd, at)})
 
 
-def forward(job: Job, eps: float, statistics: dict[str, Part | None]) -> None:
-    norm, parts = job.norm, {**job.pick("x", "weight", "bias", "out"), **statistics}
-    job.rows((_Centre if norm.is_centred else _Scale)(job.number(eps)), parts, norm.reduced, folds=1 + norm.is_centred)
+def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Value) -> None:
+    program = _Centre(eps) if norm.is_centred else _Scale(eps)
+    emit_rows(plan, program, operands._asdict(), norm.reduced, folds=1 + norm.is_centred)
 
 
 @device
 def _mean_error_of(row: Row, standard: Callable[[Elements], Value]) -> Value:
-    """It takes a pass, and matters only for a mean that is several times the spread."""
+    """The `mean_error` of a row. It takes a pass, so it is 0 unless the mean is several times the spread."""
     mean, rstd = row.own.mean, row.own.rstd
     error, matters = constant(0, row.problem.dtype, row.abreast), abs(mean) * rstd > 4
     if row.anywhere(matters):
@@ -100,15 +105,18 @@ def _parameter_terms(x: Value, grad: Value, rstd: Value, mean: Value | int = 0, 
     return grad * ((x - mean) * rstd - error), grad
 
 
-def backward(job: Job) -> None:
-    norm, parameters = job.norm, job.pick("out_weight", "out_bias")
-    parts, program = job.pick("x", "grad", "weight", "mean", "rstd", "out_x"), _Gradients(norm.spans_batch)
+def emit_backward(plan: Builder, norm: NormProblem, operands: Backward) -> None:
+    """The gradients of the weight and the bias take a pass of their own, unless the rows' kernel can add them up."""
+    program, named = _Gradients(is_cell=norm.spans_batch), operands._asdict()
     if norm.spans_batch:
-        return job.rows(program, parts | parameters, norm.reduced)
-    if job.has("out_x") and can_tally(job.runtime, layouts(parts | parameters), norm.reduced):
-        return job.rows(program, parts | parameters, norm.reduced, *parameters)
-    error = job.scratch(norm.kept) if norm.is_centred and job.has("out_weight") else None
-    if job.has("out_x") or error:
-        job.rows(program, parts | {"out_error": error}, norm.reduced, folds=1)
-    inputs = [part for part in (*job.pick("x", "grad", "rstd", "mean").values(), error) if part is not None]
-    return job.sums(_parameter_terms, list(parameters.values()), norm.other_than(norm.weighted), *inputs)
+        emit_rows(plan, program, named, norm.reduced)
+        return
+    if operands.out_x and can_tally(plan.runtime, named, norm.reduced):
+        emit_rows(plan, program, named, norm.reduced, tallies=("out_weight", "out_bias"))
+        return
+    error = norm.scratch(plan, norm.kept) if norm.is_centred and operands.out_weight else None
+    if operands.out_x or error:
+        named.update(out_weight=None, out_bias=None, out_error=error)
+        emit_rows(plan, program, named, norm.reduced, folds=1)
+    inputs = [each for each in (operands.x, operands.grad, operands.rstd, operands.mean, error) if each is not None]
+    emit_sums(plan, _parameter_terms, inputs, [operands.out_weight, operands.out_bias], norm.other_than(norm.weighted))

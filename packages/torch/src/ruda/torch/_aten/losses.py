@@ -7,7 +7,6 @@ import torch
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core.dtypes import FLOATS, compute_type, int64, uint8
-from ruda.dnn._normalization.cross_entropy import unrounded_cross_entropy
 from ruda.kernels import Tensor, arange, empty, ones, zeros
 from ruda.kernels.dsl import where
 from ruda.torch._aten.indexing import unsigned
@@ -28,7 +27,8 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(context: Any, logits: torch.Tensor, target: torch.Tensor, ignored: int) -> torch.Tensor:
         context.ignored = ignored
         context.save_for_backward(logits, target)
-        return to_torch(unrounded_cross_entropy(to_ruda(logits), to_ruda(target), None, ignored).contiguous())
+        x = to_ruda(logits)
+        return to_torch(dnn.cross_entropy(x, to_ruda(target), ignore_index=ignored, out_dtype=compute_type(x.dtype)))
 
     @staticmethod
     def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
@@ -38,7 +38,7 @@ class _CrossEntropy(torch.autograd.Function):
                 logits.log_softmax(1, dtype=grad.dtype), target, None, NONE, context.ignored
             )
             return torch.autograd.grad(losses, logits, grad, create_graph=True)[0], None, None
-        gradient = unrounded_cross_entropy(to_ruda(logits), to_ruda(target), to_ruda(grad), context.ignored)
+        gradient = dnn.cross_entropy_backward(*map(to_ruda, (logits, target, grad)), ignore_index=context.ignored)
         return to_torch(gradient), None, None
 
 
