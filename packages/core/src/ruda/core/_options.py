@@ -42,7 +42,7 @@ class ConvOptions:
         vars(self).update(_geometry(rank, "ConvOptions", stride, padding, dilation, groups))
 
     @classmethod
-    def _checked(cls, rank: int, operator: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> Self:
+    def for_rank(cls, rank: int, operator: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> Self:
         """Options for exactly `rank` axes, whose errors name `operator`."""
         return cls(**_geometry(rank, operator, stride, padding, dilation, groups))
 
@@ -81,7 +81,7 @@ class ConvTransposeOptions:
             )
 
     @classmethod
-    def _checked(cls, rank: int, operator: str, *geometry: Any) -> Self:
+    def for_rank(cls, rank: int, operator: str, *geometry: Any) -> Self:
         """Options for exactly `rank` axes, whose errors name `operator`."""
         options = object.__new__(cls)
         options._set(rank, operator, *geometry)

@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ruda.core.dtypes import DType
 from ruda.kernels.dsl import Value, where
@@ -14,6 +14,7 @@ from ruda.kernels.dsl.complex import Number, as_number, from_members, members
 
 # All that is known of some of a result's elements.
 State: TypeAlias = tuple[Value, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Reducer(ABC):
         raise NotImplementedError
 
 
-def pairwise(states: Sequence[State], combine: Callable[[State, State], State]) -> State:
+def pairwise(states: Sequence[T], combine: Callable[[T, T], T]) -> T:
     """A balanced tree of neighbours, which keeps both rounding errors and chains of latency short."""
     half = len(states) // 2
     return combine(pairwise(states[:half], combine), pairwise(states[half:], combine)) if half else states[0]
