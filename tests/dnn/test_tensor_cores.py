@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 
 import numpy as np
 import pytest
@@ -13,11 +12,11 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import ConvSetupError, OptionError, UnsupportedError, bfloat16, float16, float32, float64
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
-from ruda.dnn._gemm import trust
+from ruda.kernels.plan import plans
 from ruda.kernels.skeletons.gemm import tensor
 from ruda.kernels.skeletons.gemm.tensor import tiles
 from ruda.kernels.skeletons.gemm.tensor.kernel import gemm_tensor
-from ruda.kernels.tune._plans import clear_plans
+from ruda.kernels.tune import _trust
 from tests.support.arrays import assert_close, exact, layouts, normal, on_device, seeds
 from tests.support.convolutions import FIRST, LAST, PASSES, Problem, convolve, problems
 from tests.support.runtimes import Planner, twin
@@ -26,9 +25,17 @@ SYNC_CYCLIC, SYNC_STRIDED, ASYNC_CYCLIC, ASYNC_STRIDED, TMA = ConvAlgorithm
 CMMA, MMA, WGMMA = TileKind
 VALID = [
     Strategy(*pair)
-    for pair in [(SYNC_CYCLIC, CMMA), (SYNC_STRIDED, MMA), (ASYNC_CYCLIC, CMMA), (ASYNC_STRIDED, MMA), (TMA, CMMA),
-                 (TMA, MMA), (ASYNC_STRIDED, WGMMA), (TMA, WGMMA)]
-]  # fmt: skip
+    for pair in [
+        (SYNC_CYCLIC, CMMA),
+        (SYNC_STRIDED, MMA),
+        (ASYNC_CYCLIC, CMMA),
+        (ASYNC_STRIDED, MMA),
+        (TMA, CMMA),
+        (TMA, MMA),
+        (ASYNC_STRIDED, WGMMA),
+        (TMA, WGMMA),
+    ]
+]
 EVERY = [Strategy(*pair) for pair in itertools.product(ConvAlgorithm, TileKind)]
 FORMS = {"N": "contiguous", "T": "reversed_axes"}
 PROBLEMS = [
@@ -102,11 +109,11 @@ def test_any_batch_of_products_in_any_layout(data, sizes, arrangement, rng):
 
 @pytest.mark.cuda
 def test_every_shape_of_the_fastest_strategy(rng, monkeypatch, request):
-    request.addfinalizer(clear_plans)
+    request.addfinalizer(plans.clear)
     strategy = tensor.strategies(rk.get_runtime(), float16, "strict", unasked=False)[0]
     for recipe in tensor.recipes(rk.get_runtime(), strategy, float16):
         monkeypatch.setattr(tensor, "recipes", lambda *_, only=recipe: [only])
-        clear_plans()
+        plans.clear()
         check_matmul(rng, strategy, float16, [(264, 136), (136, 264)], [FORMS["T"], FORMS["N"]])
 
 
@@ -144,11 +151,11 @@ def test_a_kernel_that_fails_its_check_warns_and_is_passed_over(rng, runtime, mo
     monkeypatch.setattr(tensor, "strategies", lambda *_: [best])
     monkeypatch.setattr(tiles.TILES[best.tile_kind], "deposit", swapped)
     monkeypatch.setattr(gemm_tensor, "_traces", {})
-    request.addfinalizer(clear_plans)
+    request.addfinalizer(plans.clear)
     launches = []
     for _ in ("tried", "read from the disk"):
-        monkeypatch.setattr(trust, "_faults", {})
-        clear_plans()
+        monkeypatch.setattr(_trust, "_faults", {})
+        plans.clear()
         before = runtime.stats().launches
         with pytest.warns(RuntimeWarning, match=f"{best} .* failed its check .*relative error"):
             check_matmul(rng, None, float16, [(128, 256), (256, 128)], [FORMS["N"]] * 2)
@@ -186,7 +193,7 @@ def images(dtype=bfloat16, size=8, groups=1):
         (90, VALID[5], {}, {"padding": 200}, "less than 128"),
         *((90, each, {}, {}, "tiles go with") for each in EVERY if each not in VALID),
     ],
-)  # fmt: skip
+)
 def test_a_forced_strategy_gives_its_reason(capability, strategy, operands, options, reason):
     with rk.use(Planner("gpu", capability)):
         x, weight = images(**operands)
@@ -222,7 +229,7 @@ def test_the_tuner_accepts_tf32_beside_float32(rng, runtime, monkeypatch, tmp_pa
     monkeypatch.setenv("RUDA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tensor, "strategies", lambda *_: strategies)
     monkeypatch.setattr(tensor, "recipes", lambda *args, real=tensor.recipes: real(*args)[-1:])
-    monkeypatch.setattr(sys.modules["ruda.dnn._gemm.matmul"], "tilings", lambda *_: [])
+    monkeypatch.setattr("ruda.dnn._matmul.plan.tilings", lambda *_: [])
     with caplog.at_level(logging.DEBUG, "ruda"):
         check_matmul(rng, "autotune", float32, [(64, 72), (72, 64)], [FORMS["N"]] * 2)
     assert "relative error" not in caplog.text

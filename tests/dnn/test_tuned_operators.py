@@ -5,11 +5,11 @@ import pytest
 
 from ruda import dnn
 from ruda.core import float32
-from ruda.dnn._gemm import matmul
-from ruda.dnn.convolution import _strategies
+from ruda.dnn._matmul import plan as matmul
+from ruda.dnn.convolution import _plan as convolution
+from ruda.kernels.plan import plans
 from ruda.kernels.skeletons.gemm import tilings
 from ruda.kernels.tune import LocalTuner, _store
-from ruda.kernels.tune._plans import clear_plans
 from tests.support.arrays import assert_close, normal
 from tests.support.convolutions import Problem
 from tests.support.processes import ruda, script
@@ -21,10 +21,10 @@ def untuned(monkeypatch):
     monkeypatch.setattr(_store, "load", lambda problem: None)
     monkeypatch.setattr(_store, "save", lambda entry: None)
     monkeypatch.setattr(matmul, "_TUNER", LocalTuner("matmul", seconds=600))
-    monkeypatch.setattr(_strategies, "_TUNERS", {name: LocalTuner(name, seconds=600) for name in _strategies._TUNERS})
-    clear_plans()
+    monkeypatch.setattr(convolution, "_TUNERS", {name: LocalTuner(name, seconds=600) for name in convolution._TUNERS})
+    plans.clear()
     yield
-    clear_plans()
+    plans.clear()
 
 
 @pytest.mark.large

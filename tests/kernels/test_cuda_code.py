@@ -120,11 +120,13 @@ LOADER_INSTRUCTIONS = {
 
 @pytest.mark.parametrize(
     ("architecture", "strategy"),
-    [(architecture, strategy)
-     for architecture, capability in (("sm_75", 75), ("sm_80", 80), ("sm_90a", 90))
-     for strategy in tensor.strategies(Planner("gpu", capability), float16, "strict", unasked=False)],
+    [
+        (architecture, strategy)
+        for architecture, capability in (("sm_75", 75), ("sm_80", 80), ("sm_90a", 90))
+        for strategy in tensor.strategies(Planner("gpu", capability), float16, "strict", unasked=False)
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_tensor_core_kernels_hold_their_instructions_and_do_not_spill(architecture, strategy):
     capability = int(architecture[3:5])
 

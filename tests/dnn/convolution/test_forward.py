@@ -137,8 +137,11 @@ def test_no_im2col_matrix_is_built_and_results_repeat(runtime, rng):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"weight": (8, 4, 3, 3)}, ShapeError,
-         r"weight expects 4 input channels \(shape \(8, 4, 3, 3\), groups=1\) but x has 3"),
+        (
+            {"weight": (8, 4, 3, 3)},
+            ShapeError,
+            r"weight expects 4 input channels \(shape \(8, 4, 3, 3\), groups=1\) but x has 3",
+        ),
         ({"x": (3, 5, 5)}, ShapeError, r"x must have 4 axes, \[N, C, H, W\]"),
         ({"x": (1, 3, 0, 5)}, ShapeError, "only its batch and channels may be empty"),
         ({"weight": (8, 3, 3)}, ShapeError, "weight must have 4 axes"),
@@ -161,7 +164,7 @@ def test_no_im2col_matrix_is_built_and_results_repeat(runtime, rng):
         ({"strategy": "winograd", "stride": 2}, ConvSetupError, r"needs a stride of 1, not \(2, 2\)"),
         ({"strategy": "winograd", "weight": (8, 3, 5, 5)}, ConvSetupError, r"needs a kernel .* not \(5, 5\)"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_is_named_before_any_launch(arguments, error, message, runtime):
     arguments = {"x": (1, 3, 5, 5), "weight": (8, 3, 3, 3), **arguments}
     for name in ("x", "weight", "bias", "residual"):

@@ -57,7 +57,7 @@ def test_the_gradients_are_adjoints_of_the_forward_pass(problem, rng):
         (Problem((2, 40, 5, 6, 7), (40, 24, 2, 2, 2), {"stride": 2}, transposed=True), "forward", LAST, float16),
         (Problem((2, 48, 9, 10), (48, 40, 4, 4), {"stride": 2}, transposed=True), "forward", FIRST, float32),
     ],
-)  # fmt: skip
+)
 def test_layers_of_many_blocks(problem, which, layout, dtype, rng):
     problem.check(rng, which, layouts=(layout,) * 3, dtype=dtype)
 
@@ -107,9 +107,12 @@ def test_the_rank_generic_layer(rng):
 
 @pytest.mark.parametrize(
     ("strategy", "x_type", "grad_type", "out_dtype"),
-    [("direct", float64, bfloat16, float64), ("implicit_gemm", float32, float64, None),
-     ("implicit_gemm", float16, bfloat16, float32)],
-)  # fmt: skip
+    [
+        ("direct", float64, bfloat16, float64),
+        ("implicit_gemm", float32, float64, None),
+        ("implicit_gemm", float16, bfloat16, float32),
+    ],
+)
 def test_a_weight_gradient_of_mixed_types(strategy, x_type, grad_type, out_dtype, rng):
     x, grad = normal(rng, 2, 3, 9, dtype=x_type), normal(rng, 2, 5, 8, dtype=grad_type)
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(float64), 2, 2)
@@ -125,9 +128,13 @@ def test_each_gradient_has_the_memory_format_of_its_operand(rng):
 
 @pytest.mark.parametrize(
     ("shape", "layout", "dtype"),
-    [((3, 5), FIRST, float64), ((2, 19, 17, 23), LAST, bfloat16), ((2, 3, 700), "sliced", float32),
-     ((0, 3, 2), FIRST, float32)],
-)  # fmt: skip
+    [
+        ((3, 5), FIRST, float64),
+        ((2, 19, 17, 23), LAST, bfloat16),
+        ((2, 3, 700), "sliced", float32),
+        ((0, 3, 2), FIRST, float32),
+    ],
+)
 def test_the_bias_gradient(shape, layout, dtype, rng):
     grad = normal(rng, *shape, dtype=dtype)
     expected = grad.astype(float64).sum((0, *range(2, len(shape))))
@@ -174,7 +181,7 @@ def test_empty_operands(batch, inputs, outputs):
         ("conv_transpose2d_x_backward", {}, ShapeError, r"grad must have the result's shape \(1, 4, 7, 7\)"),
         ("conv_transpose2d_weight_backward", {"x": (4, 5, 5)}, ShapeError, "x must have 4 axes"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_is_named_before_any_launch(operator, changes, error, message, runtime):
     shapes = {"x": (1, 4, 5, 5), "weight": (4, 4, 3, 3)} | ({"grad": (1, 4, 3, 3)} if "backward" in operator else {})
     arguments = {name: np.ones(v, float32) if isinstance(v, tuple) else v for name, v in (shapes | changes).items()}

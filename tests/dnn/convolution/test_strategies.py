@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import ConvSetupError, bfloat16, float16, float32, float64
-from ruda.dnn.convolution import _col2im, _winograd
+from ruda.dnn.convolution import _col2im
 from ruda.dnn.convolution._winograd import cpu_blocking, gpu
-from ruda.kernels.tune._plans import clear_plans
+from ruda.dnn.convolution._winograd import plan as winograd
+from ruda.kernels.plan import plans
 from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
 from tests.support.convolutions import FIRST, LAST, PASSES, Problem, convolve, problems
 from tests.support.runtimes import Planner, twin
@@ -24,13 +25,17 @@ three_layouts = st.tuples(layouts, layouts, layouts)
 @pytest.fixture
 def new_plans():
     """For a test that changes how problems are planned."""
-    clear_plans()
+    plans.clear()
     yield
-    clear_plans()
+    plans.clear()
 
 
-@given(st.tuples(st.booleans(), st.just(False), st.booleans()).flatmap(lambda kind: problems(*kind)),
-       st.sampled_from(PASSES), three_layouts, seeds)  # fmt: skip
+@given(
+    st.tuples(st.booleans(), st.just(False), st.booleans()).flatmap(lambda kind: problems(*kind)),
+    st.sampled_from(PASSES),
+    three_layouts,
+    seeds,
+)
 def test_direct_takes_any_problem(problem, which, layouts, rng):
     problem.check(rng, which, "direct", layouts)
 
@@ -79,7 +84,7 @@ def test_winograd_takes_any_layout_padding_and_dilation(problem, which, layouts,
     [(4, "forward", LAST, float32), (4, "x", FIRST, float64), (2, "x", LAST, bfloat16)],
 )
 def test_winograd_in_many_blocks_and_chunks(tile, which, layout, dtype, rng, monkeypatch):
-    monkeypatch.setattr(_winograd, "TILES", (tile,))
+    monkeypatch.setattr(winograd, "TILES", (tile,))
     monkeypatch.setattr(cpu_blocking, "_LAUNCH_BYTES", 1)
     monkeypatch.setattr(gpu, "_CHUNK_BYTES", 2**22)
     problem = Problem((3, 2 * 139, 26, 31), (2 * 70, 139, 3, 3), {"padding": 1, "groups": 2})
@@ -108,9 +113,15 @@ def test_implicit_gemm_takes_any_transposed_problem(problem, layouts, rng):
 
 @pytest.mark.parametrize(
     ("which", "strategy"),
-    [("x", "winograd"), ("x", "direct"), ("x", "implicit_gemm"), ("x", "col2im"), ("weight", "direct"),
-     ("weight", "implicit_gemm")],
-)  # fmt: skip
+    [
+        ("x", "winograd"),
+        ("x", "direct"),
+        ("x", "implicit_gemm"),
+        ("x", "col2im"),
+        ("weight", "direct"),
+        ("weight", "implicit_gemm"),
+    ],
+)
 def test_the_gradient_of_a_sum_has_no_strides(which, strategy, rng):
     x, weight = normal(rng, 1, 4, 6), normal(rng, 17, 4, 3)
     leaves = {"x": exact(x).requires_grad_(), "weight": exact(weight).requires_grad_()}

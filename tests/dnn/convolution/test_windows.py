@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ruda import dnn
-from ruda.dnn.convolution import _winograd
-from ruda.kernels.tune._plans import clear_plans
+from ruda.dnn.convolution._winograd import plan as winograd
+from ruda.kernels.plan import plans
 from tests.support.convolutions import FIRST, LAST, Problem
 
 LAYER = Problem((1, 64, 32, 32), (64, 64, 3, 3), {"padding": 1})
@@ -85,12 +85,12 @@ def _identity(x, weight):
     weight[..., 1, 1] = np.eye(*weight.shape[:2])
 
 
-@pytest.fixture(params=_winograd.TILES)
+@pytest.fixture(params=winograd.TILES)
 def one_size_of_tile(request, monkeypatch):
-    monkeypatch.setattr(_winograd, "TILES", (request.param,))
-    clear_plans()
+    monkeypatch.setattr(winograd, "TILES", (request.param,))
+    plans.clear()
     yield
-    clear_plans()
+    plans.clear()
 
 
 @pytest.mark.large

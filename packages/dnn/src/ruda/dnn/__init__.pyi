@@ -59,18 +59,17 @@ from ._pooling.api.maximum import (
 )
 from ._softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from ._softmax.cross_entropy import cross_entropy, cross_entropy_backward
-from .convolution._backward import conv_bias_backward
-from .convolution._prepared import PreparedConv, prepare_conv
-from .convolution._ranks import conv1d, conv2d, conv3d
-from .convolution._ranks_backward import (
+from .convolution._api import conv1d, conv2d, conv3d
+from .convolution._api_backward import (
     conv1d_weight_backward,
     conv1d_x_backward,
     conv2d_weight_backward,
     conv2d_x_backward,
     conv3d_weight_backward,
     conv3d_x_backward,
+    conv_bias_backward,
 )
-from .convolution._ranks_transposed import (
+from .convolution._api_transposed import (
     conv_transpose1d,
     conv_transpose1d_weight_backward,
     conv_transpose1d_x_backward,
@@ -81,6 +80,7 @@ from .convolution._ranks_transposed import (
     conv_transpose3d_weight_backward,
     conv_transpose3d_x_backward,
 )
+from .convolution._prepared import PreparedConv, prepare_conv
 
 __all__ = [
     "ConvAlgorithm",

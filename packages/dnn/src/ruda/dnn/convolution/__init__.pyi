@@ -1,7 +1,7 @@
-from ._backward import conv_data_backward, conv_weight_backward
-from ._forward import conv_forward
+from ._api import conv_forward
+from ._api_backward import conv_data_backward, conv_weight_backward
+from ._api_transposed import conv_transpose_forward
 from ._tensor_cores import ConvAlgorithm, Strategy, TileKind
-from ._transposed import conv_transpose_forward
 
 __all__ = [
     "ConvAlgorithm",

@@ -11,14 +11,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ruda.core import Metadata
-from ruda.core.metadata import dense, is_channels_last
+from ruda.core.metadata import dense, is_channels_last, narrow
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image, Result, is_within
-from ruda.dnn.convolution._problems import OUT, SOURCE, Correlation, part
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
-from ruda.kernels.dsl.arguments import array, reach, size
+from ruda.kernels.dsl.arguments import pointer, reach, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import (
     Axes,
     Divisor,
@@ -30,11 +30,10 @@ from ruda.kernels.skeletons.axes import (
     gpu_group,
     lane_numbers,
 )
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, plan_gemm
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, emit_gemm
 from ruda.kernels.skeletons.map import unchanged
-from ruda.kernels.skeletons.steps import Step, in_order, shifted, with_scratch
+from ruda.kernels.skeletons.slicing import boxes
 
-_COLUMNS = OUT + 1
 _MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}
 # Room around the columns, for vectors that hang over the ends of a row.
 _MARGIN = 16
@@ -66,10 +65,17 @@ class _Axis:
         inverse = pow(retreat, -1, period)
         largest = (before + outputs + _CPU_VECTORS * _MARGIN * stride) * max(inverse, 1) + (kernel + period) * dilation
         return _Axis(
-            size(inputs), size(kernel), size(before), size(dilation),
-            Divisor.of(stride), Divisor.of(common), Divisor.of(period),
-            size(inverse), size(retreat), reach(largest),
-        )  # fmt: skip
+            inputs=size(inputs),
+            kernel=size(kernel),
+            before=size(before),
+            dilation=size(dilation),
+            stride=Divisor.of(stride),
+            common=Divisor.of(common),
+            period=Divisor.of(period),
+            inverse=size(inverse),
+            retreat=size(retreat),
+            reach=reach(largest),
+        )
 
     def first(self, output: Index) -> tuple[Value, Value]:
         """The first tap that reaches `output`, or one past the kernel if none does, and its input."""
@@ -150,19 +156,20 @@ def col2im(gather: _Gather, share: Index) -> None:
         gather.item(number)
 
 
-def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
+def _emit_box(plan: Builder, problem: Correlation, workspace: Ref) -> None:
     (groups, outputs, inputs, *taps), source, out = problem.filters.shape, problem.source, problem.out
-    rank, on_cpu = len(taps), runtime.schedule == "cpu"
+    rank, runtime, on_cpu = len(taps), plan.runtime, plan.runtime.schedule == "cpu"
     lanes, vectors = (cpu_lanes(runtime, problem.dtype), _CPU_VECTORS) if on_cpu else (1, 1)
     along_width = not is_channels_last(out) or outputs % lanes != 0
     positions, filters = (0, *range(3, 3 + rank)), (*range(3 + rank, 3 + 2 * rank), 2)
     order = (1, *filters, *positions) if along_width else (1, *positions, *filters)
-    columns = dense((source.shape[0], groups, outputs, *source.shape[2:], *taps), problem.dtype, order)
+    layout = dense((source.shape[0], groups, outputs, *source.shape[2:], *taps), problem.dtype, order)
+    columns = workspace.view(layout).shifted(_MARGIN)
 
     batch = Axes.coarse((groups,), columns.strides[1:2])
-    target = Placement(array(_COLUMNS, columns), batch, *(matrices.axes_of(columns, a) for a in (positions, filters)))
+    target = Placement(pointer(columns), batch, *(matrices.axes_of(columns, a) for a in (positions, filters)))
     product = Product(
-        left=matrices.pixels(SOURCE, source, groups),
+        left=matrices.pixels(source, groups),
         right=matrices.filter_lines(problem.filters, (*range(3, 3 + rank), 1)),
         epilogue=Epilogue(target, (), unchanged),
         batches=size(groups),
@@ -170,6 +177,7 @@ def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
         columns=size(math.prod(taps) * outputs),
         run=size(inputs),
     )
+    emit_gemm(plan, product)
 
     samples, _, *sizes = out.shape
     items = (samples, *sizes, groups, ceil_div(outputs, lanes * vectors))
@@ -179,17 +187,20 @@ def _plan_box(runtime: Runtime, problem: Correlation) -> Step:
         items = (samples, groups, outputs, *sizes[:-1], blocks * stride + min(rest, stride))
     count = math.prod(items)
     gather = _Gather(
-        Image.of(_COLUMNS, columns, 2 + rank if along_width else 2),
-        Result.of(problem, WIDTH if along_width else CHANNELS),
-        tuple(map(_Axis.of, problem.slides, source.shape[2:], taps, sizes)),
-        Shape.of(items), size(count), size(outputs), size(sizes[-1]), lanes, vectors, along_width,
-    )  # fmt: skip
+        columns=Image.of(columns, 2 + rank if along_width else 2),
+        result=Result.of(problem, WIDTH if along_width else CHANNELS),
+        axes=tuple(map(_Axis.of, problem.slides, source.shape[2:], taps, sizes)),
+        items=Shape.of(items),
+        count=size(count),
+        outputs=size(outputs),
+        width=size(sizes[-1]),
+        lanes=lanes,
+        vectors=vectors,
+        along_width=along_width,
+    )
     share, group = (cpu_share(runtime, count, 32), 1) if on_cpu else (1, gpu_group(runtime))
-    launch = col2im._bind(
-        runtime, ceil_div(count, share * group), group, 10.0 * columns.size,
-        gather=gather, share=size(share) if on_cpu else 1,
-    )  # fmt: skip
-    return in_order(plan_gemm(runtime, product), launch)
+    grid = ceil_div(count, share * group)
+    plan.launch(col2im, grid, group, 10.0 * columns.size, gather=gather, share=size(share) if on_cpu else 1)
 
 
 def _inputs_for(slide: Slide, kernel: int, inputs: int, outputs: range) -> range:
@@ -232,21 +243,17 @@ def repeats(runtime: Runtime, problem: Correlation) -> float:
     return math.prod(map(ceil_div, whole, box)) * _elements(problem, box) / _elements(problem, whole)
 
 
-def plan(runtime: Runtime, problem: Correlation) -> Step:
-    box, source, out = _box(runtime, problem), problem.source, problem.out
+def emit(plan: Builder, problem: Correlation) -> None:
+    box, source, out = _box(plan.runtime, problem), problem.source, problem.out
     assert box is not None
-    axes, parts = (0, *range(2, out.ndim)), []
-    cuts = [
-        [range(n)[at : at + m] for at in range(0, n, m)] for n, m in zip((out.shape[a] for a in axes), box, strict=True)
-    ]
+    axes = (0, *range(2, out.ndim))
+    workspace = plan.empty(dense((_elements(problem, box) + 2 * _MARGIN,), problem.dtype))
+    cuts = [[cut for (cut,) in boxes([out.shape[axis]], side)] for axis, side in zip(axes, box, strict=True)]
     for samples, *outputs in itertools.product(*cuts):
         inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
         slides = tuple(
             slide._replace(before=slide.before + to.start - origin.start * slide.stride)
             for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
         )
-        piece, target = part(source, axes, [samples, *inputs]), part(out, axes, [samples, *outputs])
-        parts.append(problem._replace(source=piece, out=target, slides=slides))
-    steps = in_order(*problem.plan_parts(parts, lambda each: _plan_box(runtime, each)))
-    scratch: Metadata = dense((_elements(problem, box) + 2 * _MARGIN,), problem.dtype)
-    return with_scratch(runtime, shifted(steps, {_COLUMNS: _MARGIN}), scratch)
+        piece, target = narrow(source, axes, [samples, *inputs]), narrow(out, axes, [samples, *outputs])
+        _emit_box(plan, problem._replace(source=piece, out=target, slides=slides), workspace)

@@ -1,6 +1,9 @@
 """Checks a convolution's shapes and options, and works out its result's shape."""
 
-from typing import Any
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
 
 from ruda.core import (
     ConvOptions,
@@ -12,14 +15,52 @@ from ruda.core import (
     conv_transpose_output_size,
 )
 from ruda.core.arguments import same_padding
+from ruda.dnn._gemm.method import Method, method_of
 from ruda.dnn._operands import check_image
 
+# A call's options, unchecked, in one flat tuple, which makes the quickest key: the rank, then the geometry, then the
+# strategy and the precision. With a rank of None, the geometry is one `ConvOptions` or `ConvTransposeOptions`.
+Given: TypeAlias = tuple[Any, ...]
 
-def geometry_of(operator: str, options: object) -> tuple[Any, ...]:
-    """The stride, padding, dilation and groups."""
-    if not isinstance(options, ConvOptions):
-        raise OptionError(f"{operator}: options must be a ruda.core.ConvOptions, got {options!r}")
-    return options.stride, options.padding, options.dilation, options.groups
+
+class Request(NamedTuple):
+    """A call's options, taken apart. `geometry` has the arguments of the class of options, in their order."""
+
+    operator: str
+    rank: int | None
+    geometry: list[Any]
+    method: Method
+
+    @staticmethod
+    def of(operator: str, given: Given, kind: type[ConvOptions | ConvTransposeOptions] = ConvOptions) -> Request:
+        rank, *geometry, strategy, precision = given
+        if rank is None:
+            (options,) = geometry
+            if not isinstance(options, kind):
+                raise OptionError(f"{operator}: options must be a ruda.core.{kind.__name__}, got {options!r}")
+            geometry = [getattr(options, field.name) for field in dataclasses.fields(options)]
+        return Request(operator, rank, geometry, method_of(operator, strategy, precision))
+
+    def _checked_rank(self, x: Metadata, weight: Metadata) -> int:
+        if self.rank is None:
+            return weight.ndim - 2
+        check_image(self.operator, x, self.rank)
+        return self.rank
+
+    def resolve(self, x: Metadata, weight: Metadata, bias: Metadata | None) -> tuple[ConvOptions, tuple[int, ...]]:
+        """Check a convolution, and give its options and the shape of its result."""
+        options = resolve_options(self.operator, self._checked_rank(x, weight), weight, bias, *self.geometry)
+        return options, output_shape(self.operator, x, weight.shape, options)
+
+    def resolve_transposed(
+        self, x: Metadata, weight: Metadata, bias: Metadata | None
+    ) -> tuple[ConvTransposeOptions, tuple[int, ...]]:
+        """Check a transposed convolution, and give its options and the shape of its result."""
+        operator, rank = self.operator, self._checked_rank(x, weight)
+        _check_weight(operator, rank, weight, "in_channels, out_channels")
+        options = ConvTransposeOptions.for_rank(rank, operator, *self.geometry)
+        _check_channels(operator, weight, options.groups, "input", bias, weight.shape[1] * options.groups)
+        return options, _transposed_output_shape(operator, x, weight.shape, options)
 
 
 def _check_weight(operator: str, rank: int, weight: Metadata, channels: str) -> None:
@@ -44,16 +85,14 @@ def _check_channels(
         raise ShapeError(f"{operator}: bias must have shape {(outputs,)} to match weight, got {bias.shape}")
 
 
-def resolve_options(
-    operator: str, rank: int, weight: Metadata, bias: Metadata | None, stride: Any, padding: Any, dilation: Any,
-    groups: Any,
-) -> ConvOptions:  # fmt: skip
+def resolve_options(operator: str, rank: int, weight: Metadata, bias: Metadata | None, *geometry: Any) -> ConvOptions:
     """Check what does not depend on the input, and give the options with an entry for each axis."""
+    stride, padding, dilation, groups = geometry
     _check_weight(operator, rank, weight, "out_channels, in_channels")
     named = isinstance(padding, str)
     if named and padding not in ("same", "valid"):
         raise OptionError(f'{operator}: padding must be "same", "valid" or integers, got {padding!r}')
-    options = ConvOptions._checked(rank, operator, stride, 0 if named else padding, dilation, groups)
+    options = ConvOptions.for_rank(rank, operator, stride, 0 if named else padding, dilation, groups)
     if padding == "same":
         if max(options.stride) > 1:
             raise OptionError(
@@ -62,15 +101,6 @@ def resolve_options(
         pairs = tuple(map(same_padding, weight.shape[2:], options.dilation))
         options = ConvOptions(options.stride, pairs, options.dilation, options.groups)
     _check_channels(operator, weight, options.groups, "output", bias, weight.shape[0])
-    return options
-
-
-def resolve_transposed_options(
-    operator: str, rank: int, weight: Metadata, bias: Metadata | None, geometry: tuple[Any, ...]
-) -> ConvTransposeOptions:
-    _check_weight(operator, rank, weight, "in_channels, out_channels")
-    options = ConvTransposeOptions._checked(rank, operator, *geometry)
-    _check_channels(operator, weight, options.groups, "input", bias, weight.shape[1] * options.groups)
     return options
 
 
@@ -90,7 +120,7 @@ def output_shape(operator: str, x: Metadata, weight: tuple[int, ...], options: C
     return (x.shape[0], weight[0], *sizes)
 
 
-def transposed_output_shape(
+def _transposed_output_shape(
     operator: str, x: Metadata, weight: tuple[int, ...], options: ConvTransposeOptions
 ) -> tuple[int, ...]:
     check_image(operator, x, len(weight) - 2)

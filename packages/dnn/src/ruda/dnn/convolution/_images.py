@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ruda.core import Metadata
 from ruda.core.dtypes import UNSIGNED
-from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant
-from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.dsl.arguments import index, pointer
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Index, dot, load_lanes, store_lanes, stride_of
 
 CHANNELS, WIDTH = 1, -1
@@ -32,12 +32,12 @@ class Image:
     aligned: bool
 
     @staticmethod
-    def of(place: int, layout: Metadata, along: int | None, aligned: bool = False) -> Image:
+    def of(x: Ref, along: int | None, aligned: bool = False) -> Image:
         """Vectors lie `along` an axis. Without one, no stride is compiled in."""
-        strides: list[Index] = [index(stride * (n > 1)) for n, stride in zip(layout.shape, layout.strides, strict=True)]
+        strides: list[Index] = [index(stride * (n > 1)) for n, stride in zip(x.shape, x.strides, strict=True)]
         if along is not None:
-            strides[along] = stride_of(layout.strides[along])
-        return Image(array(place, layout), tuple(strides), 0 if along is None else strides[along], aligned)
+            strides[along] = stride_of(x.strides[along])
+        return Image(pointer(x), tuple(strides), 0 if along is None else strides[along], aligned)
 
     def at(self, coordinates: Sequence[Index]) -> Index:
         return dot(coordinates, self.strides)
@@ -60,8 +60,8 @@ class Result:
 
     @staticmethod
     def of(problem: Correlation, along: int | None, aligned: bool = False) -> Result:
-        addends = tuple(Image.of(*addend, along, aligned) for addend in problem.addends().items())
-        return Result(Image.of(OUT, problem.out, along, aligned), addends, problem.formula)
+        addends = tuple(Image.of(addend, along, aligned) for addend in problem.addends())
+        return Result(Image.of(problem.out, along, aligned), addends, problem.formula)
 
     def finish(self, coordinates: Sequence[Index], total: Value) -> None:
         addends = [addend.load(addend.at(coordinates), total.lanes) for addend in self.addends]

@@ -1,20 +1,18 @@
 """Correlations and weight gradients as matrix products over views, with no im2col matrix."""
 
 import math
-from collections.abc import Callable
 
-from ruda.core import Metadata
 from ruda.core.metadata import channels_last_order, dense
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution import _stems
-from ruda.dnn.convolution._phases import plan_by_phase
-from ruda.dnn.convolution._problems import GRAD, OUT, SOURCE, WEIGHT_GRAD, Correlation, WeightGradient
+from ruda.dnn.convolution._phases import emit_by_phase
+from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Divisor
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, plan_gemm
-from ruda.kernels.skeletons.map import plan_map, unchanged
-from ruda.kernels.skeletons.steps import Step, through_scratch
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, emit_gemm
+from ruda.kernels.skeletons.map import emit_copy, unchanged
 
 # Smaller stems do not repay the launches that pad them.
 _LEAST_STEM_PRODUCTS = 2**22
@@ -27,11 +25,11 @@ _LEAST_USES, _LEAST_CHANNELS = 512, 32
 def dense_product(problem: Correlation) -> Product:
     """Output positions by output channels."""
     groups, outputs, inputs = problem.filters.shape[:3]
-    addends = tuple(matrices.placement(*addend, groups) for addend in problem.addends().items())
+    addends = tuple(matrices.placement(addend, groups) for addend in problem.addends())
     return Product(
         left=matrices.patches(problem),
         right=matrices.filters(problem),
-        epilogue=Epilogue(matrices.placement(OUT, problem.out, groups), addends, problem.formula),
+        epilogue=Epilogue(matrices.placement(problem.out, groups), addends, problem.formula),
         batches=size(groups),
         rows=size(matrices.count_positions(problem.out)),
         columns=size(outputs),
@@ -50,17 +48,17 @@ def tiling_product(problem: Correlation) -> Product:
     """Input positions by taps and output channels, which is every phase at once."""
     (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
 
-    def blocks(place: int, image: Metadata) -> Placement:
+    def blocks(image: Ref) -> Placement:
         sample, channel, *spatial = image.strides
         rows = Axes.of((source.shape[0], *source.shape[2:]), (sample, *map(int.__mul__, spatial, kernel)))
         columns = Axes.of((*kernel, outputs), (*spatial, channel))
-        return Placement(array(place, image), matrices.groups_of(image, groups), rows, columns)
+        return Placement(pointer(image), matrices.groups_of(image, groups), rows, columns)
 
-    addends = tuple(blocks(*addend) for addend in problem.addends().items())
+    addends = tuple(map(blocks, problem.addends()))
     return Product(
-        left=matrices.pixels(SOURCE, source, groups),
+        left=matrices.pixels(source, groups),
         right=matrices.filter_lines(problem.filters, (*range(3, problem.filters.ndim), 1)),
-        epilogue=Epilogue(blocks(OUT, problem.out), addends, problem.formula),
+        epilogue=Epilogue(blocks(problem.out), addends, problem.formula),
         batches=size(groups),
         rows=size(matrices.count_positions(source)),
         columns=size(math.prod(kernel) * outputs),
@@ -78,44 +76,47 @@ def _is_worth_transposing(runtime: Runtime, problem: Correlation) -> bool:
     return is_gathered and is_reused and not tiles_the_result(problem)
 
 
-def _on_transposed(runtime: Runtime, source: Metadata, plan_on: Callable[[Metadata], Step]) -> Step:
-    copy = dense(source.shape, source.dtype, channels_last_order(source.ndim))
-    return through_scratch(runtime, plan_on(copy), SOURCE, copy, before=plan_map(runtime, unchanged, copy, [source]))
+def _emit_channels_last(plan: Builder, source: Ref) -> Ref:
+    copy = plan.empty(dense(source.shape, source.dtype, channels_last_order(source.ndim)))
+    emit_copy(plan, copy, source)
+    return copy
 
 
-def plan(runtime: Runtime, problem: Correlation, tiling: str | None = None) -> Step:
+def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None:
     is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
-    if not is_read_well and _is_worth_padding(runtime, problem):
-        return _stems.plan(runtime, problem, lambda merged: plan(runtime, merged, tiling))
-    if _is_worth_transposing(runtime, problem):
-        return _on_transposed(
-            runtime, problem.source, lambda copy: plan(runtime, problem._replace(source=copy), tiling)
-        )
+    if not is_read_well and _is_worth_padding(plan.runtime, problem):
+        filters = problem.filters if problem.panels else _stems.with_channels_last(plan, problem.filters)
+        if filters != problem.filters:
+            emit_copy(plan, filters, problem.filters)
+        problem = _stems.emit_merged(plan, problem._replace(filters=filters))
+    elif _is_worth_transposing(plan.runtime, problem):
+        problem = problem._replace(source=_emit_channels_last(plan, problem.source))
     if tiles_the_result(problem):
-        return plan_gemm(runtime, tiling_product(problem), tiling)
-    return plan_by_phase(runtime, problem, lambda phase: plan_gemm(runtime, dense_product(phase), tiling))
+        emit_gemm(plan, tiling_product(problem), tiling)
+    else:
+        emit_by_phase(plan, problem, lambda phase: emit_gemm(plan, dense_product(phase), tiling))
 
 
-def _channels(place: int, image: Metadata, groups: int) -> Strided | Transposed:
+def _channels(image: Ref, groups: int) -> Strided | Transposed:
     """A line for each channel, that runs over all positions."""
-    pixels, count = matrices.pixels(place, image, groups), image.shape[1] // groups
+    pixels, count = matrices.pixels(image, groups), image.shape[1] // groups
     if pixels.lines.stride is None:
         return Transposed(pixels, Divisor.of(count), has_taps=False)
     return Strided(pixels.data, pixels.batch, Axes.of((count,), image.strides[1:2]), pixels.lines.stride)
 
 
 def weight_product(problem: WeightGradient) -> Product:
-    """Output channels by taps and input channels. The depth is every position, which the skeleton splits."""
+    """Output channels by taps and input channels. K is every position, which the skeleton splits."""
     out, forward = problem.out, problem.forward()
     groups, outputs, inputs, *kernel = out.shape
     if (single := matrices.sampled(forward)) is not None:
-        right = _channels(SOURCE, single, groups)
+        right = _channels(single, groups)
     else:
         right = Transposed(matrices.patches(forward), Divisor.of(inputs), has_taps=True)
     rows, columns = matrices.axes_of(out, (1,)), matrices.axes_of(out, (*range(3, out.ndim), 2))
-    result = Placement(array(WEIGHT_GRAD, out), Axes.coarse((groups,), out.strides[:1]), rows, columns)
+    result = Placement(pointer(out), Axes.coarse((groups,), out.strides[:1]), rows, columns)
     return Product(
-        left=_channels(GRAD, problem.grad, groups),
+        left=_channels(problem.grad, groups),
         right=right,
         epilogue=Epilogue(result, (), unchanged),
         batches=size(groups),
@@ -125,14 +126,15 @@ def weight_product(problem: WeightGradient) -> Product:
     )
 
 
-def plan_weight_gradient(runtime: Runtime, problem: WeightGradient, tiling: str | None = None) -> Step:
-    if _is_worth_padding(runtime, problem.forward()):
-        return _stems.plan_weight_gradient(runtime, problem, lambda each: plan_weight_gradient(runtime, each, tiling))
-
-    def multiply(source: Metadata) -> Step:
-        return plan_gemm(runtime, weight_product(problem._replace(source=source)), tiling)
-
+def emit_weight_gradient(plan: Builder, problem: WeightGradient, tiling: str | None = None) -> None:
+    out = sums = problem.out
+    if _is_worth_padding(plan.runtime, problem.forward()):
+        sums = _stems.with_channels_last(plan, out)
+        merged = _stems.emit_merged(plan, problem._replace(out=sums).forward())
+        problem = WeightGradient(merged.source, problem.grad, merged.filters, merged.slides)
     # Without a stride, the positions of a planar row are adjacent, and are packed as fast as they would be copied.
-    if problem.slides[-1].stride > 1 and _is_worth_transposing(runtime, problem.forward()):
-        return _on_transposed(runtime, problem.source, multiply)
-    return multiply(problem.source)
+    elif problem.slides[-1].stride > 1 and _is_worth_transposing(plan.runtime, problem.forward()):
+        problem = problem._replace(source=_emit_channels_last(plan, problem.source))
+    emit_gemm(plan, weight_product(problem), tiling)
+    if sums != out:
+        emit_copy(plan, out, sums)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ruda.core import Metadata
-from ruda.dnn.convolution._problems import FILTERS, SOURCE, Correlation
-from ruda.kernels.dsl.arguments import array, index
+from ruda.dnn.convolution._problems import Correlation
+from ruda.kernels.dsl.arguments import index, pointer
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Axes, Shape, stride_of
 from ruda.kernels.skeletons.gemm import Patches, Placement, Strided, View
 
@@ -22,19 +23,19 @@ def count_positions(image: Metadata) -> int:
     return image.shape[0] * math.prod(image.shape[2:])
 
 
-def placement(place: int, image: Metadata, groups: int) -> Placement:
+def placement(image: Ref, groups: int) -> Placement:
     """A row for each position, and a column for each channel."""
     columns = Axes.of((image.shape[1] // groups,), image.strides[1:2])
-    return Placement(array(place, image), groups_of(image, groups), positions_of(image), columns)
+    return Placement(pointer(image), groups_of(image, groups), positions_of(image), columns)
 
 
-def pixels(place: int, image: Metadata, groups: int) -> Strided:
+def pixels(image: Ref, groups: int) -> Strided:
     """A line for each position, that runs along the channels."""
     step = stride_of(image.strides[1] if image.shape[1] > groups else 1)
-    return Strided(array(place, image), groups_of(image, groups), positions_of(image), step)
+    return Strided(pointer(image), groups_of(image, groups), positions_of(image), step)
 
 
-def sampled(problem: Correlation) -> Metadata | None:
+def sampled(problem: Correlation) -> Ref | None:
     """The source at each output position, if that is all that a patch holds."""
     source, outputs = problem.source, problem.out.shape[2:]
     for slide, kernel, count, length in zip(problem.slides, problem.kernel, outputs, source.shape[2:], strict=True):
@@ -48,8 +49,8 @@ def patches(problem: Correlation) -> View:
     """A line for each output position."""
     groups = problem.filters.shape[0]
     if (single := sampled(problem)) is not None:
-        return pixels(SOURCE, single, groups)
-    return Patches.of(SOURCE, problem.source, problem.kernel, problem.out.shape[2:], problem.slides, groups)
+        return pixels(single, groups)
+    return Patches.of(problem.source, problem.kernel, problem.out.shape[2:], problem.slides, groups)
 
 
 def filters(problem: Correlation) -> Strided:
@@ -59,7 +60,7 @@ def filters(problem: Correlation) -> Strided:
     packed = problem.panels
     groups, panels, *kernel, inputs, width = packed.shape
     return Strided(
-        array(FILTERS, packed),
+        pointer(packed),
         batch=Axes.coarse((groups,), packed.strides[:1]),
         lines=Axes(Shape.of((panels, width)), (index(packed.strides[1]), 1)),
         step=width,
@@ -72,8 +73,8 @@ def axes_of(layout: Metadata, axes: Sequence[int]) -> Axes:
     return Axes.of([layout.shape[axis] for axis in axes], [layout.strides[axis] for axis in axes])
 
 
-def filter_lines(layout: Metadata, lines: Sequence[int], taps: Sequence[int] = ()) -> Strided:
+def filter_lines(layout: Ref, lines: Sequence[int], taps: Sequence[int] = ()) -> Strided:
     """Filters `[G, O, C, *kernel]`, with these axes as the lines and these as the taps."""
     step = stride_of(layout.strides[2] if layout.shape[2] > 1 else 1)
     batch = Axes.coarse(layout.shape[:1], layout.strides[:1])
-    return Strided(array(FILTERS, layout), batch, axes_of(layout, lines), step, axes_of(layout, taps))
+    return Strided(pointer(layout), batch, axes_of(layout, lines), step, axes_of(layout, taps))

@@ -14,8 +14,7 @@ from ruda.core.dtypes import bool_, compute_type, int32
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import Image, Result
 from ruda.dnn.convolution._phases import phases
-from ruda.dnn.convolution._problems import FILTERS, SOURCE, Correlation
-from ruda.kernels import Runtime
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl import (
     Value,
     constant,
@@ -30,8 +29,8 @@ from ruda.kernels.dsl import (
     minimum,
 )
 from ruda.kernels.dsl.arguments import size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_share, gpu_group
-from ruda.kernels.skeletons.steps import Step
 
 _LEAST_CPU_CHANNELS = 2**10
 
@@ -117,13 +116,13 @@ def has_padded_phase(problem: Correlation) -> bool:
     return False
 
 
-def plan(runtime: Runtime, problem: Correlation) -> Step:
-    """The step goes after the one that writes the result, whose formula must keep a NaN."""
+def emit(plan: Builder, problem: Correlation) -> None:
+    """It goes after the launches that write the result, whose formula must keep a NaN."""
     (_, outputs, inputs, *taps), source = problem.filters.shape, problem.source
     samples, channels, *sizes = problem.out.shape
     mender = _Mender(
-        source=Image.of(SOURCE, source, None),
-        filters=Image.of(FILTERS, problem.filters, None),
+        source=Image.of(source, None),
+        filters=Image.of(problem.filters, None),
         result=Result.of(problem, None),
         axes=tuple(map(Axis.of, problem.slides, source.shape[2:], sizes)),
         inputs=size(inputs),
@@ -134,8 +133,7 @@ def plan(runtime: Runtime, problem: Correlation) -> Step:
         positions=_Box.of(samples, *sizes),
         reach=reach_of(problem),
     )
-    on_cpu = runtime.schedule == "cpu"
+    runtime, on_cpu = plan.runtime, plan.runtime.schedule == "cpu"
     share, group = (cpu_share(runtime, channels, _LEAST_CPU_CHANNELS), 1) if on_cpu else (1, gpu_group(runtime))
-    return mend_transposed._bind(
-        runtime, ceil_div(channels, share), group, channels, mender=mender, share=size(share), channels=size(channels)
-    )
+    grid = ceil_div(channels, share)
+    plan.launch(mend_transposed, grid, group, channels, mender=mender, share=size(share), channels=size(channels))

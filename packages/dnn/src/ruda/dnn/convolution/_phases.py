@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ruda.dnn.convolution._problems import OUT, Correlation, part
-from ruda.kernels import Runtime
+from ruda.core.metadata import narrow
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl import constant
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.gemm import Slide
-from ruda.kernels.skeletons.map import plan_map
-from ruda.kernels.skeletons.steps import Step, in_order, picking
+from ruda.kernels.skeletons.map import emit_map
 
 
 class _Phase(NamedTuple):
@@ -49,8 +49,8 @@ def phases(problem: Correlation) -> list[Correlation]:
     rank = len(problem.slides)
     return [
         problem._replace(
-            filters=part(problem.filters, range(3, 3 + rank), [phase.taps for phase in each]),
-            out=part(problem.out, range(2, 2 + rank), [phase.outputs for phase in each]),
+            filters=narrow(problem.filters, range(3, 3 + rank), [phase.taps for phase in each]),
+            out=narrow(problem.out, range(2, 2 + rank), [phase.outputs for phase in each]),
             slides=tuple(phase.slide for phase in each),
             transposed=False,
         )
@@ -58,19 +58,16 @@ def phases(problem: Correlation) -> list[Correlation]:
     ]
 
 
-def plan_without_products(runtime: Runtime, problem: Correlation) -> Step:
-    """Writes what the result is where every sum is empty."""
-    addends, formula, dtype = problem.addends(), problem.formula, problem.dtype
-    launch = plan_map(runtime, lambda *values: formula(constant(0, dtype), *values), problem.out, [*addends.values()])
-    return picking(launch, OUT, *addends)
+def emit_without_products(plan: Builder, problem: Correlation) -> None:
+    """Write what the result is where every sum is empty."""
+    formula, dtype = problem.formula, problem.dtype
+    emit_map(plan, lambda *addends: formula(constant(0, dtype), *addends), problem.out, problem.addends())
 
 
-def plan_by_phase(runtime: Runtime, problem: Correlation, plan: Callable[[Correlation], Step]) -> Step:
-    """`plan` is given only problems that are not transposed."""
-    if not problem.transposed:
-        return plan(problem)
+def emit_by_phase(plan: Builder, problem: Correlation, emit: Callable[[Correlation], None]) -> None:
+    """Call `emit` for each phase, none of which is transposed, and write the outputs that no tap reaches."""
     found = phases(problem)
-    steps = problem.plan_parts(found, plan)
     if sum(each.out.size for each in found) < problem.out.size:
-        steps.insert(0, plan_without_products(runtime, problem))
-    return in_order(*steps)
+        emit_without_products(plan, problem)
+    for each in found:
+        emit(each)

@@ -1,120 +1,132 @@
 """Convolutions whose weights are packed once, for inference."""
 
-import functools
-from typing import Any
+import copy
+from typing import Any, Literal
 
-from ruda.core import ConvOptions, Metadata, OptionError
+from ruda.core import Metadata, OptionError
 from ruda.core.arguments import Padding, PerAxis
-from ruda.core.metadata import dense
-from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
-from ruda.dnn._gemm.method import Method, StrategyOption, method_of
+from ruda.core.metadata import dense, image_like, narrow, select_axes, split_axis, subscript
+from ruda.dnn._gemm.fusion import Activation, fused
+from ruda.dnn._gemm.method import Method, StrategyOption
 from ruda.dnn._gemm.tensor_cores import padded
-from ruda.dnn._operands import PLANS, Plan, float_type, hashable, layout_of
-from ruda.dnn.convolution._direct import filter_order
-from ruda.dnn.convolution._forward import forward
-from ruda.dnn.convolution._geometry import resolve_options
-from ruda.dnn.convolution._problems import grouped
-from ruda.dnn.convolution._strategies import (
+from ruda.dnn._operands import float_type
+from ruda.dnn.convolution._direct.layout import filter_order
+from ruda.dnn.convolution._geometry import Given, Request, check_result_shape, resolve_options
+from ruda.dnn.convolution._plan import (
     PLANAR_NARROW,
     check_geometry,
     check_tensor_cores,
+    emit_correlation,
     has_narrow_groups,
-    plan_correlation,
 )
-from ruda.kernels import Runtime, Tensor, TensorLike, empty, tensors, zeros
-from ruda.kernels._tensor.copying import copy
+from ruda.dnn.convolution._problems import Correlation, grouped, slides_of
+from ruda.dnn.convolution._tensor_cores import by_taps_order
+from ruda.kernels import Runtime, Tensor, TensorLike, operator, tensors
 from ruda.kernels.dsl import Formula
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels.skeletons.gemm import panel_format
 from ruda.kernels.skeletons.gemm.tensor import Strategy, strategies
-from ruda.kernels.tune._plans import cleared_by_tuning
-
-_OPERATOR = "prepared convolution"
+from ruda.kernels.skeletons.map import emit_copy, emit_fill
 
 
-def _pack(weight: Tensor, groups: int) -> Tensor:
-    """`[group, panel, *kernel, in_channel, out_channel]`, with zeros to fill each group's last panel."""
-    outputs, inputs, *kernel = weight.shape
-    outputs //= groups
-    width, dtype = panel_format(weight.runtime, outputs, weight.dtype)
-    make = zeros if outputs % width else empty
-    packed = make((groups, ceil_div(outputs, width), *kernel, inputs, width), dtype, runtime=weight.runtime)
-    target = packed.permute(0, 1, -1, -2, *range(2, 2 + len(kernel)))
-    source = weight.reshape(groups, outputs, inputs, *kernel)
+def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["tensor cores", "direct", "gemm"]:
+    """The kernels for which filters `[G, O, C, *kernel]` are packed."""
+    if method.is_forced:
+        is_direct = method.strategy == "direct"
+        return "tensor cores" if isinstance(method.strategy, Strategy) else "direct" if is_direct else "gemm"
+    if filters.shape[0] == 1 and strategies(runtime, filters.dtype, method.precision):
+        return "tensor cores"
+    is_narrow = filters.shape[1] <= PLANAR_NARROW or has_narrow_groups(runtime, filters.shape, filters.dtype)
+    return "direct" if is_narrow else "gemm"
+
+
+def _emit_panels(plan: Builder, filters: Ref) -> Ref:
+    """A copy as `[group, panel, *kernel, in_channel, out_channel]`, with zeros to fill each group's last panel."""
+    groups, outputs, inputs, *kernel = filters.shape
+    width, dtype = panel_format(plan.runtime, outputs, filters.dtype)
+    packed = plan.empty(dense((groups, ceil_div(outputs, width), *kernel, inputs, width), dtype))
+    target = select_axes(packed, (0, 1, -1, -2, *range(2, 2 + len(kernel))))
     whole, rest = divmod(outputs, width)
-    if whole:
-        target[:, :whole] = source[:, : whole * width].reshape(groups, whole, width, inputs, *kernel)
     if rest:
-        target[:, whole, :rest] = source[:, whole * width :]
+        emit_fill(plan, packed, 0)
+        emit_copy(
+            plan,
+            subscript(target, (slice(None), whole, slice(rest))),
+            narrow(filters, [1], [range(whole * width, outputs)]),
+        )
+    if whole:
+        emit_copy(plan, narrow(target, [1], [range(whole)]), split_axis(filters, 1, whole, width))
     return packed
 
 
-def _side_by_side(weight: Tensor, groups: int) -> Tensor:
-    """`[G, O, C, *kernel]`, in the order that the direct kernels read. The others take it as they would any view."""
-    filters = grouped(weight._meta, groups)
-    lanes = cpu_lanes(weight.runtime, weight.dtype) if weight.runtime.schedule == "cpu" else 2
-    return copy(weight._view(filters), order=filter_order(filters.ndim, filters.shape[1] < lanes))
+def _emit_packed(plan: Builder, filters: Ref, method: Method) -> Ref:
+    """A copy of `filters` that their kernels read in place. Unless it is in panels, it is a view that any can read."""
+    reader, runtime = _reader(plan.runtime, filters, method), plan.runtime
+    if reader == "gemm":
+        return _emit_panels(plan, filters)
+    if reader == "direct":
+        lanes = cpu_lanes(runtime, filters.dtype) if runtime.schedule == "cpu" else 2
+        layout = dense(filters.shape, filters.dtype, filter_order(filters.ndim, filters.shape[1] < lanes))
+    else:
+        layout = padded(filters, by_taps_order(filters.ndim))
+    packed = plan.empty(layout)._replace(shape=filters.shape)
+    emit_copy(plan, packed, filters)
+    return packed
 
 
-def _may_take_tensor_cores(weight: Tensor, groups: int, method: Method) -> bool:
-    if method.is_forced:
-        return isinstance(method.strategy, Strategy)
-    return groups == 1 and bool(strategies(weight.runtime, weight.dtype, method.precision))
+@operator
+def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) -> tuple[Ref, Ref | None]:
+    request, dtype = Request.of(plan.name, given), float_type(plan.name, weight=weight, bias=bias)
+    options, method = resolve_options(plan.name, weight.ndim - 2, weight, bias, *request.geometry), request.method
+    check_geometry(plan.name, method.strategy, weight.shape[2:], options.stride, transposed=False)
+    check_tensor_cores(plan, method, dtype, options.groups)
+    packed = _emit_packed(plan, grouped(weight, options.groups), method)
+    if bias is None:
+        return packed, None
+    emit_copy(plan, snapshot := plan.empty_like(bias), bias)
+    return packed, snapshot
 
 
-def _by_taps(weight: Tensor) -> Tensor:
-    """A copy that the tensor cores read in place."""
-    layout = padded(weight._layout, (*range(2, weight.ndim), 0, 1))
-    copied = Tensor._empty(weight.runtime, layout)[:, : weight.shape[1]]
-    copied[...] = weight
-    return copied
+@operator(name="prepared convolution")
+def _convolve(
+    plan: Builder, x: Ref, weight: Ref, bias: Ref | None, residual: Ref | None, activation: Activation, given: Given
+) -> Ref:
+    """`weight` is packed. Before the options, `given` has the layout of the weight that it was packed from."""
+    original, request = given[0], Request.of(plan.name, given[1:])
+    dtype = float_type(plan.name, weight=original, x=x, residual=residual)
+    if isinstance(activation, Formula) and not activation.is_current():
+        raise OptionError(
+            f"{plan.name}: activation has changed since prepare_conv, through a name that it captures; "
+            "bind the value, as in lambda v, slope=slope: v * slope"
+        )
+    options, shape = request.resolve(x, original, bias)
+    check_result_shape(plan.name, "residual", residual, shape)
+    out, formula = plan.empty(image_like(x, shape)), fused(plan.name, activation, dtype)
+    problem = Correlation(x, weight, bias, residual, out, slides_of(options), formula)
+    filters = grouped(original, options.groups)
+    if _reader(plan.runtime, filters, request.method) == "gemm":
+        problem = problem._replace(filters=Ref.new(filters), panels=weight)
+    emit_correlation(plan, problem, request.method)
+    return out
 
 
 class PreparedConv:
     """A convolution with its own packed copy of the weights. `prepare_conv` makes one."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, formula: AddThenActivate, method: Method
-    ) -> None:
-        runtime, groups = weight.runtime, options.groups
-        shape = grouped(weight._layout, groups).shape
-        is_narrow = shape[1] <= PLANAR_NARROW or has_narrow_groups(runtime, shape, weight.dtype)
-        layouts: tuple[Metadata, Metadata | None]
-        if _may_take_tensor_cores(weight, groups, method):
-            self._packed = _by_taps(weight)
-            layouts = grouped(self._packed._layout, groups), None
-        elif method.strategy == "direct" or (is_narrow and not method.is_forced):
-            self._packed = _side_by_side(weight, groups)
-            layouts = self._packed._layout, None
-        else:
-            self._packed = _pack(weight, groups)
-            layouts = dense(shape, weight.dtype), self._packed._layout
-        self._bias = None if bias is None else bias.copy()
-        self._problem = (dense(weight.shape, weight.dtype), *layouts, layout_of(self._bias), options, formula, method)
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation, given: Given) -> None:
+        # A function is kept as a `Formula`, which remembers what it computes now.
+        formula = fused("prepare_conv", activation, weight.dtype).activation
+        self._activation = formula if callable(activation) else activation
+        self._packed, self._bias = _prepare_conv(weight, bias, given)
+        self._given = dense(weight.shape, weight.dtype), *given
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
-        x, packed, residual = tensors(_OPERATOR, x=x, weight=self._packed, residual=residual)
-        return _plan(x._runtime, x._layout, layout_of(residual), *self._problem)(x, packed, self._bias, residual)
+        return _convolve(x, self._packed, self._bias, residual, self._activation, self._given)
 
     def __reduce__(self) -> Any:
         raise TypeError("a prepared convolution is packed for one device; pickle its weights and prepare them again")
-
-
-@cleared_by_tuning
-@functools.lru_cache(maxsize=PLANS)
-def _plan(
-    runtime: Runtime, x: Metadata, residual: Metadata | None, weight: Metadata, filters: Metadata,
-    panels: Metadata | None, bias: Metadata | None, options: ConvOptions, formula: AddThenActivate, method: Method,
-) -> Plan:  # fmt: skip
-    float_type(_OPERATOR, weight=weight, x=x, residual=residual)
-    if isinstance(formula.activation, Formula) and not formula.activation.is_current():
-        raise OptionError(
-            f"{_OPERATOR}: activation has changed since prepare_conv, through a name that it captures; "
-            "bind the value, as in lambda v, slope=slope: v * slope"
-        )
-    problem = forward(_OPERATOR, x, weight, bias, residual, options, formula)
-    return plan_correlation(runtime, _OPERATOR, problem._replace(filters=filters, panels=panels), method)
 
 
 def prepare_conv(
@@ -137,13 +149,7 @@ def prepare_conv(
     >>> double([[[1.0, 2.0]]]).numpy()
     array([[[2., 4.]]], dtype=float32)
     """
-    operator = "prepare_conv"
-    method = method_of(operator, strategy, precision)
-    weight, bias = tensors(operator, weight=weight, bias=bias)
-    dtype = float_type(operator, weight=weight._layout, bias=layout_of(bias))
-    geometry = hashable((stride, padding, dilation, groups))
-    options = resolve_options(operator, weight.ndim - 2, weight._layout, layout_of(bias), *geometry)
-    check_geometry(operator, strategy, weight.shape[2:], options.stride, transposed=False)
-    if isinstance(strategy, Strategy):
-        check_tensor_cores(weight.runtime, operator, method, dtype, options.groups)
-    return PreparedConv(weight, bias, options, fused(operator, activation, dtype), method)
+    weight, bias = tensors("prepare_conv", weight=weight, bias=bias)
+    # The caller may change a list later.
+    geometry = copy.deepcopy((stride, padding, dilation, groups))
+    return PreparedConv(weight, bias, activation, (weight.ndim - 2, *geometry, strategy, precision))

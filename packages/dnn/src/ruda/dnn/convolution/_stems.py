@@ -4,15 +4,13 @@ In a channels-last image that is padded in memory, the taps along the width and 
 layer is a correlation whose kernel is 1 wide, over a view with that many more channels, in which neighbours overlap.
 """
 
-from collections.abc import Callable
-
 from ruda.core import Metadata
 from ruda.core.dtypes import DType, compute_type
-from ruda.core.metadata import channels_last_order, dense
-from ruda.dnn.convolution._problems import FILTERS, SOURCE, STILL, WEIGHT_GRAD, Correlation, WeightGradient, part
+from ruda.core.metadata import channels_last_order, dense, narrow
+from ruda.dnn.convolution._problems import STILL, Correlation
 from ruda.kernels import Runtime
-from ruda.kernels.skeletons.map import plan_map, unchanged
-from ruda.kernels.skeletons.steps import Step, in_order, shifted, through_scratch
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_copy, emit_fill
 
 _MOST_CHANNELS = 8
 
@@ -33,64 +31,42 @@ def is_stem(runtime: Runtime, problem: Correlation) -> bool:
     return problem.kernel[-1] > 1 and problem.slides[-1].dilation == 1 and padded.size * padded.dtype.itemsize <= room
 
 
-def _plan_padding(runtime: Runtime, source: Metadata, padded: Metadata, before: int) -> Step:
-    """The step takes `[padded, source]`."""
-    columns, steps = range(padded.shape[-1]), []
-    inside = columns[before : before + source.shape[-1]]
-    for picked in filter(None, (columns[:before], inside, columns[before + len(inside) :])):
-        target, inputs = part(padded, [-1], [picked]), [part(source, [-1], [range(len(inside))])]
-        launch = (
-            plan_map(runtime, unchanged, target, inputs) if picked is inside else plan_map(runtime, _zero, target, [])
-        )
-        steps.append(shifted(launch, {0: target.offset}))
-    return in_order(*steps)
-
-
-def _zero() -> float:
-    return 0.0
-
-
-def _merged_filters(filters: Metadata) -> tuple[Metadata, Metadata]:
-    """A layout for `filters` with the channels last, and its view with the last taps among the channels."""
-    groups, outputs, inputs, *kernel = filters.shape
-    order = (0, 1, *range(3, filters.ndim), 2)
-    merged = dense((groups, outputs, kernel[-1] * inputs, *kernel[:-1], 1), filters.dtype, order)
-    return dense(filters.shape, filters.dtype, order), merged
-
-
-def _with_padding(runtime: Runtime, problem: Correlation, plan: Callable[[Metadata], Step]) -> Step:
-    padded, (stride, before, _) = _padded(runtime, problem), problem.slides[-1]
-    samples, channels, *sizes = padded.shape
-    overlapping = padded._replace(
-        shape=(samples, problem.kernel[-1] * channels, *sizes[:-1], problem.out.shape[-1]),
+def _emit_overlapping(plan: Builder, problem: Correlation) -> Ref:
+    """A padded copy of the source, viewed with a column for each output and the taps along it among the channels."""
+    source, padded = problem.source, plan.empty(_padded(plan.runtime, problem))
+    (stride, before, _), (samples, channels, *sizes, width) = problem.slides[-1], padded.shape
+    inside = range(width)[before : before + source.shape[-1]]
+    for margin in filter(None, (range(inside.start), range(inside.stop, width))):
+        emit_fill(plan, narrow(padded, [-1], [margin]), 0)
+    if inside:
+        emit_copy(plan, narrow(padded, [-1], [inside]), narrow(source, [-1], [range(len(inside))]))
+    return padded._replace(
+        shape=(samples, problem.kernel[-1] * channels, *sizes, problem.out.shape[-1]),
         strides=(*padded.strides[:-1], stride * channels),
     )
-    pad = _plan_padding(runtime, problem.source, padded, before)
-    return through_scratch(runtime, plan(overlapping), SOURCE, padded, before=pad)
 
 
-def plan(runtime: Runtime, problem: Correlation, plan_merged: Callable[[Correlation], Step]) -> Step:
-    ordered, filters = _merged_filters(problem.filters)
-    merged = problem._replace(filters=filters, slides=(*problem.slides[:-1], STILL))
-    if problem.panels is not None:
-        *outer, width, inputs, lines = problem.panels.shape
-        merged = merged._replace(panels=dense((*outer, 1, width * inputs, lines), problem.panels.dtype))
-    step = _with_padding(runtime, problem, lambda source: plan_merged(merged._replace(source=source)))
-    if problem.panels is not None or ordered == problem.filters:
-        return step
-    return through_scratch(
-        runtime, step, FILTERS, ordered, before=plan_map(runtime, unchanged, ordered, [problem.filters])
-    )
+def _order(filters: Metadata) -> tuple[int, ...]:
+    return (0, 1, *range(3, filters.ndim), 2)
 
 
-def plan_weight_gradient(
-    runtime: Runtime, problem: WeightGradient, plan_merged: Callable[[WeightGradient], Step]
-) -> Step:
-    ordered, out = _merged_filters(problem.out)
-    merged = problem._replace(out=out, slides=(*problem.slides[:-1], STILL))
-    step = _with_padding(runtime, problem.forward(), lambda source: plan_merged(merged._replace(source=source)))
-    if ordered == problem.out:
-        return step
-    return through_scratch(
-        runtime, step, WEIGHT_GRAD, ordered, after=plan_map(runtime, unchanged, problem.out, [ordered])
+def with_channels_last(plan: Builder, filters: Ref) -> Ref:
+    """`filters` if they are dense with the input channels last, and else an array of their shape that is."""
+    ordered = dense(filters.shape, filters.dtype, _order(filters))
+    return filters if ordered == filters.layout else plan.empty(ordered)
+
+
+def emit_merged(plan: Builder, problem: Correlation) -> Correlation:
+    """Pad the source, and give the same work with a kernel that is 1 wide. The filters have their channels last."""
+    filters, panels = problem.filters, problem.panels
+    groups, outputs, inputs, *kernel, width = filters.shape
+    merged = dense((groups, outputs, width * inputs, *kernel, 1), filters.dtype, _order(filters))
+    if panels is not None:
+        longer = dense((*panels.shape[:-3], 1, width * inputs, panels.shape[-1]), panels.dtype)
+        panels = panels._replace(shape=longer.shape, strides=longer.strides)
+    return problem._replace(
+        source=_emit_overlapping(plan, problem),
+        filters=filters._replace(shape=merged.shape, strides=merged.strides),
+        slides=(*problem.slides[:-1], STILL),
+        panels=panels,
     )

@@ -1,22 +1,21 @@
-"""Chooses the lanes, the strip and the tasks of a direct kernel."""
+"""Chooses the lanes and the strip of a direct kernel, and the order of its filters."""
 
 import math
 from collections import defaultdict
 
 from ruda.core.dtypes import DType
 from ruda.core.metadata import is_channels_last
-from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Tasks, Walk, reach_of
+from ruda.dnn.convolution._direct.walk import Axis, Lanes, Strip, Walk, reach_of
 from ruda.dnn.convolution._images import CHANNELS, WIDTH, Image
-from ruda.dnn.convolution._problems import SOURCE, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.dsl.arguments import size
 from ruda.kernels.skeletons.axes import (
     GPU_ACCESS_BYTES,
     Divisor,
     Shape,
     ceil_div,
     cpu_lanes,
-    cpu_share,
     is_aligned,
     power_of_two_below,
 )
@@ -24,7 +23,6 @@ from ruda.kernels.skeletons.axes import (
 # Beyond these, a strip's code would be long, and its taps go to the run-time loop.
 _MOST_STRIP_TAPS, _MOST_STRIP_STRIDE, _MOST_STRIP_DILATION = 16, 4, 2**10
 _MOST_SHUFFLED_CHANNELS = 8
-_LEAST_TASK_PRODUCTS = 2**17
 
 
 def _cpu_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
@@ -40,7 +38,7 @@ def _gpu_lanes(problem: Correlation, dtype: DType) -> Lanes:
     if not is_channels_last(problem.source):
         return Lanes(1, along_width=True)
     lanes = GPU_ACCESS_BYTES // dtype.itemsize
-    if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.addends().values())):
+    if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.addends())):
         if outputs % lanes == 0:
             return Lanes(lanes)
         if outputs == inputs == 1 and groups % lanes == 0 and is_aligned(problem.source, CHANNELS, lanes):
@@ -53,7 +51,7 @@ def choose_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
 
 
 def with_strip_axis(problem: Correlation, lanes: Lanes) -> Correlation:
-    """`problem`, with an axis of size 1 for the strip if the one in that place does not suit it."""
+    """`problem`, with an axis of size 1 for the strip if the one that it would lie along does not suit it."""
     axis = len(problem.slides) - 1 - lanes.along_width
     if axis >= 0:
         stride, _, dilation = problem.slides[axis]
@@ -97,7 +95,7 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
     outer = kernel[: strip.axis] + kernel[strip.axis + 1 :]
     on_gpu = runtime.schedule == "gpu"
     return Walk(
-        source=Image.of(SOURCE, source, WIDTH if lanes.along_width else CHANNELS, on_gpu and lanes.per_group > 0),
+        source=Image.of(source, WIDTH if lanes.along_width else CHANNELS, on_gpu and lanes.per_group > 0),
         axes=tuple(map(Axis.of, slides, source.shape[2:], sizes)),
         strip=strip,
         lanes=lanes,
@@ -117,13 +115,6 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
     )
 
 
-def cpu_tasks(runtime: Runtime, walk: Walk, products: int, sites_range: range | None = None) -> tuple[Tasks, int, int]:
-    """The tasks, and their numbers along the sites and the units. `sites_range` bounds the sites of each."""
-    sites, units = on_host(walk.sites), on_host(walk.units)
-    items = cpu_share(runtime, sites * units, _LEAST_TASK_PRODUCTS * sites * units // products)
-    task_sites = max(items // units, 1)
-    if sites_range is not None:
-        task_sites = max(min(task_sites, sites_range.stop), sites_range.start)
-    task_units = min(max(items // task_sites, 1), units)
-    rows, columns = ceil_div(sites, task_sites), ceil_div(units, task_units)
-    return Tasks(Shape.of((rows, columns)), size(task_sites), size(task_units)), rows, columns
+def filter_order(axes: int, across_groups: bool) -> tuple[int, ...]:
+    """The order in memory that puts the output channels of `[G, O, C, *kernel]` side by side."""
+    return (*range(3, axes), 2, 0, 1) if across_groups else (0, *range(3, axes), 2, 1)

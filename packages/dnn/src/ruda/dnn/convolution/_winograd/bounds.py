@@ -10,13 +10,14 @@ The error is estimated from the sums' spectrum, and from the *peak*, a bound on 
 is infinite or NaN is never reached, which covers overflow in the transforms too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ruda.core.dtypes import DType
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.skeletons.fold import pairwise
 
 # The spectrum's share of the limit, over the root of the number of roundings.
 _SPECTRUM_SHARE = 3.5e-4
@@ -33,20 +34,14 @@ _TIGHT_ROUNDINGS = 150
 _DENORMAL_SCALE = 16
 
 
-def _pairwise(merge: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
-    """A tree, whose branches a processor can work on side by side."""
-    half = (len(values) + 1) // 2
-    return merge(_pairwise(merge, values[:half]), _pairwise(merge, values[half:])) if len(values) > 1 else values[0]
-
-
 def largest(magnitudes: Sequence[Value]) -> Value:
-    """It may pass over a NaN, which the spectrum shows anyway."""
-    return _pairwise(lambda a, b: where(a > b, a, b), magnitudes)
+    """The maximum. It may pass over a NaN, which the spectrum shows anyway."""
+    return pairwise(magnitudes, lambda a, b: where(a > b, a, b))
 
 
 def floor_factor(taps: Sequence[Value], most: Value) -> Value:
     """The smallest of the magnitudes of one channel's taps, of which `most` is the largest, as it enters a floor."""
-    return _pairwise(lambda a, b: where(a < b, a, b), [*taps, _TIGHT_SHARE * most])
+    return pairwise([*taps, _TIGHT_SHARE * most], lambda a, b: where(a < b, a, b))
 
 
 def own_floor(output: Value) -> Value:
@@ -72,5 +67,5 @@ def limit(spectrum: Value, peak: Value, share: Value) -> Value:
 
 
 def reaches(lower_bound: Value, limit: Value) -> Value:
-    """A difference, because two infinities compare equal."""
+    """`lower_bound >= limit`, as a difference, because two infinities compare equal."""
     return lower_bound - limit >= 0

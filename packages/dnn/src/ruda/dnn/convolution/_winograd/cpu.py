@@ -6,6 +6,8 @@ for one panel of output channels as it goes, uses them on a block of tiles, and 
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ruda.core.dtypes import int32, uint16
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.cpu_doubts import Doubts, Halfway
@@ -34,7 +36,7 @@ from ruda.kernels.skeletons.streams import LINE_BYTES
 
 @device
 def _transform_filters(doubts: Doubts, taps: Taps, before: Value, count: Value, spectra: Pointer, pitch: int) -> None:
-    """Those of `count` channels, which `before` others precede."""
+    """Write the spectra of a panel's filters for `count` channels, which `before` others precede."""
     tiles, tile = doubts.tiles, doubts.panel.tile
     down, across = tiles.down, tiles.across
     for channel in range(count):
@@ -53,22 +55,21 @@ def _transform_filters(doubts: Doubts, taps: Taps, before: Value, count: Value, 
                     target.store((i * across.points + j) * pitch, value)
 
 
+class _Rows(NamedTuple):
+    """One point of the spectra of some tiles, whose runs of channels are `pitch` apart."""
+
+    data: Pointer
+    pitch: Value
+    tiles: Value
+
+
 @device
-def _multiply(
-    tile: Tile,
-    left: Pointer,
-    pitch: Value,
-    rows: Value,
-    panel: Pointer,
-    count: Value,
-    sums: Pointer,
-    is_first: Value | bool,
-) -> None:
-    """One point: add `rows` tiles by `count` channels, times a panel, to `sums`."""
+def _multiply(tile: Tile, rows: _Rows, panel: Pointer, count: Value, sums: Pointer, is_first: Value | bool) -> None:
+    """Add `count` channels of `rows`, times a panel, to `sums`."""
     cells = [(r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)]
-    for row in range(0, rows, tile.rows):
-        runs, slot = [left + (row + r) * pitch for r in unrolled(tile.rows)], sums + row * tile.width
-        totals, upcoming = RegisterTile(tile.rows, tile.vectors, sums.dtype, tile.lanes), runs[-1] + pitch
+    for row in range(0, rows.tiles, tile.rows):
+        runs, slot = [rows.data + (row + r) * rows.pitch for r in unrolled(tile.rows)], sums + row * tile.width
+        totals, upcoming = RegisterTile(tile.rows, tile.vectors, sums.dtype, tile.lanes), runs[-1] + rows.pitch
         for at in unrolled(0, tile.rows * tile.width, LINE_BYTES // sums.dtype.itemsize):
             slot.prefetch(at)
         accumulate(totals, tile, runs, 1, panel, count, upcoming, tile.rows)
@@ -106,17 +107,23 @@ def _transform_back(doubts: Doubts, number: Index, sums: Pointer, pitch: int) ->
 
 @kernel(distinct_buffers=True)
 def winograd_cpu(
-    tiles: Tiles, spectra: Spectra, filters: Strided, packer: Packer | None, tile: Tile, room: Room, launch: Value,
-    grid: Shape, share: Value,
-) -> None:  # fmt: skip
+    tiles: Tiles,
+    spectra: Spectra,
+    filters: tuple[Strided, Packer | None],
+    tile: Tile,
+    room: Room,
+    grid: Shape,
+    share: Value,
+) -> None:
+    """One panel of output channels for one unit of tiles. `filters` have no packer if they are in panels already."""
     dtype = spectra.data.dtype
     weight_pitch, sum_pitch = room.channels * tile.width + SKEW, room.tiles * tile.width + SKEW
     weights, sums = local_array(dtype, tiles.points * weight_pitch), local_array(dtype, tiles.points * sum_pitch)
     packed = local_array(dtype, max(tiles.taps * room.channels, 2 * tiles.points) * tile.width)
 
     slot, panel_number = grid.coordinates(group_id())
-    unit, column = spectra.unit(tiles, launch, slot), as_value(panel_number * tile.width)
-    panel = Panel(filters, packer, packed, tile, column, minimum(tile.width, tiles.outputs - column))
+    unit, column = spectra.unit(tiles, slot), as_value(panel_number * tile.width)
+    panel = Panel(*filters, packed, tile, column, minimum(tile.width, tiles.outputs - column))
     doubts = Doubts(
         tiles,
         spectra,
@@ -136,8 +143,8 @@ def winograd_cpu(
         taps = panel.fetch(tiles, unit.group, block)
         _transform_filters(doubts, taps, step * spectra.channels, block.count, weights, weight_pitch)
         for point in range(tiles.points):
-            left, right = block.spectra + point * spectra.point_pitch, weights + point * weight_pitch
-            _multiply(tile, left, spectra.channels, unit.count, right, block.count, sums + point * sum_pitch, step == 0)
+            rows = _Rows(block.spectra + point * spectra.point_pitch, spectra.channels, unit.count)
+            _multiply(tile, rows, weights + point * weight_pitch, block.count, sums + point * sum_pitch, step == 0)
     for number in range(unit.count):
         _transform_back(doubts, number, sums + number * tile.width, sum_pitch)
     doubts.compute_directly(sums)

@@ -1,23 +1,23 @@
 """Chooses the register tile and the blocks for Winograd on a CPU."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from ruda.core.dtypes import int32
 from ruda.core.metadata import dense
 from ruda.dnn.convolution import _matrices as matrices
-from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.cpu import winograd_cpu
 from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Room, Spectra, winograd_source_cpu
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import array, scalar, size
+from ruda.kernels.dsl.arguments import fixed, pointer, size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
 from ruda.kernels.skeletons.gemm.cpu import Tile
 from ruda.kernels.skeletons.gemm.cpu_blocking import choose_tile, even_blocks
 from ruda.kernels.skeletons.gemm.cpu_packing import Packer
-from ruda.kernels.skeletons.steps import Step, with_scratch
 
 _MOST_LOCAL_BYTES, _MOST_CHANNELS, _MOST_FLOOR_CHANNELS = 2**20, 128, 512
 # What a tile can add to the list of doubtful outputs.
@@ -59,7 +59,7 @@ def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> R
 
 
 def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | None:
-    cores, depth = runtime.limits.compute_units, sizes.layers * sizes.inputs
+    cores, k = runtime.limits.compute_units, sizes.layers * sizes.inputs
     filter_cost = _FILTER_COST + _PACK_COST * (not _is_in_panels(runtime, problem))
     lanes = cpu_lanes(runtime, problem.dtype)
     source_cost, result_cost = (
@@ -73,7 +73,7 @@ def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | N
             continue
         channels = round_up(even_blocks(sizes.inputs, room.channels, tile.lanes), tile.lanes)
         fitting = _MOST_BYTES // (
-            2 * (sizes.points + sizes.quads) * (depth + sizes.layers * channels) * problem.dtype.itemsize
+            2 * (sizes.points + sizes.quads) * (k + sizes.layers * channels) * problem.dtype.itemsize
         )
         if (most := min(room.tiles, fitting // tile.rows * tile.rows)) == 0:
             continue
@@ -82,8 +82,8 @@ def _blocks(runtime: Runtime, problem: Correlation, sizes: Sizes) -> _Blocks | N
             tiles = round_up(ceil_div(sizes.tiles, count), tile.rows)
             blocks, panels = ceil_div(sizes.tiles, tiles), ceil_div(sizes.outputs, tile.width)
             steps = sizes.layers * ceil_div(sizes.inputs, channels)
-            products = round_up(sizes.tiles, tile.rows) * (depth + steps * _TRIP_COST) / speed
-            filters = blocks * depth * filter_cost
+            products = round_up(sizes.tiles, tile.rows) * (k + steps * _TRIP_COST) / speed
+            filters = blocks * k * filter_cost
             main = panels * tile.vectors * (products + filters + sizes.tiles * result_cost)
             tasks = sizes.groups * blocks * panels
             main *= (ceil_div(tasks, cores) + 0.2) * cores / tasks
@@ -108,7 +108,8 @@ def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
     return blocks.cost / (problem.products / sizes.outputs * vectors)
 
 
-def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
+def emit(plan: Builder, problem: Correlation, tile: int) -> None:
+    runtime = plan.runtime
     sizes, dtype, cores = Sizes.of(problem, tile), problem.dtype, runtime.limits.compute_units
     chosen = _blocks(runtime, problem, sizes)
     assert chosen is not None
@@ -118,13 +119,13 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
     unit_bytes = steps * (sizes.points + sizes.quads) * pitch * dtype.itemsize
     wanted = max(_LAUNCH_BYTES * ceil_div(cores, 2) // unit_bytes, ceil_div(4 * cores, panels))
     per_launch = even_blocks(units, max(min(wanted, _MOST_BYTES // unit_bytes), 1), ceil_div(cores, panels))
-    workspace = dense((per_launch * steps * (sizes.points + sizes.quads) * pitch,), dtype)
-    peaks = dense((per_launch, chosen.tiles), dtype)
+    workspace = plan.empty(dense((per_launch * steps * (sizes.points + sizes.quads) * pitch,), dtype))
     spectra = Spectra(
-        data=array(OUT + 1, workspace),
-        peaks=array(OUT + 2, peaks),
+        data=pointer(workspace),
+        peaks=pointer(plan.empty(dense((per_launch, chosen.tiles), dtype))),
         blocks=Divisor.of(blocks),
         units=size(units),
+        launch=fixed(0, int32),
         per_launch=size(per_launch),
         tiles=size(chosen.tiles),
         tile_rows=size(chosen.tile.rows),
@@ -134,26 +135,34 @@ def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
         point_pitch=size(pitch),
     )
 
-    shared = {"tiles": Tiles.of(problem, tile), "spectra": spectra, "launch": scalar(0, int32)}
+    tiles, filters = Tiles.of(problem, tile), matrices.filters(problem)
+    packer = None if _is_in_panels(runtime, problem) else Packer.of(filters, sizes.layers * sizes.taps, sizes.inputs)
     share = cpu_share(runtime, per_launch * chosen.tiles, 1)
     shares, launches = ceil_div(chosen.tiles, share), ceil_div(units, per_launch)
-    first = winograd_source_cpu._bind(
-        runtime, per_launch * shares, 1, 20.0 * workspace.size,
-        **shared, room=chosen.room._replace(tiles=0, floors=0), lanes=chosen.tile.lanes, share=size(share),
-        shares=Divisor.of(shares),
-    )  # fmt: skip
-    filters = matrices.filters(problem)
-    in_panels = _is_in_panels(runtime, problem)
-    second = winograd_cpu._bind(
-        runtime, per_launch * panels, 1, problem.products / launches / 2,
-        **shared, filters=filters, tile=chosen.tile, room=chosen.room, grid=Shape.of((per_launch, panels)),
-        packer=None if in_panels else Packer.of(filters, sizes.layers * sizes.taps, sizes.inputs),
-        share=bounds.spectrum_share(chosen.channels + steps, dtype),
-    )  # fmt: skip
-
-    def run(arrays: Sequence[Any]) -> None:
-        for launch in range(launches):
-            first(arrays, (launch,))
-            second(arrays, (launch,))
-
-    return with_scratch(runtime, run, workspace, peaks)
+    for launch in range(launches):
+        spectra = replace(spectra, launch=fixed(launch, int32))
+        plan.launch(
+            winograd_source_cpu,
+            per_launch * shares,
+            1,
+            20.0 * workspace.size,
+            tiles=tiles,
+            spectra=spectra,
+            room=chosen.room._replace(tiles=0, floors=0),
+            lanes=chosen.tile.lanes,
+            share=size(share),
+            shares=Divisor.of(shares),
+        )
+        plan.launch(
+            winograd_cpu,
+            per_launch * panels,
+            1,
+            problem.products / launches / 2,
+            tiles=tiles,
+            spectra=spectra,
+            filters=(filters, packer),
+            tile=chosen.tile,
+            room=chosen.room,
+            grid=Shape.of((per_launch, panels)),
+            share=bounds.spectrum_share(chosen.channels + steps, dtype),
+        )

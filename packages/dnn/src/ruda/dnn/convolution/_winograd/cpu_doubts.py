@@ -127,8 +127,8 @@ class Doubts:
         outputs = [self._locate(entry) for entry in entries]
         for tap in range(tiles.taps):
             down, across = divmod(tap, tiles.across.taps)
-            places = [tiles.input(at, self.unit.group, block.layer, y + down, x + across) for at, y, x in outputs]
-            runs = [(source.data + where(inside, offset, 0), inside) for offset, inside in places]
+            inputs = [tiles.input(at, self.unit.group, block.layer, y + down, x + across) for at, y, x in outputs]
+            runs = [(source.data + where(inside, offset, 0), inside) for offset, inside in inputs]
             for channel in range(block.count):
                 weights = [taps(channel, v * tile.lanes, tap) for v in unrolled(tile.vectors)]
                 for r, (run, inside) in enumerate(runs):

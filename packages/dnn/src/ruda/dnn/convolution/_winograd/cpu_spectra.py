@@ -65,13 +65,14 @@ class Spectra:
     """The source's, as `[unit][step][point][tile][channel]`. After the points come the floors' sums of inputs.
 
     A unit has up to `tiles`, which are multiplied `tile_rows` at a time. Each of its `steps` has up to `channels`.
-    Each launch does `per_launch` units. `peaks` has each tile's factor of the peak, as `[unit][tile]`.
+    This `launch`, like each, does `per_launch` units. `peaks` has each tile's factor of the peak, as `[unit][tile]`.
     """
 
     data: Pointer
     peaks: Pointer
     blocks: Divisor
     units: Value
+    launch: Value
     per_launch: Value
     tiles: Value
     tile_rows: Value
@@ -80,8 +81,8 @@ class Spectra:
     channels: Value
     point_pitch: Value
 
-    def unit(self, tiles: Tiles, launch: Value, slot: Index) -> Unit:
-        number = launch * self.per_launch + slot
+    def unit(self, tiles: Tiles, slot: Index) -> Unit:
+        number = self.launch * self.per_launch + slot
         group, block = self.blocks.divmod(number)
         first = block * self.tiles
         return Unit(slot, group, first, where(number < self.units, minimum(self.tiles, tiles.count - first), 0))
@@ -114,13 +115,13 @@ class _Halfway(NamedTuple):
 
 @device
 def _transform_down(tiles: Tiles, corner: list[Index], group: Value, block: Channels, halfway: _Halfway) -> Value:
-    """It gives the largest magnitude among the inputs."""
+    """Transform the columns of one tile into `halfway`, and give the largest magnitude among the inputs."""
     down, across, source = tiles.down, tiles.across, tiles.source
     to_next_tile, most = across.outputs * source.strides[-1], constant(0, halfway.data.dtype, halfway.lanes)
     for column in range(across.points):
-        places = [tiles.input(corner, group, block.layer, row, column) for row in unrolled(down.points)]
-        runs = [source.data + (where(inside, offset, 0) + block.first * source.step) for offset, inside in places]
-        insides, target = [inside for _, inside in places], halfway.data + column * halfway.channels
+        inputs = [tiles.input(corner, group, block.layer, row, column) for row in unrolled(down.points)]
+        runs = [source.data + (where(inside, offset, 0) + block.first * source.step) for offset, inside in inputs]
+        insides, target = [inside for _, inside in inputs], halfway.data + column * halfway.channels
         for c in range(0, block.count.astype(int64), LINE_BYTES // source.data.dtype.itemsize):
             for run in runs:
                 (run + to_next_tile).prefetch(c * source.step)
@@ -166,9 +167,7 @@ def _clear_spare_rows(tiles: Tiles, spectra: Spectra, unit: Unit, lanes: int) ->
 
 
 @kernel(distinct_buffers=True)
-def winograd_source_cpu(
-    tiles: Tiles, spectra: Spectra, room: Room, lanes: int, launch: Value, share: Value, shares: Divisor
-) -> None:
+def winograd_source_cpu(tiles: Tiles, spectra: Spectra, room: Room, lanes: int, share: Value, shares: Divisor) -> None:
     down, across, dtype = tiles.down, tiles.across, spectra.data.dtype
     length = (down.points + down.pairs) * across.points * room.channels
     halfway = _Halfway(local_array(dtype, length), across.points, room.channels, lanes)
@@ -177,7 +176,7 @@ def winograd_source_cpu(
         for at in range(0, length, lanes):
             halfway.data.store(at, constant(0, dtype, lanes))
     slot, part = shares.divmod(group_id())
-    unit = spectra.unit(tiles, launch, slot)
+    unit = spectra.unit(tiles, slot)
     if part == 0:
         _clear_spare_rows(tiles, spectra, unit, lanes)
     for tile in range(part * share, minimum((part + 1) * share, unit.count)):
@@ -214,8 +213,8 @@ class Panel:
             if self.packer is not None:
                 return (self.packed + (channel * tile.width + column)).load(tap * block.count * tile.width, tile.lanes)
             line = self.first + minimum(column, (self.count - 1) & -tile.lanes)
-            depth = block.layer * taps * tiles.inputs + block.first + channel
-            start = filters.data + (filters.locate(group, line) + depth * filters.panel)
+            k = block.layer * taps * tiles.inputs + block.first + channel
+            start = filters.data + (filters.locate(group, line) + k * filters.panel)
             return start.load(tap * tiles.inputs * filters.panel, tile.lanes)
 
         return load

@@ -11,25 +11,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ruda.core import Metadata
 from ruda.core.dtypes import compute_type, int32
 from ruda.core.metadata import dense, is_channels_last
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._images import Image
-from ruda.dnn.convolution._problems import OUT, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
-from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl.arguments import array, on_host, scalar, size
+from ruda.kernels.dsl.arguments import fixed, on_host, pointer, size
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm
 from ruda.kernels.skeletons.map import unchanged
-from ruda.kernels.skeletons.steps import Step, with_scratch
 
-_FILTERS, _SOURCE, _SUMS = range(OUT + 1, OUT + 4)
 _CHUNK_BYTES, _SPARE_FILTER_BYTES = 20 * 2**20, 8 * 2**20
 # In multiply-adds: moving one element to or from memory, and a launch on one multiprocessor.
 _TRAFFIC_COST, _LAUNCH_COST = 30, 2**19
@@ -47,26 +44,24 @@ class _Spectra:
     lines_are_adjacent: bool
 
     @staticmethod
-    def of(place: int, layout: Metadata) -> _Spectra:
-        groups, _, *rest = layout.shape
-        adjacent = layout.strides[2] < layout.strides[4]
+    def of(x: Ref) -> _Spectra:
+        groups, _, *rest = x.shape
+        adjacent = x.strides[2] < x.strides[4]
         shape = (groups, *rest[1:], rest[0]) if adjacent else (groups, *rest)
-        return _Spectra(
-            Image.of(place, layout, 2 if adjacent else 4), Shape.of(shape), size(math.prod(shape)), adjacent
-        )
+        return _Spectra(Image.of(x, 2 if adjacent else 4), Shape.of(shape), size(math.prod(shape)), adjacent)
 
     def thread(self) -> list[Index]:
         """The group, line, layer and channel."""
         group, *rest = self.threads.coordinates(global_id())
         return [group, rest[-1], *rest[:-1]] if self.lines_are_adjacent else [group, *rest]
 
-    def places(self, points: int) -> list[Index]:
+    def offsets(self, points: int) -> list[Index]:
         group, *rest = self.thread()
         return [self.image.at([group, point, *rest]) for point in range(points)]
 
     def store(self, spectrum: list[Value]) -> None:
-        for place, value in zip(self.places(len(spectrum)), spectrum, strict=True):
-            self.image.data[place] = value
+        for offset, value in zip(self.offsets(len(spectrum)), spectrum, strict=True):
+            self.image.data[offset] = value
 
 
 def _both_ways(values: list[Value], width: int, down: Along, across: Along) -> list[Value]:
@@ -89,10 +84,12 @@ def winograd_filters_gpu(filters: Strided, transforms: tuple[Any, Any], spectra:
 
 
 @device
-def _read(tiles: Tiles, place: tuple[Index, Value], channel: Index) -> Value:
+def _read(tiles: Tiles, at: tuple[Index, Value], channel: Index) -> Value:
+    """One channel of the input that `Tiles.input` has found, or 0 in the padding."""
+    offset, inside = at
     value = constant(0, compute_type(tiles.source.data.dtype))
-    if place[1]:
-        value = tiles.source.data[place[0] + channel * tiles.source.step]
+    if inside:
+        value = tiles.source.data[offset + channel * tiles.source.step]
     return value
 
 
@@ -101,8 +98,8 @@ def winograd_source_gpu(tiles: Tiles, spectra: _Spectra, chunk: Value, chunk_til
     down, across, (group, line, layer, channel) = tiles.down, tiles.across, spectra.thread()
     if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
         corner = tiles.corner(chunk * chunk_tiles + line)
-        places = [tiles.input(corner, group, layer, *divmod(point, across.points)) for point in unrolled(tiles.points)]
-        values = [_read(tiles, place, channel) for place in places]
+        inputs = [tiles.input(corner, group, layer, *divmod(point, across.points)) for point in unrolled(tiles.points)]
+        values = [_read(tiles, at, channel) for at in inputs]
         spectrum, sizes = _both_ways(values, across.points, down.of_inputs, across.of_inputs), list(map(abs, values))
         shared = _both_ways(sizes, across.points, down.shared, across.shared)
         spectra.store([*spectrum, bounds.peak_factor(bounds.largest(sizes)), *shared])
@@ -115,10 +112,10 @@ def _direct_sum(tiles: Tiles, filters: Strided, corner: list[Index], group: Inde
     total, located = constant(0, compute_type(tiles.source.data.dtype)), filters.locate(group, as_value(channel))
     for number in range(tiles.layer_count * tiles.taps):
         layer, tap = divmod(number, tiles.taps)
-        place = tiles.input(corner, group, layer, row + tap // tiles.across.taps, column + tap % tiles.across.taps)
+        found = tiles.input(corner, group, layer, row + tap // tiles.across.taps, column + tap % tiles.across.taps)
         weights, of_tap = filters.data + filters.run(located, number)[0], constant(0, total.dtype)
         for c in range(tiles.inputs):
-            of_tap += _read(tiles, place, c) * weights[c * filters.step]
+            of_tap += _read(tiles, found, c) * weights[c * filters.step]
         total += of_tap
     return total
 
@@ -130,7 +127,7 @@ def winograd_result_gpu(
     down, across, (group, line, _, channel) = tiles.down, tiles.across, spectra.thread()
     if (global_id() < spectra.count) & (chunk * chunk_tiles + line < tiles.count):
         corner, out_channel = tiles.corner(chunk * chunk_tiles + line), group * tiles.outputs + channel
-        sums = [spectra.image.data[place] for place in spectra.places(tiles.points + 1 + tiles.quads)]
+        sums = [spectra.image.data[offset] for offset in spectra.offsets(tiles.points + 1 + tiles.quads)]
         spectrum, (peak, *floors) = sums[: tiles.points], sums[tiles.points :]
         sizes = _both_ways(list(map(abs, spectrum)), across.points, down.to_bounds, across.to_bounds)
         limits, doubtful = [bounds.limit(each, peak, share) for each in sizes], constant(0, int32)
@@ -171,60 +168,50 @@ def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
 
 def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
     sizes = Sizes.of(problem, tile)
-    chunk, depth = _chunk_tiles(problem, sizes), sizes.layers * sizes.inputs
+    chunk, k = _chunk_tiles(problem, sizes), sizes.layers * sizes.inputs
     chunks, launch = ceil_div(sizes.tiles, chunk), _LAUNCH_COST * runtime.limits.compute_units
-    products = chunks * round_up(chunk, 32) * round_up(sizes.outputs, 32) * (depth + 32)
-    traffic = 2 * sizes.tiles * (depth + sizes.outputs) + (1 + chunks) * depth * sizes.outputs
+    products = chunks * round_up(chunk, 32) * round_up(sizes.outputs, 32) * (k + 32)
+    traffic = 2 * sizes.tiles * (k + sizes.outputs) + (1 + chunks) * k * sizes.outputs
     cost = sizes.groups * sizes.factors * (products + _TRAFFIC_COST * traffic) + (1 + 3 * chunks) * launch
     return cost / (problem.products * round_up(sizes.outputs, 32) / sizes.outputs + launch)
 
 
-def _operand(place: int, layout: Metadata) -> Strided:
-    _, point, line, _, channel = layout.strides
-    return Strided(array(place, layout), Axes.coarse((2,), (point,)), Axes.of((2,), (line,)), stride_of(channel))
+def _operand(spectra: Ref) -> Strided:
+    _, point, line, _, channel = spectra.strides
+    return Strided(pointer(spectra), Axes.coarse((2,), (point,)), Axes.of((2,), (line,)), stride_of(channel))
 
 
-def plan(runtime: Runtime, problem: Correlation, tile: int) -> Step:
+def emit(plan: Builder, problem: Correlation, tile: int) -> None:
     sizes, tiles, view = Sizes.of(problem, tile), Tiles.of(problem, tile), matrices.filters(problem)
-    chunk, group = _chunk_tiles(problem, sizes), gpu_group(runtime, 128)
+    chunk, group = _chunk_tiles(problem, sizes), gpu_group(plan.runtime, 128)
 
-    def layout(lines: int, layers: int, channels: int, channels_are_adjacent: bool) -> Metadata:
+    def empty(lines: int, layers: int, channels: int, channels_are_adjacent: bool) -> Ref:
         order = None if channels_are_adjacent else (0, 1, 3, 4, 2)
-        return dense((sizes.groups, sizes.factors, lines, layers, channels), problem.dtype, order)
+        return plan.empty(dense((sizes.groups, sizes.factors, lines, layers, channels), problem.dtype, order))
 
-    def bind(transform: Kernel, place: int, target: Metadata, **arguments: Any) -> Launch:
-        spectra = _Spectra.of(place, target)
-        return transform._bind(
-            runtime, ceil_div(on_host(spectra.count), group), group, target.size, spectra=spectra, **arguments
+    def launch(transform: Kernel, target: Ref, **arguments: Any) -> None:
+        spectra = _Spectra.of(target)
+        plan.launch(
+            transform, ceil_div(on_host(spectra.count), group), group, target.size, spectra=spectra, **arguments
         )
 
-    filters = layout(sizes.outputs, sizes.layers, sizes.inputs, abs(on_host(view.step)) <= abs(view.line_stride()))
-    source = layout(chunk, sizes.layers, sizes.inputs, is_channels_last(problem.source))
-    sums = layout(chunk, 1, sizes.outputs, is_channels_last(problem.out))
-    of_chunk = {"tiles": tiles, "chunk": scalar(0, int32), "chunk_tiles": size(chunk)}
-    prepare = bind(winograd_filters_gpu, _FILTERS, filters, filters=view, transforms=(tiles.down, tiles.across))
-    forth = bind(winograd_source_gpu, _SOURCE, source, **of_chunk)
-    share = bounds.spectrum_share(sizes.layers * sizes.inputs, problem.dtype)
-    back = bind(winograd_result_gpu, _SUMS, sums, filters=view, share=share, **of_chunk)
-    target = _operand(_SUMS, sums)
+    filters = empty(sizes.outputs, sizes.layers, sizes.inputs, abs(on_host(view.step)) <= abs(view.line_stride()))
+    source = empty(chunk, sizes.layers, sizes.inputs, is_channels_last(problem.source))
+    sums = empty(chunk, 1, sizes.outputs, is_channels_last(problem.out))
+    target, share = _operand(sums), bounds.spectrum_share(sizes.layers * sizes.inputs, problem.dtype)
+    placement = Placement(target.data, target.batch, target.lines, matrices.axes_of(sums, (4,)))
     product = Product(
-        left=_operand(_SOURCE, source),
-        right=_operand(_FILTERS, filters),
-        epilogue=Epilogue(
-            Placement(target.data, target.batch, target.lines, matrices.axes_of(sums, (4,))), (), unchanged
-        ),
+        left=_operand(source),
+        right=_operand(filters),
+        epilogue=Epilogue(placement, (), unchanged),
         batches=size(sizes.groups * sizes.factors),
         rows=size(chunk),
         columns=size(sizes.outputs),
         run=size(sizes.layers * sizes.inputs),
     )
-    multiply = plan_gemm(runtime, product)
-
-    def run(arrays: Sequence[Any]) -> None:
-        prepare(arrays)
-        for number in range(ceil_div(sizes.tiles, chunk)):
-            forth(arrays, (number,))
-            multiply(arrays)
-            back(arrays, (number,))
-
-    return with_scratch(runtime, run, filters, source, sums)
+    launch(winograd_filters_gpu, filters, filters=view, transforms=(tiles.down, tiles.across))
+    for number in range(ceil_div(sizes.tiles, chunk)):
+        of_chunk = {"tiles": tiles, "chunk": fixed(number, int32), "chunk_tiles": size(chunk)}
+        launch(winograd_source_gpu, source, **of_chunk)
+        emit_gemm(plan, product)
+        launch(winograd_result_gpu, sums, filters=view, share=share, **of_chunk)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ruda.core.dtypes import bool_
 from ruda.dnn.convolution._images import CHANNELS, Image, Result, is_within
-from ruda.dnn.convolution._problems import SOURCE, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd.transforms import Transform
 from ruda.kernels.dsl import Value, constant
 from ruda.kernels.dsl.arguments import index, reach, size
@@ -89,12 +89,17 @@ class Tiles:
         )
         spans = [n + m + abs(b) + (k + 6) * d for (_, n, m, (_, b, d)), k in zip(each, problem.kernel, strict=True)]
         return Tiles(
-            Image.of(SOURCE, source, CHANNELS), Result.of(problem, CHANNELS),
-            tuple(_Axis(t, size(n), size(m), index(b), Divisor.of(d)) for t, n, m, (_, b, d) in each),
-            Shape.of(_grid(problem, tile)), Shape.of(problem.kernel[:-2]), size(sizes.layers),
-            size(sizes.tiles), size(sizes.inputs), size(sizes.outputs),
-            reach(sum(span * max(abs(stride), 1) for span, stride in zip(spans, source.strides[2:], strict=True))),
-        )  # fmt: skip
+            source=Image.of(source, CHANNELS),
+            result=Result.of(problem, CHANNELS),
+            axes=tuple(_Axis(t, size(n), size(m), index(b), Divisor.of(d)) for t, n, m, (_, b, d) in each),
+            grid=Shape.of(_grid(problem, tile)),
+            layers=Shape.of(problem.kernel[:-2]),
+            layer_count=size(sizes.layers),
+            count=size(sizes.tiles),
+            inputs=size(sizes.inputs),
+            outputs=size(sizes.outputs),
+            reach=reach(sum(span * max(abs(step), 1) for span, step in zip(spans, source.strides[2:], strict=True))),
+        )
 
     @property
     def down(self) -> Transform:

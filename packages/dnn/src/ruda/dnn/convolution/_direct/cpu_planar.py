@@ -2,12 +2,13 @@
 
 import math
 import operator
+from typing import NamedTuple
 
 from ruda.core.dtypes import DType, bool_
-from ruda.core.metadata import dense
-from ruda.dnn.convolution._direct.planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors
+from ruda.core.metadata import dense, narrow
+from ruda.dnn.convolution._direct.cpu_planes import VECTORS, Patch, PatchSize, Planes, capacity, in_vectors
 from ruda.dnn.convolution._images import WIDTH, Image, Result
-from ruda.dnn.convolution._problems import FILTERS, GRAD, WEIGHT_GRAD, Correlation, WeightGradient, part
+from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import (
     Pointer,
@@ -25,10 +26,9 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.arguments import size
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, lane_numbers
 from ruda.kernels.skeletons.gemm import Slide
-from ruda.kernels.skeletons.steps import Step, picking, through_scratch
-from ruda.kernels.skeletons.sum import plan_sum
 
 _LEAST_TASK_PRODUCTS = 2**17
 # One running sum of more blocks than this would lose accuracy.
@@ -131,16 +131,23 @@ def _fetch_row(planes: Planes, grad: Image, patch: Patch, start: list[Index], ta
     in_vectors(patch.columns, planes.row_lanes, fetch)
 
 
+class _Split(NamedTuple):
+    """`totals` count the sheets and the groups, and `shares` those of a work-group. `grid` ends with the `patches`."""
+
+    grid: Shape
+    totals: tuple[Value, Value]
+    shares: tuple[Value, Value]
+    patches: Value
+
+
 @kernel(distinct_buffers=True)
-def planar_weights_cpu(
-    planes: Planes, grad: Image, partials: Image, grid: Shape, totals: tuple[Value, Value], shares: tuple[Value, Value],
-    patches: Value, weights: Shape,
-) -> None:  # fmt: skip
-    """`totals` and `shares` count sheets and groups.
+def planar_weights_cpu(planes: Planes, grad: Image, partials: Image, split: _Split, weights: Shape) -> None:
+    """The partial sums of a weight gradient, for one patch of some sheets.
 
     Between the rows of `grads` there are zeros, which turn an input that is not finite into NaN in taps that never read
     it. So a group with a NaN among its sums is done again, without them.
     """
+    grid, totals, shares, patches = split
     *blocks, number = grid.coordinates(group_id())
     sheets, groups = [(at * n, minimum((at + 1) * n, all)) for at, n, all in zip(blocks, shares, totals, strict=True)]
     patch, (copy, offsets) = planes.patch(number), planes.prepare()
@@ -192,7 +199,7 @@ def _flipped(problem: Correlation) -> Correlation:
     """A transposed problem as the plain one that it is, once its source is spread out by the strides."""
     if not problem.transposed:
         return problem
-    filters = part(problem.filters, range(3, problem.filters.ndim), [range(k)[::-1] for k in problem.kernel])
+    filters = narrow(problem.filters, range(3, problem.filters.ndim), [range(k)[::-1] for k in problem.kernel])
     slides = tuple(Slide(1, (k - 1) * d - b, d) for k, (_, b, d) in zip(problem.kernel, problem.slides, strict=True))
     return problem._replace(filters=filters, slides=slides, transposed=False)
 
@@ -221,39 +228,47 @@ def _share(runtime: Runtime, problem: Correlation, items: int) -> int:
     return cpu_share(runtime, items, _LEAST_TASK_PRODUCTS * items // problem.products)
 
 
-def plan(runtime: Runtime, problem: Correlation) -> Step:
+def emit(plan: Builder, problem: Correlation) -> None:
     spread = tuple(slide.stride for slide in problem.with_height().slides[-2:]) if problem.transposed else ()
-    return problem.plan_parts([_flipped(problem)], lambda plain: _launch(runtime, plain.with_height(), spread))[0]
-
-
-def _launch(runtime: Runtime, problem: Correlation, spread: tuple[int, ...]) -> Step:
-    patch = _patch(runtime, problem, problem.dtype)
+    problem = _flipped(problem).with_height()
+    patch = _patch(plan.runtime, problem, problem.dtype)
     assert patch is not None
     sheets, groups, patches = _counts(problem, patch)
-    share = _share(runtime, problem, sheets * groups * patches)
-    return planar_cpu._bind(
-        runtime, ceil_div(sheets * groups, share) * patches, 1, 4.0 * problem.products,
-        planes=Planes.of(runtime, problem, problem.dtype, patch, spread),
-        filters=Image.of(FILTERS, problem.filters, WIDTH), result=Result.of(problem, WIDTH),
-        groups=Divisor.of(groups), count=size(sheets * groups), share=size(share), patches=Divisor.of(patches),
-    )  # fmt: skip
+    share = _share(plan.runtime, problem, sheets * groups * patches)
+    plan.launch(
+        planar_cpu,
+        ceil_div(sheets * groups, share) * patches,
+        1,
+        4.0 * problem.products,
+        planes=Planes.of(plan.runtime, problem, problem.dtype, patch, spread),
+        filters=Image.of(problem.filters, WIDTH),
+        result=Result.of(problem, WIDTH),
+        groups=Divisor.of(groups),
+        count=size(sheets * groups),
+        share=size(share),
+        patches=Divisor.of(patches),
+    )
 
 
-def plan_weight_gradient(runtime: Runtime, problem: WeightGradient) -> Step:
-    forward, dtype = problem.forward().with_height(), problem.dtype
-    out, patch = forward.filters, _patch(runtime, forward, dtype)
+def emit_partial_sums(plan: Builder, forward: Correlation, dtype: DType) -> Ref:
+    """The gradient for `forward.filters` over each patch of each block of sheets, as `[part, G, O, C, *kernel]`."""
+    patch = _patch(plan.runtime, forward, dtype)
     assert patch is not None
-    (sheets, groups, patches), planes = _counts(forward, patch), Planes.of(runtime, forward, dtype, patch)
-    share = _share(runtime, forward, sheets * groups * patches)
+    (sheets, groups, patches), planes = _counts(forward, patch), Planes.of(plan.runtime, forward, dtype, patch)
+    share = _share(plan.runtime, forward, sheets * groups * patches)
     sheet_share = min(share, sheets, _MOST_BLOCKS // ceil_div(patch.rows * patch.pitch, VECTORS * planes.lanes))
     grid = ceil_div(sheets, sheet_share), ceil_div(groups, share // sheet_share), patches
-    partials = dense((grid[0] * patches, *out.shape), dtype)
-    launch = planar_weights_cpu._bind(
-        runtime, math.prod(grid), 1, 4.0 * forward.products,
-        planes=planes, grad=Image.of(GRAD, forward.out, WIDTH), partials=Image.of(WEIGHT_GRAD, partials, WIDTH),
-        grid=Shape.of(grid), totals=(size(sheets), size(groups)),
-        shares=(size(sheet_share), size(share // sheet_share)), patches=size(patches), weights=Shape.of(out.shape[1:]),
-    )  # fmt: skip
-    return through_scratch(
-        runtime, launch, WEIGHT_GRAD, partials, after=picking(plan_sum(runtime, partials, out, [0]), 1, 0)
+    partials = plan.empty(dense((grid[0] * patches, *forward.filters.shape), dtype))
+    shares = size(sheet_share), size(share // sheet_share)
+    plan.launch(
+        planar_weights_cpu,
+        math.prod(grid),
+        1,
+        4.0 * forward.products,
+        planes=planes,
+        grad=Image.of(forward.out, WIDTH),
+        partials=Image.of(partials, WIDTH),
+        split=_Split(Shape.of(grid), (size(sheets), size(groups)), shares, size(patches)),
+        weights=Shape.of(forward.filters.shape[1:]),
     )
+    return partials

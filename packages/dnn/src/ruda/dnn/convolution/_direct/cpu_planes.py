@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ruda.core.dtypes import DType, bool_
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import WIDTH, Image, is_within
-from ruda.dnn.convolution._problems import SOURCE, Correlation
+from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, maximum, minimum, shuffle, unrolled
 from ruda.kernels.dsl.arguments import index, size
@@ -125,15 +125,29 @@ class Planes:
         lanes, stride = cpu_lanes(runtime, dtype), problem.slides[-1].stride
         row_lanes = min(lanes, power_of_two_below(min(patch.columns, source.shape[-1] // stride)))
         return Planes(
-            Image.of(SOURCE, source, WIDTH), tuple(map(Axis.of, problem.slides, source.shape[2:], out.shape[2:])),
-            dtype, lanes, row_lanes, stride if stride <= 2 else index(stride),
-            tuple(map(Divisor.of, spread)) if math.prod(spread) > 1 else None, capacity(runtime, dtype),
-            size(inputs), size(outputs), Shape.of((out.shape[0], *out.shape[2:-2])), Shape.of(kernel[:-2]),
-            size(math.prod(kernel[:-2])), size(math.prod(kernel[-2:])), Divisor.of(kernel[-1]),
-            Divisor.of(ceil_div(out.shape[-1], patch.columns)), size(patch.rows), size(patch.columns),
-            size(patch.pitch), size(patch.part), size(round_up(patch.rows * patch.pitch, VECTORS * lanes)),
-            reach_of(problem),
-        )  # fmt: skip
+            source=Image.of(source, WIDTH),
+            axes=tuple(map(Axis.of, problem.slides, source.shape[2:], out.shape[2:])),
+            dtype=dtype,
+            lanes=lanes,
+            row_lanes=row_lanes,
+            stride=stride if stride <= 2 else index(stride),
+            spread=tuple(map(Divisor.of, spread)) if math.prod(spread) > 1 else None,
+            capacity=capacity(runtime, dtype),
+            inputs=size(inputs),
+            outputs=size(outputs),
+            sheets=Shape.of((out.shape[0], *out.shape[2:-2])),
+            layers=Shape.of(kernel[:-2]),
+            layer_count=size(math.prod(kernel[:-2])),
+            taps=size(math.prod(kernel[-2:])),
+            kernel_width=Divisor.of(kernel[-1]),
+            patches=Divisor.of(ceil_div(out.shape[-1], patch.columns)),
+            rows=size(patch.rows),
+            columns=size(patch.columns),
+            pitch=size(patch.pitch),
+            part=size(patch.part),
+            flat=size(round_up(patch.rows * patch.pitch, VECTORS * lanes)),
+            reach=reach_of(problem),
+        )
 
     def patch(self, number: Index) -> Patch:
         row, column = self.patches.divmod(number)
@@ -197,7 +211,7 @@ class Planes:
         return load_lanes(row, at * self.stride, self.stride, lanes)
 
     def fetch(self, patch: Patch, plane: Index, copy: Pointer) -> None:
-        """Every plane has its padding in the same places, so that is never written."""
+        """Every plane has its padding at the same offsets, so that is never written."""
         (self._fetch_phases if self.spread is None else self._fetch_spread)(patch, plane, copy)
 
     @device

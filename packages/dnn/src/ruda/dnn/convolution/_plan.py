@@ -1,6 +1,7 @@
 """Which kernels a problem gets: those that the caller forces, a tuned winner, or a heuristic's choice."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Hashable
 from typing import NoReturn
@@ -10,21 +11,22 @@ from ruda.core.dtypes import DType
 from ruda.core.metadata import is_channels_last
 from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.method import Method
-from ruda.dnn._operands import Plan
-from ruda.dnn._tuning import choose, layout_class, rounded
-from ruda.dnn.convolution import _col2im, _direct, _implicit_gemm, _mending, _winograd
-from ruda.dnn.convolution._phases import count_phases, plan_without_products
-from ruda.dnn.convolution._problems import WEIGHT_GRAD, Correlation, WeightGradient
-from ruda.dnn.convolution._tensor_cores import Correlating, WeightGrading, suits
+from ruda.dnn.convolution import _col2im, _implicit_gemm, _mending
+from ruda.dnn.convolution._direct import cpu_planar
+from ruda.dnn.convolution._direct import plan as direct
+from ruda.dnn.convolution._phases import count_phases, emit_without_products
+from ruda.dnn.convolution._problems import Correlation, WeightGradient
+from ruda.dnn.convolution._tensor_cores import CorrelationGemm, WeightGradientGemm, suits
+from ruda.dnn.convolution._winograd import plan as winograd
 from ruda.kernels import Runtime
-from ruda.kernels._log import log
-from ruda.kernels._tensor.copying import fill
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import cpu_lanes
 from ruda.kernels.skeletons.gemm import tilings
 from ruda.kernels.skeletons.gemm.tensor import Strategy, device_refusal
-from ruda.kernels.skeletons.steps import Step, in_order
-from ruda.kernels.tune import LocalTuner
+from ruda.kernels.skeletons.map import emit_fill
+from ruda.kernels.tune import Choice, Emit, LocalTuner, layout_class, select, size_class
 
+_log = logging.getLogger("ruda")
 _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "transposed convolution", "weight gradient")}
 
 # Winograd is less accurate, so it has to be clearly faster.
@@ -48,19 +50,20 @@ def check_geometry(
     operator: str, strategy: object, kernel: tuple[int, ...], strides: tuple[int, ...], transposed: bool
 ) -> None:
     """The refusals that do not depend on the input or the device."""
-    if strategy == "winograd" and (reason := _winograd.geometry_refusal(kernel, strides)):
+    if strategy == "winograd" and (reason := winograd.geometry_refusal(kernel, strides)):
         _refuse(operator, strategy, reason)
     if strategy == "col2im" and not transposed:
         _refuse(operator, strategy, "it is for transposed convolutions and data gradients")
 
 
-def check_tensor_cores(runtime: Runtime, operator: str, method: Method, dtype: DType, groups: int) -> None:
-    """The refusals of a forced `Strategy` that do not depend on the input's shape."""
-    assert isinstance(method.strategy, Strategy)
-    if reason := device_refusal(runtime, method.strategy, dtype, method.precision):
-        _refuse(operator, method.strategy, reason)
+def check_tensor_cores(plan: Builder, method: Method, dtype: DType, groups: int) -> None:
+    """The refusals of a forced `Strategy`, if there is one, that do not depend on the input's shape."""
+    if not isinstance(method.strategy, Strategy):
+        return
+    if reason := device_refusal(plan.runtime, method.strategy, dtype, method.precision):
+        _refuse(plan.name, method.strategy, reason)
     if groups != 1:
-        _refuse(operator, method.strategy, f"tensor cores take only groups=1, not {groups}")
+        _refuse(plan.name, method.strategy, f"tensor cores take only groups=1, not {groups}")
 
 
 def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
@@ -78,7 +81,7 @@ def _suits_direct(problem: Correlation) -> bool:
     return is_small and inputs <= _MOST_DIRECT_INPUTS and terms <= _MOST_DIRECT_TERMS
 
 
-def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Callable[[], Step]]) -> str:
+def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Emit]) -> str:
     (groups, outputs, inputs), lanes = problem.filters.shape[:3], cpu_lanes(runtime, problem.dtype)
     is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype)
     if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
@@ -88,10 +91,10 @@ def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Ca
         has_few_outputs = groups == 1 and outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes)
         if "col2im" in offered and ((has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)):
             return "col2im"
-    if is_narrow or ("direct" in offered and outputs <= PLANAR_NARROW and _direct.planar.takes(runtime, problem)):
+    if is_narrow or ("direct" in offered and outputs <= PLANAR_NARROW and cpu_planar.takes(runtime, problem)):
         return "direct"
-    tiles = [tile for tile in _winograd.TILES if f"winograd {tile}" in offered]
-    costs = {f"winograd {tile}": _winograd.relative_cost(runtime, problem, tile) for tile in tiles}
+    tiles = [tile for tile in winograd.TILES if f"winograd {tile}" in offered]
+    costs = {f"winograd {tile}": winograd.relative_cost(runtime, problem, tile) for tile in tiles}
     costs["implicit_gemm"] = _WINOGRAD_BELOW
     return min(costs, key=costs.__getitem__)
 
@@ -101,74 +104,80 @@ def _key(problem: Correlation, method: Method) -> Hashable:
     sizes = groups, outputs, inputs, out.shape[0] * math.prod(out.shape[2:-1]), out.shape[-1]
     geometry = tuple((k, s, before > 0, d) for k, (s, before, d) in zip(problem.kernel, problem.slides, strict=True))
     layouts = tuple(map(layout_class, (*problem.operands, out)))
-    return tuple(map(rounded, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
+    return tuple(map(size_class, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
 
 
 def _multiplies_missing_inputs(runtime: Runtime, problem: Correlation, way: str) -> bool:
     """Whether this way to do a transposed problem has zeros for them, rather than leave them out."""
     if way == "direct":
-        return _direct.planar.takes(runtime, problem)
+        return cpu_planar.takes(runtime, problem)
     return way != "col2im" and _mending.has_padded_phase(problem)
 
 
-def _chosen(
-    runtime: Runtime, operator: str, tuner: str, problem: Correlation | WeightGradient, key: Hashable,
-    offered: dict[str, Callable[[], Step]], best: str, method: Method,
-) -> Plan:  # fmt: skip
-    forward = problem if isinstance(problem, Correlation) else problem.forward()
-    job = Correlating(problem) if isinstance(problem, Correlation) else WeightGrading(problem)
+def _by_tiling(runtime: Runtime, multiply: Callable[..., None], dtype: DType) -> dict[str, Emit]:
+    return {f"implicit_gemm {name}": functools.partial(multiply, tiling=name) for name in tilings(runtime, dtype)}
+
+
+def _emit_chosen(
+    plan: Builder, problem: Correlation | WeightGradient, offered: dict[str, Emit], best: str, method: Method
+) -> str:
+    """Add the forced strategy, or else a tuned winner, a tensor-core kernel that suits or `best`; give its name."""
+    gemm: tensor_cores.GemmProblem
+    if isinstance(problem, Correlation):
+        forward, gemm, tuner = problem, CorrelationGemm(problem), "transposed " * problem.transposed + "convolution"
+    else:
+        forward, gemm, tuner = problem.forward(), WeightGradientGemm(problem), "weight gradient"
     if isinstance(method.strategy, Strategy):
-        forced = tensor_cores.force(runtime, job, method.strategy, method.precision)
+        forced = tensor_cores.force(plan.runtime, gemm, method.strategy, method.precision)
         if isinstance(forced, str):
-            _refuse(operator, method.strategy, forced)
-        plan = Plan(runtime, problem.out, forced())
+            _refuse(plan.name, method.strategy, forced)
+        forced(plan)
     elif method.is_forced:
-        plan = Plan(runtime, problem.out, offered[best]())
+        offered[best](plan)
     else:
         if forward.filters.shape[0] == 1 and forward.panels is None and count_phases(forward) <= _MOST_PHASES:
-            more, faster = tensor_cores.offers(runtime, job, method.precision, suits(forward))
+            more, faster = tensor_cores.offers(plan, gemm, method.precision, suits(forward))
             offered, best = more | offered, faster or best
-        ways = {best: offered[best], **offered}
-        best, plan = choose(_TUNERS[tuner], runtime, key, problem.operands, problem.out, ways, method)
-    log.debug("%s of %s: %s", operator, problem.source.shape, best)
-    if forward.transposed and _multiplies_missing_inputs(runtime, forward, best):
-        plan = plan._replace(launch=in_order(plan.launch, _mending.plan(runtime, forward)))
-    return plan
+        tolerance = method.tolerance(problem.out.dtype)
+        choice = Choice({best: offered[best], **offered}, problem.operands, [problem.out], tolerance)
+        best = select(plan, _TUNERS[tuner], _key(forward, method), choice, tune=method.tune)
+    _log.debug("%s of %s: %s", plan.name, problem.source.shape, best)
+    return best
 
 
-def plan_correlation(runtime: Runtime, operator: str, problem: Correlation, method: Method) -> Plan:
-    """The plan takes the source, the filters, the bias and the residual."""
-    strategy = method.strategy
-    if isinstance(strategy, Strategy):
-        check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.filters.shape[0])
-    check_geometry(operator, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
-    runtime._check_size(operator, problem.out)
+def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> None:
+    """Write `problem.out`. A forced strategy that cannot is a `ConvSetupError`."""
+    runtime, strategy = plan.runtime, method.strategy
+    check_tensor_cores(plan, method, problem.source.dtype, problem.filters.shape[0])
+    check_geometry(plan.name, strategy, problem.kernel, tuple(s.stride for s in problem.slides), problem.transposed)
     if not (problem.products and problem.out.size):
-        return Plan(runtime, problem.out, plan_without_products(runtime, problem))
+        emit_without_products(plan, problem)
+        return
 
-    offered: dict[str, Callable[[], Step]] = {"implicit_gemm": functools.partial(_implicit_gemm.plan, runtime, problem)}
-    refusals = {tile: _winograd.refusal(runtime, problem, tile) for tile in _winograd.TILES}
+    multiply = functools.partial(_implicit_gemm.emit, problem=problem)
+    offered: dict[str, Emit] = {"implicit_gemm": multiply}
+    refusals = {tile: winograd.refusal(runtime, problem, tile) for tile in winograd.TILES}
     tiles = [tile for tile, reason in refusals.items() if reason is None]
-    offered |= {f"winograd {tile}": functools.partial(_winograd.plan, runtime, problem, tile) for tile in tiles}
+    offered |= {f"winograd {tile}": functools.partial(winograd.emit, problem=problem, tile=tile) for tile in tiles}
     if problem.transposed:
         reason = _col2im.refusal(runtime, problem)
         if reason and strategy == "col2im":
-            _refuse(operator, strategy, reason)
+            _refuse(plan.name, strategy, reason)
         if not reason and (strategy == "col2im" or _col2im.repeats(runtime, problem) <= _MOST_REPEATS):
-            offered["col2im"] = functools.partial(_col2im.plan, runtime, problem)
+            offered["col2im"] = functools.partial(_col2im.emit, problem=problem)
     if problem.panels is None and (strategy == "direct" or _suits_direct(problem)):
-        offered["direct"] = functools.partial(_direct.plan, runtime, problem)
-    for name in tilings(runtime, problem.dtype):
-        offered[f"implicit_gemm {name}"] = functools.partial(_implicit_gemm.plan, runtime, problem, name)
+        offered["direct"] = functools.partial(direct.emit, problem=problem)
+    offered |= _by_tiling(runtime, multiply, problem.dtype)
 
     if strategy == "winograd":
         if not tiles:
-            _refuse(operator, strategy, str(refusals[min(refusals)]))
-        best = f"winograd {min(tiles, key=lambda tile: _winograd.relative_cost(runtime, problem, tile))}"
+            _refuse(plan.name, strategy, str(refusals[min(refusals)]))
+        best = f"winograd {min(tiles, key=lambda tile: winograd.relative_cost(runtime, problem, tile))}"
     else:
         best = str(strategy) if method.is_forced else _expected_best(runtime, problem, offered)
-    tuner = "transposed convolution" if problem.transposed else "convolution"
-    return _chosen(runtime, operator, tuner, problem, _key(problem, method), offered, best, method)
+    chosen = _emit_chosen(plan, problem, offered, best, method)
+    if problem.transposed and _multiplies_missing_inputs(runtime, problem, chosen):
+        _mending.emit(plan, problem)
 
 
 def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
@@ -176,7 +185,7 @@ def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
     groups, outputs, _, *kernel = problem.out.shape
     if has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16):
         return True
-    if outputs <= PLANAR_NARROW and _direct.planar.takes_weight_gradient(runtime, problem):
+    if outputs <= PLANAR_NARROW and cpu_planar.takes_weight_gradient(runtime, problem):
         return True
     if runtime.schedule == "gpu" or not (is_channels_last(problem.source) and is_channels_last(problem.grad)):
         return False
@@ -184,22 +193,20 @@ def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
     return has_few_vectors and math.prod(kernel) > 1 and problem.out.size <= _MOST_CACHED_SUMS
 
 
-def plan_weight_gradient(runtime: Runtime, operator: str, problem: WeightGradient, method: Method) -> Plan:
-    """The plan takes the source and the gradient."""
+def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method) -> None:
+    """Write `problem.out`. A forced strategy that cannot is a `ConvSetupError`."""
     strategy = method.strategy
-    if isinstance(strategy, Strategy):
-        check_tensor_cores(runtime, operator, method, problem.source.dtype, problem.out.shape[0])
+    check_tensor_cores(plan, method, problem.source.dtype, problem.out.shape[0])
     if strategy in ("winograd", "col2im"):
-        _refuse(operator, strategy, 'a weight gradient has only "direct", "implicit_gemm" and the tensor cores')
-    runtime._check_size(operator, problem.out)
-    forward = problem.forward()
-    if not (forward.products and problem.source.size):
-        return Plan(runtime, problem.out, lambda arrays: fill(arrays[WEIGHT_GRAD], 0))
-    multiply = functools.partial(_implicit_gemm.plan_weight_gradient, runtime, problem)
-    offered: dict[str, Callable[[], Step]] = {"implicit_gemm": multiply}
-    is_narrow = _has_narrow_gradient(runtime, problem)
+        _refuse(plan.name, strategy, 'a weight gradient has only "direct", "implicit_gemm" and the tensor cores')
+    if not (problem.forward().products and problem.source.size):
+        emit_fill(plan, problem.out, 0)
+        return
+    multiply = functools.partial(_implicit_gemm.emit_weight_gradient, problem=problem)
+    offered: dict[str, Emit] = {"implicit_gemm": multiply}
+    is_narrow = _has_narrow_gradient(plan.runtime, problem)
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
-        offered["direct"] = functools.partial(_direct.plan_weight_gradient, runtime, problem)
-    offered |= {f"implicit_gemm {name}": functools.partial(multiply, name) for name in tilings(runtime, problem.dtype)}
+        offered["direct"] = functools.partial(direct.emit_weight_gradient, problem=problem)
+    offered |= _by_tiling(plan.runtime, multiply, problem.dtype)
     best = str(strategy) if method.is_forced else "direct" if is_narrow else "implicit_gemm"
-    return _chosen(runtime, operator, "weight gradient", problem, _key(forward, method), offered, best, method)
+    _emit_chosen(plan, problem, offered, best, method)
