@@ -57,6 +57,14 @@ def barrier() -> None:
     current().effect("barrier", attr=here())
 
 
+def shuffle_xor(value: Value, mask: int) -> Value:
+    """The scalar `value` of the thread whose lane in the warp is this one's `^ mask`: CUDA's `__shfl_xor_sync`.
+
+    Only for kernels that run through CUDA. Every thread of the warp must get here.
+    """
+    return Value(current().emit("warp_xor", value._node.type, value._node, attr=mask))
+
+
 def group_reduce(value: Value, op: Combine) -> Value:
     """Combine `value` over its lanes and over the work-group, and give every item the result.
 
@@ -98,7 +106,7 @@ def _through_local_memory(value: Value, op: Combine, item: Value, items: int) ->
 @device
 def _through_shuffles(value: Value, op: Combine, item: Value, items: int) -> Value:
     for mask in (16, 8, 4, 2, 1):
-        value = op(value, Value(current().emit("warp_xor", value._node.type, value._node, attr=mask)))
+        value = op(value, shuffle_xor(value, mask))
     partials = local_array(value.dtype, items // WARP)
     if item % WARP == 0:
         partials[item // WARP] = value

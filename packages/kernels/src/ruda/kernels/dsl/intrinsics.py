@@ -3,7 +3,7 @@
 from ruda.kernels.dsl._control import compiler_unrolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._group import WARP
+from ruda.kernels.dsl._group import WARP, shuffle_xor
 from ruda.kernels.dsl._memory import narrowed_for, recast
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
 
@@ -18,6 +18,7 @@ __all__ = [
     "narrowed_for",
     "polynomial",
     "recast",
+    "shuffle_xor",
     "unrolled_if_known",
     "wrapping",
 ]
