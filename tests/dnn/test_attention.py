@@ -1,5 +1,6 @@
 """Attention and its gradients, beside the explicit formula in PyTorch's float64."""
 
+import logging
 import math
 
 import numpy as np
@@ -11,10 +12,15 @@ from hypothesis import strategies as st
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
+from ruda.dnn._attention import choice, forward
+from ruda.dnn._attention.tensor_cores import MmaTileOps
+from ruda.kernels.plan import plans
+from ruda.kernels.tune import LocalTuner, _store, _trust
 from tests.support import references
 from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
 
 ALL = (True,) * 4
+LENGTHS = st.integers(2, 150)
 
 
 def check(
@@ -54,10 +60,7 @@ def test_every_option_at_once_on_a_small_problem(rng):
 
 
 @pytest.mark.large
-@given(
-    st.integers(2, 150), st.integers(2, 150), st.sampled_from([None, "top_left", "bottom_right"]),
-    st.sampled_from([None, 0.3]), seeds,
-)  # fmt: skip
+@given(LENGTHS, LENGTHS, st.sampled_from([None, "top_left", "bottom_right"]), st.sampled_from([None, 0.3]), seeds)
 def test_any_lengths(queries, keys, corner, scale, rng):
     options = {"is_causal": True, "causal_align": corner} if corner else {}
     check(rng, shapes_of((2,), 4, 2, queries, keys, 16), scale=scale, **options)
@@ -70,10 +73,16 @@ def test_any_options_in_any_layout(data, layout, rng):
     queries, keys, width, value_width = (data.draw(st.integers(2, most)) for most in (80, 80, 40, 40))
     scores = (2, 6, queries, keys)
     broadcasts = st.none() | st.tuples(*(st.sampled_from([1, n]) for n in scores)) | st.just(scores[2:])
-    options = data.draw(st.fixed_dictionaries({}, optional={
-        "mask": broadcasts, "bias": broadcasts, "softcap": st.just(3.0), "scale": st.just(-0.2),
-        "is_causal": st.booleans(), "needs": st.tuples(*[st.booleans()] * 4), "dtype": st.just(float64),
-    }))  # fmt: skip
+    optional = {
+        "mask": broadcasts,
+        "bias": broadcasts,
+        "softcap": st.just(3.0),
+        "scale": st.just(-0.2),
+        "is_causal": st.booleans(),
+        "needs": st.tuples(*[st.booleans()] * 4),
+        "dtype": st.just(float64),
+    }
+    options = data.draw(st.fixed_dictionaries({}, optional=optional))
     check(
         rng,
         shapes_of((2,), 6, data.draw(st.sampled_from([1, 2, 6])), *scores[2:], width, value_width),
@@ -311,7 +320,7 @@ def test_scratch_is_no_copy_of_a_long_cache(query, key, dtype, runtime):
 
 @pytest.mark.large
 def test_broadcast_keys_and_values_are_summed_in_place_when_memory_is_short(rng, monkeypatch):
-    monkeypatch.setattr("ruda.dnn._attention.planning.SPARE_BYTES", 0)
+    monkeypatch.setattr("ruda.dnn._attention.plan.SPARE_BYTES", 0)
     check(rng, [(3, 4, 21, 16), (2, 33, 16), (3, 1, 33, 16)], is_causal=True)
 
 
@@ -358,6 +367,71 @@ def test_many_lengths_share_their_kernels_and_memory_grows_with_the_length(runti
         dnn.attention(*[x[:, :, :length]] * 3, is_causal=True)
     assert runtime.stats().compiles - before <= 6
     assert extra_bytes(3000) <= 11 * extra_bytes(300)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [float32, pytest.param(float16, marks=pytest.mark.cuda)])
+def test_no_scale_needs_a_kernel_or_a_plan_of_its_own(dtype, rng, runtime):
+    def counts_after(scale):
+        check(rng, shapes_of((), 2, 2, 70, 70, 32), dtype=dtype, is_causal=True, scale=scale)
+        return runtime.stats().compiles, len(plans)
+
+    assert len({counts_after(scale) for scale in (0.3, 1, np.float32(0.1), -0.2, 0.0, 1e-35)}) == 1
+
+
+@pytest.mark.host
+def test_no_soft_cap_dropout_rate_or_seed_needs_a_kernel_or_a_plan_of_its_own(runtime):
+    def counts_after(softcap, dropout_p, seed):
+        passes(x, x, x, x, softcap=softcap, dropout_p=dropout_p, seed=seed)
+        return runtime.stats().compiles, len(plans)
+
+    x = rk.ones((2, 1))
+    assert len({counts_after(*numbers) for numbers in ((2.0, 0.1, 0), (30, 0.5, 2**64 - 1), (0.5, 1, np.int8(7)))}) == 1
+
+
+@pytest.fixture
+def replanned():
+    """The test plans afresh, and its plans reach no other."""
+    plans.clear()
+    yield
+    plans.clear()
+
+
+@pytest.mark.large
+@pytest.mark.usefixtures("replanned")
+@pytest.mark.parametrize("dtype", [float32, pytest.param(float16, marks=pytest.mark.cuda)])
+def test_each_pass_is_tuned_once_and_every_candidate_agrees(dtype, rng, runtime, monkeypatch, caplog):
+    entries, before = [], runtime.stats().tunings
+    monkeypatch.setattr(_store, "load", lambda problem: None)
+    monkeypatch.setattr(_store, "save", entries.append)
+    monkeypatch.setattr(choice, "_TUNER", LocalTuner("attention", seconds=600))
+    monkeypatch.setenv("RUDA_AUTOTUNE", "1")
+    for length in (70, 69):
+        check(rng, shapes_of((), 2, 2, length, 150, 32), dtype=dtype, is_causal=True, causal_align="bottom_right")
+    assert runtime.stats().tunings == before + 2
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    has_mma = dtype == float16 and runtime.limits.capability >= 80
+    for heuristic, *others in (entry.seconds for entry in entries):
+        assert heuristic == "heuristic"
+        assert len(others) >= 3
+        assert {name.startswith("mma") for name in others} == {False, has_mma}
+
+
+@pytest.mark.simulator
+@pytest.mark.usefixtures("replanned")
+def test_tensor_cores_that_fail_their_check_warn_and_are_passed_over(rng, monkeypatch, tmp_path):
+    def swapped(self, acc, *rest, store=MmaTileOps.store):
+        acc[0].reverse()
+        store(self, acc, *rest)
+
+    monkeypatch.setenv("RUDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(MmaTileOps, "store", swapped)
+    monkeypatch.setattr(forward.attention_forward, "_traces", {})
+    monkeypatch.setattr(_trust, "_faults", {})
+    operands = [normal(rng, 2, 70, 32, dtype=float16) for _ in range(3)]
+    with pytest.warns(RuntimeWarning, match="mma for float16 attention of width 32 failed its check .*relative error"):
+        output = dnn.attention(*operands, is_causal=True)
+    assert_close(output, references.attention(*map(exact, operands), None, None, is_causal=True), float16)
 
 
 @pytest.mark.host

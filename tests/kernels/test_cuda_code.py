@@ -159,8 +159,8 @@ def test_attention_on_tensor_cores_does_not_spill(architecture, dtype, width, mo
         x = rk.empty((16, 16, 1024, width), dtype)
         dnn.attention_backward(x, x, x, x, *dnn.attention_with_stats(x, x, x))
 
-    monkeypatch.setattr("ruda.dnn._attention.trials.is_trusted", lambda *_: True)
-    functions = [f for f in kernels_of(workload, capability=int(architecture[3:5])) if f.name != "attention_row_terms"]
+    monkeypatch.setattr("ruda.dnn._attention.choice.is_trusted", lambda *_: True)
+    functions = [f for f in kernels_of(workload, capability=int(architecture[3:5])) if f.name != "attention_preprocess"]
     assert len(functions) == 3
     for output in (nvrtc.compile_for(function, architecture) for function in functions):
         assert NO_SPILLS in output.log

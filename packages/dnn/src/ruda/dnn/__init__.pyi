@@ -1,5 +1,5 @@
 from . import convolution
-from ._attention.operators import attention, attention_backward, attention_with_stats
+from ._attention.api import attention, attention_backward, attention_with_stats
 from ._ctc.api import ctc_alpha_beta, ctc_loss, ctc_loss_backward
 from ._deformable.backward import deform_conv2d_backward
 from ._deformable.forward import deform_conv2d

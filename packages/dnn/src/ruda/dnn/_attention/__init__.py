@@ -1,1 +1,1 @@
-"""Flash attention: the passes are written once, on an engine for each kind of device."""
+"""FlashAttention-2. The passes are written once, on the `TileOps` of a CPU, of a GPU or of its tensor cores."""

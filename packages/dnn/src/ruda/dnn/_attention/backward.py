@@ -1,17 +1,23 @@
-"""The backward passes. Each works the weights out again, and each gradient has one owner, so results repeat."""
+"""The backward passes. Each computes P again from the saved statistics, and then
+
+    dV = P.T @ dO    dP = dO @ V.T    dS = P * (dP - delta)    dQ = dS @ K    dK = dS.T @ Q
+
+where `delta` is each row's sum of `dO * O`. One work-group writes each element, with no atomics, so results repeat.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
-from ruda.dnn._attention.forward import Grid, column_of
-from ruda.dnn._attention.problem import Matrix, Problem, Row
+from ruda.dnn._attention.problem import BackwardProblem, ForwardResult, Grid, Matrix, QueryRow
+from ruda.dnn._attention.tile_ops import MASKED, Block, Column, TileOps, Tiling, column_of
 from ruda.dnn._floats import LOG2_E
 from ruda.kernels.dsl import (
+    Pointer,
     Value,
     barrier,
     constant,
@@ -29,248 +35,261 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.intrinsics import as_value, unrolled_if_known
-from ruda.kernels.skeletons import axes
-from ruda.kernels.skeletons.axes import Index, load_lanes, round_up
+from ruda.kernels.skeletons.axes import Index, Shape, load_lanes
 
-# A row's terms are one aligned vector: its maximum, its log-sum to base 2, its sum of `grad * output`, and the rounding
-# error that this sum may have. The last is negated unless one key has all of the row's weight.
-TERMS = 4
+# A row's terms are one aligned vector: `row_max`, the logarithm of `row_sum` to base 2, `delta`, and the rounding error
+# that `delta` may have. The last is negated unless one key has all of the row's weight.
+ROW_TERMS = 4
+
+
+@dataclass(frozen=True)
+class RowTeams:
+    """Shares out `count` rows, `[batch, row]`. A team of `size` threads takes `rows_each`, `lanes` elements at once."""
+
+    shape: Shape
+    count: Value
+    rows_each: Value
+    size: int
+    lanes: int
+    aligned: bool
 
 
 @kernel(distinct_buffers=True)
-def attention_row_terms(
-    grad: Matrix, output: Matrix, stats: Matrix, terms: Matrix, rows: axes.Shape, count: Value, share: Value, team: int,
-    lanes: int, aligned: bool, precision: Value,
-) -> None:  # fmt: skip
-    """A `team` of items takes `share` rows, `lanes` elements at a time. A sum has the relative `precision`."""
-    teams, member, dtype = group_size() // team, local_id() % team, terms.data.dtype
+def attention_preprocess(
+    grad: Matrix, saved: ForwardResult, row_terms: Matrix, teams: RowTeams, precision: Value
+) -> None:
+    """Write each row's `ROW_TERMS`. `precision` is the relative error of a sum such as `delta`."""
+    team_count, member, dtype = group_size() // teams.size, local_id() % teams.size, row_terms.data.dtype
     partials = local_array(dtype, 2 * group_size())
-    for step in range(share):
-        flat = (group_id() * share + step) * teams + local_id() // team
-        batch, row = rows.coordinates(minimum(flat, count - 1))
-        products = sizes = constant(0, dtype, lanes)
-        for at in range(member * lanes, grad.width, team * lanes):
-            a, b = [
-                load_lanes(x.data, x.at.start(batch, row) + at * x.step, x.step, lanes, aligned) for x in (grad, output)
+    for step in range(teams.rows_each):
+        flat = (group_id() * teams.rows_each + step) * team_count + local_id() // teams.size
+        batch, row = teams.shape.coordinates(minimum(flat, teams.count - 1))
+        delta = error = constant(0, dtype, teams.lanes)
+        for d in range(member * teams.lanes, grad.width, teams.size * teams.lanes):
+            do, o = [
+                load_lanes(x.data, x.offsets.start(batch, row) + d * x.stride, x.stride, teams.lanes, teams.aligned)
+                for x in (grad, saved.output)
             ]
-            products, sizes = products + a * b, sizes + abs(a * b) * precision
-        partials.store(2 * local_id(), vector([reduce_lanes(x, operator.add) for x in (products, sizes)]), aligned=True)
+            delta, error = delta + do * o, error + abs(do * o) * precision
+        partials.store(2 * local_id(), vector([reduce_lanes(x, operator.add) for x in (delta, error)]), aligned=True)
         barrier()
-        if (member == 0) & (flat < count):
-            own, *others = [partials.load(2 * (local_id() + other), 2, aligned=True) for other in unrolled(team)]
+        if (member == 0) & (flat < teams.count):
+            own, *others = [partials.load(2 * (local_id() + i), 2, aligned=True) for i in unrolled(teams.size)]
             sums = sum(others, own)
-            peak, log_sum = [stats.line(batch, row)[at * stats.step] for at in unrolled(2)]
+            row_max, log_sum = [saved.stats.row(batch, row)[i * saved.stats.stride] for i in unrolled(2)]
             rounding = where(log_sum == 0, sums[1], -sums[1])
-            found = vector([where(peak == -math.inf, 0, peak), log_sum * LOG2_E, sums[0], rounding])
-            terms.line(batch, row).store(0, found, aligned=True)
+            terms = vector([where(row_max == -math.inf, 0, row_max), log_sum * LOG2_E, sums[0], rounding])
+            row_terms.row(batch, row).store(0, terms, aligned=True)
         barrier()
 
 
 class _Query(NamedTuple):
-    row: Row
+    row: QueryRow
     terms: list[Value]
 
 
-def _query(problem: Problem, terms: Matrix, batch: Index, row: Value) -> _Query:
-    start = terms.at.start(batch, row)
+def _load_query(problem: BackwardProblem, batch: Index, row: Value) -> _Query:
+    start = problem.row_terms.offsets.start(batch, row)
     if row.lanes > 1:
-        return _Query(problem.row(batch, row), [terms.gather(start, at) for at in range(TERMS)])
-    found = terms.data.load(start, TERMS, aligned=True)
-    return _Query(problem.row(batch, row), [found[at] for at in range(TERMS)])
+        return _Query(problem.query_row(batch, row), [problem.row_terms.gather(start, i) for i in range(ROW_TERMS)])
+    terms = problem.row_terms.data.load(start, ROW_TERMS, aligned=True)
+    return _Query(problem.query_row(batch, row), [terms[i] for i in range(ROW_TERMS)])
 
 
-Pairs = Callable[[Value], list[tuple[_Query, Value, Value]]]
+@dataclass(frozen=True)
+class _SoftmaxBackward:
+    """`pairs(n)` gives, for each element of column `n`, its query, its key, and whether the causal mask lets it be.
 
-
-@device
-def _differentiate(
-    problem: Problem,
-    engine: Engine,
-    block: Block,
-    tiles: list[Any],
-    pairs: Pairs,
-    is_edge: Value,
-    through_cap: bool = True,
-) -> None:
-    """Turn query·key into the weights after dropout and, if it is there, grad·value into the scores' gradients.
-
-    `pairs` gives the query and the key of each element of a column, and whether the query sees the key.
+    Unless it goes `through_softcap`, dS is the gradient of the capped score, and so of the bias.
     """
 
-    def visit(other: Value, products: Column, *flows: Column) -> list[Column]:
-        found = [
-            _one(problem, engine, query, key, products[r], [flow[r] for flow in flows], through_cap)
-            for r, (query, key, _) in enumerate(pairs(other))
-        ]
-        return [list(column) for column in zip(*found, strict=True)]
+    problem: BackwardProblem
+    ops: TileOps
+    pairs: Callable[[Value], list[tuple[_Query, Value, Value]]]
+    through_softcap: bool = True
 
-    def hide(other: Value, *columns: Column) -> list[Column]:
-        seen = [sees for _, _, sees in pairs(other)]
-        return [[where(sees, x, HIDDEN) for sees, x in zip(seen, column, strict=True)] for column in columns]
+    @device
+    def step(self, tiles: list[Any], block: Block, is_edge: Value) -> None:
+        """Turn the tile of Q @ K.T into P after dropout and, if there is a second tile, that one from dP into dS."""
 
-    engine.each(visit, block, *tiles)
-    if is_edge:
-        engine.each(hide, block, *tiles)
+        def differentiate(n: Value, qk: Column, *dp: Column) -> list[Column]:
+            pairs = enumerate(self.pairs(n))
+            elements = [self._element(query, key, qk[r], [column[r] for column in dp]) for r, (query, key, _) in pairs]
+            return [list(column) for column in zip(*elements, strict=True)]
 
+        def mask(n: Value, *columns: Column) -> list[Column]:
+            seen = [sees for _, _, sees in self.pairs(n)]
+            return [[where(sees, x, MASKED) for sees, x in zip(seen, column, strict=True)] for column in columns]
 
-def _one(
-    problem: Problem, engine: Engine, query: _Query, key: Value, product: Value, flows: list[Value], through_cap: bool
-) -> list[Value]:
-    row, (peak, log_sum, total, rounding) = query
-    given = zip((problem.mask, problem.bias), row.starts, strict=True)
-    score, slope = problem.score(product, *(None if each is None else each.gather(start, key) for each, start in given))
-    weight = engine.exp2((problem.scaled(score) - peak) * LOG2_E - log_sum, rounding)
-    found = [problem.dropped(weight, row, key)]
-    for flow in flows:
-        excess = (flow if problem.dropout is None else problem.dropped(flow * problem.boost, row, key)) - total
-        # For a key that has all the weight, the two are one sum in different orders. Huge scores come of huge queries
-        # and keys, which would magnify what rounding leaves of their difference.
-        change = weight * where(abs(excess) < rounding, 0, excess)
-        found.append(change * slope if slope is not None and through_cap else change)
-    return [where(score == -math.inf, HIDDEN, x) for x in found] if problem.has_masks else found
+        self.ops.map_columns(differentiate, block, *tiles)
+        if is_edge:
+            self.ops.map_columns(mask, block, *tiles)
+
+    def _element(self, query: _Query, key: Value, qk: Value, dp_if_any: list[Value]) -> list[Value]:
+        problem, (row, (row_max, log_sum, delta, rounding)) = self.problem, query
+        matrices = zip((problem.mask, problem.bias), row.starts, strict=True)
+        mask, bias = (None if matrix is None else matrix.gather(start, key) for matrix, start in matrices)
+        score, slope = problem.score(qk, mask, bias)
+        p = self.ops.exp2((score - row_max) * LOG2_E - log_sum, rounding)
+        found = [problem.dropped(p, row, key)]
+        for dp in dp_if_any:
+            excess = (dp if problem.dropout is None else problem.dropped(dp * problem.dropout_scale, row, key)) - delta
+            # For a key that has all the weight, dP and delta are one sum in different orders. Huge scores come of huge
+            # queries and keys, which would magnify what rounding leaves of their difference.
+            ds = p * where(abs(excess) < rounding, 0, excess)
+            found.append(ds * slope if slope is not None and self.through_softcap else ds)
+        return [where(score == -math.inf, MASKED, x) for x in found] if problem.has_masks else found
 
 
 @kernel(distinct_buffers=True)
-def attention_query_gradient(
-    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix
-) -> None:
-    batch, _, number = grid.shape.coordinates(group_id())
-    first = (grid.blocks - 1 - number) * shape.owned
-    engine = shape.start(problem.dtype, first, problem.rows)
-    own = [_query(problem, terms, batch, engine.existing(line)) for line in engine.lines]
-    begin, end = 0 * first, problem.last_key(engine.existing(first + shape.owned - 1)) + 1
+def attention_dq(problem: BackwardProblem, tiling: Tiling, grid: Grid, dq: Matrix) -> None:
+    """A work-group keeps a block of Q and dO, and streams K and V."""
+    batch, _, m_block = grid.shape.coordinates(group_id())
+    start_m = (grid.m_blocks - 1 - m_block) * tiling.block_m
+    ops = tiling.start(problem.dtype, start_m, problem.rows)
+    queries = [_load_query(problem, batch, ops.clamp(m)) for m in ops.rows]
+    begin, end = 0 * start_m, problem.last_key(ops.clamp(start_m + tiling.block_m - 1)) + 1
 
     def pairs(key: Value) -> list[tuple[_Query, Value, Value]]:
-        return [(query, minimum(key, end - 1), key <= query.row.last_key) for query in own]
+        return [(query, minimum(key, end - 1), key <= query.row.last_key) for query in queries]
 
-    held, sums = [engine.hold(each, batch) for each in (problem.query, grad)], engine.sums(target.width)
-    take = engine.stream([problem.key, problem.value], batch, begin, end)
-    for start in range(begin, end, shape.block):
-        is_edge = start + shape.block - 1 > problem.last_key(first)
-        block = Block(start, end, problem.has_masks or is_edge)
-        taken = take(block)
-        tiles = [engine.products(*factors, block) for factors in zip(held, taken, strict=True)]
-        _differentiate(problem, engine, block, tiles, pairs, is_edge)
-        engine.accumulate(sums, tiles[1], taken[0], block)
-    engine.settle()
-    engine.write(sums, [problem.scale] * len(own), target, batch)
+    q, do, acc = ops.load(problem.query, batch), ops.load(problem.grad, batch), ops.accumulator(dq.width)
+    load_block = ops.stream([problem.key, problem.value], batch, begin, end)
+    for start_n in range(begin, end, tiling.block_n):
+        is_edge = start_n + tiling.block_n - 1 > problem.last_key(start_m)
+        block = Block(start_n, end, problem.has_masks or is_edge)
+        k, v = load_block(block)
+        p, ds = ops.dot(q, k, block), ops.dot(do, v, block)
+        _SoftmaxBackward(problem, ops, pairs).step([p, ds], block, is_edge)
+        ops.accumulate(acc, ds, k, block)
+    ops.finish()
+    ops.store(acc, [problem.scale] * len(queries), dq, batch)
 
 
 @device
-def _sweep_rows(
-    problem: Problem, engine: Engine, batch: Index, begin: Index, end: Value, grad: Matrix, terms: Matrix,
-    use: Callable[[Block, list[Any], list[Any]], None], with_flows: bool = True, through_cap: bool = True,
-) -> None:  # fmt: skip
-    """For an engine that owns keys: `use(block, tiles, [queries, grads])` for each block of rows."""
-    keys = [engine.existing(line) for line in engine.lines]
+def _stream_queries(
+    problem: BackwardProblem,
+    ops: TileOps,
+    batch: Index,
+    rows: Block,
+    use: Callable[[Block, list[Any], list[Any]], None],
+    with_ds: bool = True,
+    through_softcap: bool = True,
+) -> None:
+    """With K and V resident, call `use(block, [P.T, dS.T], [Q, dO])` for each block of these query `rows`."""
+    keys, begin, end = [ops.clamp(m) for m in ops.rows], rows.start, rows.end
 
     def pairs(row: Value) -> list[tuple[_Query, Value, Value]]:
-        query = _query(problem, terms, batch, minimum(row, end - 1))
+        query = _load_query(problem, batch, minimum(row, end - 1))
         return [(query, key, (key <= query.row.last_key) & (row < end)) for key in keys]
 
-    held = [engine.hold(each, batch) for each in (problem.key, problem.value)[: 1 + with_flows]]
-    take, last = (
-        engine.stream([problem.query, grad], batch, as_value(begin), end),
-        engine.existing(engine.first + engine.shape.owned - 1),
-    )
-    for start in range(begin, end, engine.shape.block):
-        is_edge = (last > problem.last_key(start)) | (start + engine.shape.block > end)
-        block = Block(start, end, problem.has_masks or is_edge)
-        taken = take(block)
-        tiles = [engine.products(*factors, block) for factors in zip(held, taken, strict=False)]
-        _differentiate(problem, engine, block, tiles, pairs, is_edge, through_cap)
-        use(block, tiles, taken)
-    engine.settle()
+    resident = [ops.load(matrix, batch) for matrix in (problem.key, problem.value)[: 1 + with_ds]]
+    load_block = ops.stream([problem.query, problem.grad], batch, as_value(begin), end)
+    last_key = ops.clamp(ops.start_m + ops.block_m - 1)
+    for start_n in range(begin, end, ops.block_n):
+        is_edge = (last_key > problem.last_key(start_n)) | (start_n + ops.block_n > end)
+        block = Block(start_n, end, problem.has_masks or is_edge)
+        streamed = load_block(block)
+        tiles = [ops.dot(*factors, block) for factors in zip(resident, streamed, strict=False)]
+        _SoftmaxBackward(problem, ops, pairs, through_softcap).step(tiles, block, is_edge)
+        use(block, tiles, streamed)
+    ops.finish()
+
+
+@dataclass(frozen=True)
+class KeyGradients:
+    """dK and dV, where wanted. Each batch of them is the sum over `sharers` batches of the problem."""
+
+    dk: Matrix | None
+    dv: Matrix | None
+    sharers: Index = 1
 
 
 @device
 def _key_block(
-    problem: Problem, engine: Any, batch: Index, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
-    value_grad: Matrix | None, query_sums: Any = None, members: Index = 1,
-) -> None:  # fmt: skip
-    """Each `members` batches share their keys or values, whose gradient is their sum."""
-    key_sums, value_sums = [target and engine.sums(target.width) for target in (key_grad, value_grad)]
-    keys = None if query_sums is None else engine.hold_by_lines(problem.key, batch)
+    problem: BackwardProblem, ops: Any, batch: Index, targets: KeyGradients, dq_acc: Pointer | None = None
+) -> None:
+    """Write dK and dV for the resident keys, and add those keys' terms of dQ to `dq_acc`."""
+    dk_acc, dv_acc = [target and ops.accumulator(target.width) for target in (targets.dk, targets.dv)]
+    k = None if dq_acc is None else ops.load_row_major(problem.key, batch)
 
-    def use(block: Block, tiles: list[Any], taken: list[Any]) -> None:
-        if value_grad is not None:
-            engine.accumulate(value_sums, tiles[0], taken[1], block)
-        if key_grad is not None:
-            engine.accumulate(key_sums, tiles[1], taken[0], block)
-        if query_sums is not None:
-            engine.spread(tiles[1], keys, block, query_sums, problem.scale)
+    def use(block: Block, tiles: list[Any], streamed: list[Any]) -> None:
+        q, do = streamed
+        if targets.dv is not None:
+            ops.accumulate(dv_acc, tiles[0], do, block)
+        if targets.dk is not None:
+            ops.accumulate(dk_acc, tiles[1], q, block)
+        if dq_acc is not None:
+            ops.accumulate_transposed(dq_acc, tiles[1], k, block, problem.scale)
 
-    begin, with_flows = maximum(problem.first_row(engine.first), 0), key_grad is not None or query_sums is not None
-    for member in unrolled_if_known(members):
-        _sweep_rows(problem, engine, batch * members + member, begin, problem.rows, grad, terms, use, with_flows)
-    for target, sums, factor in ((key_grad, key_sums, problem.scale), (value_grad, value_sums, problem.boost)):
+    rows = Block(maximum(problem.first_row(ops.start_m), 0), problem.rows)
+    with_ds = targets.dk is not None or dq_acc is not None
+    for sharer in unrolled_if_known(targets.sharers):
+        _stream_queries(problem, ops, batch * targets.sharers + sharer, rows, use, with_ds)
+    for target, acc, factor in ((targets.dk, dk_acc, problem.scale), (targets.dv, dv_acc, problem.dropout_scale)):
         if target is not None:
-            engine.write(sums, [factor] * len(engine.lines), target, batch)
+            ops.store(acc, [factor] * len(ops.rows), target, batch)
 
 
 @kernel(distinct_buffers=True)
-def attention_key_gradients(
-    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
-    value_grad: Matrix | None, members: Index,
-) -> None:  # fmt: skip
-    batch, _, number = grid.shape.coordinates(group_id())
-    engine = shape.start(problem.dtype, number * shape.owned, problem.keys)
-    _key_block(problem, engine, batch, grad, terms, key_grad, value_grad, members=members)
+def attention_dk_dv(problem: BackwardProblem, tiling: Tiling, grid: Grid, targets: KeyGradients) -> None:
+    """A work-group keeps a block of K and V, and streams Q and dO."""
+    batch, _, m_block = grid.shape.coordinates(group_id())
+    _key_block(problem, tiling.start(problem.dtype, m_block * tiling.block_m, problem.keys), batch, targets)
 
 
 @kernel(distinct_buffers=True)
-def attention_all_gradients(
-    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, key_grad: Matrix | None,
-    value_grad: Matrix | None, query_parts: Matrix,
-) -> None:  # fmt: skip
-    """On a CPU a work-group takes many blocks of keys, and so can own a part of the queries' gradient as well."""
-    batch, part, _ = grid.shape.coordinates(group_id())
-    query_sums = query_parts.line(batch * grid.parts + part, 0)
-    for at in range(0, problem.rows * round_up(problem.query.width, shape.detail), shape.detail):
-        query_sums.store(at, constant(0, problem.dtype, shape.detail))
-    for first in range(part * shape.owned, problem.keys, grid.parts * shape.owned):
-        engine = shape.start(problem.dtype, first, problem.keys)
-        _key_block(problem, engine, batch, grad, terms, key_grad, value_grad, query_sums)
+def attention_dq_dk_dv(
+    problem: BackwardProblem, tiling: Tiling, grid: Grid, targets: KeyGradients, dq_partials: Matrix
+) -> None:
+    """For a CPU. A work-group takes all the blocks of keys in its split, and so can own a partial sum of dQ as well."""
+    batch, split, _ = grid.shape.coordinates(group_id())
+    dq_acc = dq_partials.row(batch * grid.splits + split, 0)
+    for offset in range(0, problem.rows * dq_partials.width, tiling.lanes):
+        dq_acc.store(offset, constant(0, problem.dtype, tiling.lanes))
+    for start_m in range(split * tiling.block_m, problem.keys, grid.splits * tiling.block_m):
+        _key_block(problem, tiling.start(problem.dtype, start_m, problem.keys), batch, targets, dq_acc)
 
 
 @device
-def _store_columns(
-    engine: Engine, target: Matrix, batch: Index, row: Index, column: Column, wanted: Value | bool
-) -> None:
-    for lines, values in zip(engine.lines, column, strict=True):
-        for lane in unrolled(engine.lanes):
-            if (lines[lane] < engine.count) & wanted:
-                target.line(batch, row)[lines[lane]] = values[lane]
+def _store_column(ops: TileOps, target: Matrix, batch: Index, row: Index, column: Column, wanted: Value | bool) -> None:
+    """Write a column of a transposed tile to `row` of `target`."""
+    for keys, values in zip(ops.rows, column, strict=True):
+        for lane in unrolled(ops.lanes):
+            if (keys[lane] < ops.end_m) & wanted:
+                target.row(batch, row)[keys[lane]] = values[lane]
 
 
 @kernel(distinct_buffers=True)
-def attention_bias_gradient(
-    problem: Problem, shape: Shape, grid: Grid, grad: Matrix, terms: Matrix, target: Matrix,
-    members: Value, sums_rows: bool,
-) -> None:  # fmt: skip
-    """Each `members` batches share a bias. A work-group owns keys, and a block of rows or, to sum them, all."""
-    kept, part, number = grid.shape.coordinates(group_id())
-    engine = shape.start(problem.dtype, number * shape.owned, problem.keys)
-    own = Block(part * grid.share, minimum((part + 1) * grid.share, problem.rows))
-    totals = engine.state(0) if sums_rows else engine.tile()
+def attention_dbias(
+    problem: BackwardProblem, tiling: Tiling, grid: Grid, dbias: Matrix, sharers: Value, sums_rows: bool
+) -> None:
+    """dS, summed over the `sharers` batches that share a bias and, if it `sums_rows`, over the queries.
+
+    A work-group keeps a block of K and V, and takes one block of queries or, to sum them, all.
+    """
+    bias_batch, split, m_block = grid.shape.coordinates(group_id())
+    ops = tiling.start(problem.dtype, m_block * tiling.block_m, problem.keys)
+    rows = Block(split * grid.split_size, minimum((split + 1) * grid.split_size, problem.rows))
+    acc = ops.per_row(0) if sums_rows else ops.zeros()
 
     def use(block: Block, tiles: list[Any], _: list[Any]) -> None:
-        added = engine.state(0)
+        block_sum = ops.per_row(0)
 
-        def add(_: Value, column: Column) -> None:
-            for r, value in enumerate(column):
-                added[r, 0] += value
+        def add(_: Value, ds: Column) -> None:
+            for r, value in enumerate(ds):
+                block_sum[r, 0] += value
 
         if sums_rows:
-            engine.each(add, block, tiles[1])
-            for r in unrolled(added.rows):
-                totals[r, 0] += added[r, 0]
+            ops.map_columns(add, block, tiles[1])
+            for r in unrolled(block_sum.rows):
+                acc[r, 0] += block_sum[r, 0]
         else:
-            engine.each(lambda _, a, b: [list(map(operator.add, a, b))], block, totals, tiles[1])
+            ops.map_columns(lambda _, a, b: [list(map(operator.add, a, b))], block, acc, tiles[1])
 
-    for batch in range(kept * members, (kept + 1) * members):
-        _sweep_rows(problem, engine, batch, own.first, own.end, grad, terms, use, through_cap=False)
+    for batch in range(bias_batch * sharers, (bias_batch + 1) * sharers):
+        _stream_queries(problem, ops, batch, rows, use, through_softcap=False)
     if sums_rows:
-        _store_columns(engine, target, kept, 0, engine.agree(operator.add, column_of(totals)), engine.is_leader())
+        _store_column(ops, dbias, bias_batch, 0, ops.all_reduce(operator.add, column_of(acc)), ops.is_leader())
     else:
-        engine.each(lambda row, column: _store_columns(engine, target, kept, row, column, row < own.end), own, totals)
+        ops.map_columns(lambda n, column: _store_column(ops, dbias, bias_batch, n, column, n < rows.end), rows, acc)

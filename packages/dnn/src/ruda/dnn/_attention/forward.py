@@ -1,171 +1,163 @@
-"""The forward pass. A work-group owns rows, and keeps a running maximum, total and output for each."""
+"""The forward pass: a work-group keeps a block of Q, and streams K and V through an online softmax."""
 
 from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
-from ruda.dnn._attention.engine import HIDDEN, Block, Column, Engine, Shape
-from ruda.dnn._attention.problem import Matrix, Problem, Row
-from ruda.dnn._floats import LOG2_E
-from ruda.kernels.dsl import (
-    RegisterTile,
-    Value,
-    constant,
-    device,
-    exp,
-    global_id,
-    group_id,
-    kernel,
-    log,
-    minimum,
-    unrolled,
-    where,
-)
-from ruda.kernels.skeletons import axes
-from ruda.kernels.skeletons.axes import Index
+from ruda.dnn._attention.problem import AttentionProblem, ForwardResult, Grid, Matrix, QueryRow
+from ruda.dnn._attention.tile_ops import MASKED, Block, Column, TileOps, Tiling, column_of
+from ruda.dnn._floats import LOG2_E, rounded_product
+from ruda.kernels.dsl import Value, constant, device, exp, global_id, group_id, kernel, log, minimum, unrolled, where
+from ruda.kernels.skeletons.axes import Index, Shape
+
+# A smaller scale would not keep the order of the scores, or would turn a masked score into NaN.
+_LEAST_DEFERRED_SCALE = 1e-30
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A work-group for each batch, each of `parts` and each of `blocks`. A part has `share` of the other lines."""
+class _OnlineSoftmax:
+    """The running `row_max` and `row_sum` of a thread's `queries`.
 
-    shape: axes.Shape
-    parts: Value
-    share: Value
-    blocks: Value
+    Without a soft cap or a bias, a positive scale is deferred until the exponent, which saves a pass over the tile.
+    The tile and `row_max` then hold scores that are yet to be `scaled`.
+    """
 
+    def __init__(self, problem: AttentionProblem, ops: TileOps, queries: list[QueryRow]) -> None:
+        self._problem, self._ops, self._queries = problem, ops, queries
+        self._may_defer = problem.softcap is None and problem.bias is None
+        self._deferred_scale = where(problem.scale < _LEAST_DEFERRED_SCALE, 1, problem.scale)
+        self.row_max, self.row_sum = ops.per_row(-math.inf), ops.per_row(0)
 
-def column_of(state: RegisterTile) -> Column:
-    return [state[r, 0] for r in range(state.rows)]
+    def scaled(self, score: Value) -> Value:
+        return rounded_product(score, self._deferred_scale) if self._may_defer else score
+
+    def to_scores(self, tile: Any, block: Block) -> None:
+        """Turn Q @ K.T into scores: apply the scale unless it is deferred, the soft cap, the bias and the mask."""
+        problem, ops, queries = self._problem, self._ops, self._queries
+        readers = [
+            matrix and ops.column_reader(matrix, [query.starts[i] for query in queries], block)
+            for i, matrix in enumerate((problem.mask, problem.bias))
+        ]
+
+        def to_score(key: Value, qk: Column) -> list[Column]:
+            columns = [read(key) if read else [None] * len(queries) for read in readers]
+            elements = zip(qk, *columns, strict=True)
+            return [[problem.score(x, mask, bias, not self._may_defer)[0] for x, mask, bias in elements]]
+
+        if self._may_defer:
+            self._scale_unless_deferred(tile, block)
+        if problem.has_masks or problem.softcap is not None:
+            ops.map_columns(to_score, block, tile)
+
+    @device
+    def _scale_unless_deferred(self, tile: Any, block: Block) -> None:
+        """The test is made at run time, so that no value of the scale needs a kernel of its own."""
+        scale = self._problem.scale
+        if scale < _LEAST_DEFERRED_SCALE:
+            self._ops.map_columns(lambda _, qk: [[rounded_product(x, scale) for x in qk]], block, tile)
+
+    @device
+    def mask_causally(self, tile: Any, block: Block, is_edge: Value, fill: float) -> None:
+        """Put `fill` for the keys past each query's last. Only a block that `is_edge` has any."""
+
+        def mask(key: Value, column: Column) -> list[Column]:
+            return [[where(key <= query.last_key, x, fill) for x, query in zip(column, self._queries, strict=True)]]
+
+        if is_edge:
+            self._ops.map_columns(mask, block, tile)
+
+    def step(self, tile: Any, block: Block) -> Column:
+        """Update the row maxima and sums, and turn the scores into P. Give `alpha`, which rescales the accumulator."""
+        problem, ops, row_max, row_sum = self._problem, self._ops, self.row_max, self.row_sum
+        old_max, block_sum = column_of(row_max), ops.per_row(0)
+
+        def weight(score: Value, shift: Value) -> Value:
+            return ops.exp2((self.scaled(score) - shift) * LOG2_E)
+
+        def update_max(_: Value, scores: Column) -> None:
+            for r, score in enumerate(scores):
+                row_max[r, 0] = ops.maximum(row_max[r, 0], score)
+
+        def exponentiate(key: Value, scores: Column) -> list[Column]:
+            weights = list(map(weight, scores, shifts))
+            for r, p in enumerate(weights):
+                block_sum[r, 0] += p
+            kept = [problem.dropped(p, query, key) for p, query in zip(weights, self._queries, strict=True)]
+            if problem.has_masks:
+                kept = [where(score == -math.inf, MASKED, p) for score, p in zip(scores, kept, strict=True)]
+            return [kept]
+
+        ops.map_columns(update_max, block, tile)
+        new_max = ops.all_reduce(ops.maximum, column_of(row_max))
+        # A row that has seen nothing yet must not subtract one infinity from another.
+        shifts = [where(largest == -math.inf, 0, self.scaled(largest)) for largest in new_max]
+        ops.map_columns(exponentiate, block, tile)
+        alpha = list(map(weight, old_max, shifts))
+        for r, largest in enumerate(new_max):
+            row_max[r, 0], row_sum[r, 0] = largest, row_sum[r, 0] * alpha[r] + block_sum[r, 0]
+        return alpha
 
 
 @device
-def store_lines(engine: Engine, target: Matrix, batch: Index, columns: list[Column]) -> None:
-    """Each column is one element of the owned lines."""
-    for r, lines in enumerate(engine.lines):
-        for lane in unrolled(engine.lanes):
-            if (lines[lane] < engine.count) & engine.is_leader():
+def _store_stats(ops: TileOps, stats: Matrix, batch: Index, columns: list[Column]) -> None:
+    for r, rows in enumerate(ops.rows):
+        for lane in unrolled(ops.lanes):
+            if (rows[lane] < ops.end_m) & ops.is_leader():
                 for element, column in enumerate(columns):
-                    target.line(batch, lines[lane])[element] = column[r][lane]
-
-
-def _scores(problem: Problem, engine: Engine, tile: Any, block: Block, rows: list[Row]) -> None:
-    given = enumerate((problem.mask, problem.bias))
-    readers = [each and engine.reader(each, [row.starts[at] for row in rows], block) for at, each in given]
-
-    def change(key: Value, products: Column) -> list[Column]:
-        columns = [read(key) if read else [None] * len(rows) for read in readers]
-        return [[problem.score(*each)[0] for each in zip(products, *columns, strict=True)]]
-
-    if problem.changes_scores:
-        engine.each(change, block, tile)
-
-
-@device
-def _hide_later_keys(engine: Engine, tile: Any, block: Block, rows: list[Row], is_edge: Value, instead: float) -> None:
-    def hide(key: Value, column: Column) -> list[Column]:
-        return [[where(key <= row.last_key, value, instead) for value, row in zip(column, rows, strict=True)]]
-
-    if is_edge:
-        engine.each(hide, block, tile)
-
-
-def _weigh(
-    problem: Problem,
-    engine: Engine,
-    tile: Any,
-    block: Block,
-    rows: list[Row],
-    peaks: RegisterTile,
-    totals: RegisterTile,
-) -> Column:
-    """Turn the scores into weights, against the new `peaks`. It gives the factors that bring older sums in line."""
-    before, added = column_of(peaks), engine.state(0)
-
-    def weight_of(score: Value, base: Value) -> Value:
-        return engine.exp2((problem.scaled(score) - base) * LOG2_E)
-
-    def climb(_: Value, scores: Column) -> None:
-        for r, score in enumerate(scores):
-            peaks[r, 0] = engine.larger(peaks[r, 0], score)
-
-    def weigh(key: Value, scores: Column) -> list[Column]:
-        weights = list(map(weight_of, scores, bases))
-        for r, weight in enumerate(weights):
-            added[r, 0] += weight
-        kept = [problem.dropped(weight, row, key) for weight, row in zip(weights, rows, strict=True)]
-        if problem.has_masks:
-            kept = [where(score == -math.inf, HIDDEN, weight) for score, weight in zip(scores, kept, strict=True)]
-        return [kept]
-
-    engine.each(climb, block, tile)
-    agreed = engine.agree(engine.larger, column_of(peaks))
-    # A row that has seen nothing yet must not subtract one infinity from another.
-    bases = [where(peak == -math.inf, 0, problem.scaled(peak)) for peak in agreed]
-    engine.each(weigh, block, tile)
-    decay = list(map(weight_of, before, bases))
-    for r, peak in enumerate(agreed):
-        peaks[r, 0], totals[r, 0] = peak, totals[r, 0] * decay[r] + added[r, 0]
-    return decay
+                    stats.row(batch, rows[lane])[element] = column[r][lane]
 
 
 @kernel(distinct_buffers=True)
-def attention_forward(problem: Problem, shape: Shape, grid: Grid, output: Matrix, stats: Matrix) -> None:
-    batch, part, number = grid.shape.coordinates(group_id())
+def attention_forward(problem: AttentionProblem, tiling: Tiling, grid: Grid, result: ForwardResult) -> None:
+    """With several splits of the keys, as in Flash-Decoding, `result` has a batch for each, for `attention_combine`."""
+    batch, split, m_block = grid.shape.coordinates(group_id())
     # Under a causal mask the last rows have the most work, so they start first.
-    first = (grid.blocks - 1 - number) * shape.owned
-    engine = shape.start(problem.dtype, first, problem.rows)
-    rows = [problem.row(batch, engine.existing(line)) for line in engine.lines]
-    begin = part * grid.share
-    end = minimum(begin + grid.share, problem.last_key(engine.existing(first + shape.owned - 1)) + 1)
+    start_m = (grid.m_blocks - 1 - m_block) * tiling.block_m
+    ops = tiling.start(problem.dtype, start_m, problem.rows)
+    queries = [problem.query_row(batch, ops.clamp(m)) for m in ops.rows]
+    begin = split * grid.split_size
+    end = minimum(begin + grid.split_size, problem.last_key(ops.clamp(start_m + tiling.block_m - 1)) + 1)
 
-    queries, take = engine.hold(problem.query, batch), engine.stream([problem.key, problem.value], batch, begin, end)
-    sums, peaks, totals = engine.sums(problem.value.width), engine.state(-math.inf), engine.state(0)
-    for start in range(begin, end, shape.block):
-        is_edge = start + shape.block - 1 > problem.last_key(first)
-        block = Block(start, end, problem.has_masks or is_edge)
-        keys, values = take(block)
-        tile = engine.products(queries, keys, block)
-        _scores(problem, engine, tile, block, rows)
-        _hide_later_keys(engine, tile, block, rows, is_edge, -math.inf)
-        decay = _weigh(problem, engine, tile, block, rows, peaks, totals)
+    q, load_block = ops.load(problem.query, batch), ops.stream([problem.key, problem.value], batch, begin, end)
+    acc, softmax = ops.accumulator(problem.value.width), _OnlineSoftmax(problem, ops, queries)
+    for start_n in range(begin, end, tiling.block_n):
+        is_edge = start_n + tiling.block_n - 1 > problem.last_key(start_m)
+        block = Block(start_n, end, problem.has_masks or is_edge)
+        k, v = load_block(block)
+        tile = ops.dot(q, k, block)
+        softmax.to_scores(tile, block)
+        softmax.mask_causally(tile, block, is_edge, -math.inf)
+        alpha = softmax.step(tile, block)
         if not problem.has_masks:
-            _hide_later_keys(engine, tile, block, rows, is_edge, HIDDEN)
-        engine.accumulate(sums, tile, values, block, decay)
-    engine.settle()
+            softmax.mask_causally(tile, block, is_edge, MASKED)
+        ops.accumulate(acc, tile, v, block, alpha)
+    ops.finish()
 
-    whole, place = engine.agree(operator.add, column_of(totals)), batch * grid.parts + part
-    engine.write(sums, [where(total == 0, 0, problem.boost / total) for total in whole], output, place)
-    logs = [where(total == 0, 0, log(total)) for total in whole]
-    store_lines(engine, stats, place, [list(map(problem.scaled, column_of(peaks))), logs])
+    row_sum, slot = ops.all_reduce(operator.add, column_of(softmax.row_sum)), batch * grid.splits + split
+    ops.store(acc, [where(total == 0, 0, problem.dropout_scale / total) for total in row_sum], result.output, slot)
+    log_sum = [where(total == 0, 0, log(total)) for total in row_sum]
+    _store_stats(ops, result.stats, slot, [list(map(softmax.scaled, column_of(softmax.row_max))), log_sum])
 
 
 @kernel(distinct_buffers=True)
-def attention_merge(
-    outputs: Matrix,
-    each: Matrix,
-    parts: Value,
-    items: axes.Shape,
-    count: Value,
-    run: int,
-    output: Matrix,
-    stats: Matrix,
+def attention_combine(
+    partial: ForwardResult, result: ForwardResult, splits: Value, items: Shape, count: Value, run: int
 ) -> None:
-    """Join the results of the parts of the keys. An item takes `run` elements of a row."""
+    """Join the results of the splits of the keys. Each of `count` threads takes `run` elements of a row."""
     batch, row, piece = items.coordinates(global_id())
     if global_id() < count:
-        peak = total = constant(-math.inf, each.data.dtype)
-        for part in range(batch * parts, (batch + 1) * parts):
-            peak = where(each.line(part, row)[0] > peak, each.line(part, row)[0], peak)
+        row_max = row_sum = constant(-math.inf, partial.stats.data.dtype)
+        for slot in range(batch * splits, (batch + 1) * splits):
+            split_max = partial.stats.row(slot, row)[0]
+            row_max = where(split_max > row_max, split_max, row_max)
         for element in range(piece * run, piece * run + run):
-            total = value = constant(0, each.data.dtype)
-            for part in range(batch * parts, (batch + 1) * parts):
-                own = each.line(part, row)
-                weight = exp(own[0] - where(peak == -math.inf, 0, peak) + own[1])
-                total, value = total + weight, value + weight * outputs.line(part, row)[element]
-            output.line(batch, row)[element] = where(total == 0, 0, value / total)
+            row_sum = acc = constant(0, partial.stats.data.dtype)
+            for slot in range(batch * splits, (batch + 1) * splits):
+                split_stats = partial.stats.row(slot, row)
+                weight = exp(split_stats[0] - where(row_max == -math.inf, 0, row_max) + split_stats[1])
+                row_sum, acc = row_sum + weight, acc + weight * partial.output.row(slot, row)[element]
+            result.output.row(batch, row)[element] = where(row_sum == 0, 0, acc / row_sum)
         if piece == 0:
-            stats.line(batch, row)[0], stats.line(batch, row)[1] = peak, where(total == 0, 0, log(total))
+            stats = result.stats.row(batch, row)
+            stats[0], stats[1] = row_max, where(row_sum == 0, 0, log(row_sum))

@@ -1,7 +1,7 @@
 """An attention problem as its kernels see it, and what becomes of one score.
 
-The query heads that share a key head are folded into one sequence of *rows*, position by position. So keys are read
-once for all of them, and the sum over them in a key's gradient is part of the sum over the rows.
+The query heads that share a key head are packed into one sequence of query rows, position by position. So K and V are
+read once for all of those heads, and the sum over them in dK and dV is part of the sum over the rows.
 """
 
 from __future__ import annotations
@@ -14,54 +14,52 @@ from ruda.core import Metadata
 from ruda.core.dtypes import DType, compute_type, int64, uint32, uint64
 from ruda.dnn._floats import rounded_product
 from ruda.kernels.dsl import Pointer, Value, constant, minimum, tanh, vector, where
-from ruda.kernels.dsl.arguments import array, index
+from ruda.kernels.dsl.arguments import index, pointer
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, Shape, stride_of
-
-# The places of the arrays. `ROW_TERMS` holds what the backward pass needs of each row.
-QUERY, KEY, VALUE, MASK, BIAS, SEED, OUTPUT, STATS, GRAD, ROW_TERMS, QUERY_GRAD, KEY_GRAD, VALUE_GRAD, BIAS_GRAD = (
-    range(14)
-)
-PLACES = 14
 
 
 @dataclass(frozen=True)
-class Lines:
-    """Where each row or key starts, in a layout `[*batch, position, head in its group, element]`."""
+class RowOffsets:
+    """Where each row starts, in a layout `[*batch, position, head in its group, element]`."""
 
     batch: Axes
-    lines: Axes
+    rows: Axes
 
     @staticmethod
-    def of(layout: Metadata) -> Lines:
+    def of(layout: Metadata) -> RowOffsets:
         count = 2 if layout.shape[-2] > 1 else 1
-        lines = Axes(Shape.of(layout.shape[-3:][:count]), tuple(map(index, layout.strides[-3:][:count])))
-        return Lines(Axes.coarse(layout.shape[:-3], layout.strides[:-3]), lines)
+        rows = Axes(Shape.of(layout.shape[-3:][:count]), tuple(map(index, layout.strides[-3:][:count])))
+        return RowOffsets(Axes.coarse(layout.shape[:-3], layout.strides[:-3]), rows)
 
-    def start(self, batch: Index, line: Index) -> Value:
-        return as_value(self.batch.offset(batch) + self.lines.offset(line))
+    def start(self, batch: Index, row: Index) -> Value:
+        return as_value(self.batch.offset(batch) + self.rows.offset(row))
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A batch of lines of `width` elements, `step` apart. That of a mask or a bias has no `width` compiled in."""
+    """A batch of matrices whose rows have `width` elements, `stride` apart.
+
+    A width is compiled in. So where it would be the number of keys, as for a mask or a bias, it is left at 0.
+    """
 
     data: Pointer
-    at: Lines
-    step: Index
+    offsets: RowOffsets
+    stride: Index
     width: int
 
     @staticmethod
-    def of(place: int, layout: Metadata, has_width: bool = True) -> Matrix:
-        width, step = layout.shape[-1], layout.strides[-1]
-        return Matrix(array(place, layout), Lines.of(layout), stride_of(step if width > 1 else 1), width * has_width)
+    def of(x: Ref, has_width: bool = True) -> Matrix:
+        width, stride = x.shape[-1], x.strides[-1]
+        return Matrix(pointer(x), RowOffsets.of(x), stride_of(stride if width > 1 else 1), width * has_width)
 
-    def line(self, batch: Index, line: Index) -> Pointer:
-        return self.data + self.at.start(batch, line)
+    def row(self, batch: Index, row: Index) -> Pointer:
+        return self.data + self.offsets.start(batch, row)
 
     def gather(self, start: Value, element: Index) -> Value:
-        """Either argument may be a vector."""
-        offsets = start + element * self.step
+        """An element of the row at offset `start`. Either argument may be a vector."""
+        offsets = start + element * self.stride
         return vector([self.data[offsets[lane]] for lane in range(offsets.lanes)])
 
 
@@ -79,9 +77,12 @@ def _hashed(number: Value, salt: Value) -> Value:
 
 @dataclass(frozen=True)
 class Dropout:
-    """A weight's fate is a hash of the seed, its query's number among all queries, and its key's."""
+    """A weight is kept if a hash of the seed, its query's number and its key's reaches `threshold`.
 
-    numbers: Lines
+    `query_numbers` counts the queries of all batches and heads, so no tiling changes what is dropped.
+    """
+
+    query_numbers: RowOffsets
     seed: Value
     threshold: Value
 
@@ -89,27 +90,27 @@ class Dropout:
         low, high = self.seed.astype(uint32), (self.seed >> constant(32, uint64)).astype(uint32)
         return _mixed(_mixed(low + (0x9E3779B9, 0x7F4A7C15)[half]) ^ high)
 
-    def of_row(self, batch: Index, row: Value) -> Value:
-        return _hashed(self.numbers.start(batch, row), self._salt(0))
+    def row_hash(self, batch: Index, row: Value) -> Value:
+        return _hashed(self.query_numbers.start(batch, row), self._salt(0))
 
-    def keeps(self, of_row: Value, key: Value) -> Value:
-        return _mixed(of_row + _hashed(key, self._salt(1))) >= self.threshold
+    def keeps(self, row_hash: Value, key: Value) -> Value:
+        return _mixed(row_hash + _hashed(key, self._salt(1))) >= self.threshold
 
 
-class Row(NamedTuple):
-    """`last_key` is the last that it may see, and `starts` are in the mask and the bias."""
+class QueryRow(NamedTuple):
+    """The last key that a query may see, the offsets of its rows of the mask and the bias, and its hash for dropout."""
 
     last_key: Value
     starts: list[Any]
-    hashed: Value | None
+    row_hash: Value | None
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Position `p` sees the keys up to `p + shift`.
+class AttentionProblem:
+    """`dropout(softmax(scores)) @ value`, for `rows` packed queries and `keys` keys in each batch.
 
-    Scores that need nothing but a positive scale get it only in `scaled`, which saves a pass over the tile. Both
-    directions must find a score's very bits, since the last of a huge one is a large factor in its weight.
+    Each position has `group` rows, or one if that is None. Position `p` sees the keys up to `p + causal_offset`.
+    `dropout_scale` is `1 / (1 - p)`.
     """
 
     query: Matrix
@@ -120,20 +121,16 @@ class Problem:
     dropout: Dropout | None
     rows: Value
     keys: Value
-    heads: Divisor | None
-    shift: Value
+    group: Divisor | None
+    causal_offset: Value
     scale: Value
     softcap: Value | None
-    scales_scores: bool
-    boost: Value
+    dropout_scale: Value
 
     @property
     def dtype(self) -> DType:
+        """That of the scores and the accumulators."""
         return compute_type(self.query.data.dtype)
-
-    @property
-    def changes_scores(self) -> bool:
-        return self.scales_scores or self.mask is not None
 
     @property
     def has_masks(self) -> bool:
@@ -141,34 +138,63 @@ class Problem:
         return self.mask is not None or self.bias is not None
 
     def last_key(self, row: Index) -> Value:
-        position = row if self.heads is None else self.heads.divmod(row)[0]
-        return minimum(position + self.shift, self.keys - 1)
+        """The last key that the causal mask lets `row` see."""
+        position = row if self.group is None else self.group.divmod(row)[0]
+        return minimum(position + self.causal_offset, self.keys - 1)
 
     def first_row(self, key: Value) -> Value:
-        """The first that sees `key`, or a negative number."""
-        return (key - self.shift) * (1 if self.heads is None else self.heads.size)
+        """The first row that the causal mask lets see `key`, or a negative number."""
+        return (key - self.causal_offset) * (1 if self.group is None else self.group.size)
 
-    def row(self, batch: Index, row: Value) -> Row:
-        starts = [each and each.at.start(batch, row) for each in (self.mask, self.bias)]
-        return Row(self.last_key(row), starts, None if self.dropout is None else self.dropout.of_row(batch, row))
+    def query_row(self, batch: Index, row: Value) -> QueryRow:
+        starts = [each and each.offsets.start(batch, row) for each in (self.mask, self.bias)]
+        return QueryRow(self.last_key(row), starts, None if self.dropout is None else self.dropout.row_hash(batch, row))
 
-    def score(self, product: Value, mask: Value | None, bias: Value | None) -> tuple[Value, Value | None]:
-        """The score of a query and a key, and the slope of the soft cap there."""
-        score, slope = product, None
+    def score(
+        self, qk: Value, mask: Value | None, bias: Value | None, with_scale: bool = True
+    ) -> tuple[Value, Value | None]:
+        """The dot product `qk` after the scale, the soft cap, the bias and the mask; and the soft cap's slope there.
+
+        The forward and backward passes must find a score's very bits, since the last bit of a huge one is a large
+        factor in its weight. So each product is rounded by itself.
+        """
+        score, slope = qk, None
         if self.softcap is not None:
-            capped = tanh(product * (self.scale / self.softcap))
+            capped = tanh(qk * (self.scale / self.softcap))
             score, slope = rounded_product(capped, self.softcap), 1 - capped * capped
-        elif self.scales_scores:
-            score = rounded_product(product, self.scale)
+        elif with_scale:
+            score = rounded_product(qk, self.scale)
         score = score if bias is None else where(bias == -math.inf, bias, score + bias)
         return score if mask is None else where(mask, score, -math.inf), slope
 
-    def scaled(self, score: Value) -> Value:
-        """What enters the softmax, for a result of `score`."""
-        return score if self.scales_scores else rounded_product(score, self.scale)
+    def dropped(self, p: Value, query: QueryRow, key: Value) -> Value:
+        """`p`, or 0 if dropout takes it. What is kept is yet to be multiplied by `dropout_scale`."""
+        if self.dropout is None or query.row_hash is None:
+            return p
+        return where(self.dropout.keeps(query.row_hash, key), p, 0)
 
-    def dropped(self, weight: Value, row: Row, key: Value) -> Value:
-        """`weight`, or 0 if dropout takes it. Those that are left are yet to be multiplied by `boost`."""
-        if self.dropout is None or row.hashed is None:
-            return weight
-        return where(self.dropout.keeps(row.hashed, key), weight, 0)
+
+@dataclass(frozen=True)
+class BackwardProblem(AttentionProblem):
+    """`grad` is dO. `row_terms` is what `attention_preprocess` wrote."""
+
+    grad: Matrix
+    row_terms: Matrix
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    """O, and for each row its `row_max` and the logarithm of its `row_sum`."""
+
+    output: Matrix
+    stats: Matrix
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A work-group for each batch, each of `splits` and each of `m_blocks`. It streams `split_size` columns."""
+
+    shape: Shape
+    splits: Value
+    split_size: Value
+    m_blocks: Value

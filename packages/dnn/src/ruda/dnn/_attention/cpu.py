@@ -1,0 +1,314 @@
+"""`TileOps` for a CPU. A tile's rows lie across the lanes, so a softmax needs no step across a vector."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ruda.core.dtypes import DType, float32, int32
+from ruda.dnn._attention.problem import Matrix
+from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
+from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2
+from ruda.kernels.dsl import (
+    Pointer,
+    RegisterTile,
+    Value,
+    bitcast,
+    constant,
+    device,
+    local_array,
+    maximum,
+    minimum,
+    reduce_lanes,
+    unrolled,
+)
+from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, power_of_two_below, round_up, transpose
+from ruda.kernels.skeletons.streams import LINE_BYTES
+
+# Beside small gradients a weight is flushed sooner, but never above this power of two.
+_LEAST_EXPONENT_CAP = -70
+# With two vectors each, these fill 12 registers.
+_TRANSPOSED_ROWS = 6
+_UNROLL = 4
+
+_Product = Callable[[Value, Value], Value]
+
+
+class _Streamed(NamedTuple):
+    """`starts` holds the offset of each row of the block. `prefetch` has matrices to ask for, from an offset on."""
+
+    matrix: Matrix
+    starts: Pointer
+    prefetch: list[tuple[Matrix, Value]]
+
+
+class _Panel(NamedTuple):
+    """`block_m` rows of `width` elements in local memory. As in a tile, `m` is the fastest axis."""
+
+    data: Pointer
+    width: int
+
+
+class CpuTileOps(TileOps):
+    """One thread has the whole tile, in local memory. It reads only rows whose elements are adjacent."""
+
+    def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
+        super().__init__(tiling, dtype, start_m, end_m)
+        self._vectors = self.block_m // self.lanes
+        # The columns of a product that are kept in registers at once.
+        self._step = 4 if self._vectors > 1 else 8
+        self.rows = [start_m + v * self.lanes + lane_numbers(self.lanes) for v in range(self._vectors)]
+
+    def exp2(self, x: Value, rounding: Value | None = None) -> Value:
+        return flushed_exp2(x) if rounding is None or x.dtype != float32 else flushed_exp2(x, _least_exponent(rounding))
+
+    def _column(self, memory: Pointer, n: Index) -> Column:
+        return [memory.load(n * self.block_m + v * self.lanes, self.lanes, aligned=True) for v in range(self._vectors)]
+
+    def _set_column(self, memory: Pointer, n: Index, column: Sequence[Value]) -> None:
+        for v, value in enumerate(column):
+            memory.store(n * self.block_m + v * self.lanes, constant(value, self.dtype, self.lanes), aligned=True)
+
+    def _size(self, block: Block) -> Value:
+        return minimum(block.end - block.start, self.block_n)
+
+    @device
+    def column_reader(self, matrix: Matrix, starts: Column, block: Block) -> Callable[[Index], Column]:
+        """Long rows fall in one set of the cache, so they are read a vector at a time, and transposed."""
+        gather, lanes = TileOps.column_reader(self, matrix, starts, block), self.lanes
+        tile, size = local_array(self.dtype, self.block_n * self.block_m), self._size(block)
+        whole = size // lanes * lanes * int(is_unit(matrix.stride))
+        for v, start in enumerate(starts):
+            rows = [matrix.data + (start[lane] + block.start) for lane in unrolled(lanes)]
+            for n in range(0, whole, lanes):
+                for i, value in enumerate(transpose([row.load(n, lanes).astype(self.dtype) for row in rows])):
+                    tile.store((n + i) * self.block_m + v * lanes, value, aligned=True)
+                for row in rows:
+                    row.prefetch(n + self.block_n)
+        for n in range(whole, size):
+            self._set_column(tile, n, gather(block.start + n))
+        return lambda column: self._column(tile, column - block.start)
+
+    @device
+    def load(self, matrix: Matrix, batch: Index) -> _Panel:
+        block_m, lanes, whole = self.block_m, self.lanes, matrix.width // self.lanes * self.lanes
+        panel = local_array(self.dtype, matrix.width * block_m)
+        for m in range(0, block_m, lanes):
+            rows = [matrix.row(batch, self.clamp(self.start_m + m + lane)) for lane in unrolled(lanes)]
+            for d in range(0, whole, lanes):
+                for i, value in enumerate(transpose([row.load(d, lanes) for row in rows])):
+                    panel.store((d + i) * block_m + m, value, aligned=True)
+            for d in range(whole, matrix.width):
+                for lane, row in enumerate(rows):
+                    panel[d * block_m + m + lane] = row[d]
+        return _Panel(panel, matrix.width)
+
+    def stream(
+        self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
+    ) -> Callable[[Block], list[Any]]:
+        streamed = [_Streamed(matrix, local_array(self.end_m.dtype, self.block_n), []) for matrix in matrices]
+        load_block = self._locate if matrices[0].data.dtype == self.dtype else self._widen
+        return lambda block: load_block(streamed, batch, block)
+
+    @device
+    def _widen(self, streamed: list[_Streamed], batch: Index, block: Block) -> list[_Streamed]:
+        """The block's halves, as floats in local memory."""
+        size = self._size(block)
+        copies = [local_array(self.dtype, self.block_n * each.matrix.width) for each in streamed]
+        for (matrix, starts, _), copy in zip(streamed, copies, strict=True):
+            lanes = min(self.lanes, power_of_two_below(matrix.width))
+            for n in range(self.block_n):
+                starts[n] = minimum(n, size - 1) * matrix.width
+            for n in range(size):
+                row = matrix.row(batch, block.start + n)
+                for start in unrolled(0, matrix.width, lanes):
+                    d = min(start, matrix.width - lanes)
+                    copy.store(n * matrix.width + d, row.load(d, lanes))
+                    row.prefetch(d + self.block_n * matrix.offsets.rows.strides[0])
+        return [x._replace(matrix=replace(x.matrix, data=copy)) for x, copy in zip(streamed, copies, strict=True)]
+
+    @device
+    def _locate(self, streamed: list[_Streamed], batch: Index, block: Block) -> list[_Streamed]:
+        """The block, to be read where it lies."""
+        for n in range(self.block_n):
+            for matrix, starts, _ in streamed:
+                starts[n] = matrix.offsets.start(batch, minimum(block.start + n, block.end - 1))
+        if self._vectors > 1:
+            return streamed
+        # With so few rows, memory sets the pace. Each product asks for what the next one reads.
+        (first, second), next_start = streamed, block.start + self.block_n
+        return [
+            first._replace(prefetch=[(second.matrix, second.matrix.offsets.start(batch, block.start))]),
+            second._replace(prefetch=[(first.matrix, first.matrix.offsets.start(batch, next_start))]),
+        ]
+
+    def _prefetch(self, streamed: _Streamed, n: Index, d: Index) -> None:
+        """Ask for as many elements as one trip of the product's loop reads, in the order of memory."""
+        for matrix, start in streamed.prefetch:
+            for ahead in range(0, self._step * _UNROLL, LINE_BYTES // self.dtype.itemsize):
+                matrix.data.prefetch(start + n * matrix.offsets.rows.strides[0] + d + ahead)
+
+    @device
+    def _zeros(self, columns: int) -> Pointer:
+        memory = local_array(self.dtype, columns * self.block_m)
+        for offset in range(0, columns * self.block_m, self.lanes):
+            memory.store(offset, constant(0, self.dtype, self.lanes), aligned=True)
+        return memory
+
+    def zeros(self) -> Pointer:
+        return self._zeros(self.block_n)
+
+    @device
+    def dot(self, resident: _Panel, streamed: _Streamed, block: Block) -> Pointer:
+        tile, step, head_dim = local_array(self.dtype, self.block_n * self.block_m), self._step, resident.width
+        for n in range(0, self._size(block), step):
+            rows = [streamed.matrix.data + streamed.starts[n + i] for i in unrolled(step)]
+            acc = RegisterTile(step, self._vectors, self.dtype, self.lanes)
+            for d in range(0, head_dim - _UNROLL + 1, _UNROLL):
+                self._prefetch(streamed, n + d * step // head_dim, d * step % head_dim)
+                for i in unrolled(_UNROLL):
+                    _add_outer(acc, [row[d + i] for row in rows], self._column(resident.data, d + i))
+            for d in unrolled(head_dim // _UNROLL * _UNROLL, head_dim):
+                _add_outer(acc, [row[d] for row in rows], self._column(resident.data, d))
+            for i in unrolled(step):
+                self._set_column(tile, n + i, [acc[i, v] for v in unrolled(self._vectors)])
+        return tile
+
+    @device
+    def map_columns(self, visit: Callable[..., Sequence[Column] | None], block: Block, *tiles: Pointer) -> None:
+        for n in range(self._size(block)):
+            columns = visit(block.start + n, *[self._column(tile, n) for tile in tiles])
+            for tile, column in zip(tiles, columns or (), strict=False):
+                self._set_column(tile, n, column)
+
+    def all_reduce(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
+        return column
+
+    def is_leader(self) -> bool:
+        return True
+
+    def accumulator(self, head_dim: int) -> _Panel:
+        return _Panel(self._zeros(round_up(head_dim, self.lanes)), head_dim)
+
+    @device
+    def accumulate(
+        self, acc: _Panel, tile: Pointer, streamed: _Streamed, block: Block, alpha: Column | None = None
+    ) -> None:
+        def add_columns(d: Index, count: int) -> None:
+            product, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), streamed.matrix.data + d
+            size = self._size(block)
+
+            def add_row(n: Index, times: _Product = operator.mul) -> None:
+                row = source + streamed.starts[n]
+                _add_outer(product, [row[i] for i in unrolled(count)], self._column(tile, n), times)
+
+            for n in range(0, size - _UNROLL + 1, _UNROLL):
+                read = d * self.block_n + n * self._step
+                self._prefetch(streamed, read // acc.width, read % acc.width)
+                for ahead in unrolled(_UNROLL):
+                    add_row(n + ahead)
+            for n in range(size // _UNROLL * _UNROLL, size):
+                add_row(n)
+            # A NaN or an infinity among the elements has reached every lane, the masked ones too.
+            if block.may_be_masked and not is_finite(
+                sum([product[i, 0] for i in unrolled(1, count)], product[0, 0])[0]
+            ):
+                _clear(product)
+                for n in range(size):
+                    add_row(n, lambda element, p: masked_product(p, element))
+            for i in unrolled(count):
+                before = self._column(acc.data, d + i)
+                after = [(old if alpha is None else old * alpha[v]) + product[i, v] for v, old in enumerate(before)]
+                self._set_column(acc.data, d + i, after)
+
+        whole = acc.width // self._step * self._step
+        for first in range(0, whole, self._step):
+            add_columns(first, self._step)
+        if whole < acc.width:
+            add_columns(whole, acc.width - whole)
+
+    @device
+    def store(self, acc: _Panel, factors: Column, target: Matrix, batch: Index) -> None:
+        block_m, lanes = self.block_m, self.lanes
+        scales = local_array(self.dtype, block_m)
+        self._set_column(scales, 0, factors)
+        for m in range(0, minimum(self.end_m - self.start_m, block_m), lanes):
+            # Rows that do not exist hold what the last one does.
+            rows = [target.row(batch, self.clamp(self.start_m + m + lane)) for lane in unrolled(lanes)]
+            whole, scale = acc.width // lanes * lanes, scales.load(m, lanes, aligned=True)
+            for d in range(0, whole, lanes):
+                square = [acc.data.load((d + i) * block_m + m, lanes, aligned=True) * scale for i in unrolled(lanes)]
+                for row, value in zip(rows, transpose(square), strict=True):
+                    row.store(d, value)
+            for d in range(whole, acc.width):
+                for lane, row in enumerate(rows):
+                    row[d] = acc.data[d * block_m + m + lane] * scale[lane]
+
+    @device
+    def load_row_major(self, matrix: Matrix, batch: Index) -> _Panel:
+        """The resident rows for `accumulate_transposed`: one after another, and padded with zeros to whole vectors."""
+        width = round_up(matrix.width, self.lanes)
+        panel = self._zeros(width)
+        for m in range(minimum(self.end_m - self.start_m, self.block_m)):
+            row = matrix.row(batch, self.start_m + m)
+            for d in range(0, matrix.width - self.lanes + 1, self.lanes):
+                panel.store(m * width + d, row.load(d, self.lanes), aligned=True)
+            for d in range(matrix.width // self.lanes * self.lanes, matrix.width):
+                panel[m * width + d] = row[d]
+        return _Panel(panel, width)
+
+    @device
+    def accumulate_transposed(self, acc: Pointer, tile: Pointer, resident: _Panel, block: Block, scale: Value) -> None:
+        """Add `scale * tile.T @ resident` to the block's rows of `acc`, which are as wide as those of `resident`."""
+        block_m, lanes, size = self.block_m, self.lanes, self._size(block)
+
+        def add_part(first_n: Index, d: Index, vectors: int) -> None:
+            columns = [minimum(first_n + i, size - 1) for i in unrolled(_TRANSPOSED_ROWS)]
+            product = RegisterTile(_TRANSPOSED_ROWS, vectors, self.dtype, lanes)
+
+            def add_rows(count: Index, times: _Product) -> None:
+                for m in range(count):
+                    source = resident.data + (m * resident.width + d)
+                    row = [source.load(v * lanes, lanes, aligned=True) for v in unrolled(vectors)]
+                    _add_outer(product, [tile[n * block_m + m] for n in columns], row, times)
+
+            add_rows(block_m, operator.mul)
+            if block.may_be_masked and not is_finite(
+                reduce_lanes(product[0, 0] + product[0, vectors - 1], operator.add)
+            ):
+                _clear(product)
+                add_rows(minimum(self.end_m - self.start_m, block_m), masked_product)
+            for i, n in enumerate(columns):
+                if first_n + i < size:
+                    for v in unrolled(vectors):
+                        offset = (block.start + n) * resident.width + d + v * lanes
+                        acc.store(offset, acc.load(offset, lanes) + product[i, v] * scale)
+
+        for first in range(0, size, _TRANSPOSED_ROWS):
+            for start in range(0, resident.width - lanes, 2 * lanes):
+                add_part(first, start, 2)
+            if resident.width // lanes % 2:
+                add_part(first, resident.width - lanes, 1)
+
+
+def _least_exponent(rounding: Value) -> Value:
+    """Gradients that are as large as the data, about 1, have a `rounding` error near 2^-18."""
+    exponent = (bitcast(rounding, int32) >> 23 & 0xFF) - 127
+    return minimum(maximum(LEAST_EXPONENT - 18 - exponent, LEAST_EXPONENT), _LEAST_EXPONENT_CAP).astype(float32)
+
+
+def _clear(acc: RegisterTile) -> None:
+    for row in range(acc.rows):
+        for v in range(acc.vectors):
+            acc[row, v] = 0
+
+
+def _add_outer(
+    acc: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], times: _Product = operator.mul
+) -> None:
+    for row, scalar in enumerate(scalars):
+        for v, value in enumerate(vectors):
+            acc[row, v] += times(scalar, value)

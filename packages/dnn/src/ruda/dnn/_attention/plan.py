@@ -1,0 +1,365 @@
+"""The launches of attention's forward and backward passes, for one `Config`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ruda.core.dtypes import float64, uint32, uint64
+from ruda.core.metadata import dense, expand, select_axes
+from ruda.dnn._attention import backward, forward, tilings
+from ruda.dnn._attention.backward import KeyGradients, RowTeams
+from ruda.dnn._attention.cpu import CpuTileOps
+from ruda.dnn._attention.geometry import Geometry
+from ruda.dnn._attention.gpu import TEAM, GpuTileOps
+from ruda.dnn._attention.problem import (
+    AttentionProblem,
+    BackwardProblem,
+    Dropout,
+    ForwardResult,
+    Grid,
+    Matrix,
+    RowOffsets,
+)
+from ruda.dnn._attention.tile_ops import Tiling
+from ruda.dnn._attention.tilings import Footprint
+from ruda.dnn._floats import fraction_bits
+from ruda.dnn._gemm.tensor_cores import padded
+from ruda.kernels.dsl import Kernel, Value
+from ruda.kernels.dsl.arguments import fixed, index, scalar, size
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, gpu_group, is_aligned, round_up
+from ruda.kernels.skeletons.fold import emit_sum
+from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons.slicing import SPARE_BYTES
+
+_Number = TypeVar("_Number", float, Scalar)
+
+# Work-groups for each compute unit, below which the keys are split, and the fewest keys that a split is worth.
+_GROUPS_PER_UNIT, _LEAST_KEYS = 2, 256
+_MOST_DQ_PARTIALS = 8
+_FEW_ROWS = 16
+# A running sum over more keys than this would lose digits.
+_MOST_KEYS = 2**14
+
+
+class Options(NamedTuple, Generic[_Number]):
+    """`corner` is that of the causal mask. `dropout` is empty, or has the seed, the threshold and `1 / (1 - p)`."""
+
+    scale: _Number | None = None
+    softcap: _Number | None = None
+    corner: str | None = None
+    dropout: Sequence[_Number] = ()
+
+
+class Attention(NamedTuple):
+    """A pass and its arrays, by name.
+
+    The forward pass has the inputs q, k and v, perhaps mask and bias, and the outputs o and stats. The backward pass
+    has all of those and do as inputs, and any of dq, dk, dv and dbias as outputs.
+    """
+
+    geometry: Geometry
+    options: Options[Scalar]
+    inputs: dict[str, Ref]
+    outputs: dict[str, Ref]
+
+    @property
+    def is_backward(self) -> bool:
+        return "do" in self.inputs
+
+    def emit(self, plan: Builder, config: Config) -> None:
+        (_Backward if self.is_backward else _Forward)(plan, self, config).emit()
+
+    def query_footprint(self) -> Footprint:
+        """That of the kernel which keeps Q resident: the one for O, or the one for dQ."""
+        rows, (head_dim, head_dim_v) = self.geometry.rows, self.geometry.head_dims
+        if self.is_backward:
+            return Footprint(rows, (head_dim, head_dim_v), (head_dim,), tiles=2)
+        return Footprint(rows, (head_dim,), (head_dim_v,), tiles=1)
+
+
+class Config(NamedTuple):
+    """`blocks` is `(block_m, block_n)`. Without it, or in a kernel that it does not fit, the heuristic chooses."""
+
+    tensor_cores: bool
+    blocks: tuple[int, int] | None = None
+
+
+class _Pass:
+    """What the two directions share. `_arrays` has those that the kernels see, some of which are scratch."""
+
+    def __init__(self, plan: Builder, attention: Attention, config: Config) -> None:
+        self._plan, self._runtime, self._attention, self._config = plan, plan.runtime, attention, config
+        self._geometry, self._on_cpu = attention.geometry, plan.runtime.schedule == "cpu"
+        factors = {name: x for name, x in attention.inputs.items() if name in ("q", "k", "v", "do")}
+        elements = sum(x.size for x in factors.values())
+        factors = {name: self._readable(x, elements) for name, x in factors.items()}
+        self._arrays = attention.inputs | attention.outputs | factors
+        self._aligned = all(
+            x.shape[-1] % 4 == 0 and (x.strides[-1] != 1 or is_aligned(x, x.ndim - 1, 4)) for x in factors.values()
+        )
+
+    def _readable(self, x: Ref, elements: int) -> Ref:
+        """A factor of the products, or a copy if the kernels cannot read it. All the factors have `elements`."""
+        geometry = self._geometry
+        if self._on_cpu:
+            # The kernel would widen a block of halves each time that it loads it. Once is faster, if there is room.
+            widens = geometry.rows > _FEW_ROWS and elements * geometry.acc_dtype.itemsize <= SPARE_BYTES
+            layout = dense(x.shape, geometry.acc_dtype if widens else x.dtype)
+            is_readable = layout.dtype == x.dtype and (x.strides[-1] == 1 or x.shape[-1] == 1)
+        else:
+            layout = padded(x, range(x.ndim))
+            is_readable = not self._config.tensor_cores or (x.strides[-1] == 1 and is_aligned(x, x.ndim - 1, 8))
+        if is_readable:
+            return x
+        copy = self._plan.empty(layout)._replace(shape=x.shape)
+        emit_copy(self._plan, copy, x)
+        return copy
+
+    def _packed(self, name: str) -> Ref:
+        geometry, x = self._geometry, self._arrays[name]
+        if name in ("k", "v", "dk", "dv"):
+            return geometry.packed_keys(x)
+        return geometry.packed_queries(x, geometry.seqlen_k if name in ("mask", "bias") else None)
+
+    def _matrix(self, name: str, order: Sequence[int] | None = None) -> Matrix:
+        """`order` is as for `Geometry.unpacked`."""
+        return Matrix.of(self._geometry.unpacked(self._packed(name), order), has_width=name not in ("mask", "bias"))
+
+    def _partials(self, splits: int, width: int) -> Ref:
+        """Scratch for `width` sums of each query row, from each split of the keys."""
+        geometry = self._geometry
+        return self._plan.empty(dense((geometry.batches * splits, geometry.rows, 1, width), geometry.acc_dtype))
+
+    def _problem(self, order: Sequence[int] | None = None) -> AttentionProblem:
+        geometry, (scale, softcap, corner, dropout) = self._geometry, self._attention.options
+        query_numbers = geometry.unpacked(geometry.packed_queries(dense(geometry.query_shape(1), uint32)), order)
+        group, offsets = query_numbers.shape[-2], {None: geometry.seqlen_k, "top_left": 0}
+
+        def real(number: Scalar) -> Value:
+            return scalar(number._replace(dtype=geometry.acc_dtype))
+
+        hashing, dropout_scale = None, Scalar.of(1.0, float64)
+        if dropout:
+            seed, threshold, dropout_scale = dropout
+            bits = scalar(seed._replace(dtype=uint64)), scalar(threshold._replace(dtype=uint32))
+            hashing = Dropout(RowOffsets.of(query_numbers), *bits)
+        return AttentionProblem(
+            query=self._matrix("q", order),
+            key=self._matrix("k", order),
+            value=self._matrix("v", order),
+            mask=self._matrix("mask", order) if "mask" in self._arrays else None,
+            bias=self._matrix("bias", order) if "bias" in self._arrays else None,
+            dropout=hashing,
+            rows=size(geometry.seqlen_q * group),
+            keys=size(geometry.seqlen_k),
+            group=Divisor.of(group) if group > 1 else None,
+            causal_offset=index(offsets.get(corner, geometry.seqlen_k - geometry.seqlen_q)),
+            scale=real(Scalar.of(geometry.head_dim**-0.5, float64) if scale is None else scale),
+            softcap=None if softcap is None else real(softcap),
+            dropout_scale=real(dropout_scale),
+        )
+
+    def _tiling(self, footprint: Footprint) -> Tiling:
+        found = tilings.fitting(self._runtime, self._geometry, footprint, self._config.tensor_cores)
+        chosen = next((each for each in found if (each.block_m, each.block_n) == self._config.blocks), found[0])
+        return chosen._replace(aligned=self._aligned) if chosen.ops is GpuTileOps else chosen
+
+    def _launch(
+        self, kernel: Kernel, tiling: Tiling, grid: tuple[int, int, int], split_size: int = 0, **arguments: Any
+    ) -> None:
+        """`grid` counts the batches, the splits of the streamed rows, and the blocks of the resident ones."""
+        geometry = self._geometry
+        work = 8.0 * geometry.batches * (geometry.rows + 16) * geometry.seqlen_k * sum(geometry.head_dims)
+        described = Grid(Shape.of(grid), size(grid[1]), size(split_size), size(grid[2]))
+        self._plan.launch(kernel, math.prod(grid), tiling.threads, work, tiling=tiling, grid=described, **arguments)
+
+
+class _Forward(_Pass):
+    def emit(self) -> None:
+        geometry, tiling = self._geometry, self._tiling(self._attention.query_footprint())
+        m_blocks = ceil_div(geometry.rows, tiling.block_m)
+        split_size = round_up(ceil_div(geometry.seqlen_k, self._wanted_splits(m_blocks)), tiling.block_n)
+        splits = max(ceil_div(geometry.seqlen_k, split_size or 1), 1)
+        result = partial = ForwardResult(self._matrix("o"), self._matrix("stats"))
+        if splits > 1:
+            partial = ForwardResult(*(Matrix.of(self._partials(splits, width)) for width in (geometry.head_dim_v, 2)))
+        grid = geometry.batches, splits, m_blocks
+        self._launch(forward.attention_forward, tiling, grid, split_size, problem=self._problem(), result=partial)
+        if splits > 1:
+            self._combine(partial, result, splits)
+
+    def _wanted_splits(self, m_blocks: int) -> int:
+        """Enough to fill the device and to keep the sums short, as far as there are keys and memory for them."""
+        geometry = self._geometry
+        filling = _GROUPS_PER_UNIT * self._runtime.limits.compute_units // max(geometry.batches * m_blocks, 1)
+        split_bytes = geometry.batches * geometry.rows * (geometry.head_dim_v + 2) * geometry.acc_dtype.itemsize
+        wanted = max(filling, geometry.seqlen_k // _MOST_KEYS)
+        return max(min(wanted, SPARE_BYTES // max(split_bytes, 1), geometry.seqlen_k // _LEAST_KEYS), 1)
+
+    def _combine(self, partial: ForwardResult, result: ForwardResult, splits: int) -> None:
+        geometry = self._geometry
+        run, group = (geometry.head_dim_v, 1) if self._on_cpu else (1, gpu_group(self._runtime, 128))
+        items = geometry.batches, geometry.rows, geometry.head_dim_v // run
+        count = math.prod(items)
+        self._plan.launch(
+            forward.attention_combine,
+            ceil_div(count, group),
+            group,
+            20.0 * count * run * splits,
+            partial=partial,
+            result=result,
+            splits=size(splits),
+            items=Shape.of(items),
+            count=size(count),
+            run=run,
+        )
+
+
+class _Backward(_Pass):
+    def emit(self) -> None:
+        geometry, outputs = self._geometry, self._attention.outputs
+        self._preprocess()
+        full_shapes = {
+            "dq": geometry.query_shape(geometry.head_dim),
+            "dk": geometry.key_shape(geometry.head_dim),
+            "dv": geometry.key_shape(geometry.head_dim_v),
+        }
+        wanted, unsummed = [name for name in full_shapes if name in outputs], {}
+        for name in [name for name in wanted if math.prod(full_shapes[name]) != outputs[name].size]:
+            # Of a broadcast operand, a gradient for each batch keeps more of the device busy, but may be huge.
+            full = dense(full_shapes[name], geometry.acc_dtype)
+            if name != "dq" and full.size * full.dtype.itemsize > SPARE_BYTES // 2:
+                self._shared_dk_or_dv(name)
+                wanted.remove(name)
+            else:
+                unsummed[name] = self._arrays[name] = self._plan.empty(full)
+        of_keys = [name for name in wanted if name != "dq"]
+        fused = self._tiling(self._key_footprint(of_keys, with_dq=True))
+        if fused.ops is CpuTileOps and of_keys and "dq" in wanted:
+            self._dq_dk_dv(fused, of_keys)
+        else:
+            if of_keys:
+                self._dk_dv(of_keys)
+            if "dq" in wanted:
+                self._dq()
+        if "dbias" in outputs:
+            self._dbias(outputs["dbias"])
+        for name, x in unsummed.items():
+            target = expand(outputs[name], (1,) * (x.ndim - outputs[name].ndim) + outputs[name].shape)
+            summed = [axis for axis in range(x.ndim) if target.shape[axis] != x.shape[axis]]
+            emit_sum(self._plan, x, select_axes(target, [axis for axis in range(x.ndim) if axis not in summed]), summed)
+
+    def _problem(self, order: Sequence[int] | None = None) -> BackwardProblem:
+        grad, row_terms = self._matrix("do", order), self._matrix("row_terms", order)
+        return BackwardProblem(**vars(super()._problem(order)), grad=grad, row_terms=row_terms)
+
+    def _preprocess(self) -> None:
+        runtime, geometry, on_cpu = self._runtime, self._geometry, self._on_cpu
+        self._arrays["row_terms"] = self._plan.empty(
+            dense(geometry.query_shape(backward.ROW_TERMS), geometry.acc_dtype)
+        )
+        count, width = geometry.batches * geometry.rows, geometry.head_dim_v
+        lanes = math.gcd(width, cpu_lanes(runtime, geometry.dtype) if on_cpu else 16 // geometry.dtype.itemsize)
+        if not (on_cpu or all(is_aligned(x, x.ndim - 1, lanes) for x in map(self._packed, ("do", "o")))):
+            lanes = 1
+        team, group, rows_each = (1, 1, cpu_share(runtime, count, 256)) if on_cpu else (TEAM, gpu_group(runtime), 1)
+        precision = (math.sqrt(width) + 1) * 2.0 ** -fraction_bits(geometry.acc_dtype)
+        if self._attention.options.dropout:
+            # The output is then a multiple of a value, and has been rounded.
+            precision += 2.0 ** -fraction_bits(geometry.dtype)
+        rows = Shape.of((geometry.batches, geometry.rows))
+        self._plan.launch(
+            backward.attention_preprocess,
+            ceil_div(count, rows_each * group // team),
+            group,
+            4.0 * count * width,
+            grad=self._matrix("do"),
+            saved=ForwardResult(self._matrix("o"), self._matrix("stats")),
+            row_terms=self._matrix("row_terms"),
+            teams=RowTeams(rows, size(count), size(rows_each), team, lanes, aligned=not on_cpu),
+            precision=fixed(precision, geometry.acc_dtype),
+        )
+
+    def _key_footprint(self, names: Sequence[str], with_dq: bool = False) -> Footprint:
+        """That of a kernel which keeps K resident, and finds these of dk and dv."""
+        geometry, tiles = self._geometry, 2 if "dk" in names or with_dq else 1
+        widths = [self._arrays[name].shape[-1] for name in names] + [geometry.head_dim] * with_dq
+        return Footprint(geometry.seqlen_k, geometry.head_dims[:tiles], tuple(widths), tiles)
+
+    def _key_targets(self, names: Sequence[str]) -> KeyGradients:
+        dk, dv = (self._matrix(name) if name in names else None for name in ("dk", "dv"))
+        return KeyGradients(dk, dv)
+
+    def _dk_dv(self, names: Sequence[str]) -> None:
+        """Two wide accumulators would not fit a GPU's registers, so each then has a launch of its own."""
+        is_wide = not self._on_cpu and sum(self._geometry.head_dims) > 256
+        for each in [[name] for name in names] if is_wide else [names]:
+            tiling = self._tiling(self._key_footprint(each))
+            grid = self._geometry.batches, 1, ceil_div(self._geometry.seqlen_k, tiling.block_m)
+            self._launch(
+                backward.attention_dk_dv, tiling, grid, problem=self._problem(), targets=self._key_targets(each)
+            )
+
+    def _dq(self) -> None:
+        tiling = self._tiling(self._attention.query_footprint())
+        grid = self._geometry.batches, 1, ceil_div(self._geometry.rows, tiling.block_m)
+        self._launch(backward.attention_dq, tiling, grid, problem=self._problem(), dq=self._matrix("dq"))
+
+    def _dq_dk_dv(self, tiling: Tiling, names: Sequence[str]) -> None:
+        """With few batches, the keys of each are split among work-groups, whose partial sums of dQ are then added."""
+        geometry, attention, units = self._geometry, self._attention, self._runtime.limits.compute_units
+        batches, width = geometry.batches, round_up(geometry.head_dim, tiling.lanes)
+        room = (
+            SPARE_BYTES + sum(x.size * x.dtype.itemsize for x in (attention.inputs | attention.outputs).values()) // 2
+        )
+        fitting = room // max(batches * geometry.rows * width * geometry.acc_dtype.itemsize, 1)
+        most = max(min(ceil_div(geometry.seqlen_k, tiling.block_m), _MOST_DQ_PARTIALS, fitting), 1)
+        splits = min(range(1, most + 1), key=lambda splits: ceil_div(batches * splits, units) * (1 / splits + 0.02))
+        partials, dq = self._partials(splits, width), self._packed("dq")
+        arguments = {
+            "problem": self._problem(),
+            "targets": self._key_targets(names),
+            "dq_partials": Matrix.of(partials),
+        }
+        self._launch(backward.attention_dq_dk_dv, tiling, (batches, splits, 1), 0, **arguments)
+        terms = partials.view(dense((*dq.shape[:-3], splits, *dq.shape[-3:-1], width), geometry.acc_dtype))
+        emit_sum(self._plan, terms._replace(shape=(*terms.shape[:-1], geometry.head_dim)), dq, [dq.ndim - 3])
+
+    def _summing(self, is_kept: Sequence[bool]) -> tuple[BackwardProblem, int, Value]:
+        """For a kernel that sums over some of the batch axes, the key heads and the heads of a group.
+
+        It gives the problem with those axes last, the number of sums, and the number of batches in each.
+        """
+        sizes = *self._geometry.batch, self._geometry.key_heads, self._geometry.group
+        kept = math.prod(n for n, keeps in zip(sizes, is_kept, strict=True) if keeps)
+        order = sorted(range(len(sizes)), key=lambda axis: not is_kept[axis])
+        return self._problem(order), kept, size(math.prod(sizes) // kept)
+
+    def _shared_dk_or_dv(self, name: str) -> None:
+        """The gradient of keys or values that were broadcast, with no scratch memory."""
+        x = self._arrays[name]
+        *batch, heads, keys, width = (1,) * (len(self._geometry.batch) + 3 - x.ndim) + x.shape
+        problem, kept, sharers = self._summing([*(n > 1 for n in (*batch, heads)), False])
+        target = Matrix.of(x.view(dense((kept, keys, 1, width), x.dtype)))
+        targets = KeyGradients(target, None, sharers) if name == "dk" else KeyGradients(None, target, sharers)
+        tiling = self._tiling(self._key_footprint([name]))
+        grid = kept, 1, ceil_div(keys, tiling.block_m)
+        self._launch(backward.attention_dk_dv, tiling, grid, problem=problem, targets=targets)
+
+    def _dbias(self, dbias: Ref) -> None:
+        geometry = self._geometry
+        *batch, heads, queries, keys = (1,) * (len(geometry.batch) + 3 - dbias.ndim) + dbias.shape
+        if keys == 1 or not geometry.rows:
+            # What is added to a whole row changes none of its weights.
+            emit_fill(self._plan, dbias, 0)
+            return
+        problem, kept, sharers = self._summing([n > 1 for n in (*batch, heads, heads)])
+        tiling = self._tiling(Footprint(keys, geometry.head_dims, (), tiles=3))
+        split_size = geometry.seqlen_q if queries == 1 else tiling.block_n
+        grid = kept, ceil_div(geometry.seqlen_q, split_size), ceil_div(keys, tiling.block_m)
+        target = Matrix.of(dbias.view(dense((kept, queries, 1, keys), dbias.dtype)), has_width=False)
+        arguments = {"problem": problem, "dbias": target, "sharers": sharers, "sums_rows": queries == 1}
+        self._launch(backward.attention_dbias, tiling, grid, split_size, **arguments)

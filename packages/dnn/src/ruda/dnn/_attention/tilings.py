@@ -1,0 +1,91 @@
+"""The tilings that fit a device, for each kind of `TileOps`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ruda.core.dtypes import HALVES
+from ruda.dnn._attention.cpu import CpuTileOps
+from ruda.dnn._attention.geometry import Geometry
+from ruda.dnn._attention.gpu import TEAM, GpuTileOps, local_elements
+from ruda.dnn._attention.tensor_cores import MmaTileOps, shared_bytes
+from ruda.dnn._attention.tile_ops import Tiling
+from ruda.kernels import Runtime
+from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_up
+
+_MOST_MMA_HEAD_DIM = 256
+# The floats that a thread may keep in accumulators and tiles, leaving room for fragments and addresses.
+_MMA_REGISTERS, _GPU_REGISTERS = 160, 128
+# The shared memory of the warps' `group_reduce`s.
+_REDUCTION_BYTES = 256
+
+
+class Footprint(NamedTuple):
+    """What a pass keeps for each of its `m` rows: the widths of `resident` operands and `accumulators`, and `tiles`."""
+
+    m: int
+    resident: tuple[int, ...]
+    accumulators: tuple[int, ...]
+    tiles: int
+
+
+def has_tensor_cores(runtime: Runtime, geometry: Geometry) -> bool:
+    is_able = runtime.schedule == "gpu" and runtime.limits.capability >= 80
+    return is_able and geometry.dtype in HALVES and max(geometry.head_dims) <= _MOST_MMA_HEAD_DIM
+
+
+def fitting(runtime: Runtime, geometry: Geometry, footprint: Footprint, tensor_cores: bool) -> list[Tiling]:
+    """The tilings of a kernel, with the heuristic's choice first. If no others fit, those of `GpuTileOps` serve."""
+    special = _for_tensor_cores if tensor_cores else _for_cpu if runtime.schedule == "cpu" else _for_gpu
+    return special(runtime, geometry, footprint) or _for_gpu(runtime, geometry, footprint)
+
+
+def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
+    """Three vectors by four columns fill 16 registers. A few rows take one vector, by eight."""
+    lanes, most = cpu_lanes(runtime, geometry.dtype), 3 if runtime.limits.vector_registers < 32 else 4
+    kept = sum(round_up(width, lanes) for width in (*footprint.resident, *footprint.accumulators)) + 1
+    widened = sum(geometry.head_dims) * (geometry.dtype in HALVES)
+
+    def that_fit(*shapes: tuple[int, int]) -> list[Tiling]:
+        room = (runtime.limits.local_bytes - 2048) // geometry.acc_dtype.itemsize
+        return [
+            Tiling(CpuTileOps, 1, vectors * lanes, block_n, lanes=lanes)
+            for vectors, block_n in shapes
+            if vectors * lanes * (kept + footprint.tiles * block_n) + block_n * widened <= room
+        ]
+
+    if not that_fit((1, 64)):
+        return []
+    if footprint.m <= lanes:
+        return that_fit((1, 64), (1, 128), (1, 32))
+    return that_fit((most, 64), (1, 64), (most, 128), (2, 64), (most, 32))
+
+
+def _for_gpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
+    """The smallest is taken even if it seems not to fit."""
+    threads, itemsize, found = gpu_group(runtime, 128), geometry.acc_dtype.itemsize, []
+    for rows, block_n in ((4, 64), (2, 64), (2, 32), (1, 32), (1, 16)):
+        tiling = Tiling(GpuTileOps, threads, rows * threads // TEAM, block_n)
+        registers = rows * (sum(footprint.accumulators) + footprint.tiles * block_n) // TEAM * itemsize // 4
+        fits = local_elements(tiling) * itemsize + 256 <= runtime.limits.local_bytes
+        if fits and registers <= _GPU_REGISTERS and (rows <= 2 or footprint.m > tiling.block_m // 2):
+            found.append(tiling)
+    return found or [tiling]
+
+
+def _for_tensor_cores(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
+    """32 rows for each warp halve the reads of shared memory, so they lead if there is work enough to share out.
+
+    Next, those lead that leave room for a second work-group on a multiprocessor.
+    """
+    is_large = geometry.batches * ceil_div(footprint.m, 128) >= runtime.limits.compute_units and footprint.m > 64
+    accumulators, room = sum(round_up(width, 16) for width in footprint.accumulators), runtime.limits.local_bytes
+    ranks = {}
+    for block_m, block_n in ((128, 64), (128, 32), (64, 64), (64, 32), (64, 16)):
+        registers = block_m // 64 * (accumulators + footprint.tiles * block_n) // 2
+        needed = sum(shared_bytes(block_m, width) for width in footprint.resident) + _REDUCTION_BYTES
+        needed += sum(2 * shared_bytes(block_n, width) for width in geometry.head_dims)
+        if registers <= _MMA_REGISTERS and needed <= room:
+            tiling = Tiling(MmaTileOps, 128, block_m, block_n, half=geometry.dtype)
+            ranks[tiling] = block_m > 64 and not is_large, needed > room // 2
+    return sorted(ranks, key=ranks.__getitem__)
