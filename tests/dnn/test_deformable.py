@@ -10,7 +10,8 @@ from torch.nn import functional as F
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
-from ruda.dnn._deformable import backward, blocks, forward, sweeps
+from ruda.dnn._deformable import backward, plan
+from ruda.kernels.plan import plans
 from tests.support import nvrtc, references
 from tests.support.arrays import assert_close, assert_same, exact, is_channels_last, layouts, normal, on_device, seeds
 from tests.support.references import NO_PADDING
@@ -172,6 +173,14 @@ def test_a_nan_offset_spoils_only_its_position(rng):
     assert_close(x_grad, x_answer)
 
 
+def test_a_nan_mask_reaches_only_the_pixels_of_its_sample(rng):
+    hosts = small(rng)
+    hosts[1][1, 2:4, 1, 1], hosts[3][1, 1, 1, 1] = 0.5, np.nan
+    spoiled = np.zeros(hosts[0].shape, bool)
+    spoiled[1, :, 1:3, 2:4] = True
+    np.testing.assert_array_equal(np.isnan(compute(hosts)[1].numpy()), spoiled)
+
+
 def test_an_infinite_pixel_does_not_reach_samples_outside_the_image(rng):
     x, offset, weight, mask, bias, grad = small(rng)
     result, *gradients, _ = compute([x + np.inf, offset - 20, weight, mask, bias, grad])
@@ -204,11 +213,12 @@ def test_the_cpu_schedule_shares_rows_among_any_number_of_cores(rng, runtime, co
 @pytest.fixture
 def no_memory_to_spare(monkeypatch):
     """Small problems are cut up as huge ones are."""
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1500)
-    for module, name in ((blocks, "IMAGE_BYTES"), (sweeps, "IMAGE_BYTES"), (sweeps, "WEIGHT_BYTES")):
+    monkeypatch.setattr(plan, "BLOCK_BYTES", 1500)
+    for module, name in ((plan, "IMAGE_BYTES"), (backward, "IMAGE_BYTES"), (backward, "WEIGHT_BYTES")):
         monkeypatch.setattr(module, name, 600)
-    for module in (forward, backward):
-        monkeypatch.setattr(module, "_plan", module._plan.__wrapped__)
+    plans.clear()
+    yield
+    plans.clear()
 
 
 @pytest.mark.usefixtures("no_memory_to_spare")
@@ -280,7 +290,7 @@ def test_gpu_kernels_keep_everything_in_registers(dtype):
         x, offset, mask = (rk.empty((32, n, 56, 56), dtype) for n in (64, 18, 9))
         operands = x, offset, rk.empty((64, 64, 3, 3), dtype), mask, None
         dnn.deform_conv2d_backward(*operands, dnn.deform_conv2d(*operands, padding=1), padding=1)
-    for function in (each for each in planner.functions if each.name.startswith("deform")):
+    for function in (each for each in planner.functions if each.name.startswith(("deform", "scatter"))):
         assert " 0 bytes stack frame, 0 bytes spill stores" in nvrtc.compile_for(function, "sm_90a").log
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
-from ruda.dnn._grid_sampling import gpu_scatter
+from ruda.dnn._grid_sampling import gpu
 from tests.support.arrays import (
     FLOATS,
     assert_close,
@@ -93,7 +93,7 @@ def test_a_million_points_on_one_pixel_add_up():
 @pytest.mark.gpu_schedule
 @pytest.mark.parametrize("dtype", [float32, float16])
 def test_points_that_are_sorted_in_many_blocks(dtype, rng, monkeypatch):
-    monkeypatch.setattr(gpu_scatter, "SPARE_BYTES", 2**12)
+    monkeypatch.setattr(gpu, "SPARE_BYTES", 2**12)
     check(
         normal(rng, 2, 3, 4, 5, dtype=dtype),
         normal(rng, 2, 23, 19, 2, dtype=dtype),

@@ -1,10 +1,9 @@
 from . import convolution
 from ._attention.api import attention, attention_backward, attention_with_stats
 from ._ctc.api import ctc_alpha_beta, ctc_loss, ctc_loss_backward
-from ._deformable.backward import deform_conv2d_backward
-from ._deformable.forward import deform_conv2d
+from ._deformable.api import deform_conv2d, deform_conv2d_backward
 from ._gemm.method import ConvAlgorithm, Strategy, TileKind
-from ._grid_sampling.operators import grid_sample, grid_sample_backward
+from ._grid_sampling.api import grid_sample, grid_sample_backward
 from ._interpolation.api import interpolate, interpolate_backward
 from ._matmul.api import gemm, linear, linear_backward, matmul
 from ._normalization.api import (

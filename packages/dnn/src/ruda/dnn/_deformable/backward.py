@@ -1,28 +1,37 @@
-"""`deform_conv2d_backward`."""
+"""The gradients that go through the columns.
+
+One sweep over the blocks usually gives them all. The gradients of `x` and `weight` are sums over blocks, and one
+whose sums would take too much memory gets sweeps of its own, each for a part of it.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ruda.core import Metadata, ShapeError
-from ruda.core.arguments import Padding, PerAxis, checked_needs
-from ruda.core.dtypes import DType
-from ruda.core.metadata import dense, image_like
-from ruda.dnn._deformable.blocks import POSITIONS, Operands
-from ruda.dnn._deformable.forward import MASK, OFFSET, RESULT, WEIGHT, X
-from ruda.dnn._deformable.geometry import resolve
-from ruda.dnn._deformable.sweeps import plan_sweeps
-from ruda.dnn._gemm.method import check_precision
-from ruda.dnn._operands import PLANS, allocated, float_type, hashable, layout_of, optional_dtype, result_type
-from ruda.dnn._script import Part, Script
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
-from ruda.kernels.skeletons.steps import Step, in_order
-from ruda.kernels.skeletons.sum import plan_sum
+from ruda.core.metadata import dense, is_dense, narrow
+from ruda.dnn._deformable import cpu, gpu
+from ruda.dnn._deformable.plan import (
+    CHANNELS_LAST,
+    GROUPED_POSITIONS,
+    IMAGE_BYTES,
+    POSITIONS,
+    WEIGHT_ORDER,
+    Block,
+    DeformProblem,
+    grouped,
+    nbytes,
+)
+from ruda.dnn._deformable.products import emit_columns_gradient, emit_weight_gradient
+from ruda.dnn._deformable.samples import Interpolation
+from ruda.kernels import Tensor
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons.slicing import boxes
 
-_OPERATOR = "deform_conv2d_backward"
-_OPERANDS = RESULT + 1
+# What the sums of the weight's gradient may take beside a copy of the weights.
+WEIGHT_BYTES = 8 * 2**20
+_OUTPUTS_LAST = (0, 3, 4, 1, 2)
 
 
 class DeformConvGradients(NamedTuple):
@@ -35,72 +44,82 @@ class DeformConvGradients(NamedTuple):
     bias: Tensor | None
 
 
-def deform_conv2d_backward(
-    x: TensorLike,
-    offset: TensorLike,
-    weight: TensorLike,
-    mask: TensorLike | None,
-    bias: TensorLike | None,
-    grad: TensorLike,
-    *,
-    stride: PerAxis = 1,
-    padding: Padding | str = 0,
-    dilation: PerAxis = 1,
-    needs: Sequence[bool] = (True, True, True, True, True),
-    out_dtype: Any = None,
-    precision: str = "strict",
-) -> DeformConvGradients:
-    """The gradients of `deform_conv2d` for its five operands, given `grad`, that of its result.
+class Gradients(NamedTuple):
+    """Those that are to be written."""
 
-    Each has the shape and the type of its operand; `out_dtype` gives the weight's another type. `needs` says
-    which to compute.
-
-    >>> half_a_pixel_right = [[[[0.0, 0.0]], [[0.5, 0.5]]]]
-    >>> grads = deform_conv2d_backward([[[[2.0, 4.0]]]], half_a_pixel_right, [[[[1.0]]]], None, None, [[[[1.0, 1.0]]]])
-    >>> grads.x.numpy().tolist(), grads.weight.item(), grads.mask
-    ([[[[0.5, 1.0]]]], 5.0, None)
-    """
-    check_precision(_OPERATOR, precision)
-    wanted = checked_needs(_OPERATOR, needs, DeformConvGradients._fields)
-    operands = tensors(_OPERATOR, x=x, offset=offset, weight=weight, mask=mask, bias=bias, grad=grad)
-    runtime, dtype = operands[X]._runtime, optional_dtype(_OPERATOR, out_dtype)
-    layouts, step = _plan(runtime, *map(layout_of, operands), hashable((stride, padding, dilation)), wanted, dtype)
-    gradients = DeformConvGradients(*allocated(runtime, layouts))
-    step((*operands, *gradients))
-    return gradients
+    x: Ref | None = None
+    offset: Ref | None = None
+    weight: Ref | None = None
+    mask: Ref | None = None
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan(
-    runtime: Runtime, x: Metadata, offset: Metadata, weight: Metadata, mask: Metadata | None, bias: Metadata | None,
-    grad: Metadata, options: tuple[Any, ...], needs: tuple[bool, ...], out_dtype: DType | None,
-) -> tuple[list[Metadata | None], Step]:  # fmt: skip
-    geometry = resolve(_OPERATOR, x, offset, weight, mask, bias, options)
-    float_type(_OPERATOR, x=x, grad=grad)
-    if grad.shape != geometry.out_shape:
-        raise ShapeError(f"{_OPERATOR}: grad must have the result's shape {geometry.out_shape}, got {grad.shape}")
-    weight_grad = image_like(weight, weight.shape)._replace(dtype=result_type(runtime, _OPERATOR, out_dtype, x.dtype))
-    every = (
-        image_like(x, x.shape), image_like(x, offset.shape), weight_grad, mask and image_like(x, mask.shape),
-        bias and dense(bias.shape, bias.dtype),
-    )  # fmt: skip
-    layouts = [layout if need else None for layout, need in zip(every, needs, strict=True)]
-    runtime._check_size(_OPERATOR, grad, *layouts)
-    *gradients, bias_grad = (layout and Part(_OPERANDS + at, layout) for at, layout in enumerate(layouts))
+def _holds_its_sums(problem: DeformProblem, x_grad: Ref) -> bool:
+    return x_grad.dtype == problem.dtype and is_dense(x_grad, CHANNELS_LAST)
 
-    arrays, upstream, groups = _OPERANDS + len(layouts), Part(RESULT, grad), geometry.groups
-    script, sweeps = Script(runtime, arrays), []
-    if bias_grad and grad.size:
-        script.add(plan_sum, upstream, bias_grad, reduced=POSITIONS)
-    elif bias_grad:
-        script.clear(bias_grad)
-    if x.size and grad.size:
-        operands = Operands(
-            geometry, Part(X, x), Part(OFFSET, offset), mask and Part(MASK, mask),
-            Part(WEIGHT, weight).grouped(0, groups), upstream.grouped(1, groups),
-        )  # fmt: skip
-        sweeps = plan_sweeps(runtime, arrays, operands, *gradients)
-    else:
-        for gradient in filter(None, gradients):
-            script.clear(gradient)
-    return layouts, in_order(script.step(), *sweeps)
+
+def emit_backward(plan: Builder, problem: DeformProblem, wanted: Gradients) -> None:
+    """The problem's `result` is the gradient of the output."""
+    x, weight, x_grad = problem.x, problem.weight, wanted.x
+    if x_grad and not _holds_its_sums(problem, x_grad):
+        (images, _, height, width), room = x.shape, IMAGE_BYTES + problem.spare_bytes // 2
+        pixel_bytes = problem.pixel_bytes(plan.runtime, scatters=True)
+        # A sweep for this gradient alone makes no copy of x, and the copy of a few images leaves room.
+        if height * width * pixel_bytes > room + nbytes(x) - nbytes(x) // images:
+            for window in boxes((height, width), (room + nbytes(x) * 7 // 8) // pixel_bytes):
+                _sweep(plan, problem, Gradients(x=narrow(x_grad, (2, 3), window)), [along.start for along in window])
+            x_grad = None
+
+    weight_grad = wanted.weight and grouped(wanted.weight, 0, problem.geometry.groups)
+    sums_bytes, outputs = 2 * weight.size * problem.dtype.itemsize, weight.shape[1]
+    if weight_grad and sums_bytes > WEIGHT_BYTES:
+        for some in boxes((outputs,), outputs * (WEIGHT_BYTES + nbytes(weight) * 7 // 8) // sums_bytes):
+            narrowed = problem._replace(result=narrow(problem.result, [2], some))
+            _sweep(plan, narrowed, Gradients(weight=narrow(weight_grad, [1], some)))
+        weight_grad = None
+
+    if any(rest := wanted._replace(x=x_grad, weight=weight_grad)):
+        _sweep(plan, problem, rest)
+
+
+def _sweep(plan: Builder, problem: DeformProblem, wanted: Gradients, first_pixel: Sequence[int] = (0, 0)) -> None:
+    """`wanted.x` is a window on each image, from `first_pixel`. `wanted.weight` has an axis for the groups."""
+    schedule = cpu if plan.runtime.schedule == "cpu" else gpu
+    weight = problem.ordered_weight(plan) if wanted.x or wanted.offset or wanted.mask else None
+    weight_sums = wanted.weight and plan.empty(dense(wanted.weight.shape, problem.dtype, WEIGHT_ORDER))
+    if weight_sums:
+        emit_fill(plan, weight_sums, 0)
+    for images, blocks in problem.blocks(plan.runtime, scatters=wanted.x is not None):
+        pixels = problem.pixels(plan, images) if wanted.offset or wanted.weight or wanted.mask else None
+        sums = x_grad = wanted.x and narrow(wanted.x, [0], [images])
+        if wanted.x and x_grad and not _holds_its_sums(problem, wanted.x):
+            sums = plan.empty(dense(x_grad.shape, problem.dtype, CHANNELS_LAST))
+        if sums:
+            emit_fill(plan, sums, 0)
+        for block in blocks:
+            grad, columns = _grad_matrix(plan, problem, block), problem.columns(plan, block)
+            if weight:
+                emit_columns_gradient(plan, grad, weight, columns)
+            if sums:
+                schedule.emit_scatter(plan, problem.sampler(block, sums, first_pixel), sums, columns)
+            if pixels:
+                of_offset, of_mask = (each and narrow(each, POSITIONS, block) for each in (wanted.offset, wanted.mask))
+                work = Interpolation.of(pixels, columns, of_offset, of_mask, fills=weight_sums is not None)
+                schedule.emit_interpolate(plan, problem.sampler(block, pixels), work)
+            if weight_sums:
+                # A product may not read what it writes.
+                before, weight_sums = weight_sums, plan.empty(weight_sums.layout)
+                emit_weight_gradient(plan, grad, columns, weight_sums, before)
+        if x_grad and sums and sums is not x_grad:
+            emit_copy(plan, x_grad, sums)
+    if wanted.weight and weight_sums:
+        emit_copy(plan, wanted.weight, weight_sums)
+
+
+def _grad_matrix(plan: Builder, problem: DeformProblem, block: Block) -> Ref:
+    """A block of the output's gradient as a plain matrix, which both products read in place."""
+    grad = narrow(problem.result, GROUPED_POSITIONS, block)
+    if grad.dtype == problem.dtype and is_dense(grad, _OUTPUTS_LAST):
+        return grad
+    copy = plan.empty(dense(grad.shape, problem.dtype, _OUTPUTS_LAST))
+    emit_copy(plan, copy, grad)
+    return copy

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.dnn._carries import Carries, chosen
-from ruda.dnn._deformable.geometry import Geometry
-from ruda.dnn._deformable.samples import COLUMNS, IMAGE, Array, Interpolation, Sampler, blend
+from ruda.dnn._deformable.samples import Array, Interpolation, Sampler, blend
 from ruda.kernels import Runtime
-from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -27,8 +25,8 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl.arguments import array, on_host, size
+from ruda.kernels.dsl.arguments import on_host, pointer, ref_of, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import (
     Index,
     ceil_div,
@@ -93,9 +91,14 @@ class _Vectors(NamedTuple):
 
 
 def _move_run(
-    work: Interpolation, corners: list[Pointer], inside: Value | None, weights: list[Value], column: Pointer,
-    run: Value, vectors: _Vectors,
-) -> list[Value]:  # fmt: skip
+    work: Interpolation,
+    corners: list[Pointer],
+    inside: Value | None,
+    weights: list[Value],
+    column: Pointer,
+    run: Value,
+    vectors: _Vectors,
+) -> list[Value]:
     """Do one sample's channels, and give each corner's dot product with the gradient, spread over the lanes."""
 
     def step(dots: list[Value], at: Index, is_new: Value | bool) -> list[Value]:
@@ -141,11 +144,11 @@ def deform_interpolate_cpu(sampler: Sampler, work: Interpolation, share: Value, 
             for group in range(sampler.groups):
                 sample = sampler.sample(position, tap, group)
                 pixels = sample.pixels(work.image, position[0])
-                *places, flags = _spill([*pixels, _bits(sample.inside(), pixels[0])])
+                *offsets, flags = _spill([*pixels, _bits(sample.inside(), pixels[0])])
                 shares = _spill(sample.weights())
                 image = work.image.data + group * sampler.run
                 for lane in range(count):
-                    corners, weights = [image + place[lane] for place in places], [each[lane] for each in shares]
+                    corners, weights = [image + offset[lane] for offset in offsets], [each[lane] for each in shares]
                     column = work.columns + sampler.column(first + lane, tap, group)
                     if flags[lane] == _ALL_CORNERS:
                         sums = _move_run(work, corners, None, weights, column, sampler.run, vectors)
@@ -199,10 +202,10 @@ def deform_scatter_cpu(
                 for turn in range(0, 2, owners):
                     side = ((owner - sample.y.low) & (owners - 1)) + turn
                     inside = where(side < 2, (_bits(sample.inside(), side) >> (2 * (side & 1))) & _BOTH_CORNERS, 0)
-                    *places, flags = _spill([*_row(sample.pixels(sums, number), side), inside])
+                    *offsets, flags = _spill([*_row(sample.pixels(sums, number), side), inside])
                     shares = _spill(_row(sample.weights(), side))
                     for lane in range(minimum(last - first, width)):
-                        pixels, weights = [image + place[lane] for place in places], [each[lane] for each in shares]
+                        pixels, weights = [image + offset[lane] for offset in offsets], [each[lane] for each in shares]
                         column = columns + sampler.column(first + lane, tap, group)
                         if flags[lane] == _BOTH_CORNERS:
                             _add_run(pixels, weights, column, sampler.run, vectors)
@@ -212,46 +215,46 @@ def deform_scatter_cpu(
                             _add_run([pixel], [weight], column, sampler.run, vectors)
                     due = chosen(((first - number * per_image) // width * sampler.taps + tap) * sampler.groups + group)
                     if due < minimum(last - first, width) and flags[due] != 0:
-                        for place in places:
-                            carried.carry(sums.data, place[due] + group * sampler.run, 1, sampler.run)
+                        for offset in offsets:
+                            carried.carry(sums.data, offset[due] + group * sampler.run, 1, sampler.run)
     carried.finish(sums.data, 1, sampler.run)
 
 
-def plan_interpolate(
-    runtime: Runtime, offset: Metadata, mask: Metadata | None, image: Metadata, columns: Metadata,
-    offset_grad: Metadata | None, mask_grad: Metadata | None, *, geometry: Geometry, fills: bool,
-) -> Launch:  # fmt: skip
-    """See `Interpolation`."""
-    sampler = Sampler.of(geometry, offset, mask, image)
-    count, vectors = on_host(sampler.count), _Vectors.of(runtime, sampler, columns)
-    share = round_up(cpu_share(runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors.width)
-    return deform_interpolate_cpu._bind(
-        runtime, ceil_div(count, share), 1, 30.0 * columns.size,
-        sampler=sampler, work=Interpolation.of(image, columns, offset_grad, mask_grad, fills), share=size(share),
+def emit_interpolate(plan: Builder, sampler: Sampler, work: Interpolation) -> None:
+    """Do `work` for each sample of a block."""
+    count, columns = on_host(sampler.count), ref_of(work.columns)
+    vectors = _Vectors.of(plan.runtime, sampler, columns)
+    share = round_up(cpu_share(plan.runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors.width)
+    plan.launch(
+        deform_interpolate_cpu,
+        ceil_div(count, share),
+        1,
+        30.0 * columns.size,
+        sampler=sampler,
+        work=work,
+        share=size(share),
         vectors=vectors,
-    )  # fmt: skip
+    )
 
 
-def plan_scatter(
-    runtime: Runtime, offset: Metadata, mask: Metadata | None, sums: Metadata, columns: Metadata, *, geometry: Geometry
-) -> Any:
+def emit_scatter(plan: Builder, sampler: Sampler, sums: Ref, columns: Ref) -> None:
     """Add the gradient of the columns to `sums`, an image whose channels are adjacent."""
-    sampler, images, cores = Sampler.of(geometry, offset, mask, sums), sums.shape[0], runtime.limits.compute_units
-    owners = 1
+    images, cores, owners = sums.shape[0], plan.runtime.limits.compute_units, 1
     while owners < _MOST_ROW_OWNERS and images * owners % cores and images * owners < 4 * cores:
         owners *= 2
-    per_image, run = on_host(sampler.count) // images, on_host(sampler.run)
-    vectors = _Vectors.of(runtime, sampler, columns)
-    samples = round_up(per_image, vectors.width) * geometry.taps * geometry.offset_groups
-    scratch = Carries.scratch(images * owners, samples, 4, run, sums.dtype)
-    launch = deform_scatter_cpu._bind(
-        runtime, images * owners, 1, 30.0 * columns.size,
-        sampler=sampler, sums=Array.of(IMAGE, sums), columns=array(COLUMNS, columns),
-        carries=Carries.of(COLUMNS + 1, scratch), per_image=size(per_image), owners=size(owners),
+    per_image, vectors = on_host(sampler.count) // images, _Vectors.of(plan.runtime, sampler, columns)
+    samples = round_up(per_image, vectors.width) * on_host(sampler.taps) * on_host(sampler.groups)
+    carries = Carries.of(plan, images * owners, samples, 4, on_host(sampler.run), sums.dtype)
+    plan.launch(
+        deform_scatter_cpu,
+        images * owners,
+        1,
+        30.0 * columns.size,
+        sampler=sampler,
+        sums=Array.of(sums),
+        columns=pointer(columns),
+        carries=carries,
+        per_image=size(per_image),
+        owners=size(owners),
         vectors=vectors,
-    )  # fmt: skip
-
-    def scatter(arrays: Sequence[Any], scalars: Sequence[int]) -> None:
-        launch((*arrays, *(DeviceArray._empty(runtime, layout) for layout in scratch)), scalars)
-
-    return scatter
+    )

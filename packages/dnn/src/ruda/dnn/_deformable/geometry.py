@@ -1,10 +1,22 @@
 """Checks a deformable convolution's operands, and describes where its filter lies on the image."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata, ShapeError
 from ruda.dnn._operands import check_image, float_type
 from ruda.dnn.convolution._geometry import output_shape, resolve_options
+from ruda.kernels.plan import Ref
+
+
+class Inputs(NamedTuple):
+    """The operands of `deform_conv2d`."""
+
+    x: Ref
+    offset: Ref
+    weight: Ref
+    mask: Ref | None
+    bias: Ref | None
 
 
 class Geometry(NamedTuple):
@@ -22,7 +34,7 @@ class Geometry(NamedTuple):
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
 
-    def origin(self, position: tuple[int, ...], pixel: tuple[int, ...] = (0, 0)) -> tuple[int, ...]:
+    def origin(self, position: Sequence[int], pixel: Sequence[int]) -> tuple[int, ...]:
         """Where the first tap of an output position lies, counted from a pixel."""
         return tuple(p * s - b - at for p, s, b, at in zip(position, self.stride, self.before, pixel, strict=True))
 
@@ -54,14 +66,11 @@ def _offset_groups(operator: str, x: Metadata, offset: Metadata, taps: int, out:
     return groups
 
 
-def resolve(
-    operator: str, x: Metadata, offset: Metadata, weight: Metadata, mask: Metadata | None, bias: Metadata | None,
-    options: tuple[Any, ...],
-) -> Geometry:  # fmt: skip
-    """`options` is the stride, padding and dilation, as the caller wrote them."""
+def resolve(operator: str, inputs: Inputs, stride: Any, padding: Any, dilation: Any) -> Geometry:
+    """Check the operands against each other, and against the options as the caller wrote them."""
+    x, offset, weight, mask, bias = inputs
     float_type(operator, x=x, offset=offset, weight=weight, mask=mask, bias=bias)
     check_image(operator, x, 2)
-    stride, padding, dilation = options
     groups = _weight_groups(operator, x, weight)
     checked = resolve_options(operator, 2, weight, bias, stride, padding, dilation, groups)
     out = output_shape(operator, x, weight.shape, checked)

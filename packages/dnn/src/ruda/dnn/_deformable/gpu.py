@@ -1,11 +1,12 @@
-"""The GPU schedule of sampling: a team of neighbouring threads moves the channels of one sample."""
+"""The GPU schedule: a team of threads moves the channels of one sample. The image's gradient is a sorted scatter."""
 
 from __future__ import annotations
 
-from ruda.core import Metadata
-from ruda.dnn._deformable.geometry import Geometry
+from dataclasses import dataclass
+
+from ruda.core.metadata import select_axes, split_axis
+from ruda.dnn import _gpu_scatter
 from ruda.dnn._deformable.samples import Interpolation, Sampler, blend
-from ruda.kernels import Runtime
 from ruda.kernels.dsl import (
     Value,
     barrier,
@@ -19,9 +20,10 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl._kernel import Launch
-from ruda.kernels.dsl.arguments import on_host, size
+from ruda.kernels.dsl.arguments import on_host, ref_of, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import GPU_ACCESS_BYTES, Shape, ceil_div, gpu_group, is_aligned
+from ruda.kernels.skeletons.window import dense_view
 
 # A team moves one cache line at a time. A larger one would only locate its sample more often.
 _TEAM_BYTES = 128
@@ -63,24 +65,50 @@ def deform_interpolate_gpu(sampler: Sampler, work: Interpolation, grid: Shape, t
             work.write_gradients(position, group * sampler.taps + tap, gradients)
 
 
-def channel_lanes(image: Metadata, columns: Metadata, run: int) -> int:
-    """How many channels make one aligned access, both in the image and in the columns."""
+def emit_interpolate(plan: Builder, sampler: Sampler, work: Interpolation) -> None:
+    """Do `work` for each sample of a block."""
+    threads, run, columns = gpu_group(plan.runtime), on_host(sampler.run), ref_of(work.columns)
     lanes = GPU_ACCESS_BYTES // columns.dtype.itemsize
-    return lanes if run % lanes == 0 and is_aligned(image, 1, lanes) else 1
-
-
-def plan_interpolate(
-    runtime: Runtime, offset: Metadata, mask: Metadata | None, image: Metadata, columns: Metadata,
-    offset_grad: Metadata | None, mask_grad: Metadata | None, *, geometry: Geometry, fills: bool,
-) -> Launch:  # fmt: skip
-    """See `Interpolation`."""
-    sampler, threads = Sampler.of(geometry, offset, mask, image), gpu_group(runtime)
-    run = on_host(sampler.run)
-    lanes = channel_lanes(image, columns, run)
+    if run % lanes or not is_aligned(ref_of(work.image.data), 1, lanes):
+        lanes = 1
     team_bits = (min(run // lanes, _TEAM_BYTES // (lanes * columns.dtype.itemsize), threads) - 1).bit_length()
-    grid = ceil_div(on_host(sampler.count) << team_bits, threads), geometry.taps, geometry.offset_groups
-    return deform_interpolate_gpu._bind(
-        runtime, grid[0] * grid[1] * grid[2], threads, 30.0 * columns.size,
-        sampler=sampler, work=Interpolation.of(image, columns, offset_grad, mask_grad, fills), grid=Shape.of(grid),
-        team_bits=size(team_bits), lanes=lanes,
-    )  # fmt: skip
+    grid = ceil_div(on_host(sampler.count) << team_bits, threads), on_host(sampler.taps), on_host(sampler.groups)
+    plan.launch(
+        deform_interpolate_gpu,
+        grid[0] * grid[1] * grid[2],
+        threads,
+        30.0 * columns.size,
+        sampler=sampler,
+        work=work,
+        grid=Shape.of(grid),
+        team_bits=size(team_bits),
+        lanes=lanes,
+    )
+
+
+@dataclass(frozen=True)
+class _Samples(_gpu_scatter.Points):
+    """There is a list for each offset group of each image. `numbers` has the axes image, group, position and tap."""
+
+    sampler: Sampler
+    numbers: Shape
+    per_image: Value
+
+    def footprint(self, point: Value) -> _gpu_scatter.Footprint:
+        image, group, flat, tap = self.numbers.coordinates(point)
+        y, x, mask = self.sampler.sample(self.sampler.positions.coordinates(image * self.per_image + flat), tap, group)
+        touches = (y.low >= -1) & (y.low < y.length) & (x.low >= -1) & (x.low < x.length)
+        return _gpu_scatter.Footprint((y.low, x.low), ([mask * share for share in y.shares()], x.shares()), touches)
+
+
+def emit_scatter(plan: Builder, sampler: Sampler, sums: Ref, columns: Ref) -> None:
+    """Add the gradient of the columns to `sums`, an image whose channels are adjacent."""
+    images, (count, taps, groups, run) = (
+        sums.shape[0],
+        map(on_host, (sampler.count, sampler.taps, sampler.groups, sampler.run)),
+    )
+    per_image = count // images
+    numbers = Shape.of((images, groups, per_image, taps))
+    samples = _Samples(taps=2, are_clamped=False, sampler=sampler, numbers=numbers, per_image=size(per_image))
+    grad = select_axes(dense_view(columns, (images, per_image * taps, groups, run)), (0, 2, 3, 1))
+    _gpu_scatter.emit_scatter(plan, samples, grad, split_axis(sums, 1, groups, run), adds=True)

@@ -1,7 +1,7 @@
 """The three matrix products of a block, each with a batch for every weight group.
 
 Columns are `[N, H, W, taps, groups, inputs]`, weights `[groups, outputs, inputs, *kernel]`, and the result and
-its gradient `[N, groups, outputs, H, W]`. Each step takes its arrays in the order of its planner's arguments.
+its gradient `[N, groups, outputs, H, W]`.
 """
 
 import math
@@ -11,11 +11,10 @@ from ruda.core import Metadata
 from ruda.core.metadata import merge_axes, select_axes
 from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.dnn.convolution._matrices import axes_of
-from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, stride_of
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, plan_gemm
-from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm
 
 # For each kind of array: the axis of its groups, and those of the two sides of its matrices.
 _Sides = tuple[int, Sequence[int], Sequence[int]]
@@ -28,62 +27,64 @@ def _flipped(sides: _Sides) -> _Sides:
     return sides[0], sides[2], sides[1]
 
 
-def _groups(layout: Metadata, axis: int) -> Axes:
-    return Axes.coarse(layout.shape[axis : axis + 1], layout.strides[axis : axis + 1])
+def _groups(x: Metadata, axis: int) -> Axes:
+    return Axes.coarse(x.shape[axis : axis + 1], x.strides[axis : axis + 1])
 
 
-def _is_one_run(layout: Metadata, sides: _Sides) -> bool:
-    depth = select_axes(layout, sides[2])
+def _is_one_run(x: Metadata, sides: _Sides) -> bool:
+    depth = select_axes(x, sides[2])
     return len(merge_axes(depth.shape, [depth.strides])[0]) <= 1
 
 
-def _operand(place: int, layout: Metadata, sides: _Sides, has_taps: bool) -> Strided:
+def _operand(x: Ref, sides: _Sides, has_taps: bool) -> Strided:
     groups, lines, depth = sides
     taps, run = (depth[:-1], depth[-1:]) if has_taps else ((), depth)
-    step = next((layout.strides[axis] for axis in reversed(run) if layout.shape[axis] > 1), 1)
-    return Strided(
-        array(place, layout), _groups(layout, groups), axes_of(layout, lines), stride_of(step), axes_of(layout, taps)
-    )
+    step = next((x.strides[axis] for axis in reversed(run) if x.shape[axis] > 1), 1)
+    return Strided(pointer(x), _groups(x, groups), axes_of(x, lines), stride_of(step), axes_of(x, taps))
 
 
-def _plan(
-    runtime: Runtime, left: tuple[Metadata, _Sides], right: tuple[Metadata, _Sides], out: tuple[Metadata, _Sides],
-    addend: Metadata | None = None,
-) -> Step:  # fmt: skip
+def _emit(
+    plan: Builder,
+    left: tuple[Ref, _Sides],
+    right: tuple[Ref, _Sides],
+    out: tuple[Ref, _Sides],
+    addend: Ref | None = None,
+) -> None:
     """`out = left @ right.T + addend`."""
     has_taps = not (_is_one_run(*left) and _is_one_run(*right))
     depth = select_axes(left[0], left[1][2]).shape
     taps = math.prod(depth[:-1]) if has_taps else 1
     result, (groups, rows, columns) = out
 
-    def placement(place: int, layout: Metadata) -> Placement:
-        return Placement(array(place, layout), _groups(layout, groups), axes_of(layout, rows), axes_of(layout, columns))
+    def placement(x: Ref) -> Placement:
+        return Placement(pointer(x), _groups(x, groups), axes_of(x, rows), axes_of(x, columns))
 
     product = Product(
-        left=_operand(0, *left, has_taps),
-        right=_operand(1, *right, has_taps),
-        epilogue=Epilogue(placement(2, result), () if addend is None else (placement(3, addend),), AddThenActivate()),
+        left=_operand(*left, has_taps),
+        right=_operand(*right, has_taps),
+        epilogue=Epilogue(placement(result), () if addend is None else (placement(addend),), AddThenActivate()),
         batches=size(result.shape[groups]),
         rows=size(select_axes(result, rows).size),
         columns=size(select_axes(result, columns).size),
         run=size(math.prod(depth) // taps),
         taps=taps,
     )
-    return plan_gemm(runtime, product)
+    emit_gemm(plan, product)
 
 
-def plan_output(runtime: Runtime, columns: Metadata, weight: Metadata, out: Metadata, bias: Metadata | None) -> Step:
+def emit_output(plan: Builder, columns: Ref, weight: Ref, out: Ref, bias: Ref | None) -> None:
     """`bias` is broadcast to the shape of `out`."""
     operands = (columns, _POSITIONS_BY_SAMPLES), (weight, _OUTPUTS_BY_SAMPLES)
-    return _plan(runtime, *operands, (out, _POSITIONS_BY_OUTPUTS), bias)
+    _emit(plan, *operands, (out, _POSITIONS_BY_OUTPUTS), bias)
 
 
-def plan_columns_gradient(runtime: Runtime, grad: Metadata, weight: Metadata, columns: Metadata) -> Step:
+def emit_columns_gradient(plan: Builder, grad: Ref, weight: Ref, columns: Ref) -> None:
+    """Write the gradient of the samples to `columns`."""
     operands = (grad, _POSITIONS_BY_OUTPUTS), (weight, _flipped(_OUTPUTS_BY_SAMPLES))
-    return _plan(runtime, *operands, (columns, _POSITIONS_BY_SAMPLES))
+    _emit(plan, *operands, (columns, _POSITIONS_BY_SAMPLES))
 
 
-def plan_weight_gradient(runtime: Runtime, grad: Metadata, columns: Metadata, out: Metadata, before: Metadata) -> Step:
+def emit_weight_gradient(plan: Builder, grad: Ref, columns: Ref, out: Ref, before: Ref) -> None:
     """`before` is the sum over the earlier blocks. The positions of `grad` must be evenly spaced."""
     operands = (grad, _flipped(_POSITIONS_BY_OUTPUTS)), (columns, _flipped(_POSITIONS_BY_SAMPLES))
-    return _plan(runtime, *operands, (out, _OUTPUTS_BY_SAMPLES), before)
+    _emit(plan, *operands, (out, _OUTPUTS_BY_SAMPLES), before)

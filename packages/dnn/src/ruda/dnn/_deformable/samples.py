@@ -12,15 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core import Metadata
-from ruda.core.dtypes import compute_type, int64
+from ruda.core.dtypes import compute_type
 from ruda.dnn._deformable.geometry import Geometry
 from ruda.kernels.dsl import Pointer, Value, constant, isnan, maximum, minimum, vector, where
-from ruda.kernels.dsl.arguments import array, index, scalar, size
+from ruda.kernels.dsl.arguments import index, pointer, size
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, dot
-
-# The places of a kernel's arrays.
-OFFSET, MASK, IMAGE, COLUMNS, OFFSET_GRAD, MASK_GRAD = range(6)
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,9 @@ class Array:
     strides: tuple[Value, ...]
 
     @staticmethod
-    def of(place: int, layout: Metadata) -> Array:
-        strides = (stride * (n > 1) for n, stride in zip(layout.shape, layout.strides, strict=True))
-        return Array(array(place, layout), tuple(map(index, strides)))
+    def of(x: Ref) -> Array:
+        strides = (stride * (n > 1) for n, stride in zip(x.shape, x.strides, strict=True))
+        return Array(pointer(x), tuple(map(index, strides)))
 
     def at(self, position: Sequence[Index]) -> Value:
         """The offset of the first channel of an image, a row and a column."""
@@ -80,7 +78,7 @@ class _Axis:
         shift = where((offset > -far) & (offset < far), offset, far)
         whole = shift.astype(dtype)
         whole = where(shift < whole.astype(shift.dtype), whole - 1, whole)
-        low = self.origin.astype(dtype) + position * self.stride + tap * self.dilation + whole
+        low = self.origin + position * self.stride + tap * self.dilation + whole
         fraction = where(isnan(offset), offset, shift - whole.astype(shift.dtype))
         return Coordinate(minimum(maximum(low, -2), self.length), fraction, self.length)
 
@@ -114,7 +112,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """The samples of one block. Each launch gives `Geometry.origin` of its first position as scalars."""
+    """The samples of one block."""
 
     offset: Array
     mask: Array | None
@@ -130,15 +128,16 @@ class Sampler:
     reach: Value
 
     @staticmethod
-    def of(geometry: Geometry, offset: Metadata, mask: Metadata | None, image: Metadata) -> Sampler:
+    def of(geometry: Geometry, offset: Ref, mask: Ref | None, image: Metadata, origin: Sequence[int]) -> Sampler:
+        """`origin` is where in `image` the first tap of the block's first position lies."""
         g, positions = geometry, (offset.shape[0], *offset.shape[2:])
         y, x = (
-            _Axis(size(image.shape[2 + a]), size(g.stride[a]), size(g.dilation[a]), scalar(a, int64)) for a in (0, 1)
+            _Axis(size(image.shape[2 + a]), size(g.stride[a]), size(g.dilation[a]), index(origin[a])) for a in (0, 1)
         )
         spans = ((g.out_shape[2 + a] + 1) * g.stride[a] + g.kernel[a] * g.dilation[a] + g.before[a] for a in (0, 1))
         return Sampler(
-            offset=Array.of(OFFSET, offset),
-            mask=mask and Array.of(MASK, mask),
+            offset=Array.of(offset),
+            mask=mask and Array.of(mask),
             axes=(y, x),
             positions=Shape.of(positions),
             count=size(math.prod(positions)),
@@ -168,7 +167,7 @@ class Interpolation:
     """One walk over the image, whose channels are adjacent, that serves two ends.
 
     If there is a gradient to write, it reads the gradient of the columns. If it `fills`, it then leaves the
-    samples in their place.
+    samples there instead.
     """
 
     image: Array
@@ -179,10 +178,10 @@ class Interpolation:
 
     @staticmethod
     def of(
-        image: Metadata, columns: Metadata, offset_grad: Metadata | None, mask_grad: Metadata | None, fills: bool
+        image: Ref, columns: Ref, offset_grad: Ref | None = None, mask_grad: Ref | None = None, *, fills: bool = True
     ) -> Interpolation:
-        gradients = offset_grad and Array.of(OFFSET_GRAD, offset_grad), mask_grad and Array.of(MASK_GRAD, mask_grad)
-        return Interpolation(Array.of(IMAGE, image), array(COLUMNS, columns), *gradients, fills)
+        gradients = offset_grad and Array.of(offset_grad), mask_grad and Array.of(mask_grad)
+        return Interpolation(Array.of(image), pointer(columns), *gradients, fills)
 
     @property
     def differentiates(self) -> bool:

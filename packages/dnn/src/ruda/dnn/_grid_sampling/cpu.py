@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from ruda.core import Metadata
 from ruda.core.dtypes import compute_type, int32
 from ruda.dnn._carries import Carries, chosen
-from ruda.dnn._grid_sampling.points import TAPS, Channels, Options, Sampler, Tap, blend, corners, is_inside
+from ruda.dnn._grid_sampling.points import TAPS, Channels, Sampler, Sampling, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import (
     Pointer,
@@ -30,11 +30,11 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, channel_parts
-from ruda.kernels.skeletons.steps import Step, with_scratch
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 _BLOCK = 64
@@ -195,48 +195,54 @@ def grid_scatter_cpu(
 
 
 def channel_lanes(runtime: Runtime, x: Metadata) -> int:
-    """Above 1, the kernels need every array's channels to be adjacent."""
+    """How many channels of `x` fill a vector, if they are adjacent."""
     return min(axes.cpu_lanes(runtime, x.dtype), axes.power_of_two_below(x.shape[1])) if x.shape[1] >= 4 else 1
 
 
-def _points(runtime: Runtime, x: Metadata, place: int, grid: Metadata, options: Options, lanes: int) -> _Points:
-    width, count = axes.cpu_lanes(runtime, grid.dtype), math.prod(grid.shape[1:-1])
-    sampler = Sampler.of(x, options)
-    return _Points(sampler, array(place, grid), size(count), size(x.shape[1]), width, lanes)
+def _points(runtime: Runtime, sampling: Sampling, x: Metadata) -> _Points:
+    grid, samples, options, lanes = sampling
+    width = axes.cpu_lanes(runtime, grid.dtype)
+    return _Points(Sampler.of(x, options), pointer(grid), size(samples.shape[2]), size(x.shape[1]), width, lanes)
 
 
-def plan_reading(
-    runtime: Runtime, x: Metadata, grid: Metadata, samples: Metadata, grid_grad: Metadata | None, options: Options,
-    lanes: int,
-) -> Step:  # fmt: skip
-    """The step takes `[x, grid, samples]` and writes the last; or with `grid_grad`, takes and writes that too."""
-    points, (images, channels, count) = _points(runtime, x, 1, grid, options, lanes), samples.shape
-    share = axes.round_up(axes.cpu_share(runtime, images * count, _LEAST_READS // max(channels, 1)), _BLOCK)
+def emit_reading(plan: Builder, sampling: Sampling, x: Ref, grid_grad: Ref | None) -> None:
+    """Write the samples of `x`; or, with `grid_grad`, read their gradient and write the grid's."""
+    grid, samples, _, lanes = sampling
+    points, (images, channels, count) = _points(plan.runtime, sampling, x), samples.shape
+    share = axes.round_up(axes.cpu_share(plan.runtime, images * count, _LEAST_READS // max(channels, 1)), _BLOCK)
     shares = ceil_div(count, share)
-    share, at_points = axes.round_up(ceil_div(count, shares), points.width), Channels.of(2, samples, points.lanes)
-    function = grid_sample_cpu
-    results: dict[str, Channels | Pointer] = {"out": at_points}
-    if grid_grad is not None:
-        function, results = grid_gradient_cpu, {"grad": at_points, "out": array(3, grid_grad)}
-    return function._bind(
-        runtime, images * shares, 1, 400.0 * (samples.size + grid.size),
-        points=points, x=Channels.of(0, x, points.lanes), shares=Divisor.of(shares), share=size(share), **results,
-    )  # fmt: skip
-
-
-def plan_scatter(
-    runtime: Runtime, grid: Metadata, grad: Metadata, sums: Metadata, options: Options, lanes: int
-) -> Step:
-    """The step takes `[grid, grad, sums]`, and `sums` is dense and of the type that is computed in."""
-    points, (images, channels, *lengths) = _points(runtime, sums, 0, grid, options, lanes), sums.shape
-    unit = LINE_BYTES // sums.dtype.itemsize if sums.strides[1] == 1 else 1
-    shares, share = channel_parts(runtime, images, channels, unit)
-    touched, widest = TAPS[options.mode] ** len(lengths), channels - (shares - 1) * share
-    scratch = Carries.scratch(images * shares, axes.round_up(grad.shape[2], _BLOCK), touched, widest, sums.dtype)
-    launch = grid_scatter_cpu._bind(
-        runtime, images * shares, 1, 400.0 * (grad.size + sums.size),
-        points=points, grad=Channels.of(1, grad, lanes), sums=Channels.of(2, sums, lanes),
-        pixels=size(math.prod(lengths)), carries=Carries.of(3, scratch), shares=Divisor.of(shares),
+    share, at_points = axes.round_up(ceil_div(count, shares), points.width), Channels.of(samples, lanes)
+    results = {"out": at_points} if grid_grad is None else {"grad": at_points, "out": pointer(grid_grad)}
+    plan.launch(
+        grid_sample_cpu if grid_grad is None else grid_gradient_cpu,
+        images * shares,
+        1,
+        400.0 * (samples.size + grid.size),
+        points=points,
+        x=Channels.of(x, lanes),
+        shares=Divisor.of(shares),
         share=size(share),
-    )  # fmt: skip
-    return with_scratch(runtime, launch, *scratch)
+        **results,
+    )
+
+
+def emit_scatter(plan: Builder, sampling: Sampling, sums: Ref) -> None:
+    """Write the image's gradient to `sums`, which is dense and of the type that is computed in."""
+    (_, grad, options, lanes), (images, channels, *lengths) = sampling, sums.shape
+    unit = LINE_BYTES // sums.dtype.itemsize if sums.strides[1] == 1 else 1
+    shares, share = channel_parts(plan.runtime, images, channels, unit)
+    touched, widest = TAPS[options.mode] ** len(lengths), channels - (shares - 1) * share
+    carries = Carries.of(plan, images * shares, axes.round_up(grad.shape[2], _BLOCK), touched, widest, sums.dtype)
+    plan.launch(
+        grid_scatter_cpu,
+        images * shares,
+        1,
+        400.0 * (grad.size + sums.size),
+        points=_points(plan.runtime, sampling, sums),
+        grad=Channels.of(grad, lanes),
+        sums=Channels.of(sums, lanes),
+        pixels=size(math.prod(lengths)),
+        carries=carries,
+        shares=Divisor.of(shares),
+        share=size(share),
+    )

@@ -1,17 +1,17 @@
-"""The GPU schedule of sampling and of the grid's gradient: a team of threads shares the channels of each point."""
+"""The GPU schedule: a team of threads shares the channels of each point. The image's gradient is a sorted scatter."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ruda.core import Metadata
 from ruda.core.dtypes import compute_type
-from ruda.core.metadata import is_channels_last
-from ruda.dnn._grid_sampling.points import Channels, Options, Sampler, Tap, blend, corners, is_inside
-from ruda.kernels import Runtime
+from ruda.core.metadata import dense, is_channels_last, memory_order, narrow
+from ruda.dnn import _gpu_scatter
+from ruda.dnn._grid_sampling.points import Channels, Sampler, Sampling, Tap, blend, corners, is_inside
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -27,10 +27,13 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, dot
-from ruda.kernels.skeletons.steps import Step
+from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons.slicing import SPARE_BYTES, boxes
+from ruda.kernels.skeletons.window import dense_view
 
 # Eight threads of 16 bytes read a whole cache line. More would only find the same taps more often.
 _LARGEST_TEAM = 8
@@ -51,19 +54,19 @@ class _Teams:
     lanes: int
 
     def own(self) -> tuple[Value, Value]:
-        """The thread's point, and its place in the team."""
+        """The thread's point, and its rank in the team."""
         return global_id() >> self.bits, global_id() & ((1 << self.bits) - 1)
 
     def locate(self, point: Value) -> tuple[Pointer, Pointer, list[list[Tap]]]:
         """The first channel of the point's image and of its sample, and its taps."""
-        (image, place), samples = self.count.divmod(point), self.samples
-        sample = samples.data + (image * samples.batch + place * samples.spatial[0])
+        (image, number), samples = self.count.divmod(point), self.samples
+        sample = samples.data + (image * samples.batch + number * samples.spatial[0])
         return self.x.data + image * self.x.batch, sample, self.sampler.around(self.grid, point)
 
     def read(self, image: Pointer, channel: Index, around: Sequence[Sequence[Tap]]) -> list[Value]:
         plane, lanes = image + channel * self.x.channel, self.lanes
-        places = [(dot([tap.pixel for tap in taps], self.x.spatial), is_inside(taps)) for taps in corners(around)]
-        return [where(inside, plane.load(at, lanes, aligned=lanes > 1), 0) for at, inside in places]
+        offsets = [(dot([tap.pixel for tap in taps], self.x.spatial), is_inside(taps)) for taps in corners(around)]
+        return [where(inside, plane.load(at, lanes, aligned=lanes > 1), 0) for at, inside in offsets]
 
 
 @kernel(distinct_buffers=True)
@@ -97,24 +100,74 @@ def grid_gradient_gpu(teams: _Teams, out: Pointer) -> None:
             out[point * rank + (rank - 1 - axis)] = slope
 
 
-def vector_lanes(*layouts: Metadata) -> int:
-    """How many channels of each array one aligned access can take."""
-    lanes = functools.reduce(min, (axes.GPU_ACCESS_BYTES // x.dtype.itemsize for x in layouts))
-    in_vectors = all(x.strides[1] == 1 and axes.is_aligned(x, 1, lanes) for x in layouts)
-    return lanes if in_vectors and layouts[0].shape[1] % lanes == 0 else 1
-
-
-def plan_reading(
-    runtime: Runtime, x: Metadata, grid: Metadata, samples: Metadata, grid_grad: Metadata | None, options: Options
-) -> Step:
-    """As in the CPU schedule."""
-    (images, channels, count), lanes, group = samples.shape, vector_lanes(x, samples), axes.gpu_group(runtime)
+def emit_reading(plan: Builder, sampling: Sampling, x: Ref, grid_grad: Ref | None) -> None:
+    """Write the samples of `x`; or, with `grid_grad`, read their gradient and write the grid's."""
+    (grid, samples, options, _), group = sampling, axes.gpu_group(plan.runtime)
+    (images, channels, count), lanes = samples.shape, _gpu_scatter.vector_lanes(x, samples)
     team = min(axes.power_of_two_below(channels // (2 * lanes)), _LARGEST_TEAM, group) if is_channels_last(x) else 1
     teams = _Teams(
-        Sampler.of(x, options), array(1, grid), Channels.of(0, x, lanes), Channels.of(2, samples, lanes),
-        size(images * count), Divisor.of(count), size(channels), size(team.bit_length() - 1), lanes,
-    )  # fmt: skip
-    launch = runtime, ceil_div(images * count * team, group), group, 400.0 * (samples.size + grid.size)
+        sampler=Sampler.of(x, options),
+        grid=pointer(grid),
+        x=Channels.of(x, lanes),
+        samples=Channels.of(samples, lanes),
+        total=size(images * count),
+        count=Divisor.of(count),
+        channels=size(channels),
+        bits=size(team.bit_length() - 1),
+        lanes=lanes,
+    )
+    launch = ceil_div(images * count * team, group), group, 400.0 * (samples.size + grid.size)
     if grid_grad is None:
-        return grid_sample_gpu._bind(*launch, teams=teams)
-    return grid_gradient_gpu._bind(*launch, teams=teams, out=array(3, grid_grad))
+        plan.launch(grid_sample_gpu, *launch, teams=teams)
+    else:
+        plan.launch(grid_gradient_gpu, *launch, teams=teams, out=pointer(grid_grad))
+
+
+@dataclass(frozen=True)
+class _GridPoints(_gpu_scatter.Points):
+    """Even where the padding folds a point's taps, they lie within as many pixels of the first as there are taps."""
+
+    sampler: Sampler
+    grid: Pointer
+
+    def footprint(self, point: Value) -> _gpu_scatter.Footprint:
+        def weight(taps: Sequence[Tap], pixel: Value) -> Value:
+            reads = [tap.inside & (tap.pixel == pixel) for tap in taps]
+            total = sum(where(is_read, tap.weight, 0) for is_read, tap in zip(reads, taps, strict=True))
+            return where(functools.reduce(operator.or_, reads), total, math.nan)
+
+        around = self.sampler.around(self.grid, point)
+        anchor = [functools.reduce(minimum, (tap.pixel for tap in taps)) for taps in around]
+        weights = [
+            [weight(taps, first + step) for step in range(self.taps)]
+            for taps, first in zip(around, anchor, strict=True)
+        ]
+        touches = (functools.reduce(operator.or_, (tap.inside for tap in taps)) for taps in around)
+        return _gpu_scatter.Footprint(anchor, weights, functools.reduce(operator.and_, touches))
+
+
+def emit_scatter(plan: Builder, sampling: Sampling, out: Ref, spare_bytes: int) -> None:
+    """Write the image's gradient to `out`. It sorts a block of points at a time, to keep within `spare_bytes`.
+
+    A block is some whole images, or a part of one.
+    """
+    (grid, grad, options, _), rank, dtype = sampling, out.ndim - 2, compute_type(out.dtype)
+    (images, channels, count), sampler = grad.shape, Sampler.of(out, options)
+    point_bytes, room = _gpu_scatter.point_bytes(rank, sampler.taps, dtype), SPARE_BYTES + spare_bytes
+    # An image that comes in parts needs wide sums.
+    image_bytes = math.prod(out.shape[2:]) * (
+        _gpu_scatter.PIXEL_BYTES + channels * dtype.itemsize * (dtype != out.dtype)
+    )
+    most = room // (image_bytes + count * point_bytes) * count or max(room - image_bytes, SPARE_BYTES) // point_bytes
+    wide = None
+    if most < count and dtype != out.dtype:
+        wide = plan.empty(dense((1, *out.shape[1:]), dtype, memory_order(out)))
+    for block in boxes((images, count), most):
+        target, coordinates = (
+            narrow(out, [0], block[:1]),
+            narrow(dense_view(grid, (images, count, rank)), (0, 1), block),
+        )
+        points = _GridPoints(taps=sampler.taps, are_clamped=True, sampler=sampler, grid=pointer(coordinates))
+        _gpu_scatter.emit_scatter(plan, points, narrow(grad, (0, 2), block), wide or target, adds=block[1].start > 0)
+        if wide and block[1].stop == count:
+            emit_copy(plan, target, wide)

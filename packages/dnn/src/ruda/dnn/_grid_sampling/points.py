@@ -14,8 +14,9 @@ from ruda.core import Metadata
 from ruda.core.dtypes import bool_
 from ruda.dnn._interpolation.filters import cubic_far, cubic_near
 from ruda.kernels.dsl import Pointer, Value, constant, floor, isnan, maximum, minimum, where
-from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.kernels.dsl.arguments import fixed, index, pointer, size
 from ruda.kernels.dsl.intrinsics import call
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Index
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
@@ -29,6 +30,18 @@ class Options(NamedTuple):
     mode: str
     padding_mode: str
     align_corners: bool
+
+
+class Sampling(NamedTuple):
+    """A contiguous `grid`, and its `samples` or their gradient, `[N, C, points]`.
+
+    A CPU takes `lanes` channels at a time. Above 1, every array's channels must be adjacent.
+    """
+
+    grid: Ref
+    samples: Ref
+    options: Options
+    lanes: int
 
 
 class Tap(NamedTuple):
@@ -126,10 +139,10 @@ class Channels:
     spatial: tuple[Value, ...]
 
     @staticmethod
-    def of(place: int, layout: Metadata, lanes: int) -> Channels:
+    def of(x: Ref, lanes: int) -> Channels:
         """With more than one lane, the channels are adjacent."""
-        batch, channel, *spatial = layout.strides
-        return Channels(array(place, layout), index(batch), 1 if lanes > 1 else index(channel), (*map(index, spatial),))
+        batch, channel, *spatial = x.strides
+        return Channels(pointer(x), index(batch), 1 if lanes > 1 else index(channel), (*map(index, spatial),))
 
 
 def corners(around: Sequence[Sequence[Tap]]) -> list[tuple[Tap, ...]]:
