@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError
-from ruda.core.dtypes import category, scalar_type
+from ruda.core.dtypes import UNSIGNED, DType, category, scalar_type
 from ruda.core.metadata import dense, expand, reshape
 from ruda.kernels.dsl import Value
 from ruda.kernels.plan import Builder, Ref, Scalar
@@ -14,7 +14,7 @@ from ruda.kernels.skeletons.map import cpu, gpu
 from ruda.kernels.skeletons.map.problem import Operands
 from ruda.kernels.skeletons.streams import Position, Source, as_bits
 
-__all__ = ["Position", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
+__all__ = ["Position", "as_element", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
 
 
 def unchanged(value: Value) -> Value:
@@ -48,15 +48,19 @@ def reshaped(plan: Builder, x: Ref, shape: tuple[int, ...]) -> Ref:
     return copy.view(dense(shape, x.dtype))
 
 
-def emit_fill(plan: Builder, target: Ref, value: Scalar | complex) -> None:
-    """Set every element of `target`. A number that does not fit its type is an error."""
+def as_element(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:
+    """The bits of `value` as a `dtype`, to store through `as_bits`. A number that does not fit is an error."""
     number = value if isinstance(value, Scalar) else Scalar.of(value, scalar_type(value))
-    name, dtype, bits = plan.name, target.dtype, as_bits(target)
+    name, bits = plan.name, UNSIGNED.get(dtype.itemsize, dtype)
 
     def refuse(given: complex) -> None:
         raise DTypeError(f"{name}: {given!r} does not fit {dtype}; take .real first")
 
     if category(number.dtype) == 3 and category(dtype) in (1, 2):
         number = number.map(refuse)
-    element = number.to(dtype, name).map(lambda fitting: np.array(fitting, dtype).view(bits.dtype).item(), bits.dtype)
-    emit_map(plan, unchanged, bits, [element])
+    return number.to(dtype, name).map(lambda fitting: np.array(fitting, dtype).view(bits).item(), bits)
+
+
+def emit_fill(plan: Builder, target: Ref, value: Scalar | complex) -> None:
+    """Set every element of `target`. A number that does not fit its type is an error."""
+    emit_map(plan, unchanged, as_bits(target), [as_element(plan, value, target.dtype)])
