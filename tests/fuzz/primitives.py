@@ -74,6 +74,29 @@ def spreads(trial, name):
     agree(trial.call(x, **options), expected, dtype, expected)
 
 
+@covers("prim", "vector_norm")
+def vector_norm(trial, name):
+    x = _magnified(trial, trial.array(trial.shape(empty=0), trial.choice(EVERY)))
+    options, order = (
+        {"axis": trial.axes(x.ndim), "keepdims": trial.chance()},
+        trial.choice([0, 1, 2, 2, 3, 1.5, np.inf]),
+    )
+    sizes = abs(x.astype(complex))
+    if order == np.inf:
+        expected = sizes.max(**options)
+    else:
+        expected = (sizes**order).sum(**options) ** (1 / order) if order else (sizes != 0).sum(**options) * 1.0
+    dtype = np.finfo(x.dtype).dtype if x.dtype in COMPLEX else x.dtype if is_float(x.dtype) else float32
+    agree(trial.call(x, ord=order, **options), expected, dtype, expected)
+
+
+@covers("prim", "logsumexp logcumsumexp")
+def sums_of_exponentials(trial, name):
+    x = trial.array(_ranked(trial, empty=0), trial.choice(FLOATS), [-np.inf, 200, -200])
+    axis, add = trial.axis(x.ndim), np.logaddexp.reduce if name == "logsumexp" else np.logaddexp.accumulate
+    agree(trial.call(x, axis), add(wide(x), axis), x.dtype)
+
+
 @covers("prim", "min max any all argmin argmax cummin cummax")
 def extremes(trial, name):
     x = trial.extremes(trial.shape(empty=0.05 * (name in ("any", "all"))), trial.choice(REAL))
@@ -127,6 +150,13 @@ def sorts(trial, name):
     else:
         values = trial.call(x, axis, descending=descending)
     assert_same(values, order if name == "argsort" else np.take_along_axis(x, order, axis))
+
+
+@covers("prim", "argkth")
+def argkth(trial, name):
+    x = trial.extremes(trial.shape(empty=0), trial.choice(REAL))
+    k = trial.integer(-x.size, x.size - 1)
+    assert_same(trial.call(x, k), np.asarray(np.argsort(wide(x).ravel(), kind="stable")[k]))
 
 
 def _indices(trial, shape, length):

@@ -6,7 +6,9 @@ from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, float32, float64
 from ruda.core.dtypes import uint32
 from ruda.core.metadata import dense
-from ruda.prim._random import centred_uniform, philox, raw_words, sample
+from ruda.kernels import operator
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.random import centred_uniform, emit_random, philox, raw_words
 from tests.support.arrays import assert_same
 from tests.support.references import philox_words
 
@@ -62,12 +64,19 @@ def test_a_normal_number_may_lie_beyond_what_24_bits_reach():
     assert radius > 6
 
 
-def test_centred_numbers_are_the_signed_words_with_a_fraction(runtime):
+@operator
+def sample(plan: Builder, distribution, layout, seed: Scalar, offset: Scalar) -> Ref:
+    out = plan.empty(layout)
+    emit_random(plan, distribution, out, seed, offset)
+    return out
+
+
+def test_centred_numbers_are_the_signed_words_with_a_fraction():
     words = philox_words(5, 0, 40).astype(uint32)
-    assert_same(sample(runtime, raw_words, dense((40,), uint32), 5, 0, "test"), words)
+    assert_same(sample(raw_words, dense((40,), uint32), 5, 0), words)
     spare = np.roll(words.reshape(-1, 4), -1, 1).ravel() & 0xFFFF
     expected = (words.view(np.int32) + (spare + 0.5) / 2**16) / 2**32
-    got = sample(runtime, centred_uniform, dense((40,), float32), 5, 0, "test").numpy()
+    got = sample(centred_uniform, dense((40,), float32), 5, 0).numpy()
     np.testing.assert_allclose(got, expected, rtol=2.0**-23)
 
 

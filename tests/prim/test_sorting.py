@@ -164,9 +164,8 @@ def test_a_large_topk_takes_no_more_scratch_memory_than_its_operand(runtime, rng
 @pytest.mark.parametrize("largest", [False, True])
 @pytest.mark.parametrize("dtype", [np.float16, np.int64])
 def test_topk_by_selection_resolves_ties_as_a_sort_does(monkeypatch, rng, dtype, largest):
-    monkeypatch.setattr("ruda.prim._sorting.LONGEST_SORTED", 1000)
-    monkeypatch.setattr("ruda.prim._sorting._has_room_to_sort", lambda *_: False)
-    monkeypatch.setattr("ruda.prim._ranking._BATCH", 300)
+    monkeypatch.setattr("ruda.prim._sorting.plan.LONGEST_SORTED", 1000)
+    monkeypatch.setattr("ruda.prim._sorting.plan._has_room_to_sort", lambda *_: False)
     x = (rng.integers(-4, 5, (1000, 2)) * rng.choice([1, 1000], (1000, 2))).astype(dtype)
     values, indices = prim.topk(x, 600, 0, largest=largest)
     order = np.argsort(-x if largest else x, 0, kind="stable")[:600]
@@ -183,3 +182,16 @@ def test_many_complex_lines_are_sorted_in_batches(runtime, rng):
     order = prim.argsort(tensor)
     assert runtime.stats().peak_bytes - before <= x.nbytes + 2 * 8 * x.size
     assert_same(order, np.argsort((9 * x.real + x.imag).astype(np.int8), kind="stable"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("length", [500, 3001])
+def test_argkth_finds_what_a_stable_sort_puts_there(monkeypatch, rng, length):
+    monkeypatch.setattr("ruda.prim._sorting.plan.LONGEST_SORTED", 1000)
+    x = rng.choice(np.array([np.nan, -np.inf, -0.0, 0, 1, 1.5, -7], np.float32), length)
+    tensor, order = on_device(x), np.argsort(x, kind="stable")
+    for k in (0, 1, 200, length // 2, -1):
+        assert prim.argkth(tensor, k).item() == order[k]
+    assert_same(prim.argkth(tensor, on_device(np.array([[7]]))), order[7:8, None])
+    with pytest.raises(IndexError, match=f"argkth: index {length} is out of range"):
+        prim.argkth(tensor, length).item()

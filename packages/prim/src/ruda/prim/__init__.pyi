@@ -1,4 +1,5 @@
-from ._activations import (
+from ._arranging import concatenate, flip, pad, stack
+from ._elementwise.activations import (
     ACTIVATIONS,
     elu,
     elu_backward,
@@ -14,7 +15,7 @@ from ._activations import (
     silu_backward,
     tanh_backward,
 )
-from ._arithmetic import (
+from ._elementwise.arithmetic import (
     abs,
     absolute,
     add,
@@ -49,10 +50,7 @@ from ._arithmetic import (
     true_divide,
     trunc,
 )
-from ._arranging import concatenate, flip, pad, stack
-from ._fused import elementwise
-from ._gathering import take, take_along_axis
-from ._logic import (
+from ._elementwise.logic import (
     bitwise_and,
     bitwise_invert,
     bitwise_left_shift,
@@ -79,7 +77,7 @@ from ._logic import (
     signbit,
     where,
 )
-from ._mathematics import (
+from ._elementwise.mathematics import (
     acos,
     acosh,
     arccos,
@@ -115,14 +113,17 @@ from ._mathematics import (
     tan,
     tanh,
 )
-from ._prelu import prelu, prelu_backward
+from ._elementwise.prelu import prelu, prelu_backward
+from ._fused import elementwise
+from ._indexing.gathering import take, take_along_axis
+from ._indexing.scattering import index_add, scatter
+from ._indexing.searching import bincount, compress, nonzero, searchsorted
+from ._indexing.subscripts import index, index_put
 from ._random import random_normal, random_uniform
-from ._reductions import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
-from ._scans import cummax, cummin, cumprod, cumsum, scan
-from ._scattering import index_add, scatter
-from ._searching import bincount, compress, nonzero, searchsorted
-from ._sorting import argsort, sort, topk
-from ._subscripts import index, index_put
+from ._reductions.api import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
+from ._reductions.norms import logsumexp, vector_norm
+from ._scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
+from ._sorting.api import argkth, argsort, sort, topk
 
 __all__ = [
     "ACTIVATIONS",
@@ -141,6 +142,7 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "argkth",
     "argmax",
     "argmin",
     "argsort",
@@ -210,10 +212,12 @@ __all__ = [
     "log2",
     "log10",
     "logaddexp",
+    "logcumsumexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "max",
     "maximum",
     "mean",
@@ -269,5 +273,6 @@ __all__ = [
     "true_divide",
     "trunc",
     "var",
+    "vector_norm",
     "where",
 ]

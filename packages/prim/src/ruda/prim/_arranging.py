@@ -1,72 +1,61 @@
 """Joining, flipping and padding tensors."""
 
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError, result_type
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import SCALARS
-from ruda.core.metadata import dense, memory_order, subscript, with_axis
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
-from ruda.kernels._tensor import copying
-from ruda.prim._plans import PLANS, hashable
+from ruda.core.metadata import dense, memory_order, narrow, subscript, with_axis
+from ruda.kernels import Tensor, TensorLike, operator, tensors
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
+from ruda.kernels.skeletons.map import emit_copy, reshaped
 
 _MODES = ("constant", "reflect", "edge", "wrap")
 
 
-def _part(layout: Metadata, axis: int, start: int, stop: int | None, step: int = 1) -> Metadata:
-    return subscript(layout, (*[slice(None)] * axis, slice(start, stop, step)))
+def _part(x: Ref, axis: int, start: int, stop: int | None, step: int = 1) -> Ref:
+    return subscript(x, (*[slice(None)] * axis, slice(start, stop, step)))
 
 
-def _sequence(name: str, arrays: Any) -> list[Tensor]:
+def _listed(name: str, arrays: Any) -> Sequence[Any]:
+    if type(arrays) in (list, tuple):
+        return arrays  # type: ignore[no-any-return]
     if not isinstance(arrays, Sequence | Tensor | np.ndarray) or isinstance(arrays, str):
         raise DTypeError(f"{name}: arrays must be a list or a tuple of tensors, got {type(arrays).__name__}")
-    if not len(arrays):
+    return list(arrays)
+
+
+@operator(name="concatenate")
+def _join(plan: Builder, arrays: Sequence[Ref], axis: Any, stacks: bool) -> Ref:
+    name = plan.name
+    if not arrays:
         raise ShapeError(f"{name}: arrays is empty; give at least one tensor")
-    return tensors(name, **{f"arrays[{place}]": each for place, each in enumerate(arrays)})
-
-
-@functools.lru_cache(maxsize=PLANS)
-def _plan_join(
-    runtime: Runtime, name: str, layouts: tuple[Metadata, ...], axis: int
-) -> tuple[Metadata, list[Metadata]]:
-    """The result, and each operand's place in it."""
-    first, stacks = layouts[0], name == "stack"
+    if axis is None and not stacks:
+        arrays, axis = [reshaped(plan, x, (x.size,)) for x in arrays], 0
+    first = arrays[0]
     if not (first.ndim or stacks):
-        raise ShapeError("concatenate: arrays[0] has no axis to join along; use stack")
+        raise ShapeError(f"{name}: arrays[0] has no axis to join along; use stack")
     along = as_axis(axis, first.ndim + stacks, name)
-    for place, each in enumerate(layouts):
-        differs = [a for a, (n, m) in enumerate(zip(each.shape, first.shape, strict=False)) if n != m]
-        if each.ndim != first.ndim or differs not in ([], [] if stacks else [along]):
+    for number, x in enumerate(arrays):
+        differs = [a for a, (n, m) in enumerate(zip(x.shape, first.shape, strict=False)) if n != m]
+        if x.ndim != first.ndim or differs not in ([], [] if stacks else [along]):
             rule = "they must be equal" if stacks else f"they may differ only along axis {along}"
-            raise ShapeError(f"{name}: arrays[{place}] has shape {each.shape} and arrays[0] {first.shape}, but {rule}")
+            raise ShapeError(f"{name}: arrays[{number}] has shape {x.shape} and arrays[0] {first.shape}, but {rule}")
     try:
-        dtype = result_type(*(each.dtype for each in layouts))
+        dtype = result_type(*(x.dtype for x in arrays))
     except DTypeError as error:
         raise DTypeError(f"{name}: {error}") from None
-    lengths = [1 if stacks else each.shape[along] for each in layouts]
-    shape = (*first.shape[:along], sum(lengths), *first.shape[along + (not stacks) :])
+    parts = [with_axis(x, along) if stacks else x for x in arrays]
+    shape = (*first.shape[:along], sum(x.shape[along] for x in parts), *parts[0].shape[along + 1 :])
     # An axis of one element has no say in the order, and another operand may have it longer.
-    voters = [with_axis(each, along) if stacks else each for each in layouts if each.size]
-    votes = [Metadata(shape, tuple(s * (n > 1) for n, s in zip(x.shape, x.strides, strict=True))) for x in voters]
-    out = dense(shape, dtype, memory_order(*votes) if votes else None)
-    runtime._check_size(name, out)
-    if stacks:
-        return out, [subscript(out, (*[slice(None)] * along, place)) for place in range(len(layouts))]
-    ends = np.cumsum(lengths).tolist()
-    return out, [_part(out, along, end - length, end) for end, length in zip(ends, lengths, strict=True)]
-
-
-def _join(name: str, arrays: list[Tensor], axis: int) -> Tensor:
-    runtime = arrays[0]._runtime
-    layout, places = _plan_join(runtime, name, tuple(each._layout for each in arrays), hashable(axis))
-    out = Tensor._empty(runtime, layout)
-    for place, each in zip(places, arrays, strict=True):
-        if each.size:
-            copying.write(out._view(place), each)
+    voters = [zip(x.shape, x.strides, strict=True) for x in parts if x.size]
+    votes = [Metadata(shape, tuple(stride * (n > 1) for n, stride in axes)) for axes in voters]
+    out = plan.empty(dense(shape, dtype, memory_order(*votes) if votes else None))
+    emit_concatenate(plan, out, parts, along)
     return out
 
 
@@ -78,10 +67,7 @@ def concatenate(arrays: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
     >>> concatenate([[[1, 2]], [[3, 4], [5, 6]]]).numpy().tolist()
     [[1, 2], [3, 4], [5, 6]]
     """
-    found = _sequence("concatenate", arrays)
-    if axis is None:
-        found, axis = [each.reshape(-1) for each in found], 0
-    return _join("concatenate", found, axis)
+    return _join(_listed("concatenate", arrays), axis, False)
 
 
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
@@ -90,17 +76,22 @@ def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     >>> stack([[1, 2], [3, 4]], axis=1).numpy().tolist()
     [[1, 3], [2, 4]]
     """
-    return _join("stack", _sequence("stack", arrays), axis)
+    return _join.named("stack")(_listed("stack", arrays), axis, True)
+
+
+@operator
+def _flip(plan: Builder, x: Ref, axis: Any) -> Ref:
+    chosen = range(x.ndim) if axis is None else [as_axis(a, x.ndim, "flip") for a in as_integers(axis, "flip", "axis")]
+    if len(set(chosen)) < len(chosen):
+        raise OptionError(f"flip: axis {axis} names an axis twice")
+    out = plan.empty_like(x)
+    emit_copy(plan, out, subscript(x, tuple(slice(None, None, -1 if a in chosen else 1) for a in range(x.ndim))))
+    return out
 
 
 def flip(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
     """A copy of `x`, reversed along some axes or all of them. `x[::-1]` gives a view instead."""
-    (x,) = tensors("flip", x=x)
-    chosen = range(x.ndim) if axis is None else [as_axis(a, x.ndim, "flip") for a in as_integers(axis, "flip", "axis")]
-    if len(set(chosen)) < len(chosen):
-        raise OptionError(f"flip: axis {axis} names an axis twice")
-    flipped: Tensor = x[tuple(slice(None, None, -1 if a in chosen else 1) for a in range(x.ndim))]
-    return flipped.copy()
+    return _flip(x, axis)
 
 
 def _pairs(given: Any, rank: int, what: str, kind: str) -> list[list[Any]]:
@@ -115,18 +106,11 @@ def _pairs(given: Any, rank: int, what: str, kind: str) -> list[list[Any]]:
     return pairs
 
 
-class _Border(NamedTuple):
-    """A part of the result, and what fills it: another part, or the constant for an axis and a side."""
-
-    target: Metadata
-    source: Metadata | tuple[int, int]
-
-
-def _borders(region: Metadata, axis: int, start: int, stop: int, mode: str) -> Iterator[_Border]:
-    """Extend the elements from `start` to `stop` to the end of the axis. What is filled is a source in turn."""
+def _borders(region: Ref, axis: int, start: int, stop: int, mode: str) -> Iterator[tuple[Ref, Ref]]:
+    """The targets and sources of copies that extend the elements from `start` to `stop` to the end of the axis."""
     length, end = stop - start, region.shape[axis]
     if mode == "edge" or length == 1:
-        yield _Border(_part(region, axis, stop, end), _part(region, axis, stop - 1, stop))
+        yield _part(region, axis, stop, end), _part(region, axis, stop - 1, stop)
         return
     while stop < end:
         period = length - (mode == "reflect")
@@ -135,41 +119,41 @@ def _borders(region: Metadata, axis: int, start: int, stop: int, mode: str) -> I
             source = _part(_part(region, axis, stop - 1 - count, stop - 1), axis, count - 1, None, -1)
         else:
             source = _part(region, axis, start, start + count)
-        yield _Border(_part(region, axis, stop, stop + count), source)
+        yield _part(region, axis, stop, stop + count), source
         stop += count
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_pad(runtime: Runtime, x: Metadata, pad_width: Any, mode: str) -> tuple[Metadata, Metadata, list[_Border]]:
-    """The result, the place of `x` in it, and the borders in the order in which to fill them."""
+def _emit_extension(plan: Builder, out: Ref, x: Ref, widths: Sequence[Sequence[int]], mode: str) -> None:
+    """Copy `x` into `out`, and then extend one axis after another from what is there."""
+    inner = [range(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True)]
+    emit_copy(plan, narrow(out, range(x.ndim), inner), x)
+    for axis, (length, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if not length and before + after:
+            raise ShapeError(f'pad: axis {axis} of x is empty, so only mode="constant" can extend it, not "{mode}"')
+        region = narrow(out, range(axis + 1, x.ndim), inner[axis + 1 :])
+        # The side before is the side after of the reversed axis.
+        for facing, start, width in ((_part(region, axis, -1, None, -1), after, before), (region, before, after)):
+            for target, source in _borders(facing, axis, start, start + length, mode) if width else ():
+                forwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in target.strides)
+                emit_copy(plan, subscript(target, forwards), subscript(source, forwards))
+
+
+@operator
+def _pad(plan: Builder, x: Ref, pad_width: Any, mode: Any, constants: Sequence[Scalar]) -> Ref:
+    """There is one of the `constants` for all sides, or one for each; or none, for the other modes."""
     if mode not in _MODES:
         raise OptionError(f"pad: mode must be one of {', '.join(map(repr, _MODES))}, got {mode!r}")
     widths = _pairs(pad_width, x.ndim, "pad_width", "an integer")
     if not all(type(n) is int and n >= 0 for pair in widths for n in pair):
         raise OptionError(f"pad: pad_width must be integers of 0 or more, got {pad_width!r}")
-    out = dense([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype, memory_order(x))
-    runtime._check_size("pad", out)
-    inner = [slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True)]
-    borders: list[_Border] = []
-    for axis, (length, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
-        if mode != "constant" and not length and before + after:
-            raise ShapeError(f'pad: axis {axis} of x is empty, so only mode="constant" can extend it, not "{mode}"')
-        region = subscript(out, (*[slice(None)] * (axis + 1), *inner[axis + 1 :]))
-        for side, (other, width) in enumerate(((after, before), (before, after))):
-            # The side before is the side after of the reversed axis.
-            facing = region if side else _part(region, axis, -1, None, -1)
-            if width and mode == "constant":
-                borders.append(_Border(_part(facing, axis, other + length, None), (axis, side)))
-            elif width:
-                borders += _borders(facing, axis, other, other + length, mode)
-    return out, subscript(out, tuple(inner)), [_forwards(border) for border in borders if border.target.size]
-
-
-def _forwards(border: _Border) -> _Border:
-    """The same border, written in the direction of memory."""
-    key = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in border.target.strides)
-    source = subscript(border.source, key) if isinstance(border.source, Metadata) else border.source
-    return _Border(subscript(border.target, key), source)
+    if constants and mode != "constant":
+        raise OptionError(f'pad: constant_values goes with mode="constant", not "{mode}"')
+    out = plan.empty(dense([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype, memory_order(x)))
+    if mode == "constant":
+        emit_pad(plan, out, x, [before for before, _ in widths], constants)
+    else:
+        _emit_extension(plan, out, x, widths, mode)
+    return out
 
 
 def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
@@ -182,24 +166,11 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
     [3, 2, 1, 2, 3, 2]
     """
     (x,) = tensors("pad", x=x)
-    layout, inner, borders = _plan_pad(x._runtime, x._layout, hashable(pad_width), hashable(mode))
-    is_scalar = isinstance(constant_values, SCALARS)
-    if mode != "constant" and not (is_scalar and constant_values == 0):
-        raise OptionError(f'pad: constant_values goes with mode="constant", not "{mode}"')
-    constants = (
-        [[constant_values] * 2] * x.ndim
-        if is_scalar
-        else _pairs(constant_values, x.ndim, "constant_values", "a number")
-    )
-    out = Tensor._empty(x._runtime, layout)
+    if not isinstance(constant_values, SCALARS):
+        constants = [n for pair in _pairs(constant_values, x.ndim, "constant_values", "a number") for n in pair]
+    else:
+        constants = [constant_values] * bool(mode == "constant" or constant_values != 0)
     try:
-        for target, source in borders:
-            if not isinstance(source, Metadata):
-                copying.fill(out._view(target), constants[source[0]][source[1]])
+        return _pad(x, pad_width, mode, constants)
     except DTypeError:
         raise DTypeError(f"pad: constant_values {constant_values!r} do not fit {x.dtype}") from None
-    copying.write(out._view(inner), x)
-    for target, source in borders:
-        if isinstance(source, Metadata):
-            copying.write(out._view(target), out._view(source))
-    return out

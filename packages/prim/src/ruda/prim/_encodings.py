@@ -3,7 +3,6 @@
 Each is a monoid on tuples of floats, with a way in from a number's members and a way back.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -15,34 +14,13 @@ from ruda.kernels.dsl import Value, bitcast, exp, log1p, where
 from ruda.kernels.dsl.arguments import fixed
 from ruda.kernels.dsl.complex import from_members, members
 from ruda.kernels.dsl.teams import Element, either
+from ruda.kernels.skeletons.scaling import clamped, reciprocal_of, unit_of
 from ruda.kernels.skeletons.scan import Encoding
 
 
 def widens_cheaply(runtime: Runtime, dtype: DType) -> bool:
     """Whether float64 is the fastest way to more range for `dtype`. Most GPUs compute it very slowly."""
     return dtype == float32 and runtime.schedule == "cpu" and runtime.limits.float64
-
-
-def larger(a: Value, b: Value) -> Value:
-    """One instruction, where `maximum` takes three to pass a NaN on."""
-    return where(a > b, a, b)
-
-
-def _clamped(x: Value, low: float, high: float) -> Value:
-    return where(x > low, where(x < high, x, high), low)
-
-
-def unit_of(*parts: Value) -> Value:
-    """The power of two at or below the largest part, as far as it and its reciprocal are normal numbers."""
-    dtype = parts[0].dtype
-    info, bits = np.finfo(dtype), UNSIGNED[dtype.itemsize]
-    powers = (bitcast(bitcast(part, bits) & ((2**info.nexp - 1) << info.nmant), dtype) for part in parts)
-    return _clamped(functools.reduce(larger, powers), float(info.tiny), 1 / float(info.tiny))
-
-
-def reciprocal_of(unit: Value) -> Value:
-    info = np.finfo(unit.dtype)
-    return bitcast((2 * (info.maxexp - 1) << info.nmant) - bitcast(unit, UNSIGNED[unit.dtype.itemsize]), unit.dtype)
 
 
 def _exponent_of(unit: Value) -> Value:
@@ -104,7 +82,7 @@ class ScaledProduct(Encoding):
     def decode(self, state: Element) -> Element:
         *significand, exponent = state
         most = -2 * np.finfo(exponent.dtype).minexp
-        whole = _clamped(exponent, -most, most).astype(int32)
+        whole = clamped(exponent, -most, most).astype(int32)
         first, second = (_two_to(each, exponent.dtype) for each in (whole >> 1, whole - (whole >> 1)))
         return tuple(part * first * second for part in significand)
 

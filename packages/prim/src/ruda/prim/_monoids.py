@@ -9,7 +9,7 @@ from ruda.core import DTypeError, OptionError
 from ruda.core.dtypes import SCALARS, DType, bool_, category, compute_type, scalar_type
 from ruda.core.numbers import scalar_converter
 from ruda.kernels.dsl import Formula
-from ruda.prim import _reducers
+from ruda.prim._reductions.reducers import farthest
 
 
 def checked_operator(name: str, op: Any, identity: Any, stored: DType) -> tuple[Formula, Any]:
@@ -28,7 +28,7 @@ def _identity(name: str, identity: Any, dtype: DType) -> Any:
     if not is_number:
         raise OptionError(f"{name}: identity must be a number, got {identity!r}")
     if category(dtype) < 2 and not np.iscomplexobj(identity):
-        low, high = (_reducers.farthest(dtype, largest) for largest in (True, False))
+        low, high = (farthest(dtype, largest) for largest in (True, False))
         # The infinities stand for the ends of the range, and -1 for every bit.
         identity = {-math.inf: low, math.inf: high, -1: high if dtype.kind == "u" else -1}.get(identity, identity)
         fits = low <= identity <= high and identity == int(identity)

@@ -1,32 +1,29 @@
 """Running sums, products and extremes, and scans with a user's own operator."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
-import numpy as np
-
-from ruda.core import DTypeError, Metadata
+from ruda.core import DTypeError
 from ruda.core.arguments import as_axis
-from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64
-from ruda.core.metadata import dense, memory_order, subscript
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
-from ruda.kernels.dsl import Formula, maximum, minimum
+from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64, uint64
+from ruda.core.metadata import subscript
+from ruda.kernels import Runtime, Tensor, TensorLike, operator
+from ruda.kernels.dsl import maximum, minimum
 from ruda.kernels.dsl.complex import cast, from_members, member_types, members
 from ruda.kernels.dsl.intrinsics import wrapping
 from ruda.kernels.dsl.teams import Element
-from ruda.kernels.elementwise import check_category
-from ruda.kernels.skeletons.scan import Monoid, PlainProducts, PlainSums, addition, plan_scan
-from ruda.kernels.skeletons.steps import in_order, picking
+from ruda.kernels.elementwise import FLOAT, check_category
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_copy, reshaped
+from ruda.kernels.skeletons.scan import Monoid, PlainProducts, PlainSums, addition, emit_scan
 from ruda.kernels.skeletons.streams import as_parts, in_every_lane
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO
 from ruda.prim._encodings import GuardedSum, LogSumExp, ScaledProduct, widens_cheaply
 from ruda.prim._monoids import checked_operator
-from ruda.prim._plans import PLANS, Plan, hashable
-from ruda.prim._reducers import farthest
+from ruda.prim._reductions.reducers import farthest
 
 Operator = Callable[[Any, Any], Any]
 
@@ -63,7 +60,7 @@ def _named_monoid(runtime: Runtime, name: str, dtype: DType, count: int) -> Mono
         shortcut = None if dtype in COMPLEX_PART else PlainProducts
         return Monoid(ScaledProduct(), (1, *[0] * len(types)), types[0], parts=len(types), shortcut=shortcut)
     if name == "cumprod":
-        return _monoid(wrapping(operator.mul), 1, dtype)
+        return _monoid(wrapping(mul), 1, dtype)
     if name == "cumsum" and dtype != bool_:
         return addition(dtype)
     if dtype in COMPLEX_PART:
@@ -71,39 +68,34 @@ def _named_monoid(runtime: Runtime, name: str, dtype: DType, count: int) -> Mono
     return _monoid(minimum if name == "cummin" else maximum, farthest(dtype, name != "cummin"), dtype)
 
 
-def _plan(runtime: Runtime, name: str, monoid: Monoid, x: Metadata, axis: int, dtype: DType, **options: bool) -> Plan:
-    along, out = as_axis(axis, x.ndim, name), dense(x.shape, dtype, memory_order(x))
-    runtime._require(dtype, name)
-    runtime._check_size(name, out)
-    if dtype not in COMPLEX_PART:
-        return Plan(runtime, out, plan_scan(runtime, monoid, x, out, along, **options))
-    source, target = (subscript(as_parts(each), (..., 1)) for each in (x, out))
-    step = plan_scan(runtime, monoid, source, target, along, **options)
-    if name == "cumsum":
-        step = in_order(picking(step, 0, 2), picking(step, 1, 3))
-    return Plan(runtime, out, lambda arrays: step([part for array in arrays for part in (array.real, array.imag)]))
+def _parts(x: Ref) -> list[Ref]:
+    return [subscript(as_parts(x), (..., part)) for part in (0, 1)] if x.dtype in COMPLEX_PART else [x]
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_named(runtime: Runtime, name: str, x: Metadata, axis: int, dtype: DType) -> Plan:
-    return _plan(runtime, name, _named_monoid(runtime, name, compute_type(dtype), x.size), x, axis, dtype)
-
-
-def _accumulate(name: str, x: TensorLike, axis: int | None, dtype: Any = None) -> Tensor:
-    (x,) = tensors(name, x=x)
+@operator
+def _accumulate(plan: Builder, x: Ref, kind: str, axis: Any, dtype: Any) -> Ref:
+    """`kind` is the name of the public function."""
+    if kind == "logcumsumexp":
+        check_category(plan.name, x.dtype, FLOAT)
     if axis is None or not x.ndim:
-        x, axis = x.reshape(-1), 0 if axis is None else axis
-    own = x._layout.dtype
-    if dtype is not None:
-        wanted = as_dtype(dtype, name)
+        x, axis = reshaped(plan, x, (x.size,)), 0 if axis is None else axis
+    widens = kind in ("cumsum", "cumprod") and category(x.dtype) < 2 and x.dtype != uint64
+    wanted = as_dtype(dtype, plan.name) if dtype is not None else int64 if widens else x.dtype
+    if x.dtype in COMPLEX_PART and wanted not in COMPLEX_PART:
+        raise DTypeError(
+            f"{plan.name}: x is {x.dtype}, and dtype={wanted} would lose its imaginary part; take .real first"
+        )
+    monoid = _named_monoid(plan.runtime, kind, compute_type(wanted), x.size)
+    along, out = as_axis(axis, x.ndim, plan.name), plan.empty_like(x, wanted)
+    if wanted in COMPLEX_PART and x.dtype != wanted:
+        given, x = x, plan.empty_like(out)
+        emit_copy(plan, x, given)
+    if kind == "cumsum":
+        for source, target in zip(_parts(x), _parts(out), strict=True):
+            emit_scan(plan, monoid, source, target, along)
     else:
-        wanted = int64 if name in ("cumsum", "cumprod") and category(own) < 2 and own != np.uint64 else own
-    if own in COMPLEX_PART and wanted not in COMPLEX_PART:
-        raise DTypeError(f"{name}: x is {own}, and dtype={wanted} would lose its imaginary part; take .real first")
-    if wanted in COMPLEX_PART and own != wanted:
-        x._runtime._require(wanted, name)
-        x = x.astype(wanted)
-    return _plan_named(x._runtime, name, x._layout, hashable(axis), wanted)(x)
+        emit_scan(plan, monoid, _parts(x), _parts(out), along)
+    return out
 
 
 def cumsum(x: TensorLike, axis: int | None = None, *, dtype: Any = None) -> Tensor:
@@ -112,37 +104,39 @@ def cumsum(x: TensorLike, axis: int | None = None, *, dtype: Any = None) -> Tens
     >>> cumsum([[1, 2, 3], [4, 5, 6]], axis=1).numpy().tolist()
     [[1, 3, 6], [4, 9, 15]]
     """
-    return _accumulate("cumsum", x, axis, dtype)
+    return _accumulate.named("cumsum")(x, "cumsum", axis, dtype)
 
 
 def cumprod(x: TensorLike, axis: int | None = None, *, dtype: Any = None) -> Tensor:
     """The running product along `axis`, or of the flattened tensor, with the types of `cumsum`."""
-    return _accumulate("cumprod", x, axis, dtype)
+    return _accumulate.named("cumprod")(x, "cumprod", axis, dtype)
 
 
 def cummin(x: TensorLike, axis: int | None = None) -> Tensor:
     """The smallest element so far along `axis`, or in the flattened tensor. From a NaN on, it is NaN."""
-    return _accumulate("cummin", x, axis)
+    return _accumulate.named("cummin")(x, "cummin", axis, None)
 
 
 def cummax(x: TensorLike, axis: int | None = None) -> Tensor:
     """The largest element so far along `axis`, or in the flattened tensor. From a NaN on, it is NaN."""
-    return _accumulate("cummax", x, axis)
+    return _accumulate.named("cummax")(x, "cummax", axis, None)
 
 
-def logcumsumexp(x: Tensor, axis: int) -> Tensor:
-    """The logarithm of the running sum of the exponentials of real floats, for the PyTorch device."""
-    check_category("logcumsumexp", x.dtype, (2,))
-    return _accumulate("logcumsumexp", x, axis)
+def logcumsumexp(x: TensorLike, axis: int | None = None) -> Tensor:
+    """`log(cumsum(exp(x)))` of real floats along `axis`, or of the flattened tensor, without overflow.
+
+    >>> logcumsumexp([0.0, 1000.0, 0.0]).numpy().tolist()
+    [0.0, 1000.0, 1000.0]
+    """
+    return _accumulate.named("logcumsumexp")(x, "logcumsumexp", axis, None)
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_own(
-    runtime: Runtime, x: Metadata, op: Formula, identity: Any, _spelling: str, axis: int, exclusive: bool, reverse: bool
-) -> Plan:
-    """`_spelling` is that of `identity`. It keeps 0.0 and -0.0 apart in the cache."""
-    monoid = _monoid(op, identity, compute_type(x.dtype))
-    return _plan(runtime, "scan", monoid, x, axis, x.dtype, exclusive=exclusive, reverse=reverse)
+@operator
+def _scan(plan: Builder, x: Ref, op: Operator, identity: Any, axis: Any, exclusive: bool, reverse: bool) -> Ref:
+    monoid = _monoid(*checked_operator(plan.name, op, identity, x.dtype), compute_type(x.dtype))
+    along, out = as_axis(axis, x.ndim, plan.name), plan.empty_like(x)
+    emit_scan(plan, monoid, _parts(x), _parts(out), along, exclusive=bool(exclusive), reverse=bool(reverse))
+    return out
 
 
 def scan(
@@ -158,7 +152,4 @@ def scan(
     >>> scan([3, 0, 0, 7, 0], lambda a, b: where(b != 0, b, a), 0).numpy().tolist()
     [3, 3, 3, 7, 7]
     """
-    (x,) = tensors("scan", x=x)
-    formula, start = checked_operator("scan", op, identity, x.dtype)
-    options = hashable(axis), bool(exclusive), bool(reverse)
-    return _plan_own(x._runtime, x._layout, formula, start, repr(start), *options)(x)
+    return _scan(x, op, identity, axis, exclusive, reverse)

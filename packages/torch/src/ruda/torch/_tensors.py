@@ -115,11 +115,12 @@ def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
     return x._view(x._meta._replace(dtype=dtype))
 
 
-def is_torch_channels_last(x: Tensor) -> bool:
+def is_torch_channels_last(x: Tensor | Metadata) -> bool:
     """PyTorch has that format only for four and five axes, and only with the other axes in order."""
-    if x.ndim not in (4, 5) or not is_channels_last(x._layout):
+    layout = x if isinstance(x, Metadata) else x._layout
+    if x.ndim not in (4, 5) or not is_channels_last(layout):
         return False
-    long = [axis for axis in memory_order(x._layout) if x.shape[axis] > 1]
+    long = [axis for axis in memory_order(layout) if x.shape[axis] > 1]
     return long == [axis for axis in channels_last_order(x.ndim) if x.shape[axis] > 1]
 
 

@@ -8,9 +8,11 @@ from ruda import prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
-from ruda.core.metadata import channels_last_order, dense
-from ruda.kernels import Tensor, arange, zeros
-from ruda.kernels._tensor.creation import allocate
+from ruda.core.metadata import channels_last_order, dense, memory_order, narrow
+from ruda.kernels import Tensor, arange, operator, zeros
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
+from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image, is_torch_channels_last, reinterpreted
@@ -89,8 +91,8 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
     )
 
 
-@native("cat", "kept")
-def cat(tensors: list[Tensor], dim: int) -> Tensor:
+@operator
+def _cat(plan: Builder, tensors: Sequence[Ref], dim: int) -> Ref:
     dtype = functools.reduce(promote, (x.dtype for x in tensors))
     # An empty vector may stand beside any shape.
     parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]
@@ -99,11 +101,35 @@ def cat(tensors: list[Tensor], dim: int) -> Tensor:
         raise ShapeError(f"sizes must match except in dimension {dim}, got {[x.shape for x in parts]}")
     shape = [*parts[0].shape[:axis], sum(x.shape[axis] for x in parts), *parts[0].shape[axis + 1 :]]
     order = channels_last_order(len(shape)) if all(map(is_torch_channels_last, parts)) else None
-    out, start = allocate(parts[0].runtime, dense(shape, dtype, order), "cat"), 0
-    for x in parts:
-        out[(*[slice(None)] * axis, slice(start, start + x.shape[axis]))] = x
-        start += x.shape[axis]
+    out = plan.empty(dense(shape, dtype, order))
+    emit_concatenate(plan, out, parts, axis)
     return out
+
+
+@native("cat", "kept")
+def cat(tensors: list[Tensor], dim: int) -> Tensor:
+    return _cat(tensors, dim)
+
+
+@operator
+def _constant_pad(plan: Builder, x: Ref, padding: Sequence[int], value: Scalar) -> Ref:
+    """A negative width crops."""
+    if len(padding) % 2 or len(padding) > 2 * x.ndim:
+        raise ShapeError(f"padding {list(padding)} must have an even length of at most {2 * x.ndim}")
+    pairs = [(0, 0)] * (x.ndim - len(padding) // 2) + list(zip(padding[-2::-2], padding[::-2], strict=True))
+    kept = [range(max(-before, 0), n + min(after, 0)) for (before, after), n in zip(pairs, x.shape, strict=True)]
+    if any(span.start > span.stop for span in kept):
+        raise ShapeError(f"padding {list(padding)} is too much for a tensor of shape {x.shape}")
+    inner, order = narrow(x, range(x.ndim), kept), channels_last_order(x.ndim) if is_torch_channels_last(x) else None
+    shape = [n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)]
+    out = plan.empty(dense(shape, x.dtype, order if max(padding, default=0) > 0 else memory_order(inner)))
+    emit_pad(plan, out, inner, [max(before, 0) for before, _ in pairs], [value])
+    return out
+
+
+@native("constant_pad_nd", "kept")
+def constant_pad(x: Tensor, padding: list[int], value: Any) -> Tensor:
+    return _constant_pad(x, padding, as_element(value, x.dtype) if max(padding, default=0) > 0 else 0)
 
 
 @native("flip", "kept")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType, uint32, uint64
 from ruda.core.metadata import dense
-from ruda.kernels import Tensor
+from ruda.kernels import Tensor, empty, operator
 from ruda.kernels._tensor import copying
 from ruda.kernels.elementwise import Described, Signature, apply
-from ruda.prim import _random
+from ruda.kernels.plan import Builder, Out, Ref, Scalar
+from ruda.kernels.skeletons.random import Distribution, emit_random
 from ruda.torch._device import _next_seed
 
 # Noise may be wider than the result, so no more elements than this get theirs at once.
@@ -18,11 +19,17 @@ MOST_AT_ONCE = 2**21
 _WORDS = 3
 
 
+@operator
+def _draw(plan: Builder, out: Out, noise: Distribution, seed: Scalar, offset: Scalar) -> Ref:
+    emit_random(plan, noise, out, seed, offset)
+    return out
+
+
 class Sampler(NamedTuple):
-    """`formula` takes a draw from `noise`, and then the parameters. `_random.raw_words` gives it three draws."""
+    """`formula` takes a draw from `noise`, and then the parameters. `raw_words` gives it three draws."""
 
     name: str
-    noise: _random.Distribution
+    noise: Distribution
     formula: Callable[..., Any]
 
     def fill(self, x: Tensor, dtype: DType, *parameters: Any, generator: Any) -> Tensor:
@@ -33,7 +40,7 @@ class Sampler(NamedTuple):
         for key in _blocks(x.shape):
             block, *operands = (each[key] if key and type(each) is Tensor else each for each in (x, *given))
             layout = dense((_WORDS, *block.shape), uint32) if dtype == uint64 else dense(block.shape, dtype)
-            noise = _random.sample(x.runtime, self.noise, layout, seed, offset, self.name)
+            noise = _draw(empty(layout.shape, layout.dtype, runtime=x.runtime), self.noise, seed, offset)
             apply(rule, (*(noise if dtype == uint64 else [noise]), *operands), block)
             offset += layout.size
         return x

@@ -11,7 +11,6 @@ from ruda.core import ShapeError
 from ruda.core.dtypes import DType, compute_type, float32
 from ruda.kernels import Tensor, empty, empty_like
 from ruda.kernels.dsl import Value
-from ruda.prim._norms import vector_norm
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import as_image
@@ -119,7 +118,7 @@ def _across_direction(grad: Value, v: Value, g: Value, norm: Value, along: Value
 
 @native("_weight_norm_interface")
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    norms = vector_norm(v, 2, _weight_axes(v, dim), True, compute_type(v.dtype))
+    norms = prim.vector_norm(v, _weight_axes(v, dim), dtype=compute_type(v.dtype), keepdims=True)
     return _by_direction(g, v, norms, out=empty_like(v)), norms
 
 

@@ -10,7 +10,6 @@ from ruda import prim
 from ruda.core.dtypes import category, int32, int64, result_type
 from ruda.kernels import Tensor, asarray, full, zeros
 from ruda.kernels.dsl import Value, minimum, where
-from ruda.prim import _ranking
 from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
@@ -18,6 +17,8 @@ from ruda.torch._dispatch import native
 _LARGEST_SINGLE = 2.0**127
 # How many elements are worked on at a time, to bound the scratch memory.
 _BATCH = 2**20
+# A longer line is not sorted for its median, since that would take too much scratch memory.
+_LONGEST_SORTED = 2**21
 
 
 def _batches(x: Tensor, axis: int) -> list[tuple[slice, ...]]:
@@ -41,8 +42,8 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[T
 def _index_of_rank(lines: Tensor, ranks: Tensor, axis: int) -> Tensor:
     """Many lines are sorted some at a time, since their order takes more memory than they do."""
     other = next((each for each, length in enumerate(lines.shape) if each != axis and length > 1), None)
-    if lines.size > _ranking.LONGEST_SORTED and other is None:
-        return _ranking.index_of_rank(lines.reshape(-1), ranks.reshape(1)).reshape(ranks.shape)
+    if lines.size > _LONGEST_SORTED and other is None:
+        return prim.argkth(lines, ranks)
     if lines.size <= _BATCH or other is None:
         return prim.take_along_axis(prim.argsort(lines, axis), ranks, axis)
     ranks = ranks.expand((*lines.shape[:axis], 1, *lines.shape[axis + 1 :]))
@@ -73,7 +74,7 @@ def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = 
     rank = middle if skips_nan else prim.where(numbers < line.shape[axis], numbers, middle)
     if dim is not None:
         return _ranked(x, rank, dim, keepdim)
-    is_long = line.size > _ranking.LONGEST_SORTED
+    is_long = line.size > _LONGEST_SORTED
     return _ranked(line, rank, 0, False)[0] if is_long else prim.take(prim.sort(line), rank).reshape(())
 
 

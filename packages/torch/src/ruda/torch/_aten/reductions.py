@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from ruda import prim
-from ruda.core import DTypeError
+from ruda.core import DTypeError, Metadata
 from ruda.core.dtypes import DType, category, int64, uint8
 from ruda.kernels import Tensor, arange
-from ruda.prim import _norms, _scans
 from ruda.torch._aten.memory import castable
 from ruda.torch._dispatch import native
 from ruda.torch._tensors import our_dtype
 
 
-def axis_of(x: Tensor, dim: int) -> int:
+def axis_of(x: Tensor | Metadata, dim: int) -> int:
     """A 0-d tensor counts as having one axis."""
     rank = max(x.ndim, 1)
     if not -rank <= dim < rank:
@@ -115,7 +114,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
 def vector_norm(x: Tensor, order: float, dim: Any, keepdim: bool, dtype: DType | None) -> Tensor:
     if category(x.dtype) < 2:
         raise DTypeError(f"the input must be a floating point or complex dtype, got {x.dtype}")
-    return _norms.vector_norm(x, float(order), _axes(x, dim), keepdim, dtype or x.dtype)
+    return prim.vector_norm(x, _axes(x, dim), ord=float(order), dtype=dtype, keepdims=keepdim)
 
 
 @native("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
@@ -126,7 +125,7 @@ def norm(x: Tensor, order: float | None, dim: Any, keepdim: bool, dtype: DType |
 @native("logsumexp")
 def logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
     dtype = x.dtype if category(x.dtype) >= 2 else our_dtype(torch.get_default_dtype())
-    return _norms.logsumexp(x, _axes(x, dim), keepdim, dtype)
+    return prim.logsumexp(x, _axes(x, dim), dtype=dtype, keepdims=keepdim)
 
 
-native("_logcumsumexp")(lambda x, dim: _scans.logcumsumexp(lifted(x), axis_of(x, dim)).reshape(x.shape))
+native("_logcumsumexp")(lambda x, dim: prim.logcumsumexp(lifted(x), axis_of(x, dim)).reshape(x.shape))

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ruda.core import Metadata
 from ruda.core.dtypes import DType, int32, uint16, uint64
 from ruda.core.metadata import dense
 from ruda.kernels.dsl import Pointer, Value, constant, device
-from ruda.kernels.dsl.arguments import array, fixed, size
+from ruda.kernels.dsl.arguments import fixed, pointer, size
+from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO, compensated_add
@@ -160,23 +160,23 @@ class Sizing:
     limit: int
     capacity: int
 
-    def tables(self, place: int, key: DType, total: DType, is_sum: bool) -> tuple[Accumulators, list[Metadata]]:
-        """The kernel's argument, and the scratch arrays that it takes from `place` on."""
+    def tables(self, plan: Builder, key: DType, total: DType, is_sum: bool) -> Accumulators:
+        """The kernel's argument, in scratch memory."""
         # Counters fill to a quarter on average, so that updates which are spread evenly all go directly.
         counter_bits = (4 * self.share // self.limit).bit_length() if self.limit and self.width > 1 else 0
         slot_count = axes.power_of_two_below(4 * self.capacity - 1)
-        rows = dense((self.groups, self.capacity, self.width), total)
-        layouts = [
-            dense((self.groups << counter_bits,), uint16),
-            dense((self.groups, slot_count), key),
-            dense((self.groups, self.capacity), key),
-            *[rows] * (1 + is_sum),
-        ]
-        hits, slots, keys, totals, *lost = (array(place + n, layout) for n, layout in enumerate(layouts))
-        sizes = (
-            fixed(self.limit, int32) if self.limit else None,
-            size(counter_bits),
-            size(slot_count),
-            size(self.capacity),
+
+        def table(length: int, dtype: DType) -> Pointer:
+            return pointer(plan.empty(dense((self.groups, length), dtype)))
+
+        return Accumulators(
+            hits=table(1 << counter_bits, uint16),
+            slots=table(slot_count, key),
+            keys=table(self.capacity, key),
+            totals=table(self.capacity * self.width, total),
+            lost=table(self.capacity * self.width, total) if is_sum else None,
+            limit=fixed(self.limit, int32) if self.limit else None,
+            counter_bits=size(counter_bits),
+            slot_count=size(slot_count),
+            capacity=size(self.capacity),
         )
-        return Accumulators(hits, slots, keys, totals, lost[0] if lost else None, *sizes), layouts

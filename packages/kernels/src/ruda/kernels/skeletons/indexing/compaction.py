@@ -1,12 +1,12 @@
 """Listing where the set flags of a mask are. The host needs their number first, to allocate the list."""
 
-from typing import NamedTuple
+import math
+from typing import Any
 
-from ruda.core import Metadata
 from ruda.core.dtypes import int32, int64, uint16
 from ruda.core.metadata import dense
-from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
+    Kernel,
     Pointer,
     Value,
     barrier,
@@ -20,12 +20,12 @@ from ruda.kernels.dsl import (
     minimum,
     reduce_lanes,
 )
-from ruda.kernels.dsl.arguments import array, size
+from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.dsl.teams import group_prefix_sum
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Shape, ceil_div
-from ruda.kernels.skeletons.scan import addition, plan_scan
-from ruda.kernels.skeletons.steps import Step, in_order, picking, with_scratch
+from ruda.kernels.skeletons.scan import addition, emit_scan
 
 _CPU_TILE = 2**12
 _GPU_EACH = 16
@@ -60,14 +60,14 @@ def list_flags(mask: Pointer, ends: Pointer, out: Pointer, shape: Shape, length:
     tile = each * group_size()
     first, found = group_id() * tile, local_array(uint16, tile)
     count, start, stop = _count(mask + first, length, each)
-    place, total = group_prefix_sum(count)
+    slot, total = group_prefix_sum(count)
     if count > 0:
         for i in range(start, stop):
             is_set = mask[first + i]
             # Alone in its group, an item can write every time and so spare a branch that is hard to predict.
             if group_size() == 1 or is_set:
-                found[place] = i
-            place += is_set.astype(int32)
+                found[slot] = i
+            slot += is_set.astype(int32)
     barrier()
     listed, row = out + (ends[group_id()] - total), ends[(length - 1) // tile]
     for j in range(local_id(), total, group_size()):
@@ -75,27 +75,31 @@ def list_flags(mask: Pointer, ends: Pointer, out: Pointer, shape: Shape, length:
             listed[axis * row + j] = coordinate
 
 
-class Compaction(NamedTuple):
-    """`counting` takes `[mask, ends]`, and leaves the number of set flags in the last element of `ends`.
+def _emit_tiles(plan: Builder, kernel: Kernel, mask: Ref, **arguments: Any) -> None:
+    group, each = _tile(plan)
+    grid = ceil_div(mask.size, each * group), group, 100.0 * mask.size
+    plan.launch(kernel, *grid, mask=pointer(mask), length=size(mask.size), each=each, **arguments)
 
-    `listing` takes `[mask, ends, out]`. `out` is a contiguous int64 matrix with the coordinates of each in a column.
+
+def _tile(plan: Builder) -> tuple[int, int]:
+    """The items of a work-group, and the flags of each."""
+    return (1, _CPU_TILE) if plan.runtime.schedule == "cpu" else (axes.gpu_group(plan.runtime), _GPU_EACH)
+
+
+def emit_counts(plan: Builder, mask: Ref) -> Ref:
+    """The running count of set flags, tile by tile, so that the last is their number.
+
+    `mask` is contiguous, and has at least one axis and one element.
     """
+    counts, ends = (plan.empty(dense((ceil_div(mask.size, math.prod(_tile(plan))),), int64)) for _ in range(2))
+    _emit_tiles(plan, count_flags, mask, counts=pointer(counts))
+    emit_scan(plan, addition(int64), counts, ends, 0)
+    return ends
 
-    ends: Metadata
-    counting: Step
-    listing: Step
 
+def emit_listing(plan: Builder, mask: Ref, ends: Ref, out: Ref) -> None:
+    """Write a contiguous matrix from the start of `out` on, with the coordinates of each set flag in a column.
 
-def plan_compaction(runtime: Runtime, mask: Metadata) -> Compaction:
-    """`mask` is contiguous, and has at least one axis and one element."""
-    group = 1 if runtime.schedule == "cpu" else axes.gpu_group(runtime)
-    each = _CPU_TILE if runtime.schedule == "cpu" else _GPU_EACH
-    ends = dense((ceil_div(mask.size, each * group),), int64)
-    grid, flags = (runtime, ends.size, group, 100.0 * mask.size), array(0, mask)
-    count = count_flags._bind(*grid, mask=flags, counts=array(2, ends), length=size(mask.size), each=each)
-    add_up = picking(plan_scan(runtime, addition(int64), ends, ends, 0), 2, 1)
-    listing = list_flags._bind(
-        *grid, mask=flags, ends=array(1, ends), out=array(2, dense((1,), int64)), shape=Shape.of(mask.shape),
-        length=size(mask.size), each=each,
-    )  # fmt: skip
-    return Compaction(ends, with_scratch(runtime, in_order(count, add_up), ends), listing)
+    `ends` come from `emit_counts`, and tell the kernel the matrix's width.
+    """
+    _emit_tiles(plan, list_flags, mask, ends=pointer(ends), out=pointer(out), shape=Shape.of(mask.shape))

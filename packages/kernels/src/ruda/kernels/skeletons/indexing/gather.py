@@ -8,10 +8,8 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core import Metadata
-from ruda.core.dtypes import UNSIGNED, bool_, int32, int64, uint64
+from ruda.core.dtypes import bool_, complex128, int32, int64, uint64
 from ruda.core.metadata import dense, extent, merge_axes
-from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -27,14 +25,12 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl.arguments import array, fixed, index, reach, size
+from ruda.kernels.dsl.arguments import fixed, index, pointer, reach, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes, faults
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, dot
 from ruda.kernels.skeletons.indexing.selection import Selection
-from ruda.kernels.skeletons.steps import Step, in_order, picking, with_scratch
-from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
-
-FLAG = dense((1,), bool_)
+from ruda.kernels.skeletons.streams import LINE_BYTES, as_bits, as_parts, is_worth_streaming
 
 _CPU_LEAST_ELEMENTS = 2**12
 _CPU_PICKS = 8
@@ -48,7 +44,7 @@ class _Indices:
     inner: Index
     size: Value
     stride: Value
-    record: Pointer
+    record: Pointer | None
 
 
 class _Row(NamedTuple):
@@ -57,7 +53,7 @@ class _Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Problem:
+class _GatherProblem:
     """Every axis but the last is flattened into rows. Without `x`, the result is the offset of each element.
 
     If `is_uniform`, the indices do not change along a row.
@@ -88,11 +84,11 @@ class _Problem:
         """Where the row would start with these indices, and whether each is in range."""
         start, fits = row.start, []
         for each, given in zip(self.selectors, indices, strict=True):
-            place = given.astype(int64)
+            position = given.astype(int64)
             if given.dtype.kind == "i":
-                place += where(given < 0, each.size, 0)
-            fits.append(place.astype(uint64) < each.size.astype(uint64))
-            start += where(fits[-1], place.astype(each.size.dtype), 0) * each.stride
+                position += where(given < 0, each.size, 0)
+            fits.append(position.astype(uint64) < each.size.astype(uint64))
+            start += where(fits[-1], position.astype(each.size.dtype), 0) * each.stride
         return start, fits
 
     @device
@@ -100,7 +96,7 @@ class _Problem:
         """As `locate`, with a report of any index that is out of range."""
         start, fits = self.locate(row, indices)
         for each, given, is_valid in zip(self.selectors, indices, fits, strict=True):
-            if ~is_valid & reports:
+            if each.record is not None and ~is_valid & reports:
                 faults.report(each.record, given, each.size)
                 if self.spoiled is not None:
                     self.spoiled[0] = True
@@ -127,7 +123,7 @@ class _Caching:
 
 
 @device
-def _copy_run(problem: _Problem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int) -> None:
+def _copy_run(problem: _GatherProblem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int) -> None:
     row, out = problem.row(number), problem.out + number * problem.columns
     start, is_valid = problem.resolve(row, problem.indices(row, 0))
     following = problem.row(minimum(number + 2, problem.rows - 1))
@@ -141,7 +137,9 @@ def _copy_run(problem: _Problem, number: Index, first: Value, last: Value, cachi
 
 
 @device
-def _pick_each(problem: _Problem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int) -> None:
+def _pick_each(
+    problem: _GatherProblem, number: Index, first: Value, last: Value, caching: _Caching, lanes: int
+) -> None:
     """Whole vectors, as far as their indices are in range, and then one element at a time."""
     row, out, x = problem.row(number), problem.out + number * problem.columns, problem.x
     while first + lanes <= last:
@@ -161,23 +159,30 @@ def _pick_each(problem: _Problem, number: Index, first: Value, last: Value, cach
         out[column] = problem.fetch(start, column, is_valid, 1)
 
 
+@dataclass(frozen=True)
+class _Tasks:
+    """A CPU's work-group takes a block of so many rows and columns."""
+
+    rows: Value
+    columns: Value
+    row_blocks: Divisor
+
+
 @kernel(distinct_buffers=True)
-def gather_cpu(
-    problem: _Problem, task_rows: Value, task_columns: Value, row_blocks: Divisor, caching: _Caching, lanes: int
-) -> None:
-    column_block, row_block = row_blocks.divmod(group_id())
-    first = column_block * task_columns
-    last = minimum(first + task_columns, problem.columns)
-    for number in range(row_block * task_rows, minimum((row_block + 1) * task_rows, problem.rows)):
+def gather_cpu(problem: _GatherProblem, tasks: _Tasks, caching: _Caching, lanes: int) -> None:
+    column_block, row_block = tasks.row_blocks.divmod(group_id())
+    first = column_block * tasks.columns
+    last = minimum(first + tasks.columns, problem.columns)
+    for number in range(row_block * tasks.rows, minimum((row_block + 1) * tasks.rows, problem.rows)):
         (_copy_run if problem.is_uniform else _pick_each)(problem, number, first, last, caching, lanes)
 
 
 @kernel(distinct_buffers=True)
-def gather_gpu(problem: _Problem, packs: Divisor, count: Value, lanes: int) -> None:
+def gather_gpu(problem: _GatherProblem, packs: Divisor, count: Value, lanes: int) -> None:
     """Each stage is done for all of an item's packs before the next, so that their loads are in flight together."""
     own = [(group_id() * _GPU_PACKS + e) * group_size() + local_id() for e in unrolled(_GPU_PACKS)]
-    places = [packs.divmod(minimum(pack, count - 1)) for pack in own]
-    rows, columns = [problem.row(number) for number, _ in places], [pack * lanes for _, pack in places]
+    positions = [packs.divmod(minimum(pack, count - 1)) for pack in own]
+    rows, columns = [problem.row(number) for number, _ in positions], [pack * lanes for _, pack in positions]
     indices = [problem.indices(row, column) for row, column in zip(rows, columns, strict=True)]
     resolved = [
         problem.resolve(rows[e], indices[e], (own[e] < count) & ((columns[e] == 0) | (not problem.is_uniform)))
@@ -189,27 +194,38 @@ def gather_gpu(problem: _Problem, packs: Divisor, count: Value, lanes: int) -> N
             problem.out.store(pack * lanes, value, aligned=lanes > 1)
 
 
-def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metadata, origin: int = 0) -> Step:
-    """The step takes `[x or the flag, out, *indices]`."""
-    chosen, (low, high) = selection.selectors, extent(selection.array)
+def _emit(plan: Builder, selection: Selection, x: Ref | None, out: Ref, flag: Ref | None, origin: int) -> None:
+    runtime, chosen, (low, high) = plan.runtime, selection.selectors, extent(selection.array)
     shape, strides = merge_axes(selection.shape, [selection.strides, *(each.indices.strides for each in chosen)])
     *outer, columns = (1,) * (2 - len(shape)) + shape
     own, *theirs = ((0,) * (2 - len(shape)) + steps for steps in strides)
     rows, is_uniform = math.prod(outer), x is not None and columns > 1 and not any(steps[-1] for steps in theirs)
     selectors = tuple(
         _Indices(
-            array(2 + n, each.indices), tuple(map(index, steps[:-1])), axes.stride_of(steps[-1]),
-            size(each.size), index(each.stride), faults.record(2 + len(chosen) + n),
+            data=pointer(each.indices),
+            outer=tuple(map(index, steps[:-1])),
+            inner=axes.stride_of(steps[-1]),
+            size=size(each.size),
+            stride=index(each.stride),
+            record=None if each.record is None else pointer(each.record),
         )
-        for n, (each, steps) in enumerate(zip(chosen, theirs, strict=True))
-    )  # fmt: skip
-    problem = _Problem(
-        None if x is None else array(0, x), array(1, out), array(0, FLAG) if x is None else None, selectors,
-        Shape.of(outer), index(origin), tuple(map(index, own[:-1])),
-        axes.stride_of(own[-1]), size(rows), size(columns), is_uniform,
-        reach(high - low),
-    )  # fmt: skip
-    work, has_runs = 200.0 * out.size, is_uniform and own[-1] == 1
+        for each, steps in zip(chosen, theirs, strict=True)
+    )
+    problem = _GatherProblem(
+        x=None if x is None else pointer(x),
+        out=pointer(out),
+        spoiled=None if flag is None else pointer(flag),
+        selectors=selectors,
+        shape=Shape.of(outer),
+        origin=index(origin),
+        outer=tuple(map(index, own[:-1])),
+        inner=axes.stride_of(own[-1]),
+        rows=size(rows),
+        columns=size(columns),
+        is_uniform=is_uniform,
+        reach=reach(high - low),
+    )
+    work = 200.0 * out.size
 
     if runtime.schedule == "cpu":
         elements = axes.cpu_share(runtime, out.size, _CPU_LEAST_ELEMENTS)
@@ -219,52 +235,41 @@ def _plan(runtime: Runtime, selection: Selection, x: Metadata | None, out: Metad
         # When each row is picked from a line of its own, most of which it reads, the next line is worth loading.
         line = chosen[0] if len(chosen) == 1 and chosen[0].size <= columns else None
         caching = _Caching(fixed(streams, bool_), index(own[-2] if line else 0), index(line.stride if line else 0))
-        launch = gather_cpu._bind(
-            runtime, row_blocks * ceil_div(columns, task_columns), 1, work,
-            problem=problem, task_rows=size(task_rows), task_columns=size(task_columns),
-            row_blocks=Divisor.of(row_blocks), caching=caching,
-            lanes=axes.cpu_lanes(runtime, out.dtype) if is_uniform else _CPU_PICKS,
-        )  # fmt: skip
-    else:
-        lanes, group = 1, axes.gpu_group(runtime, 128)
-        if x is not None and has_runs:
-            steps = x.offset, columns, *own[:-1], *(each.stride for each in chosen)
-            lanes = math.gcd(axes.GPU_ACCESS_BYTES // x.dtype.itemsize, *steps)
-        count = out.size // lanes
-        launch = gather_gpu._bind(
-            runtime, ceil_div(count, _GPU_PACKS * group), group, work,
-            problem=problem, packs=Divisor.of(columns // lanes), count=size(count), lanes=lanes,
-        )  # fmt: skip
-    return faults.reporting(runtime, launch, *(each.complaint for each in chosen))
+        tasks = _Tasks(size(task_rows), size(task_columns), Divisor.of(row_blocks))
+        groups = row_blocks * ceil_div(columns, task_columns)
+        lanes = axes.cpu_lanes(runtime, out.dtype) if is_uniform else _CPU_PICKS
+        plan.launch(gather_cpu, groups, 1, work, problem=problem, tasks=tasks, caching=caching, lanes=lanes)
+        return
+    lanes, group = 1, axes.gpu_group(runtime, 128)
+    if x is not None and is_uniform and own[-1] == 1:
+        steps = x.offset, out.offset, columns, *own[:-1], *(each.stride for each in chosen)
+        lanes = math.gcd(axes.GPU_ACCESS_BYTES // x.dtype.itemsize, *steps)
+    count, packs = out.size // lanes, Divisor.of(columns // lanes)
+    groups = ceil_div(count, _GPU_PACKS * group)
+    plan.launch(gather_gpu, groups, group, work, problem=problem, packs=packs, count=size(count), lanes=lanes)
 
 
-def plan_gather(runtime: Runtime, selection: Selection) -> Step:
-    """The step takes `[array, out, *indices]`. `out` is contiguous, and gets zero for an index out of range."""
-    if 0 in selection.shape:
-        return plan_check(runtime, selection, result=1)
-    bits = UNSIGNED[selection.array.dtype.itemsize]
-    return _plan(runtime, selection, selection.array._replace(dtype=bits), dense(selection.shape, bits))
+def emit_gather(plan: Builder, selection: Selection, out: Ref, *, reports: bool = True) -> None:
+    """The contiguous `out` gets the selected elements, and zero for an index out of range.
 
-
-def plan_offsets(runtime: Runtime, selection: Selection, out: Metadata, origin: int) -> Step:
-    """`out` gets `origin` plus the offset of each element. The step takes `[flag, out, *indices]`.
-
-    An index out of range sets the flag.
+    Indices that the plan has computed itself need no `reports`.
     """
-    return _plan(runtime, selection, None, out, origin)
+    if not out.size:
+        emit_check(plan, selection, out)
+        return
+    if out.dtype == complex128:
+        selection, out = selection.in_parts(), as_parts(out)
+    _emit(plan, selection.checked(plan) if reports else selection, as_bits(selection.array), as_bits(out), None, 0)
 
 
-def plan_check(runtime: Runtime, selection: Selection, result: int) -> Step:
-    """Only checks the indices, for a selection without elements. The step takes `[any, any, *indices]`.
+def emit_offsets(plan: Builder, selection: Selection, out: Ref, *, flag: Ref | None = None, origin: int = 0) -> None:
+    """`out` gets `origin` plus the offset of each element of a `checked` selection. A bad index sets the `flag`."""
+    _emit(plan, selection, None, out, flag, origin)
 
-    A bad one spoils the array at `result`.
-    """
-    steps = []
-    for place, each in enumerate(selection.selectors, 2):
+
+def emit_check(plan: Builder, selection: Selection, result: Ref) -> None:
+    """Only check the indices, for a selection without elements. A bad one spoils `result`."""
+    for each in selection.checked(plan, result).selectors:
         if each.given.size:
-            offsets = dense(each.given.shape, int32)
-            alone = each._replace(indices=each.given, stride=0)
-            check = plan_offsets(runtime, Selection(FLAG, offsets.shape, (0,) * offsets.ndim, (alone,)), offsets, 0)
-            step = in_order(picking(check, -2, -1, place), picking(faults.pass_on, -1, result))
-            steps.append(with_scratch(runtime, step, FLAG, offsets))
-    return in_order(*steps)
+            offsets, alone = plan.empty(dense(each.given.shape, int32)), each._replace(indices=each.given, stride=0)
+            emit_offsets(plan, Selection(offsets, offsets.shape, (0,) * offsets.ndim, (alone,)), offsets)

@@ -11,25 +11,26 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core.dtypes import HALVES, UNSIGNED, compute_type, float64, int32, int64
-from ruda.core.metadata import dense, select_axes
-from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.dsl.arguments import array, fixed, index, size
+from ruda.core.dtypes import HALVES, bool_, compute_type, float64, int32, int64
+from ruda.core.metadata import dense, narrow, select_axes
+from ruda.kernels.dsl import Kernel
+from ruda.kernels.dsl.arguments import fixed, index, pointer, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, ceil_div
 from ruda.kernels.skeletons.indexing import updates as kernels
 from ruda.kernels.skeletons.indexing.accumulators import Sizing
-from ruda.kernels.skeletons.indexing.gather import FLAG, plan_check, plan_offsets
+from ruda.kernels.skeletons.indexing.gather import emit_check, emit_offsets
 from ruda.kernels.skeletons.indexing.selection import Selection
 from ruda.kernels.skeletons.indexing.updates import PIECE, Combine, Runs, Scaling, Shares, Sorted, Updates
-from ruda.kernels.skeletons.map import Scalar, plan_map, unchanged
+from ruda.kernels.skeletons.map import emit_fill
 from ruda.kernels.skeletons.scan import Encoding
 from ruda.kernels.skeletons.slicing import scratch_allowance
-from ruda.kernels.skeletons.sort import plan_sort
-from ruda.kernels.skeletons.steps import Step, in_order, picking, shifted, with_scratch
+from ruda.kernels.skeletons.sort import emit_sort
+from ruda.kernels.skeletons.streams import as_bits
 
 _CPU_LEAST_ELEMENTS = 2**14
 # Every owner reads all the keys, so more of them would stop paying.
@@ -44,12 +45,18 @@ _KEY_BYTES = {"cpu": 5, "gpu": 32}
 # How many terms a plain sum may have and stay well within 1e-5, or in float64 1e-12, of the sum of their sizes.
 _LONGEST_CHAIN, _LONGEST_DOUBLE_CHAIN = 2**6, 2**12
 
-# What rounds as the updates of an element are combined. A sum needs compensation. A product is taken in order, or
-# else in this encoding, whose last member is an exponent: a part of it may overflow where the whole does not.
-Rounding: TypeAlias = Literal["sum"] | Encoding | None
 
-# The places of the arrays that the kernels take.
-_TARGET, _SOURCE, _FLAG, _KEYS = range(4)
+class Reduction(NamedTuple):
+    """How the updates of an element are combined: by `op`, or else the last one replaces it.
+
+    `rounding` is for floats. A "sum" needs compensation. A product is taken in order, or else in this encoding, whose
+    last member is an exponent: a part of it may overflow where the whole does not. With `in_pairs`, `op` takes the last
+    axis, of two, as one vector.
+    """
+
+    op: Combine | None
+    rounding: Literal["sum"] | Encoding | None = None
+    in_pairs: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,14 +91,12 @@ class _Roles:
 
 @dataclass(frozen=True)
 class _Scatter:
-    runtime: Runtime
+    plan: Builder
     selection: Selection
-    source: Metadata
-    op: Combine | None
+    source: Ref
+    reduction: Reduction
     roles: _Roles
-    in_pairs: bool
     copies: int
-    rounding: Rounding
 
     def _count(self, chosen: Sequence[int]) -> int:
         return math.prod(self.selection.shape[axis] for axis in chosen)
@@ -104,9 +109,9 @@ class _Scatter:
     def _chain(self) -> float:
         """How many updates of one element may be stored one by one."""
         dtype = self.selection.array.dtype
-        if self.rounding is not None and dtype in HALVES:
+        if self.reduction.rounding is not None and dtype in HALVES:
             return 1
-        if self.rounding != "sum":
+        if self.reduction.rounding != "sum":
             return math.inf
         return _LONGEST_DOUBLE_CHAIN if dtype == float64 else _LONGEST_CHAIN
 
@@ -114,8 +119,8 @@ class _Scatter:
         return axes.stride_of(strides[self.roles.width[-1]]) if self.roles.width else 1
 
     def _gpu_lanes(self) -> tuple[int, bool]:
-        if self.in_pairs or not self.roles.width:
-            return 1 + self.in_pairs, False
+        if self.reduction.in_pairs or not self.roles.width:
+            return 1 + self.reduction.in_pairs, False
         selection, source, inner = self.selection, self.source, self.roles.width[-1]
         others = [axis for axis, length in enumerate(selection.shape) if length > 1 and axis not in self.roles.width]
         steps = [selection.array.offset, source.offset, *(each.stride for each in selection.selectors)]
@@ -126,31 +131,25 @@ class _Scatter:
         lanes = math.gcd(axes.GPU_ACCESS_BYTES // widest, self.width, *steps)
         return lanes, lanes > 1
 
-    def plan(self, allowed: int) -> Step:
+    def emit(self, allowed: int) -> None:
         """In slices, one after another, if the keys would take more than the `allowed` bytes."""
         roles, shape = self.roles, self.selection.shape
-        needed = self.source.size // self.width * _KEY_BYTES[self.runtime.schedule]
+        needed = self.source.size // self.width * _KEY_BYTES[self.plan.runtime.schedule]
         # Slices that update the same halves would each round them.
         free = roles.leading + roles.trailing + (roles.colliding if self._chain > 1 else [])
         if needed <= allowed or not free:
-            return self._plan_whole()
-        axis, steps = free[0], []
+            self._emit_whole()
+            return
+        axis = free[0]
         length = max(shape[axis] * allowed // needed, 1)
         for start in range(0, shape[axis], length):
-            selection = self.selection.sliced(axis, start, min(start + length, shape[axis]))
-            source = self.source._replace(
-                shape=selection.shape, offset=self.source.offset + start * self.source.strides[axis]
-            )
-            left = _Roles(
-                *([each for each in role if selection.shape[each] > 1] for role in dataclasses.astuple(roles))
-            )
-            moved = self.selection.strides, source.strides, *(each.indices.strides for each in selection.selectors)
-            step = dataclasses.replace(self, selection=selection, source=source, roles=left).plan(allowed)
-            steps.append(shifted(step, {place: start * strides[axis] for place, strides in enumerate(moved)}))
-        return in_order(*steps)
+            span = range(start, min(start + length, shape[axis]))
+            selection, source = self.selection.narrowed(axis, span), narrow(self.source, [axis], [span])
+            left = _Roles(*([each for each in role if source.shape[each] > 1] for role in dataclasses.astuple(roles)))
+            dataclasses.replace(self, selection=selection, source=source, roles=left).emit(allowed)
 
-    def _plan_whole(self) -> Step:
-        runtime, selection, roles = self.runtime, self.selection, self.roles
+    def _emit_whole(self) -> None:
+        plan, runtime, selection, roles = self.plan, self.plan.runtime, self.selection, self.roles
         is_cpu, depth = runtime.schedule == "cpu", self._count(roles.colliding)
         lanes, aligned = (1, False) if is_cpu else self._gpu_lanes()
         nearby = self._count(roles.trailing) * self.width // lanes
@@ -166,42 +165,41 @@ class _Scatter:
         unit = math.gcd(*(stride for length, stride in spans if length > 1)) or 1
         lowest = sum(min(max(length - 1, 0) * stride, 0) for length, stride in spans)
         highest = sum(max(length - 1, 0) * abs(stride) for length, stride in spans) // unit
-        keys = dense([selection.shape[axis] for axis in order], int32 if highest < 2**31 else int64)
+        keys = plan.empty(dense([selection.shape[axis] for axis in order], int32 if highest < 2**31 else int64))
         selectors = tuple(
             each._replace(indices=select_axes(each.indices, order), stride=each.stride // unit)
             for each in selection.selectors
         )
         reduced = Selection(selection.array, keys.shape, tuple(selection.strides[a] // unit for a in order), selectors)
-        find_keys = plan_offsets(runtime, reduced, keys, -lowest // unit)
-        rows = select_axes(self.source, order)
+        flag, rows = plan.empty(dense((1,), bool_)), select_axes(self.source, order)
+        emit_fill(plan, flag, False)
+        emit_offsets(plan, reduced, keys, flag=flag, origin=-lowest // unit)
         updates = Updates(
-            self.op, compute_type(selection.array.dtype), array(_FLAG, FLAG), array(_KEYS, keys), size(keys.size),
-            size(self.width), array(_TARGET, selection.array), index(lowest), 1 if is_cpu and unit == 1 else size(unit),
-            self._column_step(selection.strides), array(_SOURCE, self.source),
-            (Axes.of if is_cpu else Axes.coarse)(rows.shape, rows.strides), self._column_step(self.source.strides),
-            aligned,
-        )  # fmt: skip
+            op=self.reduction.op,
+            dtype=compute_type(selection.array.dtype),
+            spoiled=pointer(flag),
+            keys=pointer(keys),
+            count=size(keys.size),
+            width=size(self.width),
+            target=pointer(selection.array),
+            origin=index(lowest),
+            unit=1 if is_cpu and unit == 1 else size(unit),
+            target_step=self._column_step(selection.strides),
+            source=pointer(self.source),
+            rows=(Axes.of if is_cpu else Axes.coarse)(rows.shape, rows.strides),
+            source_step=self._column_step(self.source.strides),
+            aligned=aligned,
+        )
         if is_cpu:
-            apply = self._on_cpu(updates, keys.size, unit)
+            self._emit_cpu(updates, keys.size, unit)
         elif sorts:
-            apply = self._by_sorting(updates, dense((keys.size // depth, depth), keys.dtype), highest, lanes)
+            self._emit_sorted(updates, keys.view(dense((keys.size // depth, depth), keys.dtype)), highest, lanes)
         else:
-            apply = self._gpu_launch(
-                kernels.update_in_turn_gpu, keys.size // depth, lanes,
-                updates=updates, lines=Divisor.of(self._count(roles.trailing)), depth=size(depth),
-            )  # fmt: skip
-        clear = plan_map(runtime, unchanged, FLAG._replace(dtype=UNSIGNED[1]), [Scalar(UNSIGNED[1])])
+            turns = {"lines": Divisor.of(self._count(roles.trailing)), "depth": size(depth)}
+            self._launch_gpu(kernels.update_in_turn_gpu, keys.size // depth, lanes, updates=updates, **turns)
 
-        def run(arrays: Sequence[Any]) -> None:
-            target, source, *indices, flag, found = arrays
-            clear((flag,), (None, 0))
-            find_keys((flag, found, *indices))
-            apply((target, source, flag, found))
-
-        return with_scratch(runtime, run, FLAG, keys)
-
-    def _on_cpu(self, updates: Updates, count: int, unit: int) -> Step:
-        runtime, segments, target = self.runtime, self._count(self.roles.leading), self.selection.array
+    def _emit_cpu(self, updates: Updates, count: int, unit: int) -> None:
+        runtime, segments, target = self.plan.runtime, self._count(self.roles.leading), self.selection.array
         cores, segment = runtime.limits.compute_units, count // segments
         share = segment * axes.cpu_share(runtime, segments, _CPU_LEAST_ELEMENTS // (segment * self.width))
         owners, needs_tables = 1, self._count(self.roles.colliding) > self._chain
@@ -214,77 +212,74 @@ class _Scatter:
         elif is_slow and not keeps_all and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
             owners = axes.power_of_two_below(min(cores // ceil_div(count, share), _CPU_MOST_OWNERS))
         shift = max(_CPU_OWNED_BYTES // (unit * target.dtype.itemsize), 1).bit_length() - 1
-        lanes = 2 if self.in_pairs else axes.cpu_lanes(runtime, target.dtype, self.source.dtype)
+        lanes = 2 if self.reduction.in_pairs else axes.cpu_lanes(runtime, target.dtype, self.source.dtype)
         groups, share, tables = ceil_div(count, share) * owners, min(share, count), None
-        scratch: list[Metadata] = []
         if needs_tables:
             limit = 0 if keeps_all else int(self._chain)
             # Unless it keeps all, a table is emptied about `limit` times in a segment at most.
             capacity = 1 + (share if keeps_all else segment // (limit * owners))
             sizing = Sizing(groups, share // owners, self.width, limit, capacity)
-            tables, scratch = sizing.tables(_KEYS + 1, updates.keys.dtype, updates.dtype, self.rounding == "sum")
+            tables = sizing.tables(self.plan, updates.keys.dtype, updates.dtype, self.reduction.rounding == "sum")
         shares = Shares(size(share), Divisor.of(owners), fixed(shift, int32), size(target.size * (self.copies > 1)))
-        launch = kernels.update_cpu._bind(
-            runtime, groups, 1, 200.0 * count * self.width,
-            updates=updates, shares=shares, tables=tables, lanes=lanes if self.width > 1 else 0,
-            is_ragged=not self.in_pairs, block=min(_CPU_BLOCK, runtime.limits.local_bytes // 32),
-        )  # fmt: skip
-        return with_scratch(runtime, launch, *scratch) if scratch else launch
+        self.plan.launch(
+            kernels.update_cpu,
+            groups,
+            1,
+            200.0 * count * self.width,
+            updates=updates,
+            shares=shares,
+            tables=tables,
+            lanes=lanes if self.width > 1 else 0,
+            is_ragged=not self.reduction.in_pairs,
+            block=min(_CPU_BLOCK, runtime.limits.local_bytes // 32),
+        )
 
-    def _gpu_launch(self, kernel: Any, rows: int, lanes: int, **arguments: Any) -> Step:
-        packs, group = self.width // lanes, axes.gpu_group(self.runtime, 128)
-        launch: Step = kernel._bind(
-            self.runtime, ceil_div(rows * packs, group), group, 200.0 * self.source.size,
-            packs=Divisor.of(packs), lanes=lanes, **arguments,
-        )  # fmt: skip
-        return launch
+    def _launch_gpu(self, kernel: Kernel, rows: int, lanes: int, **arguments: Any) -> None:
+        packs, group = self.width // lanes, axes.gpu_group(self.plan.runtime, 128)
+        grid = ceil_div(rows * packs, group), group, 200.0 * self.source.size
+        self.plan.launch(kernel, *grid, packs=Divisor.of(packs), lanes=lanes, **arguments)
 
-    def _by_sorting(self, updates: Updates, keys: Metadata, highest: int, lanes: int) -> Step:
-        order = dense(keys.shape, int64)
-        scratch, count = [keys, order], keys.size
-        steps = [picking(plan_sort(self.runtime, keys, keys, order, bits=max(highest.bit_length(), 1)), _KEYS, 4, 5)]
-        updates = dataclasses.replace(updates, keys=array(4, keys))
-        origin: Sorted | None = Sorted(array(5, order), Divisor.of(keys.shape[1]))
+    def _emit_sorted(self, updates: Updates, keys: Ref, highest: int, lanes: int) -> None:
+        plan, (op, rounding, in_pairs), count = self.plan, self.reduction, keys.size
+        in_order, order = (plan.empty(dense(keys.shape, dtype)) for dtype in (keys.dtype, int64))
+        emit_sort(plan, keys, in_order, order, bits=max(highest.bit_length(), 1))
+        updates = dataclasses.replace(updates, keys=pointer(in_order))
+        origin: Sorted | None = Sorted(pointer(order), Divisor.of(keys.shape[1]))
         scaling: Scaling | None = None
         while True:
-            pieces, place = ceil_div(count, PIECE), 4 + len(scratch)
+            pieces = ceil_div(count, PIECE)
             left = dense((pieces,), keys.dtype), dense((pieces, self.width), updates.dtype)
-            later = None if self.op is None else (array(place, left[0]), array(place + 1, left[1]))
-            scratch += [] if later is None else left
-            if isinstance(self.rounding, Encoding):
+            later = None if op is None else (pointer(plan.empty(left[0])), pointer(plan.empty(left[1])))
+            if isinstance(rounding, Encoding):
                 given = None if scaling is None else scaling.left
-                scaling = Scaling(self.rounding, self.in_pairs, given, array(place + 2, left[1]))
-                scratch.append(left[1])
-            runs = Runs(origin, later, self.rounding == "sum", scaling)
-            steps.append(self._gpu_launch(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs))
+                scaling = Scaling(rounding, in_pairs, given, pointer(plan.empty(left[1])))
+            runs = Runs(origin, later, rounding == "sum", scaling)
+            self._launch_gpu(kernels.update_sorted_gpu, count, lanes, updates=updates, runs=runs)
             if later is None or pieces <= 2:
-                return with_scratch(self.runtime, in_order(*steps), *scratch)
-            count, origin = pieces, None
+                return
+            count, origin, rows = pieces, None, Axes.coarse((pieces,), (self.width,))
             updates = dataclasses.replace(
-                updates, keys=later[0], count=size(count), source=later[1], source_step=1,
-                rows=Axes.coarse((count,), (self.width,)),
-            )  # fmt: skip
+                updates, keys=later[0], count=size(count), source=later[1], source_step=1, rows=rows
+            )
 
 
-def plan_scatter(
-    runtime: Runtime, selection: Selection, source: Metadata, op: Combine | None, *,
-    rounding: Rounding = None, distinct: bool = False, in_pairs: bool = False, copies: int = 1,
-) -> Step:  # fmt: skip
-    """Each selected element becomes `op(itself, source)`, or else the last of its sources in row-major order.
+def emit_scatter(
+    plan: Builder, selection: Selection, source: Ref, reduction: Reduction, *, distinct: bool = False, copies: int = 1
+) -> None:
+    """Combine each selected element with its sources, in row-major order. A bad index keeps any from being written.
 
-    The step takes `[array, source, *indices]`, and writes nothing if any index is out of range. `source` has the
-    selection's shape and, without an `op`, the array's type. `distinct` promises that no element is selected twice.
-    With `in_pairs`, `op` takes the last axis, of two, as one vector. On a CPU, the array may be the first of some
-    dense `copies` that follow each other, among which the updates are then shared out.
+    `source` has the selection's shape and, without an `op`, the array's type. `distinct` promises that no element is
+    selected twice. On a CPU, the array may be the first of some dense `copies` that follow each other, among which the
+    updates are then shared out.
     """
     if not source.size:
-        return plan_check(runtime, selection, result=0)
-    if op is None:
-        bits = UNSIGNED[source.dtype.itemsize]
-        selection, source = selection._replace(array=selection.array._replace(dtype=bits)), source._replace(dtype=bits)
-    roles = _Roles.of(selection, source, in_pairs)
+        emit_check(plan, selection, selection.array)
+        return
+    if reduction.op is None:
+        selection, source = selection._replace(array=as_bits(selection.array)), as_bits(source)
+    roles = _Roles.of(selection, source, reduction.in_pairs)
     if distinct:
         roles = _Roles(roles.leading + roles.colliding, [], roles.trailing, roles.width)
     # The array does not count, since it may be a working copy.
     allowed = scratch_allowance(source, *(each.indices for each in selection.selectors))
-    return _Scatter(runtime, selection, source, op, roles, in_pairs, copies, rounding).plan(allowed)
+    _Scatter(plan, selection.checked(plan), source, reduction, roles, copies).emit(allowed)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ruda.core import Metadata
-from ruda.core.metadata import subscript, with_axis
+from ruda.core.metadata import narrow, with_axis
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.streams import as_parts
 
 
@@ -13,29 +13,35 @@ class Selector(NamedTuple):
     """Indices along one axis, which has `size` and `stride`. `complaint` describes one that is out of range.
 
     `indices` have the selection's shape. `given` are the same before they were broadcast along its other axes.
+    Without a `record`, a bad index is not reported.
     """
 
-    indices: Metadata
+    indices: Ref
     size: int
     stride: int
     complaint: str
-    given: Metadata
+    given: Ref
+    record: Ref | None = None
 
 
 class Selection(NamedTuple):
     """Element `c` lies in `array` at `dot(c, strides)`, plus `indices[c] * stride` for each selector."""
 
-    array: Metadata
+    array: Ref
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     selectors: tuple[Selector, ...]
 
-    def sliced(self, axis: int, start: int, stop: int) -> Selection:
-        """The part between two places along one axis."""
-        key = (*[slice(None)] * axis, slice(start, stop))
-        selectors = tuple(each._replace(indices=subscript(each.indices, key)) for each in self.selectors)
-        array = self.array._replace(offset=self.array.offset + start * self.strides[axis])
-        return Selection(array, (*self.shape[:axis], stop - start, *self.shape[axis + 1 :]), self.strides, selectors)
+    def checked(self, plan: Builder, *spoils: Ref) -> Selection:
+        """With a record for each selector's bad indices, which also spoil these arrays."""
+        selectors = (each._replace(record=plan.check(each.complaint, spoils=spoils)) for each in self.selectors)
+        return self._replace(selectors=tuple(selectors))
+
+    def narrowed(self, axis: int, span: range) -> Selection:
+        """Only a span of one axis."""
+        selectors = tuple(each._replace(indices=narrow(each.indices, [axis], [span])) for each in self.selectors)
+        shape = (*self.shape[:axis], len(span), *self.shape[axis + 1 :])
+        return Selection(self.array.shifted(span.start * self.strides[axis]), shape, self.strides, selectors)
 
     def in_parts(self) -> Selection:
         """Of a complex array, the same selection as real numbers, with a last axis for the two parts."""

@@ -68,15 +68,15 @@ class Updates:
         found = axes.load_lanes(self.source, row + column * self.source_step, self.source_step, lanes, self.aligned)
         return constant(found, self.dtype, lanes)
 
-    def place(self, key: Value) -> Value:
+    def offset(self, key: Value) -> Value:
         return self.origin + key * self.unit
 
     def read(self, key: Value, column: Index, lanes: int) -> Value:
-        at = self.place(key) + column * self.target_step
+        at = self.offset(key) + column * self.target_step
         return constant(axes.load_lanes(self.target, at, self.target_step, lanes, self.aligned), self.dtype, lanes)
 
     def write(self, key: Value, column: Index, value: Value) -> None:
-        at = self.place(key) + column * self.target_step
+        at = self.offset(key) + column * self.target_step
         axes.store_lanes(self.target, at, self.target_step, value, value.lanes, self.aligned)
 
     def apply(self, key: Value, column: Index, value: Value) -> None:
@@ -86,10 +86,10 @@ class Updates:
 @device
 def _apply_row(updates: Updates, i: Index, later: Index, lanes: int, is_ragged: bool) -> None:
     """Apply update `i`, and ask for the memory of a `later` one."""
-    key, row, next_place = updates.keys[i], updates.rows.offset(i), updates.place(updates.keys[later])
+    key, row, next_target = updates.keys[i], updates.rows.offset(i), updates.offset(updates.keys[later])
     whole, next_row = updates.width - updates.width % lanes, updates.rows.offset(later)
     for column in range(0, whole, lanes):
-        updates.target.prefetch(next_place + column * updates.target_step)
+        updates.target.prefetch(next_target + column * updates.target_step)
         updates.source.prefetch(next_row + column * updates.source_step)
         updates.apply(key, column, updates.load(row, column, lanes))
     if is_ragged:
@@ -166,7 +166,7 @@ class _Applier:
             batch = [listed(j + e) for e in unrolled(_CPU_BATCH)]
             found = [(i, updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
             for e in unrolled(_CPU_BATCH):
-                updates.target.prefetch(updates.place(updates.keys[listed(j + _CPU_AHEAD + e)]))
+                updates.target.prefetch(updates.offset(updates.keys[listed(j + _CPU_AHEAD + e)]))
             self._elements(j - start, found)
         for j in range(whole, stop):
             last = listed(j)

@@ -1,15 +1,18 @@
 """The ways in which indices pick elements, and the checks on those indices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import as_axis, broadcast_shapes
 from ruda.core.dtypes import INTEGERS, int64
 from ruda.core.metadata import expand, select_axes
-from ruda.kernels.skeletons.indexing.selection import Selection, Selector
+from ruda.kernels.plan import Ref
+from ruda.kernels.skeletons.indexing import Selection, Selector
+
+Select = Callable[[str, Ref, int | None, Ref], Selection]
 
 
 class MismatchError(ShapeError, IndexError):
@@ -25,15 +28,16 @@ def as_indices(indices: Any) -> Any:
     return np.array(indices, int64) if _is_empty(indices) else indices
 
 
-def _selector(name: str, x: Metadata, axis: int, given: Metadata, label: str) -> Selector:
+def _selector(name: str, x: Ref, axis: int, given: Ref, label: str) -> Selector:
     if given.dtype not in INTEGERS:
         raise DTypeError(f"{name}: indices must be integers, got {given.dtype}")
     complaint = f"{name}: index {{value}} is out of range for {label}, which has size {{bound}}"
     return Selector(given, x.shape[axis], x.strides[axis], complaint, given)
 
 
-def by_axes(name: str, x: Metadata, picked: Sequence[int], indices: Sequence[Metadata], at: int,
-            labels: Sequence[str]) -> Selection:  # fmt: skip
+def by_axes(
+    name: str, x: Ref, picked: Sequence[int], indices: Sequence[Ref], at: int, labels: Sequence[str]
+) -> Selection:
     """The `picked` axes of `x` give way to the shape that their indices broadcast to, which starts at axis `at`."""
     try:
         block = broadcast_shapes([each.shape for each in indices], name)
@@ -49,18 +53,18 @@ def by_axes(name: str, x: Metadata, picked: Sequence[int], indices: Sequence[Met
     return Selection(x, shape, kept.strides[:at] + (0,) * len(block) + kept.strides[at:], tuple(selectors))
 
 
-def _axis_and_label(name: str, x: Metadata, axis: int | None) -> tuple[int, str]:
+def _axis_and_label(name: str, x: Ref, axis: int | None) -> tuple[int, str]:
     along = 0 if axis is None else as_axis(axis, x.ndim, name)
     return along, "the flattened x" if axis is None else f"axis {along}"
 
 
-def of_slices(name: str, x: Metadata, axis: int | None, indices: Metadata) -> Selection:
+def of_slices(name: str, x: Ref, axis: int | None, indices: Ref) -> Selection:
     """That of `take`. With no `axis`, `x` must have been flattened."""
     along, label = _axis_and_label(name, x, axis)
     return by_axes(name, x, [along], [indices], along, [label])
 
 
-def along_axis(name: str, x: Metadata, axis: int | None, indices: Metadata) -> Selection:
+def along_axis(name: str, x: Ref, axis: int | None, indices: Ref) -> Selection:
     """That of `take_along_axis`. With no `axis`, `x` must have been flattened."""
     along, label = _axis_and_label(name, x, axis)
     if indices.ndim != x.ndim:

@@ -13,7 +13,7 @@ from ruda.kernels import Tensor, TensorLike, dsl, tensors
 from ruda.kernels.dsl import Value, bitcast
 from ruda.kernels.dsl.complex import Number, members
 from ruda.kernels.elementwise import ANY, OPERATIONS, Operation, apply, typed_if_alone
-from ruda.prim._functions import Binary, binary, unary
+from ruda.prim._elementwise.functions import Binary, binary, unary
 
 equal = binary(OPERATIONS["eq"], "`a == b`.")
 not_equal = binary(OPERATIONS["ne"], "`a != b`.")

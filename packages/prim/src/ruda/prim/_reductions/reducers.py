@@ -15,8 +15,9 @@ from ruda.kernels.dsl import Value, constant, isnan, maximum, minimum, sqrt, whe
 from ruda.kernels.dsl.arguments import fixed
 from ruda.kernels.dsl.complex import Number, from_members, member_types, members
 from ruda.kernels.skeletons.fold import Moments, Monoid, Reducer, State, pairwise
+from ruda.kernels.skeletons.scaling import larger, reciprocal_of, unit_of
 from ruda.kernels.skeletons.scan import Encoding
-from ruda.prim._encodings import GuardedSum, ScaledProduct, larger, reciprocal_of, unit_of, widens_cheaply
+from ruda.prim._encodings import GuardedSum, ScaledProduct, widens_cheaply
 
 
 def _parts(number: Any, dtype: DType) -> tuple[Any, ...]:

@@ -9,8 +9,8 @@ from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl.complex import Complex, exponential, logarithm
 from ruda.kernels.dsl.intrinsics import call
 from ruda.kernels.elementwise import FLOAT, Operation
-from ruda.prim import _complex_functions as z
-from ruda.prim._functions import Binary, Unary, binary, unary
+from ruda.prim._elementwise import complex_functions as z
+from ruda.prim._elementwise.functions import Binary, Unary, binary, unary
 
 
 def _of_one(name: str, on_complex: Callable[[Complex], Complex] | None, doc: str) -> Unary:

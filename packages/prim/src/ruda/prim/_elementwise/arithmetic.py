@@ -17,8 +17,8 @@ from ruda.kernels.dsl.complex import Complex, Number, from_members, members
 from ruda.kernels.dsl.intrinsics import binary as infix
 from ruda.kernels.dsl.intrinsics import call
 from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, OPERATIONS, REAL, Operation, apply, harmless
-from ruda.prim import _complex_functions
-from ruda.prim._functions import Unary, binary, unary
+from ruda.prim._elementwise import complex_functions
+from ruda.prim._elementwise.functions import Unary, binary, unary
 
 add = binary(OPERATIONS["add"], "`a + b`. Integers wrap around, and bools add as `or`.")
 subtract = binary(OPERATIONS["sub"], "`a - b`.")
@@ -47,11 +47,11 @@ fmod = binary(Operation("fmod", _fmod, REAL), "The remainder of a division that 
 positive = unary(Operation("positive", lambda x: x, NUMBERS), "`+x`, a copy.")
 square = unary(Operation("square", lambda x: OPERATIONS["mul"].formula(x, x), ANY), "`x * x`.")
 reciprocal = unary(
-    Operation("reciprocal", lambda x: 1 / x, floats=True, on_complex=_complex_functions.reciprocal),
+    Operation("reciprocal", lambda x: 1 / x, floats=True, on_complex=complex_functions.reciprocal),
     "`1 / x`. Integers give float32.",
 )
 sign = unary(
-    Operation("sign", _sign, on_complex=_complex_functions.sign), "-1, 0, 1 or NaN; for complex `x`, `x / abs(x)` or 0."
+    Operation("sign", _sign, on_complex=complex_functions.sign), "-1, 0, 1 or NaN; for complex `x`, `x / abs(x)` or 0."
 )
 copysign = binary(Operation("copysign", partial(call, "copysign"), FLOAT, floats=True), "`a` with the sign of `b`.")
 
@@ -163,11 +163,14 @@ def round(x: TensorLike, decimals: int = 0, *, out: TensorLike | None = None) ->
 conj = unary(Operation("conj", lambda x: x, on_complex=Complex.conj), "The complex conjugate.")
 angle = unary(
     Operation(
-        "angle", lambda x: call("atan2", 0, x), floats=True, gives="real",
+        "angle",
+        lambda x: call("atan2", 0, x),
+        floats=True,
+        gives="real",
         on_complex=lambda z: call("atan2", z.imag, z.real),
     ),
     "The argument of a complex number, from -pi to pi.",
-)  # fmt: skip
+)
 _COMPLEX = Operation("complex", Complex.of, FLOAT, floats=True, gives="complex")
 
 

@@ -1,22 +1,20 @@
 """The parametric ReLU and its gradients."""
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any, NamedTuple
 
-from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import checked_needs
 from ruda.core.dtypes import FLOATS, float32, float64
-from ruda.core.metadata import dense, memory_order, select_axes
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
+from ruda.core.metadata import select_axes
+from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.skeletons.fold import Monoid, State, plan_fold
-from ruda.kernels.skeletons.map import plan_map
-from ruda.kernels.skeletons.steps import picking
-from ruda.prim._activations import scale_negatives
-from ruda.prim._plans import PLANS, Plan, allocated
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.fold import Monoid, State, emit_fold
+from ruda.kernels.skeletons.map import emit_map
+from ruda.prim._elementwise.activations import scale_negatives
 
 
 class PReLUGradients(NamedTuple):
@@ -42,7 +40,7 @@ class _SlopeGradient(Monoid):
         return _x_gradient(*elements)
 
 
-def _slopes(name: str, x: Metadata, alpha: Metadata, **others: Metadata) -> Metadata:
+def _slopes(name: str, x: Ref, alpha: Ref, **others: Ref) -> Ref:
     """`alpha` with the shape of `x`, once all is checked."""
     for operand, layout in {"x": x, "alpha": alpha, **others}.items():
         if layout.dtype not in FLOATS:
@@ -60,15 +58,11 @@ def _slopes(name: str, x: Metadata, alpha: Metadata, **others: Metadata) -> Meta
     return alpha._replace(shape=x.shape, strides=strides)
 
 
-def _like(x: Metadata) -> Metadata:
-    return dense(x.shape, x.dtype, memory_order(x))
-
-
-@functools.lru_cache(maxsize=PLANS)
-def _plan(runtime: Runtime, x: Metadata, alpha: Metadata) -> Plan:
-    runtime._check_size("prelu", x)
-    step = plan_map(runtime, scale_negatives, _like(x), [x, _slopes("prelu", x, alpha)])
-    return Plan(runtime, _like(x), picking(step, 2, 0, 1))
+@operator
+def _prelu(plan: Builder, x: Ref, alpha: Ref) -> Ref:
+    slopes, out = _slopes(plan.name, x, alpha), plan.empty_like(x)
+    emit_map(plan, scale_negatives, out, [x, slopes])
+    return out
 
 
 def prelu(x: TensorLike, alpha: TensorLike) -> Tensor:
@@ -80,28 +74,25 @@ def prelu(x: TensorLike, alpha: TensorLike) -> Tensor:
     array([[-0.5, -0.5],
            [ 3. , -1. ]], dtype=float32)
     """
-    x, alpha = tensors("prelu", x=x, alpha=alpha)
-    return _plan(x._runtime, x._layout, alpha._layout)(x, alpha)
+    return _prelu(x, alpha)
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_backward(
-    runtime: Runtime, x: Metadata, alpha: Metadata, grad: Metadata, needs_x: bool, needs_alpha: bool
-) -> tuple[list[Metadata | None], Callable[[Sequence[Any]], None] | None]:
-    """The layouts of the gradients, and a step that takes `[x, grad, alpha, *gradients]`."""
-    slopes = _slopes("prelu_backward", x, alpha, grad=grad)
+@operator
+def _prelu_backward(plan: Builder, x: Ref, alpha: Ref, grad: Ref, needs: Sequence[bool]) -> tuple[Ref | None, ...]:
+    needs_x, needs_alpha = checked_needs(plan.name, needs, PReLUGradients._fields)
+    slopes = _slopes(plan.name, x, alpha, grad=grad)
     if grad.shape != x.shape:
         raise ShapeError(f"prelu_backward: grad must have the shape of x, {x.shape}, but it has {grad.shape}")
-    of_x, of_alpha = _like(x) if needs_x else None, _like(alpha) if needs_alpha else None
-    runtime._check_size("prelu_backward", of_x)
-    if of_alpha is None:
-        return [of_x, None], of_x and picking(plan_map(runtime, _x_gradient, of_x, [x, grad, slopes]), 3, 0, 1, 2)
-    dtype = float64 if float64 in (x.dtype, alpha.dtype, grad.dtype) else float32
-    is_shared = alpha.size == 1
-    reducer, sums = _SlopeGradient((dtype,), (0,), operator.add, dtype), select_axes(of_alpha, [] if is_shared else [0])
-    summed = [axis for axis in range(x.ndim) if is_shared or axis != 1]
-    step = plan_fold(runtime, reducer, [x, grad, slopes][: 2 + needs_x], sums, summed, of_x)
-    return [of_x, of_alpha], step if needs_x else picking(step, 0, 1, 4)
+    of_x, of_alpha = plan.empty_like(x) if needs_x else None, plan.empty_like(alpha) if needs_alpha else None
+    if of_alpha is not None:
+        dtype = float64 if float64 in (x.dtype, alpha.dtype, grad.dtype) else float32
+        is_shared = alpha.size == 1
+        reducer, sums = _SlopeGradient((dtype,), (0,), add, dtype), select_axes(of_alpha, [] if is_shared else [0])
+        summed = [axis for axis in range(x.ndim) if is_shared or axis != 1]
+        emit_fold(plan, reducer, [x, grad, slopes][: 2 + needs_x], sums, summed, beside=of_x)
+    elif of_x is not None:
+        emit_map(plan, _x_gradient, of_x, [x, grad, slopes])
+    return of_x, of_alpha
 
 
 def prelu_backward(
@@ -112,11 +103,4 @@ def prelu_backward(
     The slope applies where `x < 0`, so at zero the gradient of `x` is `grad`. A gradient that `needs` leaves out
     is None, and is neither computed nor allocated.
     """
-    needs = checked_needs("prelu_backward", needs, PReLUGradients._fields)
-    x, alpha, grad = tensors("prelu_backward", x=x, alpha=alpha, grad=grad)
-    runtime = x._runtime
-    layouts, step = _plan_backward(runtime, x._layout, alpha._layout, grad._layout, *needs)
-    gradients = allocated(runtime, layouts)
-    if step is not None:
-        step((x, grad, alpha, *gradients))
-    return PReLUGradients(*gradients)
+    return PReLUGradients(*_prelu_backward(x, alpha, grad, needs))

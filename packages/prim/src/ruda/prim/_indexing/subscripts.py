@@ -1,23 +1,24 @@
 """NumPy's indexing by integer and boolean arrays, for reading and for writing."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, IndexingError, Metadata
-from ruda.core.dtypes import INTEGERS, bool_
-from ruda.core.metadata import reshape
-from ruda.kernels import Runtime, Tensor, TensorLike, tensors
-from ruda.kernels._tensor import copying
-from ruda.kernels.skeletons.indexing.selection import Selection
-from ruda.kernels.skeletons.steps import Step
-from ruda.prim import _selections
-from ruda.prim._gathering import plan_reading
-from ruda.prim._logic import where
-from ruda.prim._plans import PLANS, Plan
-from ruda.prim._scattering import as_source, plan_writing
-from ruda.prim._searching import coordinates
+from ruda.core import DTypeError, IndexingError
+from ruda.core.dtypes import INTEGERS, SCALARS, bool_
+from ruda.core.metadata import reshape, subscript
+from ruda.kernels import Tensor, TensorLike, operator, tensors
+from ruda.kernels.dsl import where
+from ruda.kernels.plan import Builder, InOut, Ref, Scalar
+from ruda.kernels.skeletons.indexing import Selection
+from ruda.kernels.skeletons.map import emit_map
+from ruda.kernels.skeletons.streams import as_bits
+from ruda.prim._errors import blaming
+from ruda.prim._indexing.gathering import emit_reading
+from ruda.prim._indexing.scattering import Update, emit_writing
+from ruda.prim._indexing.searching import coordinates
+from ruda.prim._indexing.selections import as_indices, by_axes
 
 
 class _Picking(NamedTuple):
@@ -26,11 +27,10 @@ class _Picking(NamedTuple):
     axes: tuple[int, ...]
     labels: tuple[str, ...]
     at: int
-    indices: tuple[Metadata, ...]
     is_distinct: bool
 
-    def select(self, name: str, view: Metadata) -> Selection:
-        return _selections.by_axes(name, view, self.axes, self.indices, self.at, self.labels)
+    def select(self, name: str, view: Ref, indices: Sequence[Ref]) -> Selection:
+        return by_axes(name, view, self.axes, indices, self.at, self.labels)
 
 
 def _is_integer(item: Any) -> bool:
@@ -44,11 +44,11 @@ def _is_basic(item: Any) -> bool:
 def _entries(name: str, x: Tensor, key: Any) -> list[Any]:
     """The entries of a key, with every array among them as a tensor beside `x`."""
     items = list(key) if isinstance(key, tuple) else [key]
-    for place, item in enumerate(items):
+    for position, item in enumerate(items):
         if not _is_basic(item):
-            _, items[place] = tensors(name, x=x, key=_selections.as_indices(item))
-            if items[place].dtype not in (*INTEGERS, bool_):
-                raise IndexingError(f"{name}: arrays in a key must be integers or bools, got {items[place].dtype}")
+            _, items[position] = tensors(name, x=x, key=as_indices(item))
+            if items[position].dtype not in (*INTEGERS, bool_):
+                raise IndexingError(f"{name}: arrays in a key must be integers or bools, got {items[position].dtype}")
     return items
 
 
@@ -67,10 +67,8 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
     basic: list[Any] = []
     for item in items:
         basic += ([slice(None)] * _axes_taken(item) or [None]) if isinstance(item, Tensor) else [item]
-    try:
+    with blaming(name):
         view = x[tuple(basic)]
-    except IndexingError as error:
-        raise IndexingError(f"{name}:{str(error).partition(':')[2]}") from None
 
     arrays: list[tuple[Tensor, int, int]] = []
     skipped, own, seen, at = x.ndim - sum(map(_axes_taken, items)), 0, 0, -1
@@ -86,8 +84,8 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
         own += skipped if item is Ellipsis else _axes_taken(item)
         seen += skipped if item is Ellipsis else 0 if _is_integer(item) else max(_axes_taken(item), 1)
     # As in NumPy, integers count as arrays here, and arrays that anything stands between put their shape first.
-    places = [place for place, item in enumerate(items) if isinstance(item, Tensor) or _is_integer(item)]
-    at = at if places and places[-1] - places[0] == len(places) - 1 else 0
+    positions = [position for position, item in enumerate(items) if isinstance(item, Tensor) or _is_integer(item)]
+    at = at if positions and positions[-1] - positions[0] == len(positions) - 1 else 0
 
     picked: list[int] = []
     indices, labels, merged = [], [], 0
@@ -96,27 +94,48 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
         if item.dtype == bool_:
             flat = None
             if item.ndim != 1:
-                flat = reshape(view._meta, (*view.shape[:axis], item.size, *view.shape[axis + max(item.ndim, 1) :]))
+                flat = reshape(view.layout, (*view.shape[:axis], item.size, *view.shape[axis + max(item.ndim, 1) :]))
             if flat is not None and item.ndim:
-                view, merged = view._view(flat), merged + item.ndim - 1
+                view, merged = view.reshape(flat.shape), merged + item.ndim - 1
             found = list(coordinates(item if flat is None else item.reshape(-1)))
         indices += found
         picked += range(axis, axis + len(found))
         labels += [f"axis {own + n}" for n in range(len(found))]
     is_distinct = len(arrays) == 1 and arrays[0][0].dtype == bool_
-    layouts = tuple(each._layout for each in indices)
-    return view, indices, _Picking(tuple(picked), tuple(labels), at, layouts, is_distinct)
+    return view, indices, _Picking(tuple(picked), tuple(labels), at, is_distinct)
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_read(runtime: Runtime, view: Metadata, picking: _Picking) -> Plan:
-    return plan_reading(runtime, "index", picking.select("index", view))
+@operator(name="index")
+def _read(plan: Builder, x: Ref, indices: Sequence[Ref], picking: _Picking) -> Ref:
+    return emit_reading(plan, picking.select(plan.name, x, indices))
 
 
-@functools.lru_cache(maxsize=PLANS)
-def _plan_write(runtime: Runtime, view: Metadata, picking: _Picking, values: Metadata, reduce: str) -> Step:
-    select = functools.partial(picking.select, "index_put")
-    return plan_writing(runtime, "index_put", select, view, values, reduce, "values", picking.is_distinct)
+@operator(name="index_put")
+def _write(
+    plan: Builder, x: InOut, indices: Sequence[Ref], values: Ref | Scalar, picking: _Picking, update: Update
+) -> None:
+    update = update._replace(distinct=picking.is_distinct)
+    emit_writing(plan, lambda array: picking.select(plan.name, array, indices), x, values, update)
+
+
+@operator(name="index_put")
+def _fill_masked(plan: Builder, x: InOut, mask: Ref, values: Ref | Scalar, update: Update) -> None:
+    """One value for all needs no count of the selected elements, and so does not wait."""
+    value = update.emit_source(plan, values, x.dtype)
+    leading = subscript(mask, (..., *[None] * (x.ndim - mask.ndim)))
+    emit_map(plan, where, as_bits(x), [leading, as_bits(value), as_bits(x)])
+
+
+def _on_device(name: str, x: TensorLike) -> Tensor:
+    try:
+        (found,) = tensors(name, out=x)
+    except DTypeError as error:
+        if "out must be" not in str(error):
+            raise
+        found = None
+    if not isinstance(found, Tensor):
+        raise DTypeError(f"{name}: x is written to, so it must be a tensor or a device array, not {type(x).__name__}")
+    return found
 
 
 def index(x: TensorLike, key: Any) -> Tensor:
@@ -129,7 +148,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
     """
     (x,) = tensors("index", x=x)
     view, indices, picking = _parse("index", x, _entries("index", x, key))
-    return _plan_read(x._runtime, view._layout, picking)(view, *indices) if indices else view.copy()
+    return _read(view, indices, picking) if indices else view.copy()
 
 
 def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool = False) -> Tensor:
@@ -142,19 +161,16 @@ def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool =
     >>> index_put(x, x < 0, 0).numpy().tolist()
     [1, 0, 3, 0]
     """
-    name, reduce = "index_put", "add" if accumulate else "assign"
-    (x,) = Tensor._borrow(name, [x])
-    if not isinstance(x, Tensor):
-        raise DTypeError(f"{name}: x is written to, so it must be a tensor or a device array, not {type(x).__name__}")
-    source = as_source(name, "values", x, values, reduce, casts=not accumulate)
-    items = _entries(name, x, key)
-    if not accumulate and not source.ndim and len(items) == 1 and _is_leading_mask(items[0], x):
-        # One value for all needs no count of the selected elements, and so does not wait.
-        copying.check_writable(x, name)
-        return where(items[0][(..., *[None] * (x.ndim - items[0].ndim))], source, x, out=x)
-    view, indices, picking = _parse(name, x, items)
-    copying.check_writable(view, name)
-    source, *indices = (each.copy() if copying.shares_memory(view, each) else each for each in (source, *indices))
-    picking = picking._replace(indices=tuple(each._layout for each in indices))
-    _plan_write(x._runtime, view._layout, picking, source._layout, reduce)((view, source, *indices))
-    return x
+    name, update = "index_put", Update("add" if accumulate else "assign", "values", casts=not accumulate)
+    target = _on_device(name, x)
+    if isinstance(values, list | tuple):
+        values = update.upload(name, values, target)
+    elif not isinstance(values, SCALARS):
+        _, values = tensors(name, x=target, values=values)
+    items = _entries(name, target, key)
+    if not accumulate and not getattr(values, "ndim", 0) and len(items) == 1 and _is_leading_mask(items[0], target):
+        _fill_masked(target, items[0], values, update)
+    else:
+        view, indices, picking = _parse(name, target, items)
+        _write(view, indices, values, picking, update)
+    return target

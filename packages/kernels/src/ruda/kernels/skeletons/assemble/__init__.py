@@ -1,0 +1,75 @@
+"""The assemble skeleton: an array made of boxes, each a copy of another array or a constant, in one launch."""
+
+from collections.abc import Sequence
+
+from ruda.core import Metadata
+from ruda.core.metadata import memory_order, narrow
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.assemble import cpu, gpu
+from ruda.kernels.skeletons.assemble.problem import Assembly, Box
+from ruda.kernels.skeletons.map import as_element, emit_copy
+from ruda.kernels.skeletons.streams import as_bits
+
+__all__ = ["emit_concatenate", "emit_pad"]
+
+_MOST_OPERANDS = 8
+# From this size on, transposing an operand in tiles saves more than a launch of its own costs.
+_LEAST_TRANSPOSED = 2**15
+
+
+def _emit(plan: Builder, out: Ref, boxes: Sequence[Box]) -> None:
+    """The boxes cover `out` and do not overlap. A constant is given by its bits."""
+    if len(boxes) == 1 and isinstance(boxes[0].source, Ref):
+        emit_copy(plan, out, boxes[0].source)
+        return
+    if all(box.source.dtype == out.dtype for box in boxes if isinstance(box.source, Ref)):
+        out, boxes = as_bits(out), [Box(spans, as_bits(x) if isinstance(x, Ref) else x) for spans, x in boxes]
+    (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Assembly(out, boxes))
+
+
+def _needs_tiles(x: Metadata, out: Metadata) -> bool:
+    if x.size < _LEAST_TRANSPOSED:
+        return False
+    *others, inner = (x.strides[axis] for axis in memory_order(out) if x.shape[axis] > 1)
+    return abs(inner) > 1 and 1 in others
+
+
+def emit_concatenate(plan: Builder, out: Ref, parts: Sequence[Ref], axis: int) -> None:
+    """Cast `parts` into `out`, which has no gaps, one after another along `axis`.
+
+    It takes a launch for each eight of them, and one for each that is large and has another innermost axis.
+    """
+    batches: list[list[Ref]] = []
+    for x in (x for x in parts if x.size):
+        if (
+            not batches
+            or len(batches[-1]) == _MOST_OPERANDS
+            or _needs_tiles(x, out)
+            or _needs_tiles(batches[-1][-1], out)
+        ):
+            batches.append([])
+        batches[-1].append(x)
+    start = 0
+    for batch in batches:
+        boxes, length = [], 0
+        for x in batch:
+            spans = [range(n) for n in x.shape]
+            spans[axis] = range(length, length := length + x.shape[axis])
+            boxes.append(Box(spans, x))
+        _emit(plan, narrow(out, [axis], [range(start, start + length)]), boxes)
+        start += length
+
+
+def emit_pad(plan: Builder, out: Ref, x: Ref, before: Sequence[int], values: Sequence[Scalar]) -> None:
+    """`out`, which has no gaps, gets `x` after `before` elements along each axis, and constants around it.
+
+    `values` has one for all sides, or one for each side of each axis in turn. In a corner, the later axis decides.
+    """
+    inner = [range(start, start + n) for start, n in zip(before, x.shape, strict=True)]
+    boxes, elements = [Box(inner, x)], {value: as_element(plan, value, out.dtype) for value in values}
+    for axis, span in enumerate(inner):
+        for side, border in enumerate((range(span.start), range(span.stop, out.shape[axis]))):
+            value = values[(2 * axis + side) % len(values)]
+            boxes.append(Box([*map(range, out.shape[:axis]), border, *inner[axis + 1 :]], elements[value]))
+    if out.size:
+        _emit(plan, out, [box for box in boxes if all(box.spans)])

@@ -1,0 +1,1 @@
+"""Operators that work on one position at a time."""

@@ -1,0 +1,1 @@
+"""Sorts, and selection by rank."""
