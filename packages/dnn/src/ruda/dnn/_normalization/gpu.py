@@ -39,12 +39,12 @@ def batch_norm_gpu(x: Pointer, out: Pointer, channels: Channels, blocks: _Blocks
         mean, scale, bias = channels.coefficients(first, lanes)
     else:
         mean, scale, bias = channels.coefficients(blocks.planes.divmod(block)[1], 1)
-    offsets = [first + i * blocks.team.size * lanes for i in unrolled(_VECTORS)]
-    # Every load is issued before the first store waits for one.
-    values = [axes.load_lanes(x, start + where(offset < length, offset, first), 1, lanes, True) for offset in offsets]
-    for i in unrolled(_VECTORS):
-        if offsets[i] < length:
-            axes.store_lanes(out, start + offsets[i], 1, affine(values[i], mean, scale, bias), lanes, True)
+    wanted = [first + i * blocks.team.size * lanes for i in unrolled(_VECTORS)]
+    # Past the end of its block, a thread takes its first vector again. All its loads come before its first store.
+    offsets = [start + where(offset < length, offset, first) for offset in wanted]
+    values = [axes.load_lanes(x, offset, 1, lanes, True) for offset in offsets]
+    for offset, value in zip(offsets, values, strict=True):
+        axes.store_lanes(out, offset, 1, affine(value, mean, scale, bias), lanes, True)
 
 
 def emit(plan: Builder, x: Ref, out: Ref, parameters: Parameters, eps: Scalar) -> bool:
