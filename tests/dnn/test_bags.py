@@ -1,12 +1,14 @@
-"""The kernels behind the PyTorch device's `embedding_bag`."""
-
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import ruda.kernels as rk
-from ruda.dnn import _bags
+from ruda import dnn
+from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.dnn._bags.plan import Bags, emit_reduce
+from ruda.kernels.plan import Builder, Ref
+from tests.support.arrays import assert_close, exact, normal
 
 TABLE = np.random.default_rng(0).integers(-3, 3, (5, 19)).astype(np.float32)
 ROWS, STARTS = np.array([4, 1, 2, 0, 4, 3, 1]), np.array([0, 3, 3, 6])
@@ -14,26 +16,73 @@ ROWS, STARTS = np.array([4, 1, 2, 0, 4, 3, 1]), np.array([0, 3, 3, 6])
 
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_bags_skip_padding_and_are_zero_when_empty(mode):
-    bags = _bags.Bags(4, rk.asarray(STARTS), rk.asarray(ROWS), padding=1)
-    out, sizes, _ = _bags.reduce(rk.asarray(TABLE), bags, mode)
+    out, bags, sizes, _ = dnn.embedding_bag_with_stats(ROWS, TABLE, STARTS, mode=mode, padding_idx=1)
     expected = functional.embedding_bag(*map(torch.from_numpy, (ROWS, TABLE, STARTS)), mode=mode, padding_idx=1)
     np.testing.assert_allclose(out.numpy(), expected, rtol=1e-6)
     assert sizes.numpy().tolist() == [2, 0, 3, 0]
+    assert bags.numpy().tolist() == [0, 0, 0, 2, 2, 2, 3]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_the_gradient_of_the_table(mode, rng):
+    table, grad, factors = normal(rng, 5, 19), normal(rng, 4, 19), normal(rng, 7) if mode == "sum" else None
+    leaf, options = exact(table).requires_grad_(), {"mode": mode, "padding_idx": -4}
+    theirs = None if factors is None else exact(factors)
+    output = functional.embedding_bag(torch.tensor(ROWS), leaf, torch.tensor(STARTS), per_sample_weights=theirs, **options)
+    output.backward(exact(grad))
+    _, *saved = dnn.embedding_bag_with_stats(ROWS, table, STARTS, factors, **options)
+    assert_close(dnn.embedding_bag_weight_backward(ROWS, factors, grad, *saved, num_embeddings=5, **options), leaf.grad)
+
+
+@rk.operator
+def unchecked_sums(plan: Builder, table: Ref, starts: Ref, rows: Ref, weights: Ref, order: Ref) -> Ref:
+    return emit_reduce(plan, table, Bags(starts.size, starts, rows, weights, order=order), "sum")[0]
 
 
 def test_bad_rows_and_starts_read_nothing_outside():
-    rows, weights, order = map(rk.asarray, (np.array([9, 2, -1]), np.float32([1, 3, 1]), np.array([2, 0, 1])))
-    bags = _bags.Bags(2, rk.asarray(np.array([-4, 50])), rows, weights, order)
-    assert _bags.reduce(rk.asarray(TABLE), bags, "sum")[0].numpy().tolist() == [list(3 * TABLE[2]), [0] * 19]
+    sums = unchecked_sums(TABLE, [-4, 50], [9, 2, -1], np.float32([1, 3, 1]), [2, 0, 1])
+    assert sums.numpy().tolist() == [list(3 * TABLE[2]), [0] * 19]
+
+
+@pytest.mark.parametrize(
+    ("indices", "offsets", "message"),
+    [
+        ([0, 5], [0], "indices must be at least 0 and less than 5"),
+        ([-1, 0], [0], "indices must be at least 0"),
+        ([0, 1], [1], "offsets must start at 0"),
+        ([0, 1], [0, 2, 1], "offsets .* never decrease"),
+        ([0, 1], [0, 3], "offsets .* not exceed the number of indices, 2"),
+    ],
+)
+def test_a_bad_index_or_offset_is_raised_at_every_read(indices, offsets, message):
+    for result in (*dnn.embedding_bag_with_stats(indices, TABLE, offsets)[:3], dnn.embedding_bag(indices, TABLE, offsets)):
+        with pytest.raises(RuntimeError, match=f"embedding_bag(_with_stats)?: {message}"):
+            result.numpy()
 
 
 def test_dots_of_gathered_rows():
-    table = rk.asarray(TABLE)
-    dots = _bags.dots(table, table, rk.asarray(np.array([0, 4, 5])), rk.asarray(np.array([3, 4, 0])))
-    assert dots.numpy().tolist() == [TABLE[0] @ TABLE[3], TABLE[4] @ TABLE[4], 0]
+    dots = dnn.embedding_bag_sample_weights_backward([3, 4, 0, 2], TABLE, TABLE, [0, 4, 5, 2], padding_idx=2)
+    assert dots.numpy().tolist() == [TABLE[0] @ TABLE[3], TABLE[4] @ TABLE[4], 0, 0]
 
 
 @pytest.mark.large
 def test_a_long_bag_does_not_stall():
-    bags = _bags.Bags(1, rk.zeros(1, np.int64), rk.zeros(2**21, np.int64))
-    assert _bags.reduce(rk.full((1, 1), 0.1), bags, "mean")[0].item() == pytest.approx(0.1, rel=2e-6)
+    mean = dnn.embedding_bag(rk.zeros(2**21, np.int64), rk.full((1, 1), 0.1), [0])
+    assert mean.item() == pytest.approx(0.1, rel=2e-6)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"weight": TABLE[0]}, ShapeError, "weight must be a matrix"),
+        ({"indices": [0.5]}, DTypeError, "indices must be int32 or int64"),
+        ({"mode": "min"}, OptionError, "mode must be"),
+        ({"per_sample_weights": np.ones(7, np.float32)}, OptionError, 'mode .* "sum" with per_sample_weights'),
+        ({"padding_idx": 5}, OptionError, "padding_idx must be None or one of the 5 rows"),
+        ({"offsets": STARTS[:0], "include_last_offset": True}, ShapeError, "with include_last_offset"),
+    ],
+)
+def test_bad_input_is_named(changes, error, message):
+    with pytest.raises(error, match=f"embedding_bag: {message}"):
+        dnn.embedding_bag(**{"indices": ROWS, "weight": TABLE, "offsets": STARTS, **changes})

@@ -152,3 +152,33 @@ def ctc(trial, name):
         return agree(trial.call(*args, grad, blank=blank), expected, dtype, floor=floor)
     result = trial.call(*args, blank=blank)
     agree(result if name == "ctc_loss" else result[2], loss, dtype)
+
+
+@covers(
+    "dnn", "embedding_bag embedding_bag_with_stats embedding_bag_weight_backward embedding_bag_sample_weights_backward"
+)
+def embedding_bag(trial, name):
+    (height, width), dtype = trial.shape(2, empty=0), trial.choice(FLOATS)
+    entries, count = trial.size(trial.budget // width), trial.size(40)
+    mode = "sum" if "sample" in name else trial.choice(["sum", "mean", "max"])
+    table, integers = trial.array((height, width), dtype), trial.choice(SIGNED[2:])
+    indices = trial.rng.integers(0, height, entries).astype(integers)
+    offsets = np.sort([0, *trial.rng.integers(0, entries + 1, count - 1)]).astype(integers)
+    factors = trial.array((entries,), dtype) if "sample" in name or (mode == "sum" and trial.chance()) else None
+    options = {"mode": mode, "padding_idx": trial.choice([None, trial.axis(height)])}
+
+    def reference(table, factors):
+        given = torch.from_numpy(indices), table, torch.from_numpy(offsets)
+        return F.embedding_bag(*given, per_sample_weights=factors, **options)
+
+    expected, grad, gradients = trial.differentiate(reference, table, factors)
+    forward = trial.operator if name == "embedding_bag" else dnn.embedding_bag_with_stats
+    result = trial.call(indices, table, offsets, factors, operator=forward, **options)
+    output, *saved = [result] if name == "embedding_bag" else result
+    agree(output, expected, dtype, floor=trial.sum_of(entries))
+    if "sample" in name:
+        found = trial.call(indices, table, grad, saved[0], padding_idx=options["padding_idx"])
+        agree(found, gradients[1], dtype, floor=trial.sum_of(width))
+    elif name.endswith("backward"):
+        found = trial.call(indices, factors, grad, *saved, num_embeddings=height, **options)
+        agree(found, gradients[0], dtype, floor=trial.sum_of(entries))
