@@ -28,7 +28,9 @@ def test_the_gradient_of_the_table(mode, rng):
     table, grad, factors = normal(rng, 5, 19), normal(rng, 4, 19), normal(rng, 7) if mode == "sum" else None
     leaf, options = exact(table).requires_grad_(), {"mode": mode, "padding_idx": -4}
     theirs = None if factors is None else exact(factors)
-    output = functional.embedding_bag(torch.tensor(ROWS), leaf, torch.tensor(STARTS), per_sample_weights=theirs, **options)
+    output = functional.embedding_bag(
+        torch.tensor(ROWS), leaf, torch.tensor(STARTS), per_sample_weights=theirs, **options
+    )
     output.backward(exact(grad))
     _, *saved = dnn.embedding_bag_with_stats(ROWS, table, STARTS, factors, **options)
     assert_close(dnn.embedding_bag_weight_backward(ROWS, factors, grad, *saved, num_embeddings=5, **options), leaf.grad)
@@ -55,7 +57,10 @@ def test_bad_rows_and_starts_read_nothing_outside():
     ],
 )
 def test_a_bad_index_or_offset_is_raised_at_every_read(indices, offsets, message):
-    for result in (*dnn.embedding_bag_with_stats(indices, TABLE, offsets)[:3], dnn.embedding_bag(indices, TABLE, offsets)):
+    for result in (
+        *dnn.embedding_bag_with_stats(indices, TABLE, offsets)[:3],
+        dnn.embedding_bag(indices, TABLE, offsets),
+    ):
         with pytest.raises(RuntimeError, match=f"embedding_bag(_with_stats)?: {message}"):
             result.numpy()
 

@@ -70,6 +70,8 @@ def norms_and_losses():
     dnn.cross_entropy_backward(x, labels, x[0])
     pixels = image(64, 4096, 7, 7)
     dnn.batch_norm_backward(pixels, weight, *dnn.batch_norm_with_stats(pixels, weight, training=True), training=True)
+    for images in (pixels, rk.empty((64, 4096, 8, 8), pixels.dtype)):
+        dnn.batch_norm(images, weight, weight, running_mean=weight, running_var=weight)
     dnn.ctc_loss_backward(rk.empty((500, 4096, 32)), rk.empty((4096, 150), int64), labels, labels, weight)
 
 

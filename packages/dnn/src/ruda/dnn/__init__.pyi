@@ -1,5 +1,11 @@
 from . import convolution
 from ._attention.api import attention, attention_backward, attention_with_stats
+from ._bags.api import (
+    embedding_bag,
+    embedding_bag_sample_weights_backward,
+    embedding_bag_weight_backward,
+    embedding_bag_with_stats,
+)
 from ._ctc.api import ctc_alpha_beta, ctc_loss, ctc_loss_backward
 from ._deformable.api import deform_conv2d, deform_conv2d_backward
 from ._gemm.method import ConvAlgorithm, Strategy, TileKind
@@ -140,6 +146,10 @@ __all__ = [
     "ctc_loss_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "embedding_bag",
+    "embedding_bag_sample_weights_backward",
+    "embedding_bag_weight_backward",
+    "embedding_bag_with_stats",
     "gemm",
     "grid_sample",
     "grid_sample_backward",

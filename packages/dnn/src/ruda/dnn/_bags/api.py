@@ -9,7 +9,18 @@ from ruda.core.arguments import as_count
 from ruda.core.dtypes import FLOATS, int32, int64
 from ruda.core.metadata import dense, subscript
 from ruda.dnn._bags.kernels import Mode
-from ruda.dnn._bags.plan import NO_PADDING, Bags, emit_check, emit_dots, emit_max_terms, emit_ranks, emit_reduce, emit_shares, emit_transposed, packed
+from ruda.dnn._bags.plan import (
+    NO_PADDING,
+    Bags,
+    emit_check,
+    emit_dots,
+    emit_max_terms,
+    emit_ranks,
+    emit_reduce,
+    emit_shares,
+    emit_transposed,
+    packed,
+)
 from ruda.dnn._operands import as_flag, check_shape, float_type
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
@@ -29,8 +40,14 @@ class BagResult(NamedTuple):
 
 
 def embedding_bag(
-    indices: TensorLike, weight: TensorLike, offsets: TensorLike, per_sample_weights: TensorLike | None = None, *,
-    mode: str = "mean", include_last_offset: bool = False, padding_idx: int | None = None,
+    indices: TensorLike,
+    weight: TensorLike,
+    offsets: TensorLike,
+    per_sample_weights: TensorLike | None = None,
+    *,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
 ) -> Tensor:
     """The "sum", "mean" or "max" of the rows `weight[indices[offsets[b] : offsets[b + 1]]]`, for each bag `b`.
 
@@ -55,8 +72,14 @@ def _embedding_bag(
 
 
 def embedding_bag_with_stats(
-    indices: TensorLike, weight: TensorLike, offsets: TensorLike, per_sample_weights: TensorLike | None = None, *,
-    mode: str = "mean", include_last_offset: bool = False, padding_idx: int | None = None,
+    indices: TensorLike,
+    weight: TensorLike,
+    offsets: TensorLike,
+    per_sample_weights: TensorLike | None = None,
+    *,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
 ) -> BagResult:
     """`embedding_bag`, and what its gradients need."""
     options = mode, include_last_offset, padding_idx
@@ -69,14 +92,27 @@ def _embedding_bag_with_stats(
 ) -> list[Ref | None]:
     bags = _checked_bags(plan, indices, weight, offsets, per_sample_weights, options)
     out, sizes, argmax = emit_reduce(plan, weight, bags, options[0])
-    results = [out, emit_ranks(plan, subscript(offsets, slice(1, None)), indices.size, int64, right=True), sizes, argmax]
+    results = [
+        out,
+        emit_ranks(plan, subscript(offsets, slice(1, None)), indices.size, int64, right=True),
+        sizes,
+        argmax,
+    ]
     emit_check(plan, bags, weight.shape[0], [each for each in results if each is not None])
     return results
 
 
 def embedding_bag_weight_backward(
-    indices: TensorLike, per_sample_weights: TensorLike | None, grad: TensorLike, bags: TensorLike, sizes: TensorLike,
-    argmax: TensorLike | None = None, *, num_embeddings: int, mode: str = "mean", scale_grad_by_freq: bool = False,
+    indices: TensorLike,
+    per_sample_weights: TensorLike | None,
+    grad: TensorLike,
+    bags: TensorLike,
+    sizes: TensorLike,
+    argmax: TensorLike | None = None,
+    *,
+    num_embeddings: int,
+    mode: str = "mean",
+    scale_grad_by_freq: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
     """The gradient of `embedding_bag` for `weight`, `[num_embeddings, D]`, from what `embedding_bag_with_stats` gave.
@@ -92,7 +128,13 @@ def embedding_bag_weight_backward(
 
 @operator(name="embedding_bag_weight_backward")
 def _weight_backward(
-    plan: Builder, indices: Ref, per_sample_weights: Ref | None, grad: Ref, bags: Ref, sizes: Ref, options: tuple[Any, ...]
+    plan: Builder,
+    indices: Ref,
+    per_sample_weights: Ref | None,
+    grad: Ref,
+    bags: Ref,
+    sizes: Ref,
+    options: tuple[Any, ...],
 ) -> Ref:
     """The gradient of a row of the table is itself a bag, of the rows of `grad` that it went into."""
     height, padding = _check_backward(plan.name, per_sample_weights, grad, sizes, options)
@@ -159,7 +201,9 @@ def _check_entries(name: str, indices: Ref, bags: Ref, per_sample_weights: Ref |
 
 def _check_mode(name: str, mode: Any, per_sample_weights: Ref | None) -> None:
     if mode not in get_args(Mode) or (mode != "sum" and per_sample_weights is not None):
-        raise OptionError(f'{name}: mode must be "sum", "mean" or "max", and "sum" with per_sample_weights; got {mode!r}')
+        raise OptionError(
+            f'{name}: mode must be "sum", "mean" or "max", and "sum" with per_sample_weights; got {mode!r}'
+        )
 
 
 def _padding(name: str, padding_idx: Any, height: int) -> int:

@@ -1,6 +1,6 @@
 """The operators behind the norms' public functions, with their checks."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,8 +45,7 @@ def _norm(
 
 def norm_of(name: str, operands: tuple[Any, ...], kind: str, option: Any, eps: float) -> list[Tensor]:
     """The output and any statistics, of `x`, the weight and the bias. `NormProblem.of` takes `kind` and `option`."""
-    results: list[Tensor] = _norm.named(name)(*operands, _checked_eps(name, eps), kind, option)
-    return results
+    return cast("list[Tensor]", _norm.named(name)(*operands, _checked_eps(name, eps), kind, option))
 
 
 def _checked_batch(
@@ -106,8 +105,7 @@ def batch_norm_of(name: str, operands: tuple[Any, ...], training: bool, momentum
     training, eps = as_flag(name, "training", training), _checked_eps(name, eps)
     momentum = as_real(name, "momentum", momentum, "a number from 0 to 1", 0, 1)
     if not training:
-        results: list[Tensor] = _inference.named(name)(*operands, eps)
-        return results
+        return cast("list[Tensor]", _inference.named(name)(*operands, eps))
     for what, given in zip(("running_mean", "running_var"), operands[3:], strict=True):
         if isinstance(given, np.ndarray | list | tuple):
             raise DTypeError(
@@ -115,13 +113,12 @@ def batch_norm_of(name: str, operands: tuple[Any, ...], training: bool, momentum
                 f"not {type(given).__name__}"
             )
     try:
-        results = _training.named(name)(*operands, eps=eps, momentum=momentum)
+        return cast("list[Tensor]", _training.named(name)(*operands, eps=eps, momentum=momentum))
     except ShapeError as error:
         if "outputs overlap" not in str(error):
             raise
         # To the caller, these two are not outputs.
         raise OptionError(f"{name}: running_mean and running_var share memory; give each its own") from None
-    return results
 
 
 @operator

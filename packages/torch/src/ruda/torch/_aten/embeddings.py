@@ -4,19 +4,17 @@ from typing import Any
 
 import torch
 
-from ruda import prim
+from ruda import dnn, prim
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core.dtypes import FLOATS, compute_type, int32, int64
-from ruda.dnn import _bags
-from ruda.dnn._bags import Bags, Mode
-from ruda.kernels import Tensor, arange, empty, full, require, zeros
+from ruda.core.dtypes import int32, int64
+from ruda.kernels import Tensor, arange, empty, full, require
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.widened import are_plain
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._tensors import to_ruda, to_torch
 
-_MODES: tuple[Mode, ...] = ("sum", "mean", "max")
+_MODES = ("sum", "mean", "max")
 
 
 def _check_indices(name: str, x: Tensor) -> None:
@@ -45,86 +43,49 @@ def embedding(table: Tensor, indices: Tensor, *for_backward: Any) -> Tensor:
     return rows if indices.ndim else rows[0]
 
 
-def _check_bags(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
-    if (table.ndim, indices.ndim, offsets.ndim) != (2, 1, 1):
-        shapes = f"{table.shape}, {indices.shape} and {offsets.shape}"
-        raise ShapeError(f"weight must be a matrix, and indices and offsets vectors, but their shapes are {shapes}")
-    if table.dtype not in FLOATS or (weights is not None and weights.dtype != table.dtype):
-        raise DTypeError(
-            f"weight must be of a float dtype, and per_sample_weights of the same; weight is {table.dtype}"
-        )
-    if weights is not None and weights.shape != indices.shape:
-        raise ShapeError(f"per_sample_weights must have the shape of indices, {indices.shape}, got {weights.shape}")
-    _check_indices("indices", indices)
-    _check_indices("offsets", offsets)
-
-
-def _is_offset(offset: Value, position: Value, bag_end: Value, count: Value) -> Value:
-    return ((position > 0) | (offset == 0)) & (offset <= bag_end) & (offset <= count)
-
-
-def _require_offsets(offsets: Tensor, count: int, spoils: list[Tensor]) -> None:
-    limit, positions = (
-        full(1, count, offsets.dtype, runtime=offsets.runtime),
-        arange(len(offsets), runtime=offsets.runtime),
-    )
-    message = f"offsets must start at 0, never decrease, and not exceed the number of indices, {count}"
-    require(
-        _is_offset, offsets, positions, prim.concatenate([offsets[1:], limit]), limit, message=message, spoils=spoils
-    )
+def _padding_idx(padding: int) -> int | None:
+    return None if padding < 0 else padding
 
 
 @native("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """The result; each entry's bag; each bag's size; and the rows that have the maxima."""
     _, mode, _, weights, has_last_offset, padding = options
-    _check_bags(table, indices, offsets, weights)
     if mode not in range(3) or (mode and weights is not None):
         raise OptionError(f"mode must be 0 to 2, and 0 for a sum with per_sample_weights; got {mode}")
-    if len(offsets) < has_last_offset:
-        raise ShapeError("with include_last_offset, there must be at least one offset")
-    bags = Bags(len(offsets) - has_last_offset, offsets, indices, weights, padding=padding)
-    out, sizes, winners = _bags.reduce(table, bags, _MODES[mode])
-    owners = prim.searchsorted(offsets[1:], arange(len(indices), runtime=table.runtime), "right")
-    results = [out, owners, sizes, empty(0, int64, runtime=table.runtime) if winners is None else winners]
-    require_below(indices, len(table), "indices", *results)
-    if len(offsets):
-        _require_offsets(offsets, len(indices), results)
-    return tuple(results)
-
-
-def _by_row(indices: Tensor, height: int) -> tuple[Tensor, Tensor]:
-    """The order of the entries by their rows, and where each row starts in it."""
-    # Narrow indices are sorted in half the passes, and in far less memory.
-    rows = indices.astype(int32) if indices.dtype == int64 and height < 2**31 else indices
-    order = prim.argsort(rows)
-    return order, prim.searchsorted(prim.take(rows, order), arange(height, dtype=rows.dtype, runtime=rows.runtime))
+    out, bags, sizes, argmax = dnn.embedding_bag_with_stats(
+        indices,
+        table,
+        offsets,
+        weights,
+        mode=_MODES[mode],
+        include_last_offset=has_last_offset,
+        padding_idx=_padding_idx(padding),
+    )
+    return out, bags, sizes, empty(0, int64, runtime=table.runtime) if argmax is None else argmax
 
 
 @native("_embedding_bag_backward")
 def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
-    """The gradient of a row of the table is itself a bag, of the rows of `grad` that it went into."""
-    owners, sizes, winners, height, by_frequency, mode, sparse, weights, padding = rest
-    runtime = grad.runtime
+    *saved, height, by_frequency, mode, sparse, weights, padding = rest
     if sparse:
         raise NotImplementedError("the ruda device has no sparse gradients; make the EmbeddingBag with sparse=False")
-    if _MODES[mode] == "max":
-        out = zeros((height, grad.shape[1]), grad.dtype, runtime=runtime)
-        return prim.scatter(out, winners, prim.where(sizes[:, None] > 0, grad, 0), 0, reduce="add", out=out)
-    order, starts = _by_row(indices, height)
-    if _MODES[mode] == "mean" and len(sizes):
-        shares = prim.reciprocal(sizes.astype(compute_type(grad.dtype)))
-        weights = prim.take(shares, prim.minimum(owners, len(sizes) - 1))
-    table_grad: Tensor = _bags.reduce(grad, Bags(height, starts, owners, weights, order), _MODES[by_frequency])[0]
-    if padding >= 0:
-        table_grad[padding] = 0
-    return table_grad
+    return dnn.embedding_bag_weight_backward(
+        indices,
+        weights,
+        grad,
+        *saved,
+        num_embeddings=height,
+        mode=_MODES[mode],
+        scale_grad_by_freq=by_frequency and _MODES[mode] != "max",
+        padding_idx=_padding_idx(padding),
+    )
 
 
 @native("_embedding_bag_per_sample_weights_backward")
 def sample_weights_backward(grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
-    owners, _, padding = rest
-    return _bags.dots(grad, table, owners, prim.where(indices == padding, -1, indices))
+    bags, _, padding = rest
+    return dnn.embedding_bag_sample_weights_backward(indices, table, grad, bags, padding_idx=_padding_idx(padding))
 
 
 @rerouted("one_hot")
