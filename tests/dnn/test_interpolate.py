@@ -47,9 +47,13 @@ def test_filters_are_pytorchs(resize, channels, layout, dtype, rng):
 
 
 @given(
-    st.sampled_from([*MATRICES]), st.lists(st.tuples(lengths, lengths), min_size=1, max_size=3), channels, layouts,
-    dtypes, seeds,
-)  # fmt: skip
+    st.sampled_from([*MATRICES]),
+    st.lists(st.tuples(lengths, lengths), min_size=1, max_size=3),
+    channels,
+    layouts,
+    dtypes,
+    seeds,
+)
 def test_other_modes_apply_a_matrix_to_each_axis(mode, axes, channels, layout, dtype, rng):
     (shape, size), matrices = zip(*axes, strict=True), [MATRICES[mode](*axis, mode) for axis in axes]
     x, grad = (normal(rng, 2, channels, *each, dtype=dtype) for each in (shape, size))

@@ -45,19 +45,24 @@ def test_max_pooling_is_pytorchs(axes, ceil_mode, channels, layout, dtype, index
     options |= {"dilation": dilation, "ceil_mode": ceil_mode}
     x, name = with_ties(rng, 2, channels, *size, dtype=dtype), f"max_pool{len(axes)}d"
     expected, grad, (x_grad,) = differentiated(lambda x: getattr(F, name)(x, **options), rng, x)
-    x, places = on_device(x, layout), getattr(F, name)(exact(x), **options, return_indices=True)[1]
+    x, positions = on_device(x, layout), getattr(F, name)(exact(x), **options, return_indices=True)[1]
     output, indices = getattr(dnn, f"{name}_with_indices")(x, **options, index_dtype=index_dtype)
     assert_same(getattr(dnn, name)(x, **options), expected.astype(dtype))
     assert_same(output, expected.astype(dtype))
-    assert_same(indices, places.numpy().astype(index_dtype))
+    assert_same(indices, positions.numpy().astype(index_dtype))
     backward = getattr(dnn, f"{name}_with_indices_backward")
     assert_close(backward(x, on_device(grad, layout), indices, **options), x_grad, dtype)
 
 
 @given(
-    st.lists(windows(dilations=[1]), min_size=1, max_size=3), st.booleans(), st.sampled_from([True, False, False, 5]),
-    channels, layouts, dtypes, seeds,
-)  # fmt: skip
+    st.lists(windows(dilations=[1]), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from([True, False, False, 5]),
+    channels,
+    layouts,
+    dtypes,
+    seeds,
+)
 def test_average_pooling_is_pytorchs(axes, ceil_mode, divisor, channels, layout, dtype, rng):
     size, kernel, stride, padding, _ = zip(*axes, strict=True)
     options = {"kernel_size": kernel, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
@@ -85,11 +90,11 @@ def test_adaptive_max_pooling_is_pytorchs(axes, channels, layout, dtype, rng):
     size, output_size = zip(*axes, strict=True)
     x, name = with_ties(rng, 2, channels, *size, dtype=dtype), f"adaptive_max_pool{len(axes)}d"
     expected, grad, (x_grad,) = differentiated(lambda x: getattr(F, name)(x, output_size), rng, x)
-    x, places = on_device(x, layout), getattr(F, name)(exact(x), output_size, return_indices=True)[1]
+    x, positions = on_device(x, layout), getattr(F, name)(exact(x), output_size, return_indices=True)[1]
     output, indices = getattr(dnn, f"{name}_with_indices")(x, output_size)
     assert_same(getattr(dnn, name)(x, output_size), expected.astype(dtype))
     assert_same(output, expected.astype(dtype))
-    assert_same(indices, places.numpy())
+    assert_same(indices, positions.numpy())
     assert_close(getattr(dnn, f"{name}_with_indices_backward")(x, on_device(grad, layout), indices), x_grad, dtype)
 
 
@@ -142,9 +147,9 @@ def test_an_index_outside_the_plane_is_reported():
 
 def test_max_pooling_passes_nan_on_and_never_sees_the_padding():
     x = np.array([[[np.nan, 9, 1, np.nan, -np.inf, -np.inf, -3]]], float32)
-    expected, places = F.max_pool1d(exact(x), 2, 1, 1, return_indices=True)
+    expected, positions = F.max_pool1d(exact(x), 2, 1, 1, return_indices=True)
     assert_same(dnn.max_pool1d(x, 2, stride=1, padding=1), expected.float())
-    assert_same(dnn.max_pool1d_with_indices(x, 2, stride=1, padding=1).indices, places)
+    assert_same(dnn.max_pool1d_with_indices(x, 2, stride=1, padding=1).indices, positions)
 
 
 @pytest.mark.large

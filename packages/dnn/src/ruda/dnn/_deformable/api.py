@@ -29,7 +29,7 @@ def deform_conv2d(
     dilation: PerAxis = 1,
     precision: str = "strict",
 ) -> Tensor:
-    """A convolution whose taps sample `x` bilinearly at `offset` from their positions, scaled by `mask`.
+    """A convolution whose taps sample `x` bilinearly at `offset` from their places, scaled by `mask`.
 
     `x` is `[N, C, H, W]`, `weight` is `[O, C / groups, kh, kw]` and `bias` is `[O]`. For a result of
     `[N, O, h, w]`, `offset` is `[N, offset_groups * kh * kw * 2, h, w]`, in `(dy, dx)` pairs, and `mask` is

@@ -32,13 +32,13 @@ def _groups(x: Metadata, axis: int) -> Axes:
 
 
 def _is_one_run(x: Metadata, sides: _Sides) -> bool:
-    depth = select_axes(x, sides[2])
-    return len(merge_axes(depth.shape, [depth.strides])[0]) <= 1
+    k = select_axes(x, sides[2])
+    return len(merge_axes(k.shape, [k.strides])[0]) <= 1
 
 
 def _operand(x: Ref, sides: _Sides, has_taps: bool) -> Strided:
-    groups, lines, depth = sides
-    taps, run = (depth[:-1], depth[-1:]) if has_taps else ((), depth)
+    groups, lines, k = sides
+    taps, run = (k[:-1], k[-1:]) if has_taps else ((), k)
     step = next((x.strides[axis] for axis in reversed(run) if x.shape[axis] > 1), 1)
     return Strided(pointer(x), _groups(x, groups), axes_of(x, lines), stride_of(step), axes_of(x, taps))
 
@@ -52,8 +52,8 @@ def _emit(
 ) -> None:
     """`out = left @ right.T + addend`."""
     has_taps = not (_is_one_run(*left) and _is_one_run(*right))
-    depth = select_axes(left[0], left[1][2]).shape
-    taps = math.prod(depth[:-1]) if has_taps else 1
+    k = select_axes(left[0], left[1][2]).shape
+    taps = math.prod(k[:-1]) if has_taps else 1
     result, (groups, rows, columns) = out
 
     def placement(x: Ref) -> Placement:
@@ -66,7 +66,7 @@ def _emit(
         batches=size(result.shape[groups]),
         rows=size(select_axes(result, rows).size),
         columns=size(select_axes(result, columns).size),
-        run=size(math.prod(depth) // taps),
+        run=size(math.prod(k) // taps),
         taps=taps,
     )
     emit_gemm(plan, product)

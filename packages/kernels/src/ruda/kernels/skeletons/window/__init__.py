@@ -65,8 +65,8 @@ def _passes(whole: WindowProblem, order: Sequence[int], turns: Sequence[int]) ->
     """A pass along each of the axes in `turns`. The images are dense, and `order` lists their axes in memory."""
     (source,), (out,), shape, passes = whole.inputs, whole.outputs, list(whole.inputs[0].shape), []
     for turn in turns:
-        depth, lengths = order.index(turn), (shape[turn], out.shape[turn])
-        outer, inner = (math.prod(shape[a] for a in part) for part in (order[:depth], order[depth + 1 :]))
+        level, lengths = order.index(turn), (shape[turn], out.shape[turn])
+        outer, inner = (math.prod(shape[a] for a in part) for part in (order[:level], order[level + 1 :]))
         shape[turn] = out.shape[turn]
         target = out if turn == turns[-1] else Ref.new(dense(shape, compute_type(whole.inputs[0].dtype), order))
         ends = zip((source, target), lengths, strict=True)
