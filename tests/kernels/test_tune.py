@@ -1,4 +1,3 @@
-import functools
 import logging
 import re
 import threading
@@ -10,9 +9,11 @@ import pytest
 from ruda import prim
 from ruda.core import KernelError, OptionError, OutOfMemoryError, UnsupportedError
 from ruda.core.dtypes import bfloat16
-from ruda.kernels import Runtime, asarray, empty_like, get_runtime, tune
+from ruda.kernels import Runtime, asarray, empty_like, get_runtime, operator, tune
 from ruda.kernels._runtime import cache
-from ruda.kernels.tune import LocalTuner, Tunable, TunableSet, _plans, _race, _tuner
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_map
+from ruda.kernels.tune import Choice, LocalTuner, Tunable, TunableSet, _race, _trust, _tuner, is_trusted, select
 from ruda.kernels.tune._agreement import disagreement
 from tests.support.processes import ROOT, python, ruda, script
 from tests.support.runtimes import twin
@@ -50,7 +51,9 @@ def forbidden(*_):
 
 
 def test_the_exports():
-    assert sorted(tune.__all__) == ["LocalTuner", "Tunable", "TunableSet"]
+    assert sorted(tune.__all__) == sorted(
+        ["LocalTuner", "Tunable", "TunableSet", "Choice", "Emit", "select", "is_trusted", "layout_class", "size_class"]
+    )
 
 
 def test_the_fastest_wins_and_is_tuned_once(runtime, caplog):
@@ -192,8 +195,7 @@ def test_no_candidate_is_started_once_the_time_is_spent(monkeypatch):
 
 
 def test_the_untuned_path_runs_nothing_and_leaves_no_file(store, monkeypatch):
-    monkeypatch.setattr(_tuner, "library_hash", forbidden)
-    monkeypatch.setattr(_tuner, "code_hash", forbidden)
+    monkeypatch.setattr(_tuner, "source_hash", forbidden)
     assert choice(among(Tunable("plain", forbidden), Tunable("other", forbidden), inputs=forbidden)) == "plain"
     assert not store.exists()
 
@@ -215,22 +217,23 @@ def test_the_values_of_the_variable(monkeypatch):
     assert choice(slow_and_fast(), x) == "plain"
 
 
-def test_an_answer_and_its_plans_change_only_when_tuning_is_asked_for(monkeypatch):
-    monkeypatch.setattr(_plans, "_caches", [])
-    tuner = LocalTuner("double")
+def test_an_answer_and_its_plans_change_only_when_tuning_is_asked_for():
+    tuner, planned = LocalTuner("double"), []
 
-    @_plans.cleared_by_tuning
-    @functools.lru_cache
-    def plan():
-        return choice(slow_and_fast(), tuner=tuner)
+    @operator
+    def chosen(plan: Builder) -> None:
+        planned.append(choice(slow_and_fast(), tuner=tuner))
 
-    assert plan() == "plain"
+    chosen()
     assert choice(slow_and_fast(), tuner=LocalTuner("double"), tune=True) == "fast"
-    assert plan.cache_info().currsize == 1
+    chosen()
+    assert planned == ["plain"]
     assert choice(slow_and_fast(), tuner=tuner) == "plain"
     RUNS.clear()
     assert choice(slow_and_fast(), tuner=tuner, tune=True) == "fast"
-    assert (plan(), RUNS) == ("fast", [])
+    chosen()
+    # Each candidate runs once, to show its kernels, and none is timed.
+    assert (planned, ran()) == (["plain", "fast"], ["plain", "fast"])
 
 
 def test_a_winner_belongs_to_its_schedule_limits_and_version(runtime, monkeypatch):
@@ -239,7 +242,7 @@ def test_a_winner_belongs_to_its_schedule_limits_and_version(runtime, monkeypatc
     schedule = "gpu" if runtime.schedule == "cpu" else "cpu"
     others = twin(runtime), twin(runtime, schedule), twin(runtime, local_bytes=1024)
     assert [tuner.select(other, slow_and_fast(), ramp()).name for other in others] == ["fast", "plain", "plain"]
-    monkeypatch.setattr(_tuner, "library_hash", lambda: "newer")
+    monkeypatch.setattr(_tuner, "source_hash", lambda *_: "newer")
     assert choice(slow_and_fast()) == "plain"
 
 
@@ -328,7 +331,7 @@ def test_a_second_process_uses_the_winner_and_the_command_line_shows_and_clears_
 USER = """
 import functools, types
 from ruda.kernels import empty_like
-from ruda.kernels.dsl import device, kernel
+from ruda.kernels.dsl import device, global_id, kernel
 from tests.support.tuning import RUNS, Tunable, among
 
 SHIFT = 1
@@ -339,7 +342,8 @@ def twice(value):
 
 @kernel
 def first(x, out):
-    out[0] = twice(x[0]) + SHIFT
+    if global_id() == 0:
+        out[0] = twice(x[0]) + SHIFT
 
 kernels = types.ModuleType("kernels")
 kernels.first = first
@@ -355,7 +359,7 @@ tunables = among(Tunable("plain", functools.partial(run, seconds=9)), Tunable("f
 
 
 @pytest.mark.host
-def test_editing_what_a_candidate_refers_to_discards_the_winner(tmp_path):
+def test_editing_a_candidates_kernel_discards_the_winner(tmp_path):
     def answer(source, number, tune=None):
         path, scope = tmp_path / f"user{number}.py", {"__name__": "user"}
         path.write_text(source)
@@ -364,7 +368,7 @@ def test_editing_what_a_candidate_refers_to_discards_the_winner(tmp_path):
 
     assert answer(USER, 0, tune=True) == "fast"
     assert answer(f"# Only moved.\n{USER}", 1) == "fast"
-    edits = [("value + value", "2 * value"), ("+ SHIFT", "- SHIFT"), ("SHIFT = 1", "SHIFT = 2"), ("=9", "=8")]
+    edits = [("value + value", "2 * value"), ("+ SHIFT", "- SHIFT"), ("SHIFT = 1", "SHIFT = 2"), ("group=1", "group=2")]
     assert [answer(USER.replace(*edit), number) for number, edit in enumerate(edits, 2)] == 4 * ["plain"]
 
 
@@ -373,7 +377,7 @@ def test_editing_a_fused_formula_discards_the_winner():
     def answer(formula, tune=None):
         plain, fast = slow_and_fast().candidates
         fused = prim.elementwise(formula)
-        return choice(among(plain, Tunable("fast", fast.run, lambda x: fused is not None)), tune=tune)
+        return choice(among(plain, Tunable("fast", lambda x: (fast.run(x), fused(x))[1])), tune=tune)
 
     assert [answer(lambda a: a * 2, True), answer(lambda a: a * 2), answer(lambda a: a * 3)] == [
         "fast",
@@ -382,9 +386,66 @@ def test_editing_a_fused_formula_discards_the_winner():
     ]
 
 
+def doubled(x, tuner, formulas, tolerance=None, tune=None):
+    """The name that `select` gives among maps of these formulas, and the result."""
+    names = []
+
+    @operator
+    def double(plan: Builder, x: Ref) -> Ref:
+        out = plan.empty_like(x)
+        ways = {name: lambda plan, f=formula: emit_map(plan, f, out, [x]) for name, formula in formulas.items()}
+        names.append(select(plan, tuner, "any", Choice(ways, [x], [out], tolerance), tune=tune))
+        return out
+
+    assert double(x).numpy().tolist() == (2 * x.numpy()).tolist()
+    return names[0]
+
+
+WAYS = {"sum": lambda v: v + v, "product": lambda v: v * 2}
+
+
+@pytest.fixture
+def product_wins(monkeypatch):
+    monkeypatch.setattr(_race.Trial, "seconds", lambda _, candidate, calls: 1 + (candidate.name != "product"))
+
+
+@pytest.mark.usefixtures("product_wins")
+def test_a_plans_winner_holds_while_its_kernels_its_rivals_names_and_the_tolerance_do(runtime):
+    x = ramp()
+    assert doubled(x, LocalTuner("maps"), WAYS, tune=True) == "product"
+    before = runtime.stats().launches
+    assert doubled(x, LocalTuner("maps"), {**WAYS, "sum": forbidden}) == "product"
+    assert runtime.stats().launches == before + 1
+    assert doubled(x, LocalTuner("maps"), {**WAYS, "product": lambda v: v * 4 / 2}) == "sum"
+    assert doubled(x, LocalTuner("maps"), {**WAYS, "more": forbidden}) == "sum"
+    assert doubled(x, LocalTuner("maps"), WAYS, tolerance=0.5) == "sum"
+
+
+@pytest.mark.usefixtures("product_wins")
+def test_a_winner_is_stored_for_every_kernel_that_its_key_has_had():
+    tuner, strided = LocalTuner("maps"), ramp()[::2]
+    assert [doubled(x, tuner, WAYS, tune=True) for x in (ramp(), strided)] == 2 * ["product"]
+    assert [doubled(x, LocalTuner("maps"), WAYS) for x in (strided, ramp())] == 2 * ["product"]
+
+
+def test_a_verdict_holds_while_the_kernel_is_unchanged(runtime, monkeypatch):
+    def verdict(formula):
+        monkeypatch.setattr(_trust, "_faults", {})
+        plan, before = Builder(runtime, "double"), runtime.stats().launches
+        x, out = (Ref.new(ramp().layout) for _ in range(2))
+        ways = {"plain": WAYS["sum"], "special": formula}
+        trial = Choice({name: lambda plan, f=f: emit_map(plan, f, out, [x]) for name, f in ways.items()}, [x], [out])
+        return is_trusted(plan, trial), runtime.stats().launches > before
+
+    assert [verdict(WAYS["product"]) for _ in range(2)] == [(True, True), (True, False)]
+    for is_tried in (True, False):
+        with pytest.warns(RuntimeWarning, match="special failed its check"):
+            assert verdict(lambda v: v * 3) == (False, is_tried)
+
+
 @pytest.mark.host
 def test_the_example_in_the_guide_tunes_with_real_timings_and_only_once(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tuning.md").read_text(), re.DOTALL)
+    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tuning.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(f"{example}print(x.runtime.stats().tunings)")
     first, second = (python(tmp_path / "example.py") for _ in range(2))
     assert (first.returncode, first.stderr) == (0, "")

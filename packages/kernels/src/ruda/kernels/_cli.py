@@ -16,7 +16,6 @@ from ruda.core import RudaError
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.selection import choose_device, devices
 from ruda.kernels.tune import _store
-from ruda.kernels.tune._source import library_hash
 
 
 def _devices(as_json: bool) -> int:
@@ -48,8 +47,7 @@ def _show_winners() -> None:
     for (tuner, device, driver, schedule), group in itertools.groupby(_store.entries(), lambda e: e.problem[:4]):
         print(f"\n{tuner} on {device} ({driver}, {schedule} schedule)")
         for entry in group:
-            outdated = "" if entry.library == library_hash() else " [unused: from another version of ruda]"
-            print(f"  {entry.problem.key}: {entry.winner}{outdated}\n    {entry.times()}")
+            print(f"  {entry.problem.key}: {entry.winner}\n    {entry.times()}")
 
 
 def _cache(action: str) -> int:

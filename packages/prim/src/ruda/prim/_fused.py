@@ -1,13 +1,13 @@
 """A user's formula as one elementwise kernel."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ruda.core import Metadata, OptionError
 from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, bool_, category, compute_type, float32
 from ruda.kernels import TensorLike
 from ruda.kernels.dsl import Formula
-from ruda.kernels.dsl._structs import fingerprint
 from ruda.kernels.elementwise import Described, Signature, apply, complex_type, promoted
 from ruda.kernels.plan import Scalar
 
@@ -22,18 +22,10 @@ def _strongest(name: str, operands: Described, categories: tuple[int, ...]) -> D
     return promoted(name, tensors) if tensors else None
 
 
+@dataclass(frozen=True)
 class _UserRule:
-    """Equal to another while the function's code, and all that it captures, are the same."""
-
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.name, self._function, self._key = name, function, fingerprint(function)
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _UserRule) and other._key == self._key
+    name: str
+    function: Callable[..., Any]
 
     def signature(self, operands: Described) -> Signature:
         inexact = _strongest(self.name, operands, (2, 3))
@@ -47,7 +39,7 @@ class _UserRule:
             return _strongest(self.name, operands, (1,)) or (x.dtype if inexact is None else compute_type(real))
 
         inputs = tuple(map(arrives_as, operands))
-        formula = Formula(self._function, inputs, several=True)
+        formula = Formula(self.function, inputs, several=True)
         outputs = tuple(real if dtype == float32 and real in HALVES else dtype for dtype in formula.gives)
         return Signature(formula, inputs, outputs, formula.is_tuple)
 
@@ -66,11 +58,11 @@ def elementwise(formula: Callable[..., Any]) -> Fused:
     if not callable(formula):
         raise OptionError(f"elementwise: formula must be a function of device values, got {formula!r}")
     name = getattr(formula, "__name__", "<lambda>").replace("<lambda>", "elementwise")
+    rule = _UserRule(name, formula)
 
     def fused(*operands: TensorLike, out: Any = None) -> Any:
-        return apply(_UserRule(formula, name), operands, tuple(out) if isinstance(out, list) else out)
+        return apply(rule, operands, tuple(out) if isinstance(out, list) else out)
 
     fused.__name__ = fused.__qualname__ = name
     fused.__doc__ = formula.__doc__
-    vars(fused)["_formula"] = formula  # The tuner looks here, to notice when it is edited.
     return fused

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.metadata import extent, overlaps_itself
@@ -59,35 +60,35 @@ def may_collide(a: Tensor, b: Tensor) -> bool:
     return _overlaps_itself(Metadata((2, *a.shape), (distance, *a.strides)))
 
 
-def separate(operator: str, tensors: list[Tensor], roles: Sequence[Role], in_place: bool) -> dict[int, int]:
+def separate(operator: str, tensors: list[Tensor], roles: Mapping[int, Role], in_place: bool) -> dict[int, Any]:
     """Put a copy in place of each tensor that writing another would spoil before it is read.
 
-    With `in_place`, one that has the very elements of a written one stays. The result maps its position to that one's.
+    `roles` are those of the written ones, by position. The result maps the position of each copy to its layout. With
+    `in_place`, a tensor that has the very elements of a written one stays, and its position maps to that one's.
     """
-    aliases = {}
-    for written, target in enumerate(tensors):
-        if not roles[written]:
-            continue
-        check_writable(target, operator)
+    changes: dict[int, Any] = {}
+    for written in roles:
+        target = tensors[written]
+        storage = target._storage
+        if storage.loan is not None or _overlaps_itself(target._layout):
+            check_writable(target, operator)
         for other, x in enumerate(tensors):
-            if other == written or not _may_alias(target, x):
+            if other == written or (x._storage is not storage and storage.loan is None and x._storage.loan is None):
                 continue
-            if roles[other]:
+            if other in roles:
                 if may_collide(target, x):
                     raise ShapeError(f"{operator}: two of the outputs overlap; give each its own memory")
-            elif in_place and same_elements(target, x):
-                aliases[other] = written
+            elif in_place and (x is target or same_elements(target, x)):
+                changes[other] = written
             elif shares_memory(target, x):
                 tensors[other] = x.copy()
-                aliases.pop(other, None)
-    return aliases
+                changes[other] = tensors[other]._layout
+    return changes
 
 
-def unspoil(tensors: Sequence[Tensor], roles: Sequence[Role]) -> None:
+def unspoil(target: Tensor, tensors: Sequence[Tensor]) -> None:
     """If all of a storage is about to be overwritten, and not from itself, what was there no longer matters."""
-    for target, role in zip(tensors, roles, strict=True):
-        storage = target._storage
-        if storage.faults and role is Role.OVERWRITTEN:
-            is_whole = 0 < storage.nbytes == target.size * target.dtype.itemsize
-            if is_whole and sum(x._storage is storage for x in tensors) == 1:
-                storage.faults = NO_FAULTS
+    storage = target._storage
+    is_whole = 0 < storage.nbytes == target.size * target.dtype.itemsize
+    if is_whole and sum(x._storage is storage for x in tensors) == 1:
+        storage.faults = NO_FAULTS

@@ -28,6 +28,7 @@ from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.map import emit_map
 
 _USUAL = frozenset((Tensor, bool, int, float, complex))
+_USUAL_OUTS = frozenset((Tensor, type(None)))
 
 
 def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
@@ -146,11 +147,15 @@ def _compares_with_one_number(rule: Rule, operands: Sequence[Any]) -> bool:
 def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     """The result, or a tuple of them. `out` may be a tuple too, with None for a result that gets new memory."""
     outs: Sequence[Any] = () if out is None else out if type(out) is tuple else (out,)
-    if not (_USUAL.issuperset(map(type, operands)) and (out is None or type(out) is Tensor)):
+    is_usual = out is None or type(out) is Tensor or _USUAL_OUTS.issuperset(map(type, outs))
+    for x in operands:
+        if type(x) not in _USUAL:
+            is_usual = False
+    if not is_usual:
         if any(isinstance(x, Value | Complex) for x in operands):
             return _inline(rule, operands, out)
         operands, outs = _on_one_runtime(rule.name, operands, out if isinstance(out, tuple) else outs)
-    run = _apply.named(rule.name)
+    run = _apply._renamed.get(rule.name) or _apply.named(rule.name)
     try:
         return run(rule, operands, outs) if outs else run(rule, operands)
     except NumberOverflowError:

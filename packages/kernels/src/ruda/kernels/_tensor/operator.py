@@ -10,19 +10,20 @@ from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 
 from ruda.core import DTypeError, Metadata
 from ruda.core.dtypes import SCALARS, scalar_type
+from ruda.kernels._log import log
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
-from ruda.kernels._tensor.parameters import Parameter, option_key, parameters_of, plain
+from ruda.kernels._tensor.parameters import SELF_KEYED, Parameter, Role, option_key, parameters_of, plain
 from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.dsl._fingerprint import OpaqueError
 from ruda.kernels.plan import Builder, Executor, Ref, Scalar, plans
+from ruda.kernels.skeletons.map import emit_copy
 
 R = TypeVar("R")
 _Several: TypeAlias = Sequence[Ref | None] | None
-
-_NUMBER_TYPES = {type(number): scalar_type(number) for number in (False, 0, 0.0, 0j)}
 
 
 class _Planned:
@@ -32,6 +33,10 @@ class _Planned:
         self._is_sequence = isinstance(returned, tuple | list) and not isinstance(returned, Metadata)
         self._parts = list(returned) if self._is_sequence else [returned]
         self._assemble = getattr(returned, "_make", type(returned))
+        for at, part in enumerate(self._parts):
+            if isinstance(part, Ref) and part.array.data is not None:  # A table is shared, and a result may be written.
+                self._parts[at] = builder.empty_like(part)
+                emit_copy(builder, self._parts[at], part)
         refs = [part for part in self._parts if isinstance(part, Ref)]
         self.executor = Executor(builder.finish(inputs, refs))
         # For each result: which operand it is, if any; or else its slot, and its layout if that array is new.
@@ -45,26 +50,27 @@ class _Planned:
         for x in tensors:
             storages.append(x._storage)
             if x._offset >= ALIGNMENT_CLASSES:
-                starts = [each._offset - each._layout.offset for each in tensors]
+                starts = starts or [each._offset - each._layout.offset for each in tensors]
         storages, results = executor.run(storages, starts, numbers), []
         for operand, at, layout in self._results:
             if layout is not None:
                 x = object.__new__(Tensor)
-                x._runtime, x._storage, x._layout, x._offset = (
-                    executor.runtime,
-                    storages[at.slot],
-                    layout,
-                    at.view.offset,
-                )
+                x._runtime, x._storage = executor.runtime, storages[at.slot]
+                x._layout, x._offset = layout, at.view.offset
             elif operand is None:
                 x = tensors[at.slot]._view(at.view._replace(offset=at.offset(starts) if starts else at.view.offset))
             else:
                 x = tensors[operand]
+            if not self._is_sequence:
+                return x
             results.append(x)
-        if not self._is_sequence:
-            return results[0] if results else self._parts[0]
-        found = iter(results)
-        return self._assemble([next(found) if isinstance(part, Ref) else part for part in self._parts])
+        return self._assembled(results) if self._is_sequence else self._parts[0]
+
+    def _assembled(self, results: list[Tensor]) -> Any:
+        if len(results) < len(self._parts):
+            found = iter(results)
+            results = [next(found) if isinstance(part, Ref) else part for part in self._parts]
+        return self._assemble(results)
 
 
 class Operator(Generic[R]):
@@ -75,7 +81,7 @@ class Operator(Generic[R]):
         self.emit, self.name, self._in_place = emit, name, in_place
         signature = inspect.signature(emit)
         self.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-        self._forms: dict[Hashable, tuple[list[Parameter], bool]] = {}
+        self._forms: dict[Hashable, list[Parameter]] = {}
         self._renamed: dict[str, Operator[R]] = {}
 
     def named(self, name: str) -> Operator[R]:
@@ -83,37 +89,67 @@ class Operator(Generic[R]):
         return self._renamed.get(name) or self._renamed.setdefault(name, Operator(self.emit, name, self._in_place))
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
+        # This is the whole of a warm call, so it is one function, without comprehensions.
         form = (len(args), *kwargs) if kwargs else len(args)
-        parameters, writes = self._forms.get(form) or self._learn(form, args, kwargs)
+        parameters = self._forms.get(form) or self._learn(form, args, kwargs)
         values: Sequence[Any] = (*args, *kwargs.values()) if kwargs else args
         key: list[Any] = [self, form]
         tensors: list[Tensor] = []
         numbers: list[Any] = []
-        if not _describe(parameters, values, key, tensors, numbers):
-            values = self._on_one_runtime(parameters, values)
-            return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        roles: dict[int, Role] = {}
+        is_keyed = True
+        for each, value in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
+            if each.is_option:
+                try:
+                    key.append(value if type(value) in SELF_KEYED else option_key(value))
+                except OpaqueError as error:
+                    log.debug("%s: planned at every call, since %s involves %s", self.name, each.name, error)
+                    is_keyed = False
+                continue
+            if not each.is_sequence:
+                value = (value,)
+            elif type(value) is tuple or type(value) is list:
+                key.append(len(value))
+            else:
+                return self._take_in(parameters, args, kwargs)
+            for x in value:
+                if isinstance(x, Tensor) and each.takes_tensors:
+                    if each.role:
+                        roles[len(tensors)] = each.role
+                    key.append(x._layout)
+                    tensors.append(x)
+                elif x is None and each.is_optional:
+                    key.append(None)
+                elif each.takes_numbers and isinstance(x, SCALARS):
+                    key.append(type(x))
+                    numbers.append(x)
+                else:
+                    return self._take_in(parameters, args, kwargs)
         runtime = tensors[0]._runtime if tensors else get_runtime()
         for x in tensors:
             if x._runtime is not runtime:
                 shared_runtime(self.name, tensors)
-        aliases: dict[int, int] = {}
-        if writes:
-            roles = [each.role for each, x in _operands(parameters, values) if type(x) is Tensor]
-            aliases = aliasing.separate(self.name, tensors, roles, self._in_place)
-            # A copy has a layout of its own.
-            key += [*aliases.items(), *[x._layout for x in tensors]]
         key.append(runtime)
-        planned = plans.get(found := tuple(key))
+        changes = aliasing.separate(self.name, tensors, roles, self._in_place) if roles else None
+        if changes:
+            key += changes.items()
+        planned = plans.get(tuple(key)) if is_keyed else None
         if planned is None:
-            planned = self._plan(runtime, tensors, aliases, list(zip(parameters, values, strict=True)))
-            plans.add(found, planned, planned.executor.plan)
+            planned = self._plan(runtime, tensors, changes or {}, list(zip(parameters, values, strict=True)))
+            if is_keyed:
+                plans.add(tuple(key), planned, planned.executor.plan)
         if numbers:
             numbers = planned.executor.convert(numbers)
-        if writes:
-            aliasing.unspoil(tensors, roles)
+        for at in roles:
+            if tensors[at]._storage.faults and roles[at] is Role.OVERWRITTEN:
+                aliasing.unspoil(tensors[at], tensors)
         return planned.run(tensors, numbers)  # type: ignore[no-any-return]
 
-    def _learn(self, form: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Parameter], bool]:
+    def _take_in(self, parameters: list[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> R:
+        values = self._on_one_runtime(parameters, (*args, *kwargs.values()))
+        return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    def _learn(self, form: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Parameter]:
         """The parameter of each value, in a call with so many positional arguments and these keywords."""
         try:
             self.__signature__.bind(*args, **kwargs)
@@ -121,7 +157,7 @@ class Operator(Generic[R]):
             raise TypeError(f"{self.name}: {error}") from None
         every = parameters_of(self.emit)
         found = [*list(every.values())[: len(args)], *(every[name] for name in kwargs)]
-        return self._forms.setdefault(form, (found, any(each.role for each in found)))
+        return self._forms.setdefault(form, found)
 
     def _on_one_runtime(self, parameters: list[Parameter], values: Sequence[Any]) -> list[Any]:
         """`values`, with other libraries' device arrays wrapped and the host's data uploaded."""
@@ -145,46 +181,20 @@ class Operator(Generic[R]):
         return _replaced(parameters, values, lambda each, _, name: taken(each, next(found), name))
 
     def _plan(
-        self, runtime: Runtime, tensors: list[Tensor], aliases: dict[int, int], given: list[tuple[Parameter, Any]]
+        self, runtime: Runtime, tensors: list[Tensor], changes: dict[int, Any], given: list[tuple[Parameter, Any]]
     ) -> _Planned:
         inputs = [Ref.new(x._layout) for x in tensors]
+        aliases = {at: other for at, other in changes.items() if isinstance(other, int)}
         refs, sources = (inputs[aliases.get(at, at)] for at in range(len(inputs))), itertools.count()
 
         def symbol(each: Parameter, x: Any, name: str) -> Any:
-            return None if x is None else next(refs) if type(x) is Tensor else Scalar(scalar_type(x), next(sources))
+            return None if x is None else next(refs) if isinstance(x, Tensor) else Scalar(scalar_type(x), next(sources))
 
         parameters = [each for each, _ in given]
         values = _replaced(parameters, [plain(x) if each.is_option else x for each, x in given], symbol)
         builder = Builder(runtime, self.name)
         returned = self.emit(builder, **{each.name: x for each, x in zip(parameters, values, strict=True)})
         return _Planned(builder, inputs, returned)
-
-
-def _describe(
-    parameters: Sequence[Parameter], values: Sequence[Any], key: list[Any], tensors: list[Tensor], numbers: list[Any]
-) -> bool:
-    """Add what a plan depends on to `key`, and the data to the lists. False if an operand must first be taken in."""
-    for each, x in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
-        cls = type(x)
-        if each.is_option:
-            key.append(x if cls is int or x is None or cls is str else option_key(x))
-        elif each.is_sequence:
-            if cls is not list and cls is not tuple:
-                return False
-            key.append(len(x))
-            if not _describe([each.member] * len(x), x, key, tensors, numbers):
-                return False
-        elif cls is Tensor and each.takes_tensors:
-            key.append(x._layout)
-            tensors.append(x)
-        elif x is None and each.is_optional:
-            key.append(None)
-        elif each.takes_numbers and (cls in _NUMBER_TYPES or isinstance(x, SCALARS)):
-            key.append(cls)
-            numbers.append(x)
-        else:
-            return False
-    return True
 
 
 def _operands(parameters: Sequence[Parameter], values: Sequence[Any]) -> list[tuple[Parameter, Any]]:

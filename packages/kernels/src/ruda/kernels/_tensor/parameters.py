@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 
 from ruda.core import Metadata, OptionError
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels.dsl._structs import fingerprint
+from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
 
 
@@ -28,7 +29,7 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """If it `is_sequence`, the other fields are about each `member`."""
+    """If it `is_sequence`, the other fields are about each member."""
 
     name: str
     takes_tensors: bool
@@ -37,13 +38,12 @@ class Parameter:
     is_optional: bool
     role: Role
     is_sequence: bool = False
-    member: Any = None
 
 
 def _parameter(name: str, annotation: Any) -> Parameter:
     if typing.get_origin(annotation) in (Sequence, list) and (inner := typing.get_args(annotation)):
         member = _parameter(name, inner[0])
-        return member if member.is_option else dataclasses.replace(member, is_sequence=True, member=member)
+        return member if member.is_option else dataclasses.replace(member, is_sequence=True)
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices = typing.get_args(annotation) if is_union else (annotation,)
     if any(_parameter(name, each).is_sequence for each in choices if is_union):
@@ -71,36 +71,49 @@ def plain(option: Any) -> Any:
     """With tuples for lists and arrays, and Python's numbers for NumPy's."""
     if type(option) in (tuple, list, range):
         return tuple(map(plain, option))
+    if isinstance(option, np.longdouble | np.clongdouble):  # Their `tolist` gives them back.
+        return float(option) if isinstance(option, np.longdouble) else complex(option)
     return plain(option.tolist()) if hasattr(option, "tolist") and not isinstance(option, type) else option
 
 
+# The classes whose instances are their own keys. `_key_function` adds to it.
+SELF_KEYED: set[type] = {int, str, type(None), Metadata}
+
+
 def option_key(option: Any) -> Any:
-    """Equal for options that give the same plan. 1, 1.0 and True all differ, since only some may be valid."""
+    """Equal for options that give the same plan. 1, 1.0 and True all differ, since only some may be valid.
+
+    It raises `OpaqueError` for an option that may have changed unseen.
+    """
     cls: Any = type(option)
     if cls is tuple or cls is list:
-        return tuple([entry if type(entry) is int else option_key(entry) for entry in option])
-    if cls is int or cls is str or option is None or cls is Metadata:
-        return option
-    if cls is bool or isinstance(option, _BY_EQUALITY):
+        entries = []
+        for entry in option:
+            entries.append(entry if type(entry) in SELF_KEYED else option_key(entry))
+        return tuple(entries)
+    if cls is bool:
         return cls, option
     if cls is float:
         return cls, option.hex()
-    if cls is types.FunctionType and option.__closure__ is None and option.__module__.startswith("ruda."):
-        return option
-    if isinstance(option, tuple):
-        return cls, option_key(tuple(option))
-    if isinstance(option, DeviceArray):
-        return object()  # Its contents may change.
-    if hasattr(option, "tolist"):
-        return option_key(option.tolist())
-    return (cls, option) if _is_ours_and_frozen(cls) else fingerprint(option)
+    return option if cls in SELF_KEYED else _key_function(cls)(option)
 
 
-_BY_EQUALITY = (np.dtype, type, enum.Enum)
-
-
-@functools.cache
-def _is_ours_and_frozen(cls: Any) -> bool:
-    """Whether the class's own equality can be trusted. Any other object stands for all that it holds and captures."""
-    is_frozen = dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen
-    return bool(cls.__module__.startswith("ruda.") and (is_frozen or cls.__hash__ not in (None, object.__hash__)))
+@functools.lru_cache(maxsize=1024)
+def _key_function(cls: Any) -> Callable[[Any], Any]:
+    is_ours = cls.__module__.startswith("ruda.") and not issubclass(cls, DeviceArray)
+    parameters = getattr(cls, "__dataclass_params__", None)
+    is_frozen = parameters is not None and parameters.frozen
+    if is_ours and is_frozen and cls.__eq__ is object.__eq__:
+        SELF_KEYED.add(cls)
+        return lambda option: option
+    if is_ours and is_frozen and parameters.eq:
+        names = [field.name for field in dataclasses.fields(cls) if field.compare]
+        fields = operator.attrgetter(*names or ["__class__"])
+        return lambda option: (cls, option_key(fields(option)))
+    if is_ours and issubclass(cls, tuple):
+        return lambda option: (cls, option_key(tuple(option)))
+    if issubclass(cls, np.dtype | enum.Enum) or (is_ours and cls.__hash__ not in (None, object.__hash__)):
+        return lambda option: (cls, option)
+    if hasattr(cls, "tolist"):
+        return lambda option: option_key(plain(option))
+    return fingerprint

@@ -42,14 +42,12 @@ class Signature(NamedTuple):
 
 
 class Rule(Protocol):
-    """An elementwise operator. It keys the cache of plans, so equal rules must compute the same."""
+    """An elementwise operator. It is an option of the plans that apply it."""
 
     @property
     def name(self) -> str: ...
 
     def signature(self, operands: Described) -> Signature: ...
-
-    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import operator
 import sys
@@ -15,7 +16,7 @@ from ruda.core import DeviceError, DTypeError, Metadata, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers, as_shape
 from ruda.core.dtypes import COMPLEX_PART, SCALARS, as_dtype
 from ruda.kernels._runtime import interop
-from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, DeviceArray
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan
 from ruda.kernels._runtime.selection import get_runtime
@@ -24,7 +25,7 @@ from ruda.kernels._tensor import protocols
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        if other is None or isinstance(other, str) or type(other) is object:
+        if type(other) is not Tensor and (other is None or isinstance(other, str) or type(other) is object):
             return NotImplemented  # type: ignore[no-any-return]
         if form == "reflected" and not isinstance(other, SCALARS):
             protocols.refuse_rebinding(other, name, sys._getframe().f_back)
@@ -52,6 +53,19 @@ def _countable(method: str, view: Metadata) -> Metadata:
     if max((view.size, *view.shape)) >= 2**62:
         raise ShapeError(f"{method}: shape {view.shape} has too many elements to index; the limit is 2**62")
     return view
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(layout: Metadata, shape: tuple[int, ...]) -> Metadata | None:
+    return metadata.reshape(layout, metadata.infer_shape(layout, shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _expanded(layout: Metadata, shape: tuple[int, ...]) -> Metadata:
+    return _countable("expand", metadata.expand(layout, shape))
+
+
+_permuted = functools.lru_cache(maxsize=4096)(metadata.permute)
 
 
 class Tensor(DeviceArray):
@@ -157,7 +171,18 @@ class Tensor(DeviceArray):
         return format(self._number("format"), spec) if spec else str(self)
 
     def __getitem__(self, key: Any) -> Tensor:
+        shape, strides, _, dtype = self._layout
+        if type(key) is int and shape and -shape[0] <= key < shape[0]:
+            offset = self._offset + key % shape[0] * strides[0]
+            return self._moved(Metadata(shape[1:], strides[1:], offset % ALIGNMENT_CLASSES, dtype), offset)
         return self._view(metadata.subscript(self._meta, key))
+
+    def _moved(self, layout: Metadata, offset: int) -> Tensor:
+        """A view at `offset`, whose alignment class `layout` has already."""
+        view = object.__new__(type(self))
+        view._runtime, view._storage = self._runtime, self._storage
+        view._layout, view._offset = layout, offset
+        return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = self[key]
@@ -171,7 +196,7 @@ class Tensor(DeviceArray):
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view whose axis `i` is this tensor's axis `axes[i]`."""
-        return self._view(metadata.permute(self._meta, _integers(axes, "permute", "axes")))
+        return self._moved(_permuted(self._layout, _integers(axes, "permute", "axes")), self._offset)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         """A view with two axes exchanged."""
@@ -181,13 +206,13 @@ class Tensor(DeviceArray):
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements, in row-major order, in another shape: a view if possible. One size may be -1."""
-        sizes = metadata.infer_shape(self._layout, _integers(shape, "reshape", "shape"))
-        view = metadata.reshape(self._meta, sizes)
-        return self.contiguous().reshape(sizes) if view is None else self._view(view)
+        sizes = _integers(shape, "reshape", "shape")
+        view = _reshaped(self._layout, sizes)
+        return self.contiguous().reshape(sizes) if view is None else self._moved(view, self._offset)
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """A view broadcast to `shape`, in which -1 keeps a size."""
-        return self._view(_countable("expand", metadata.expand(self._meta, _integers(shape, "expand", "shape"))))
+        return self._moved(_expanded(self._layout, _integers(shape, "expand", "shape")), self._offset)
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         """Any view that stays inside the underlying array. `offset` counts from this tensor's first element."""
@@ -201,9 +226,9 @@ class Tensor(DeviceArray):
             raise ShapeError(f"as_strided: the view reaches elements {low} to {high - 1} of an array of {length}")
         return self._view(meta if meta.size else meta._replace(offset=self._offset))
 
-    def _part(self, place: int) -> Tensor:
+    def _part(self, part: int) -> Tensor:
         strides = tuple(2 * stride for stride in self.strides)
-        return self._view(Metadata(self.shape, strides, 2 * self._offset + place, COMPLEX_PART[self.dtype]))
+        return self._view(Metadata(self.shape, strides, 2 * self._offset + part, COMPLEX_PART[self.dtype]))
 
     @property
     def real(self) -> Tensor:

@@ -16,8 +16,9 @@ from typing import Any, NoReturn, cast
 from ruda.core import KernelError
 from ruda.core.dtypes import bool_
 from ruda.kernels._ir import EFFECTS, Block, Node, Type, walk
+from ruda.kernels.dsl._fingerprint import contents
 from ruda.kernels.dsl._memory import Pointer, RegisterTile
-from ruda.kernels.dsl._structs import fingerprint, map_leaves, members, rebuild
+from ruda.kernels.dsl._structs import map_leaves, members, rebuild
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import Value, common_type, convert, is_nonnegative, known, own_type
 
@@ -209,14 +210,14 @@ class _Region:
         self._before = self._values(scope)
         outer = sys._getframe(2).f_globals
         found = {name: scope.get(name, outer.get(name)) for name in used}
-        self._watched = [(name, data, fingerprint(data, captures=False)) for name, data in found.items()]
+        self._watched = [(name, data, contents(data)) for name, data in found.items()]
 
     def _values(self, scope: Scope) -> tuple[Any, ...]:
         return tuple(scope[name] if name in scope else _unset(name) for name in self._assigned)
 
     def _check_unchanged(self) -> None:
         for name, data, before in self._watched:
-            if fingerprint(data, captures=False) != before:
+            if contents(data) != before:
                 raise KernelError(
                     f"the Python object `{name}` is changed inside this run-time block, which Python runs only "
                     "once; rebind a name, use a RegisterTile, or make the loop unrolled()"

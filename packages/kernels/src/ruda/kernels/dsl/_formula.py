@@ -1,5 +1,6 @@
 """Formulas: functions of device values that branch only through `where`, traced without their source."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from ruda.core import KernelError
 from ruda.core.dtypes import SINGLE, DType, int32
 from ruda.kernels._ir import EFFECTS, Node, Type
 from ruda.kernels.dsl._control import Call
-from ruda.kernels.dsl._structs import fingerprint
+from ruda.kernels.dsl._fingerprint import OpaqueError, fingerprint, outline
 from ruda.kernels.dsl._trace import tracing
 from ruda.kernels.dsl._values import Value
 from ruda.kernels.dsl.complex import Number, as_number, from_members, member_types, members
@@ -18,6 +19,10 @@ _ANY_GROUP = (32, 1, 1)
 
 def _parameter(dtype: DType) -> Number:
     return from_members([Value(Node("parameter", Type(part))) for part in member_types(dtype)])
+
+
+def _nodes(numbers: Sequence[Number]) -> list[list[Node]]:
+    return [[part._node for part in members(number)] for number in numbers]
 
 
 class Formula:
@@ -38,19 +43,13 @@ class Formula:
             branches = not several and any(node.op in EFFECTS for node in trace.block.nodes)
             if branches or not results or any(result.lanes != 1 for result in results):
                 raise KernelError("a formula gives one scalar, and branches only through where()")
-            nodes = [part._node for number in inputs for part in members(number)] + trace.block.nodes
-            numbers = {node: place for place, node in enumerate(nodes)}
-
-        def refer(node: Node) -> Hashable:
-            return numbers.get(node, (node.type, repr(node.attr)))
-
         self.steps = len(trace.block.nodes)
         self.gives = tuple(result.dtype for result in results)
-        self._fingerprint: Hashable = fingerprint(function) if several else None
+        self._ruda_fingerprint: Hashable = outline(_nodes(inputs), trace.block, _nodes(results), self.is_tuple)
         if several:
-            return
-        steps = tuple((node.op, node.type, repr(node.attr), *map(refer, node.args)) for node in numbers)
-        self._fingerprint = steps, tuple(tuple(refer(part._node) for part in members(result)) for result in results)
+            # Its kernel may hold Python's floats in more precision than this trace has.
+            with contextlib.suppress(OpaqueError):
+                self._ruda_fingerprint = fingerprint(function)
 
     def __call__(self, *values: Any) -> Any:
         returned = self._function(*values)
@@ -61,7 +60,7 @@ class Formula:
         return self == Formula(self._function, self._dtypes)
 
     def __hash__(self) -> int:
-        return hash(self._fingerprint)
+        return hash(self._ruda_fingerprint)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and other._fingerprint == self._fingerprint
+        return isinstance(other, Formula) and other._ruda_fingerprint == self._ruda_fingerprint

@@ -10,22 +10,24 @@ from typing import Any, overload
 
 import numpy as np
 
-from ruda.core import DTypeError, KernelError, OptionError, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, compute_type, float32, float64, int32, int64
-from ruda.core.metadata import extent, is_dense
+from ruda.core import KernelError, OptionError
+from ruda.core.dtypes import DType, float32, float64, int32, int64
+from ruda.core.metadata import extent
 from ruda.core.numbers import scalar_converter
 from ruda.kernels._ir import Function, Node, Triple, Type, walk
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
-from ruda.kernels._runtime.array import DeviceArray, shared_runtime
-from ruda.kernels.dsl import arguments
+from ruda.kernels._runtime.array import shared_runtime
+from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels.dsl._control import Call as Invocation
 from ruda.kernels.dsl._divergence import check_barriers
+from ruda.kernels.dsl._fingerprint import OpaqueError, fingerprint, outline
+from ruda.kernels.dsl._given import Binding, Given
 from ruda.kernels.dsl._memory import Pointer
 from ruda.kernels.dsl._rewrite import rewritten
-from ruda.kernels.dsl._structs import fingerprint, leaves, map_leaves
+from ruda.kernels.dsl._structs import leaves, map_leaves
 from ruda.kernels.dsl._trace import Location, tracing
 from ruda.kernels.dsl._values import Value
-from ruda.kernels.plan import Builder, Call, Executor, Ref, Scalar
+from ruda.kernels.plan import Builder, Call, Executor, Scalar, plans
 
 # Half of what int32 holds, since an index may overshoot its bound by a tile before it is tested.
 NARROW_INDEX_LIMIT = 2**30
@@ -89,6 +91,7 @@ class Kernel:
         self._signature = inspect.signature(function)
         self._flags = distinct_buffers, flush_denormals
         self._traces: dict[object, Function] = {}
+        self._bindings: dict[object, Binding] = {}
         self._name = function.__name__
         self.__doc__ = function.__doc__
         self._strided = (strided,) if isinstance(strided, str) else strided
@@ -98,61 +101,47 @@ class Kernel:
 
     def launch(self, *args: Any, grid: int | Sequence[int], group: int | Sequence[int], **kwargs: Any) -> None:
         """Queue `grid` work-groups of `group` items each, on the runtime of the tensors."""
-        named, arrays = self._describe(args, kwargs)
-        plan = Builder(shared_runtime(self._name, arrays.values()), self._name)
-        plan.launch(self, grid, group, math.inf, **named)
-        starts = [x._offset - x._layout.offset for x in arrays.values()]
-        Executor(plan.finish(arrays, ())).run([x._storage for x in arrays.values()], starts, ())
+        given = self._given(args, kwargs)
+        runtime = given.arrays[0]._runtime if given.arrays else get_runtime()
+        storages, starts = [], []
+        for x in given.arrays:
+            if x._runtime is not runtime:
+                shared_runtime(self._name, given.arrays)
+            storages.append(x._storage)
+            starts.append(x._offset - x._layout.offset)
+        if not (type(grid) is int and type(group) is int):
+            grid, group = _triple(grid, 0, self._name, "grid"), _triple(group, 1, self._name, "group")
+        try:
+            key = given.is_keyed and (self, runtime, grid, group, fingerprint(self._function), *given.key)
+        except OpaqueError:
+            key = False
+        if (executor := plans.get(key)) is None:
+            plan, (named, inputs) = Builder(runtime, self._name), given.described(self._strided)
+            plan.launch(self, grid, group, math.inf, **named)
+            executor = Executor(plan.finish(inputs, ()))
+            if key:
+                plans.add(key, executor, executor.plan)
+        executor.run(storages, starts if any(starts) else None, executor.convert(given.numbers))
 
     def source(self, *args: Any, target: str, group: int | Sequence[int], **kwargs: Any) -> str:
         """The code that these arguments give, for the target "opencl" or "cuda"."""
         if target not in ("opencl", "cuda"):
             raise OptionError(f'{self._name}: target must be "opencl" or "cuda", got {target!r}')
-        function, _ = self._specialise(self._describe(args, kwargs)[0], _triple(group, 1, self._name, "group"), 1)
+        named, _ = self._given(args, kwargs).described(self._strided)
+        function, _ = self._specialise(named, _triple(group, 1, self._name, "group"), 1)
         return (CudaPrinter(function) if target == "cuda" else OpenCLPrinter(function)).render()
 
-    def _describe(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], dict[Ref, DeviceArray]]:
-        """A user's arguments as the descriptions that a plan takes, and the arrays among them."""
-        arrays: dict[Ref, DeviceArray] = {}
+    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
+        form = (len(args), *kwargs) if kwargs else len(args)
+        if (binding := self._bindings.get(form)) is None:
+            self._check_named()
+            binding = self._bindings[form] = Binding.of(self._name, self._signature, len(args), list(kwargs))
+        return Given(binding, (*args, *kwargs.values(), *binding.defaults), NARROW_INDEX_LIMIT)
 
-        def describe(parameter: str, leaf: Any, name: str) -> Any:
-            if isinstance(leaf, DeviceArray | np.generic) and leaf.dtype in COMPLEX_PART:
-                raise DTypeError(f"{self._name}: {name} is complex; pass its real and imag parts, which are strided")
-            if isinstance(leaf, DeviceArray):
-                if parameter not in self._strided and not is_dense(leaf._layout):
-                    raise ShapeError(
-                        f"{self._name}: {name} is not contiguous (shape {leaf._layout.shape}, strides "
-                        f"{leaf._layout.strides}), and a kernel gets only a pointer to its first element. Pass a "
-                        "copy made by .contiguous(), and assign it back if the kernel writes it; or, if the kernel "
-                        f'applies the strides itself, declare @kernel(strided=["{parameter}"])'
-                    )
-                arrays[ref := Ref.new(leaf._layout)] = leaf
-                return arguments.pointer(ref)
-            if isinstance(leaf, np.generic):
-                return arguments.fixed(leaf.item(), compute_type(as_dtype(leaf.dtype, self._name)))
-            if isinstance(leaf, np.ndarray):
-                raise DTypeError(f"{self._name}: {name} is a NumPy array; upload it with asarray first")
-            return leaf
-
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise OptionError(f"{self._name}: {error}") from None
-        bound.apply_defaults()
-        given = list(bound.arguments.values())
-        borrowed = iter(DeviceArray._borrow(self._name, list(leaves(given))))
-        named = {}
-        for name, value in zip(bound.arguments, map_leaves(lambda *_: next(borrowed), given, ""), strict=True):
-            annotation = self._signature.parameters[name].annotation
-            run_time = annotation is Value or str(annotation).split(".")[-1] == "Value"
-            if run_time and type(value) is int:
-                value = arguments.index(scalar_converter(int64, f"{self._name}: {name}")(value))
-            elif run_time and type(value) is float:
-                value = arguments.weak(Scalar.of(value, float64))
-            elif run_time and type(value) is bool:
-                value = np.bool_(value)
-            named[name] = map_leaves(functools.partial(describe, name), value, name)
-        return named, arrays
+    def _check_named(self) -> None:
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._signature.parameters.values()):
+            location = Location(self._function.__code__.co_filename, self._function.__code__.co_firstlineno, self._name)
+            raise location.error("each parameter of a kernel needs a name; pass a tuple instead of *args")
 
     def _call(self, grid: Any, group: Any, work: float, arguments: dict[str, Any]) -> Call:
         """Trace for described arguments."""
@@ -165,14 +154,18 @@ class Kernel:
     def _specialise(self, named: dict[str, Any], group: Triple, items: int) -> tuple[Function, list[Node]]:
         found = [leaf._node for leaf in leaves(list(named.values())) if _is_argument(leaf)]
         index_type = _index_type(found, items)
-        key = fingerprint((self._function, named)), tuple(map(_is_index, found)), group, index_type
-        if key not in self._traces:
+        try:
+            key = fingerprint((self._function, named)), tuple(map(_is_index, found)), group, index_type
+        except OpaqueError:
+            key = None
+        if (function := self._traces.get(key)) is None:
             has_doubles = any(node.type.dtype == float64 for node in found)
             function = self._trace(named, group, index_type, has_doubles)
             if not has_doubles and any(node.type.dtype == float64 for node in walk(function.body)):
                 function = self._trace(named, group, index_type, has_doubles=True)
-            self._traces[key] = function
-        return self._traces[key], found
+            parts = group, function.pointers, function.scalars, function.locals, function.body
+            function = self._traces.setdefault(key or outline(parts), function)
+        return function, found
 
     def _trace(self, named: dict[str, Any], group: Triple, index_type: DType, has_doubles: bool) -> Function:
         parameters: list[Node] = []
@@ -185,10 +178,7 @@ class Kernel:
             parameters.append(Node("parameter", type, name=name, nonnegative=given.nonnegative))
             return leaf.__class__(parameters[-1])
 
-        code = self._function.__code__
-        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._signature.parameters.values()):
-            place = Location(code.co_filename, code.co_firstlineno, self._name)
-            raise place.error("each parameter of a kernel needs a name; pass a tuple instead of *args")
+        self._check_named()
         with tracing(group, index_type, has_doubles) as trace:
             body = trace.block
             Invocation().run(self._make(), (), {name: map_leaves(parameter, v, name) for name, v in named.items()})

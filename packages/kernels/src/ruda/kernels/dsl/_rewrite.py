@@ -298,6 +298,8 @@ def rewritten(function: Any) -> Callable[[], Callable[..., Any]]:
         result.__kwdefaults__ = function.__kwdefaults__
         return result
 
+    # Otherwise a fingerprint would go through every line of the file.
+    vars(make)["_ruda_fingerprint"] = code
     return make
 
 

@@ -46,6 +46,11 @@ def index(number: int) -> Value:
     return Value(Node("argument", Type(int64), attr=_Given(Scalar.of(number, int64), True)))
 
 
+def any_index(number: Scalar, like: int) -> Value:
+    """An `index` that each call may give anew. It must fit the type that `like` would get."""
+    return Value(Node("argument", Type(int64), attr=_Given(number._replace(value=like), True)))
+
+
 def size(number: int) -> Value:
     """An `index` that is never negative."""
     assert number >= 0

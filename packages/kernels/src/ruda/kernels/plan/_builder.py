@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
@@ -17,10 +16,9 @@ from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.faults import RECORD, BadIndexError, BadValueError
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._runtime.tensor_maps import TensorMap
-from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref
+from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref, Scalar
 
 _constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
-_constants_lock = threading.RLock()
 
 
 class _Kernel(Protocol):
@@ -36,6 +34,7 @@ class Builder:
     def __init__(self, runtime: Runtime, name: str) -> None:
         self.runtime, self.name = runtime, name
         self.calls: list[Call] = []
+        self._unused: list[Scalar] = []
 
     def empty(self, layout: Metadata) -> Ref:
         """New memory with a dense layout. It is a result if the operator returns it, and otherwise scratch.
@@ -52,12 +51,12 @@ class Builder:
 
     def constant(self, make: Callable[..., NDArray[Any] | DeviceArray], *arguments: Hashable) -> Ref:
         """A table on the device with the values of `make(*arguments)`, which the plans that ask for it share."""
-        key = self.runtime, make, arguments
-        with _constants_lock:
-            if (array := _constants.get(key)) is None:
-                table = make(*arguments)
-                data = table if isinstance(table, DeviceArray) else self._upload(table)
-                array = _constants[key] = Array(data._layout, data)
+        # 1, 1.0 and True are equal, and so are the two zeros.
+        key = self.runtime, make, arguments, *[repr(x) for x in arguments if isinstance(x, int | float | complex)]
+        if (array := _constants.get(key)) is None:
+            table = make(*arguments)
+            data = table if isinstance(table, DeviceArray) else self._upload(table)
+            array = _constants.setdefault(key, Array(data._layout, data))
         return Ref.of(array)
 
     def _upload(self, table: NDArray[Any]) -> DeviceArray:
@@ -87,8 +86,15 @@ class Builder:
         Run-time arguments are made with `ruda.kernels.dsl.arguments`. Anything else is a compile-time constant.
         """
         call = kernel._call(grid, group, work, arguments)
-        if 0 not in call.grid:
+        if 0 in call.grid:
+            self._unused += call.scalars
+        else:
             self.calls.append(call)
+
+    def extend(self, other: Builder) -> None:
+        """Add the launches that another builder has collected."""
+        self.calls += other.calls
+        self._unused += other._unused
 
     def map_tensors(self, *maps: tuple[TensorMap, Ref]) -> None:
         """Give the last launch these tensor maps, each of the array from the first element of a view on."""
@@ -96,4 +102,5 @@ class Builder:
 
     def finish(self, inputs: Iterable[Ref], results: Iterable[Ref]) -> Plan:
         """The plan of the launches so far, which takes the whole array of each of `inputs`."""
-        return Plan(self.runtime, tuple(ref.array for ref in inputs), tuple(results), tuple(self.calls))
+        arrays = tuple(ref.array for ref in inputs)
+        return Plan(self.runtime, arrays, tuple(results), tuple(self.calls), tuple(self._unused))

@@ -138,12 +138,16 @@ class Call(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The launches that compute `results` from `inputs`, in order."""
+    """The launches that compute `results` from `inputs`, in order.
+
+    `unused` are the scalars of launches that had no work. They too must fit their types.
+    """
 
     runtime: Runtime
     inputs: tuple[Array, ...]
     results: tuple[Ref, ...]
     calls: tuple[Call, ...]
+    unused: tuple[Scalar, ...] = ()
 
     def arrays(self) -> list[Array]:
         """Every array, each once: the inputs first."""

@@ -1,4 +1,7 @@
-"""Runs a plan. All that does not depend on a call's data is worked out once."""
+"""Runs a plan. All that does not depend on a call's data is worked out once.
+
+The warm path has loops in place of comprehensions, each of which is a call in Python 3.11.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +38,9 @@ class _Launch:
 
     def __init__(self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: list[Scalar]) -> None:
         self.program, self.grid, self.work = program, program.grid(call.grid), call.work
-        self._pointers = [locate(ref) for ref in call.refs]
-        self.slots = [pointer.slot for pointer in self._pointers]
+        pointers = [locate(ref) for ref in call.refs]
+        self._pointers = [(field, at.slot, at.unit, at.view.dtype.itemsize) for field, at in enumerate(pointers)]
+        self.slots = [pointer.slot for pointer in pointers]
         self.written = [self.slots[position] for position in call.kernel.written]
         self.fresh: list[tuple[int, int]] = []
         self.dead: list[int] = []
@@ -53,7 +57,8 @@ class _Launch:
         """The kernel's arguments, where they are not the `usual` ones."""
         fields = self._fields.copy()
         if starts:
-            fields[: len(self._pointers)] = [pointer.offset(starts) for pointer in self._pointers]
+            for field, slot, unit, itemsize in self._pointers:
+                fields[field] += starts[slot] * unit // itemsize
         for field, position in self._given:
             fields[field] = numbers[position]
         packed = self._pack(*fields)
@@ -77,7 +82,8 @@ class Executor:
         def locate(ref: Ref) -> Located:
             return Located(slots[ref.array], ref.array.layout.dtype.itemsize, Metadata(*ref))
 
-        given = list(dict.fromkeys(x for call in plan.calls for x in call.scalars if x.source is not None))
+        scalars = (*(x for call in plan.calls for x in call.scalars), *plan.unused)
+        given = list(dict.fromkeys(x for x in scalars if x.source is not None))
         self._conversions = [(x.convert, x.source) for x in given if x.source is not None]
         self.results = [locate(ref) for ref in plan.results]
         programs = self.runtime._load_all([call.kernel for call in plan.calls])
@@ -101,7 +107,10 @@ class Executor:
 
     def convert(self, numbers: Sequence[Any]) -> list[Any]:
         """A call's numbers as `run` takes them. It raises if one does not fit its type."""
-        return [convert(numbers[source]) for convert, source in self._conversions]
+        converted = []
+        for convert, source in self._conversions:
+            converted.append(convert(numbers[source]))
+        return converted
 
     def run(self, inputs: list[Storage], starts: list[int] | None, numbers: Sequence[Any]) -> list[Storage]:
         """Queue the launches, and give the storage of each slot that `results` names.
@@ -109,9 +118,9 @@ class Executor:
         `starts` has what to add to the offset of each input's layout, or is None if that is 0 for all.
         """
         storages: list[Any] = inputs + self._others
-        allocate, launch = self.runtime._new_storage, self.runtime._launch
+        runtime = self.runtime
         for slot, nbytes in self._lasting:
-            storages[slot] = allocate(nbytes)
+            storages[slot] = runtime._new_storage(nbytes)
         is_plain = self._is_plain
         for storage in inputs:
             if storage.faults or storage.loan is not None:
@@ -123,9 +132,12 @@ class Executor:
             starts = starts + self._other_starts
         for each in self._launches:
             for slot, nbytes in each.fresh:
-                storages[slot] = allocate(nbytes)
+                storages[slot] = runtime._new_storage(nbytes)
             packed = each.packed(storages, starts, numbers) if starts or each.usual is None else each.usual
-            launch(each.program, each.grid, [storages[slot].buffer for slot in each.slots], packed, each.work, False)
+            buffers = []
+            for slot in each.slots:
+                buffers.append(storages[slot].buffer)
+            runtime._launch(each.program, each.grid, buffers, packed, each.work, False)
             for slot in each.dead:
                 storages[slot] = None
         return storages

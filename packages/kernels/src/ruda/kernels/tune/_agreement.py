@@ -25,21 +25,21 @@ def disagreement(outputs: Sequence[Array], reference: Sequence[Array], tolerance
     """What is wrong with `outputs`, if anything is."""
     if len(outputs) != len(reference):
         return f"it has {len(outputs)} outputs instead of {len(reference)}"
-    for place, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
+    for number, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-            return f"output {place} is {got.dtype} {got.shape} instead of {wanted.dtype} {wanted.shape}"
+            return f"output {number} is {got.dtype} {got.shape} instead of {wanted.dtype} {wanted.shape}"
         part = COMPLEX_PART.get(got.dtype, got.dtype)
         if part not in _TOLERANCES:
             # As bytes, since an unwritten bool would otherwise be true.
             if got.tobytes() != wanted.tobytes():
-                return f"output {place} differs, and {got.dtype} must be exact"
+                return f"output {number} differs, and {got.dtype} must be exact"
             continue
         if has_nan([got]):
-            return f"output {place} has NaN, or elements that were not written"
+            return f"output {number} has NaN, or elements that were not written"
         error = _relative_error(got.ravel().view(part), wanted.ravel().view(part))
         allowed = _TOLERANCES[part] if tolerance is None else tolerance
         if not error <= allowed:
-            return f"output {place} has a relative error of {error:.2g}, above {allowed:.2g}"
+            return f"output {number} has a relative error of {error:.2g}, above {allowed:.2g}"
     return None
 
 

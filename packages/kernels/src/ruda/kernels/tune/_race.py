@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from ruda.core import KernelError, OutOfMemoryError, UnsupportedError
+from ruda.core import OutOfMemoryError
+from ruda.kernels._ir import Function
 from ruda.kernels._log import log
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import use
 from ruda.kernels.tune._agreement import Array, disagreement, has_nan
-from ruda.kernels.tune._trial import Trial, intercepting
+from ruda.kernels.tune._trial import REFUSALS, Trial, intercepting
 from ruda.kernels.tune._tunables import Tunable, TunableSet
-
-_REFUSALS = (UnsupportedError, KernelError, OutOfMemoryError)
 
 # The plain candidate keeps its place unless another takes less than this share of its time.
 _BEYOND_NOISE = 0.97
@@ -35,16 +34,20 @@ class _Runner:
 
 
 class Race:
-    """One tuning, whose clock starts when it is made. `title` names it in the log."""
+    """One tuning, whose clock starts when it is made. `title` names it in the log.
+
+    `kernels` gets those of each candidate that is tried.
+    """
 
     def __init__(self, runtime: Runtime, tunables: TunableSet, title: str, seconds: float) -> None:
         self._runtime, self._tunables, self._title = runtime, tunables, title
         self._began, self._seconds = monotonic(), seconds
+        self.kernels: dict[str, set[Function]] = {}
 
     def run(self, candidates: Sequence[Tunable], args: tuple[Any, ...]) -> tuple[str, dict[str, float]] | None:
         """The winner and each timed candidate's seconds, or None if there was nothing to go by."""
         # If a candidate of another race started this one, that race's poison would be in our timings.
-        with use(self._runtime), intercepting(self._runtime, None):
+        with use(self._runtime), intercepting(self._runtime):
             try:
                 trial = Trial(self._runtime, self._title, lambda: self._tunables.inputs(*args))
             except OutOfMemoryError as error:
@@ -65,12 +68,12 @@ class Race:
         """Those that agree with the first that runs, each timed once."""
         runners: list[_Runner] = []
         reference: list[Array] = []
-        for place, candidate in enumerate(candidates):
-            if place and self._has_spent(_ADMISSION):
-                log.debug("%s: no time to try %s", self._title, ", ".join(left.name for left in candidates[place:]))
+        for number, candidate in enumerate(candidates):
+            if number and self._has_spent(_ADMISSION):
+                log.debug("%s: no time to try %s", self._title, ", ".join(left.name for left in candidates[number:]))
                 break
             try:
-                outputs = trial.outputs(candidate)
+                outputs = trial.outputs(candidate, self.kernels.setdefault(candidate.name, set()))
                 if not runners:
                     reference = outputs
                     if not reference or has_nan(reference):
@@ -86,7 +89,7 @@ class Race:
                 runners.append(
                     _Runner(candidate, max(calls, 1), trial.seconds(candidate, calls) if calls > 1 else once)
                 )
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 log.debug("%s: %s is passed over: %s", self._title, candidate.name, error)
         return runners
 
@@ -102,7 +105,7 @@ class Race:
             for runner in field[:: 1 if number % 2 else -1]:
                 try:
                     runner.seconds = min(runner.seconds, trial.seconds(runner.candidate, runner.calls))
-                except _REFUSALS as error:
+                except REFUSALS as error:
                     log.debug("%s: %s is passed over: %s", self._title, runner.candidate.name, error)
                     field.remove(runner)
                     runners.remove(runner)

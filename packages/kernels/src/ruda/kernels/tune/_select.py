@@ -11,12 +11,13 @@ import numpy as np
 
 from ruda.core import Metadata
 from ruda.core.metadata import extent, memory_order
+from ruda.kernels._ir import Function
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.creation import asarray, empty
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.plan import Builder, Executor, Ref
-from ruda.kernels.tune._tunables import Tunable, TunableSet
+from ruda.kernels.tune._tunables import Planned, TunableSet
 from ruda.kernels.tune._tuner import LocalTuner
 
 # Adds the launches of one way to do some work.
@@ -70,7 +71,19 @@ class Rehearsal:
     def __init__(self, plan: Builder, choice: Choice) -> None:
         self.runtime, self._name, self.choice = plan.runtime, plan.name, choice
         self._arrays = list(dict.fromkeys(ref.array for ref in (*choice.inputs, *choice.outputs) if ref is not None))
+        self._builders: dict[str, Builder] = {}
         self._executors: dict[str, Executor] = {}
+
+    def planned(self, name: str) -> Builder:
+        """The launches of a candidate."""
+        if name not in self._builders:
+            builder = Builder(self.runtime, self._name)
+            self.choice.candidates[name](builder)
+            self._builders[name] = builder
+        return self._builders[name]
+
+    def kernels(self, name: str) -> list[Function]:
+        return [call.kernel for call in self.planned(name).calls]
 
     def tensors(self) -> tuple[Tensor, ...]:
         """One for each array, the outputs' too. They have the same values each time."""
@@ -79,9 +92,7 @@ class Rehearsal:
     def run(self, name: str, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The outputs of a candidate. Every scalar that a call would give is 1."""
         if name not in self._executors:
-            builder = Builder(self.runtime, self._name)
-            self.choice.candidates[name](builder)
-            self._executors[name] = Executor(builder.finish(map(Ref.of, self._arrays), self.choice.outputs))
+            self._executors[name] = Executor(self.planned(name).finish(map(Ref.of, self._arrays), self.choice.outputs))
         executor, starts = self._executors[name], [x._offset - x._layout.offset for x in tensors]
         executor.run([x._storage for x in tensors], starts, executor.convert(_Ones()))
         return tuple(tensors[at.slot]._view(at.view._replace(offset=at.offset(starts))) for at in executor.results)
@@ -102,7 +113,8 @@ def _tunables(tolerance: float | None) -> TunableSet:
         key=lambda key, _: key,
         inputs=lambda key, rehearsal: (key, rehearsal, *rehearsal.tensors()),
         candidates=lambda _, rehearsal: [
-            Tunable(name, functools.partial(_run, name)) for name in rehearsal.choice.candidates
+            Planned(name, functools.partial(_run, name), kernels=functools.partial(rehearsal.kernels, name))
+            for name in rehearsal.choice.candidates
         ],
         tolerance=tolerance,
     )
@@ -113,6 +125,7 @@ def select(plan: Builder, tuner: LocalTuner, key: Hashable, choice: Choice, *, t
 
     `key` and `tune` are as for `LocalTuner.select`.
     """
-    name = tuner.select(plan.runtime, _tunables(choice.tolerance), key, Rehearsal(plan, choice), tune=tune).name
-    choice.candidates[name](plan)
+    rehearsal = Rehearsal(plan, choice)
+    name = tuner.select(plan.runtime, _tunables(choice.tolerance), key, rehearsal, tune=tune).name
+    plan.extend(rehearsal.planned(name))
     return name

@@ -30,13 +30,12 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """`library` is a hash of ruda's source and `code` of the user's. `seconds` has each timed candidate."""
+    """`seconds` has each timed candidate. The entry holds while each in `sources` has one of its hashes there."""
 
     problem: Problem
-    library: str
-    code: str
     winner: str
     seconds: dict[str, float]
+    sources: dict[str, list[str]]
 
     def times(self) -> str:
         ranked = sorted(self.seconds.items(), key=lambda item: item[1])
@@ -64,7 +63,8 @@ def _read(name: str) -> Entry | None:
         fields = json.loads(payload)
         problem = Problem(*map(str, fields["problem"]))
         seconds = {candidate: float(time) for candidate, time in fields["seconds"].items()}
-        return Entry(problem, str(fields["library"]), str(fields["code"]), str(fields["winner"]), seconds)
+        sources = {candidate: list(map(str, hashes)) for candidate, hashes in fields["sources"].items()}
+        return Entry(problem, str(fields["winner"]), seconds, sources) if fields["winner"] in sources else None
     except (ValueError, TypeError, LookupError, AttributeError):
         return None  # Another version wrote it.
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ruda.core import OptionError
-from ruda.kernels._runtime.interface import Runtime
+from ruda.core import KernelError, OptionError, OutOfMemoryError, UnsupportedError
+from ruda.kernels._ir import Function
+from ruda.kernels._runtime.interface import Program, Runtime
 from ruda.kernels._runtime.pool import Storage
+from ruda.kernels._runtime.selection import use
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._structs import leaves
 from ruda.kernels.tune._agreement import Array
@@ -18,28 +20,59 @@ from ruda.kernels.tune._tunables import Tunable
 # Repeated, this is a NaN in every float type and, unlike all ones, an unlikely integer.
 _POISON = 0x7FF9
 _POISON_BYTES = 2**22
+_SHADOWED = ("_new_storage", "_launch")
+REFUSALS = (UnsupportedError, KernelError, OutOfMemoryError)
 
 
 @contextlib.contextmanager
-def intercepting(runtime: Runtime, notice: Callable[[Storage], None] | None) -> Iterator[None]:
-    """Show `notice` what this thread allocates, in place of any outer one. Hold the tuning lock."""
-    thread, outer = threading.get_ident(), vars(runtime).get("_new_storage")
+def intercepting(
+    runtime: Runtime, notice: Callable[[Storage], None] | None = None, kernels: set[Function] | None = None
+) -> Iterator[None]:
+    """Show `notice` what this thread allocates, and add what it launches to `kernels`. Hold the tuning lock.
+
+    Meanwhile, an outer interception sees nothing.
+    """
+    thread = threading.get_ident()
 
     def allocate(nbytes: int) -> Storage:
         storage = type(runtime)._new_storage(runtime, nbytes)
-        if notice is not None and threading.get_ident() == thread:
+        if notice and threading.get_ident() == thread:
             notice(storage)
         return storage
 
-    # Shadowing the method for a while leaves every other allocation without a test to pay for.
-    vars(runtime)["_new_storage"] = allocate
+    def launch(program: Program, *arguments: Any) -> None:
+        if kernels is not None and threading.get_ident() == thread:
+            kernels.add(program.function)
+        type(runtime)._launch(runtime, program, *arguments)
+
+    # Shadowing the methods for a while leaves every other call without a test to pay for.
+    shadows: dict[str, Any] = {"_new_storage": allocate} if notice else {}
+    shadows |= {} if kernels is None else {"_launch": launch}
+    outer = {name: vars(runtime)[name] for name in _SHADOWED if name in vars(runtime)}
     try:
+        _shadow(runtime, shadows)
         yield
     finally:
-        if outer is None:
-            del vars(runtime)["_new_storage"]
-        else:
-            vars(runtime)["_new_storage"] = outer
+        _shadow(runtime, outer)
+
+
+def _shadow(runtime: Runtime, methods: dict[str, Any]) -> None:
+    for name in _SHADOWED:
+        vars(runtime).pop(name, None)
+    vars(runtime).update(methods)
+
+
+def launched_by(
+    runtime: Runtime, candidates: Sequence[Tunable], make: Callable[[], tuple[Any, ...]]
+) -> dict[str, set[Function]]:
+    """The kernels of each candidate, found by running it once on the trial arguments that `make` gives."""
+    kernels: dict[str, set[Function]] = {candidate.name: set() for candidate in candidates}
+    with use(runtime), intercepting(runtime), contextlib.suppress(OutOfMemoryError):
+        args = make()
+        for candidate in candidates:
+            with intercepting(runtime, None, kernels[candidate.name]), contextlib.suppress(*REFUSALS):
+                candidate.run(*args)
+    return kernels
 
 
 class Trial:
@@ -65,8 +98,8 @@ class Trial:
         self._poison(storage)
         self._saved[storage] = np.empty(storage.nbytes, np.uint8)
 
-    def outputs(self, candidate: Tunable) -> list[Array]:
-        """What `candidate` computes. This also compiles it and warms it up."""
+    def outputs(self, candidate: Tunable, kernels: set[Function]) -> list[Array]:
+        """What `candidate` computes. This also compiles it, warms it up, and adds what it launches to `kernels`."""
         for storage, data in self._saved.items():
             self._runtime._upload(storage, 0, data)
         # Ids, so that a workspace still goes back to the pool when the candidate drops it.
@@ -76,7 +109,7 @@ class Trial:
             self._poison(storage)
             fresh.add(id(storage))
 
-        with intercepting(self._runtime, notice):
+        with intercepting(self._runtime, notice, kernels):
             result = candidate.run(*self._args)
         if result is None:
             tensors = [leaf for leaf in leaves(self._args) if isinstance(leaf, Tensor) and leaf._storage in self._saved]

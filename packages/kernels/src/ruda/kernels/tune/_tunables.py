@@ -1,11 +1,12 @@
 """What there is to choose from."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import OptionError
+from ruda.kernels._ir import Function
 from ruda.kernels._tensor.tensor import Tensor
 
 
@@ -38,6 +39,13 @@ class Tunable:
 
     def _takes(self, args: tuple[Any, ...]) -> bool:
         return self.accepts is None or bool(self.accepts(*args))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned(Tunable):
+    """A candidate that is a plan, so that `kernels()` can tell what it would launch without running it."""
+
+    kernels: Callable[[], Iterable[Function]]
 
 
 def _checked(candidates: Sequence[Tunable]) -> tuple[Tunable, ...]:

@@ -1,0 +1,268 @@
+"""Telling, without tracing again, whether anything that could steer a trace has changed."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import dis
+import enum
+import functools
+import operator
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ruda.kernels._ir import Address, Block, Node
+from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels.dsl._memory import Pointer, RegisterTile
+from ruda.kernels.dsl._structs import members
+from ruda.kernels.dsl._values import Value
+
+# Beyond these, looking costs more than tracing.
+_MOST_OBJECTS, _MOST_DEPTH, _MOST_ARRAY_BYTES = 2**14, 100, 2**20
+
+_BARE = frozenset((int, str, type(None)))
+_IMMUTABLE = (
+    *(int, str, bytes, range, enum.Enum, np.dtype, np.ufunc, types.EllipsisType, types.CodeType),
+    *(types.GenericAlias, types.UnionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(operator.attrgetter, operator.itemgetter),
+)
+_COLLECTIONS = (tuple, list, dict, set, frozenset, bytearray, collections.deque, types.MappingProxyType)
+# Their functions depend only on what they are given, except for those of these names.
+_PURE_PACKAGES = frozenset(
+    ("ruda", "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "dataclasses", "enum")
+) | {"abc", "typing", "types", "numbers", "fractions", "numpy", "ml_dtypes"}
+_IMPURE_NAMES = frozenset(("eval", "exec", "globals", "locals", "input", "__import__", "open"))
+_READS_FILES = frozenset(("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap"))
+# A class's bookkeeping, and the methods that only store, show or compare an instance.
+_INERT = frozenset(("_abc_impl", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__annotate_func__"))
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MISSING = object()
+
+
+class OpaqueError(Exception):
+    """Something may have changed in a way that only a trace would show."""
+
+
+class _Same:
+    """Keeps an object alive, and compares it by identity."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.target is self.target
+
+
+@functools.cache
+def _is_pure(module: str | None, name: str = "") -> bool:
+    package, *inner = str(module).lstrip("_").split(".")
+    if package == "numpy":
+        return "random" not in inner and name not in _READS_FILES
+    return package in _PURE_PACKAGES and not (package == "builtins" and name in _IMPURE_NAMES)
+
+
+def _is_native(cls: type) -> bool:
+    """Whether a class is written in C, and so may keep state where Python cannot see it."""
+    is_mutable = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return not is_mutable or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _paths(code: types.CodeType) -> Iterator[list[str]]:
+    """Each read of an outer name, as its opcode, the name, and the attributes that are taken from it at once."""
+    path: list[str] = []
+    for step in dis.get_instructions(code):
+        if path and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            path.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            if path:
+                yield path
+            is_outer = step.opname.startswith("LOAD_") and any(x in step.opname for x in ("GLOBAL", "DEREF", "NAME"))
+            path = [step.opname, step.argval] if is_outer else []
+            if step.opname == "IMPORT_NAME":
+                yield ["LOAD_GLOBAL", "__import__"]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _paths(inner)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reads(code: types.CodeType) -> list[tuple[int | str, Callable[[Any], Any] | None]]:
+    """What a function reads: a cell by its position or a global by its name, and a getter of attributes."""
+    found: dict[tuple[int | str, str], None] = {}
+    for opcode, name, *attributes in _paths(code):
+        if "DEREF" not in opcode or name in code.co_freevars:
+            found[code.co_freevars.index(name) if "DEREF" in opcode else name, ".".join(attributes)] = None
+    return [(root, operator.attrgetter(attributes) if attributes else None) for root, attributes in found]
+
+
+def _captured(function: types.FunctionType, is_pure: bool) -> list[Any]:
+    """The present value of each name that a function reads. Of `config.slope` that is the slope, and not `config`."""
+    found = [function.__defaults__, function.__kwdefaults__]
+    cells, scope = function.__closure__ or (), function.__globals__
+    for root, attributes in [(at, None) for at in range(len(cells))] if is_pure else _reads(function.__code__):
+        try:
+            if isinstance(root, int):
+                value = cells[root].cell_contents
+            else:
+                value = scope[root] if root in scope else getattr(builtins, root)
+            found.append(value if attributes is None else attributes(value))
+        except Exception:  # The function raises this too, if it gets there.
+            found.append(_MISSING)
+    if not is_pure and function.__dict__:
+        found.append(function.__dict__)
+    return found
+
+
+def _class_parts(cls: type) -> list[Any]:
+    if _is_native(cls):
+        raise OpaqueError(f"the class {cls.__name__}")
+    found: list[Any] = list(cls.__bases__)
+    for name, part in vars(cls).items():
+        if isinstance(part, staticmethod | classmethod | property):
+            found += name, part.fget if isinstance(part, property) else part.__func__
+        elif isinstance(part, types.FunctionType):
+            found += () if name in _INERT else (name, part)
+        elif not (name in _INERT or name.startswith("__") or _is_field(part)):
+            found += name, part
+    return found
+
+
+def _is_field(part: Any) -> bool:
+    return hasattr(part, "__set__") and _is_native(type(part))
+
+
+def _attributes(data: Any) -> list[Any]:
+    """All the state of an instance of a class that is written in Python."""
+    found = [getattr(data, "__dict__", None)]
+    for cls in type(data).__mro__[:-1]:
+        if (_is_native(cls) and cls is not types.SimpleNamespace and cls.__module__ != "typing") or cls is DeviceArray:
+            raise OpaqueError(f"a {type(data).__name__}")
+        if "__slots__" in vars(cls):
+            slots = (name for name, part in vars(cls).items() if isinstance(part, types.MemberDescriptorType))
+            found += [getattr(data, name, _MISSING) for name in slots]
+    return found
+
+
+class _Walk:
+    """Unless it is `thorough`, it takes code, classes and whatever it cannot look into by their identity."""
+
+    __slots__ = ("left", "path", "thorough")
+
+    def __init__(self, thorough: bool) -> None:
+        self.thorough, self.left = thorough, _MOST_OBJECTS
+        self.path: list[int] = []
+
+    def snapshot(self, data: Any) -> Hashable:
+        cls = type(data)
+        if cls is types.FunctionType and self.thorough:
+            module = data.__globals__.get("__name__")
+            is_pure = _is_pure(module, data.__name__)
+            if is_pure and not (data.__closure__ or data.__defaults__ or data.__kwdefaults__):
+                return data.__code__, module
+            return data.__code__, module, self._each(data, _captured(data, is_pure))
+        if cls is float:
+            return cls, data.hex()
+        if data is None or cls is object or isinstance(data, _IMMUTABLE):
+            return cls, data
+        if isinstance(data, Value | Pointer):
+            node = data._node
+            return (node.type, node.nonnegative) if node.op == "argument" else node
+        if isinstance(data, float | complex | np.generic):
+            return cls, data.tobytes() if isinstance(data, np.generic) else repr(data)
+        if isinstance(data, type):
+            is_fixed = not self.thorough or _is_pure(data.__module__, data.__name__) or issubclass(data, enum.Enum)
+            return data if is_fixed else (data, self._each(data, _class_parts(data)))
+        if isinstance(data, np.ndarray):
+            if self.thorough and (data.nbytes > _MOST_ARRAY_BYTES or data.dtype.hasobject):
+                raise OpaqueError("a large array, or one of objects")
+            return data.dtype, data.shape, data.tobytes()
+        if cls is not tuple and (ready := getattr(data, "__dict__", {}).get("_ruda_fingerprint")) is not None:
+            return ready  # type: ignore[no-any-return]
+        parts = self._parts(data)
+        if parts is None:
+            return _Same(data)
+        return cls if _is_pure(cls.__module__) else self.snapshot(cls), self._each(data, parts)
+
+    def _each(self, whole: Any, parts: Iterable[Any]) -> Hashable:
+        path = self.path
+        if id(whole) in path:
+            return "cycle", path.index(id(whole)), _MISSING
+        path.append(id(whole))
+        found = []
+        for part in parts:
+            self.left -= 1
+            if self.thorough and (self.left < 0 or len(path) > _MOST_DEPTH):
+                raise OpaqueError("too much to look through")
+            found.append(part if type(part) in _BARE else self.snapshot(part))
+        path.pop()
+        return tuple(found)
+
+    def _parts(self, data: Any) -> Iterable[Any] | None:
+        """What `data` is made of, or None if its identity will do."""
+        cls: Any = type(data)
+        if isinstance(data, _COLLECTIONS):
+            items = data.items() if isinstance(data, dict | types.MappingProxyType) else data
+            return items if _is_pure(cls.__module__) else (*items, getattr(data, "__dict__", None))
+        if (fields := members(data)) is not None:
+            return fields.values()
+        if isinstance(data, slice):
+            return data.start, data.stop, data.step
+        if isinstance(data, functools.partial):
+            return data.func, data.args, data.keywords
+        if isinstance(data, types.MethodType):
+            return data.__func__, data.__self__
+        if isinstance(data, types.ModuleType | types.FunctionType | RegisterTile):
+            if self.thorough and isinstance(data, types.ModuleType) and not _is_pure(data.__name__):
+                raise OpaqueError(f"the module {data.__name__}")
+            return None
+        if not self.thorough:
+            return (vars(data),) if hasattr(data, "__dict__") else None
+        if callable(data) and _is_native(cls):
+            if not isinstance(owner := getattr(data, "__self__", None), types.ModuleType | None):
+                return data.__name__, owner
+            if hasattr(data, "__name__") and _is_pure(getattr(data, "__module__", None), data.__name__):
+                return None
+        return _attributes(data)
+
+
+def fingerprint(data: Any) -> Hashable:
+    """A hashable snapshot of everything in `data` that could steer a trace. 1, 1.0 and True all differ.
+
+    A function stands for its code and the values that it reads, and an object for its class and its attributes. It
+    raises `OpaqueError` where that is not enough, as for an iterator, a tensor or a call of the clock.
+    """
+    return _Walk(True).snapshot(data)
+
+
+def contents(data: Any) -> Hashable:
+    """A snapshot of the containers and objects in `data`, which shows whether one is changed in place."""
+    return _Walk(False).snapshot(data)
+
+
+def outline(*traced: Any) -> Hashable:
+    """Equal for nodes and blocks, in tuples and lists, that compute the same in the same way."""
+    numbers: dict[Any, int] = {}
+
+    def describe(part: Any) -> Hashable:
+        if isinstance(part, tuple | list):
+            return tuple(map(describe, part))
+        if isinstance(part, Address):
+            return describe(part.parts)
+        if isinstance(part, Node) and part.op == "constant":
+            return part.type, repr(part.attr)
+        if not isinstance(part, Node | Block) and type(part).__repr__ is not object.__repr__:
+            return repr(part)
+        if part in numbers:
+            return numbers[part]
+        numbers[part] = len(numbers)
+        if isinstance(part, Node):
+            return part.op, part.type, describe((part.attr, part.args, part.blocks))
+        return describe(part.nodes) if isinstance(part, Block) else None
+
+    return describe(traced)
