@@ -15,16 +15,18 @@ from ruda.core.dtypes import DOUBLE, SCALARS, SINGLE, DType, category, compute_t
 from ruda.core.metadata import dense, expand, memory_order
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._tensor.aliasing import check_writable
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
 from ruda.kernels._tensor.operator import operator
-from ruda.kernels._tensor.signatures import Described, Rule, Signature, Typed
+from ruda.kernels._tensor.parameters import parameters_of
+from ruda.kernels._tensor.signatures import Described, Operation, Rule, Signature, Typed
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._trace import float_type
 from ruda.kernels.dsl._values import convert as convert_value
 from ruda.kernels.dsl._values import own_type, saturated
 from ruda.kernels.dsl.complex import Complex, cast, from_members, members
-from ruda.kernels.plan import Builder, Out, Ref, Scalar
+from ruda.kernels.plan import Builder, Out, Ref, Scalar, plans
 from ruda.kernels.skeletons.map import emit_map
 
 _USUAL = frozenset((Tensor, bool, int, float, complex))
@@ -144,6 +146,36 @@ def _compares_with_one_number(rule: Rule, operands: Sequence[Any]) -> bool:
     return len(numbers) == 1 and not np.iscomplexobj(numbers[0]) and rule.signature(described).compares
 
 
+def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any:
+    """`apply`, with `a` for `out` if it is `in_place`. For `Tensor`'s operators, the shortest way to the plan."""
+    if type(a) is not Tensor:
+        return apply(rule, (a, b), a if in_place else None)
+    other: object
+    if type(b) is Tensor and b._runtime is a._runtime:
+        tensors, other = [a, b], b._layout
+    elif type(b) is float or type(b) is int:
+        tensors, other = [a], type(b)
+    else:
+        return apply(rule, (a, b), a if in_place else None)
+    if in_place:
+        last = tensors[-1]._storage
+        if a._storage.loan is not None or last.loan is not None or (last is a._storage and type(b) is Tensor):
+            return apply(rule, (a, b), a)
+        tensors.append(a)
+    planned = plans.get(key := (rule, a._layout, other, in_place, a._runtime))
+    if planned is None:
+        if in_place:
+            check_writable(a, rule.name)
+        given = list(zip(parameters_of(emit_elementwise).values(), (rule, (a, b), (a,) * in_place), strict=True))
+        planned = _apply.named(rule.name)._plan(a._runtime, tensors, {0: len(tensors) - 1} if in_place else {}, given)
+        plans.add(key, planned, planned.executor.plan)
+    try:
+        numbers = () if type(b) is Tensor else planned.executor.convert((b,))
+    except NumberOverflowError:
+        return apply(rule, (a, b), a if in_place else None)
+    return planned.run(tensors, numbers)
+
+
 def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     """The result, or a tuple of them. `out` may be a tuple too, with None for a result that gets new memory."""
     outs: Sequence[Any] = () if out is None else out if type(out) is tuple else (out,)
@@ -155,7 +187,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
         if any(isinstance(x, Value | Complex) for x in operands):
             return _inline(rule, operands, out)
         operands, outs = _on_one_runtime(rule.name, operands, out if isinstance(out, tuple) else outs)
-    run = _apply._renamed.get(rule.name) or _apply.named(rule.name)
+    run = _apply.named(rule.name)
     try:
         return run(rule, operands, outs) if outs else run(rule, operands)
     except NumberOverflowError:

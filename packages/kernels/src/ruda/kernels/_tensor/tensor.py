@@ -24,14 +24,16 @@ from ruda.kernels._tensor import protocols
 
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
+    is_reflected, in_place = form == "reflected", form == "in place"
+
+    def method(self: Tensor, other: Any) -> Any:
         if type(other) is not Tensor and (other is None or isinstance(other, str) or type(other) is object):
-            return NotImplemented  # type: ignore[no-any-return]
-        if form == "reflected" and not isinstance(other, SCALARS):
+            return NotImplemented
+        if not is_reflected:
+            return elementwise.apply_binary(operations.OPERATIONS[name], self, other, in_place)
+        if not isinstance(other, SCALARS):
             protocols.refuse_rebinding(other, name, sys._getframe().f_back)
-        operands = (other, self) if form == "reflected" else (self, other)
-        result: Tensor = elementwise.apply(operations.OPERATIONS[name], operands, self if form == "in place" else None)
-        return result
+        return elementwise.apply(operations.OPERATIONS[name], (other, self))
 
     return method
 
@@ -175,7 +177,9 @@ class Tensor(DeviceArray):
         if type(key) is int and shape and -shape[0] <= key < shape[0]:
             offset = self._offset + key % shape[0] * strides[0]
             return self._moved(Metadata(shape[1:], strides[1:], offset % ALIGNMENT_CLASSES, dtype), offset)
-        return self._view(metadata.subscript(self._meta, key))
+        moved = metadata.subscript(self._layout, key)
+        offset = self._offset + moved.offset - self._layout.offset
+        return self._moved(Metadata(moved.shape, moved.strides, offset % ALIGNMENT_CLASSES, dtype), offset)
 
     def _moved(self, layout: Metadata, offset: int) -> Tensor:
         """A view at `offset`, whose alignment class `layout` has already."""

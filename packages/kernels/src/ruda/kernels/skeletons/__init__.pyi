@@ -1,0 +1,39 @@
+from .faults import report
+from .fold import Reducer, State, emit_fold, emit_sum, pairwise
+from .gemm import Epilogue, Placement, Product, Strided, emit_gemm
+from .map import Position, emit_copy, emit_fill, emit_map, reshaped
+from .rows import Elements, Row, emit_rows
+from .scan import Monoid, emit_scan
+from .slicing import boxes, scratch_allowance
+from .sort import emit_sort
+from .window import Fold, Sliding, emit_window
+
+__all__ = [
+    "Elements",
+    "Epilogue",
+    "Fold",
+    "Monoid",
+    "Placement",
+    "Position",
+    "Product",
+    "Reducer",
+    "Row",
+    "Sliding",
+    "State",
+    "Strided",
+    "boxes",
+    "emit_copy",
+    "emit_fill",
+    "emit_fold",
+    "emit_gemm",
+    "emit_map",
+    "emit_rows",
+    "emit_scan",
+    "emit_sort",
+    "emit_sum",
+    "emit_window",
+    "pairwise",
+    "report",
+    "reshaped",
+    "scratch_allowance",
+]
