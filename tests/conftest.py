@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ruda.kernels import Runtime, get_runtime
-from ruda.kernels._runtime import pool
+from ruda.kernels._runtime import pool, workers
 from tests.support import nvrtc
 from tests.support.runtimes import Planner
 
@@ -80,6 +80,10 @@ def pytest_configure(config):
         config.pluginmanager.register(FailurePrinter(config))
     environment = ENVIRONMENTS[config.getoption("--environment")]
     os.environ.setdefault("RUDA_RUNTIME", environment.backend)
+    if hasattr(config, "workerinput"):
+        # pytest-xdist's workers already fill the cores.
+        share = max(workers.jobs() // config.workerinput["workercount"], 1)
+        os.environ.setdefault("RUDA_COMPILE_JOBS", str(share))
     hypothesis.settings.register_profile(
         "seeded",
         derandomize=True,

@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import subprocess
+import threading
 from pathlib import Path
 
 from ruda.core import KernelError
@@ -52,8 +53,8 @@ def for_the_host(source):
 
 
 def _build(target, command, name, text=""):
-    """Another worker sees all of `target` or nothing."""
-    partial = target.with_name(f"{target.name}.{os.getpid()}")
+    """Another thread or process sees all of `target` or nothing."""
+    partial = target.with_name(f"{target.name}.{threading.get_native_id()}")
     run = subprocess.run([*command, "-o", partial], input=text, capture_output=True, text=True, check=False)
     if run.returncode:
         raise KernelError(f"{name}: g++ cannot compile it:\n{run.stderr}")
@@ -70,7 +71,7 @@ def compile_source(source, name, architecture):
         _build(header, ["g++", *FLAGS, "-xc++-header", HERE / "device.h"], name)
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
-        code = library.with_suffix(f".{os.getpid()}.o")
+        code = library.with_suffix(f".{threading.get_native_id()}.o")
         _build(code, ["g++", *FLAGS, f"-I{home}", f"-I{HERE}", "-c", "-xc++", "-"], name, text)
         # Linking with g++ would read all of libstdc++'s symbols, for nothing.
         _build(library, ["gcc", "-shared", code, home / "libcuda.so.1", "-lm"], name)

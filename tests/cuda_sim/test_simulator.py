@@ -65,6 +65,7 @@ def test_a_product_is_fused_with_its_sum():
 
 def test_a_wrong_argument_size_is_refused(runtime, monkeypatch, capfd):
     x, enqueue = rk.ones(2), runtime._enqueue
+    (x + x).numpy()
     monkeypatch.setattr(runtime, "_enqueue", lambda *args: enqueue(*args[:-1], args[-1][:-4]))
     with pytest.raises(DeviceError, match="failed while launching map_gpu"):
         x + x

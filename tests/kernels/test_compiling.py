@@ -1,6 +1,8 @@
 """What can go wrong around a compile costs time, or is an exception. Each runs in a process of its own."""
 
+import contextlib
 import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -12,7 +14,7 @@ import pytest
 
 from ruda.core import OptionError
 from ruda.kernels._runtime import cache
-from tests.support.processes import script
+from tests.support.processes import python, script
 
 pytestmark = [pytest.mark.host, pytest.mark.opencl]
 
@@ -39,7 +41,7 @@ exec {real} "$@"
 
 
 def children(pid):
-    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [child for each in Path(f"/proc/{pid}/task").glob("*/children") for child in each.read_text().split()]
 
 
 def is_running(pid):
@@ -82,7 +84,7 @@ from ruda.core import DeviceError
 rk.get_runtime()
 path, os.environ["PATH"] = os.environ["PATH"], ""
 try:
-    x + x
+    (x + x).item()
 except DeviceError as error:
     print("binutils" in str(error))
 os.environ["PATH"] = path
@@ -93,11 +95,13 @@ print((x + x).item())
 
 def test_the_cache_folder_may_be_deleted_and_a_worker_killed_in_mid_run(tmp_path):
     code = """
-import os, shutil, signal
+import glob, os, shutil, signal
 (x + x).item()
 shutil.rmtree(os.environ["RUDA_CACHE_DIR"])
 print((x * x).item())
-for worker in open(f"/proc/self/task/{os.getpid()}/children").read().split():
+workers = [pid for each in glob.glob("/proc/self/task/*/children") for pid in open(each).read().split()]
+assert workers
+for worker in workers:
     os.kill(int(worker), signal.SIGKILL)
 print((x - x).item(), (x + x).item())
 """
@@ -112,6 +116,87 @@ def test_a_full_disk_under_the_cache_and_the_temporary_folder_costs_only_time(tm
     variables = {**os.environ, "RUDA_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
     run = subprocess.run([*command, "-c", code], env=variables, capture_output=True, text=True, timeout=300)
     assert (run.stdout, run.stderr) == ("6.0 9.0\n", "")
+
+
+COUNTED = """
+import glob, sys
+import ruda.kernels as rk
+from ruda import prim
+open(sys.argv[1], "x")
+x = rk.asarray([3.0])
+results = [prim.elementwise(lambda x: x * constant)(x) for constant in range(2, 7)]
+total = sum(result.item() for result in results)
+print(total, sum(len(open(each).read().split()) for each in glob.glob("/proc/self/task/*/children")))
+"""
+
+
+@pytest.mark.parametrize(("jobs", "workers"), [(0, 1), (1, 1), (2, 2)])
+def test_workers_are_bounded_and_do_not_import_the_main_module(tmp_path, jobs, workers):
+    (program := tmp_path / "program.py").write_text(COUNTED)
+    run = python(program, tmp_path / "imported", RUDA_CACHE_DIR=tmp_path, RUDA_COMPILE_JOBS=jobs)
+    assert (run.stdout, run.stderr) == (f"60.0 {workers}\n", "")
+
+
+def test_a_limit_on_address_space_leaves_compiling_to_the_calling_thread():
+    code = """
+        import resource
+        from ruda.kernels._runtime import workers
+        before = workers.jobs()
+        resource.setrlimit(resource.RLIMIT_AS, (2**36, resource.RLIM_INFINITY))
+        print(before > 0, workers.jobs())
+    """
+    assert script(code, RUDA_COMPILE_JOBS=None) == "True 0"
+
+
+SLOW = """
+import time, ruda.kernels as rk
+runtime = rk.get_runtime()
+job_for = runtime._compile_job
+runtime._compile_job = lambda *args: lambda job=job_for(*args): time.sleep({seconds}) or job()
+x = rk.asarray([3.0])
+"""
+
+
+def on_a_terminal(code, folder):
+    """What `code` prints, and what it shows on a terminal that is its standard error."""
+    ours, theirs = pty.openpty()
+    variables = {**os.environ, "RUDA_CACHE_DIR": str(folder), "TERM": "xterm", "RUDA_COMPILE_JOBS": "1"}
+    with subprocess.Popen([sys.executable, "-c", code], env=variables, stdout=subprocess.PIPE, stderr=theirs) as run:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while more := os.read(ours, 4096):
+                shown += more
+        os.close(ours)
+        return run.stdout.read().decode(), shown.decode()
+
+
+def test_a_long_compile_shows_progress_on_a_terminal_and_a_cached_kernel_does_not(tmp_path):
+    code = SLOW.format(seconds=2) + "print((x + x).item())"
+    printed, shown = on_a_terminal(code, tmp_path)
+    assert printed == "6.0\n"
+    assert "compiling kernels for the cache, 0 of 1" in shown
+    assert "map_" in shown
+    assert shown.count("\n") <= 1
+    assert shown.endswith("\x1b[2K"), "the line is erased"
+    assert on_a_terminal(code, tmp_path) == ("6.0\n", "")
+
+
+def test_a_long_compile_is_silent_in_a_pipe(tmp_path):
+    run = python("-c", SLOW.format(seconds=2) + "print((x + x).item())", RUDA_CACHE_DIR=tmp_path, FORCE_COLOR=1)
+    assert (run.stdout, run.stderr) == ("6.0\n", "")
+
+
+def test_a_program_that_ends_on_ctrl_c_starts_no_more_compiles(tmp_path):
+    code = SLOW.format(seconds="print('compiling', flush=True) or 3") + "x + x, x * x, x - x\nraise KeyboardInterrupt"
+    run = python("-c", code, RUDA_CACHE_DIR=tmp_path, RUDA_COMPILE_JOBS=1)
+    assert run.stdout.count("compiling") < 3
+    assert run.stderr.endswith("\nKeyboardInterrupt\n")
+
+
+def test_a_failure_that_nothing_read_is_logged_at_exit(tmp_path):
+    run = python("-c", SLOW.format(seconds="1 / 0") + "x + x", RUDA_CACHE_DIR=tmp_path, RUDA_COMPILE_JOBS=1)
+    assert run.stderr.startswith("at exit: map_")
 
 
 def test_the_cache_drops_the_entries_that_were_used_longest_ago(tmp_path, monkeypatch):

@@ -132,11 +132,9 @@ def test_pips_pocl_without_a_linker_is_reported_instead_of_aborting(tmp_path):
     if not fragile:
         pytest.skip("pip's PoCL exists only for x86-64 Linux")
     (tmp_path / "ld").symlink_to(shutil.which("false"))
-    run = python(
-        "-c", "import ruda.kernels as rk; rk.ones(1).numpy()",
-        RUDA_RUNTIME=f"opencl:{fragile[0]}", RUDA_CACHE_DIR=tmp_path, COMPILER_PATH=tmp_path,
-        PATH=os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable)]),
-    )  # fmt: skip
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable)])
+    variables = {"RUDA_RUNTIME": f"opencl:{fragile[0]}", "RUDA_CACHE_DIR": tmp_path, "COMPILER_PATH": tmp_path}
+    run = python("-c", "import ruda.kernels as rk; rk.ones(1).numpy()", PATH=path, **variables)
     assert run.returncode == 1
     assert "cannot link kernels" in run.stderr
     assert "pocl-opencl-icd" in run.stderr

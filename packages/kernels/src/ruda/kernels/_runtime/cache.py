@@ -58,6 +58,13 @@ def store(name: str, payload: bytes, section: str = KERNELS) -> None:
         discard(partial)
 
 
+def is_cold() -> bool:
+    """Whether no kernel has been stored yet."""
+    with contextlib.suppress(OSError), os.scandir(folder() / KERNELS) as found:
+        return next(found, None) is None
+    return True
+
+
 def entries(sections: Iterable[str] = (KERNELS, WINNERS)) -> dict[Path, int]:
     """Each file of the cache, with its size."""
     return {path: status.st_size for path, status in _statuses(sections).items()}

@@ -93,6 +93,7 @@ class Faults:
         """A record for one call. Hand it to `queued` once the kernels that may write it have been launched."""
         with self._slot_lock:
             self._table = self._table or self._runtime._new_zeros(_TABLE.size * int64.itemsize)
+            self._runtime._fault_table = self._table.buffer
             while not self._free:
                 self._settle()
                 busy = {slot for slot, record in list(self._unqueued.items()) if record()}
@@ -119,6 +120,7 @@ class Faults:
             if not faults:
                 return
             assert self._table is not None
+            self._runtime._send_backlog()
             self._runtime._read_in_turn(self._table.buffer, 0, records.reshape(-1).view(np.uint8))
             words = records[:, : RECORD.size].tolist()
             for fault in faults:

@@ -1,39 +1,34 @@
-"""What a back end implements, and what all of them share: limits, caches, counters and waiting."""
+"""What a back end implements, and what all of them share. `queue` and `compiler` have the rest of both."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, DTypeError, KernelError, Metadata, OptionError, OutOfMemoryError
-from ruda.core.dtypes import DType, complex128, float64
-from ruda.kernels._ir import Function, Triple
+from ruda.core import DeviceError, Metadata, OptionError, OutOfMemoryError
 from ruda.kernels._log import log
-from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import cache, process
+from ruda.kernels._runtime import process
+from ruda.kernels._runtime.compiler import Program
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.faults import Faults
 from ruda.kernels._runtime.pool import Pool, Storage
+from ruda.kernels._runtime.process import State
+from ruda.kernels._runtime.queue import Queue
 from ruda.kernels._runtime.tensor_maps import TensorMap
+
+__all__ = ["API_VERSION", "ZERO_BYTES", "Program", "Runtime", "Stats"]
 
 API_VERSION = 1
 ZERO_BYTES = 2**16
 
-# At most about twice this many launches are ever queued.
-_LAUNCHES_PER_CHECKPOINT = 256
-# A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
-_LONG_WORK = 1e10
-_TINY_WORK = 2e6
 # A driver that runs out of memory while it loads or compiles a kernel crashes.
 _COMPILER_BYTES = 2**25
 
@@ -50,20 +45,6 @@ class Stats:
     tunings: int
 
 
-@dataclass(eq=False)
-class Program:
-    """A kernel that is ready to launch. `handle` is the back end's."""
-
-    function: Function
-    handle: Any
-    limits: Limits
-
-    def grid(self, groups: Triple) -> Triple:
-        if any(count > most for count, most in zip(groups, self.limits.grid_shape, strict=True)):
-            raise KernelError(f"{self.function.name}: grid {groups} exceeds the device's {self.limits.grid_shape}")
-        return groups
-
-
 def _schedule(device: Device) -> str:
     forced = os.environ.get("RUDA_SCHEDULE", "").strip().lower()
     if forced not in ("", "cpu", "gpu"):
@@ -71,7 +52,7 @@ def _schedule(device: Device) -> str:
     return forced or ("cpu" if device.kind == "cpu" else "gpu")
 
 
-class Runtime(ABC):
+class Runtime(Queue):
     """One in-order queue on one device, with its memory pool and its compiled kernels. Any thread may use it.
 
     A back end implements the abstract methods, sets `api_version`, and registers its class in the
@@ -81,16 +62,10 @@ class Runtime(ABC):
     api_version: ClassVar[int]
 
     def __init__(self, device: Device, limits: Limits) -> None:
-        self.device = device
-        self.limits = limits
+        super().__init__(device, limits)
         self.schedule = _schedule(device)
-        self._pool = Pool(self._allocate, self._drain, limits)
-        self._launch_lock, self._compile_lock = threading.RLock(), threading.RLock()
-        self._programs: dict[Function, Program] = {}
-        self._handles: dict[str, Any] = {}
-        self._checkpoint: Any = None
-        self._queued_work = 0.0
-        self._compiles = self._launches = self._tunings = 0
+        self._pool = Pool(self._allocate, self._release_buffers, limits)
+        self._tunings = 0
         self._zeros: Storage | None = None
         self._faults = Faults(self)
         process.at_exit(self._at_exit)
@@ -118,55 +93,14 @@ class Runtime(ABC):
         """An address space, and where in it `buffer` starts. Borrowed buffers may overlap any other."""
         return id(buffer), 0
 
-    @abstractmethod
-    def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        """Copy to the device, and return once `data` may be changed."""
-
-    @abstractmethod
-    def _read(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        """Copy from the device, and return once `data` is filled."""
-
-    @abstractmethod
-    def _printer(self, function: Function) -> Printer:
-        """The dialect that this device compiles `function` in."""
-
-    @abstractmethod
-    def _toolchain(self, function: Function) -> str:
-        """Everything besides the source that a compiled binary depends on."""
-
-    @abstractmethod
-    def _build(self, printer: Printer, source: str, binary: bytes | None) -> Any:
-        """A handle to launch, from `binary` if it is given. Raises KernelError."""
-
-    @abstractmethod
-    def _binary(self, handle: Any) -> bytes:
-        """What to keep on disk, if anything."""
-
-    @abstractmethod
-    def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
-        """Queue a launch. Calls are serialised."""
-
-    def _enqueue_soon(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
-        """A back end may hold this launch back, until it is next asked for anything else."""
-        self._enqueue(program, grid, buffers, scalars)
-
-    @abstractmethod
-    def _event(self) -> Any:
-        """An event that follows all the work queued so far."""
-
-    @abstractmethod
-    def _is_done(self, event: Any) -> bool: ...
-
-    @abstractmethod
-    def _wait(self, event: Any | None) -> None:
-        """Block until `event` or, if it is None, all work is done. Raises DeviceError if any has failed."""
-
-    @abstractmethod
-    def _seconds_between(self, start: Any, end: Any) -> float | None:
-        """The time between two finished events, if the queue records it."""
+    def _map_encoder(self, description: TensorMap) -> Callable[[Any, int], bytes]:
+        """Gives the tensor map of a buffer from an offset on. Only a back end with a copy engine is asked."""
+        raise NotImplementedError
 
     def stats(self) -> Stats:
-        return Stats(*self._pool.usage(), self._compiles, self._launches, self._tunings)
+        with self._launch_lock:
+            launches = self._launches + sum(each.program is not None for each in self._backlog)
+        return Stats(*self._pool.usage(), self._compiles, launches, self._tunings)
 
     def reset_peak(self) -> None:
         """Restart `peak_bytes` from the bytes now in use."""
@@ -179,33 +113,19 @@ class Runtime(ABC):
     def synchronize(self) -> None:
         """Wait for the work queued so far. If this thread's has met a bad value, such as an index, raise that once."""
         self._drain()
+        self._check_launches()
         self._faults.check()
 
     def clear_errors(self) -> None:
         """Forget the bad values met so far, so that the tensors which they spoiled can be read as they are."""
         self._faults.clear()
 
-    def _drain(self) -> None:
-        if process.State.is_over:
-            process.leave()
-        self._await(self._event())
-
-    def _await(self, event: Any) -> None:
-        """Wait for an event that has just been queued, in a way that Ctrl-C can end if that may take long."""
-        work, self._queued_work = self._queued_work, 0.0
-        try:
-            (self._poll if work > _LONG_WORK else self._wait)(event)
-        except KeyboardInterrupt:
-            self._queued_work += work
-            raise
-        if process.State.is_over:
-            process.leave()
-
     def time(self, call: Callable[[], object]) -> float:
         """The seconds that the device takes over the work that `call` queues, measured by events."""
         self.synchronize()
         began, start = time.perf_counter(), self._event()
         call()
+        self._send_backlog()
         end = self._event()
         self.synchronize()
         seconds = self._seconds_between(start, end)
@@ -220,14 +140,23 @@ class Runtime(ABC):
                     f"{self.limits.allocation_bytes >> 20:,} MiB"
                 )
 
-    def _require(self, dtype: DType, operator: str) -> None:
-        if not self.limits.float64 and dtype in (float64, complex128):
-            raise DTypeError(f"{operator}: {self.device.name} has no {dtype}; cast to single precision first")
-
     def _new_storage(self, nbytes: int) -> Storage:
-        if process.State.is_over:
+        if State.is_over:
             process.leave()
-        return self._pool.take(nbytes)
+        storage = self._pool.take(nbytes)
+        if self._writers:
+            self._forget_writer(storage.buffer)
+        return storage
+
+    def _release_buffers(self) -> None:
+        """Wait for the queue, and let go of the buffers that no tensor has, so that the pool can free them."""
+        self._drain()
+        with self._launch_lock:
+            for key in self._writers.keys() - map(id, self._pool.buffers_in_use()):
+                del self._writers[key]
+
+    def _make_room(self, name: str) -> None:
+        self._host_bytes(_COMPILER_BYTES, f"to compile {name}")
 
     def _host_bytes(self, nbytes: int, purpose: str) -> NDArray[np.uint8]:
         """Uninitialised memory on the host, which the pool's unused memory may be standing in the way of."""
@@ -253,122 +182,29 @@ class Runtime(ABC):
             self._zeros = self._new_zeros(ZERO_BYTES)
         return self._zeros
 
-    def _upload(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
-        if process.State.is_over:
-            process.leave()
-        if data.size:
-            self._write_in_turn(storage.buffer, offset, data)
-
     def _download(self, storage: Storage, offset: int, data: NDArray[np.uint8]) -> None:
         """Raises the error of a bad value that has spoiled `storage`, or that this thread has yet to hear of."""
-        if process.State.is_over:
+        if State.is_over:
             process.leave()
+        self._check_launches(storage)
         if storage.loan is not None:
             storage.loan.before()
         if data.size:
             self._read_in_turn(storage.buffer, offset, data)
         self._faults.check(storage.faults)
 
-    def _write_in_turn(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        """`_write`, in which Ctrl-C can end the wait for earlier work."""
-        if self._queued_work > _LONG_WORK:
-            self._drain()
-        self._write(buffer, offset, data)
-
-    def _read_in_turn(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        """`_read`, in which Ctrl-C can end the wait for earlier work."""
-        if self._queued_work > _LONG_WORK:
-            self._drain()
-        self._read(buffer, offset, data)
-
-    def _launch(
-        self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes, work: float, shared: bool = True
-    ) -> None:
-        """Queue a kernel. `work`, a rough count of its operations, only decides how it is sent and waited for.
-
-        Unless the buffers are `shared` with another library, only this runtime can see their contents.
-        """
-        if process.State.is_over:
-            process.leave()
-        with self._launch_lock:
-            enqueue = self._enqueue if shared or work > _TINY_WORK else self._enqueue_soon
-            enqueue(program, grid, buffers, scalars)
-            self._queued_work += work
-            self._launches += 1
-            if self._launches % _LAUNCHES_PER_CHECKPOINT:
-                return
-            earlier, self._checkpoint = self._checkpoint, self._event()
-        if earlier is not None:
-            self._poll(earlier)
-
-    def _poll(self, event: Any) -> None:
-        began = time.perf_counter()
-        while not self._is_done(event):
-            time.sleep(min(max((time.perf_counter() - began) / 200, 1e-4), 0.02))
-        self._wait(event)
-
-    def _load_all(self, functions: Sequence[Function]) -> list[Program]:
-        """The kernels of a plan, ready to launch."""
-        return [self._program(function) for function in functions]
-
-    def _map_encoder(self, description: TensorMap) -> Callable[[Any, int], bytes]:
-        """Gives the tensor map of a buffer from an offset on. Only a back end with a copy engine is asked."""
-        raise NotImplementedError
-
-    def _program(self, function: Function) -> Program:
-        """`function` compiled, or found in memory or on disk."""
-        if process.State.is_over:
-            process.leave()
-        if function not in self._programs:
-            with self._compile_lock:
-                self._programs[function] = Program(function, self._compile(function), self.limits)
-        return self._programs[function]
-
-    def _compile(self, function: Function) -> Any:
-        printer = self._printer(function)
-        self._check_limits(function, printer)
-        source = printer.render()
-        key = cache.key(self._toolchain(function), source)
-        if key in self._handles:
-            return self._handles[key]
-        self._host_bytes(_COMPILER_BYTES, f"to compile {function.name}")
-        began, handle, binary = time.perf_counter(), None, cache.load(key)
-        if binary is not None:
-            try:
-                handle = self._build(printer, source, binary)
-            except KernelError:
-                binary = None
-        if binary is None:
-            handle = self._build(printer, source, None)
-            self._compiles += 1
-            if compiled := self._binary(handle):
-                cache.store(key, compiled)
-        how = "compiled" if binary is None else "loaded from the cache"
-        log.debug("%s %s in %.0f ms", function.name, how, 1e3 * (time.perf_counter() - began))
-        self._handles[key] = handle
-        return handle
-
-    def _check_limits(self, function: Function, printer: Printer) -> None:
-        limits, name, group = self.limits, function.name, function.group
-        if math.prod(group) > limits.group_items or any(map(int.__gt__, group, limits.group_shape)):
-            raise KernelError(
-                f"{name}: a work-group of {group} exceeds the device's {limits.group_items} items, "
-                f"or its {limits.group_shape} along each axis"
-            )
-        needed = sum(printer.local_sizes())
-        if needed > limits.local_bytes:
-            raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
-        if printer.uses(float64):
-            self._require(float64, name)
-
     def _at_exit(self) -> None:
         # A device that is still running while the interpreter frees its memory crashes the process.
         try:
+            if process.is_ending_on_ctrl_c() or any(build.is_compiling() for build in list(self._handles.values())):
+                with self._launch_lock:
+                    self._backlog.clear()
             self._drain()
             process.stop_other_threads()
             with self._launch_lock:
                 self._drain()
-            for message in self._faults.unraised():
+            failures = [x.failure.message for each in list(self._unheard.values()) for x in each if x.failure]
+            for message in (*dict.fromkeys(failures), *self._faults.unraised()):
                 log.warning("at exit: %s", message)
         except DeviceError as error:
             log.warning("at exit: %s", error)

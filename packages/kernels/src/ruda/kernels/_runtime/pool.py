@@ -66,28 +66,35 @@ class Pool:
         self._lock = threading.RLock()
         self._leases: set[_Lease] = set()
         self._returns: deque[_Lease] = deque()
+        self._give_back = self._returns.append
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         self._in_use = self._peak = self._cached = self._most_ever = 0
 
     def take(self, nbytes: int) -> Storage:
-        size = _size_class(nbytes)
+        size, returns = _size_class(nbytes), self._returns
         with self._lock:
-            if self._returns:
-                self._collect()
-            if free := self._free.get(size):
-                buffer = free.pop()
-                self._cached -= size
+            if len(returns) == 1 and (last := returns[0]).size == size and (buffer := last.buffer) is not None:
+                # An operator's result usually fits what the one before has dropped.
+                del returns[0]
+                self._in_use -= size
+                self._leases.discard(last)
             else:
-                size = max(min(size, self._limits.allocation_bytes), nbytes)
-                buffer = self._fresh(size)
+                if returns:
+                    self._collect()
+                if free := self._free.get(size):
+                    buffer = free.pop()
+                    self._cached -= size
+                else:
+                    size = max(min(size, self._limits.allocation_bytes), nbytes)
+                    buffer = self._fresh(size)
             storage = Storage(buffer, nbytes)
-            lease = storage._lease = _Lease(storage, self._returns.append)
+            lease = storage._lease = _Lease(storage, self._give_back)
             lease.buffer, lease.size = buffer, size
-            self._in_use += size
+            self._in_use = in_use = self._in_use + size
             self._leases.add(lease)
-            if self._in_use > self._peak:
-                self._peak = self._in_use
-                self._most_ever = max(self._most_ever, self._peak)
+            if in_use > self._peak:
+                self._peak = in_use
+                self._most_ever = max(self._most_ever, in_use)
         return storage
 
     def _collect(self) -> None:
@@ -134,6 +141,9 @@ class Pool:
             self._wait()
             self._free.clear()
             self._cached = 0
+
+    def buffers_in_use(self) -> list[Any]:
+        return [storage.buffer for lease in list(self._leases) if (storage := lease()) is not None]
 
     def reset_peak(self) -> None:
         with self._lock:

@@ -39,6 +39,21 @@ def leave() -> None:
         threading.Event().wait()
 
 
+def is_ending_on_ctrl_c() -> bool:
+    """Whether a KeyboardInterrupt has reached the top of a program that has no prompt to go back to."""
+    is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not is_interactive
+
+
+def has_address_limit() -> bool:
+    """Whether `ulimit -v` is set."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def _after_fork() -> None:
     State.is_over = State.is_forked = State.used_a_driver
     _last_calls.clear()

@@ -46,7 +46,7 @@ def _call(name: str, *args: Any) -> None:
 
 
 def _stream_number(runtime: CudaRuntime) -> int:
-    return _DEFAULT_STREAM if runtime.stream is None else int(runtime.stream.handle)
+    return _DEFAULT_STREAM if runtime._stream is None else int(runtime._stream.handle)
 
 
 class _StreamLoan(Loan):
@@ -174,6 +174,7 @@ def _address(storage: Storage, meta: Metadata) -> int:
 
 def _share(runtime: CudaRuntime, storage: Storage) -> None:
     """Order `storage` with the default stream from now on, for consumers that ignore the one we name."""
+    runtime._check_launches(storage)
     if storage.faults:
         runtime._faults.check(storage.faults)
     if storage.loan is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import add, attrgetter, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.process import claim_driver
 from ruda.kernels._runtime.tensor_maps import MAP_BYTES, TensorMap, encoder
 
+_address_of = attrgetter("address")
+
 
 class _Compiled(NamedTuple):
     """`function` is a list, so that it can be emptied while the context is current.
@@ -32,6 +35,7 @@ class _Compiled(NamedTuple):
     cubin: bytes
     shared_bytes: int
     addresses: struct.Struct
+    no_offsets: bytes
     itemsizes: list[int]
     map_bytes: int
     maps_at: int
@@ -48,7 +52,8 @@ class CudaRuntime(Runtime):
 
     def __init__(self, context: Context, stream: Any = None) -> None:
         self._driver = devices.driver()
-        self.context, self.stream = context, stream
+        self.context, self._stream = context, stream
+        self._push, self._pop = context.handle.push, self._driver.Context.pop
         self._architecture = devices.architecture(context.index)
         device = devices.describe(context.index)
         if not device.usable:
@@ -67,6 +72,12 @@ class CudaRuntime(Runtime):
             return cls(primary(device.index))
         except devices.driver().Error as error:
             raise DeviceError(f"{device.spec} ({device.name}) cannot be opened: {error}") from error
+
+    @property
+    def stream(self) -> Any:
+        """The stream, with all of this runtime's work so far on it."""
+        self._send_backlog()
+        return self._stream
 
     def _failure(self, error: Exception, doing: str) -> Exception:
         if isinstance(error, self._driver.MemoryError):
@@ -95,13 +106,13 @@ class CudaRuntime(Runtime):
 
     def _write(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
         with self._doing("copying to it"):
-            self._driver.memcpy_htod_async(buffer.address + offset, data, self.stream)
+            self._driver.memcpy_htod_async(buffer.address + offset, data, self._stream)
             # From page-locked memory the copy would still be reading `data`.
             self._record().handle.synchronize()
 
     def _read(self, buffer: Buffer, offset: int, data: NDArray[np.uint8]) -> None:
         with self._doing("copying from it"):
-            self._driver.memcpy_dtoh_async(data, buffer.address + offset, self.stream)
+            self._driver.memcpy_dtoh_async(data, buffer.address + offset, self._stream)
             self._record().handle.synchronize()
 
     def _printer(self, function: Function) -> Printer:
@@ -110,9 +121,12 @@ class CudaRuntime(Runtime):
     def _toolchain(self, function: Function) -> str:
         return f"NVRTC {nvrtc.version()} | {self._architecture} | {self.device.name}"
 
+    def _compile_job(self, printer: Printer, source: str) -> Callable[[], bytes]:
+        return lambda: nvrtc.compile_source(source, printer.function.name, self._architecture).cubin
+
     def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
         name, driver, shared_bytes = printer.function.name, self._driver, sum(printer.local_arguments())
-        cubin = binary or nvrtc.compile_source(source, name, self._architecture).cubin
+        cubin = binary or self._compile_job(printer, source)()
         with self._doing(f"loading {name}"):
             try:
                 function = driver.module_from_buffer(cubin).get_function(printer.entry)
@@ -123,15 +137,9 @@ class CudaRuntime(Runtime):
         assert isinstance(printer, CudaPrinter)
         addresses, map_bytes = struct.Struct("q" * len(printer.function.pointers)), printer.tensor_maps * MAP_BYTES
         maps_at = map_bytes and nvrtc.last_parameter_offset(cubin)
-        return _Compiled(
-            [function],
-            cubin,
-            shared_bytes,
-            addresses,
-            [node.type.dtype.itemsize for node in printer.function.pointers],
-            map_bytes,
-            maps_at,
-        )
+        itemsizes = [node.type.dtype.itemsize for node in printer.function.pointers]
+        no_offsets = bytes(addresses.size)
+        return _Compiled([function], cubin, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at)
 
     def _map_encoder(self, description: TensorMap) -> Callable[[Buffer, int], bytes]:
         encode = encoder(description, self.context)
@@ -141,21 +149,26 @@ class CudaRuntime(Runtime):
         return handle.cubin
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Buffer], scalars: bytes) -> None:
-        (function,), _, shared_bytes, addresses, itemsizes, map_bytes, maps_at = program.handle
-        each = zip(buffers, addresses.unpack_from(scalars), itemsizes, strict=True)
-        arguments = addresses.pack(*[buffer.address + offset * size for buffer, offset, size in each]) + scalars
+        (function,), _, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at = program.handle
+        starts: Iterator[int] = map(_address_of, buffers)
+        if not scalars.startswith(no_offsets):
+            starts = map(add, starts, map(mul, addresses.unpack_from(scalars), itemsizes))
+        arguments = addresses.pack(*starts) + scalars
         if map_bytes:
             arguments = arguments[:-map_bytes].ljust(maps_at, b"\0") + arguments[-map_bytes:]
         try:
-            with self.context:
+            self._push()
+            try:
                 # This is what prepared_async_call ends in, once it has packed the arguments itself.
-                function._launch_kernel(grid, program.function.group, arguments, shared_bytes, self.stream)
+                function._launch_kernel(grid, program.function.group, arguments, shared_bytes, self._stream)
+            finally:
+                self._pop()
         except self._driver.Error as error:
             raise self._failure(error, f"launching {program.function.name}") from error
 
     def _record(self) -> Event:
         event = Event(self.context)
-        event.handle.record(self.stream)
+        event.handle.record(self._stream)
         return event
 
     def _event(self) -> Event:
@@ -179,5 +192,6 @@ class CudaRuntime(Runtime):
         super()._at_exit()
         # The interpreter would drop these with no context current, perhaps not on the thread that made it.
         self._checkpoint = None
-        for objects in (self.context.events, *(handle.function for handle in self._handles.values())):
+        functions = [build.handle.function for build in self._handles.values() if build.handle is not None]
+        for objects in (self.context.events, *functions):
             self.context.release(objects)

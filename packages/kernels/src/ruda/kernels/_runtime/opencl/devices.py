@@ -28,6 +28,21 @@ def pyopencl() -> Any:
     return pyopencl
 
 
+def program(context: Any, handle: Any, code: str | bytes, options: list[str]) -> Any:
+    """Built from a source or a binary. It lets other threads run meanwhile, and an error has the log as a note.
+
+    `Program.build` warns of the line that some drivers log when all is well, and only one thread can filter warnings.
+    """
+    cl = pyopencl()
+    built = cl._cl._Program(context, *([code] if isinstance(code, str) else [[handle], [code]]))
+    try:
+        built._build(options=" ".join(options).encode(), devices=[handle])
+    except cl.Error as error:
+        error.add_note(built.get_build_info(handle, cl.program_build_info.LOG))
+        raise
+    return built
+
+
 def kernel(program: Any, entry: str) -> Any:
     """Made without pytools' cache, whose database raises if its folder is deleted or its disk is full."""
     cl = pyopencl()

@@ -43,7 +43,7 @@ def runtime_for(queue: Any) -> OpenCLRuntime:
 def _runtime_in(context: Any, preferred: Runtime | None) -> OpenCLRuntime:
     with _lock:
         for runtime in (preferred, *OpenCLRuntime._by_queue.values()):
-            if isinstance(runtime, OpenCLRuntime) and runtime.queue.context == context:
+            if isinstance(runtime, OpenCLRuntime) and runtime._context == context:
                 return runtime
         return runtime_for(devices.pyopencl().CommandQueue(context))
 
@@ -76,6 +76,7 @@ def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtim
 
 
 def export(runtime: OpenCLRuntime, storage: Storage, meta: Metadata) -> Any:
+    runtime._check_launches(storage)
     if storage.faults:
         runtime._faults.check(storage.faults)
     # Views of an Array share only the buffer, so there is no telling when the last of them is dropped.

@@ -2,22 +2,17 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-from ruda.kernels._runtime import cache, scratch
+from ruda.kernels._runtime import process, scratch
 
 PLATFORM = "Portable Computing Language"
 SYSTEM_PACKAGE = "pocl-opencl-icd on Debian and Ubuntu, pocl on Fedora, Arch and conda-forge"
 # The include guard of Clang's opencl-c.h. pip's build parses every prototype there for each kernel, which is most of a
 # small one's compile. With its LLVM, the types and macros are in a second header that it includes by itself.
 SKIP_HEADER = "-D_OPENCL_H_"
-WORKS = "works"
-_UNKNOWN_CPU = "unknown target CPU"
 
 
 @contextmanager
@@ -70,12 +65,6 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}
 
 
-def _limits() -> str:
-    with suppress(OSError):
-        return Path("/proc/self/limits").read_text()
-    return ""
-
-
 def diagnose(printed: str) -> str:
     """Why PoCL's compiler ended its process, from what it printed, and the fix."""
     lines = printed.strip().splitlines()
@@ -83,36 +72,6 @@ def diagnose(printed: str) -> str:
     said = next((line for line in lines if re.match(r"error\b|\S+ error:", line)), lines[-1]).strip()[:200]
     if "link" in printed.lower():
         return f"this PoCL cannot link kernels ({said}); install gcc and binutils, or a system PoCL ({SYSTEM_PACKAGE})"
-    if re.search(r"^Max address space +\d", _limits(), re.MULTILINE):
+    if process.has_address_limit():
         return f"PoCL's compiler stopped ({said}), and may need more memory than `ulimit -v` allows; raise that limit"
     return f"this PoCL cannot run kernels on this CPU ({said}); install a newer one ({SYSTEM_PACKAGE})"
-
-
-def probe(index: int, identity: str, vector_bytes: int) -> int | str:
-    """The widest vectors, in bytes, at which a kernel runs in a subprocess; or why none does."""
-    key = cache.key("probe", identity, vector_bytes, shutil.which("ld"))
-    known = (cache.load(key) or b"").decode(errors="replace")
-    if known in ("16", "32", "64"):
-        return int(known)
-    for width in sorted({vector_bytes, min(vector_bytes, 32), 16}, reverse=True):
-        command = [sys.executable, "-P", "-m", "ruda.kernels._probe", str(index), str(width)]
-        try:
-            run = subprocess.run(
-                command,
-                env=child_environment(),
-                input="",
-                capture_output=True,
-                errors="replace",
-                timeout=120,
-                start_new_session=True,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return diagnose(str(error))
-        # The verdict is printed, because a process that ignores SIGCHLD sees an exit status of 0 even after a crash.
-        verdict = run.stdout.strip().rpartition("\n")[2]
-        if verdict == WORKS:
-            cache.store(key, str(width).encode())
-            return width
-        if verdict or _UNKNOWN_CPU in run.stderr:
-            break
-    return verdict or diagnose(run.stderr.strip() or f"exit status {run.returncode}")

@@ -1,8 +1,10 @@
 """The program of a process that compiles for PoCL. `pocl_compiler` starts it, and says why.
 
 It reads pickled `Request`s from standard input. To each it answers with a binary, or with the compiler's complaint.
+A `Probe` gets an answer only if the worker survives it.
 """
 
+import importlib
 import os
 import pickle
 import select
@@ -14,13 +16,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruda.kernels._ir import Triple
-from ruda.kernels._runtime.opencl import devices
+from ruda.kernels._runtime.opencl import devices, pocl
 
 # The compiler holds over 100 MiB, which a program that has all its kernels should get back.
 _IDLE_SECONDS = 60
 # PoCL reserves this much address space to measure a binary, touches next to none of it, and crashes if it is refused.
 _RESERVED_BYTES = 2**28
 _FOR_ANY_GROUP = "0-0-0"
+_PROBE_SECONDS = 120
 
 
 class Request(NamedTuple):
@@ -28,6 +31,13 @@ class Request(NamedTuple):
     options: list[str]
     entry: str
     group: Triple
+
+
+class Probe(NamedTuple):
+    """Run a kernel with vectors of this width, on the device with this index."""
+
+    device: int
+    vector_bytes: int
 
 
 def variant(group: Triple, *assumptions: str) -> str:
@@ -56,6 +66,14 @@ def _compile(context: Any, folder: Path, request: Request) -> bytes | str:
     return bytes(program.binaries[0])
 
 
+def _probe(request: Probe) -> bytes:
+    # The alarm ends a worker that hangs. The probe is written in the kernel language, which lies above the runtime.
+    signal.alarm(_PROBE_SECONDS)
+    importlib.import_module("ruda.kernels._probe").run(*request)
+    signal.alarm(0)
+    return b""
+
+
 def _allow_reservation() -> None:
     import resource  # Windows has none, and imports this module too.
 
@@ -75,11 +93,17 @@ def main(identity: str) -> None:
     os.dup2(2, 1)
     device = next(each for each in devices.handles() if devices.identity(each) == identity)
     context = devices.pyopencl().Context([device])
+    if not select.select([requests], [], [], 0)[0]:
+        # PoCL reads its library of built-ins at the first compile, which takes several times as long as a small kernel.
+        options = [pocl.SKIP_HEADER] * pocl.is_pips(device.platform.version)
+        devices.program(context, device, "__kernel void nothing() {}", options)
     while select.select([requests], [], [], _IDLE_SECONDS)[0] and requests.peek(1):
-        pickle.dump(_compile(context, folder, Request(*pickle.load(requests))), replies)
-        replies.flush()
         for program in folder.glob("*/*/"):
             shutil.rmtree(program)
+        kind, *fields = pickle.load(requests)
+        reply = _probe(Probe(*fields)) if kind == "Probe" else _compile(context, folder, Request(*fields))
+        pickle.dump(reply, replies)
+        replies.flush()
 
 
 if __name__ == "__main__":

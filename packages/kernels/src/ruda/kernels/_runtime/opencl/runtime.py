@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -19,7 +17,7 @@ from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
 from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.printer import Printer
-from ruda.kernels._runtime import process, scratch
+from ruda.kernels._runtime import cache, process, scratch
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.opencl import devices, huge_pages, pocl, pocl_compiler
@@ -31,7 +29,9 @@ _MOST_HELD = 32
 class _Compiled(NamedTuple):
     program: Any
     kernel: Any
+    set_arg: Callable[[int, Any], None]
     set_bytes: Callable[[int, bytes], None]
+    group: Triple
     draws_tickets: bool
     binary: bytes | None
 
@@ -40,9 +40,9 @@ class _Compiled(NamedTuple):
 def _safe_vector_bytes(index: int) -> int | str:
     handle = devices.handles()[index]
     native = devices.native_vector_bytes(handle)
-    if not devices.is_fragile(handle):
-        return native
-    return pocl.probe(index, devices.identity(handle), native)
+    if devices.is_pocl_cpu(handle) and cache.is_cold():
+        pocl_compiler.start_early(devices.identity(handle))
+    return pocl_compiler.probe(index, devices.identity(handle), native) if devices.is_fragile(handle) else native
 
 
 class OpenCLRuntime(Runtime):
@@ -54,6 +54,8 @@ class OpenCLRuntime(Runtime):
         self._queue, self._context, self._handle = queue, queue.context, queue.device
         self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
+        self._unflushed = 0
+        self._enqueue_kernel = cl.enqueue_nd_range_kernel
         self._copies: deque[Any] = deque(maxlen=_MOST_HELD)
         self._cores = queue.device.max_compute_units
         self._is_pocl_cpu = devices.is_pocl_cpu(queue.device)
@@ -119,13 +121,13 @@ class OpenCLRuntime(Runtime):
             buffer = cl.Buffer(self._context, self._flags, nbytes)
             if self.device.kind != "cpu":
                 # Drivers allocate at first use. Only now can the pool still make room and try again.
-                cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+                cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
             elif self._is_pocl_cpu and nbytes >= huge_pages.LEAST_BYTES:
                 # PoCL maps the buffer's own memory, and gives its address at once.
                 flags = cl.map_flags.WRITE_INVALIDATE_REGION
-                mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, nbytes, np.uint8, is_blocking=False)
+                mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, nbytes, np.uint8, is_blocking=False)
                 huge_pages.advise(mapped.ctypes.data, nbytes)
-                mapped.base.release(self.queue)
+                mapped.base.release(self._queue)
         except cl.Error as error:
             if error.code in (
                 cl.status_code.OUT_OF_HOST_MEMORY,
@@ -137,23 +139,28 @@ class OpenCLRuntime(Runtime):
         return buffer
 
     def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        self._await(self._copy(buffer, data, "copying to it", dst_offset=offset))
+
+    def _write_soon(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
         self._copy(buffer, data, "copying to it", dst_offset=offset)
 
     def _read(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
-        self._copy(data, buffer, "copying from it", src_offset=offset)
+        self._await(self._copy(data, buffer, "copying from it", src_offset=offset))
 
     _write_in_turn, _read_in_turn = _write, _read
 
-    def _copy(self, target: Any, source: Any, doing: str, **offset: int) -> None:
+    def _copy(self, target: Any, source: Any, doing: str, **offset: int) -> Any:
         """PoCL's blocking copy waits for an empty queue, which never comes while another thread is filling it."""
+        if self._held:
+            self._send_held()
         try:
-            event = self._cl.enqueue_copy(self.queue, target, source, is_blocking=False, **offset)
+            event = self._cl.enqueue_copy(self._queue, target, source, is_blocking=False, **offset)
             # Dropping the event waits for the copy, which would hold up Ctrl-C.
             self._copies.append(event)
             self._queue.flush()
         except self._cl.Error as error:
             raise self._failure(error, doing) from error
-        self._await(event)
+        return event
 
     def _printer(self, function: Function) -> Printer:
         if self._is_pocl_cpu and function.group == (1, 1, 1):
@@ -181,76 +188,104 @@ class OpenCLRuntime(Runtime):
         identity = devices.identity(self._handle)
         return f"{identity} | {self.limits.vector_bytes} | {self._options(function)} | {settings}"
 
-    def _build(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
+    def _compile_job(self, printer: Printer, source: str) -> Callable[[], Any] | None:
         function = printer.function
         if self._is_pocl_cpu:
-            if binary is None:
-                request = Request(source, self._options(function), printer.entry, function.group)
-                binary = pocl_compiler.compile_source(devices.identity(self._handle), function.name, request)
-            scratch.with_room()
-        process.claim_driver()
-        # The lock keeps the interpreter from exiting under the driver. A compile is too long to hold up launches for.
-        with self._launch_lock if binary else contextlib.nullcontext():
-            return self._load(printer, source, binary)
+            request = Request(source, self._options(function), printer.entry, function.group)
+            return pocl_compiler.job(devices.identity(self._handle), function.name, request)
+        # Oclgrind's compiler shares its state with the simulator, without a lock.
+        return None if self._handle.platform.name == "Oclgrind" else functools.partial(self._built, function, source)
 
-    def _load(self, printer: Printer, source: str, binary: bytes | None) -> _Compiled:
-        cl = self._cl
+    def _built(self, function: Function, code: str | bytes) -> Any:
+        """A program of the driver's, from a source or a binary."""
         try:
-            program = cl.Program(self._context, *([source] if binary is None else [[self._handle], [binary]]))
-            with warnings.catch_warnings():
-                # Some drivers log a line even when all is well.
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                program.build(self._options(printer.function), [self._handle], cache_dir=False)
+            return devices.program(self._context, self._handle, code, self._options(function))
+        except self._cl.Error as error:
+            raise self._refusal(function, error) from error
+
+    def _refusal(self, function: Function, error: Exception) -> KernelError:
+        said = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return KernelError(f"{function.name}: {self.device.driver} cannot compile it: {said}")
+
+    def _build(self, printer: Printer, source: str, binary: Any) -> _Compiled:
+        cl, function, program = self._cl, printer.function, binary or source
+        if self._is_pocl_cpu:
+            scratch.with_room()
+        if isinstance(program, str | bytes):
+            program = self._built(function, program)
+        draws_tickets = isinstance(printer, PoclCpuPrinter)
+        try:
             kernel = devices.kernel(program, printer.entry)
-            for place, nbytes in enumerate(printer.local_arguments(), len(printer.function.pointers) + 1):
-                kernel.set_arg(place, cl.LocalMemory(nbytes))
-            draws_tickets = isinstance(printer, PoclCpuPrinter)
+            for index, nbytes in enumerate(printer.local_arguments(), len(function.pointers) + 1):
+                kernel.set_arg(index, cl.LocalMemory(nbytes))
             if draws_tickets:
                 kernel.set_arg(kernel.num_args - 1, self._tickets)
-            # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
-            return _Compiled(program, kernel, getattr(kernel, "_set_arg_buf", kernel.set_arg), draws_tickets, binary)
         except cl.Error as error:
-            raise KernelError(f"{printer.function.name}: {self.device.driver} cannot compile it: {error}") from error
+            raise self._refusal(function, error) from error
+        # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
+        set_bytes = getattr(kernel, "_set_arg_buf", kernel.set_arg)
+        kept = binary if isinstance(binary, bytes) else None
+        return _Compiled(program, kernel, kernel.set_arg, set_bytes, function.group, draws_tickets, kept)
 
     def _binary(self, handle: _Compiled) -> bytes:
+        get, names = handle.program.get_info, self._cl.program_info
         try:
-            return handle.binary or bytes(handle.program.binaries[handle.program.devices.index(self._handle)])
+            return handle.binary or bytes(get(names.BINARIES)[get(names.DEVICES).index(self._handle)])
         except self._cl.Error:
             return b""
 
     @property
     def queue(self) -> Any:
         """The `pyopencl.CommandQueue`, with all of this runtime's work so far on it."""
+        self._send_backlog()
         if self._held:
             self._send_held()
         return self._queue
 
     def _enqueue_soon(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
         """PoCL's workers fall asleep between tiny kernels, and waking them costs several launches."""
-        self._held.append((program, grid, buffers, scalars))
-        if len(self._held) >= _MOST_HELD or not self._is_pocl_cpu:
+        held = self._held
+        held.append((program, grid, buffers, scalars))
+        if not self._is_pocl_cpu:
+            self._send_held()
+            self._unflushed += 1
+            if self._unflushed >= _MOST_HELD:
+                self._flush()
+        elif len(held) >= _MOST_HELD:
             self._send_held()
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
         self._held.append((program, grid, buffers, scalars))
         self._send_held()
+        if not self._is_pocl_cpu:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Some drivers start nothing until they are told to. That has a cost, which tiny launches share."""
+        self._unflushed = 0
+        try:
+            self._queue.flush()
+        except self._cl.Error as error:
+            raise self._failure(error, "starting its queue") from error
 
     def _send_held(self) -> None:
         """A launch leaves the list once it is sent: not before, for other threads, and not without, after Ctrl-C."""
-        held, enqueue = self._held, self._cl.enqueue_nd_range_kernel
+        held, enqueue, queue, cores = self._held, self._enqueue_kernel, self._queue, self._cores
         with self._launch_lock:
             while held:
                 program, grid, buffers, scalars = held[0]
-                (_, kernel, set_bytes, draws_tickets, _), group, offset = program.handle, program.function.group, None
+                _, kernel, set_arg, set_bytes, group, draws_tickets, _ = program.handle
+                offset, index, is_spent = None, 0, False
                 if draws_tickets:
-                    grid, offset = (min(grid[0] * grid[1] * grid[2], self._cores), 1, 1), grid
-                is_spent = False
+                    groups = grid[0] * grid[1] * grid[2]
+                    grid, offset = (groups if groups < cores else cores, 1, 1), grid
                 try:
-                    for place, buffer in enumerate(buffers):
-                        kernel.set_arg(place, buffer)
-                    set_bytes(len(buffers), scalars)
+                    for buffer in buffers:
+                        set_arg(index, buffer)
+                        index += 1
+                    set_bytes(index, scalars)
                     is_spent = True
-                    self._last = enqueue(self._queue, kernel, grid, group, offset, None, True)
+                    self._last = enqueue(queue, kernel, grid, group, offset, None, True)
                 except Exception as error:
                     is_spent = True
                     raise self._failure(error, f"launching {program.function.name}") from error
@@ -259,8 +294,10 @@ class OpenCLRuntime(Runtime):
                         del held[0]
 
     def _event(self) -> Any:
-        event = self._cl.enqueue_marker(self.queue)
-        self.queue.flush()
+        if self._held:
+            self._send_held()
+        event = self._cl.enqueue_marker(self._queue)
+        self._flush()
         return event
 
     def _is_done(self, event: Any) -> bool:
@@ -278,6 +315,6 @@ class OpenCLRuntime(Runtime):
             raise DeviceError(f"{self.device.name} failed to run a kernel (status {status})")
 
     def _seconds_between(self, start: Any, end: Any) -> float | None:
-        if not self.queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:
+        if not self._queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:
             return None
         return float(end.profile.end - start.profile.end) * 1e-9
