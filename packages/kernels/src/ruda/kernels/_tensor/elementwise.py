@@ -150,7 +150,7 @@ def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any
     """`apply`, with `a` for `out` if it is `in_place`. For `Tensor`'s operators, the shortest way to the plan."""
     if type(a) is not Tensor:
         return apply(rule, (a, b), a if in_place else None)
-    other: object
+    other: Any
     if type(b) is Tensor and b._runtime is a._runtime:
         tensors, other = [a, b], b._layout
     elif type(b) is float or type(b) is int:
@@ -162,7 +162,8 @@ def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any
         if a._storage.loan is not None or last.loan is not None or (last is a._storage and type(b) is Tensor):
             return apply(rule, (a, b), a)
         tensors.append(a)
-    planned = plans.get(key := (rule, a._layout, other, in_place, a._runtime))
+    key: Any = rule, a._layout, other, in_place, a._runtime
+    planned = plans.get(key)
     if planned is None:
         if in_place:
             check_writable(a, rule.name)

@@ -16,7 +16,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
-from ruda.kernels._tensor.parameters import SELF_KEYED, Parameter, Role, option_key, parameters_of, plain
+from ruda.kernels._tensor.parameters import Parameter, Role, option_key, parameters_of, plain
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import OpaqueError
 from ruda.kernels.plan import Builder, Executor, Ref, Scalar, plans
@@ -99,9 +99,16 @@ class Operator(Generic[R]):
         roles: dict[int, Role] = {}
         is_keyed = True
         for each, value in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
+            if type(value) is each.usual_tensor:
+                key.append(value._layout)
+                tensors.append(value)
+                continue
+            if type(value) in each.self_keyed:
+                key.append(value)
+                continue
             if each.is_option:
                 try:
-                    key.append(value if type(value) in SELF_KEYED else option_key(value))
+                    key.append(option_key(value))
                 except OpaqueError as error:
                     log.debug("%s: planned at every call, since %s involves %s", self.name, each.name, error)
                     is_keyed = False

@@ -9,7 +9,7 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,13 @@ import numpy as np
 
 from ruda.core import Metadata, OptionError
 from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
+
+
+# The classes whose instances are their own keys. `_key_function` adds to it.
+_SELF_KEYED: set[type] = {int, str, type(None), Metadata}
 
 
 class Role(enum.IntEnum):
@@ -29,7 +34,11 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """If it `is_sequence`, the other fields are about each member."""
+    """If it `is_sequence`, the fields before that one are about each member.
+
+    A warm call knows a tensor that is only read by the class `usual_tensor`, and a value that is its own key by
+    `self_keyed`.
+    """
 
     name: str
     takes_tensors: bool
@@ -38,19 +47,28 @@ class Parameter:
     is_optional: bool
     role: Role
     is_sequence: bool = False
+    usual_tensor: type | None = None
+    self_keyed: Collection[type] = ()
 
 
 def _parameter(name: str, annotation: Any) -> Parameter:
     if typing.get_origin(annotation) in (Sequence, list) and (inner := typing.get_args(annotation)):
         member = _parameter(name, inner[0])
-        return member if member.is_option else dataclasses.replace(member, is_sequence=True)
+        return (
+            member
+            if member.is_option
+            else dataclasses.replace(member, is_sequence=True, usual_tensor=None, self_keyed=())
+        )
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices = typing.get_args(annotation) if is_union else (annotation,)
     if any(_parameter(name, each).is_sequence for each in choices if is_union):
         raise OptionError(f"{name}: a sequence of operands cannot be joined with another type; let it be empty")
     role = Role.OVERWRITTEN if Out in choices else Role.UPDATED if InOut in choices else Role.READ
     tensors, numbers = bool(role) or Ref in choices, Scalar in choices
-    return Parameter(name, tensors, numbers, not (tensors or numbers), type(None) in choices, role)
+    is_option, is_optional = not (tensors or numbers), type(None) in choices
+    found = Parameter(name, tensors, numbers, is_option, is_optional, role)
+    self_keyed = _SELF_KEYED if is_option else {type(None)} if is_optional else ()
+    return dataclasses.replace(found, usual_tensor=Tensor if tensors and not role else None, self_keyed=self_keyed)
 
 
 @functools.cache
@@ -76,10 +94,6 @@ def plain(option: Any) -> Any:
     return plain(option.tolist()) if hasattr(option, "tolist") and not isinstance(option, type) else option
 
 
-# The classes whose instances are their own keys. `_key_function` adds to it.
-SELF_KEYED: set[type] = {int, str, type(None), Metadata}
-
-
 def option_key(option: Any) -> Any:
     """Equal for options that give the same plan. 1, 1.0 and True all differ, since only some may be valid.
 
@@ -89,22 +103,22 @@ def option_key(option: Any) -> Any:
     if cls is tuple or cls is list:
         entries = []
         for entry in option:
-            entries.append(entry if type(entry) in SELF_KEYED else option_key(entry))
+            entries.append(entry if type(entry) in _SELF_KEYED else option_key(entry))
         return tuple(entries)
     if cls is bool:
         return cls, option
     if cls is float:
         return cls, option.hex()
-    return option if cls in SELF_KEYED else _key_function(cls)(option)
+    return option if cls in _SELF_KEYED else _key_function(cls)(option)
 
 
 @functools.lru_cache(maxsize=1024)
 def _key_function(cls: Any) -> Callable[[Any], Any]:
     is_ours = cls.__module__.startswith("ruda.") and not issubclass(cls, DeviceArray)
-    parameters = getattr(cls, "__dataclass_params__", None)
+    parameters: Any = getattr(cls, "__dataclass_params__", None)
     is_frozen = parameters is not None and parameters.frozen
     if is_ours and is_frozen and cls.__eq__ is object.__eq__:
-        SELF_KEYED.add(cls)
+        _SELF_KEYED.add(cls)
         return lambda option: option
     if is_ours and is_frozen and parameters.eq:
         names = [field.name for field in dataclasses.fields(cls) if field.compare]

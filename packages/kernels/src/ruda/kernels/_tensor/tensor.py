@@ -67,6 +67,12 @@ def _expanded(layout: Metadata, shape: tuple[int, ...]) -> Metadata:
     return _countable("expand", metadata.expand(layout, shape))
 
 
+@functools.lru_cache(maxsize=4096)
+def _sliced(layout: Metadata, *bounds: int | None) -> Metadata:
+    return metadata.subscript(layout, slice(*bounds))
+
+
+_BOUNDS = frozenset((int, type(None)))
 _permuted = functools.lru_cache(maxsize=4096)(metadata.permute)
 
 
@@ -177,7 +183,9 @@ class Tensor(DeviceArray):
         if type(key) is int and shape and -shape[0] <= key < shape[0]:
             offset = self._offset + key % shape[0] * strides[0]
             return self._moved(Metadata(shape[1:], strides[1:], offset % ALIGNMENT_CLASSES, dtype), offset)
-        moved = metadata.subscript(self._layout, key)
+        # A slice cannot be hashed, and one of floats would pass for one of ints.
+        is_plain = type(key) is slice and _BOUNDS.issuperset(map(type, bounds := (key.start, key.stop, key.step)))
+        moved = _sliced(self._layout, *bounds) if is_plain else metadata.subscript(self._layout, key)
         offset = self._offset + moved.offset - self._layout.offset
         return self._moved(Metadata(moved.shape, moved.strides, offset % ALIGNMENT_CLASSES, dtype), offset)
 

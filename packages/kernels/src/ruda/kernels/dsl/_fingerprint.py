@@ -103,7 +103,7 @@ def _reads(code: types.CodeType) -> list[tuple[int | str, Callable[[Any], Any] |
 
 def _captured(function: types.FunctionType, is_pure: bool) -> list[Any]:
     """The present value of each name that a function reads. Of `config.slope` that is the slope, and not `config`."""
-    found = [function.__defaults__, function.__kwdefaults__]
+    found: list[Any] = [function.__defaults__, function.__kwdefaults__]
     cells, scope = function.__closure__ or (), function.__globals__
     for root, attributes in [(at, None) for at in range(len(cells))] if is_pure else _reads(function.__code__):
         try:
@@ -159,7 +159,7 @@ class _Walk:
         self.path: list[int] = []
 
     def snapshot(self, data: Any) -> Hashable:
-        cls = type(data)
+        cls: Any = type(data)
         if cls is types.FunctionType and self.thorough:
             module = data.__globals__.get("__name__")
             is_pure = _is_pure(module, data.__name__)
@@ -256,7 +256,7 @@ def outline(*traced: Any) -> Hashable:
             return describe(part.parts)
         if isinstance(part, Node) and part.op == "constant":
             return part.type, repr(part.attr)
-        if not isinstance(part, Node | Block) and type(part).__repr__ is not object.__repr__:
+        if not isinstance(part, Node | Block) and not repr(part).endswith(f"at {id(part):#x}>"):
             return repr(part)
         if part in numbers:
             return numbers[part]

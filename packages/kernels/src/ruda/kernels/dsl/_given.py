@@ -87,6 +87,8 @@ class Given:
             self._add_constant((type(value), len(parts)))
             for part in parts.values():
                 self._add(part)
+        elif isinstance(value, Value):
+            self.is_keyed = False  # One from `arguments`, whose number is part of the plan.
         elif interop.backend_of(value):
             self._is_foreign = True
         else:
