@@ -13,7 +13,7 @@ import torch
 from ruda.core import OutOfMemoryError, RudaError
 from ruda.core.dtypes import FLOATS
 from ruda.kernels import Tensor
-from ruda.kernels._runtime.faults import DeferredError, Fault
+from ruda.kernels.storage import DeferredError, checks_queued, name_checks, storage_of
 from ruda.torch import _device  # noqa: F401
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
 
@@ -110,14 +110,14 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
     name = f"{op} on ruda"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        faults = Fault.count
+        checks = checks_queued()
         try:
             return function(*args, *defaults[len(args) :], *[kwargs.get(*each) for each in keywords])
         except RudaError as error:
             raise translated(op, error) from error
         finally:
-            if Fault.count != faults:
-                runtime()._faults.blame(name, faults)
+            if checks_queued() != checks:
+                name_checks(runtime(), name, checks)
 
     return kernel
 
@@ -145,7 +145,7 @@ def _unwrapped(op: Operator, value: Any, seen: list[Any], is_index: bool = False
     if isinstance(value, torch.Tensor):
         if value.is_ruda:  # type: ignore[attr-defined]
             x = to_ruda(value)
-            seen.append(x._storage)
+            seen.append(storage_of(x))
             return x
         if value.is_cpu and (is_index or not value.ndim):
             return upload(value)
@@ -162,8 +162,8 @@ def _wrapped(result: Any, seen: list[Any], layout: Layout) -> Any:
     if not isinstance(result, Tensor):
         return result
     x = result.contiguous() if layout == "contiguous" else result
-    x = x.copy() if x._storage in seen else x
-    seen.append(x._storage)
+    x = x.copy() if storage_of(x) in seen else x
+    seen.append(storage_of(x))
     return to_torch(x)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ruda.kernels.storage import allocate
 from ruda.torch._tensors import DEVICE, check_device, resize_storage, runtime, torch_storage
 
 _Storage: Any = torch.UntypedStorage
@@ -21,12 +22,12 @@ def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     check_device(torch.device(device))
     contents = args[0] if args else 0
     if isinstance(contents, int):
-        return torch_storage(runtime()._new_storage(contents))
+        return torch_storage(allocate(runtime(), contents))
     return torch.tensor(contents, dtype=torch.uint8, device=DEVICE).untyped_storage()
 
 
 def _empty_storage(self: Any) -> Any:
-    return torch_storage(runtime()._new_storage(0)) if self.device == DEVICE else _BASE.new(self)
+    return torch_storage(allocate(runtime(), 0)) if self.device == DEVICE else _BASE.new(self)
 
 
 def _resize(self: Any, nbytes: int) -> Any:

@@ -15,11 +15,14 @@ from ruda.core import Metadata, dtypes
 from ruda.core.dtypes import DType
 from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense, memory_order
 from ruda.kernels import Runtime, Tensor, asarray, get_runtime
-from ruda.kernels._runtime.pool import Storage
+from ruda.kernels.storage import Storage, allocate, storage_of, tensor_over
 
 DEVICE = torch.device("ruda", 0)
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in dtypes._CATEGORY}
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, dtype.name)
+    for dtype in (dtypes.bool_, *dtypes.INTEGERS, *dtypes.FLOATS, *dtypes.COMPLEX_PART)
+}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
@@ -58,9 +61,9 @@ def torch_storage(memory: Storage) -> Any:
 
 def resize_storage(storage: Any, nbytes: int) -> None:
     """In place, so that every tensor on it moves along."""
-    old, new = storage._ruda, runtime()._new_storage(nbytes)
+    old, new = storage._ruda, allocate(runtime(), nbytes)
     kept = dense((min(old.nbytes, nbytes),), dtypes.uint8)
-    Tensor._over(runtime(), new, kept)[...] = Tensor._over(runtime(), old, kept)
+    tensor_over(runtime(), new, kept)[...] = tensor_over(runtime(), old, kept)
     # PyTorch exchanges only equal sizes, or with an empty storage.
     storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(0, DEVICE, 0))
     storage._swap_data_ptr_(torch_storage(new))
@@ -76,8 +79,7 @@ def place(tensor: torch.Tensor, storage: Any, meta: Metadata) -> torch.Tensor:
 def to_torch(x: Tensor) -> torch.Tensor:
     """`x` has no negative stride, and no other PyTorch tensor has its storage."""
     empty: torch.Tensor = torch._C._acc.create_empty_tensor((0,), TORCH_DTYPES[x.dtype])
-    _SET(ON_CPU, empty, torch_storage(x._storage), x._offset, x._layout.shape, x._layout.strides)
-    return empty
+    return place(empty, torch_storage(storage_of(x)), x.layout)
 
 
 def raw(tensor: torch.Tensor) -> Tensor:
@@ -86,7 +88,7 @@ def raw(tensor: torch.Tensor) -> Tensor:
     memory = tensor.untyped_storage()._ruda  # type: ignore[attr-defined]
     if not memory.nbytes and meta.size:
         raise RuntimeError("this tensor's storage has been resized to nothing")
-    return Tensor._over(runtime(), memory, meta)
+    return tensor_over(runtime(), memory, meta)
 
 
 def to_ruda(tensor: torch.Tensor) -> Tensor:
@@ -111,13 +113,18 @@ def download(x: Tensor) -> torch.Tensor:
     return torch.from_numpy(host)
 
 
+def viewed(x: Tensor, layout: Metadata) -> Tensor:
+    """The storage of `x` at another layout."""
+    return tensor_over(x.runtime, storage_of(x), layout)
+
+
 def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
-    return x._view(x._meta._replace(dtype=dtype))
+    return viewed(x, x.layout._replace(dtype=dtype))
 
 
 def is_torch_channels_last(x: Tensor | Metadata) -> bool:
     """PyTorch has that format only for four and five axes, and only with the other axes in order."""
-    layout = x if isinstance(x, Metadata) else x._layout
+    layout = x if isinstance(x, Metadata) else x.layout
     if x.ndim not in (4, 5) or not is_channels_last(layout):
         return False
     long = [axis for axis in memory_order(layout) if x.shape[axis] > 1]
@@ -126,6 +133,6 @@ def is_torch_channels_last(x: Tensor | Metadata) -> bool:
 
 def as_image(x: Tensor) -> Tensor:
     """`x`, or a copy from which an operator's result takes the format that PyTorch's would have."""
-    if x.ndim > 1 and is_channels_last(x._layout) and not is_dense(x._layout) and not is_torch_channels_last(x):
+    if x.ndim > 1 and is_channels_last(x.layout) and not is_dense(x.layout) and not is_torch_channels_last(x):
         return x.contiguous()
     return x

@@ -20,9 +20,15 @@ _KEY_PADDING = 1
 
 @rerouted("scaled_dot_product_attention")
 def attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, dropout_p: float, is_causal: bool,
-    scale: float | None, is_grouped: bool,
-) -> Any:  # fmt: skip
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    is_grouped: bool,
+) -> Any:
     """Left alone, PyTorch would build the matrix of scores. It still does if only its math back end is enabled."""
     operands = query, key, value
     fits = all(x.ndim > 1 and x.numel() and x.shape[-1] <= _WIDEST_HEAD and x.is_floating_point() for x in operands)
@@ -46,9 +52,15 @@ def _options(mask: Tensor | None, dropout_p: float, is_causal: bool, scale: Any,
 
 @composite(_FUSED)
 def fused_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, dropout_p: float, is_causal: bool,
-    with_debug_mask: bool, scale: float | None,
-) -> tuple[Any, ...]:  # fmt: skip
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    with_debug_mask: bool,
+    scale: float | None,
+) -> tuple[Any, ...]:
     """The seed stays on the host, so that the backward pass does not wait for it."""
     seed = _next_seed() >> 1 if dropout_p else 0
     options = _options(None if mask is None else to_ruda(mask), dropout_p, is_causal, scale, seed)
@@ -69,9 +81,20 @@ def fused_attention_backward(
 
 @composite("_native_multi_head_attention")
 def multi_head_attention(
-    query: Any, key: Any, value: Any, width: int, heads: int, in_weight: Any, in_bias: Any, out_weight: Any,
-    out_bias: Any, mask: Any, with_weights: bool, averages: bool, mask_type: int | None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:  # fmt: skip
+    query: Any,
+    key: Any,
+    value: Any,
+    width: int,
+    heads: int,
+    in_weight: Any,
+    in_bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    mask: Any,
+    with_weights: bool,
+    averages: bool,
+    mask_type: int | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Whatever is not zero in `mask` is hidden."""
     parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
     query, key, value = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ruda import dnn, prim
 from ruda.core import OptionError
 from ruda.core.dtypes import FLOATS, HALVES, float32
 from ruda.core.metadata import image_like
-from ruda.kernels import Tensor, arange, asarray
+from ruda.kernels import Tensor, arange, operator
+from ruda.kernels.plan import Builder, Ref
 from ruda.torch._aten.indexing import take_backward
 from ruda.torch._dispatch import native
-from ruda.torch._tensors import as_image, is_torch_channels_last, runtime
+from ruda.torch._tensors import as_image, is_torch_channels_last, viewed
 
 _WINDOW = ("kernel_size", "stride", "padding")
 _MAXIMUM, _AVERAGE = (
@@ -23,7 +25,7 @@ _MAXIMUM, _AVERAGE = (
 )
 
 
-def _pooling(operator: str, rank: int, names: Sequence[str], is_backward: bool) -> Callable[..., Any]:
+def _pooling(name: str, rank: int, names: Sequence[str], is_backward: bool) -> Callable[..., Any]:
     """ATen gives a gradient before `x`, and indices after the options. An image may lack its batch axis."""
 
     def run(*arguments: Any) -> Any:
@@ -32,7 +34,7 @@ def _pooling(operator: str, rank: int, names: Sequence[str], is_backward: bool) 
         is_batched = x.ndim != rank + 1
         x, *others = (each if is_batched else each[None] for each in (x, *grad, *indices))
         options = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in options]
-        results = getattr(dnn, operator)(
+        results = getattr(dnn, name)(
             x if is_backward else as_image(x), *others, **dict(zip(names, options, strict=True))
         )
         if is_batched:
@@ -57,24 +59,28 @@ for _rank in (2, 3):
 
 def _stand_in(grad: Tensor, shape: Sequence[int]) -> Tensor:
     """An `x` that gives a backward function its shape, type and format. It is never read."""
-    return grad._view(image_like(grad._layout, shape))
+    return viewed(grad, image_like(grad.layout, shape))
 
 
-@functools.lru_cache(maxsize=256)
-def _nearest_sources(mode: str, length: int, count: int, scale: float | None) -> Tensor | None:
+def _float32_sources(is_centred: bool, length: int, count: int, scale: float | None) -> NDArray[np.int64]:
+    step = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
+    return np.minimum(((np.arange(count) + 0.5 * is_centred) * step).astype(np.float32).astype(np.int64), length - 1)
+
+
+@operator
+def _nearest_sources(plan: Builder, like: Ref, mode: str, length: int, count: int, scale: float | None) -> Any:
     """What each output reads by PyTorch's float32 arithmetic, or None if that is what exact quotients give."""
-    places, is_centred = np.arange(count), mode == "nearest-exact"
+    is_centred = mode == "nearest-exact"
     if not is_centred and count in (length, 2 * length):
         return None
-    step = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
-    sources = np.minimum(((places + 0.5 * is_centred) * step).astype(np.float32).astype(np.int64), length - 1)
-    is_exact = (sources == (2 * places + is_centred) * length // (2 * count)).all()
-    return None if is_exact else asarray(sources, runtime=runtime())
+    exact = (2 * np.arange(count) + is_centred) * length // (2 * count)
+    is_exact = (_float32_sources(is_centred, length, count, scale) == exact).all()
+    return None if is_exact else plan.constant(_float32_sources, is_centred, length, count, scale)
 
 
-def _nearest_plan(mode: str, shape: Sequence[int], size: Sequence[int], scales: Sequence[Any]) -> Any:
+def _nearest_steps(mode: str, like: Tensor, shape: Sequence[int], size: Sequence[int], scales: Sequence[Any]) -> Any:
     """The size to which `interpolate` takes the image, and the axes that are then left to `take`."""
-    found = map(functools.partial(_nearest_sources, mode), shape[2:], size, scales)
+    found = map(functools.partial(_nearest_sources, like, mode), shape[2:], size, scales)
     listed = {axis: sources for axis, sources in enumerate(found, 2) if sources is not None}
     return [shape[axis] if axis in listed else n for axis, n in enumerate(size, 2)], listed
 
@@ -90,7 +96,7 @@ def _nearest_wide(mode: str, x: Tensor, size: list[int], scales: Sequence[Any]) 
 def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Tensor:
     if x.dtype not in FLOATS and x.dtype.itemsize > 2:
         return _nearest_wide(mode, x, size, scales)
-    first, listed = _nearest_plan(mode, x.shape, size, scales)
+    first, listed = _nearest_steps(mode, x, x.shape, size, scales)
     result = dnn.interpolate(as_image(x if x.dtype in FLOATS else x.astype("float32")), first, mode=mode)
     for axis, sources in listed.items():
         result = prim.take(result, sources, axis)
@@ -99,7 +105,7 @@ def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Te
 
 
 def _nearest_backward(mode: str, grad: Tensor, size: list[int], shape: list[int], *scales: float | None) -> Tensor:
-    listed = _nearest_plan(mode, shape, size, scales)[1]
+    listed = _nearest_steps(mode, grad, shape, size, scales)[1]
     sums = grad.astype(float32) if listed and grad.dtype in HALVES else grad
     for axis, sources in listed.items():
         sums = take_backward(sums, sources, axis, shape[axis])
@@ -136,10 +142,14 @@ for _rank in (1, 2, 3):
         native(_theirs, "kept")(functools.partial(_nearest, _mode))
         native(f"{_theirs}_backward", "kept")(functools.partial(_nearest_backward, _mode))
 for _theirs, _mode in {
-    "upsample_linear1d": "linear", "upsample_bilinear2d": "bilinear", "upsample_trilinear3d": "trilinear",
-    "upsample_bicubic2d": "bicubic", "_upsample_bilinear2d_aa": "bilinear", "_upsample_bicubic2d_aa": "bicubic",
+    "upsample_linear1d": "linear",
+    "upsample_bilinear2d": "bilinear",
+    "upsample_trilinear3d": "trilinear",
+    "upsample_bicubic2d": "bicubic",
+    "_upsample_bilinear2d_aa": "bilinear",
+    "_upsample_bicubic2d_aa": "bicubic",
     "_upsample_lanczos2d_aa": "lanczos3",
-}.items():  # fmt: skip
+}.items():
     _filtering = {"mode": _mode, "antialias": _theirs.endswith("_aa")}
     native(_theirs, "kept")(functools.partial(_filter, _filtering))
     native(f"{_theirs}_backward", "kept")(functools.partial(_filter_backward, _filtering))

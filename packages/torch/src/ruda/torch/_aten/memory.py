@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from ruda import prim
-from ruda.core import Metadata, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, bool_, category, float16, float32, float64
+from ruda.core import Metadata, NumberOverflowError, ShapeError
+from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, bool_, category, float16, float32, float64, int64
 from ruda.core.metadata import channels_last_order, dense, extent, memory_order
-from ruda.kernels import Tensor
-from ruda.kernels._tensor import copying
-from ruda.kernels._tensor.creation import Progression
+from ruda.kernels import Tensor, arange, operator
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.storage import allocate, tensor_over
 from ruda.torch import _tensors
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import composite, native, operators, register, rerouted
@@ -40,8 +41,8 @@ def _formatted(shape: Sequence[int], dtype: DType, memory_format: Any) -> Metada
 
 def _allocated(meta: Metadata, device: torch.device | None) -> torch.Tensor:
     _tensors.check_device(device)
-    runtime()._require(meta.dtype, "empty")
-    return to_torch(Tensor._over(runtime(), runtime()._new_storage(_nbytes(meta)), meta))
+    storage = allocate(runtime(), _nbytes(meta) // meta.dtype.itemsize, meta.dtype)
+    return to_torch(tensor_over(runtime(), storage, meta))
 
 
 @composite("empty.memory_format")
@@ -114,6 +115,13 @@ def copy(self: torch.Tensor, source: Any, non_blocking: bool) -> torch.Tensor:
     return self
 
 
+@operator(name="to")
+def _converted(plan: Builder, x: Ref, dtype: DType, order: Sequence[int]) -> Ref:
+    out = plan.empty(dense(x.shape, dtype, order))
+    emit_copy(plan, out, x)
+    return out
+
+
 @composite("_to_copy")
 def to_copy(
     self: torch.Tensor, dtype: Any, layout: Any, device: Any, pinned: Any, non_blocking: bool, memory_format: Any
@@ -126,9 +134,8 @@ def to_copy(
         return copy(torch.empty_like(self, dtype=dtype, device=device, memory_format=memory_format), self, False)
     _tensors.check_device(device)
     x = _on_device(self, dtype)
-    runtime()._require(our_dtype(dtype), "to")
-    order = memory_order(x._layout if keeps_order else _formatted(x.shape, x.dtype, memory_format))
-    return to_torch(x if keeps_order and self.device != DEVICE else copying.copy(x, our_dtype(dtype), order))
+    order = memory_order(x.layout if keeps_order else _formatted(x.shape, x.dtype, memory_format))
+    return to_torch(x if keeps_order and self.device != DEVICE else _converted(x, our_dtype(dtype), order))
 
 
 @native("_local_scalar_dense")
@@ -174,7 +181,13 @@ def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> t
         end = start + count * step
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
-    return fill_out(out, to_torch(Progression.up_to(start, end, step).tensor(our_dtype(out.dtype), runtime())))
+    dtype = our_dtype(out.dtype)
+    try:
+        values = arange(start, end, step, dtype, runtime=runtime())
+    except NumberOverflowError:  # PyTorch lets integers wrap around, and floats become infinite.
+        wide = int64 if category(dtype) < 2 else float64 if runtime().limits.float64 else float32
+        values = arange(start, end, step, wide, runtime=runtime()).astype(dtype)
+    return fill_out(out, to_torch(values))
 
 
 register(torch.ops.aten.arange.start_out, _arange_into)

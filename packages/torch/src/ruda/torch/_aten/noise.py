@@ -1,15 +1,14 @@
 """Fills a tensor with a formula of random numbers, which is what each sampler does."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ruda.core.dtypes import DType, uint32, uint64
-from ruda.core.metadata import dense
-from ruda.kernels import Tensor, empty, operator
-from ruda.kernels._tensor import copying
-from ruda.kernels.elementwise import Described, Signature, apply
+from ruda.core.metadata import dense, expand, subscript
+from ruda.kernels import Tensor, operator
+from ruda.kernels.elementwise import Described, Signature, emit_elementwise
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.random import Distribution, emit_random
 from ruda.torch._device import _next_seed
@@ -19,13 +18,8 @@ MOST_AT_ONCE = 2**21
 _WORDS = 3
 
 
-@operator
-def _draw(plan: Builder, out: Out, noise: Distribution, seed: Scalar, offset: Scalar) -> Ref:
-    emit_random(plan, noise, out, seed, offset)
-    return out
-
-
-class Sampler(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sampler:
     """`formula` takes a draw from `noise`, and then the parameters. `raw_words` gives it three draws."""
 
     name: str
@@ -34,16 +28,23 @@ class Sampler(NamedTuple):
 
     def fill(self, x: Tensor, dtype: DType, *parameters: Any, generator: Any) -> Tensor:
         """Compute in `dtype`, and round once into `x`. Parameters are numbers, or tensors that broadcast to it."""
-        copying.check_writable(x, self.name)
-        rule, seed, offset = _Rule(self, dtype, x.dtype), _next_seed(generator), 0
-        given = [copying.apart_from(x, each).expand(x.shape) if type(each) is Tensor else each for each in parameters]
-        for key in _blocks(x.shape):
-            block, *operands = (each[key] if key and type(each) is Tensor else each for each in (x, *given))
-            layout = dense((_WORDS, *block.shape), uint32) if dtype == uint64 else dense(block.shape, dtype)
-            noise = _draw(empty(layout.shape, layout.dtype, runtime=x.runtime), self.noise, seed, offset)
-            apply(rule, (*(noise if dtype == uint64 else [noise]), *operands), block)
-            offset += layout.size
-        return x
+        return _fill.named(self.name)(x, self, dtype, parameters, _next_seed(generator))
+
+
+@operator
+def _fill(
+    plan: Builder, out: Out, sampler: Sampler, dtype: DType, parameters: Sequence[Ref | Scalar], seed: Scalar
+) -> Ref:
+    rule, offset = _Rule(sampler, dtype, out.dtype), 0
+    given = [expand(x, out.shape) if isinstance(x, Ref) else x for x in parameters]
+    for key in _blocks(out.shape):
+        block, operands = subscript(out, key), [subscript(x, key) if isinstance(x, Ref) else x for x in given]
+        noise = plan.empty(dense((_WORDS, *block.shape), uint32) if dtype == uint64 else dense(block.shape, dtype))
+        emit_random(plan, sampler.noise, noise, seed, Scalar.of(offset, uint64))
+        draws = [subscript(noise, word) for word in range(_WORDS)] if dtype == uint64 else [noise]
+        emit_elementwise(plan, rule, [*draws, *operands], [block])
+        offset += noise.size
+    return out
 
 
 @dataclass(frozen=True)

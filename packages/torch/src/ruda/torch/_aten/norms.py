@@ -91,9 +91,17 @@ def batch_norm_without_running(x: Tensor, weight: Any, bias: Any, *options: Any)
 
 @native("native_batch_norm_backward", "kept")
 def batch_norm_backward(
-    grad: Tensor, x: Tensor, weight: Any, running_mean: Any, variance: Any, mean: Any, rstd: Any, training: bool,
-    eps: float, needs: list[bool],
-) -> Any:  # fmt: skip
+    grad: Tensor,
+    x: Tensor,
+    weight: Any,
+    running_mean: Any,
+    variance: Any,
+    mean: Any,
+    rstd: Any,
+    training: bool,
+    eps: float,
+    needs: list[bool],
+) -> Any:
     if not training:
         wide = compute_type(x.dtype)
         mean, rstd = running_mean.astype(wide), prim.rsqrt(variance.astype(wide) + eps)

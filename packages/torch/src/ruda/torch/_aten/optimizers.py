@@ -39,9 +39,17 @@ def _scaling(scale: Tensor | None, found_inf: Tensor | None) -> tuple[Any, Any]:
 @functools.cache
 def _adam_formula(is_decoupled: bool, amsgrad: bool, maximize: bool, is_scaled: bool, is_half: bool) -> Any:
     def adam(
-        step: Value, rate: Value, rest1: Value, rest2: Value, decay: Value, eps: Value, scale: Value, skips: Value,
-        grad: Value, *state: Value,
-    ) -> tuple[Value, ...]:  # fmt: skip
+        step: Value,
+        rate: Value,
+        rest1: Value,
+        rest2: Value,
+        decay: Value,
+        eps: Value,
+        scale: Value,
+        skips: Value,
+        grad: Value,
+        *state: Value,
+    ) -> tuple[Value, ...]:
         """`rest1` is `1 - beta1`, which keeps more digits in float32."""
         (p, mean, square, *peak), unscaled = state, grad / scale
         signed = -unscaled if maximize else unscaled
@@ -81,9 +89,17 @@ def _sgd_formula(nesterov: bool, maximize: bool, is_first: bool, is_scaled: bool
     """
 
     def sgd(
-        decay: Value, momentum: Value, rate: Value, dampening: Value, vanishing: Value, scale: Value, skips: Value,
-        grad: Value, p: Value, *buffers: Value,
-    ) -> tuple[Value, ...]:  # fmt: skip
+        decay: Value,
+        momentum: Value,
+        rate: Value,
+        dampening: Value,
+        vanishing: Value,
+        scale: Value,
+        skips: Value,
+        grad: Value,
+        p: Value,
+        *buffers: Value,
+    ) -> tuple[Value, ...]:
         unscaled = grad / scale
         total = _decayed(-unscaled if maximize else unscaled, decay, p)
         old, new = [], []

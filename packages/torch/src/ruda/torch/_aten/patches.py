@@ -11,6 +11,7 @@ from ruda.kernels import Tensor, arange, zeros
 from ruda.torch._aten.embeddings import require_below
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
+from ruda.torch._tensors import viewed
 
 
 def _window_counts(image: Sequence[int], *window: list[int]) -> list[int]:
@@ -33,7 +34,7 @@ def im2col(x: Tensor, kernel: list[int], dilation: list[int], padding: list[int]
     counts = _window_counts(x.shape[-2:], kernel, dilation, padding, stride)
     x = prim.pad(x, [(0, 0)] * (x.ndim - 2) + [(p, p) for p in padding]) if any(padding) else x
     steps = [step * apart for steps in (dilation, stride) for step, apart in zip(steps, x.strides[-2:], strict=True)]
-    windows = x._view(x._meta._replace(shape=(*x.shape[:-2], *kernel, *counts), strides=(*x.strides[:-2], *steps)))
+    windows = viewed(x, x.layout._replace(shape=(*x.shape[:-2], *kernel, *counts), strides=(*x.strides[:-2], *steps)))
     return windows.reshape(*x.shape[:-3], x.shape[-3] * math.prod(kernel), math.prod(counts))
 
 

@@ -9,9 +9,9 @@ from ruda import prim
 from ruda.core import DTypeError, NumberOverflowError, OptionError, ShapeError
 from ruda.core.dtypes import FLOATS, HALVES, DType, bool_, category, compute_type, result_type
 from ruda.kernels import Tensor, require
-from ruda.kernels._tensor import copying
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, Operation, apply
+from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native
@@ -24,17 +24,30 @@ _SAME_NAME = """
     maximum minimum reciprocal rsqrt signbit sin sinh sqrt tan tanh trunc
 """
 _BOTH_FORMS = {
-    "mul": "multiply", "div": "divide", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal",
-    "gt": "greater", "ge": "greater_equal", "copysign": "copysign",
-    "bitwise_and": "bitwise_and", "bitwise_or": "bitwise_or", "bitwise_xor": "bitwise_xor",
-    "__lshift__": "left_shift", "__rshift__": "right_shift",
-}  # fmt: skip
+    "mul": "multiply",
+    "div": "divide",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "__lshift__": "left_shift",
+    "__rshift__": "right_shift",
+} | {name: name for name in ("copysign", "bitwise_and", "bitwise_or", "bitwise_xor")}
 _RENAMED = {
-    "neg": "negative", "round": "rint", "_conj_physical": "conj", "pow.Tensor_Tensor pow.Scalar": "power",
-    "where.self": "where", "bitwise_left_shift.Tensor": "left_shift",
-    "bitwise_right_shift.Tensor": "right_shift", "clamp.Tensor": "clip", "round.decimals": "round",
-    "clamp_min.Tensor": "maximum", "clamp_max.Tensor": "minimum",
-}  # fmt: skip
+    "neg": "negative",
+    "round": "rint",
+    "_conj_physical": "conj",
+    "pow.Tensor_Tensor pow.Scalar": "power",
+    "where.self": "where",
+    "bitwise_left_shift.Tensor": "left_shift",
+    "bitwise_right_shift.Tensor": "right_shift",
+    "clamp.Tensor": "clip",
+    "round.decimals": "round",
+    "clamp_min.Tensor": "maximum",
+    "clamp_max.Tensor": "minimum",
+}
 
 _RENAMED |= {name: name for name in _SAME_NAME.split()}
 _RENAMED |= {f"{theirs}.Tensor {theirs}.Scalar": ours for theirs, ours in _BOTH_FORMS.items()}
@@ -171,7 +184,7 @@ def _refusing_zero(divide: Callable[..., Tensor]) -> Callable[..., Tensor]:
             if b % 2 ** (8 * dtype.itemsize) == 0:
                 raise RuntimeError("ZeroDivisionError")
             return divide(a, b, out=out)
-        b = b if out is None else copying.apart_from(out, b)
+        b = b.copy() if out is not None and shares_memory(out, b) else b
         result = divide(a, b, out=out)
         require(_is_nonzero, b if b.ndim else as_element(b, dtype), message="ZeroDivisionError", spoils=[result])
         return result

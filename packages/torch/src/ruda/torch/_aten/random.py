@@ -26,10 +26,10 @@ from ruda.core.dtypes import (
     uint64,
 )
 from ruda.kernels import Tensor, empty, require, zeros
-from ruda.kernels._tensor.copying import shares_memory
 from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
 from ruda.kernels.elementwise import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.skeletons.random import centred_uniform, raw_words, standard_normal, unit_uniform
+from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.noise import MOST_AT_ONCE, Sampler
 from ruda.torch._aten.ordering import search_rows
 from ruda.torch._aten.pointwise import fused

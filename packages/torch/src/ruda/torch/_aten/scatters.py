@@ -12,12 +12,13 @@ from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import DType, bool_, category, compute_type, int32, int64
 from ruda.core.metadata import reshape
 from ruda.kernels import Tensor, zeros
-from ruda.kernels._tensor import copying
+from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.indexing import cropped, signed, unsigned
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import fill_value
 from ruda.torch._aten.reductions import axis_of, lifted, positions
 from ruda.torch._dispatch import native
+from ruda.torch._tensors import viewed
 
 _SCATTERS = {"assign": "assign", "add": "add", "multiply": "mul"}
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min", "max": "max", "min": "min"}
@@ -144,7 +145,7 @@ def _average_few(x: Tensor, places: Tensor, source: Tensor, axis: int, include_s
 
 def _reduce(operands: tuple[Tensor, Tensor, Tensor, int], reduce: str, include_self: bool) -> None:
     (x, places, source, axis), combine = operands, _chosen(reduce, _REDUCTIONS)
-    places, source = (each.copy() if copying.shares_memory(x, each) else each for each in (places, source))
+    places, source = (each.copy() if shares_memory(x, each) else each for each in (places, source))
     if reduce == "mean" and source.size:
         average = _average_few if source.size < _SPARSE * x.size else _average
         return average(x, _unexpanded(places, axis), source, axis, include_self)
@@ -172,8 +173,8 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> None:
     _check_type(x, source)
     if index.size != source.size:
         raise IndexError(f"put_(): the index has {index.size} elements, but the source has {source.size}")
-    flat = reshape(x._meta, (x.size,))
-    x, key = x if flat is None else x._view(flat), [signed(index).reshape(-1)]
+    flat = reshape(x.layout, (x.size,))
+    x, key = x if flat is None else viewed(x, flat), [signed(index).reshape(-1)]
     # The first coordinate is not wrapped, so it is out of range if the index is.
     for length in reversed(x.shape[1:]):
         key[:1] = key[0] // length, key[0] % length
