@@ -31,11 +31,21 @@ def test_transfers_honour_offsets(runtime):
 def test_scalars_of_every_size_arrive_in_any_order():
     @kernel
     def unpack(scalars, whole, real):
-        for place, value in enumerate(scalars):
-            (real if value.dtype.kind == "f" else whole)[place] = value
+        for position, value in enumerate(scalars):
+            (real if value.dtype.kind == "f" else whole)[position] = value
 
-    numbers = [(int8, -3), (int64, -(2**40)), (bool_, 1), (int16, 999), (float64, 0.1), (uint8, 200), (float32, 1.5),
-               (uint64, 2**62), (int32, -7), (int8, 4)]  # fmt: skip
+    numbers = [
+        (int8, -3),
+        (int64, -(2**40)),
+        (bool_, 1),
+        (int16, 999),
+        (float64, 0.1),
+        (uint8, 200),
+        (float32, 1.5),
+        (uint64, 2**62),
+        (int32, -7),
+        (int8, 4),
+    ]
     whole, real = rk.zeros(10, int64), rk.zeros(10, float64)
     unpack.launch([dtype.type(number) for dtype, number in numbers], whole, real, grid=1, group=1)
     assert [w or r for w, r in zip(whole.numpy().tolist(), real.numpy().tolist(), strict=True)] == [

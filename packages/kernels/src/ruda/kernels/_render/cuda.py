@@ -92,19 +92,22 @@ class CudaPrinter(Printer):
 
     def instruction(self, node: Node) -> None:
         names = [
-            str(arg.attr) if place in node.attr.immediates else self.text(arg) for place, arg in enumerate(node.args)
+            str(arg.attr) if position in node.attr.immediates else self.text(arg)
+            for position, arg in enumerate(node.args)
         ]
         predicates = {}
-        for place, arg in enumerate(node.args):
+        for position, arg in enumerate(node.args):
             if arg.type == Type(dt.bool_):
-                predicates[place] = names[place]
-                names[place] = self.temporary(Type(dt.uint32), "0" if arg.op == "variable" else f"+{names[place]}")
-            elif place not in node.attr.immediates:
-                names[place] = self.temporary(arg.type, names[place])
+                predicates[position] = names[position]
+                names[position] = self.temporary(
+                    Type(dt.uint32), "0" if arg.op == "variable" else f"+{names[position]}"
+                )
+            elif position not in node.attr.immediates:
+                names[position] = self.temporary(arg.type, names[position])
         self.line(ptx.statement(node.attr, node.args, names))
-        for place, name in predicates.items():
-            if node.args[place].op == "variable":
-                self.line(f"{name} = {names[place]};")
+        for position, name in predicates.items():
+            if node.args[position].op == "variable":
+                self.line(f"{name} = {names[position]};")
 
     def _bounds(self) -> str:
         """Left to itself, ptxas spills part of a large register tile to fit a second large block."""
@@ -166,8 +169,8 @@ class CudaPrinter(Printer):
             case "lane":
                 return self.operand(args[0], node.attr)
             case "shuffle":
-                source, place = divmod(node.attr[lane], args[0].type.lanes)
-                return self.operand(args[source], place)
+                source, position = divmod(node.attr[lane], args[0].type.lanes)
+                return self.operand(args[source], position)
             case "permute":
                 a, b, at, width = *map(self.name, args[:2]), self.operand(args[2], lane), node.type.lanes
                 return f"({at} & {width} ? {b} : {a}).v[{at} & {width - 1}]"

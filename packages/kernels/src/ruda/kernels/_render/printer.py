@@ -105,9 +105,9 @@ class Printer(ABC):
 
     def argument_struct(self) -> str:
         long = self.TYPES[np.dtype(np.int64)]
-        fields = [f"{long} offset{place};" for place in range(len(self.function.pointers) or 1)]
-        for place, node in enumerate(self.function.scalars):
-            fields.append(f"{self.element_name(node.type.dtype)} scalar{place};")
+        fields = [f"{long} offset{position};" for position in range(len(self.function.pointers) or 1)]
+        for position, node in enumerate(self.function.scalars):
+            fields.append(f"{self.element_name(node.type.dtype)} scalar{position};")
         return f"typedef struct {{ {' '.join(fields)} }} Arguments;"
 
     def parameters(self, restrict: str) -> list[str]:
@@ -123,11 +123,11 @@ class Printer(ABC):
         )
 
     def body(self) -> str:
-        for place, node in enumerate(() if self.OFFSET_POINTERS else self.function.pointers):
-            self.line(f"{self.name(node)} += arguments.offset{place};")
-        for place, node in enumerate(self.function.scalars):
+        for position, node in enumerate(() if self.OFFSET_POINTERS else self.function.pointers):
+            self.line(f"{self.name(node)} += arguments.offset{position};")
+        for position, node in enumerate(self.function.scalars):
             if node in self.usage.live:
-                self.line(f"const {self.declaration(node.type, self.name(node))} = arguments.scalar{place};")
+                self.line(f"const {self.declaration(node.type, self.name(node))} = arguments.scalar{position};")
         self._block(self.function.body)
         return "\n".join(self._lines)
 

@@ -22,10 +22,10 @@ def _letter(node: Node) -> str:
 
 def statement(instruction: Instruction, args: Sequence[Node], names: Sequence[str]) -> str:
     """`names` are C's for `args`. A bool is named by an int, and becomes a predicate inside the statement."""
-    written = [place for place, arg in enumerate(args) if arg.op == "variable"]
-    read = [place for place in range(len(args)) if place not in written]
-    numbers = {place: f"%{number}" for number, place in enumerate(written + read)}
-    predicates = [place for place, arg in enumerate(args) if arg.type.dtype == bool_ and not arg.type.space]
+    written = [position for position, arg in enumerate(args) if arg.op == "variable"]
+    read = [position for position in range(len(args)) if position not in written]
+    numbers = {position: f"%{number}" for number, position in enumerate(written + read)}
+    predicates = [position for position, arg in enumerate(args) if arg.type.dtype == bool_ and not arg.type.space]
 
     def spell(operand: Any) -> str:
         if isinstance(operand, Address):
@@ -34,9 +34,9 @@ def statement(instruction: Instruction, args: Sequence[Node], names: Sequence[st
             return f"{{{', '.join(map(spell, operand))}}}"
         return f"p{operand}" if operand in predicates else numbers[operand]
 
-    def bind(place: int) -> str:
-        mode = "" if place in read else "=" if place in instruction.only_written else "+"
-        return f'"{mode}{"n" if place in instruction.immediates else _letter(args[place])}"({names[place]})'
+    def bind(position: int) -> str:
+        mode = "" if position in read else "=" if position in instruction.only_written else "+"
+        return f'"{mode}{"n" if position in instruction.immediates else _letter(args[position])}"({names[position]})'
 
     text = f"{instruction.name} {', '.join(map(spell, instruction.operands))};"
     for p in predicates:

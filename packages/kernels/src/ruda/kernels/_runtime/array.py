@@ -46,11 +46,11 @@ class DeviceArray:
         if not any(backends):
             return operands
         result = list(operands)
-        for place in sorted(range(len(result)), key=lambda place: not interop.has_own_queue(result[place])):
-            if backend := backends[place]:
+        for position in sorted(range(len(result)), key=lambda position: not interop.has_own_queue(result[position])):
+            if backend := backends[position]:
                 found = (x._runtime for x in result if isinstance(x, DeviceArray))
                 anchor = next(found, preferred or runtime_in_use())
-                result[place] = cls._over(*interop.borrow(backend, result[place], anchor, operator))
+                result[position] = cls._over(*interop.borrow(backend, result[position], anchor, operator))
         return result
 
     @property

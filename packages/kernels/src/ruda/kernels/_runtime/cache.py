@@ -98,11 +98,11 @@ def _limit() -> int:
 def _make_room(nbytes: int) -> None:
     """Drop the entries that were used longest ago. Listing them is slow, so a tenth of the limit is freed at a time."""
     limit = _limit()
-    place = folder(), limit
-    _room[place] = _room.get(place, 0) - nbytes
-    if _room[place] < 0:
-        found, _room[place] = _statuses(), limit // 10
-        excess = sum(status.st_size for status in found.values()) + nbytes + _room[place] - limit
+    bound = folder(), limit
+    _room[bound] = _room.get(bound, 0) - nbytes
+    if _room[bound] < 0:
+        found, _room[bound] = _statuses(), limit // 10
+        excess = sum(status.st_size for status in found.values()) + nbytes + _room[bound] - limit
         for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
             if excess > 0 and discard(path):
                 excess -= found[path].st_size
