@@ -99,11 +99,12 @@ class Operator(Generic[R]):
         roles: dict[int, Role] = {}
         is_keyed = True
         for each, value in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
-            if type(value) is each.usual_tensor:
+            cls: Any = type(value)
+            if cls is each.usual_tensor:
                 key.append(value._layout)
                 tensors.append(value)
                 continue
-            if type(value) in each.self_keyed:
+            if cls in each.self_keyed:
                 key.append(value)
                 continue
             if each.is_option:
@@ -115,7 +116,7 @@ class Operator(Generic[R]):
                 continue
             if not each.is_sequence:
                 value = (value,)
-            elif type(value) is tuple or type(value) is list:
+            elif cls is tuple or cls is list:
                 key.append(len(value))
             else:
                 return self._take_in(parameters, args, kwargs)

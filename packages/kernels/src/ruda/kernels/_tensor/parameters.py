@@ -21,7 +21,6 @@ from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
 
-
 # The classes whose instances are their own keys. `_key_function` adds to it.
 _SELF_KEYED: set[type] = {int, str, type(None), Metadata}
 

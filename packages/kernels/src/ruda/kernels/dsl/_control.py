@@ -75,8 +75,8 @@ def named(value: Any, name: str) -> Any:
     elif isinstance(value, RegisterTile):
         value._call(name)
     elif isinstance(value, tuple | list):
-        for place, part in enumerate(value):
-            named(part, f"{name}_{place}")
+        for position, part in enumerate(value):
+            named(part, f"{name}_{position}")
     return value
 
 
@@ -268,8 +268,8 @@ class Branch(_Region):
         trace = current()
         reads: list[Node] = []
         merged = tuple(
-            _merge(name, [(block, values[place]) for block, values in self._exits], reads)
-            for place, name in enumerate(self._assigned if self._exits else ())
+            _merge(name, [(block, values[position]) for block, values in self._exits], reads)
+            for position, name in enumerate(self._assigned if self._exits else ())
         )
         trace.effect("if", self._condition._node, blocks=tuple(self._arms))
         if not self._exits:
@@ -387,27 +387,27 @@ class Loop(_Region):
         with current().inside(self._body):
             return tuple(self._current())
 
-    def _hand_over(self, place: int, template: Any, value: Any) -> None:
-        parts, name = members(template), self._assigned[place]
+    def _hand_over(self, position: int, template: Any, value: Any) -> None:
+        parts, name = members(template), self._assigned[position]
         if parts is not None and _alike(template, value):
             for old, new in zip(parts.values(), (members(value) or {}).values(), strict=True):
-                self._hand_over(place, old, new)
+                self._hand_over(position, old, new)
         elif isinstance(template, _Carried):
             holder = template.variable
             type = _shared_type([Pointer(holder) if holder.type.space else Value(holder), value])
             if type is None:
-                self._conflicts[place] = f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
+                self._conflicts[position] = f"`{name}` changes from {holder.type} to {value!r} in a run-time loop"
             elif type != holder.type:
                 template.type, self._widened = type, True
             else:
                 current().effect("assign", holder, _node(value, type))
         elif value is not template and not isinstance(template, Unusable):
-            self._conflicts[place] = f"`{name}` changes from {template!r} to {value!r} in a run-time loop"
+            self._conflicts[position] = f"`{name}` changes from {template!r} to {value!r} in a run-time loop"
 
     def leave(self, scope: Scope) -> None:
         if self.at_run_time:
-            for place, value in enumerate(self._values(scope)):
-                self._hand_over(place, self._templates[place], value)
+            for position, value in enumerate(self._values(scope)):
+                self._hand_over(position, self._templates[position], value)
 
     def jump(self, kind: str, scope: Scope) -> bool:
         """Record a break or a continue, or return True if Python should carry it out."""
@@ -426,10 +426,10 @@ class Loop(_Region):
         if self._items is FOREVER and not any(n.attr == ("break", self._node) for n in _jumps(self._body)):
             raise _Jump
         values = self._current()
-        for place, reason in self._conflicts.items():
-            if self._assigned[place] in live:
+        for position, reason in self._conflicts.items():
+            if self._assigned[position] in live:
                 raise KernelError(f"{reason}, but only numbers and pointers of one type can be carried")
-            values[place] = Unusable(reason)
+            values[position] = Unusable(reason)
         return tuple(values)
 
 

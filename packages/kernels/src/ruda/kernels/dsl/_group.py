@@ -1,4 +1,4 @@
-"""A work-item's place in the grid, and what the items of a work-group do together."""
+"""A work-item's index in the grid, and what the items of a work-group do together."""
 
 import math
 from collections.abc import Callable
@@ -33,12 +33,12 @@ def _id(kind: str, axis: int) -> Value:
 
 
 def local_id(axis: int = 0) -> Value:
-    """This item's place in its work-group."""
+    """This item's index in its work-group."""
     return _id("local_id", axis)
 
 
 def group_id(axis: int = 0) -> Value:
-    """This work-group's place in the grid."""
+    """This work-group's index in the grid."""
     return _id("group_id", axis)
 
 
@@ -48,7 +48,7 @@ def group_count(axis: int = 0) -> Value:
 
 
 def global_id(axis: int = 0) -> Value:
-    """This item's place among all items."""
+    """This item's index among all items."""
     return group_id(axis) * group_size(axis) + local_id(axis)
 
 

@@ -172,17 +172,17 @@ class RegisterTile:
             (row, v): current().emit("variable", type, initial) for row in range(rows) for v in range(vectors)
         }
 
-    def _cell(self, place: tuple[int, int]) -> Node:
-        if not (isinstance(place, tuple) and all(isinstance(i, int) for i in place) and place in self._cells):
-            raise KernelError(f"a {self.rows} x {self.vectors} tile takes two Python ints, not {place!r}")
-        return self._cells[place]
+    def _cell(self, index: tuple[int, int]) -> Node:
+        if not (isinstance(index, tuple) and all(isinstance(i, int) for i in index) and index in self._cells):
+            raise KernelError(f"a {self.rows} x {self.vectors} tile takes two Python ints, not {index!r}")
+        return self._cells[index]
 
-    def __getitem__(self, place: tuple[int, int]) -> Value:
-        cell = self._cell(place)
+    def __getitem__(self, index: tuple[int, int]) -> Value:
+        cell = self._cell(index)
         return Value(current().emit("read", cell.type, cell))
 
-    def __setitem__(self, place: tuple[int, int], value: Operand) -> None:
-        cell = self._cell(place)
+    def __setitem__(self, index: tuple[int, int], value: Operand) -> None:
+        cell = self._cell(index)
         current().effect("assign", cell, convert(value, cell.type)._node)
 
     def _call(self, name: str) -> None:

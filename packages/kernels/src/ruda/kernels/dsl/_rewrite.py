@@ -138,8 +138,8 @@ class _Rewriter(ast.NodeTransformer):
         self._loops: list[str] = []
 
     def _refuse(self, node: Any, what: str) -> KernelError:
-        place = Location(self._code.co_filename, node.lineno, self._code.co_name)
-        return place.error(f"`{what}` cannot be used in device code")
+        location = Location(self._code.co_filename, node.lineno, self._code.co_name)
+        return location.error(f"`{what}` cannot be used in device code")
 
     def visit(self, node: ast.AST) -> Any:
         if type(node) in _REFUSED:

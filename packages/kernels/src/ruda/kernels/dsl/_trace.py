@@ -120,8 +120,8 @@ def tracing(group: Triple, index_type: DType, has_doubles: bool = False) -> Iter
     except _LocatedError:
         raise
     except Exception as error:
-        place = _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or here()
+        location = _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or here()
         kind = "" if isinstance(error, KernelError) else f"{type(error).__name__}: "
-        raise place.error(f"{kind}{error}") from error
+        raise location.error(f"{kind}{error}") from error
     finally:
         _state.trace, body.open = outer, False

@@ -43,15 +43,15 @@ def instruction(name: str, *operands: Any, holding: Any = ()) -> None:
         if isinstance(operand, list):
             return list(map(describe, operand))
         node = Node("constant", Type(uint32), attr=operand, name="n") if isinstance(operand, int) else operand._node
-        place = nodes.setdefault(node, len(nodes))
+        slot = nodes.setdefault(node, len(nodes))
         if isinstance(operand, Register) and not operand.is_set:
-            fresh.add(place)
+            fresh.add(slot)
             operand.is_set = True
-        return place
+        return slot
 
     form = list(map(describe, operands))
     describe(list(holding))
-    immediates = frozenset(place for node, place in nodes.items() if node.op == "constant" and node.name)
+    immediates = frozenset(slot for node, slot in nodes.items() if node.op == "constant" and node.name)
     current().effect("instruction", *nodes, attr=Instruction(name, form, frozenset(fresh), immediates))
 
 
@@ -60,9 +60,9 @@ def shared_address(pointer: Any) -> Value:
     return Value(current().emit("shared_address", Type(uint32), pointer._node))
 
 
-def tensor_map(place: int) -> Value:
+def tensor_map(slot: int) -> Value:
     """The address of one of the tensor maps that the launch brings."""
-    return Value(current().emit("tensor_map", Type(uint64), attr=place))
+    return Value(current().emit("tensor_map", Type(uint64), attr=slot))
 
 
 def on_cuda(type: Type, there: Callable[[], Value], elsewhere: Callable[[], Value]) -> Value:

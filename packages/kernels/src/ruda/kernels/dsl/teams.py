@@ -53,9 +53,9 @@ def _through_shuffles(elements: Sequence[Element], op: Join, identity: Element, 
     found = [(identity, element) for element in elements]
     for level in range(team.bit_length() - 1):
         is_later = (local_id() & (1 << level)) != 0
-        for place, (before, total) in enumerate(found):
+        for position, (before, total) in enumerate(found):
             other = tuple(Value(current().emit("warp_xor", x._node.type, x._node, attr=1 << level)) for x in total)
-            found[place] = (
+            found[position] = (
                 either(is_later, op(other, before), before),
                 op(either(is_later, other, total), either(is_later, total, other)),
             )
