@@ -66,9 +66,14 @@ def test_no_update_is_lost_at_repeated_indices():
 
 @pytest.mark.parametrize(
     ("reduce", "shape", "axis", "depth"),
-    [("assign", (3, 5), 1, 100), ("assign", (5, 3), 0, 20), ("add", (3, 5), 1, 100), ("add", (5, 3), 0, 20),
-     *(pytest.param(reduce, (2, 30), 1, 25, marks=pytest.mark.host) for reduce in ("mul", "min", "max"))],
-)  # fmt: skip
+    [
+        ("assign", (3, 5), 1, 100),
+        ("assign", (5, 3), 0, 20),
+        ("add", (3, 5), 1, 100),
+        ("add", (5, 3), 0, 20),
+        *(pytest.param(reduce, (2, 30), 1, 25, marks=pytest.mark.host) for reduce in ("mul", "min", "max")),
+    ],
+)
 def test_scatter_combines_duplicates_and_the_last_assignment_wins(rng, reduce, shape, axis, depth):
     picked = (*shape[:axis], depth, *shape[axis + 1 :])
     x, indices, source = small(rng, *shape), rng.integers(-shape[axis], shape[axis], picked), small(rng, *picked)

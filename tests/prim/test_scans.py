@@ -51,9 +51,13 @@ def test_cumsum_of_any_view(shape, data, layout, rng):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "exclusive", "reverse"),
-    [((2, 203), 1, False, False), ((2, 200), 1, True, True), ((23, 18), 0, True, True),
-     pytest.param((3001, 2), 0, False, True, marks=pytest.mark.large)],
-)  # fmt: skip
+    [
+        ((2, 203), 1, False, False),
+        ((2, 200), 1, True, True),
+        ((23, 18), 0, True, True),
+        pytest.param((3001, 2), 0, False, True, marks=pytest.mark.large),
+    ],
+)
 def test_an_operator_that_does_not_commute(rng, shape, axis, exclusive, reverse):
     maps = rng.integers(0, 2**32, shape, np.uint32) | 1 << 16
     walked = np.moveaxis(maps, axis, 0)[:: -1 if reverse else 1]

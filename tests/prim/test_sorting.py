@@ -96,11 +96,16 @@ def test_complex_numbers_sort_as_in_numpy(rng):
 
 @pytest.mark.parametrize(
     ("shape", "k", "axis", "largest"),
-    [((3, 50), 10, -1, True), ((3, 40), 1, 1, False), ((2, 9), 9, 1, True), ((2100,), 17, 0, True),
-     pytest.param((100_003,), 10, 0, False, marks=pytest.mark.host),
-     pytest.param((2, 50_001), 100, 1, False, marks=pytest.mark.large),
-     *(pytest.param((2, 5000), k, 1, True, marks=pytest.mark.host) for k in (1024, 3000))],
-)  # fmt: skip
+    [
+        ((3, 50), 10, -1, True),
+        ((3, 40), 1, 1, False),
+        ((2, 9), 9, 1, True),
+        ((2100,), 17, 0, True),
+        pytest.param((100_003,), 10, 0, False, marks=pytest.mark.host),
+        pytest.param((2, 50_001), 100, 1, False, marks=pytest.mark.large),
+        *(pytest.param((2, 5000), k, 1, True, marks=pytest.mark.host) for k in (1024, 3000)),
+    ],
+)
 def test_topk_is_the_start_of_a_stable_sort(rng, shape, k, axis, largest):
     x = keys(rng, shape)
     order = stable_order(x, axis, largest).take(range(k), axis)

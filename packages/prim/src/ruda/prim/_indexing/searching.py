@@ -103,8 +103,8 @@ def _empty_bins(plan: Builder, weights: Ref | None, length: int) -> Ref:
 
 
 @operator(name="bincount")
-def _largest_bin(plan: Builder, x: Ref, weights: Ref | None, minlength: Any) -> Ref | None:
-    """Check the operands, and find the largest of `x` as unsigned, which shows a negative one too."""
+def _largest_bin(plan: Builder, x: Ref, weights: Ref | None, minlength: Any) -> list[Ref]:
+    """Check the operands, and find the largest of `x`, if any, as unsigned, which shows a negative one too."""
     if x.ndim != 1:
         raise ShapeError(f"bincount: x must have one axis, but its shape is {x.shape}")
     if x.dtype not in (*INTEGERS, bool_):
@@ -114,7 +114,7 @@ def _largest_bin(plan: Builder, x: Ref, weights: Ref | None, minlength: Any) -> 
     if type(minlength) is not int or minlength < 0:
         raise OptionError(f"bincount: minlength must be an integer of 0 or more, got {minlength!r}")
     _empty_bins(plan, weights, minlength)  # Refuses a `minlength` that no memory could hold.
-    return extreme.emit(plan, as_bits(x), None, False, True) if x.size else None
+    return [extreme.emit(plan, as_bits(x), None, False, True)] if x.size else []
 
 
 @operator
@@ -138,7 +138,7 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     x, *rest = tensors("bincount", x=as_indices(x), **({} if weights is None else {"weights": weights}))
     weights = rest[0] if rest else None
     found = _largest_bin(x, weights, minlength)
-    largest = -1 if found is None else found.item()
+    largest = found[0].item() if found else -1
     if x.dtype.kind == "i" and largest > np.iinfo(x.dtype).max:
         raise _NegativeError(f"bincount: x must not be negative, but holds {largest - 256**x.dtype.itemsize}")
     return _bincount(x, weights, max(int(minlength), largest + 1))

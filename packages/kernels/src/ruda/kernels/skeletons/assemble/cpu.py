@@ -1,20 +1,23 @@
 """Assembling on a CPU: the result is cut into blocks that stay in the cache, and each box writes its part of one."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ruda.kernels.dsl import Value, device, group_id, kernel, maximum, minimum, where
+from ruda.kernels.dsl import Value, device, group_id, kernel, maximum, minimum, unrolled, where
 from ruda.kernels.dsl.arguments import size
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.assemble.problem import Assembly, AssemblyProblem, Piece
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div
-from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
+from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, Stream, is_worth_streaming
 
 _BLOCK_ELEMENTS = 2**14
 # Boxes that are only a few columns wide each touch every cache line of a block, which must then fit the first cache.
 _NARROW_BLOCK_BYTES = 2**13
+_BATCH = 8
+_AHEAD_BYTES = 2**11
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class _Blocks:
     skew: Value
 
 
+def _prefetch(out: Stream, offset: Index) -> None:
+    out.prefetch(offset + _AHEAD_BYTES // out.dtype.itemsize)
+
+
 @device
 def _write(problem: AssemblyProblem, piece: Piece, blocks: _Blocks, corner: Sequence[Index], lanes: int) -> None:
     """Write what the box has of the block that starts at `corner`."""
@@ -45,19 +52,17 @@ def _write(problem: AssemblyProblem, piece: Piece, blocks: _Blocks, corner: Sequ
         (pitch, step), out_pitch = piece.strides[-2:] or (0, 1), problem.strides[-1]
         few, line = max(lanes // 4, 1), max(lanes, LINE_BYTES // problem.out.dtype.itemsize)
 
-        def move(row: Index, column: Index, lanes: int, streaming: Value | None = None) -> None:
-            value = piece.load(source + row * pitch + column, lanes)
+        def move(row: Index, column: Index, lanes: int, streaming: Value | None = None, step: Index = 1) -> None:
+            value = piece.load(source + row * pitch + column * step, lanes, step)
+            if piece.strides and streaming is None and lanes > 1:
+                _prefetch(problem.out, target + row * out_pitch + column)
             problem.out.store(target + row * out_pitch + column, value, 1, lanes, streaming=streaming)
 
-        if width < few or step != 1:
-            # The inner loop runs down the columns of a narrow box.
-            is_tall = width < few
-            from_outer, from_inner = where(is_tall, step, pitch), where(is_tall, pitch, step)
-            to_outer, to_inner = where(is_tall, 1, out_pitch), where(is_tall, out_pitch, 1)
-            for i in range(where(is_tall, width, height)):
-                for j in range(where(is_tall, height, width)):
-                    element = piece.load(source + i * from_outer + j * from_inner, 1)
-                    problem.out.store(target + i * to_outer + j * to_inner, element)
+        if width < few:
+            for column in range(width):
+                _down_column(problem, piece, source + column * step, target + column, height)
+        elif piece.strides and step != 1:
+            _in_vectors(functools.partial(move, step=step), height, width, few)
         elif width < lanes:
             _in_vectors(move, height, width, few)
         elif piece.strides and width >= blocks.least_streamed:
@@ -71,6 +76,20 @@ def _write(problem: AssemblyProblem, piece: Piece, blocks: _Blocks, corner: Sequ
                     move(row, where(edge < head, edge, width - tail - head + edge), 1)
         else:
             _in_vectors(move, height, width, lanes)
+
+
+@device
+def _down_column(problem: AssemblyProblem, piece: Piece, source: Index, target: Index, height: Value) -> None:
+    """A batch loads first and stores last, so that its loads need not wait for stores."""
+    pitch, out_pitch = piece.strides[-2] if piece.strides else 0, problem.strides[-1]
+    whole = height - (height & (_BATCH - 1))
+    for start, stop, batch in ((0, whole, _BATCH), (whole, height, 1)):
+        for row in range(start, stop, batch):
+            elements = [piece.load(source + (row + e) * pitch, 1) for e in unrolled(batch)]
+            if piece.strides and batch > 1:
+                _prefetch(problem.out, target + row * out_pitch)
+            for e, element in enumerate(elements):
+                problem.out.store(target + (row + e) * out_pitch, element)
 
 
 @device

@@ -24,7 +24,7 @@ def _fetch(problem: AssemblyProblem, at: Sequence[Index], lanes: int) -> Number:
         is_inside = piece.holds(at)
         is_copied |= is_inside
         if is_inside:
-            found = in_every_lane(cast(piece.load(piece.offset(at), lanes, lanes > 1), dtype), lanes)
+            found = in_every_lane(cast(piece.load(piece.offset(at), lanes, aligned=lanes > 1), dtype), lanes)
     if problem.fills and ~is_copied:
         for piece in problem.fills:
             if piece.holds(at):

@@ -46,8 +46,8 @@ class Piece:
         """In the source, of the element at these coordinates of the result."""
         return dot([i - start for i, start in zip(at, self.starts, strict=True)], self.strides) if self.strides else 0
 
-    def load(self, offset: Index, lanes: int, aligned: bool = False) -> Number:
-        return self.source.load(offset, 1, lanes, aligned) if isinstance(self.source, Stream) else self.source
+    def load(self, offset: Index, lanes: int, step: Index = 1, aligned: bool = False) -> Number:
+        return self.source.load(offset, step, lanes, aligned) if isinstance(self.source, Stream) else self.source
 
 
 @dataclass(frozen=True)
