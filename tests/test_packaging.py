@@ -26,7 +26,8 @@ def contents(wheel):
 
 def sources(part):
     tree = ROOT / "packages" / part / "src"
-    found = {path.relative_to(tree).as_posix(): path.read_bytes() for path in tree.glob(f"ruda/{part}/**/*.py")}
+    sources = (path for suffix in ("py", "pyi") for path in tree.glob(f"ruda/{part}/**/*.{suffix}"))
+    found = {path.relative_to(tree).as_posix(): path.read_bytes() for path in sources}
     return found | {f"ruda/{part}/py.typed": b""}
 
 
