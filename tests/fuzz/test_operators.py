@@ -29,7 +29,8 @@ def test_an_operator_agrees_with_its_reference(operator, trials):
 @pytest.mark.parametrize("package", ["prim", "dnn", "dnn.convolution", "fft"])
 def test_every_operator_has_a_case(package):
     module = importlib.import_module(f"ruda.{package}")
-    operators = {f"{package}.{name}" for name in module.__all__ if not inspect.isclass(getattr(module, name))}
+    exports = {f"{package}.{name}": getattr(module, name) for name in module.__all__}
+    operators = {name for name, each in exports.items() if callable(each) and not inspect.isclass(each)}
     assert not operators - CASES.keys()
 
 
