@@ -1,11 +1,14 @@
 """What has been released: names, signatures and stored tensors. A later version may add to these, and no more."""
 
+import ast
 import dataclasses
 import enum
 import importlib
 import inspect
 import pickle
 import pkgutil
+import re
+import typing
 
 import numpy as np
 import pytest
@@ -17,7 +20,34 @@ from tests.support.processes import ROOT, script
 
 pytestmark = pytest.mark.host
 FIXTURES = ROOT / "tests/fixtures"
-MODULES = ["core", "kernels", "kernels.dsl", "kernels.tune", "prim", "dnn", "dnn.convolution", "fft", "torch"]
+MODULES = [
+    "core",
+    "kernels",
+    "kernels.dsl",
+    "kernels.plan",
+    "kernels.skeletons",
+    "kernels.tune",
+    "prim",
+    "dnn",
+    "dnn.convolution",
+    "fft",
+    "torch",
+]
+# For authors of skeletons and of bridges to other libraries, like the modules inside `kernels.skeletons`.
+# They are public, but not on record.
+LOWER_LEVEL = [
+    "core.arguments",
+    "core.dtypes",
+    "core.metadata",
+    "core.numbers",
+    "kernels.dsl.arguments",
+    "kernels.dsl.complex",
+    "kernels.dsl.intrinsics",
+    "kernels.dsl.ptx",
+    "kernels.dsl.teams",
+    "kernels.elementwise",
+    "kernels.storage",
+]
 
 
 def signature(function):
@@ -28,7 +58,7 @@ def signature(function):
     if isinstance(returned, str):
         returned = getattr(function, "__globals__", {}).get(returned)
     fields = f" -> ({', '.join(returned._fields)})" if hasattr(returned, "_fields") else ""
-    return f"{found.replace(parameters=bare, return_annotation=found.empty)}{fields}"
+    return re.sub(r" at 0x\w+", "", f"{found.replace(parameters=bare, return_annotation=found.empty)}{fields}")
 
 
 def members(name, cls):
@@ -55,10 +85,10 @@ def surface(package):
         thing = getattr(module, name)
         if isinstance(thing, np.dtype):
             yield f"{package}.{name} = {thing}"
-        elif inspect.isclass(thing):
+        elif inspect.isclass(thing) and thing is not typing.Any:
             yield from members(f"{package}.{name}", thing)
         else:
-            yield f"{package}.{name}{signature(thing)}"
+            yield f"{package}.{name}{signature(thing) if callable(thing) and not typing.get_origin(thing) else ''}"
 
 
 def test_the_signatures_are_those_on_record():
@@ -71,12 +101,33 @@ def test_the_signatures_are_those_on_record():
 
 def test_nothing_else_is_public():
     def walk(package):
+        if package in LOWER_LEVEL:
+            return [package]
         module = importlib.import_module(f"ruda.{package}")
-        children = [found.name for found in pkgutil.iter_modules(module.__path__) if not found.name.startswith("_")]
-        assert {name for name in dir(module) if not name.startswith("_")} - set(children) == set(module.__all__)
-        return [package, *(each for child in children for each in walk(f"{package}.{child}"))]
+        inside = pkgutil.iter_modules(getattr(module, "__path__", []))
+        children = {found.name for found in inside if not found.name.startswith("_")}
+        assert {name for name in dir(module) if not name.startswith("_")} - children == set(module.__all__) - children
+        below = [] if package == "kernels.skeletons" else [walk(f"{package}.{child}") for child in children]
+        return [package, *(each for found in below for each in found)]
 
-    assert [each for package in ("core", "kernels", "prim", "dnn", "fft") for each in walk(package)] == MODULES[:-1]
+    found = [each for package in ("core", "kernels", "prim", "dnn", "fft") for each in walk(package)]
+    assert sorted(found) == sorted(MODULES[:-1] + LOWER_LEVEL)
+
+
+def test_no_distribution_imports_a_private_name_from_another():
+    """import-linter sees only modules."""
+    crossing = [
+        f"{path.name}: {node.module}.{alias.name}"
+        for part in (ROOT / "packages").iterdir()
+        for path in part.glob("src/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom)
+        and node.module.startswith("ruda.")
+        and node.module.split(".")[1] != part.name
+        for alias in node.names
+    ]
+    assert len(crossing) > 1000
+    assert not [each for each in crossing if "._" in each]
 
 
 def test_an_operator_is_loaded_at_its_first_use_from_any_thread():
@@ -84,18 +135,20 @@ def test_an_operator_is_loaded_at_its_first_use_from_any_thread():
         import sys
         from concurrent.futures import ThreadPoolExecutor
         from ruda import dnn, prim
-        loaded = lambda: [name in sys.modules for name in ("ruda.dnn._gemm", "ruda.dnn._ctc", "ruda.prim._sorting")]
+        loaded = lambda: [name in sys.modules for name in ("ruda.dnn._matmul", "ruda.dnn._ctc", "ruda.prim._sorting")]
         print(*loaded())
         dnn.matmul
         print(*loaded())
         names = [(package, name) for package in (dnn, dnn.convolution, prim) for name in package.__all__]
-        print(all(ThreadPoolExecutor(8).map(lambda each: callable(getattr(*each)), names)), hasattr(dnn, "conv4d"))
+        print(all(ThreadPoolExecutor(8).map(lambda each: getattr(*each) is not None, names)), hasattr(dnn, "conv4d"))
         print(*loaded())
     """)
     assert found.splitlines() == ["False False False", "True False False", "True False", "True True True"]
 
 
-@pytest.mark.parametrize("package", ["kernels", "prim", "dnn", "dnn.convolution", "fft"])
+@pytest.mark.parametrize(
+    "package", ["kernels", "kernels.plan", "kernels.skeletons", "prim", "dnn", "dnn.convolution", "fft"]
+)
 def test_every_public_function_has_a_docstring(package):
     module = importlib.import_module(f"ruda.{package}")
     assert not [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))]
