@@ -13,10 +13,10 @@ import typing
 import numpy as np
 import pytest
 
-from ruda.core import ConvOptions, ConvTransposeOptions, RudaError
+from ruda.core import ConvOptions, ConvTransposeOptions, Metadata, RudaError, bfloat16
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
 from tests.support.arrays import assert_same
-from tests.support.processes import ROOT, script
+from tests.support.processes import ROOT, python, script
 
 pytestmark = pytest.mark.host
 FIXTURES = ROOT / "tests/fixtures"
@@ -40,6 +40,7 @@ LOWER_LEVEL = [
     "core.dtypes",
     "core.metadata",
     "core.numbers",
+    "core.pickling",
     "kernels.dsl.arguments",
     "kernels.dsl.complex",
     "kernels.dsl.intrinsics",
@@ -171,6 +172,28 @@ def test_tensors_that_were_pickled_in_format_1_load():
         ConvTransposeOptions((2,), (1,), (1,), (1,), 1),
         Strategy(ConvAlgorithm.SIMPLE_ASYNC_CYCLIC, TileKind.MMA),
     ]
+
+
+def test_results_and_options_that_were_pickled_by_the_first_release_load():
+    """The fixture has a pickle for each class. A result's tensors count its fields from 0."""
+    stored = {name: pickle.loads(x) for name, x in pickle.loads((FIXTURES / "results_1.pickle").read_bytes()).items()}
+    for enumeration in (ConvAlgorithm, TileKind):
+        assert {type(member) for member in stored.pop(enumeration.__name__)} == {enumeration}
+    assert [type(x).__name__ for x in stored.values()] == list(stored)
+    assert stored.pop("Metadata") == Metadata((2, 3), (1, 2), 4, bfloat16)
+    results = [x for x in stored.values() if isinstance(x, tuple)]
+    assert len(results) == 13
+    for result in results:
+        assert [field.item() for field in result] == list(range(len(result._fields)))
+    for record in filter(dataclasses.is_dataclass, stored.values()):
+        assert dataclasses.replace(record) == record
+
+
+@pytest.mark.parametrize("name", ["Metadata", "Strategy", "PReLUGradients", "TopK", "AlphaBeta"])
+def test_an_old_pickle_loads_before_ruda_is_imported(name):
+    code = "import pickle, sys; pickle.loads(pickle.load(open(sys.argv[1], 'rb'))[sys.argv[2]])"
+    run = python("-c", code, str(FIXTURES / "results_1.pickle"), name)
+    assert run.returncode == 0, run.stderr
 
 
 def test_a_pickle_of_a_later_format_says_to_upgrade():

@@ -34,6 +34,7 @@ from ruda.core.dtypes import (
     uint64,
 )
 from ruda.core.metadata import Metadata
+from ruda.core.pickling import forward_modules as _forward_modules
 
 __all__ = [
     "ConvOptions",
@@ -71,3 +72,5 @@ __all__ = [
     "uint32",
     "uint64",
 ]
+
+_forward_modules(__name__, {"_metadata": "metadata"})

@@ -1,5 +1,6 @@
 """Devices, runtimes and tensors. The kernel language is `ruda.kernels.dsl`."""
 
+from ruda.core.pickling import forward_modules as _forward_modules
 from ruda.kernels._log import configure_logging as _configure_logging
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.interface import Runtime, Stats
@@ -52,3 +53,7 @@ __all__ = [
 ]
 
 _configure_logging()
+_forward_modules(
+    __name__,
+    {f"_skeletons{rest}": "skeletons.gemm.strategy" for rest in ("", ".gemm", ".gemm.tensor", ".gemm.tensor.recipe")},
+)

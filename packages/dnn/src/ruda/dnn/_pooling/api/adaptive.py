@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 from ruda.core.dtypes import int64
 from ruda.dnn._operands import check_image, check_image_grad, resized_like
 from ruda.dnn._pooling.api.checks import adaptive_sizes, check_indices, index_type
+from ruda.dnn._pooling.api.maximum import Maxima
 from ruda.dnn._pooling.folds import Maximum
-from ruda.dnn._pooling.maxima import Maxima
 from ruda.dnn._pooling.plan import (
     adaptive_axes,
     emit_adaptive_mean,

@@ -1,17 +1,23 @@
 """Max pooling."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruda.core.arguments import PerAxis
 from ruda.core.dtypes import int64
 from ruda.dnn._operands import check_image_grad, resized_like
 from ruda.dnn._pooling.api.checks import WindowOptions, check_indices, index_type, slides
 from ruda.dnn._pooling.folds import Maximum
-from ruda.dnn._pooling.maxima import Maxima
 from ruda.dnn._pooling.plan import emit_argmax, emit_argmax_backward, max_axes
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import Covering, emit_separable
+
+
+class Maxima(NamedTuple):
+    """`indices` has each maximum's position in its own plane of `x`, counted in row-major order."""
+
+    output: Tensor
+    indices: Tensor
 
 
 def max_pool1d(
