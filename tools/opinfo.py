@@ -99,6 +99,17 @@ def _difference(got: list[Any], expected: list[Any], is_repeatable: bool, roundi
     return ""
 
 
+def _change(first: list[Any], later: list[Any], is_repeatable: bool) -> str:
+    """How two calls on the device differ, if their results do not have the same strides and values."""
+    try:
+        _compare(later, first, is_repeatable, [0] * len(first))
+        for a, b in zip(first, later, strict=True):
+            assert not torch.is_tensor(a) or a.layout != torch.strided or a.stride() == b.stride(), "other strides"
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
 def _compare(got: list[Any], expected: list[Any], is_repeatable: bool, rounding: list[float]) -> None:
     assert len(got) == len(expected), "another number of results"
     for ours, theirs, slack in zip(got, expected, rounding, strict=True):
@@ -129,14 +140,19 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
         except Exception:
             continue
         try:
-            got = _results(info, sample, "ruda")
+            # The kernel runs, then it is recorded, and then the recorded plan runs.
+            runs = [_results(info, sample, "ruda") for _ in range(3)]
         except Exception as error:
             yield "refused", f"{type(error).__name__}: {error}"
             continue
-        difference = _difference(got, expected, _is_repeatable(name, sample), [0] * len(expected))
+        got, is_repeatable = runs[-1], _is_repeatable(name, sample)
+        if change := _change(runs[0], got, is_repeatable):
+            yield "differs", f"a later call gives another result: {change} {sample.summary()}"
+            continue
+        difference = _difference(got, expected, is_repeatable, [0] * len(expected))
         if difference:
             with contextlib.suppress(RuntimeError):  # The operator may have no float64 form.
-                difference = _difference(got, expected, _is_repeatable(name, sample), _rounding(info, sample, expected))
+                difference = _difference(got, expected, is_repeatable, _rounding(info, sample, expected))
         yield ("differs", f"{difference} {sample.summary()}") if difference else ("agrees", "")
 
 

@@ -6,6 +6,7 @@ A `Storage` is one allocation, of `nbytes` bytes. It returns to its runtime's po
 from ruda.core import Metadata
 from ruda.core.dtypes import DType, uint8
 from ruda.core.metadata import dense
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.faults import DeferredError, Fault
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage
@@ -14,6 +15,7 @@ from ruda.kernels._tensor.aliasing import shares_memory
 from ruda.kernels._tensor.tensor import Tensor
 
 __all__ = [
+    "ALIGNMENT_CLASSES",
     "DeferredError",
     "Storage",
     "allocate",

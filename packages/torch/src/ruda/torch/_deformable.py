@@ -8,7 +8,7 @@ import torch
 from ruda import dnn
 from ruda.core import RudaError
 from ruda.torch._autocast import is_eligible
-from ruda.torch._dispatch import translated
+from ruda.torch._errors import translated
 from ruda.torch._tensors import DEVICE, to_ruda, to_torch
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ruda.core import DeviceError
+from ruda.kernels.plan import Recording
 from ruda.torch._guard import Guard, answer_natively
 from ruda.torch._tensors import check_device, runtime
 from ruda.torch._tensors import is_initialized as is_initialized
@@ -26,6 +27,7 @@ class _Generator:
 
 
 def _next_seed(generator: torch.Generator | None = None) -> int:
+    Recording.abandon()
     if generator is not None:
         return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
     _Generator.draws += 1

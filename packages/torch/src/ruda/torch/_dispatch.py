@@ -10,11 +10,13 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 
-from ruda.core import OutOfMemoryError, RudaError
+from ruda.core import RudaError
 from ruda.core.dtypes import FLOATS
 from ruda.kernels import Tensor
-from ruda.kernels.storage import DeferredError, checks_queued, name_checks, storage_of
+from ruda.kernels.storage import checks_queued, name_checks, storage_of
 from ruda.torch import _device  # noqa: F401
+from ruda.torch._errors import translated
+from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -24,6 +26,10 @@ F = TypeVar("F", bound=Kernel)
 
 KEY = "PrivateUse1"
 KERNELS: dict[Operator, Kernel] = {}
+# Optimisers give these other numbers at each step, and they only hand them on to a kernel.
+_PASS_FLOATS = (
+    "add.Tensor add.Scalar sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar addcmul addcdiv lerp.Scalar"
+)
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
@@ -94,15 +100,6 @@ def writing(op: Operator, functional: Kernel) -> Kernel:
     return kernel
 
 
-def translated(op: Operator, error: RudaError) -> Exception:
-    """Code written for PyTorch catches these types."""
-    if isinstance(error, OutOfMemoryError):
-        return torch.OutOfMemoryError(f"ruda: {error}")
-    kind = IndexError if isinstance(error, IndexError) else RuntimeError
-    # A deferred error names its own operator, which is not the one that happens to read.
-    return kind(str(error) if isinstance(error, DeferredError) else f"{op} on ruda: {error}")
-
-
 def by_position(op: Operator, function: Kernel) -> Kernel:
     arguments = [argument for argument in op._schema.arguments if not argument.is_out]
     defaults = tuple(argument.default_value for argument in arguments if not argument.kwarg_only)
@@ -122,20 +119,26 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
     return kernel
 
 
-def _register_forms(op: Operator, kernel: Kernel, in_place: Kernel | None = None) -> None:
-    register(op, kernel)
+def _register_forms(op: Operator, kernel: Kernel, is_replayed: bool, in_place: Kernel | None = None) -> None:
+    def warm(kernel: Kernel) -> Kernel:
+        if not is_replayed or torch.Tag.nondeterministic_seeded in op.tags:
+            return kernel
+        passes_floats = op.name().removeprefix("aten::") in _PASS_FLOATS.split()
+        return replayed(op, kernel, passes_floats=passes_floats, reads_target=kernel is in_place)
+
+    register(op, warm(kernel))
     name = op._opname
     for other in (*overloads(name), *overloads(name.replace("__", "__i", 1) if name[-1] == "_" else f"{name}_")):
         if other not in KERNELS and functional_form(other) is op and not has_kernel(other, "CompositeImplicitAutograd"):
-            register(other, in_place if in_place and not _outs(other) else writing(other, kernel))
+            register(other, warm(in_place if in_place and not _outs(other) else writing(other, kernel)))
 
 
-def composite(names: str) -> Callable[[F], F]:
-    """For a function of PyTorch's tensors."""
+def composite(names: str, *, is_replayed: bool = False) -> Callable[[F], F]:
+    """For a function of PyTorch's tensors. One that `is_replayed` keeps to the rules of `replayed`."""
 
     def decorate(function: F) -> F:
         for op in operators(names):
-            _register_forms(op, by_position(op, function))
+            _register_forms(op, by_position(op, function), is_replayed)
         return function
 
     return decorate
@@ -202,12 +205,15 @@ def _in_place(op: Operator, function: Kernel) -> Kernel:
 
 
 def native(names: str, layout: Layout = "contiguous") -> Callable[[F], F]:
-    """For a function of ruda's tensors and dtypes. A "pointwise" one keeps its layout, and takes `out=`."""
+    """For a function of ruda's tensors and dtypes. A "pointwise" one keeps its layout, and takes `out=`.
+
+    It keeps to the rules of `replayed`.
+    """
 
     def decorate(function: F) -> F:
         for op in operators(names):
             in_place = _in_place(op, function) if layout == "pointwise" else None
-            _register_forms(op, _converting(op, function, layout), in_place)
+            _register_forms(op, _converting(op, function, layout), True, in_place)
         return function
 
     return decorate

@@ -6,7 +6,7 @@ the tensor, because `detach` and `Parameter` make new tensors on the same storag
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,11 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
-_COUNTER = itertools.count()
+_empty_tensor = torch._C._acc.create_empty_tensor
+_storage_at = torch._C._construct_storage_from_data_pointer
+_restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+# Libraries find shared weights by comparing ranges of addresses. These are 64 GiB apart, and no process maps them.
+_ADDRESSES = itertools.chain.from_iterable(itertools.repeat(range(2**60, 2**60 + 2**62, 2**36)))
 
 
 @functools.cache
@@ -52,9 +56,7 @@ def our_dtype(dtype: torch.dtype) -> DType:
 
 
 def torch_storage(memory: Storage) -> Any:
-    # Libraries find shared weights by comparing ranges of addresses. These are 64 GiB apart, and no process maps them.
-    address = 2**60 + next(_COUNTER) % 2**26 * 2**36
-    storage: Any = torch._C._construct_storage_from_data_pointer(address, DEVICE, memory.nbytes)
+    storage: Any = _storage_at(next(_ADDRESSES), DEVICE, memory.nbytes)
     storage._ruda = memory
     return storage
 
@@ -65,7 +67,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     kept = dense((min(old.nbytes, nbytes),), dtypes.uint8)
     tensor_over(runtime(), new, kept)[...] = tensor_over(runtime(), old, kept)
     # PyTorch exchanges only equal sizes, or with an empty storage.
-    storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(0, DEVICE, 0))
+    storage._swap_data_ptr_(_storage_at(0, DEVICE, 0))
     storage._swap_data_ptr_(torch_storage(new))
     storage._ruda = new
 
@@ -76,10 +78,35 @@ def place(tensor: torch.Tensor, storage: Any, meta: Metadata) -> torch.Tensor:
     return tensor
 
 
+class Form(NamedTuple):
+    """A layout in PyTorch's terms. `strides` is None for that of a new contiguous tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None
+    offset: int
+
+
+@functools.lru_cache(maxsize=4096)
+def form_of(layout: Metadata) -> Form:
+    shape, strides, offset, dtype = layout
+    is_usual = not offset and layout.size > 0 and strides == _empty_tensor(shape, torch.uint8).stride()
+    return Form(shape, TORCH_DTYPES[dtype], None if is_usual else strides, offset)
+
+
+def new_tensor(memory: Storage, form: Form) -> torch.Tensor:
+    """The only PyTorch tensor on `memory`. Taking over an empty tensor's storage is far quicker than `set_`."""
+    shape, dtype, strides, offset = form
+    tensor: torch.Tensor = _empty_tensor(shape if strides is None else (0,), dtype)
+    storage: Any = tensor.untyped_storage()
+    storage._swap_data_ptr_(_storage_at(next(_ADDRESSES), DEVICE, memory.nbytes))
+    storage._ruda = memory
+    return tensor if strides is None else _restrided(tensor, shape, strides, offset)
+
+
 def to_torch(x: Tensor) -> torch.Tensor:
     """`x` has no negative stride, and no other PyTorch tensor has its storage."""
-    empty: torch.Tensor = torch._C._acc.create_empty_tensor((0,), TORCH_DTYPES[x.dtype])
-    return place(empty, torch_storage(storage_of(x)), x.layout)
+    return new_tensor(storage_of(x), form_of(x.layout))
 
 
 def raw(tensor: torch.Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from ruda.core.metadata import dense, memory_order
 from ruda.core.numbers import check_fits, does_not_fit, scalar_converter
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.plan import Recording
 
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
@@ -133,13 +134,17 @@ def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[
 def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
     raw, layout = to_numpy(data, dtype, operator, name)
     tensor = allocate(runtime, layout, operator)
+    Recording.abandon()
     runtime._upload(tensor._storage, 0, raw)
     return tensor
 
 
 def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
     runtime._require(layout.dtype, operator)
-    return Tensor._empty(runtime, layout)
+    tensor = Tensor._empty(runtime, layout)
+    if recording := Recording.current():
+        recording._allocated(tensor)
+    return tensor
 
 
 def check_on_device(out: Any, operator: str, name: str) -> None:

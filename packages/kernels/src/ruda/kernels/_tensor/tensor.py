@@ -21,6 +21,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import protocols
+from ruda.kernels.plan import Recording
 
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
@@ -121,6 +122,7 @@ class Tensor(DeviceArray):
         order = metadata.memory_order(self._layout)
         source = self if metadata.is_dense(self._layout, order) else self.copy()
         data = self._runtime._host_bytes(self.size * self.dtype.itemsize, "for a copy of the tensor")
+        Recording.abandon()
         self._runtime._download(source._storage, source._offset * self.dtype.itemsize, data)
         stored = data.view(self.dtype).reshape([self.shape[axis] for axis in order])
         return stored.transpose([order.index(axis) for axis in range(self.ndim)])
@@ -289,6 +291,7 @@ class Tensor(DeviceArray):
     def _exported(self, backend: str, form: str, error: type[Exception], name: str) -> Any:
         if self._runtime.device.backend != backend:
             raise error(f'{name}: this tensor is on {self._runtime}; move it with .to("{backend}") first')
+        Recording.abandon()
         return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta)
 
     def to_pyopencl(self) -> Any:

@@ -4,5 +4,6 @@ from ruda.kernels.plan._builder import Builder
 from ruda.kernels.plan._cache import plans
 from ruda.kernels.plan._data import Array, Call, InOut, Out, Plan, Ref, Scalar
 from ruda.kernels.plan._executor import Executor
+from ruda.kernels.plan._recording import Recording
 
-__all__ = ["Array", "Builder", "Call", "Executor", "InOut", "Out", "Plan", "Ref", "Scalar", "plans"]
+__all__ = ["Array", "Builder", "Call", "Executor", "InOut", "Out", "Plan", "Recording", "Ref", "Scalar", "plans"]

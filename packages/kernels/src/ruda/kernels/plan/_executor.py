@@ -14,6 +14,7 @@ from ruda.kernels._runtime.faults import Record, joined
 from ruda.kernels._runtime.interface import Program
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage
 from ruda.kernels.plan._data import Array, Call, Plan, Ref, Scalar
+from ruda.kernels.plan._recording import Recording, recordings
 
 _STRUCT_CODES = {"b1": "?", "f4": "f", "f8": "d"} | {
     f"{kind}{size}": code
@@ -34,7 +35,7 @@ class Located(NamedTuple):
 
 
 class _Launch:
-    """`fresh` is the scratch to allocate before it, and `dead` the slots of what is free after it."""
+    """`fresh` is the memory to allocate before it, and `dead` the slots of what is free after it."""
 
     def __init__(self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: list[Scalar]) -> None:
         self.program, self.grid, self.work = program, program.grid(call.grid), call.work
@@ -97,19 +98,22 @@ class Executor:
         self._checks = [(slots[x], x.check, [slots[each] for each in x.check.spoils]) for x in others if x.check]
         self._is_plain = not (self._checks or any(self._other_starts))
         new = {slots[array]: _nbytes(array) for array in others if array.data is None and not array.check}
-        lasting = {at.slot for at in self.results}.union(*(spoils for *_, spoils in self._checks))
-        self._lasting = [(slot, nbytes) for slot, nbytes in new.items() if slot in lasting]
+        spoiled = {slot for *_, spoils in self._checks for slot in spoils}
+        lasting = spoiled | {at.slot for at in self.results}
         first = {slot: launch for launch in reversed(self._launches) for slot in launch.slots}
         last = {slot: launch for launch in self._launches for slot in launch.slots}
-        for slot in sorted(new.keys() - lasting):
+        self._early = [(slot, nbytes) for slot, nbytes in new.items() if slot in spoiled or slot not in first]
+        for slot in sorted((new.keys() & first.keys()) - spoiled):
             first[slot].fresh.append((slot, new[slot]))
-            last[slot].dead.append(slot)
+            if slot not in lasting:
+                last[slot].dead.append(slot)
 
     def convert(self, numbers: Sequence[Any]) -> list[Any]:
         """A call's numbers as `run` takes them. It raises if one does not fit its type."""
         converted = []
         for convert, source in self._conversions:
             converted.append(convert(numbers[source]))
+        converted.append(numbers)  # For a recording.
         return converted
 
     def run(self, inputs: list[Storage], starts: list[int] | None, numbers: Sequence[Any]) -> list[Storage]:
@@ -119,27 +123,28 @@ class Executor:
         """
         storages: list[Any] = inputs + self._others
         runtime = self.runtime
-        for slot, nbytes in self._lasting:
+        for slot, nbytes in self._early:
             storages[slot] = runtime._new_storage(nbytes)
         is_plain = self._is_plain
         for storage in inputs:
             if storage.faults or storage.loan is not None:
                 is_plain = False
-        if not is_plain:
+        if is_plain:
+            every = starts and starts + self._other_starts
+            for each in self._launches:
+                for slot, nbytes in each.fresh:
+                    storages[slot] = runtime._new_storage(nbytes)
+                packed = each.packed(storages, every, numbers) if every or each.usual is None else each.usual
+                buffers = []
+                for slot in each.slots:
+                    buffers.append(storages[slot].buffer)
+                runtime._launch(each.program, each.grid, buffers, packed, each.work, False)
+                for slot in each.dead:
+                    storages[slot] = None
+        else:
             self._run_with_care(storages, (starts or [0] * len(inputs)) + self._other_starts, numbers)
-            return storages
-        if starts:
-            starts = starts + self._other_starts
-        for each in self._launches:
-            for slot, nbytes in each.fresh:
-                storages[slot] = runtime._new_storage(nbytes)
-            packed = each.packed(storages, starts, numbers) if starts or each.usual is None else each.usual
-            buffers = []
-            for slot in each.slots:
-                buffers.append(storages[slot].buffer)
-            runtime._launch(each.program, each.grid, buffers, packed, each.work, False)
-            for slot in each.dead:
-                storages[slot] = None
+        if recordings and (recording := Recording.current()):
+            recording._ran(self.plan, storages, starts, numbers[-1] if numbers else ())
         return storages
 
     def _run_with_care(self, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
@@ -160,16 +165,19 @@ class Executor:
     def _launch_with_care(self, each: _Launch, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
         for slot, nbytes in each.fresh:
             storages[slot] = self.runtime._new_storage(nbytes)
-        used, faults = [storages[slot] for slot in each.slots], NO_FAULTS
-        for storage in used:
+        buffers, loans, faults = [], [], NO_FAULTS
+        for slot in each.slots:
+            storage = storages[slot]
+            buffers.append(storage.buffer)
             if storage.faults and storage.faults is not faults:
                 faults = joined(faults, storage) if faults else storage.faults
+            if storage.loan is not None:
+                loans.append(storage.loan)
         for slot in each.written if faults else ():
             storages[slot].faults = faults
-        loans = [storage.loan for storage in used if storage.loan is not None]
         for loan in loans:
             loan.before()
-        buffers, packed = [storage.buffer for storage in used], each.packed(storages, starts, numbers)
+        packed = each.packed(storages, starts, numbers) if each.usual is None or any(starts) else each.usual
         self.runtime._launch(each.program, each.grid, buffers, packed, each.work, bool(loans))
         for loan in loans:
             loan.after()

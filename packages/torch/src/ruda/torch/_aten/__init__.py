@@ -27,6 +27,7 @@ from ruda.torch._aten import (  # noqa: F401
     recurrent,
     reductions,
     scatters,
+    shortcuts,
     special,
     unique,
     widened,

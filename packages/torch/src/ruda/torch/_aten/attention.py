@@ -9,8 +9,11 @@ from torch.nn import functional
 from ruda import dnn
 from ruda.core.dtypes import bool_
 from ruda.kernels import Tensor
+from ruda.torch._aten.shortcuts import is_unwatched
+from ruda.torch._aten.widened import are_plain
 from ruda.torch._device import _next_seed
-from ruda.torch._dispatch import composite, native, rerouted
+from ruda.torch._dispatch import by_position, composite, native, rerouted
+from ruda.torch._replay import replayed
 from ruda.torch._tensors import to_ruda, to_torch
 
 _WIDEST_HEAD = 1024
@@ -41,7 +44,14 @@ def attention(
     if mask is not None and (mask.device != query.device or mask.ndim > max(query.ndim, key.ndim)):
         return None
     query, key, value = (x if x.ndim > 2 else x[None] for x in operands)
-    output = getattr(torch.ops.aten, _FUSED)(query, key, value, mask, dropout_p, is_causal, scale=scale)[0]
+    if (
+        not dropout_p
+        and is_unwatched(query, key, value, mask)
+        and are_plain(*operands, query if mask is None else mask)
+    ):
+        output = _inference(query, key, value, mask, 0.0, is_causal, False, scale=scale)
+    else:
+        output = getattr(torch.ops.aten, _FUSED)(query, key, value, mask, dropout_p, is_causal, scale=scale)[0]
     return output if max(x.ndim for x in operands) > 2 else output[0]
 
 
@@ -67,6 +77,10 @@ def fused_attention(
     output, stats = map(to_torch, dnn.attention_with_stats(to_ruda(query), to_ruda(key), to_ruda(value), **options))
     seeds = (torch.tensor(number, device="cpu") for number in (seed, 0))
     return output, stats, None, None, query.shape[-2], key.shape[-2], *seeds, None
+
+
+_FUSED_OP = getattr(torch.ops.aten, _FUSED).default
+_inference = replayed(_FUSED_OP, by_position(_FUSED_OP, lambda *arguments: fused_attention(*arguments)[0]))
 
 
 @composite(f"{_FUSED}_backward")

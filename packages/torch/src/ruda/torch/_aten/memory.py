@@ -23,7 +23,7 @@ from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtim
 
 # The CPU's kernels for these touch only metadata.
 for _op in operators("as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"):
-    register(_op, functools.partial(_op.redispatch, ON_CPU))
+    register(_op, functools.partial(_op._handle.redispatch_boxed, ON_CPU))
 
 
 def _nbytes(meta: Metadata) -> int:
@@ -45,12 +45,12 @@ def _allocated(meta: Metadata, device: torch.device | None) -> torch.Tensor:
     return to_torch(tensor_over(runtime(), storage, meta))
 
 
-@composite("empty.memory_format")
+@composite("empty.memory_format", is_replayed=True)
 def empty(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any, memory_format: Any) -> torch.Tensor:
     return _allocated(_formatted(size, our_dtype(dtype or torch.get_default_dtype()), memory_format), device)
 
 
-@composite("empty_strided")
+@composite("empty_strided", is_replayed=True)
 def empty_strided(size: list[int], stride: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) -> Any:
     return _allocated(Metadata(tuple(size), tuple(stride), 0, our_dtype(dtype or torch.get_default_dtype())), device)
 
@@ -101,7 +101,7 @@ def _on_device(source: torch.Tensor, dtype: torch.dtype) -> Tensor:
     return upload(source.detach().to("cpu", dtype))
 
 
-@composite("copy_")
+@composite("copy_", is_replayed=True)
 def copy(self: torch.Tensor, source: Any, non_blocking: bool) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         source = torch.from_numpy(np.array(source))
@@ -122,7 +122,7 @@ def _converted(plan: Builder, x: Ref, dtype: DType, order: Sequence[int]) -> Ref
     return out
 
 
-@composite("_to_copy")
+@composite("_to_copy", is_replayed=True)
 def to_copy(
     self: torch.Tensor, dtype: Any, layout: Any, device: Any, pinned: Any, non_blocking: bool, memory_format: Any
 ) -> torch.Tensor:
@@ -138,9 +138,16 @@ def to_copy(
     return to_torch(x if keeps_order and self.device != DEVICE else _converted(x, our_dtype(dtype), order))
 
 
-@native("_local_scalar_dense")
-def item(x: Tensor) -> Any:
-    return x.item()
+@composite("clone", is_replayed=True)
+def clone(self: torch.Tensor, memory_format: Any) -> torch.Tensor:
+    """PyTorch's own, whose allocation and copy become one dispatch."""
+    composed = torch._C.DispatchKey.CompositeExplicitAutograd
+    return torch.ops.aten.clone.default._op_dk(composed, self, memory_format=memory_format)  # type: ignore[no-any-return]
+
+
+@composite("_local_scalar_dense")
+def item(x: torch.Tensor) -> Any:
+    return to_ruda(x).item()
 
 
 def as_element(number: Any, dtype: DType) -> Any:

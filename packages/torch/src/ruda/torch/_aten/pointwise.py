@@ -15,8 +15,8 @@ from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native
+from ruda.torch._replay import LARGEST_HALF
 
-_FITS_ANY_FLOAT = 65504
 _COMPARISONS = ("equal", "not_equal", "less", "greater")
 _SAME_NAME = """
     abs acos acosh angle asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1 floor
@@ -106,7 +106,7 @@ def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None
     def run(*operands: Any, out: Tensor | None = None) -> Any:
         given, numbers = operands[:tensors], operands[tensors:]
         is_float = type(given[0]) is Tensor and given[0].dtype in FLOATS
-        if not (is_float and all(type(n) is not complex and abs(n) <= _FITS_ANY_FLOAT for n in numbers)):
+        if not (is_float and all(type(n) is not complex and abs(n) <= LARGEST_HALF for n in numbers)):
             numbers = tuple(as_element(n, compute_type(result_type(*given))) for n in numbers)
         return function(*given, *numbers, out=out)
 
@@ -150,7 +150,7 @@ _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alph
 def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     if alpha == 1:
         return prim.add(a, b, out=out)
-    if type(alpha) is float and type(a) is Tensor and a.dtype in FLOATS and abs(alpha) <= _FITS_ANY_FLOAT:
+    if type(alpha) is float and type(a) is Tensor and a.dtype in FLOATS and abs(alpha) <= LARGEST_HALF:
         return _add_scaled(a, b, alpha, out=out)
     dtype = result_type(a, b)
     if category(result_type(alpha)) > max(category(dtype), 1):

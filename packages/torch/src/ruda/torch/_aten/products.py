@@ -18,9 +18,6 @@ from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import composite, native
 from ruda.torch._folds import Fold, blocks
 
-# Up to this many sums of halves are stored as float32 and scaled afterwards. More are scaled by the product's own
-# kernel, which has to be planned for each pair of scales.
-_MOST_WIDE_SUMS = 2**18
 _MOST_INTERMEDIATES = 2**22
 _combined = fused("addmm", lambda product, alpha, x, beta: alpha * product + beta * x, NUMBERS)
 _sum_of_products = Fold(prim.multiply)
@@ -71,7 +68,7 @@ def _added(ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, *options: An
     alpha, beta = as_element(alpha, compute_type(dtype)), as_element(beta, compute_type(dtype))
     if (alpha, beta) == (1, 0):
         return _product(ranks, a, b, dtype)
-    if dtype in HALVES and x.size > _MOST_WIDE_SUMS:
+    if dtype == a.dtype and (dtype in HALVES or (dtype in FLOATS and precision() == "strict")):
         b, c = (b[:, None], x[:, None]) if b.ndim == 1 else (b, x)
         return dnn.gemm(a, b, c if beta else None, alpha=alpha, beta=beta).reshape(x.shape)
     sums = _product(ranks, a, b, compute_type(dtype))
