@@ -62,9 +62,12 @@ def test_each_norm_and_its_gradients(kind, shape, layout, dtype, of_weights, opt
 
 @settings(max_examples=settings().max_examples // 3)
 @given(
-    st.sampled_from(list(REFERENCES)), st.tuples(st.integers(2, 3), st.sampled_from([2, 6]), st.integers(3, 21)),
-    layouts, st.tuples(*[st.booleans()] * 3), seeds,
-)  # fmt: skip
+    st.sampled_from(list(REFERENCES)),
+    st.tuples(st.integers(2, 3), st.sampled_from([2, 6]), st.integers(3, 21)),
+    layouts,
+    st.tuples(*[st.booleans()] * 3),
+    seeds,
+)
 def test_any_shape_layout_and_needs(kind, shape, layout, needs, rng):
     options = {"group": {"groups": 2}, "batch": {"training": True}}.get(kind, {"axis": int(rng.integers(3))})
     check(kind, rng, shape, layout, needs=needs, **options)
@@ -284,7 +287,7 @@ def one_array_for_both():
         (lambda: dnn.batch_norm(X[:1, :, :1], training=True), ShapeError, "more than one value for each channel"),
         (lambda: dnn.batch_norm(X, training=True, momentum=None), OptionError, "momentum must be a number from 0 to 1"),
         (lambda: dnn.batch_norm(X, running_mean=THREE, running_var=THREE, training=True), DTypeError, "in place"),
-        (one_array_for_both, OptionError, "running_mean and running_var share memory"),
+        (one_array_for_both, ShapeError, "batch_norm: running_mean and running_var overlap"),
         (lambda: dnn.rms_norm_backward(X, None, X, THREE), ShapeError, r"rstd must have shape \(2, 3\)"),
         (lambda: dnn.rms_norm_backward(X, None, X[0], X[..., 0]), ShapeError, r"grad must have shape \(2, 3, 4\)"),
         (lambda: dnn.rms_norm_backward(X, None, X, X[..., 0], needs=(True,)), OptionError, "needs must be 2 bools"),

@@ -223,7 +223,7 @@ def test_outputs_may_interleave_but_not_overlap():
     out = rk.empty(8)
     assert both(ramp(4), out[::2], out[1::2]) is None
     assert values(out) == [0, 0, 1, -1, 2, -2, 3, -3]
-    with pytest.raises(ShapeError, match="both: two of the outputs overlap"):
+    with pytest.raises(ShapeError, match="both: first and second overlap"):
         both(ramp(4), out[:4], out[3:7])
     repeated = out[:1].expand(4)
     for _ in range(2):

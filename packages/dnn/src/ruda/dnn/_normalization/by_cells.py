@@ -16,9 +16,9 @@ from ruda.dnn._normalization.sums import emit_broadcast_fold, emit_sums
 from ruda.kernels.dsl import Value, device, sqrt, where
 from ruda.kernels.dsl.arguments import fixed
 from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons import Elements, Row, emit_rows
 from ruda.kernels.skeletons.fold import Moments, State
 from ruda.kernels.skeletons.map import emit_map, unchanged
-from ruda.kernels.skeletons.rows import Elements, Row, emit_rows
 from ruda.kernels.skeletons.scaling import reciprocal_of, unit_of
 
 # The axis of a group's members, along which the cells of a row lie.

@@ -8,7 +8,7 @@ from ruda.dnn._normalization.statistics import about_mean, about_zero, mean_erro
 from ruda.dnn._normalization.sums import emit_sums
 from ruda.kernels.dsl import Value, constant, device, where
 from ruda.kernels.plan import Builder
-from ruda.kernels.skeletons.fold import State
+from ruda.kernels.skeletons import State
 from ruda.kernels.skeletons.rows import Elements, Row, can_tally, emit_rows
 
 

@@ -9,8 +9,7 @@ from ruda.dnn._normalization.running import Channels, Parameters, affine, are_pi
 from ruda.kernels.dsl import Pointer, Value, constant, group_id, kernel, local_array, minimum
 from ruda.kernels.dsl.arguments import fixed, pointer, scalar, size
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons import axes
-from ruda.kernels.skeletons.rows import Row, emit_rows
+from ruda.kernels.skeletons import Row, axes, emit_rows
 from ruda.kernels.skeletons.streams import LINE_BYTES, Stream, is_worth_streaming
 
 # Planes of these sizes go one at a time, with their coefficients in registers.

@@ -11,7 +11,7 @@ from ruda.kernels import Runtime
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl.arguments import fixed, scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.map import emit_map
+from ruda.kernels.skeletons import emit_map
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO
 
 # Longer rows would leave a CPU core's cache, or with all the others a GPU's, between their passes.
@@ -51,7 +51,7 @@ class _MovingAverages:
 
 
 def emit_training(
-    plan: Builder, norm: NormProblem, operands: Forward, running: tuple[Ref, Ref], eps: Scalar, momentum: Scalar
+    plan: Builder, norm: NormProblem, operands: Forward, running: list[Ref], eps: Scalar, momentum: Scalar
 ) -> None:
     """`emit_forward`, and move the `running` mean and variance towards those of a batch that is not empty."""
     mean, variance = operands.out_mean or plan.empty(norm.statistic), plan.empty(norm.statistic)
@@ -69,17 +69,15 @@ def _mean_and_rstd(mean: Value, variance: Value, eps: Value) -> tuple[Value, Val
     return mean, scale_of(variance, eps)
 
 
-def emit_inference(plan: Builder, norm: NormProblem, operands: Forward, running: tuple[Ref, Ref], eps: Scalar) -> None:
+def emit_inference(plan: Builder, norm: NormProblem, operands: Forward, running: list[Ref], eps: Scalar) -> None:
     """Normalise `x` with the `running` mean and variance, in one launch. Giving back the statistics takes another."""
     x, out, eps = operands.x, operands.out, eps.to(norm.dtype, plan.name)
-    parameters = Parameters(*running, operands.weight, operands.bias)
+    parameters = Parameters(running[0], running[1], operands.weight, operands.bias)
     if x.size and not (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, x, out, parameters, eps):
         key = (slice(None), *[None] * (x.ndim - 2))
-        mean, variance, weight, bias = (each and subscript(each, key) for each in parameters)
-        assert mean is not None
-        assert variance is not None
-        one, zero = Scalar.of(1.0, norm.dtype), Scalar.of(NEUTRAL_ZERO, norm.dtype)
-        emit_map(plan, _normalized, out, [x, mean, variance, weight or one, bias or zero, eps])
+        weight = subscript(operands.weight, key) if operands.weight else Scalar.of(1.0, norm.dtype)
+        bias = subscript(operands.bias, key) if operands.bias else Scalar.of(NEUTRAL_ZERO, norm.dtype)
+        emit_map(plan, _normalized, out, [x, *(subscript(each, key) for each in running), weight, bias, eps])
     if operands.out_mean is not None and operands.out_rstd is not None:
         emit_map(plan, _mean_and_rstd, [operands.out_mean, operands.out_rstd], [*running, eps])
 

@@ -8,7 +8,7 @@ import numpy as np
 from ruda.core.dtypes import float16
 from ruda.kernels.dsl import Value, constant, device, maximum, sqrt, where
 from ruda.kernels.dsl.complex import is_finite
-from ruda.kernels.skeletons.rows import Row
+from ruda.kernels.skeletons import Row
 
 
 class Statistics(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from ruda.core.dtypes import compute_type
 from ruda.core.metadata import expand, select_axes
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.fold import Reducer, State, emit_fold, pairwise
+from ruda.kernels.skeletons import Reducer, State, emit_fold, pairwise
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.metadata import extent, overlaps_itself
 from ruda.kernels._runtime.pool import NO_FAULTS
-from ruda.kernels._tensor.parameters import Role
+from ruda.kernels._tensor.parameters import Parameter
 from ruda.kernels._tensor.tensor import Tensor
 
 _overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)
@@ -60,14 +60,14 @@ def may_collide(a: Tensor, b: Tensor) -> bool:
     return _overlaps_itself(Metadata((2, *a.shape), (distance, *a.strides)))
 
 
-def separate(operator: str, tensors: list[Tensor], roles: Mapping[int, Role], in_place: bool) -> dict[int, Any]:
+def separate(operator: str, tensors: list[Tensor], targets: Mapping[int, Parameter], in_place: bool) -> dict[int, Any]:
     """Put a copy in place of each tensor that writing another would spoil before it is read.
 
-    `roles` are those of the written ones, by position. The result maps the position of each copy to its layout. With
-    `in_place`, a tensor that has the very elements of a written one stays, and its position maps to that one's.
+    `targets` has the parameter of each written one, by position. The result maps the position of each copy to its
+    layout. With `in_place`, a tensor that has the very elements of a written one stays, and maps to that one.
     """
     changes: dict[int, Any] = {}
-    for written in roles:
+    for written in targets:
         target = tensors[written]
         storage = target._storage
         if storage.loan is not None or _overlaps_itself(target._layout):
@@ -75,9 +75,11 @@ def separate(operator: str, tensors: list[Tensor], roles: Mapping[int, Role], in
         for other, x in enumerate(tensors):
             if other == written or (x._storage is not storage and storage.loan is None and x._storage.loan is None):
                 continue
-            if other in roles:
+            if other in targets:
                 if may_collide(target, x):
-                    raise ShapeError(f"{operator}: two of the outputs overlap; give each its own memory")
+                    first, second = targets[written].name, targets[other].name
+                    both = "two of the outputs" if first == second else f"{first} and {second}"
+                    raise ShapeError(f"{operator}: {both} overlap; give each its own memory")
             elif in_place and (x is target or same_elements(target, x)):
                 changes[other] = written
             elif shares_memory(target, x):

@@ -149,4 +149,5 @@ def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
 
 def check_on_device(out: Any, operator: str, name: str) -> None:
     if out is not None and not isinstance(out, Tensor):
-        raise DTypeError(f"{operator}: {name} must be a tensor or a device array, not {type(out).__name__}")
+        given = type(out).__name__
+        raise DTypeError(f"{operator}: {name} must be a tensor or a device array, not {given}; it is written in place")

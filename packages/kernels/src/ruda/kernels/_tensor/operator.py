@@ -96,7 +96,7 @@ class Operator(Generic[R]):
         key: list[Any] = [self, form]
         tensors: list[Tensor] = []
         numbers: list[Any] = []
-        roles: dict[int, Role] = {}
+        targets: dict[int, Parameter] = {}
         is_keyed = True
         for each, value in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
             cls: Any = type(value)
@@ -123,7 +123,7 @@ class Operator(Generic[R]):
             for x in value:
                 if isinstance(x, Tensor) and each.takes_tensors:
                     if each.role:
-                        roles[len(tensors)] = each.role
+                        targets[len(tensors)] = each
                     key.append(x._layout)
                     tensors.append(x)
                 elif x is None and each.is_optional:
@@ -138,7 +138,7 @@ class Operator(Generic[R]):
             if x._runtime is not runtime:
                 shared_runtime(self.name, tensors)
         key.append(runtime)
-        changes = aliasing.separate(self.name, tensors, roles, self._in_place) if roles else None
+        changes = aliasing.separate(self.name, tensors, targets, self._in_place) if targets else None
         if changes:
             key += changes.items()
         planned = plans.get(tuple(key)) if is_keyed else None
@@ -148,8 +148,8 @@ class Operator(Generic[R]):
                 plans.add(tuple(key), planned, planned.executor.plan)
         if numbers:
             numbers = planned.executor.convert(numbers)
-        for at in roles:
-            if tensors[at]._storage.faults and roles[at] is Role.OVERWRITTEN:
+        for at in targets:
+            if tensors[at]._storage.faults and targets[at].role is Role.OVERWRITTEN:
                 aliasing.unspoil(tensors[at], tensors)
         return planned.run(tensors, numbers)  # type: ignore[no-any-return]
 
