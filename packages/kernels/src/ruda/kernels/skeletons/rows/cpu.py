@@ -30,7 +30,7 @@ from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div
 from ruda.kernels.skeletons.fold import State, emit_sum
 from ruda.kernels.skeletons.rows import staging
-from ruda.kernels.skeletons.rows.problem import Operand, Operands, Problem
+from ruda.kernels.skeletons.rows.problem import Operand, Operands, RowProblem
 from ruda.kernels.skeletons.rows.row import Elements, Folding, Formula, Row, Term
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
 
@@ -47,7 +47,7 @@ _TALLIED_ROWS = 256
 
 @dataclass(frozen=True)
 class _Walk:
-    """A row is `runs` runs of `columns` places. Each `block` of a run is folded apart, so that errors grow slowly.
+    """A row is `runs` runs of `columns` elements. Each `block` of a run is folded apart, so that errors grow slowly.
 
     The rows that come next are `ahead` rows on. A term of `kept` elements or fewer stays in local memory.
     """
@@ -71,7 +71,7 @@ class _Row(Row):
 
     @property
     def pace(self) -> int:
-        """The places that one vector covers."""
+        """The positions that one vector covers."""
         return self.lanes if self.problem.along else 1
 
     @property
@@ -85,7 +85,7 @@ class _Row(Row):
     def _at(self, run: Sequence[Index], column: Index, fetches: bool) -> Elements:
         for x in self.problem.operands:
             if fetches and x.streams and axes.is_unit(x.step) and not x.is_output:
-                x.data.prefetch(x.offset(self.place, (*run, column)) + self.walk.ahead * x.outer[-1])
+                x.data.prefetch(x.offset(self.coordinates, (*run, column)) + self.walk.ahead * x.outer[-1])
         return Elements(self, (*run, column), self.lanes)
 
     def _stepping_back(self, column: Index) -> tuple[Value, Value]:
@@ -137,7 +137,7 @@ class _Row(Row):
                 for name, value in values.items():
                     out = self.problem.find(name)
                     if out is not None and name not in walk.tallies:
-                        self._store(out, out.offset(self.place, (*run, start)), value)
+                        self._store(out, out.offset(self.coordinates, (*run, start)), value)
                     elif out is not None and not any(out is x for x in by_run):
                         self._tally(out, (*run, start), where(is_new, value, 0), lanes)
                 of_run = [total + where(is_new, values[x.name], 0) for x, total in zip(by_run, of_run, strict=True)]
@@ -151,13 +151,13 @@ class _Row(Row):
             axes.store_lanes(out.data, offset, out.step, value, self.lanes)
 
     def _tally(self, out: Operand, within: Sequence[Index], value: Value, lanes: int) -> None:
-        offset = group_id() * self.walk.tally_size + out.offset(self.place, within)
+        offset = group_id() * self.walk.tally_size + out.offset(self.coordinates, within)
         axes.store_lanes(out.data, offset, out.step, axes.load_lanes(out.data, offset, out.step, lanes) + value, lanes)
 
 
 @kernel(distinct_buffers=True)
 def rows_cpu(
-    problem: Problem,
+    problem: RowProblem,
     walk: _Walk,
     units: Value,
     share: Value,
@@ -181,10 +181,10 @@ def rows_cpu(
             # The last vector of rows steps back over the one before, and writes the same values again.
             line, pack = packs.divmod(unit)
             row = line * width + minimum(pack * lanes, width - lanes)
-        place = problem.outer.coordinates(row)
-        staging.exchange(problem, tiles, place, walk.columns, lanes, outputs=False)
-        problem.program(_Row(tiles, place, lanes, False, walk))
-        staging.exchange(problem, tiles, place, walk.columns, lanes, outputs=True)
+        coordinates = problem.outer.coordinates(row)
+        staging.exchange(problem, tiles, coordinates, walk.columns, lanes, outputs=False)
+        problem.program(_Row(tiles, coordinates, lanes, False, walk))
+        staging.exchange(problem, tiles, coordinates, walk.columns, lanes, outputs=True)
 
 
 def lies_along(runtime: Runtime, operands: Operands) -> bool:

@@ -28,7 +28,7 @@ from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div
 from ruda.kernels.skeletons.fold import State
-from ruda.kernels.skeletons.rows.problem import Operands, Problem
+from ruda.kernels.skeletons.rows.problem import Operands, RowProblem
 from ruda.kernels.skeletons.rows.row import Elements, Folding, Formula, Row
 
 # How many loads of each input a thread has in flight: of vectors, and of single elements.
@@ -72,10 +72,10 @@ class _Row(Row):
         return self.is_active & (self.member == 0)
 
     def _trip(self, first: Index) -> list[tuple[Value, Elements]]:
-        """Whether each place of a trip lies in the row, and the elements there or at its first place."""
+        """Whether each position of a trip lies in the row, and the elements there or at its first position."""
         wanted = [first + i * self.walk.team * self.pace for i in range(self.loads)]
-        places = [(i < self.problem.length, where(i < self.problem.length, i, first)) for i in wanted]
-        return [(valid, Elements(self, tuple(self.walk.shape.coordinates(i)), self.lanes)) for valid, i in places]
+        positions = [(i < self.problem.length, where(i < self.problem.length, i, first)) for i in wanted]
+        return [(valid, Elements(self, tuple(self.walk.shape.coordinates(i)), self.lanes)) for valid, i in positions]
 
     @device
     def fold(self, folding: Folding) -> State:
@@ -118,7 +118,7 @@ class _Row(Row):
                     for name, value in results[i].items():
                         out = self.problem.find(name)
                         if out is not None:
-                            offset = out.offset(self.place, trip[i][1]._within)
+                            offset = out.offset(self.coordinates, trip[i][1]._within)
                             axes.store_lanes(out.data, offset, out.step, value, self.lanes, self.is_aligned)
 
     @device
@@ -128,12 +128,12 @@ class _Row(Row):
 
 
 @kernel(distinct_buffers=True)
-def rows_gpu(problem: Problem, walk: _Walk, rows: Value, lanes: int) -> None:
+def rows_gpu(problem: RowProblem, walk: _Walk, rows: Value, lanes: int) -> None:
     teams, abreast = group_size() // walk.team, 1 if problem.along else lanes
     team, member = divmod(local_id(), walk.team) if problem.along else divmod(local_id(), teams)[::-1]
     row = (group_id() * teams + team) * abreast
-    place = problem.outer.coordinates(minimum(row, rows - abreast))
-    problem.program(_Row(problem, place, lanes, lanes > 1, walk, member, row < rows))
+    coordinates = problem.outer.coordinates(minimum(row, rows - abreast))
+    problem.program(_Row(problem, coordinates, lanes, lanes > 1, walk, member, row < rows))
 
 
 def _lanes(operands: Operands, along: bool) -> int:

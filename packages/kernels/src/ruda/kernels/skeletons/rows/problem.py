@@ -37,7 +37,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Problem:
+class RowProblem:
     """The lanes of a vector lie `along` the last axis of a row, or else across neighbouring rows."""
 
     program: Callable[[Any], None]
@@ -80,7 +80,7 @@ class Operands:
         across, along = (abs(self.lead.strides[self.lane_axis(way)]) for way in (False, True))
         return self.inner[-1] <= 1 or (self.outer[-1] > 1 and across < along)
 
-    def problem(self, program: Callable[[Any], None], along: bool) -> Problem:
+    def problem(self, program: Callable[[Any], None], along: bool) -> RowProblem:
         rank, lane_axis = len(self.outer), self.lane_axis(along)
 
         def operand(name: str, x: Ref) -> Operand:
@@ -90,4 +90,4 @@ class Operands:
             return Operand(name, pointer(x), tuple(strides[:rank]), tuple(strides[rank:]), step, streams)
 
         operands = tuple(operand(name, x) for name, x in self.layouts.items())
-        return Problem(program, operands, Shape.of(self.outer), size(self.length), along)
+        return RowProblem(program, operands, Shape.of(self.outer), size(self.length), along)

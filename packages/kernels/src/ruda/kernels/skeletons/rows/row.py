@@ -15,12 +15,12 @@ from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.fold import State, pairwise
-from ruda.kernels.skeletons.rows.problem import Problem
+from ruda.kernels.skeletons.rows.problem import RowProblem
 
 
 @dataclass(frozen=True)
 class Elements:
-    """The operands at one place in a row, as attributes that have their names. One that is absent is None."""
+    """The operands at one position in a row, as attributes that have their names. One that is absent is None."""
 
     _row: Row
     _within: tuple[Index, ...]
@@ -32,11 +32,11 @@ class Elements:
         row, x = self._row, self._row.problem.find(name)
         if x is None:
             return None
-        return axes.load_lanes(x.data, x.offset(row.place, self._within), x.step, self._lanes, row.is_aligned)
+        return axes.load_lanes(x.data, x.offset(row.coordinates, self._within), x.step, self._lanes, row.is_aligned)
 
     @property
     def position(self) -> Value:
-        """The place in a row of one axis."""
+        """The position in a row of one axis."""
         (first,) = self._within
         return first + axes.lane_numbers(self._lanes) if self._row.problem.along else as_value(first)
 
@@ -52,7 +52,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Folding:
-    """Combines the `count` terms at each place with `op`, which is associative and commutative."""
+    """Combines the `count` terms at each position with `op`, which is associative and commutative."""
 
     op: Callable[[Value, Value], Value]
     identity: float
@@ -76,8 +76,8 @@ class Folding:
 class Row(ABC):
     """What it gives is a scalar for one row, or has a lane for each of several."""
 
-    problem: Problem
-    place: Sequence[Index]
+    problem: RowProblem
+    coordinates: Sequence[Index]
     lanes: int
     is_aligned: bool
 
@@ -129,7 +129,7 @@ class Row(ABC):
         """Give the row's own element of each of these operands its value, unless the operand is absent."""
         for name, value in values.items():
             if (out := self.problem.find(name)) is not None:
-                axes.store_lanes(out.data, out.offset(self.place), out.step, value, self.abreast, self.aligns_own)
+                axes.store_lanes(out.data, out.offset(self.coordinates), out.step, value, self.abreast, self.aligns_own)
 
     @property
     def aligns_own(self) -> bool:
@@ -140,4 +140,4 @@ class Row(ABC):
 
     @abstractmethod
     def rewrite(self, formula: Formula) -> None:
-        """At each place, give the operands that `formula` names their values, unless they are absent."""
+        """At each position, give the operands that `formula` names their values, unless they are absent."""
