@@ -6,7 +6,7 @@ from torch.nn import functional
 import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.dnn._bags.plan import Bags, emit_reduce
+from ruda.dnn._bags.plan import emit_reduce, entries_of
 from ruda.kernels.plan import Builder, Ref
 from tests.support.arrays import assert_close, exact, normal
 
@@ -36,9 +36,24 @@ def test_the_gradient_of_the_table(mode, rng):
     assert_close(dnn.embedding_bag_weight_backward(ROWS, factors, grad, *saved, num_embeddings=5, **options), leaf.grad)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize(("height", "count"), [(0, 2), (5, 0), (5, 2)])
+def test_without_indices_the_bags_and_the_gradient_are_zero(mode, height, count):
+    output, *saved = dnn.embedding_bag_with_stats(ROWS[:0], TABLE[:height], 0 * STARTS[:count], mode=mode)
+    grad = dnn.embedding_bag_weight_backward(ROWS[:0], None, TABLE[:count], *saved, num_embeddings=height, mode=mode)
+    assert output.numpy().tolist() == [[0] * 19] * count
+    assert grad.numpy().tolist() == [[0] * 19] * height
+
+
+@pytest.mark.host
+def test_the_gradient_of_a_maximum_needs_its_argmax():
+    with pytest.raises(OptionError, match='embedding_bag_weight_backward: the mode "max" needs the argmax'):
+        dnn.embedding_bag_weight_backward([0], None, TABLE[:1], [0], [1], num_embeddings=5, mode="max")
+
+
 @rk.operator
 def unchecked_sums(plan: Builder, table: Ref, starts: Ref, rows: Ref, weights: Ref, order: Ref) -> Ref:
-    return emit_reduce(plan, table, Bags(starts.size, starts, rows, weights, order=order), "sum")[0]
+    return emit_reduce(plan, table, entries_of(plan, starts, rows, weights=weights, order=order), starts.size, "sum")[0]
 
 
 def test_bad_rows_and_starts_read_nothing_outside():

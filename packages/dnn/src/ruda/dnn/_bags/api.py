@@ -1,30 +1,18 @@
 """`embedding_bag` and its gradients."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple, cast, get_args
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_count
-from ruda.core.dtypes import FLOATS, int32, int64
+from ruda.core.dtypes import FLOATS, compute_type, int32, int64
 from ruda.core.metadata import dense, subscript
+from ruda.dnn._bags import plan as bag_plan
 from ruda.dnn._bags.kernels import Mode
-from ruda.dnn._bags.plan import (
-    NO_PADDING,
-    Bags,
-    emit_check,
-    emit_dots,
-    emit_max_terms,
-    emit_ranks,
-    emit_reduce,
-    emit_shares,
-    emit_transposed,
-    packed,
-)
 from ruda.dnn._operands import as_flag, check_shape, float_type
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_fill
+from ruda.kernels.skeletons import emit_fill
 
 
 class BagResult(NamedTuple):
@@ -58,17 +46,8 @@ def embedding_bag(
     >>> embedding_bag([0, 2, 1], [[1.0], [10.0], [100.0]], [0, 2], mode="sum").numpy().tolist()
     [[101.0], [10.0]]
     """
-    return _embedding_bag(indices, weight, offsets, per_sample_weights, (mode, include_last_offset, padding_idx))
-
-
-@operator
-def _embedding_bag(
-    plan: Builder, indices: Ref, weight: Ref, offsets: Ref, per_sample_weights: Ref | None, options: tuple[Any, ...]
-) -> Ref:
-    bags = _checked_bags(plan, indices, weight, offsets, per_sample_weights, options)
-    out, _, _ = emit_reduce(plan, weight, bags, options[0])
-    emit_check(plan, bags, weight.shape[0], [out])
-    return out
+    options = mode, include_last_offset, padding_idx
+    return cast(Tensor, _embedding_bag(indices, weight, offsets, per_sample_weights, options))
 
 
 def embedding_bag_with_stats(
@@ -82,24 +61,41 @@ def embedding_bag_with_stats(
     padding_idx: int | None = None,
 ) -> BagResult:
     """`embedding_bag`, and what its gradients need."""
-    options = mode, include_last_offset, padding_idx
-    return BagResult(*_embedding_bag_with_stats(indices, weight, offsets, per_sample_weights, options))
+    run = _embedding_bag.named("embedding_bag_with_stats")
+    return BagResult(*run(indices, weight, offsets, per_sample_weights, (mode, include_last_offset, padding_idx)))
 
 
 @operator
-def _embedding_bag_with_stats(
+def _embedding_bag(
     plan: Builder, indices: Ref, weight: Ref, offsets: Ref, per_sample_weights: Ref | None, options: tuple[Any, ...]
-) -> list[Ref | None]:
-    bags = _checked_bags(plan, indices, weight, offsets, per_sample_weights, options)
-    out, sizes, argmax = emit_reduce(plan, weight, bags, options[0])
-    results = [
-        out,
-        emit_ranks(plan, subscript(offsets, slice(1, None)), indices.size, int64, right=True),
-        sizes,
-        argmax,
-    ]
-    emit_check(plan, bags, weight.shape[0], [each for each in results if each is not None])
-    return results
+) -> Any:
+    name, factors, (mode, include_last_offset, padding_idx) = plan.name, per_sample_weights, options
+    if (weight.ndim, indices.ndim, offsets.ndim) != (2, 1, 1):
+        raise ShapeError(
+            f"{name}: weight must be a matrix, and indices and offsets vectors, but their shapes are {weight.shape}, "
+            f"{indices.shape} and {offsets.shape}"
+        )
+    if weight.dtype not in FLOATS or (factors is not None and factors.dtype != weight.dtype):
+        raise DTypeError(
+            f"{name}: weight must be of a float dtype, and per_sample_weights of the same; weight is {weight.dtype}"
+        )
+    if factors is not None and factors.shape != indices.shape:
+        raise ShapeError(
+            f"{name}: per_sample_weights must have the shape of indices, {indices.shape}, got {factors.shape}"
+        )
+    _check_integers(name, indices=indices, offsets=offsets)
+    _check_mode(name, mode, factors)
+    count = offsets.size - as_flag(name, "include_last_offset", include_last_offset)
+    if count < 0:
+        raise ShapeError(f"{name}: with include_last_offset, there must be at least one offset")
+    entries = bag_plan.entries_of(plan, offsets, indices, _padding(name, padding_idx, weight.shape[0]), weights=factors)
+    out, sizes, argmax = bag_plan.emit_reduce(plan, weight, entries, count, mode)
+    if name == "embedding_bag":
+        bag_plan.emit_check(plan, entries, weight.shape[0], [out])
+        return out
+    bags = bag_plan.emit_ranks(plan, subscript(offsets, slice(1, None)), indices.size, int64, right=True)
+    bag_plan.emit_check(plan, entries, weight.shape[0], [x for x in (out, bags, sizes, argmax) if x is not None])
+    return out, bags, sizes, argmax
 
 
 def embedding_bag_weight_backward(
@@ -120,47 +116,48 @@ def embedding_bag_weight_backward(
     `scale_grad_by_freq` divides each row's gradient by the number of its indices, in a sum or a mean.
     """
     options = num_embeddings, mode, scale_grad_by_freq, padding_idx
-    if mode != "max":
-        return _weight_backward(indices, per_sample_weights, grad, bags, sizes, options)
-    out, terms = _max_backward(per_sample_weights, grad, sizes, argmax, options)
-    return prim.scatter(out, cast(TensorLike, argmax), terms, 0, reduce="add", out=out)
+    out, terms = _embedding_bag_weight_backward(indices, per_sample_weights, grad, bags, sizes, argmax, options)
+    return cast(Tensor, out) if terms is None else prim.scatter(out, cast(Any, argmax), terms, 0, reduce="add", out=out)
 
 
-@operator(name="embedding_bag_weight_backward")
-def _weight_backward(
+@operator
+def _embedding_bag_weight_backward(
     plan: Builder,
     indices: Ref,
     per_sample_weights: Ref | None,
     grad: Ref,
     bags: Ref,
     sizes: Ref,
+    argmax: Ref | None,
     options: tuple[Any, ...],
-) -> Ref:
-    """The gradient of a row of the table is itself a bag, of the rows of `grad` that it went into."""
-    height, padding = _check_backward(plan.name, per_sample_weights, grad, sizes, options)
-    _check_entries(plan.name, indices, bags=bags, per_sample_weights=per_sample_weights)
-    _, mode, by_frequency, _ = options
-    transposed = replace(
-        emit_transposed(plan, indices, bags, height),
-        weights=per_sample_weights and packed(plan, per_sample_weights),
-        row_weights=emit_shares(plan, sizes, grad.dtype) if mode == "mean" else None,
-    )
-    out, _, _ = emit_reduce(plan, grad, transposed, "mean" if by_frequency else "sum")
-    if padding != NO_PADDING:
+) -> tuple[Ref, Ref | None]:
+    """The gradient or, for "max", zeros and the terms to add to them at `argmax`."""
+    name, (num_embeddings, mode, by_frequency, padding_idx) = plan.name, options
+    float_type(name, grad=grad, per_sample_weights=per_sample_weights)
+    _check_integers(name, sizes=sizes)
+    if grad.ndim != 2:
+        raise ShapeError(f"{name}: grad must have a row for each bag, [B, D], but its shape is {grad.shape}")
+    check_shape(name, "sizes", sizes, grad.shape[:1], f"the bags of grad {grad.shape}")
+    _check_mode(name, mode, per_sample_weights)
+    if as_flag(name, "scale_grad_by_freq", by_frequency) and mode == "max":
+        raise OptionError(f'{name}: scale_grad_by_freq needs the mode "sum" or "mean"')
+    height = as_count(num_embeddings, 0, name, "num_embeddings")
+    padding = _padding(name, padding_idx, height)
+    _check_entries(name, indices, bags, per_sample_weights)
+    if mode == "max":
+        if argmax is None:
+            raise OptionError(f'{name}: the mode "max" needs the argmax that embedding_bag_with_stats gave')
+        check_shape(name, "argmax", argmax, grad.shape, "grad")
+        out = plan.empty(dense((height, grad.shape[1]), grad.dtype))
+        emit_fill(plan, out, 0)
+        return out, bag_plan.emit_max_terms(plan, grad, sizes) if height else None
+    # The gradient of a row of the table is itself a bag, of the rows of `grad` that it went into.
+    shares = bag_plan.emit_shares(plan, sizes, compute_type(grad.dtype)) if mode == "mean" else None
+    entries = bag_plan.emit_transposed(plan, indices, bags, height, weights=per_sample_weights, row_weights=shares)
+    out, _, _ = bag_plan.emit_reduce(plan, grad, entries, height, "mean" if by_frequency else "sum")
+    if padding_idx is not None:
         emit_fill(plan, subscript(out, padding), 0)
-    return out
-
-
-@operator(name="embedding_bag_weight_backward")
-def _max_backward(
-    plan: Builder, per_sample_weights: Ref | None, grad: Ref, sizes: Ref, argmax: Ref, options: tuple[Any, ...]
-) -> tuple[Ref, Ref]:
-    """Zeros, and the terms to add to them at `argmax`."""
-    height, _ = _check_backward(plan.name, per_sample_weights, grad, sizes, options)
-    check_shape(plan.name, "argmax", argmax, grad.shape, "grad")
-    out = plan.empty(dense((height, grad.shape[1]), grad.dtype))
-    emit_fill(plan, out, 0)
-    return out, emit_max_terms(plan, grad, sizes)
+    return out, None
 
 
 def embedding_bag_sample_weights_backward(
@@ -181,7 +178,7 @@ def _embedding_bag_sample_weights_backward(
             f"{grad.shape}"
         )
     _check_entries(plan.name, indices, bags=bags)
-    return emit_dots(plan, (grad, weight), (bags, indices), _padding(plan.name, padding_idx, weight.shape[0]))
+    return bag_plan.emit_dots(plan, (grad, weight), (bags, indices), _padding(plan.name, padding_idx, weight.shape[0]))
 
 
 def _check_integers(name: str, **operands: Ref) -> None:
@@ -208,50 +205,7 @@ def _check_mode(name: str, mode: Any, per_sample_weights: Ref | None) -> None:
 
 def _padding(name: str, padding_idx: Any, height: int) -> int:
     if padding_idx is None:
-        return NO_PADDING
+        return bag_plan.NO_PADDING
     if type(padding_idx) is not int or not -height <= padding_idx < height:
         raise OptionError(f"{name}: padding_idx must be None or one of the {height} rows, got {padding_idx!r}")
     return padding_idx % height
-
-
-def _checked_bags(
-    plan: Builder, indices: Ref, weight: Ref, offsets: Ref, per_sample_weights: Ref | None, options: tuple[Any, ...]
-) -> Bags:
-    name, factors, (mode, include_last_offset, padding_idx) = plan.name, per_sample_weights, options
-    if (weight.ndim, indices.ndim, offsets.ndim) != (2, 1, 1):
-        raise ShapeError(
-            f"{name}: weight must be a matrix, and indices and offsets vectors, but their shapes are {weight.shape}, "
-            f"{indices.shape} and {offsets.shape}"
-        )
-    if weight.dtype not in FLOATS or (factors is not None and factors.dtype != weight.dtype):
-        raise DTypeError(
-            f"{name}: weight must be of a float dtype, and per_sample_weights of the same; weight is {weight.dtype}"
-        )
-    if factors is not None and factors.shape != indices.shape:
-        raise ShapeError(
-            f"{name}: per_sample_weights must have the shape of indices, {indices.shape}, got {factors.shape}"
-        )
-    _check_integers(name, indices=indices, offsets=offsets)
-    _check_mode(name, mode, factors)
-    count = offsets.size - as_flag(name, "include_last_offset", include_last_offset)
-    if count < 0:
-        raise ShapeError(f"{name}: with include_last_offset, there must be at least one offset")
-    vectors = packed(plan, offsets), packed(plan, indices), factors and packed(plan, factors)
-    return Bags(count, *vectors, padding=_padding(name, padding_idx, weight.shape[0]))
-
-
-def _check_backward(
-    name: str, per_sample_weights: Ref | None, grad: Ref, sizes: Ref, options: tuple[Any, ...]
-) -> tuple[int, int]:
-    """The number of the table's rows, and the one that is padding."""
-    num_embeddings, mode, by_frequency, padding_idx = options
-    float_type(name, grad=grad, per_sample_weights=per_sample_weights)
-    _check_integers(name, sizes=sizes)
-    if grad.ndim != 2:
-        raise ShapeError(f"{name}: grad must have a row for each bag, [B, D], but its shape is {grad.shape}")
-    check_shape(name, "sizes", sizes, grad.shape[:1], f"the bags of grad {grad.shape}")
-    _check_mode(name, mode, per_sample_weights)
-    if as_flag(name, "scale_grad_by_freq", by_frequency) and mode == "max":
-        raise OptionError(f'{name}: scale_grad_by_freq needs the mode "sum" or "mean"')
-    height = as_count(num_embeddings, 0, name, "num_embeddings")
-    return height, _padding(name, padding_idx, height)

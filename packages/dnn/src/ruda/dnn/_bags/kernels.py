@@ -13,9 +13,8 @@ from ruda.core.dtypes import compute_type, int64
 from ruda.kernels.dsl import Pointer, Value, constant, device, global_id, kernel, maximum, minimum, reduce_lanes, where
 from ruda.kernels.dsl.arguments import index, pointer, size
 from ruda.kernels.plan import Ref
-from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons import axes, report
 from ruda.kernels.skeletons.axes import Divisor, Index
-from ruda.kernels.skeletons.faults import report
 from ruda.kernels.skeletons.summation import compensated_add
 
 Mode: TypeAlias = Literal["sum", "mean", "max"]
@@ -48,16 +47,20 @@ class Table:
 
 @dataclass(frozen=True)
 class Entries:
-    """`Bags` as a kernel's argument: `count` entries, and `start_count` starts."""
+    """`count` entries, of which bag `b` has those from `starts[b]` up to the next start, or to the end.
+
+    Entry `e` is the row `r = rows[e]` times `weights[e]` or `row_weights[r]`, unless `r` is `padding`. With an `order`,
+    it is entry `order[e]` instead.
+    """
 
     start_count: Value
     count: Value
     padding: Value
     starts: Pointer
     rows: Pointer
-    weights: Pointer | None
-    row_weights: Pointer | None
-    order: Pointer | None
+    weights: Pointer | None = None
+    row_weights: Pointer | None = None
+    order: Pointer | None = None
 
     def start(self, bag: Value) -> Value:
         given = where(bag < self.start_count, self.starts[minimum(bag, self.start_count - 1)], self.count)

@@ -1,57 +1,34 @@
 """The launches of embedding bags and of their gradients."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from ruda.core.dtypes import DType, compute_type, int32, int64
+from ruda.core.dtypes import DType, int32, int64
 from ruda.core.metadata import dense, is_dense, with_axis
 from ruda.dnn._bags.kernels import Entries, Mode, Results, Table, check_bags, dot_rows, reduce_bags
-from ruda.kernels.dsl import Pointer, Value, where
-from ruda.kernels.dsl.arguments import fixed, pointer, size
+from ruda.kernels.dsl import Value, where
+from ruda.kernels.dsl.arguments import fixed, on_host, pointer, size
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons import axes, emit_search, emit_sort
 from ruda.kernels.skeletons.axes import Divisor, ceil_div
-from ruda.kernels.skeletons.indexing import emit_search
 from ruda.kernels.skeletons.map import Position, emit_copy, emit_fill, emit_map, unchanged
-from ruda.kernels.skeletons.sort import emit_sort
 
 NO_PADDING = -1
 _CHECKED_TOGETHER = {"cpu": 2**14, "gpu": 1}
 
 
-@dataclass(frozen=True)
-class Bags:
-    """Bag `b` of `count` has the entries from `starts[b]` up to the next start, or to the end. All are `packed`.
-
-    Entry `e` is the row `r = rows[e]` times `weights[e]` or `row_weights[r]`, unless `r` is `padding`. With an `order`,
-    it is entry `order[e]` instead.
-    """
-
-    count: int
-    starts: Ref
-    rows: Ref
-    weights: Ref | None = None
-    row_weights: Ref | None = None
-    order: Ref | None = None
-    padding: int = NO_PADDING
-
-    @property
-    def entries(self) -> Entries:
-        counts = size(self.starts.size), size(self.rows.size), fixed(self.padding, int64)
-        optional = map(_optional, (self.weights, self.row_weights, self.order))
-        return Entries(*counts, pointer(self.starts), pointer(self.rows), *optional)
-
-
-def _optional(x: Ref | None) -> Pointer | None:
-    return None if x is None else pointer(x)
-
-
-def packed(plan: Builder, x: Ref, dtype: DType | None = None) -> Ref:
+def _packed(plan: Builder, x: Ref, dtype: DType | None = None) -> Ref:
     """A vector without gaps: `x` itself, or a copy."""
     if is_dense(x) and (dtype is None or dtype == x.dtype):
         return x
     copy = plan.empty_like(x, dtype)
     emit_copy(plan, copy, x)
     return copy
+
+
+def entries_of(plan: Builder, starts: Ref, rows: Ref, padding: int = NO_PADDING, **optional: Ref | None) -> Entries:
+    vectors = {"starts": starts, "rows": rows, **optional}
+    pointers = {name: pointer(_packed(plan, x)) for name, x in vectors.items() if x is not None}
+    return Entries(size(starts.size), size(rows.size), fixed(padding, int64), **pointers)
 
 
 def _lanes(plan: Builder, table: Ref) -> int:
@@ -64,9 +41,9 @@ def _grid(plan: Builder, items: int) -> tuple[int, int]:
     return ceil_div(items, group), group
 
 
-def emit_reduce(plan: Builder, table: Ref, bags: Bags, mode: Mode) -> tuple[Ref, Ref, Ref | None]:
-    """Each bag's result, which is 0 for an empty one; its size; and for "max", the row that each element came from."""
-    count, width = shape = bags.count, table.shape[1]
+def emit_reduce(plan: Builder, table: Ref, entries: Entries, count: int, mode: Mode) -> tuple[Ref, Ref, Ref | None]:
+    """For each of `count` bags: its result, or 0 if it is empty; its size; and for "max", each element's row."""
+    _, width = shape = count, table.shape[1]
     out, sizes = plan.empty(dense(shape, table.dtype)), plan.empty(dense((count,), int64))
     argmax = plan.empty(dense(shape, int64)) if mode == "max" else None
     if not out.size:
@@ -76,10 +53,10 @@ def emit_reduce(plan: Builder, table: Ref, bags: Bags, mode: Mode) -> tuple[Ref,
     plan.launch(
         reduce_bags,
         *_grid(plan, count * team),
-        100.0 * (bags.rows.size + count) * width,
+        100.0 * (on_host(entries.count) + count) * width,
         table=Table.of(table),
-        entries=bags.entries,
-        results=Results(size(count), size(width), pointer(out), pointer(sizes), _optional(argmax)),
+        entries=entries,
+        results=Results(size(count), size(width), pointer(out), pointer(sizes), pointer(argmax) if argmax else None),
         team=Divisor.of(team),
         mode=mode,
         lanes=_lanes(plan, table),
@@ -87,7 +64,7 @@ def emit_reduce(plan: Builder, table: Ref, bags: Bags, mode: Mode) -> tuple[Ref,
     return out, sizes, argmax
 
 
-def emit_check(plan: Builder, bags: Bags, height: int, spoils: list[Ref]) -> None:
+def emit_check(plan: Builder, entries: Entries, height: int, spoils: list[Ref]) -> None:
     """Make a bad index or offset an error, at the next read and at every read of the results in `spoils`."""
     bad_row, bad_start = (
         pointer(plan.check(f"{plan.name}: {message}", of_index=False, spoils=spoils))
@@ -96,12 +73,12 @@ def emit_check(plan: Builder, bags: Bags, height: int, spoils: list[Ref]) -> Non
             "offsets must start at 0, never decrease, and not exceed the number of indices, {bound}",
         )
     )
-    count, share = max(bags.rows.size, bags.starts.size), _CHECKED_TOGETHER[plan.runtime.schedule]
+    count, share = max(on_host(entries.count), on_host(entries.start_count)), _CHECKED_TOGETHER[plan.runtime.schedule]
     plan.launch(
         check_bags,
         *_grid(plan, ceil_div(count, share)),
         100.0 * count,
-        entries=Bags(bags.count, bags.starts, bags.rows).entries,
+        entries=replace(entries, weights=None),
         height=size(height),
         bad_row=bad_row,
         bad_start=bad_start,
@@ -117,21 +94,20 @@ def emit_ranks(plan: Builder, sequence: Ref, count: int, dtype: DType, *, right:
     return out
 
 
-def emit_transposed(plan: Builder, indices: Ref, owners: Ref, height: int) -> Bags:
+def emit_transposed(plan: Builder, indices: Ref, owners: Ref, height: int, **weights: Ref | None) -> Entries:
     """For each of a table's `height` rows, a bag of the bags that it went into. `owners` has each entry's bag."""
     # Narrow indices are sorted in half the passes, and in far less memory.
-    keys = packed(plan, indices, int32 if height < 2**31 else indices.dtype)
+    keys = _packed(plan, indices, int32 if height < 2**31 else indices.dtype)
     ascending, order = plan.empty_like(keys), plan.empty_like(keys, int64)
     emit_sort(plan, *(each._replace(shape=(1, keys.size), strides=(keys.size, 1)) for each in (keys, ascending, order)))
     starts = emit_ranks(plan, ascending, height, keys.dtype, right=False)
-    return Bags(height, starts, packed(plan, owners), order=order)
+    return entries_of(plan, starts, owners, NO_PADDING, order=order, **weights)
 
 
 def emit_shares(plan: Builder, sizes: Ref, dtype: DType) -> Ref:
     """The weight that each bag's mean gives to an entry."""
-    shares = plan.empty_like(sizes, compute_type(dtype))
-    wide = shares.dtype
-    emit_map(plan, lambda count: 1 / count.astype(wide), shares, [sizes])
+    shares = plan.empty_like(sizes, dtype)
+    emit_map(plan, lambda count: 1 / count.astype(dtype), shares, [sizes])
     return shares
 
 
@@ -152,7 +128,7 @@ def _unless_padding(row: Value, padding: Value) -> Value:
 
 def emit_dots(plan: Builder, tables: tuple[Ref, Ref], rows: tuple[Ref, Ref], padding: int) -> Ref:
     """The dot product of a row of each table, for each entry. 0 if one is out of range, or the second `padding`."""
-    first, second = packed(plan, rows[0]), plan.empty_like(rows[1], int64)
+    first, second = _packed(plan, rows[0]), plan.empty_like(rows[1], int64)
     emit_map(plan, _unless_padding, second, [rows[1], Scalar.of(padding, int64)])
     out, width = plan.empty_like(second, tables[0].dtype), tables[0].shape[1]
     plan.launch(
