@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ruda.core import OptionError
 from ruda.core.arguments import checked_needs
 from ruda.core.metadata import dense
 from ruda.dnn._attention.choice import emit_attention
-from ruda.dnn._attention.geometry import Geometry, check_saved, geometry_of
+from ruda.dnn._attention.geometry import check_saved, geometry_of
 from ruda.dnn._attention.plan import Attention, Options
 from ruda.dnn._operands import as_flag, as_real
 from ruda.dnn._saved import remember_options, require_options
@@ -37,62 +37,44 @@ class AttentionGradients(NamedTuple):
     attn_bias: Tensor | None
 
 
-def _options(name: str, scale: Any, softcap: Any, is_causal: Any, causal_align: Any, dropout: Any) -> Options[float]:
-    """The options, checked. The numbers are no part of a plan, so this is done at each call."""
-    if not isinstance(causal_align, str) or causal_align not in ("top_left", "bottom_right"):
-        raise OptionError(f'{name}: causal_align must be "top_left" or "bottom_right", got {causal_align!r}')
-    return Options(
-        None if scale is None else as_real(name, "scale", scale, "a finite number or None", -_LARGEST, _LARGEST),
-        None if softcap is None else as_real(name, "softcap", softcap, "a positive number or None", 1e-30, _LARGEST),
-        causal_align if as_flag(name, "is_causal", is_causal) else None,
-        dropout,
-    )
-
-
-def _dropout(name: str, dropout_p: Any, seed: Any, may_draw: bool = True) -> tuple[float, ...]:
-    """`Options.dropout` for these arguments, which it checks."""
+def _numbers(name: str, scale: Any, softcap: Any, dropout_p: Any, seed: Any) -> tuple[Any, ...]:
+    """The scale, the soft cap and `Options.dropout`. They are no part of a plan, so they are checked at each call."""
+    if scale is not None:
+        scale = as_real(name, "scale", scale, "a finite number or None", -_LARGEST, _LARGEST)
+    if softcap is not None:
+        softcap = as_real(name, "softcap", softcap, "a positive number or None", 1e-30, _LARGEST)
     p = as_real(name, "dropout_p", dropout_p, "a number from 0 to 1", 0, 1)
     if seed is None:
-        if p and not may_draw:
+        if p and name == "attention_backward":
             raise OptionError(f"{name}: with dropout_p, pass the seed that the forward pass was given")
     elif isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
         raise OptionError(f"{name}: seed must be an int from 0 to 2**64 - 1, or None; got {seed!r}")
     if not p:
-        return ()
+        return scale, softcap, ()
     drawn = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
-    return drawn, min(round(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0.0
+    return scale, softcap, (drawn, min(round(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0.0)
 
 
-def _given(options: Options[float], attn_mask: Any, attn_bias: Any) -> list[str]:
+def _corner(name: str, is_causal: Any, causal_align: Any) -> str | None:
+    if not isinstance(causal_align, str) or causal_align not in ("top_left", "bottom_right"):
+        raise OptionError(f'{name}: causal_align must be "top_left" or "bottom_right", got {causal_align!r}')
+    return causal_align if as_flag(name, "is_causal", is_causal) else None
+
+
+def _present(**values: Any) -> dict[str, Any]:
+    """Those that are not None, False or empty."""
+    return {name: x for name, x in values.items() if x}
+
+
+def _given(attn_mask: Ref | None, attn_bias: Ref | None, options: Options) -> list[str]:
     """The names of the optional arguments that were given."""
-    values = {
-        "attn_mask": attn_mask,
-        "attn_bias": attn_bias,
-        "scale": options.scale,
-        "softcap": options.softcap,
-        "is_causal": options.corner,
-        "causal_align": options.corner if options.corner == "bottom_right" else None,
-        "dropout_p": options.dropout or None,
-    }
-    return [name for name, value in values.items() if value is not None]
-
-
-def _in_effect(given: list[str], options: Options[float], geometry: Geometry) -> list[str]:
-    """`given`, but for the arguments whose defaults would do the same for this problem."""
-    is_idle = {
-        "scale": math.isclose((options.scale or 0) * math.sqrt(geometry.head_dim), 1),
-        "is_causal": options.corner == "bottom_right" and geometry.seqlen_q == 1,
-        "causal_align": geometry.seqlen_q in (1, geometry.seqlen_k),
-    }
-    return [name for name in given if not is_idle.get(name)]
-
-
-def _present(**arrays: Ref | None) -> dict[str, Ref]:
-    return {name: x for name, x in arrays.items() if x is not None}
+    scale, softcap, corner, dropout = options
+    given = _present(attn_mask=attn_mask, attn_bias=attn_bias, scale=scale, softcap=softcap, is_causal=corner)
+    return [*given, *_present(causal_align=corner == "bottom_right", dropout_p=dropout)]
 
 
 @operator
-def _attention_with_stats(
+def _attention(
     plan: Builder,
     query: Ref,
     key: Ref,
@@ -101,18 +83,24 @@ def _attention_with_stats(
     attn_bias: Ref | None,
     scale: Scalar | None,
     softcap: Scalar | None,
-    corner: str | None,
     dropout: Sequence[Scalar],
-) -> tuple[Any, ...]:
-    """The output, the statistics and the geometry."""
+    is_causal: bool,
+    causal_align: str,
+) -> Any:
+    """With the statistics come the arguments that the backward pass must be given too, and the default scale."""
+    options = Options(scale, softcap, _corner(plan.name, is_causal, causal_align), dropout)
     geometry = geometry_of(plan.name, query, key, value, attn_mask, attn_bias)
     output, stats = map(plan.empty, geometry.results())
-    inputs, outputs = _present(q=query, k=key, v=value, mask=attn_mask, bias=attn_bias), {"o": output, "stats": stats}
-    emit_attention(plan, Attention(geometry, Options(scale, softcap, corner, dropout), inputs, outputs))
-    return output, stats, geometry
-
-
-_attention = _attention_with_stats.named("attention")
+    inputs = _present(q=query, k=key, v=value, mask=attn_mask, bias=attn_bias)
+    emit_attention(plan, Attention(geometry, options, inputs, {"o": output, "stats": stats}))
+    if plan.name == "attention":
+        return output
+    idle = _present(
+        is_causal=options.corner == "bottom_right" and geometry.seqlen_q == 1,
+        causal_align=geometry.seqlen_q in (1, geometry.seqlen_k),
+    )
+    needed = [name for name in _given(attn_mask, attn_bias, options) if name not in idle]
+    return output, stats, needed, geometry.head_dim**-0.5 if geometry.head_dim else math.nan
 
 
 @operator
@@ -126,23 +114,25 @@ def _attention_backward(
     output: Ref,
     stats: Ref,
     grad: Ref,
-    needs: Sequence[bool],
     scale: Scalar | None,
     softcap: Scalar | None,
-    corner: str | None,
     dropout: Sequence[Scalar],
-) -> list[Ref | None]:
+    is_causal: bool,
+    causal_align: str,
+    needs: Sequence[bool],
+) -> Any:
+    """The gradients, and the names of the optional arguments that were given."""
+    options = Options(scale, softcap, _corner(plan.name, is_causal, causal_align), dropout)
     needs = checked_needs(plan.name, needs, AttentionGradients._fields)
     geometry = geometry_of(plan.name, query, key, value, attn_mask, attn_bias)
     check_saved(plan.name, geometry, grad, output, stats)
-    dq, dk, dv, dbias = gradients = [
+    dq, dk, dv, dbias = (
         plan.empty(dense(x.shape, x.dtype)) if need and x is not None else None
         for x, need in zip((query, key, value, attn_bias), needs, strict=True)
-    ]
+    )
     inputs = _present(q=query, k=key, v=value, mask=attn_mask, bias=attn_bias, o=output, stats=stats, do=grad)
-    outputs = _present(dq=dq, dk=dk, dv=dv, dbias=dbias)
-    emit_attention(plan, Attention(geometry, Options(scale, softcap, corner, dropout), inputs, outputs))
-    return gradients
+    emit_attention(plan, Attention(geometry, options, inputs, _present(dq=dq, dk=dk, dv=dv, dbias=dbias)))
+    return dq, dk, dv, dbias, _given(attn_mask, attn_bias, options)
 
 
 def attention(
@@ -169,9 +159,8 @@ def attention(
     array([[1.],
            [2.]], dtype=float32)
     """
-    options = _options("attention", scale, softcap, is_causal, causal_align, _dropout("attention", dropout_p, seed))
-    output: Tensor = _attention(query, key, value, attn_mask, attn_bias, *options)[0]
-    return output
+    numbers = _numbers("attention", scale, softcap, dropout_p, seed)
+    return cast(Tensor, _attention(query, key, value, attn_mask, attn_bias, *numbers, is_causal, causal_align))
 
 
 def attention_with_stats(
@@ -189,10 +178,12 @@ def attention_with_stats(
     seed: int | None = None,
 ) -> AttentionResult:
     """`attention`, and what `attention_backward` needs of it. To go backward through dropout, give both a `seed`."""
-    name = "attention_with_stats"
-    options = _options(name, scale, softcap, is_causal, causal_align, _dropout(name, dropout_p, seed))
-    output, stats, geometry = _attention_with_stats(query, key, value, attn_mask, attn_bias, *options)
-    remember_options(stats, _in_effect(_given(options, attn_mask, attn_bias), options, geometry))
+    name, operands = "attention_with_stats", (query, key, value, attn_mask, attn_bias)
+    numbers = _numbers(name, scale, softcap, dropout_p, seed)
+    output, stats, needed, default_scale = _attention.named(name)(*operands, *numbers, is_causal, causal_align)
+    if scale is not None and math.isclose(scale, default_scale):
+        needed = [each for each in needed if each != "scale"]
+    remember_options(stats, needed)
     return AttentionResult(output, stats)
 
 
@@ -218,8 +209,8 @@ def attention_backward(
 
     Each has the shape and the type of its operand. `needs` says which of query, key, value and bias to compute.
     """
-    name = "attention_backward"
-    options = _options(name, scale, softcap, is_causal, causal_align, _dropout(name, dropout_p, seed, may_draw=False))
-    require_options(name, stats, _given(options, attn_mask, attn_bias))
-    operands = query, key, value, attn_mask, attn_bias, output, stats, grad
-    return AttentionGradients(*_attention_backward(*operands, needs, *options))
+    name, operands = "attention_backward", (query, key, value, attn_mask, attn_bias, output, stats, grad)
+    numbers = _numbers(name, scale, softcap, dropout_p, seed)
+    *gradients, given = _attention_backward(*operands, *numbers, is_causal, causal_align, needs)
+    require_options(name, stats, given)
+    return AttentionGradients(*gradients)

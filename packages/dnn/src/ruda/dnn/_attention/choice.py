@@ -8,7 +8,7 @@ from ruda.dnn._attention import tilings
 from ruda.dnn._attention.geometry import Geometry
 from ruda.dnn._attention.plan import Attention, Config, Options
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.map import emit_fill
+from ruda.kernels.skeletons import emit_fill
 from ruda.kernels.tune import Choice, LocalTuner, is_trusted, layout_class, select, size_class
 
 _TUNER = LocalTuner("attention")

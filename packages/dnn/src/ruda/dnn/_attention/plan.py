@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ruda.core.dtypes import float64, uint32, uint64
 from ruda.core.metadata import dense, expand, select_axes
@@ -29,12 +29,9 @@ from ruda.dnn._gemm.tensor_cores import padded
 from ruda.kernels.dsl import Kernel, Value
 from ruda.kernels.dsl.arguments import fixed, index, scalar, size
 from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons import emit_copy, emit_fill, emit_sum
 from ruda.kernels.skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, gpu_group, is_aligned, round_up
-from ruda.kernels.skeletons.fold import emit_sum
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
 from ruda.kernels.skeletons.slicing import SPARE_BYTES
-
-_Number = TypeVar("_Number", float, Scalar)
 
 # Work-groups for each compute unit, below which the keys are split, and the fewest keys that a split is worth.
 _GROUPS_PER_UNIT, _LEAST_KEYS = 2, 256
@@ -44,13 +41,13 @@ _FEW_ROWS = 16
 _MOST_KEYS = 2**14
 
 
-class Options(NamedTuple, Generic[_Number]):
+class Options(NamedTuple):
     """`corner` is that of the causal mask. `dropout` is empty, or has the seed, the threshold and `1 / (1 - p)`."""
 
-    scale: _Number | None = None
-    softcap: _Number | None = None
+    scale: Scalar | None = None
+    softcap: Scalar | None = None
     corner: str | None = None
-    dropout: Sequence[_Number] = ()
+    dropout: Sequence[Scalar] = ()
 
 
 class Attention(NamedTuple):
@@ -61,7 +58,7 @@ class Attention(NamedTuple):
     """
 
     geometry: Geometry
-    options: Options[Scalar]
+    options: Options
     inputs: dict[str, Ref]
     outputs: dict[str, Ref]
 

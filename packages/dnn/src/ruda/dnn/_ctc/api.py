@@ -1,6 +1,7 @@
 """The CTC loss, its lattice and its gradient."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -39,15 +40,7 @@ def ctc_loss(
     >>> round(ctc_loss(thirds, [[1, 1]], [3], [2]).item(), 4)
     3.2958
     """
-    operands, longest = _taken_in("ctc_loss", log_probs, targets, input_lengths, target_lengths)
-    return _ctc_loss(*operands, (longest, blank, zero_infinity))
-
-
-@operator
-def _ctc_loss(
-    plan: Builder, log_probs: Ref, targets: Ref, input_lengths: Ref, target_lengths: Ref, options: tuple[Any, ...]
-) -> Ref:
-    return emit_loss(plan, _checked(plan.name, (log_probs, targets, input_lengths, target_lengths), None, *options))
+    return cast(Tensor, _run("ctc_loss", (log_probs, targets, input_lengths, target_lengths), blank, zero_infinity))
 
 
 def ctc_alpha_beta(
@@ -57,16 +50,7 @@ def ctc_alpha_beta(
 
     Even states are blanks, and state `2 * i + 1` is label `i`. For joined targets, `S` is the longest one's length.
     """
-    operands, longest = _taken_in("ctc_alpha_beta", log_probs, targets, input_lengths, target_lengths)
-    return AlphaBeta(*_ctc_alpha_beta(*operands, (longest, blank, False)))
-
-
-@operator
-def _ctc_alpha_beta(
-    plan: Builder, log_probs: Ref, targets: Ref, input_lengths: Ref, target_lengths: Ref, options: tuple[Any, ...]
-) -> tuple[Ref, Ref, Ref]:
-    problem = _checked(plan.name, (log_probs, targets, input_lengths, target_lengths), None, *options)
-    return emit_alpha_beta(plan, problem)
+    return AlphaBeta(*_run("ctc_alpha_beta", (log_probs, targets, input_lengths, target_lengths), blank, False))
 
 
 def ctc_loss_backward(
@@ -83,43 +67,26 @@ def ctc_loss_backward(
 
     It is zero past each input length, and for an impossible target whatever `zero_infinity` is.
     """
-    operands, longest = _taken_in("ctc_loss_backward", log_probs, targets, input_lengths, target_lengths, grad)
-    return _ctc_loss_backward(*operands, (longest, blank, zero_infinity))
+    operands = log_probs, targets, input_lengths, target_lengths, grad
+    return cast(Tensor, _run("ctc_loss_backward", operands, blank, zero_infinity))
+
+
+def _run(name: str, given: tuple[TensorLike, ...], blank: int, zero_infinity: bool) -> Any:
+    """For joined targets, the plan depends on the longest one's length."""
+    _, targets, _, lengths, *_ = operands = tensors(name, **dict(zip(_NAMES, given, strict=False)))
+    longest = None
+    if targets.ndim == 1 and lengths.dtype.kind in "iu":
+        # Reading the tensor would wait for the device.
+        on_host = given[3] if isinstance(given[3], list | tuple | np.ndarray) else lengths
+        longest = min(int(np.asarray(on_host).max(initial=0)), targets.size)
+    return _ctc.named(name)(operands, longest, blank, zero_infinity)
 
 
 @operator
-def _ctc_loss_backward(
-    plan: Builder,
-    log_probs: Ref,
-    targets: Ref,
-    input_lengths: Ref,
-    target_lengths: Ref,
-    grad: Ref,
-    options: tuple[Any, ...],
-) -> Ref:
-    problem = _checked(plan.name, (log_probs, targets, input_lengths, target_lengths), grad, *options)
-    return emit_gradient(plan, problem, grad)
-
-
-def _taken_in(name: str, *given: TensorLike) -> tuple[list[Tensor], int | None]:
-    """The operands as tensors and, for joined targets, the longest one's length, on which the plan depends."""
-    _, targets, _, lengths, *_ = operands = tensors(name, **dict(zip(_NAMES, given, strict=False)))
-    if targets.ndim != 1 or lengths.dtype.kind not in "iu":
-        return operands, None
-    # Reading the tensor would wait for the device.
-    on_host = given[3] if isinstance(given[3], list | tuple | np.ndarray) else lengths
-    return operands, min(int(np.asarray(on_host).max(initial=0)), targets.size)
-
-
-def _checked(
-    name: str,
-    operands: tuple[Ref, Ref, Ref, Ref],
-    grad: Ref | None,
-    longest: int | None,
-    blank: Any,
-    zero_infinity: Any,
-) -> CtcProblem:
-    log_probs, targets, input_lengths, target_lengths = operands
+def _ctc(plan: Builder, operands: Sequence[Ref], longest: int | None, blank: int, zero_infinity: bool) -> Any:
+    """The operator's name says which of the three this is."""
+    log_probs, targets, input_lengths, target_lengths, *rest = operands
+    name, grad = plan.name, rest[0] if rest else None
     lengths = {"input_lengths": input_lengths, "target_lengths": target_lengths}
     zero_infinity = as_flag(name, "zero_infinity", zero_infinity)
     float_type(name, log_probs=log_probs, grad=grad)
@@ -139,4 +106,8 @@ def _checked(
     for what, vector in {**lengths, "grad": grad}.items():
         if vector is not None:
             check_shape(name, what, vector, (samples,), f"the batch of log_probs {log_probs.shape}")
-    return CtcProblem(*operands, targets.shape[-1] if longest is None else longest, blank, zero_infinity)
+    labels = targets.shape[-1] if longest is None else longest
+    problem = CtcProblem(log_probs, targets, input_lengths, target_lengths, labels, blank)
+    if grad is not None:
+        return emit_gradient(plan, problem, grad)
+    return emit_loss(plan, problem, zero_infinity) if name == "ctc_loss" else emit_alpha_beta(plan, problem)

@@ -28,7 +28,6 @@ class CtcProblem:
     target_lengths: Ref
     labels: int
     blank: int
-    zero_infinity: bool
 
     @property
     def dtype(self) -> DType:
@@ -92,10 +91,10 @@ class _Recursion:
         )
 
 
-def emit_loss(plan: Builder, problem: CtcProblem) -> Ref:
+def emit_loss(plan: Builder, problem: CtcProblem, zero_infinity: bool) -> Ref:
     """Each sample's loss. It keeps only two rows of alpha."""
     recursion = _Recursion(plan, problem, 1, History(2, 1), problem.log_probs.dtype)
-    recursion.emit(range(problem.log_probs.shape[0]), 1, 0 if problem.zero_infinity else math.inf)
+    recursion.emit(range(problem.log_probs.shape[0]), 1, 0 if zero_infinity else math.inf)
     return recursion.losses
 
 

@@ -21,8 +21,8 @@ from ruda.kernels.dsl import (
     minimum,
     where,
 )
+from ruda.kernels.skeletons import report
 from ruda.kernels.skeletons.axes import lane_numbers
-from ruda.kernels.skeletons.faults import report
 from ruda.kernels.skeletons.scaling import larger
 
 

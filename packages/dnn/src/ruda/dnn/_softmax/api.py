@@ -9,7 +9,7 @@ from ruda.dnn._operands import check_shape, float_type
 from ruda.dnn._softmax.plan import log_softmax_gradient_row, log_softmax_row, softmax_gradient_row, softmax_row
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.rows import emit_rows
+from ruda.kernels.skeletons import emit_rows
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:

@@ -16,8 +16,7 @@ from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.dsl import Pointer, Value, device, exp, log, unrolled, where
 from ruda.kernels.dsl.arguments import fixed, pointer
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.faults import report
-from ruda.kernels.skeletons.rows import Row, emit_rows
+from ruda.kernels.skeletons import Row, emit_rows, report
 
 
 def cross_entropy(

@@ -6,7 +6,7 @@ at one position, under the names that `emit_rows` was given.
 
 from ruda.dnn._floats import exp_beside_one
 from ruda.kernels.dsl import Value, exp, log
-from ruda.kernels.skeletons.rows import Row
+from ruda.kernels.skeletons import Row
 
 
 def softmax_row(row: Row) -> None:
