@@ -1,8 +1,11 @@
 """Launches wait in order for kernels that are still compiling, and a compile that fails gives no number."""
 
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from ruda.core import KernelError, OptionError
 from ruda.kernels._render import OpenCLPrinter
 from ruda.kernels._runtime import cache, queue
 from ruda.kernels.dsl import kernel
+from ruda.kernels.plan import plans
 from ruda.kernels.tune import LocalTuner, Tunable, TunableSet
 from tests.support.runtimes import twin
 
@@ -90,6 +94,43 @@ def test_another_library_finds_the_work_done(gate):
     else:
         with x.runtime.context:
             assert y.to_pycuda().get().tolist() == [2, 4, 6]
+
+
+def is_interrupted(call, moment):
+    """Runs `call` with Ctrl-C at the runtime's `moment`th entry to a function, or return from one of C's."""
+    moments = itertools.count()
+
+    def interrupt(frame, event, _):
+        code = frame.f_code
+        is_ours = Path(code.co_filename).stem in ("queue", "compiler", "runtime") and code.co_name != "<genexpr>"
+        if is_ours and event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_at_any_moment_of_sending_neither_loses_nor_repeats_work(gate, monkeypatch):
+    monkeypatch.setattr(cache, "load", lambda key: None)
+    for moment in itertools.count():
+        gate.open.clear()
+        for compiled in (plans, gate.runtime._programs, gate.runtime._handles):
+            compiled.clear()
+        total = rk.asarray(VALUES)
+        for factor in (10, 100):
+            total += rk.asarray(factor * VALUES)
+        gate.open.set()
+        was_interrupted = is_interrupted(gate.runtime._send_backlog, moment)
+        assert total.numpy().tolist() == [111, 222, 333], moment
+        if not was_interrupted:
+            break
+    assert moment > 20
 
 
 def test_a_failure_spoils_what_depends_on_it_and_nothing_else(gate):

@@ -194,6 +194,12 @@ def test_a_program_that_ends_on_ctrl_c_starts_no_more_compiles(tmp_path):
     assert run.stderr.endswith("\nKeyboardInterrupt\n")
 
 
+def test_a_function_that_runs_at_exit_after_ctrl_c_gets_its_results(tmp_path):
+    code = "import atexit\nys = x + x, x * x\natexit.register(lambda: print(*map(float, ys)))\nraise KeyboardInterrupt"
+    run = python("-c", SLOW.format(seconds=1) + code, RUDA_CACHE_DIR=tmp_path, RUDA_COMPILE_JOBS=1)
+    assert run.stdout == "6.0 9.0\n"
+
+
 def test_a_failure_that_nothing_read_is_logged_at_exit(tmp_path):
     run = python("-c", SLOW.format(seconds="1 / 0") + "x + x", RUDA_CACHE_DIR=tmp_path, RUDA_COMPILE_JOBS=1)
     assert run.stderr.startswith("at exit: map_")

@@ -7,33 +7,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from ruda.core import DeviceError, DTypeError, KernelError, RudaError
+from ruda.core import DTypeError, KernelError
 from ruda.core.dtypes import DType, complex128, float64
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._log import log
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import cache, process, workers
 from ruda.kernels._runtime.device import Device, Limits
-
-
-class Failure(NamedTuple):
-    """An error that may be raised many times. The exception itself would keep its callers' tensors alive."""
-
-    kind: type[Exception]
-    message: str
-
-    @classmethod
-    def of(cls, error: BaseException, name: str) -> Failure:
-        if isinstance(error, RudaError):
-            return cls(type(error), str(error))
-        return cls(DeviceError, f"{name} did not run, because of {error!r}")
-
-    def error(self) -> Exception:
-        return self.kind(self.message)
+from ruda.kernels._runtime.workers import Compile, Failure
 
 
 @dataclass(eq=False)
@@ -44,13 +28,12 @@ class Build:
     printer: Printer | None
     source: str
     handle: Any = None
-    future: Future[Any] | None = None
+    compiling: Compile | None = None
     failure: Failure | None = None
     began: float = field(default_factory=time.perf_counter)
 
     def is_compiling(self) -> bool:
-        future = self.future
-        return future is not None and not future.done()
+        return (compiling := self.compiling) is not None and not compiling.is_done
 
 
 @dataclass(eq=False)
@@ -99,9 +82,9 @@ class Compiler(ABC):
         """
         return None
 
+    @abstractmethod
     def _make_room(self, name: str) -> None:
         """Raise OutOfMemoryError if the host has no memory to compile or load the kernel `name` in."""
-        raise NotImplementedError
 
     def _require(self, dtype: DType, operator: str) -> None:
         if not self.limits.float64 and dtype in (float64, complex128):
@@ -154,10 +137,10 @@ class Compiler(ABC):
                 pass
         if (job := self._compile_job(printer, build.source)) is None:
             self._load(build, None)
-        elif (future := workers.start(printer.function.name, job)) is None:
+        elif (compiling := workers.start(printer.function.name, job)) is None:
             self._load(build, job())
         else:
-            build.future, build.failure = future, None
+            build.compiling, build.failure = compiling, None
         self._compiles += 1
         return build
 
@@ -169,7 +152,7 @@ class Compiler(ABC):
             if (printer := build.printer) is None:
                 return
             build.handle = self._build(printer, build.source, binary)
-            build.printer, build.source, build.future, build.failure = None, "", None, None
+            build.printer, build.source, build.compiling, build.failure = None, "", None, None
             compiled = self._binary(build.handle) if is_new else None
         if compiled:
             cache.store(build.key, compiled)
@@ -180,14 +163,14 @@ class Compiler(ABC):
         """Wait for the compile of `program`, and give it its handle, or else say why it has none."""
         if (build := program.build) is None:
             return None
-        if (future := build.future) is not None:
-            workers.finish(future)
+        if (compiling := build.compiling) is not None:
+            compiling.wait()
             try:
-                self._load(build, future.result())
+                self._load(build, compiling.result())
             except Exception as error:
                 if build.printer is None:
                     raise  # The kernel is loaded, and the fault is in the cache's settings.
-                build.failure, build.future = Failure.of(error, program.function.name), None
+                build.failure, build.compiling = Failure.of(error, program.function.name), None
         if build.printer is not None:
             return build.failure or self._finish(program)
         program.handle, program.build = build.handle, None

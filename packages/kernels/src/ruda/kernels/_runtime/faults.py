@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 # Whether the fault happened, a value that caused it, and the bound that the value broke.
 RECORD = dense((3,), int64)
 # Records lie a whole number of alignment classes apart. When all are in use, the host waits and reads them.
-_TABLE = dense((64, 16), int64)
+_SLOTS = 64
+_TABLE = dense((_SLOTS, 16), int64)
 
 
 class DeferredError(RudaError):
@@ -62,7 +63,7 @@ class Record:
     __slots__ = ("__weakref__", "_offset", "_storage", "fault")
 
     def __init__(self, fault: Fault, table: Storage) -> None:
-        self.fault, self._offset = fault, fault.slot * _TABLE.strides[0]
+        self.fault, self._offset = fault, fault.slot % _SLOTS * _TABLE.strides[0]
         self._storage = Storage(table.buffer, table.nbytes)
         self._storage.faults = frozenset((fault,))
 
@@ -81,7 +82,7 @@ class Faults:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._table_lock, self._slot_lock = runtime, threading.RLock(), threading.RLock()
-        self._table: Storage | None = None
+        self._tables: list[Storage] = []
         self._free: list[int] = []
         # Weak, so that a call that Ctrl-C cuts short gives its slot back.
         self._unqueued: dict[int, weakref.ref[Record]] = {}
@@ -92,15 +93,18 @@ class Faults:
     def open(self, message: str, kind: type[DeferredError]) -> Record:
         """A record for one call. Hand it to `queued` once the kernels that may write it have been launched."""
         with self._slot_lock:
-            self._table = self._table or self._runtime._new_zeros(_TABLE.size * int64.itemsize)
-            self._runtime._fault_table = self._table.buffer
             while not self._free:
                 self._settle()
                 busy = {slot for slot, record in list(self._unqueued.items()) if record()}
                 busy.update([fault.slot for fault in list(self._queued)])
-                self._free = [slot for slot in range(_TABLE.shape[0]) if slot not in busy]
-            record = Record(Fault(message, kind, self._free.pop()), self._table)
-            self._unqueued[record.fault.slot] = weakref.ref(record)
+                self._free = [slot for slot in range(len(self._tables) * _SLOTS) if slot not in busy]
+                if not self._free:  # The calls that are under way hold every record, so waiting would free none.
+                    table = self._runtime._new_zeros(_TABLE.size * int64.itemsize)
+                    self._runtime._fault_tables.add(id(table.buffer))
+                    self._tables.append(table)
+            slot = self._free.pop()
+            record = Record(Fault(message, kind, slot), self._tables[slot // _SLOTS])
+            self._unqueued[slot] = weakref.ref(record)
         return record
 
     def queued(self, record: Record) -> None:
@@ -116,13 +120,13 @@ class Faults:
 
     def _settle(self) -> None:
         with self._table_lock:
-            faults, records = list(self._queued), np.empty(_TABLE.shape, int64)
-            if not faults:
+            if not (faults := list(self._queued)):
                 return
-            assert self._table is not None
             self._runtime._send_backlog()
-            self._runtime._read_in_turn(self._table.buffer, 0, records.reshape(-1).view(np.uint8))
-            words = records[:, : RECORD.size].tolist()
+            records = np.empty((len(self._tables), *_TABLE.shape), int64)
+            for table, data in zip(self._tables, records, strict=False):
+                self._runtime._read_in_turn(table.buffer, 0, data.reshape(-1).view(np.uint8))
+            words = records[..., : RECORD.size].reshape(-1, RECORD.size).tolist()
             for fault in faults:
                 happened, value, bound = words[fault.slot]
                 if happened and not fault.happened:
@@ -130,8 +134,8 @@ class Faults:
                     self._unraised.append(fault)
                     self._happened = [each for each in self._happened if each()] + [weakref.ref(fault)]
                 if happened:
-                    blank = np.zeros(records.strides[0], np.uint8)
-                    self._runtime._upload(self._table, fault.slot * blank.size, blank)
+                    blank = np.zeros(records.strides[1], np.uint8)
+                    self._runtime._upload(self._tables[fault.slot // _SLOTS], fault.slot % _SLOTS * blank.size, blank)
                 fault.is_open = False
                 self._queued.remove(fault)
 

@@ -193,6 +193,12 @@ class Runtime(Queue):
             self._read_in_turn(storage.buffer, offset, data)
         self._faults.check(storage.faults)
 
+    def _check_exported(self, storage: Storage) -> None:
+        """Queue all work for another library to follow, and raise the error that has spoiled `storage`, if any."""
+        self._check_launches(storage)
+        if storage.faults:
+            self._faults.check(storage.faults)
+
     def _at_exit(self) -> None:
         # A device that is still running while the interpreter frees its memory crashes the process.
         try:

@@ -21,10 +21,11 @@ from numpy.typing import NDArray
 
 from ruda.kernels._ir import Triple
 from ruda.kernels._runtime import process
-from ruda.kernels._runtime.compiler import Compiler, Failure, Program
+from ruda.kernels._runtime.compiler import Compiler, Program
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._runtime.process import State
+from ruda.kernels._runtime.workers import Failure
 
 # At most about twice this many launches are ever queued on the device.
 _LAUNCHES_PER_CHECKPOINT = 256
@@ -48,6 +49,10 @@ class _Waiting:
 
 
 class Queue(Compiler):
+    # Whether `_enqueue` sets `_is_taken` just before the one call that hands its launch over. Python raises
+    # KeyboardInterrupt only around calls, so the backlog can then tell whether an interrupted launch is yet to be sent.
+    _tells_when_taken = _is_taken = False
+
     def __init__(self, device: Device, limits: Limits) -> None:
         super().__init__(device, limits)
         self._checkpoint: Any = None
@@ -58,8 +63,8 @@ class Queue(Compiler):
         self._writers: dict[int, tuple[Any, _Waiting]] = {}
         # The launches that each thread has put in the backlog, until it has heard how they went.
         self._unheard: dict[threading.Thread, list[_Waiting]] = {}
-        # Every checked call writes its record here, and none depends on another's.
-        self._fault_table: Any = None
+        # The ids of the buffers that hold the records of checked calls, none of which depends on another's.
+        self._fault_tables: set[int] = set()
 
     @abstractmethod
     def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
@@ -170,7 +175,7 @@ class Queue(Compiler):
         thread = threading.current_thread()
         self._unheard[thread] = [*(each for each in self._unheard.get(thread, ()) if each.send or each.failure), entry]
         self._backlog.append(entry)
-        self._writers.update({id(each): (each, entry) for each in written if each is not self._fault_table})
+        self._writers.update({id(each): (each, entry) for each in written if id(each) not in self._fault_tables})
 
     def _send_backlog(self, spare: int = 0) -> None:
         """Send what is ready, and wait for compiles until all but the last `spare` entries so far are sent."""
@@ -204,13 +209,19 @@ class Queue(Compiler):
         """A launch is dropped if its input is missing: a kernel may crash on indices that nothing has written."""
         first = self._backlog[0]
         first.failure = first.failure or failure or next((x.failure for x in first.needs if x.failure), None)
-        try:
-            if first.send is not None and first.failure is None:
-                send, first.send = first.send, None
-                send()
-        except BaseException as error:
-            first.failure = Failure.of(error, first.program.function.name if first.program else "an upload")
-            if not isinstance(error, Exception):
+        if first.send is not None and first.failure is None:
+            self._is_taken = False
+            try:
+                first.send()
+                first.send = None
+            except Exception as error:
+                first.failure = Failure.of(error, first.program.function.name if first.program else "an upload")
+            except BaseException as interrupt:
+                # An upload may be sent twice, but a launch may not.
+                if first.program is not None and self._is_taken:
+                    first.send = None
+                elif first.program is not None and not self._tells_when_taken:
+                    first.failure = Failure.of(interrupt, first.program.function.name)
                 raise
         if first.failure is None:
             for key in map(id, first.buffers):

@@ -52,8 +52,8 @@ class TensorMap(NamedTuple):
 
 
 @functools.cache
-def _library() -> Any:
-    """PyCUDA does not wrap these entry points."""
+def libcuda() -> Any:
+    """The driver, for the entry points that PyCUDA does not wrap."""
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
@@ -79,7 +79,7 @@ def encoder(description: TensorMap, context: Any) -> Callable[[int], bytes]:
         start = -ctypes.addressof(memory) % _ALIGNMENT
         head = ctypes.byref(memory, start), _TYPES[itemsize], len(sizes), ctypes.c_void_p(address)
         with context:
-            status = getattr(_library(), entry)(*head, *geometry, 0, _SWIZZLE * swizzled, _PROMOTION, 0)
+            status = getattr(libcuda(), entry)(*head, *geometry, 0, _SWIZZLE * swizzled, _PROMOTION, 0)
         if status:
             raise DeviceError(f"{entry} failed with status {status} for {description}")
         return memory.raw[start : start + MAP_BYTES]

@@ -1,5 +1,7 @@
 """The threads on which kernels compile side by side, and the line of progress that a long wait for them shows."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -7,11 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ruda.core import OptionError
+from ruda.core import DeviceError, OptionError, RudaError
 from ruda.kernels._runtime import process
 
 _MOST_JOBS = 8
@@ -39,6 +41,22 @@ def jobs() -> int:
     return max(most, 1)
 
 
+class Failure(NamedTuple):
+    """An error that may be raised many times. The exception itself would keep its callers' tensors alive."""
+
+    kind: type[Exception]
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException, name: str) -> Failure:
+        if isinstance(error, RudaError):
+            return cls(type(error), str(error))
+        return cls(DeviceError, f"{name} did not run, because of {error!r}")
+
+    def error(self) -> Exception:
+        return self.kind(self.message)
+
+
 class _Spell:
     """A run of compiles with no long pause between them, which the progress line counts."""
 
@@ -46,7 +64,45 @@ class _Spell:
     started = 0
 
 
-_unfinished: dict[Future[Any], str] = {}
+class Compile:
+    """A job for one of the threads. It is no `Future`, whose lock Ctrl-C can leave held, so that it never finishes."""
+
+    def __init__(self, name: str, job: Callable[[], Any]) -> None:
+        self.name, self.is_done, self._job = name, False, job
+        self._result: Any = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        try:
+            if not process.is_ending_on_ctrl_c():
+                self._result = self._job()
+        except Exception as error:
+            self._result = Failure.of(error, self.name)
+        finally:
+            self.is_done, _Spell.ended = True, time.monotonic()
+            self._running.release()
+
+    def wait(self) -> None:
+        """Ctrl-C ends the wait, and the compile goes on."""
+        with contextlib.ExitStack() as stack:
+            show = None
+            while not self.is_done:
+                if show is None and time.monotonic() > _Spell.began + _QUIET_SECONDS:
+                    show = stack.enter_context(_progress_line())
+                if show is not None:
+                    show(self.name)
+                if self._running.acquire(timeout=_REDRAW_SECONDS):
+                    self._running.release()
+
+    def result(self) -> Any:
+        """What the finished job gave. One that was skipped runs now: an `atexit` function may be saving results."""
+        if isinstance(self._result, Failure):
+            raise self._result.error()
+        return self._job() if self._result is None else self._result
+
+
+_begun: list[Compile] = []
 _line_lock = threading.Lock()
 
 
@@ -55,44 +111,27 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="ruda-compile")
 
 
-def _run(job: Callable[[], Any]) -> Any:
-    if process.is_ending_on_ctrl_c():
-        raise CancelledError("Ctrl-C")
-    try:
-        return job()
-    finally:
-        _Spell.ended = time.monotonic()
+def _unfinished() -> list[Compile]:
+    return [each for each in _begun if not each.is_done]
 
 
-def start(name: str, job: Callable[[], Any]) -> Future[Any] | None:
+def start(name: str, job: Callable[[], Any]) -> Compile | None:
     """Begin to compile the kernel `name` on another thread. None means that the caller must run `job` itself."""
     if not (count := jobs()):
         return None
-    if len(ahead := list(_unfinished)) >= count * _AHEAD_PER_JOB:
-        finish(ahead[0])
-    if not _unfinished and (now := time.monotonic()) > _Spell.ended + _PAUSE_SECONDS:
+    _begun[:] = ahead = _unfinished()
+    if len(ahead) >= count * _AHEAD_PER_JOB:
+        ahead[0].wait()
+    if not ahead and (now := time.monotonic()) > _Spell.ended + _PAUSE_SECONDS:
         _Spell.began, _Spell.started = now, 0
+    compiling = Compile(name, job)
     try:
-        future = _threads(count).submit(_run, job)
+        _threads(count).submit(compiling.run)
     except RuntimeError:  # The interpreter is shutting down, or may start no more threads.
         return None
     _Spell.started += 1
-    _unfinished[future] = name
-    future.add_done_callback(lambda _: _unfinished.pop(future, None))
-    return future
-
-
-def finish(future: Future[Any]) -> None:
-    """Wait for a compile. Ctrl-C ends the wait, and the compile goes on."""
-    with contextlib.ExitStack() as stack:
-        show = None
-        while not future.done():
-            if show is None and time.monotonic() > _Spell.began + _QUIET_SECONDS:
-                show = stack.enter_context(_progress_line())
-            if show is not None:
-                show(_unfinished.get(future, ""))
-            wait([future], _REDRAW_SECONDS)
-    _unfinished.pop(future, None)
+    _begun.append(compiling)
+    return compiling
 
 
 @contextlib.contextmanager
@@ -111,7 +150,7 @@ def _progress_line() -> Iterator[Callable[[str], None]]:
         from rich.text import Text
 
         def show(name: str) -> None:
-            done, seconds = _Spell.started - len(_unfinished), time.monotonic() - _Spell.began
+            done, seconds = _Spell.started - len(_unfinished()), time.monotonic() - _Spell.began
             text = f"ruda: compiling kernels for the cache, {done} of {_Spell.started} in {seconds:.0f} s: {name}"
             line.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan, layout_in_elements, strides_in_bytes
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._runtime.selection import get_runtime
+from ruda.kernels._runtime.tensor_maps import libcuda
 
 # How both the driver and the array interface name the default stream.
 _DEFAULT_STREAM = 1
@@ -34,14 +34,9 @@ _contexts: dict[int, Context] = {}
 _adopted: dict[tuple[Context, int | None], CudaRuntime] = {}
 
 
-@functools.cache
-def _libcuda() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _call(name: str, *args: Any) -> None:
     """The driver functions that PyCUDA does not offer, or not for another library's stream."""
-    if status := getattr(_libcuda(), name)(*args):
+    if status := getattr(libcuda(), name)(*args):
         raise DeviceError(f"{name} failed with CUDA error {status}; is the memory or the stream still alive?")
 
 
@@ -174,9 +169,7 @@ def _address(storage: Storage, meta: Metadata) -> int:
 
 def _share(runtime: CudaRuntime, storage: Storage) -> None:
     """Order `storage` with the default stream from now on, for consumers that ignore the one we name."""
-    runtime._check_launches(storage)
-    if storage.faults:
-        runtime._faults.check(storage.faults)
+    runtime._check_exported(storage)
     if storage.loan is None:
         storage.loan = _loan(None, runtime, _DEFAULT_STREAM)
     storage.loan.before()

@@ -49,6 +49,7 @@ class CudaRuntime(Runtime):
     """
 
     api_version = API_VERSION
+    _tells_when_taken = True
 
     def __init__(self, context: Context, stream: Any = None) -> None:
         self._driver = devices.driver()
@@ -159,6 +160,7 @@ class CudaRuntime(Runtime):
         try:
             self._push()
             try:
+                self._is_taken = True
                 # This is what prepared_async_call ends in, once it has packed the arguments itself.
                 function._launch_kernel(grid, program.function.group, arguments, shared_bytes, self._stream)
             finally:

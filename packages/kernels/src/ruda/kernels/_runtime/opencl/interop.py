@@ -76,9 +76,7 @@ def borrow(array: Any, preferred: Runtime | None, operator: str) -> tuple[Runtim
 
 
 def export(runtime: OpenCLRuntime, storage: Storage, meta: Metadata) -> Any:
-    runtime._check_launches(storage)
-    if storage.faults:
-        runtime._faults.check(storage.faults)
+    runtime._check_exported(storage)
     # Views of an Array share only the buffer, so there is no telling when the last of them is dropped.
     storage.retire()
     storage.loan = storage.loan or Loan(None)

@@ -47,6 +47,7 @@ def _safe_vector_bytes(index: int) -> int | str:
 
 class OpenCLRuntime(Runtime):
     api_version = API_VERSION
+    _tells_when_taken = True
     _by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
@@ -255,6 +256,7 @@ class OpenCLRuntime(Runtime):
             self._send_held()
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Any], scalars: bytes) -> None:
+        self._is_taken = True
         self._held.append((program, grid, buffers, scalars))
         self._send_held()
         if not self._is_pocl_cpu:
