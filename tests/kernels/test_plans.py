@@ -215,6 +215,17 @@ def test_an_input_that_overlaps_the_output_is_read_as_it_was(target, source):
             assert values(x) == expected.tolist()
 
 
+def test_a_bad_call_with_overlapping_operands_launches_nothing(runtime):
+    @operator
+    def refusing(plan: Builder, x: Ref, out: Out) -> None:
+        raise OptionError("refused")
+
+    x, before = ramp(), runtime.stats().launches
+    with pytest.raises(OptionError, match="refused"):
+        refusing(x[1:], x[:-1])
+    assert runtime.stats().launches == before
+
+
 def test_outputs_may_interleave_but_not_overlap():
     @operator
     def both(plan: Builder, x: Ref, first: Out, second: Out) -> None:
@@ -238,6 +249,25 @@ def copy_unless_negative(x, out, record):
     if x[0] < 0:
         report(record, x[0], 0)
     out[0] = x[0]
+
+
+def test_a_plan_may_have_any_number_of_checks(runtime):
+    @operator
+    def checked(plan: Builder, x: Ref) -> list[Ref]:
+        outs = [plan.empty_like(x) for _ in range(x.size)]
+        for at, out in enumerate(outs):
+            record = plan.check(f"element {at} is {{value}}")
+            plan.launch(
+                copy_unless_negative, 1, 1, 1, x=pointer(x.shifted(at)), out=pointer(out), record=pointer(record)
+            )
+        return outs
+
+    with rk.use(twin(runtime)):
+        for bad in (0, 70, 149):
+            outs = checked(np.where(np.arange(150) == bad, -3, 5))
+            with pytest.raises(IndexError, match=f"^element {bad} is -3$"):
+                outs.pop(bad)[0].item()
+            assert {out[0].item() for out in outs} == {5}
 
 
 def test_a_report_spoils_what_is_computed_from_it_through_scratch():

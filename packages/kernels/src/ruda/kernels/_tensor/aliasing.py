@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.metadata import extent, overlaps_itself
@@ -60,13 +59,15 @@ def may_collide(a: Tensor, b: Tensor) -> bool:
     return _overlaps_itself(Metadata((2, *a.shape), (distance, *a.strides)))
 
 
-def separate(operator: str, tensors: list[Tensor], targets: Mapping[int, Parameter], in_place: bool) -> dict[int, Any]:
-    """Put a copy in place of each tensor that writing another would spoil before it is read.
+def overlaps(
+    operator: str, tensors: Sequence[Tensor], targets: Mapping[int, Parameter], in_place: bool
+) -> dict[int, int | None]:
+    """The positions of the tensors that writing another would spoil. `targets` has the written ones' parameters.
 
-    `targets` has the parameter of each written one, by position. The result maps the position of each copy to its
-    layout. With `in_place`, a tensor that has the very elements of a written one stays, and maps to that one.
+    Each maps to None, and must be copied first. But with `in_place`, one that has the very elements of a written one
+    maps to that one's position.
     """
-    changes: dict[int, Any] = {}
+    changes: dict[int, int | None] = {}
     for written in targets:
         target = tensors[written]
         storage = target._storage
@@ -81,10 +82,9 @@ def separate(operator: str, tensors: list[Tensor], targets: Mapping[int, Paramet
                     both = "two of the outputs" if first == second else f"{first} and {second}"
                     raise ShapeError(f"{operator}: {both} overlap; give each its own memory")
             elif in_place and (x is target or same_elements(target, x)):
-                changes[other] = written
+                changes.setdefault(other, written)
             elif shares_memory(target, x):
-                tensors[other] = x.copy()
-                changes[other] = tensors[other]._layout
+                changes[other] = None
     return changes
 
 

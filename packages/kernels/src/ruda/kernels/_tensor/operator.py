@@ -26,6 +26,12 @@ R = TypeVar("R")
 _Several: TypeAlias = Sequence[Ref | None] | None
 
 
+def _copied(plan: Builder, x: Ref) -> Ref:
+    out = plan.empty_like(x)
+    emit_copy(plan, out, x)
+    return out
+
+
 class _Planned:
     """An executor, and how its results become what the operator returns."""
 
@@ -35,8 +41,7 @@ class _Planned:
         self._assemble = getattr(returned, "_make", type(returned))
         for at, part in enumerate(self._parts):
             if isinstance(part, Ref) and part.array.data is not None:  # A table is shared, and a result may be written.
-                self._parts[at] = builder.empty_like(part)
-                emit_copy(builder, self._parts[at], part)
+                self._parts[at] = _copied(builder, part)
         refs = [part for part in self._parts if isinstance(part, Ref)]
         self.executor = Executor(builder.finish(inputs, refs))
         # For each result: which operand it is, if any; or else its slot, and its layout if that array is new.
@@ -138,7 +143,7 @@ class Operator(Generic[R]):
             if x._runtime is not runtime:
                 shared_runtime(self.name, tensors)
         key.append(runtime)
-        changes = aliasing.separate(self.name, tensors, targets, self._in_place) if targets else None
+        changes = aliasing.overlaps(self.name, tensors, targets, self._in_place) if targets else None
         if changes:
             key += changes.items()
         planned = plans.get(tuple(key)) if is_keyed else None
@@ -191,16 +196,17 @@ class Operator(Generic[R]):
     def _plan(
         self, runtime: Runtime, tensors: list[Tensor], changes: dict[int, Any], given: list[tuple[Parameter, Any]]
     ) -> _Planned:
-        inputs = [Ref.new(x._layout) for x in tensors]
-        aliases = {at: other for at, other in changes.items() if isinstance(other, int)}
-        refs, sources = (inputs[aliases.get(at, at)] for at in range(len(inputs))), itertools.count()
+        builder, inputs = Builder(runtime, self.name), [Ref.new(x._layout) for x in tensors]
+        operands = inputs.copy()
+        for at, written in changes.items():
+            operands[at] = _copied(builder, inputs[at]) if written is None else inputs[written]
+        refs, sources = iter(operands), itertools.count()
 
         def symbol(each: Parameter, x: Any, name: str) -> Any:
             return None if x is None else next(refs) if isinstance(x, Tensor) else Scalar(scalar_type(x), next(sources))
 
         parameters = [each for each, _ in given]
         values = _replaced(parameters, [plain(x) if each.is_option else x for each, x in given], symbol)
-        builder = Builder(runtime, self.name)
         returned = self.emit(builder, **{each.name: x for each, x in zip(parameters, values, strict=True)})
         return _Planned(builder, inputs, returned)
 
@@ -252,8 +258,11 @@ def operator(emit: Any = None, /, *, name: str | None = None, in_place: bool = F
     - These may be joined with `|`, also to None, and may be the members of a `Sequence`.
     - Anything else is an option. Lists and NumPy's arrays arrive as tuples, and NumPy's numbers as Python's.
 
-    It returns None, a `Ref`, or a tuple or a list of those. An operand that overlaps one which is
-    written is copied first. With `in_place`, one that has just the same elements is not: both get the same `Ref`.
+    It returns None, a `Ref`, or a tuple or a list. There each `Ref` becomes a tensor, and any other member comes back
+    as it is, the same object from every call of that plan.
+
+    An operand that overlaps one which is written is copied first. With `in_place`, one that has just the same elements
+    is not: both get the same `Ref`.
     """
     decorator = _Decorator(name, in_place)
     return decorator if emit is None else decorator(emit)
