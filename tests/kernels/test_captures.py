@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import decimal
+import enum
 import functools
 import operator
 import os
@@ -101,6 +103,34 @@ def class_of_a_struct():
     return Struct().scaled, functools.partial(setattr, Struct, "slope")
 
 
+@dataclasses.dataclass(frozen=True)
+class Fieldless:
+    given: dataclasses.InitVar[float]
+
+    def __post_init__(self, given):
+        object.__setattr__(self, "slope", given)
+
+    def __call__(self, v):
+        return v * self.slope
+
+
+def beside_a_structs_fields():
+    structs = [None]
+    return lambda v: v * structs[0].slope, lambda new: operator.setitem(structs, 0, Fieldless(new))
+
+
+def method_of_an_enum():
+    scale, change = closure()
+
+    class Mode(enum.Enum):
+        SCALED = 1
+
+        def apply(self, v):
+            return scale(v)
+
+    return functools.partial(lambda mode, v: mode.apply(v), Mode.SCALED), change
+
+
 class Slots:
     __slots__ = ("__private", "slope")
 
@@ -124,6 +154,16 @@ def device_function():
         return where(v > 0, v * slopes.get("slope"), v)
 
     return scaled, functools.partial(operator.setitem, slopes, "slope")
+
+
+def constant_in_c():
+    texts = [None]
+
+    class Settings:
+        slope = property(lambda _: decimal.Decimal(texts[0]))
+
+    settings = Settings()
+    return lambda v: v * float(settings.slope), functools.partial(operator.setitem, texts, 0)
 
 
 def iterator():
@@ -161,9 +201,12 @@ SEEN = {
     "a global in site-packages": installed_global,
     "an inherited attribute": inherited_by_a_callable,
     "a struct's class": class_of_a_struct,
+    "an attribute beside a struct's fields": beside_a_structs_fields,
+    "an enum's method": method_of_an_enum,
     "a list": lambda: item_of([None]),
     "an array": lambda: item_of(np.zeros(1)),
     "a default": default,
+    "a constant that is written in C": constant_in_c,
     "a device function": device_function,
 }
 UNSEEN = {
@@ -206,6 +249,20 @@ def test_a_lambda_that_is_written_in_the_call_is_traced_once(use, traces):
         assert USES[use](lambda v: prim.maximum(v * slope, np.sqrt(np.finfo(np.float32).eps))).item() == 2  # noqa: B023
         counts.append(len(traces))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_structs_with_equal_fields_may_differ(use):
+    assert [USES[use](Fieldless(slope)).item() for slope in (2.0, 3.0)] == [2, 3]
+
+
+def test_a_formula_may_read_pytorchs_dtypes(traces):
+    torch = pytest.importorskip("torch")
+    counts = []
+    for dtype in (torch.int16, torch.int32, torch.int16):
+        assert launched(lambda v, dtype=dtype: v * dtype.itemsize).item() == dtype.itemsize
+        counts.append(len(traces))
+    assert counts[1] == counts[2]
 
 
 def test_a_formula_with_branches_is_known_by_its_trace_where_it_must_be():

@@ -125,7 +125,7 @@ def _key_function(cls: Any) -> Callable[[Any], Any]:
         return lambda option: (cls, option_key(fields(option)))
     if is_ours and issubclass(cls, tuple):
         return lambda option: (cls, option_key(tuple(option)))
-    if issubclass(cls, np.dtype | enum.Enum) or (is_ours and cls.__hash__ not in (None, object.__hash__)):
+    if issubclass(cls, np.dtype) or (is_ours and cls.__hash__ not in (None, object.__hash__)):
         return lambda option: (cls, option)
     if hasattr(cls, "tolist"):
         return lambda option: option_key(plain(option))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import dis
 import enum
 import functools
@@ -29,6 +30,7 @@ _IMMUTABLE = (
     *(types.GenericAlias, types.UnionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(operator.attrgetter, operator.itemgetter),
 )
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _COLLECTIONS = (tuple, list, dict, set, frozenset, bytearray, collections.deque, types.MappingProxyType)
 # Their functions depend only on what they are given, except for those of these names.
 _PURE_PACKAGES = frozenset(
@@ -71,6 +73,17 @@ def _is_native(cls: type) -> bool:
     """Whether a class is written in C, and so may keep state where Python cannot see it."""
     is_mutable = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     return not is_mutable or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _is_native_constant(data: Any) -> bool:
+    """Whether an object that is written in C cannot change: it hashes by value, or pickles as a global's name."""
+    cls: Any = type(data)
+    if _is_native(cls) and not callable(data) and not isinstance(data, Iterator):
+        with contextlib.suppress(Exception):
+            hash(data)
+            is_value = cls.__hash__ is not object.__hash__ and cls.__eq__ is not object.__eq__
+            return is_value or isinstance(data.__reduce__(), str)
+    return False
 
 
 def _paths(code: types.CodeType) -> Iterator[list[str]]:
@@ -122,14 +135,19 @@ def _captured(function: types.FunctionType, is_pure: bool) -> list[Any]:
 def _class_parts(cls: type) -> list[Any]:
     if _is_native(cls):
         raise OpaqueError(f"the class {cls.__name__}")
-    found: list[Any] = list(cls.__bases__)
+    found = [*cls.__bases__, *_methods(cls)]
     for name, part in vars(cls).items():
-        if isinstance(part, staticmethod | classmethod | property):
-            found += name, part.fget if isinstance(part, property) else part.__func__
-        elif isinstance(part, types.FunctionType):
-            found += () if name in _INERT else (name, part)
-        elif not (name in _INERT or name.startswith("__") or _is_field(part)):
+        if not (name in _INERT or name.startswith("__") or isinstance(part, _METHODS) or _is_field(part)):
             found += name, part
+    return found
+
+
+def _methods(cls: type) -> list[Any]:
+    """The name and the function of each method and property that `cls` itself defines."""
+    found: list[Any] = []
+    for name, part in vars(cls).items():
+        if isinstance(part, _METHODS) and name not in _INERT:
+            found += name, part.fget if isinstance(part, property) else getattr(part, "__func__", part)
     return found
 
 
@@ -169,6 +187,9 @@ class _Walk:
         if cls is float:
             return cls, data.hex()
         if data is None or cls is object or isinstance(data, _IMMUTABLE):
+            if self.thorough and isinstance(data, enum.Enum):
+                written = (each for each in cls.__mro__ if not _is_pure(each.__module__))
+                return cls, data, self._each(data, [data.value, *(x for each in written for x in _methods(each))])
             return cls, data
         if isinstance(data, Value | Pointer):
             node = data._node
@@ -186,7 +207,7 @@ class _Walk:
             return ready  # type: ignore[no-any-return]
         parts = self._parts(data)
         if parts is None:
-            return _Same(data)
+            return (cls, data, repr(data)) if _is_native_constant(data) else _Same(data)
         return cls if _is_pure(cls.__module__) else self.snapshot(cls), self._each(data, parts)
 
     def _each(self, whole: Any, parts: Iterable[Any]) -> Hashable:
@@ -204,13 +225,14 @@ class _Walk:
         return tuple(found)
 
     def _parts(self, data: Any) -> Iterable[Any] | None:
-        """What `data` is made of, or None if its identity will do."""
+        """What `data` is made of, or None if its identity or its value will do."""
         cls: Any = type(data)
         if isinstance(data, _COLLECTIONS):
             items = data.items() if isinstance(data, dict | types.MappingProxyType) else data
             return items if _is_pure(cls.__module__) else (*items, getattr(data, "__dict__", None))
         if (fields := members(data)) is not None:
-            return fields.values()
+            is_users = self.thorough and not _is_pure(cls.__module__)  # Its `__post_init__` may set other attributes.
+            return ((fields | getattr(data, "__dict__", {})) if is_users else fields).values()
         if isinstance(data, slice):
             return data.start, data.stop, data.step
         if isinstance(data, functools.partial):
@@ -228,7 +250,7 @@ class _Walk:
                 return data.__name__, owner
             if hasattr(data, "__name__") and _is_pure(getattr(data, "__module__", None), data.__name__):
                 return None
-        return _attributes(data)
+        return None if _is_native_constant(data) else _attributes(data)
 
 
 def fingerprint(data: Any) -> Hashable:

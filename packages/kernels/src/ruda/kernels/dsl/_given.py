@@ -84,7 +84,8 @@ class Given:
         elif type(value) is int or value is None:
             self.key.append(value)
         elif (parts := members(value)) is not None:
-            self._add_constant((type(value), len(parts)))
+            others = [x for name, x in getattr(value, "__dict__", {}).items() if name not in parts]
+            self._add_constant((type(value), len(parts), *others))
             for part in parts.values():
                 self._add(part)
         elif isinstance(value, Value):
