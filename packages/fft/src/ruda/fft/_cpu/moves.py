@@ -142,7 +142,7 @@ class Mover:
                     data, slots = self._block(run, start)
                     vectors = transpose([tile.vector(slot) * scale for slot in slots])
                     for lane in reversed(unrolled(tile.lanes)):
-                        data._stream(rows[lane], vectors[lane], streaming)
+                        data.stream(rows[lane], vectors[lane], streaming)
         elif self.kind == PAIRED_COLUMNS:
             for point in range(self.whole):
                 data = self.real + point * step
@@ -150,7 +150,7 @@ class Mover:
                     for further in (0, tile.lanes, 2 * tile.lanes - 1):
                         data.prefetch(_POINTS_AHEAD * step + further)
                 for half, floats in enumerate(interleaved(tile[port.slots[2 * point]] * scale)):
-                    data._stream(half * tile.lanes, floats, streaming)
+                    data.stream(half * tile.lanes, floats, streaming)
         else:
             self._by_part(rows, scale)
         self._scalars(scale)

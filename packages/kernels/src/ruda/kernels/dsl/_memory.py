@@ -109,7 +109,7 @@ class Pointer:
         """Write the lanes of `value`, converted to this pointer's type, to consecutive elements."""
         current().effect("store", self._node, _position(index), self._stored(value), attr=aligned)
 
-    def _stream(self, index: Operand, value: Operand, wanted: Value) -> None:
+    def stream(self, index: Operand, value: Operand, wanted: Value) -> None:
         """As `store`. If `wanted` holds and the vector is aligned, a CPU writes it past its caches.
 
         That saves reading each line before it is overwritten, but only if whole lines are written in turn.

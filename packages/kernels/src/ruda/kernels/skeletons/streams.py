@@ -115,7 +115,7 @@ class Stream:
             offset = 2 * offset
             number = shuffle(number.real, number.imag, [lane + part for lane in range(lanes) for part in (0, lanes)])
         if streaming is not None and lanes > 1:
-            self.data._stream(offset, number, streaming)
+            self.data.stream(offset, number, streaming)
         else:
             self.data.store(offset, number, aligned=aligned and number.lanes > 1)
 

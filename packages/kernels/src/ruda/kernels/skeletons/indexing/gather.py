@@ -131,7 +131,7 @@ def _copy_run(problem: _GatherProblem, number: Index, first: Value, last: Value,
     assert problem.x is not None
     for column in range(first, whole, lanes):
         problem.x.prefetch(next_start + column * problem.inner)
-        out._stream(column, problem.fetch(start, column, is_valid, lanes), caching.streaming)
+        out.stream(column, problem.fetch(start, column, is_valid, lanes), caching.streaming)
     for column in range(whole, last):
         out[column] = problem.fetch(start, column, is_valid, 1)
 
@@ -152,7 +152,7 @@ def _pick_each(
         if x is not None:
             x.prefetch(row.start + caching.ahead + first * caching.ahead_step)
         found = offsets if x is None else vector([x[offsets[lane]] for lane in unrolled(lanes)])
-        out._stream(first, found, caching.streaming)
+        out.stream(first, found, caching.streaming)
         first += lanes
     for column in range(first, last):
         start, is_valid = problem.resolve(row, problem.indices(row, column))

@@ -146,7 +146,7 @@ class _Row(Row):
 
     def _store(self, out: Operand, offset: Index, value: Value) -> None:
         if out.streams and axes.is_unit(out.step) and self.lanes > 1:
-            out.data._stream(offset, constant(value, value.dtype, self.lanes), self.walk.streaming)
+            out.data.stream(offset, constant(value, value.dtype, self.lanes), self.walk.streaming)
         else:
             axes.store_lanes(out.data, offset, out.step, value, self.lanes)
 

@@ -44,7 +44,7 @@ def window_cpu(stencil: Stencil, tiles: Tiles, share: Value, channels: Value, st
                 results = stencil.results([x.bundle(batch, own) for x in stencil.inputs], target, spans)
                 for slot, out in enumerate([out.bundle(batch, own) for out in stencil.outputs]):
                     for start, result in zip(out.starts, results, strict=True):
-                        out.pixel(target)._stream(start, result[slot], streaming)
+                        out.pixel(target).stream(start, result[slot], streaming)
 
         walk(stencil.windows, box, visit)
 

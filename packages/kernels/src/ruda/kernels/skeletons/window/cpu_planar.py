@@ -117,7 +117,7 @@ class _Planes:
                     pixel = held + (start + at * pitch)
                     square = axes.transpose([pixel.load(i * pitch, lanes) for i in unrolled(lanes)])
                     for row, values in zip(rows, square, strict=True):
-                        row._stream(at, values, streaming)
+                        row.stream(at, values, streaming)
             else:
                 for column in range(run):
                     for lane, row in enumerate(rows):
