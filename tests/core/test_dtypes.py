@@ -9,8 +9,20 @@ from ruda.core import DTypeError, result_type
 
 pytestmark = pytest.mark.host
 
-NAMES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64",
-         "complex128"]  # fmt: skip
+NAMES = [
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
 
 
 def operand(name, rank):
@@ -46,6 +58,11 @@ def test_an_unsupported_dtype_is_named(spec):
 
 
 def test_errors_are_also_the_built_in_ones():
-    pairs = [(core.ShapeError, ValueError), (core.OptionError, ValueError), (DTypeError, TypeError),
-             (core.OutOfMemoryError, MemoryError), (core.ConvSetupError, core.UnsupportedError)]  # fmt: skip
+    pairs = [
+        (core.ShapeError, ValueError),
+        (core.OptionError, ValueError),
+        (DTypeError, TypeError),
+        (core.OutOfMemoryError, MemoryError),
+        (core.ConvSetupError, core.UnsupportedError),
+    ]
     assert all(issubclass(error, base) and issubclass(error, core.RudaError) for error, base in pairs)

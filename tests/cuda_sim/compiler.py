@@ -15,18 +15,35 @@ from ruda.kernels._runtime.cuda import nvrtc
 
 HERE = Path(__file__).parent
 FLAGS = [
-    "-std=c++17", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing",
+    "-std=c++17",
+    "-w",
+    "-Wno-psabi",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
     "-fno-exceptions",
     # NVIDIA's compiler fuses a product with the sum that it enters. These are the least options with which g++ does.
-    "-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0",
+    "-O1",
+    "-fexpensive-optimizations",
+    "-ffp-contract=fast",
+    "--param=avoid-fma-max-bits=0",
     *["-mfma"] * (platform.machine() == "x86_64"),
     # These passes would only lengthen the build.
-    "-fno-tree-pta", "-fno-tree-dse", "-fno-dse", "-fno-tree-dominator-opts", "-fno-tree-fre",
-    "-fno-tree-loop-optimize", "-fno-move-loop-invariants",
+    "-fno-tree-pta",
+    "-fno-tree-dse",
+    "-fno-dse",
+    "-fno-tree-dominator-opts",
+    "-fno-tree-fre",
+    "-fno-tree-loop-optimize",
+    "-fno-move-loop-invariants",
     # Every load and store calls the driver first, which checks it.
-    "-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
-    "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
-]  # fmt: skip
+    "-fsanitize=kernel-address,alignment",
+    "-fno-sanitize-recover=alignment",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+]
 
 
 def _operands(text):

@@ -23,8 +23,8 @@ SITECUSTOMIZE = f"import runpy\nrunpy.run_path({str(HERE / 'compiler.py')!r})['i
 
 def cuda_root():
     nvcc = shutil.which("nvcc")
-    places = [os.environ.get("CUDA_ROOT"), os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1]]
-    return next((Path(p) for p in (*places, "/usr/local/cuda") if p and Path(p, "include/cuda.h").exists()), None)
+    folders = [os.environ.get("CUDA_ROOT"), os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1]]
+    return next((Path(p) for p in (*folders, "/usr/local/cuda") if p and Path(p, "include/cuda.h").exists()), None)
 
 
 def missing():

@@ -30,9 +30,12 @@ def simulator():
 @pytest.mark.parametrize("order", [RISING, FALLING])
 @pytest.mark.parametrize(
     ("faulty", "group", "report"),
-    [(planted.missing_barrier, 8, "missing barrier"), (planted.one_too_far, 8, "out-of-bounds write by thread 7"),
-     (planted.misaligned_vector, 1, "misaligned")],
-)  # fmt: skip
+    [
+        (planted.missing_barrier, 8, "missing barrier"),
+        (planted.one_too_far, 8, "out-of-bounds write by thread 7"),
+        (planted.misaligned_vector, 1, "misaligned"),
+    ],
+)
 def test_a_planted_bug_is_caught_in_either_order(faulty, group, report, order, simulator):
     x = rk.asarray(np.zeros(8, np.float32))
     simulator.simSetOrder(order)

@@ -11,9 +11,9 @@ from ruda import dnn
 from ruda.core import float16
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
 from ruda.kernels.dsl import constant
+from ruda.kernels.plan import plans
 from ruda.kernels.skeletons.gemm.tensor import kernel, tiles
 from ruda.kernels.skeletons.gemm.tensor.slab import Slab
-from ruda.kernels.tune._plans import clear_plans
 from tests.support.simulator import fault_of
 
 pytestmark = pytest.mark.simulator
@@ -55,6 +55,6 @@ def test_a_kernel_without_one_of_its_waits_faults(algorithm, kind, dropped, repo
     if dropped == "mbarrier.try_wait":
         monkeypatch.setattr(kernel, "_has_filled", lambda *_: constant(True, bool))
     monkeypatch.setattr(kernel.gemm_tensor, "_traces", {})
-    clear_plans(), request.addfinalizer(clear_plans)
+    plans.clear(), request.addfinalizer(plans.clear)
     a = rk.ones((64, 64), float16)
     assert report in fault_of(lambda: dnn.matmul(a, a, strategy=Strategy(algorithm, kind)))

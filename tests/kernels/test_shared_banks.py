@@ -53,10 +53,15 @@ def accesses(patch, thread, recipe, slabs, dtype):
             log.append((start + lane % 4 * pitch + lane // 4 * 4, 4) if is_plain else (start + lane % 16 * pitch, 16))
 
     fakes = {
-        "local_id": lambda: thread, "instruction": instruction, "shared_address": lambda memory: memory.at,
-        "recast": lambda memory, _: Memory(log, memory.at, 4), "Register": lambda *_: SimpleNamespace(value=0),
-        "constant": lambda number, _: number, "vector": list, "minimum": min,
-    }  # fmt: skip
+        "local_id": lambda: thread,
+        "instruction": instruction,
+        "shared_address": lambda memory: memory.at,
+        "recast": lambda memory, _: Memory(log, memory.at, 4),
+        "Register": lambda *_: SimpleNamespace(value=0),
+        "constant": lambda number, _: number,
+        "vector": list,
+        "minimum": min,
+    }
     for module, (name, fake) in itertools.product((tiles, copies, fragments), fakes.items()):
         patch.setattr(module, name, fake, raising=False)
     tile = tiles.TILES[recipe.strategy.tile_kind](recipe, slabs, dtype)

@@ -154,12 +154,23 @@ def each(function, numbers, table, out):
 @pytest.mark.parametrize(
     "function",
     [
-        branches, a_name_carried_by_a_loop, a_swap, an_int_that_becomes_a_float, break_and_continue, a_while_loop,
-        early_returns, return_from_an_endless_loop, steps_of_either_sign, short_circuits, structs_and_lists,
-        compile_time_loops_inside_run_time_ones, a_nested_function, a_name_reused_with_another_type,
+        branches,
+        a_name_carried_by_a_loop,
+        a_swap,
+        an_int_that_becomes_a_float,
+        break_and_continue,
+        a_while_loop,
+        early_returns,
+        return_from_an_endless_loop,
+        steps_of_either_sign,
+        short_circuits,
+        structs_and_lists,
+        compile_time_loops_inside_run_time_ones,
+        a_nested_function,
+        a_name_reused_with_another_type,
         names_that_c_reserves,
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("group", [1, 8])
 def test_the_device_agrees_with_python(function, group):
     numbers, table = list(range(-8, 16)), [3, -1, 4, 1, -5, 9, 2, 6]

@@ -25,17 +25,40 @@ def run(functions, a, b, lanes, group=1):
 
 
 ARITHMETIC = (
-    operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.lt, operator.eq, operator.ge,
-    lambda a, b: a // 4, lambda a, b: a % 8, lambda a, b: a // 3, lambda a, b: 7 % b, lambda a, b: abs(a) ** 2,
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.floordiv,
+    operator.mod,
+    operator.lt,
+    operator.eq,
+    operator.ge,
+    lambda a, b: a // 4,
+    lambda a, b: a % 8,
+    lambda a, b: a // 3,
+    lambda a, b: 7 % b,
+    lambda a, b: abs(a) ** 2,
     lambda a, b: (a > 0) & ~(b > 2) | (a == b),
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize(
     ("dtype", "lanes", "group"),
-    [(int32, 1, 4), (int32, 16, 1), (int8, 1, 1), (int8, 16, 2), (int16, 4, 2), (int64, 8, 2), (int64, 16, 1),
-     (uint8, 8, 1), (uint32, 2, 2), (float32, 1, 1), (float32, 16, 2), (float64, 8, 1)],
-)  # fmt: skip
+    [
+        (int32, 1, 4),
+        (int32, 16, 1),
+        (int8, 1, 1),
+        (int8, 16, 2),
+        (int16, 4, 2),
+        (int64, 8, 2),
+        (int64, 16, 1),
+        (uint8, 8, 1),
+        (uint32, 2, 2),
+        (float32, 1, 1),
+        (float32, 16, 2),
+        (float64, 8, 1),
+    ],
+)
 def test_operators_mean_what_they_do_in_python(dtype, lanes, group, rng):
     a = rng.integers(0 if dtype.kind == "u" else -11, 12, 64).astype(dtype)
     b = rng.choice([1, 2, 3, 5] if dtype.kind == "u" else [-5, -3, -1, 1, 2, 7], 64).astype(dtype)

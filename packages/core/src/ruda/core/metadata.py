@@ -79,14 +79,14 @@ def memory_order(*metas: Metadata) -> tuple[int, ...]:
     shape = metas[0].shape
     order: list[int] = []
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        place = len(order)
+        position = len(order)
         for earlier in reversed(range(len(order))):
             verdict = slower(axis, order[earlier])
             if verdict is False:
                 break
             if verdict:
-                place = earlier
-        order.insert(place, axis)
+                position = earlier
+        order.insert(position, axis)
     moved = iter(order)
     return tuple(next(moved) if size > 1 else axis for axis, size in enumerate(shape))
 
@@ -203,14 +203,14 @@ def reshape(meta: M, shape: tuple[int, ...]) -> M | None:
 def subscript(meta: M, key: Any) -> M:
     """NumPy's basic indexing: integers, slices, None and one ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
+    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
     used = sum(item is not None for item in items) - len(ellipses)
     if len(ellipses) > 1:
         raise IndexingError("index: only one ellipsis (...) is allowed")
     if used > meta.ndim:
         raise IndexingError(f"index: {used} indices are too many for shape {meta.shape}")
-    place = ellipses[0] if ellipses else len(items)
-    items[place : place + 1] = [slice(None)] * (meta.ndim - used)
+    position = ellipses[0] if ellipses else len(items)
+    items[position : position + 1] = [slice(None)] * (meta.ndim - used)
 
     shape, strides, offset, axes = [], [], meta.offset, iter(range(meta.ndim))
     for item in items:

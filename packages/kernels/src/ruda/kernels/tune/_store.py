@@ -11,7 +11,7 @@ from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.interface import Runtime
 
 
-class Problem(NamedTuple):
+class TuningProblem(NamedTuple):
     """What a winner is the winner of."""
 
     tuner: str
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     key: str
 
     @classmethod
-    def on(cls, runtime: Runtime, tuner: str, key: str) -> "Problem":
+    def on(cls, runtime: Runtime, tuner: str, key: str) -> "TuningProblem":
         device = runtime.device
         name = f"{device.backend} {device.name}"
         return cls(tuner, name, device.driver, runtime.schedule, repr(runtime.limits), key)
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 class Entry:
     """`seconds` has each timed candidate. The entry holds while each in `sources` has one of its hashes there."""
 
-    problem: Problem
+    problem: TuningProblem
     winner: str
     seconds: dict[str, float]
     sources: dict[str, list[str]]
@@ -61,7 +61,7 @@ def _read(name: str) -> Entry | None:
         return None
     try:
         fields = json.loads(payload)
-        problem = Problem(*map(str, fields["problem"]))
+        problem = TuningProblem(*map(str, fields["problem"]))
         seconds = {candidate: float(time) for candidate, time in fields["seconds"].items()}
         sources = {candidate: list(map(str, hashes)) for candidate, hashes in fields["sources"].items()}
         return Entry(problem, str(fields["winner"]), seconds, sources) if fields["winner"] in sources else None
@@ -69,7 +69,7 @@ def _read(name: str) -> Entry | None:
         return None  # Another version wrote it.
 
 
-def load(problem: Problem) -> Entry | None:
+def load(problem: TuningProblem) -> Entry | None:
     return _read(cache.key(*problem))
 
 

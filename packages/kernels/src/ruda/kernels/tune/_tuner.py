@@ -18,7 +18,7 @@ from ruda.kernels.plan import plans
 from ruda.kernels.tune import _store
 from ruda.kernels.tune._race import Race
 from ruda.kernels.tune._source import source_hash
-from ruda.kernels.tune._store import Entry, Problem
+from ruda.kernels.tune._store import Entry, TuningProblem
 from ruda.kernels.tune._trial import REFUSALS, launched_by
 from ruda.kernels.tune._tunables import Planned, Tunable, TunableSet
 
@@ -43,7 +43,7 @@ class _Answer:
     `stored` is what the store had last. It `is_unchecked` until its kernels have been compared with the present ones.
     """
 
-    problem: Problem
+    problem: TuningProblem
     stored: Entry | None
     is_unchecked: bool
     entry: Entry | None = None
@@ -140,7 +140,7 @@ class LocalTuner:
         key = _store.key_text(tunables.key(*args), self.name)
         scope = runtime.device, runtime.schedule, runtime.limits, key
         if (answer := self._answers.get(scope)) is None:
-            stored = _store.load(problem := Problem.on(runtime, self.name, key))
+            stored = _store.load(problem := TuningProblem.on(runtime, self.name, key))
             answer = self._answers.setdefault(scope, _Answer(problem, stored, stored is not None))
         return answer
 
@@ -176,7 +176,7 @@ class LocalTuner:
             log.debug("%s %s: the stored winner is for other code, and is ignored", self.name, key)
         answer.is_unchecked = False
 
-    def _measure(self, question: _Question, problem: Problem) -> Entry | None:
+    def _measure(self, question: _Question, problem: TuningProblem) -> Entry | None:
         title, accepted = f"{self.name} {problem.key}", question.accepted()
         log.debug("%s: tuning %d candidates on %s", title, len(accepted), problem.device)
         race = Race(question.runtime, question.tunables, title, self.seconds)
