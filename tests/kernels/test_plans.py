@@ -13,7 +13,7 @@ import pytest
 import ruda.kernels as rk
 from ruda.core import DeviceError, DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import float32, int32
-from ruda.core.metadata import dense, subscript
+from ruda.core.metadata import dense, narrow, subscript
 from ruda.kernels import operator
 from ruda.kernels.dsl import Value, global_id, kernel
 from ruda.kernels.dsl.arguments import pointer
@@ -83,6 +83,26 @@ def test_scratch_lives_only_from_its_first_launch_to_its_last(runtime):
     assert runtime.stats().peak_bytes - before <= 3 * 4096
     assert runtime.stats().bytes_in_use - before <= 4096
     assert values(out) == values(x * 4096)
+
+
+@pytest.mark.parametrize(("width", "bodies"), [(8, 2), (4, 3), (3, 9)])
+def test_slices_are_planned_once_for_each_alignment_and_for_the_rest(width, bodies):
+    planned = []
+
+    @operator
+    def numbered(plan: Builder, x: Ref) -> Ref:
+        out = plan.empty(dense(x.shape, x.dtype))
+        for rows, number in plan.slices(x.shape[0], 2, {x: x.strides[0], out: width}):
+            planned.append(rows)
+            source, target = (narrow(each, [0], [rows]) for each in (x, out))
+            emit_copy(plan, scratch := plan.empty_like(target), source)
+            emit_map(plan, add, target, [scratch, number.map(lambda n: 1000.0 * n, float32)])
+        assert len({ref.array for call in plan.calls for ref in call.refs}) == 2 + 21
+        return out
+
+    host = np.arange(41 * width, dtype=np.float32).reshape(41, width)
+    assert values(numbered(rk.asarray(host)[::-1])) == (host[::-1] + np.arange(41)[:, None] // 2 * 1000).tolist()
+    assert len(planned) == bodies
 
 
 def test_one_plan_serves_every_offset_of_an_alignment_and_every_number():

@@ -1,7 +1,6 @@
 """Breaks a transform that is too long for one kernel into passes that are not."""
 
 import math
-from collections.abc import Sequence
 from typing import Protocol
 
 from ruda.core.dtypes import DType
@@ -12,7 +11,7 @@ from ruda.fft._problem import FftProblem, Lines
 from ruda.kernels import Runtime, Tensor, asarray, operator
 from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.elementwise import complex_type
-from ruda.kernels.plan import Array, Builder, Call, InOut, Ref
+from ruda.kernels.plan import Builder, InOut, Ref
 from ruda.kernels.skeletons.axes import round_up
 from ruda.kernels.skeletons.streams import as_parts
 
@@ -69,34 +68,11 @@ def _cut(problem: FftProblem, axes: list[int], piece_bytes: int) -> tuple[int, i
 def _emit_pieces(plan: Builder, problem: FftProblem, axis: int, piece: int) -> None:
     """Transform `piece` indices of an axis of the batch at a time."""
     sides = problem.source, problem.target
-    distances = {ref.array: piece * lines.strides[axis] for lines in sides for ref in (lines.real, lines.imag)}
-
-    def emit_piece(number: int, count: int) -> None:
-        source, target = (
-            lines.shifted(number * by)._replace(may_be_odd=lines.may_be_odd or by % 2 == 1)
-            for lines in sides
-            for by in [distances[lines.real.array]]
-        )
-        batch = (*problem.batch[:axis], count, *problem.batch[axis + 1 :])
+    strides = {ref: lines.strides[axis] for lines in sides for ref in (lines.real, lines.imag)}
+    for indices, _ in plan.slices(problem.batch[axis], piece, strides):
+        source, target = (lines.shifted(indices.start * lines.strides[axis]) for lines in sides)
+        batch = (*problem.batch[:axis], len(indices), *problem.batch[axis + 1 :])
         emit_passes(plan, problem._replace(batch=batch, source=source, target=target))
-
-    (whole, rest), start = divmod(problem.batch[axis], piece), len(plan.calls)
-    emit_piece(0, piece)
-    # There may be thousands of pieces, and planning one takes about as long as running it.
-    first = plan.calls[start:]
-    for number in range(1, whole):
-        plan.calls += _shifted(first, {array: number * by for array, by in distances.items()})
-    if rest:
-        emit_piece(whole, rest)
-
-
-def _shifted(calls: Sequence[Call], distances: dict[Array, int]) -> list[Call]:
-    """The same launches, so many elements further on in these arrays, and with scratch memory of their own."""
-    moved = {ref: ref.shifted(distances[ref.array]) for call in calls for ref in call.refs if ref.array in distances}
-    scratch = [ref for call in calls for ref in call.refs if ref.array.data is None and ref.array not in distances]
-    fresh = {ref.array: Array(ref.array.layout) for ref in scratch}
-    moved |= {ref: Ref.of(fresh[ref.array], ref) for ref in scratch}
-    return [call._replace(refs=tuple(moved.get(ref, ref) for ref in call.refs)) for call in calls]
 
 
 def _emit_through_complex(plan: Builder, problem: FftProblem) -> None:

@@ -32,8 +32,6 @@ class Lines(NamedTuple):
     limit: int
     index_strides: tuple[int, ...]
     spread: int = 1
-    # Whether the launches are repeated an odd number of floats further on, where pairs are no longer aligned.
-    may_be_odd: bool = False
 
     @staticmethod
     def of(arrays: Sequence[Ref], axis: int) -> Lines:
@@ -43,11 +41,6 @@ class Lines(NamedTuple):
         strides = list(real.strides[: x.ndim])
         step, gap = strides.pop(axis), 0 if len(arrays) == 2 else 1 if is_complex else None
         return Lines(real, imag, tuple(strides), step, gap, limit=2 * x.shape[axis], index_strides=(0,) * len(strides))
-
-    @property
-    def offset(self) -> int:
-        """A number of floats that tells the alignment of the first."""
-        return self.real.offset | self.may_be_odd
 
     @property
     def is_interleaved(self) -> bool:

@@ -75,7 +75,7 @@ class Tiling:
         real, imag = (
             pointer(x._replace(shape=shape, strides=(*strides, lines.step))) for x in (lines.real, lines.imag)
         )
-        is_even = all(n % 2 == 0 for n in (*strides, lines.step, lines.offset, lines.limit))
+        is_even = all(n % 2 == 0 for n in (*strides, lines.step, lines.real.offset, lines.limit))
         whole_pairs = specialised and lines.is_interleaved and is_even
         last = sum((axis.size - 1) * axis.index_strides[side] for axis in axes) + (points - 1) * lines.spread
         return Side(

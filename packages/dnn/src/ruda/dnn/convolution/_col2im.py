@@ -248,12 +248,13 @@ def emit(plan: Builder, problem: Correlation) -> None:
     assert box is not None
     axes = (0, *range(2, out.ndim))
     workspace = plan.empty(dense((_elements(problem, box) + 2 * _MARGIN,), problem.dtype))
-    cuts = [[cut for (cut,) in boxes([out.shape[axis]], side)] for axis, side in zip(axes, box, strict=True)]
-    for samples, *outputs in itertools.product(*cuts):
-        inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
-        slides = tuple(
-            slide._replace(before=slide.before + to.start - origin.start * slide.stride)
-            for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
-        )
-        piece, target = narrow(source, axes, [samples, *inputs]), narrow(out, axes, [samples, *outputs])
-        _emit_box(plan, problem._replace(source=piece, out=target, slides=slides), workspace)
+    batches, *cuts = ([cut for (cut,) in boxes([out.shape[axis]], side)] for axis, side in zip(axes, box, strict=True))
+    for samples, _ in plan.slices(out.shape[0], len(batches[0]), {source: source.strides[0], out: out.strides[0]}):
+        for outputs in itertools.product(*cuts):
+            inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
+            slides = tuple(
+                slide._replace(before=slide.before + to.start - origin.start * slide.stride)
+                for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
+            )
+            piece, target = narrow(source, axes, [samples, *inputs]), narrow(out, axes, [samples, *outputs])
+            _emit_box(plan, problem._replace(source=piece, out=target, slides=slides), workspace)

@@ -132,7 +132,7 @@ def emit(plan: Builder, problem: FftProblem) -> None:
     edge = problem.edge * (0.5 if not problem.paired else 1 if problem.inverse else 2)
     tiles = ceil_div(tiling.across.size, lanes)
     share = min(cpu_share(runtime, tiles * tiling.slabs, _LEAST_POINTS // (lanes * length)), tiles)
-    starts = problem.target.offset, max(tiling.across.strides[1], problem.target.step)
+    starts = problem.target.real.offset, max(tiling.across.strides[1], problem.target.step)
     streaming = problem.streamed and all(floats * problem.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
     paces = _pace(tiling, 0, lanes, written.visits), 0 if streaming else _pace(tiling, 1, lanes, written.visits)
     groups, floats = ceil_div(tiles, share), 2 * lanes * _capacity(runtime, problem.dtype)

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core import Metadata
-from ruda.core.dtypes import DType, as_dtype
+from ruda.core.dtypes import DType, as_dtype, int32
 from ruda.core.metadata import dense, memory_order
-from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, DeviceArray
 from ruda.kernels._runtime.faults import RECORD, BadIndexError, BadValueError
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._runtime.tensor_maps import TensorMap
 from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref, Scalar
 
 _constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+# The `source` of the number of a slice, until `Builder.slices` replaces it. Those of a call's numbers count from 0.
+_slice_sources = itertools.count(-1, -1)
 
 
 class _Kernel(Protocol):
     def _call(self, grid: Any, group: Any, work: float, arguments: dict[str, Any]) -> Call: ...
+
+
+def _copied(call: Call, moves: dict[Array, tuple[Array, int]], source: int, number: int) -> Call:
+    """`call` with another array and a distance for each of `moves`, and with `number` for the scalar at `source`."""
+
+    def moved(ref: Ref) -> Ref:
+        if ref.array not in moves:
+            return ref
+        array, distance = moves[ref.array]
+        return Ref.of(array, ref.shifted(distance))
+
+    return call._replace(
+        refs=tuple(map(moved, call.refs)),
+        scalars=tuple([Scalar.of(x.convert(number), x.dtype) if x.source == source else x for x in call.scalars]),
+        tensor_maps=tuple((each, moved(ref)) for each, ref in call.tensor_maps),
+    )
 
 
 class Builder:
@@ -35,6 +55,7 @@ class Builder:
         self.runtime, self.name = runtime, name
         self.calls: list[Call] = []
         self._unused: list[Scalar] = []
+        self._made: list[Array] = []
 
     def empty(self, layout: Metadata) -> Ref:
         """New memory with a dense layout. It is a result if the operator returns it, and otherwise scratch.
@@ -43,7 +64,9 @@ class Builder:
         """
         self.runtime._require(layout.dtype, self.name)
         self.runtime._check_size(self.name, layout)
-        return Ref.new(layout._replace(offset=0))
+        ref = Ref.new(layout._replace(offset=0))
+        self._made.append(ref.array)
+        return ref
 
     def empty_like(self, x: Metadata, dtype: DType | None = None) -> Ref:
         """`empty` with the shape of `x`, and its order of axes in memory."""
@@ -91,10 +114,39 @@ class Builder:
         else:
             self.calls.append(call)
 
+    def slices(
+        self, length: int, step: int = 1, strides: Mapping[Ref, int] | None = None
+    ) -> Iterator[tuple[range, Scalar]]:
+        """Loop over `range(length)`, `step` indices at a time: each slice, and its number as an int32 for kernels.
+
+        The loop's body runs only for a few slices, and the others get copies of their launches. So slices of one size
+        may differ only in that number, and in that the arrays of `strides` lie so many elements further on for each
+        index, in the dtype that all their views must have. What the body takes from `empty` is scratch of one slice.
+        """
+        source, distances = next(_slice_sources), {ref.array: step * by for ref, by in (strides or {}).items()}
+        # Kernels are chosen by the alignment of their views, which recurs after so many slices.
+        period = ALIGNMENT_CLASSES // math.gcd(ALIGNMENT_CLASSES, *distances.values())
+        planned: list[tuple[list[Call], list[Array]]] = []
+        for number, start in enumerate(range(0, length, step)):
+            if number < period or start + step > length:
+                first_call, first_array = len(self.calls), len(self._made)
+                yield range(start, min(start + step, length)), Scalar(int32, source)
+                planned.append((self.calls[first_call:], self._made[first_array:]))
+                del self.calls[first_call:]
+                calls, moves = planned[-1][0], {}
+            else:
+                calls, scratch = planned[number % period]
+                moves = {array: (array, (number - number % period) * by) for array, by in distances.items()}
+                moves |= {array: (Array(array.layout), 0) for array in scratch}
+                self._made += [moves[array][0] for array in scratch]
+            self.calls += [_copied(call, moves, source, number) for call in calls]
+        self._unused = [scalar for scalar in self._unused if scalar.source != source]
+
     def extend(self, other: Builder) -> None:
         """Add the launches that another builder has collected."""
         self.calls += other.calls
         self._unused += other._unused
+        self._made += other._made
 
     def map_tensors(self, *maps: tuple[TensorMap, Ref]) -> None:
         """Give the last launch these tensor maps, each of the array from the first element of a view on."""

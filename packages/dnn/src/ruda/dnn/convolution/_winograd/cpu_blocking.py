@@ -1,9 +1,7 @@
 """Chooses the register tile and the blocks for Winograd on a CPU."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from ruda.core.dtypes import int32
 from ruda.core.metadata import dense
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._problems import Correlation
@@ -12,7 +10,7 @@ from ruda.dnn.convolution._winograd.cpu import winograd_cpu
 from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Room, Spectra, winograd_source_cpu
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import fixed, pointer, size
+from ruda.kernels.dsl.arguments import pointer, scalar, size
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Divisor, Shape, ceil_div, cpu_lanes, cpu_share, round_up
 from ruda.kernels.skeletons.gemm.cpu import Tile
@@ -120,27 +118,26 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
     wanted = max(_LAUNCH_BYTES * ceil_div(cores, 2) // unit_bytes, ceil_div(4 * cores, panels))
     per_launch = even_blocks(units, max(min(wanted, _MOST_BYTES // unit_bytes), 1), ceil_div(cores, panels))
     workspace = plan.empty(dense((per_launch * steps * (sizes.points + sizes.quads) * pitch,), dtype))
-    spectra = Spectra(
-        data=pointer(workspace),
-        peaks=pointer(plan.empty(dense((per_launch, chosen.tiles), dtype))),
-        blocks=Divisor.of(blocks),
-        units=size(units),
-        launch=fixed(0, int32),
-        per_launch=size(per_launch),
-        tiles=size(chosen.tiles),
-        tile_rows=size(chosen.tile.rows),
-        steps=size(steps),
-        per_layer=Divisor.of(per_layer),
-        channels=size(chosen.channels),
-        point_pitch=size(pitch),
-    )
-
+    peaks = plan.empty(dense((per_launch, chosen.tiles), dtype))
     tiles, filters = Tiles.of(problem, tile), matrices.filters(problem)
     packer = None if _is_in_panels(runtime, problem) else Packer.of(filters, sizes.layers * sizes.taps, sizes.inputs)
     share = cpu_share(runtime, per_launch * chosen.tiles, 1)
     shares, launches = ceil_div(chosen.tiles, share), ceil_div(units, per_launch)
-    for launch in range(launches):
-        spectra = replace(spectra, launch=fixed(launch, int32))
+    for _, launch in plan.slices(launches):
+        spectra = Spectra(
+            data=pointer(workspace),
+            peaks=pointer(peaks),
+            blocks=Divisor.of(blocks),
+            units=size(units),
+            launch=scalar(launch),
+            per_launch=size(per_launch),
+            tiles=size(chosen.tiles),
+            tile_rows=size(chosen.tile.rows),
+            steps=size(steps),
+            per_layer=Divisor.of(per_layer),
+            channels=size(chosen.channels),
+            point_pitch=size(pitch),
+        )
         plan.launch(
             winograd_source_cpu,
             per_launch * shares,

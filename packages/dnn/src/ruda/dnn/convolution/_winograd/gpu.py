@@ -20,7 +20,7 @@ from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
-from ruda.kernels.dsl.arguments import fixed, on_host, pointer, size
+from ruda.kernels.dsl.arguments import on_host, pointer, scalar, size
 from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
@@ -210,8 +210,8 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
         run=size(sizes.layers * sizes.inputs),
     )
     launch(winograd_filters_gpu, filters, filters=view, transforms=(tiles.down, tiles.across))
-    for number in range(ceil_div(sizes.tiles, chunk)):
-        of_chunk = {"tiles": tiles, "chunk": fixed(number, int32), "chunk_tiles": size(chunk)}
+    for _, number in plan.slices(ceil_div(sizes.tiles, chunk)):
+        of_chunk = {"tiles": tiles, "chunk": scalar(number), "chunk_tiles": size(chunk)}
         launch(winograd_source_gpu, source, **of_chunk)
         emit_gemm(plan, product)
         launch(winograd_result_gpu, sums, filters=view, share=share, **of_chunk)
