@@ -17,15 +17,18 @@ Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Sizes: TypeAlias = Sequence[int] | None
 
 
+def _of_one_axis(name: str, x: Ref, n: Any, axis: Any, norm: Any, *, inverse: bool, real: bool = True) -> Transform:
+    axes = one_axis(name, x.shape, n, axis, real and inverse)
+    return Transform(axes, inverse, real, scale_of(name, norm, axes, inverse))
+
+
 @operator(in_place=True)
 def _along_one(
     plan: Builder, x: Ref, n: Any, axis: Any, norm: Any, out: Out | None, *, inverse: bool, real: bool = False
 ) -> Ref:
-    name = plan.name
     if real and not inverse:
-        check_real(name, "x", x, f", or call {name[1:]}")
-    axes = one_axis(name, x.shape, n, axis, real and inverse)
-    return emit_transform(plan, Transform(axes, inverse, real, scale_of(name, norm, axes, inverse)), [x], out)[0]
+        check_real(plan.name, "x", x, f", or call {plan.name[1:]}")
+    return emit_transform(plan, _of_one_axis(plan.name, x, n, axis, norm, inverse=inverse, real=real), [x], out)[0]
 
 
 @operator(in_place=True)
@@ -145,15 +148,10 @@ def irfftn(
     return _along_several.named("irfftn")(x, s, axes, norm, out, inverse=True, real=True)
 
 
-def _real_transform(name: str, x: Ref, n: Any, axis: Any, norm: Any, inverse: bool) -> Transform:
-    axes = one_axis(name, x.shape, n, axis, inverse)
-    return Transform(axes, inverse, True, scale_of(name, norm, axes, inverse))
-
-
 @operator
 def _rfft_split(plan: Builder, x: Ref, n: Any, axis: Any, norm: Any) -> tuple[Ref, ...]:
     check_real(plan.name, "x", x)
-    return emit_transform(plan, _real_transform(plan.name, x, n, axis, norm, False)._replace(split=True), [x])
+    return emit_transform(plan, _of_one_axis(plan.name, x, n, axis, norm, inverse=False)._replace(split=True), [x])
 
 
 def rfft_split(x: TensorLike, *, n: int | None = None, axis: int = -1, norm: Norm = None) -> tuple[Tensor, Tensor]:
@@ -168,7 +166,7 @@ def _irfft_split(plan: Builder, real: Ref, imag: Ref, n: Any, axis: Any, norm: A
     check_real(plan.name, "imag", imag)
     if real.shape != imag.shape:
         raise ShapeError(f"{plan.name}: imag must have the shape of real, {real.shape}, got {imag.shape}")
-    transform = _real_transform(plan.name, real, n, axis, norm, True)._replace(split=True)
+    transform = _of_one_axis(plan.name, real, n, axis, norm, inverse=True)._replace(split=True)
     return emit_transform(plan, transform, [real, imag])[0]
 
 
@@ -179,16 +177,19 @@ def irfft_split(
     return _irfft_split(real, imag, n, axis, norm)
 
 
-def _emit_gradient(plan: Builder, x: Ref, grad: Ref, forward: Transform) -> Ref:
+@operator
+def _gradient(plan: Builder, x: Ref, grad: Ref, n: Any, axis: Any, norm: Any, *, inverse: bool) -> Ref:
     """The gradient of `x` for a real transform along one axis: its adjoint, cropped or padded to the shape of `x`."""
+    check_real(plan.name, *(("grad", grad) if inverse else ("x", x)))
+    forward = _of_one_axis(plan.name, x, n, axis, norm, inverse=inverse)
     if x.dtype not in (*FLOATS, *COMPLEX_PART):
         raise DTypeError(f"{plan.name}: x is {x.dtype}, which has no gradient; cast it to a float type")
     expected, ((axis, _),) = forward.shape_after(x.shape, 0), forward.axes
     if grad.shape != expected:
         raise ShapeError(f"{plan.name}: grad must have the result's shape {expected}, got {grad.shape}")
     # An inverse transform counts each bin twice, but for those at the edges.
-    weight = 2.0 if forward.inverse else 0.5
-    adjoint = forward._replace(inverse=not forward.inverse, scale=forward.scale * weight, edge=1 / weight)
+    weight = 2.0 if inverse else 0.5
+    adjoint = forward._replace(inverse=not inverse, scale=forward.scale * weight, edge=1 / weight)
     (whole,) = emit_transform(plan, adjoint, [grad])
     if whole.shape == x.shape and whole.dtype == x.dtype:
         return whole
@@ -201,12 +202,6 @@ def _emit_gradient(plan: Builder, x: Ref, grad: Ref, forward: Transform) -> Ref:
     return out
 
 
-@operator
-def _rfft_backward(plan: Builder, x: Ref, grad: Ref, n: Any, axis: Any, norm: Any) -> Ref:
-    check_real(plan.name, "x", x)
-    return _emit_gradient(plan, x, grad, _real_transform(plan.name, x, n, axis, norm, False))
-
-
 def rfft_backward(
     x: TensorLike, grad: TensorLike, *, n: int | None = None, axis: int = -1, norm: Norm = None
 ) -> Tensor:
@@ -214,17 +209,11 @@ def rfft_backward(
 
     As in PyTorch, a complex gradient holds that of the real part plus `1j` times that of the imaginary part.
     """
-    return _rfft_backward(x, grad, n, axis, norm)
-
-
-@operator
-def _irfft_backward(plan: Builder, x: Ref, grad: Ref, n: Any, axis: Any, norm: Any) -> Ref:
-    check_real(plan.name, "grad", grad)
-    return _emit_gradient(plan, x, grad, _real_transform(plan.name, x, n, axis, norm, True))
+    return _gradient.named("rfft_backward")(x, grad, n, axis, norm, inverse=False)
 
 
 def irfft_backward(
     x: TensorLike, grad: TensorLike, *, n: int | None = None, axis: int = -1, norm: Norm = None
 ) -> Tensor:
     """The gradient of `x`, given real `grad` `[..., n, ...]` for `irfft(x)`. `x` gives only its shape and type."""
-    return _irfft_backward(x, grad, n, axis, norm)
+    return _gradient.named("irfft_backward")(x, grad, n, axis, norm, inverse=True)

@@ -12,7 +12,7 @@ from ruda.fft._passes import emit_passes
 from ruda.fft._problem import FftProblem, Lines
 from ruda.kernels.elementwise import complex_type
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons import emit_copy, emit_fill
 from ruda.kernels.skeletons.streams import is_worth_streaming
 
 

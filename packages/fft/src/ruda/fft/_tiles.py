@@ -44,7 +44,7 @@ class Tiling:
         axes = [Axis(n, (a, b), (c, d), bool(e)) for n, a, b, c, d, e in zip(sizes, *merged, strict=True)] or [Axis()]
         self.across = axes.pop(min(reversed(range(len(axes))), key=lambda at: self._cost(axes[at])))
         self.outer = [Axis()] * (_OUTER_RANK - len(axes)) + axes
-        self.slabs = math.prod(axis.size for axis in self.outer)
+        self.outer_size = math.prod(axis.size for axis in self.outer)
 
     def _cost(self, axis: Axis) -> float:
         """Lines or tiles that are contiguous move quickly, and a short axis leaves tiles part empty."""

@@ -129,14 +129,8 @@ def force(runtime: Runtime, problem: GemmProblem, strategy: Strategy, precision:
     return ranked if isinstance(ranked, str) else functools.partial(_emit, problem, ranked[0][1])
 
 
-class Offers(NamedTuple):
-    """`best` is the candidate to take untuned, if the problem `suits` tensor cores and one is sound."""
-
-    candidates: dict[str, Emit]
-    best: str | None
-
-
-def offers(plan: Builder, problem: GemmProblem, precision: str, suits: bool) -> Offers:
+def offers(plan: Builder, problem: GemmProblem, precision: str, suits: bool) -> tuple[dict[str, Emit], str | None]:
+    """The candidates to time, and the one to take untuned, if the problem `suits` tensor cores and one is sound."""
     strategies = [] if _mixed_types(problem) else tensor.strategies(plan.runtime, problem.factors[0].dtype, precision)
     each = (_ranked(plan.runtime, problem, strategy) for strategy in strategies)
     rankings = sorted((ranked for ranked in each if not isinstance(ranked, str)), key=lambda ranked: ranked[0][0])
@@ -146,7 +140,7 @@ def offers(plan: Builder, problem: GemmProblem, precision: str, suits: bool) -> 
         str(recipe): functools.partial(_emit, problem, recipe) for recipe in others[:_SHAPES_TO_TUNE] + leaders
     }
     best = next((recipe for recipe in leaders if suits and _passes_trial(plan, problem, recipe)), None)
-    return Offers(candidates, best and str(best))
+    return candidates, best and str(best)
 
 
 def _passes_trial(plan: Builder, problem: GemmProblem, recipe: Recipe) -> bool:

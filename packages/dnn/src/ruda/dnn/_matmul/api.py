@@ -17,8 +17,7 @@ from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl.arguments import scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.fold import emit_sum
-from ruda.kernels.skeletons.map import reshaped
+from ruda.kernels.skeletons import emit_sum, reshaped
 
 _STRATEGIES = ("autotune",)
 
@@ -60,7 +59,7 @@ def _matmul(plan: Builder, a: Ref, b: Ref, out_dtype: Any, strategy: StrategyOpt
 def gemm(a: TensorLike, b: TensorLike, c: TensorLike | None = None, *, alpha: float = 1, beta: float = 1) -> Tensor:
     """BLAS's `alpha * a @ b + beta * c`, for matrices or batches of them. The sums are scaled before they are rounded.
 
-    `c` broadcasts to the result.
+    `c` broadcasts to the result. Unlike in BLAS, it is read even if `beta` is 0.
 
     >>> gemm([[1.0, 2.0]], [[3.0], [4.0]], [1.0], alpha=2, beta=-1).item()
     21.0
@@ -112,13 +111,7 @@ def _check_linear(operator: str, x: Metadata, weight: Metadata) -> None:
 
 @operator
 def _linear(
-    plan: Builder,
-    x: Ref,
-    weight: Ref,
-    bias: Ref | None,
-    activation: Activation,
-    strategy: StrategyOption,
-    precision: str,
+    plan: Builder, x: Ref, weight: Ref, bias: Ref | None, activation: Activation, strategy: Any, precision: str
 ) -> Ref:
     method = method_of(plan.name, strategy, precision, _STRATEGIES)
     dtype = float_type(plan.name, x=x, weight=weight, bias=bias)
@@ -154,21 +147,15 @@ def linear_backward(
     >>> linear_backward([[1.0, 2.0]], [[3.0, 4.0]], [[10.0]]).weight.numpy()
     array([[10., 20.]], dtype=float32)
     """
-    return LinearGradients(*_linear_backward(x, weight, grad, needs, out_dtype, (strategy, precision)))
+    return LinearGradients(*_linear_backward(x, weight, grad, needs, out_dtype, strategy, precision))
 
 
 @operator
 def _linear_backward(
-    plan: Builder,
-    x: Ref,
-    weight: Ref,
-    grad: Ref,
-    needs: Sequence[bool],
-    out_dtype: Any,
-    how: tuple[StrategyOption, str],
+    plan: Builder, x: Ref, weight: Ref, grad: Ref, needs: Sequence[bool], out_dtype: Any, strategy: Any, precision: str
 ) -> list[Ref | None]:
     needs_x, needs_weight, needs_bias = checked_needs(plan.name, needs, LinearGradients._fields)
-    method = method_of(plan.name, *how, _STRATEGIES)
+    method = method_of(plan.name, strategy, precision, _STRATEGIES)
     dtype = result_type(plan.name, out_dtype, float_type(plan.name, x=x, weight=weight, grad=grad))
     _check_linear(plan.name, x, weight)
     check_shape(plan.name, "grad", grad, x.shape[:-1] + weight.shape[:-1], "the result of linear")

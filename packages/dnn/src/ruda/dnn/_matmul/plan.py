@@ -14,7 +14,7 @@ from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.dnn._gemm.method import Method
 from ruda.dnn._gemm.tensor_cores import Factors, GemmProblem
-from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, stride_of
 from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm, tensor, tilings
@@ -29,7 +29,7 @@ _TUNER = LocalTuner("matmul")
 def _product(a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Ref) -> Product:
     batch = out.shape[:-2]
     a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
-    depth = a.shape[-1]
+    k = a.shape[-1]
 
     # The last batch axes that share one b are just more rows of a.
     split = len(batch)
@@ -49,15 +49,10 @@ def _product(a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Re
         return Placement(pointer(x), batches(x), rows(x), columns(x))
 
     addends = () if bias is None else (placement(expand(bias, out.shape)),)
-    return Product(
-        left=Strided(pointer(a), batches(a), rows(a), stride_of(a.strides[-1] if depth > 1 else 1)),
-        right=Strided(pointer(b), batches(b), columns(b), stride_of(b.strides[-2] if depth > 1 else 1)),
-        epilogue=Epilogue(placement(out), addends, formula),
-        batches=size(math.prod(out.shape[:split])),
-        rows=size(math.prod(out.shape[split:-1])),
-        columns=size(out.shape[-1]),
-        run=size(depth),
-    )
+    left = Strided(pointer(a), batches(a), rows(a), stride_of(a.strides[-1] if k > 1 else 1))
+    right = Strided(pointer(b), batches(b), columns(b), stride_of(b.strides[-2] if k > 1 else 1))
+    sizes = math.prod(out.shape[:split]), math.prod(out.shape[split:-1]), out.shape[-1], k
+    return Product.of(left, right, Epilogue(placement(out), addends, formula), sizes)
 
 
 class MatmulProblem(GemmProblem):
@@ -109,6 +104,8 @@ def emit_matmul(
     a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{plan.name}, in the batch axes")
     out = plan.empty(dense((*batch, a.shape[-2], b.shape[-1]), dtype))
+    if bias is not None:
+        expand(bias, out.shape, plan.name)  # It raises, under the operator's name, if that cannot be done.
     problem = MatmulProblem(a, b, bias, formula or AddThenActivate(), out)
     if isinstance(method.strategy, Strategy):
         _force(plan, problem, method.strategy, method.precision)

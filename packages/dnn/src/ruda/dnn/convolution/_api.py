@@ -2,28 +2,10 @@
 
 from ruda.core import ConvOptions
 from ruda.core.arguments import Padding, PerAxis
-from ruda.core.metadata import image_like
-from ruda.dnn._gemm.fusion import Activation, fused
+from ruda.dnn._gemm.fusion import Activation
 from ruda.dnn._gemm.method import StrategyOption
-from ruda.dnn._operands import float_type
-from ruda.dnn.convolution._geometry import Given, Request, check_result_shape
-from ruda.dnn.convolution._plan import emit_correlation
-from ruda.dnn.convolution._problems import Correlation, grouped, slides_of
-from ruda.kernels import Tensor, TensorLike, operator
-from ruda.kernels.plan import Builder, Ref
-
-
-@operator
-def _convolve(
-    plan: Builder, x: Ref, weight: Ref, bias: Ref | None, residual: Ref | None, activation: Activation, given: Given
-) -> Ref:
-    request, formula = Request.of(plan.name, given), fused(plan.name, activation, x.dtype)
-    float_type(plan.name, x=x, weight=weight, bias=bias, residual=residual)
-    options, shape = request.resolve(x, weight, bias)
-    check_result_shape(plan.name, "residual", residual, shape)
-    filters, out = grouped(weight, options.groups), plan.empty(image_like(x, shape))
-    emit_correlation(plan, Correlation(x, filters, bias, residual, out, slides_of(options), formula), request.method)
-    return out
+from ruda.dnn.convolution._operators import convolve
+from ruda.kernels import Tensor, TensorLike
 
 
 def conv_forward(
@@ -41,8 +23,7 @@ def conv_forward(
 
     `x` is `[N, C, *size]`, `weight` is `[O, C / groups, *kernel]` and `bias` is `[O]`.
     """
-    given = None, options, strategy, precision
-    return _convolve.named("conv_forward")(x, weight, bias, residual, activation, given)
+    return convolve.named("conv_forward")(x, weight, bias, (None, options, strategy, precision), residual, activation)
 
 
 def conv1d(
@@ -61,7 +42,7 @@ def conv1d(
 ) -> Tensor:
     """`conv2d` for `x` `[N, C, L]` and `weight` `[O, C / groups, K]`."""
     given = 1, stride, padding, dilation, groups, strategy, precision
-    return _convolve.named("conv1d")(x, weight, bias, residual, activation, given)
+    return convolve.named("conv1d")(x, weight, bias, given, residual, activation)
 
 
 def conv2d(
@@ -88,7 +69,7 @@ def conv2d(
     array([1., 1.], dtype=float32)
     """
     given = 2, stride, padding, dilation, groups, strategy, precision
-    return _convolve.named("conv2d")(x, weight, bias, residual, activation, given)
+    return convolve.named("conv2d")(x, weight, bias, given, residual, activation)
 
 
 def conv3d(
@@ -107,4 +88,4 @@ def conv3d(
 ) -> Tensor:
     """`conv2d` for `x` `[N, C, D, H, W]` and `weight` `[O, C / groups, KD, KH, KW]`."""
     given = 3, stride, padding, dilation, groups, strategy, precision
-    return _convolve.named("conv3d")(x, weight, bias, residual, activation, given)
+    return convolve.named("conv3d")(x, weight, bias, given, residual, activation)

@@ -3,73 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ruda.core import ConvOptions, Metadata, ShapeError
+from ruda.core import ConvOptions, ShapeError
 from ruda.core.arguments import Padding, PerAxis, as_shape
-from ruda.core.dtypes import DType
-from ruda.core.metadata import dense, image_like
+from ruda.core.metadata import dense
 from ruda.dnn._gemm.method import StrategyOption
 from ruda.dnn._operands import float_type, result_type
-from ruda.dnn.convolution._geometry import Given, Request, check_result_shape
-from ruda.dnn.convolution._plan import emit_correlation, emit_weight_gradient
-from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped, slides_of
+from ruda.dnn.convolution._geometry import Given
+from ruda.dnn.convolution._operators import in_format_of, weight_backward, x_backward
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.fold import emit_sum
-
-
-def _in_format_of(image: Metadata, shape: tuple[int, ...], dtype: DType) -> Metadata:
-    is_image = image.ndim > 2 and len(shape) > 2
-    return image_like(image, shape)._replace(dtype=dtype) if is_image else dense(shape, dtype)
-
-
-def _emit_x_gradient(plan: Builder, x: Metadata, weight: Ref, grad: Ref, request: Request) -> Ref:
-    """It is the transposed convolution of `grad`, into the size of `x`."""
-    float_type(plan.name, grad=grad, weight=weight, x=x)
-    options, shape = request.resolve(x, weight, None)
-    check_result_shape(plan.name, "grad", grad, shape)
-    filters, out = grouped(weight, options.groups, swapped=True), plan.empty(image_like(x, x.shape))
-    problem = Correlation(grad, filters, None, None, out, slides_of(options), transposed=True)
-    emit_correlation(plan, problem, request.method)
-    return out
-
-
-@operator
-def _x_backward(plan: Builder, x: Ref, weight: Ref, grad: Ref, given: Given) -> Ref:
-    return _emit_x_gradient(plan, x, weight, grad, Request.of(plan.name, given))
+from ruda.kernels.skeletons import emit_sum
 
 
 @operator
 def _conv_data_backward(plan: Builder, grad: Ref, weight: Ref, x_shape: Sequence[int], given: Given) -> Ref:
-    request = Request.of(plan.name, given)
-    return _emit_x_gradient(plan, _in_format_of(grad, as_shape(x_shape, plan.name), grad.dtype), weight, grad, request)
-
-
-def weight_gradient_layout(name: str, x: Metadata, weight: Metadata, grad: Metadata, out_dtype: Any) -> Metadata:
-    """The shape and the memory format of `weight`, in `out_dtype`. Each operand may have a float type of its own."""
-    for argument, operand in (("x", x), ("grad", grad), ("weight", weight)):
-        float_type(name, **{argument: operand})
-    return _in_format_of(weight, weight.shape, result_type(name, out_dtype, weight.dtype))
-
-
-def _emit_weight_gradient(plan: Builder, x: Ref, weight: Metadata, grad: Ref, out_dtype: Any, request: Request) -> Ref:
-    layout = weight_gradient_layout(plan.name, x, weight, grad, out_dtype)
-    options, shape = request.resolve(x, weight, None)
-    check_result_shape(plan.name, "grad", grad, shape)
-    out = plan.empty(layout)
-    problem = WeightGradient(x, grad, grouped(out, options.groups), slides_of(options))
-    emit_weight_gradient(plan, problem, request.method)
+    x = Ref.new(in_format_of(grad, as_shape(x_shape, plan.name), grad.dtype))
+    out: Ref = x_backward.emit(plan, x, weight, grad, given)
     return out
 
 
 @operator
-def _weight_backward(plan: Builder, x: Ref, weight: Ref, grad: Ref, out_dtype: Any, given: Given) -> Ref:
-    return _emit_weight_gradient(plan, x, weight, grad, out_dtype, Request.of(plan.name, given))
-
-
-@operator
 def _conv_weight_backward(plan: Builder, x: Ref, grad: Ref, shape: Sequence[int], out_dtype: Any, given: Given) -> Ref:
-    request, weight = Request.of(plan.name, given), _in_format_of(x, as_shape(shape, plan.name), grad.dtype)
-    return _emit_weight_gradient(plan, x, weight, grad, out_dtype, request)
+    weight = Ref.new(in_format_of(x, as_shape(shape, plan.name), grad.dtype))
+    out: Ref = weight_backward.emit(plan, x, weight, grad, out_dtype, given)
+    return out
 
 
 @operator
@@ -135,7 +92,7 @@ def conv1d_x_backward(
 ) -> Tensor:
     """The gradient of `conv1d` for `x` `[N, C, L]`, which gives only its shape, type and format."""
     given = 1, stride, padding, dilation, groups, strategy, precision
-    return _x_backward.named("conv1d_x_backward")(x, weight, grad, given)
+    return x_backward.named("conv1d_x_backward")(x, weight, grad, given)
 
 
 def conv2d_x_backward(
@@ -152,7 +109,7 @@ def conv2d_x_backward(
 ) -> Tensor:
     """The gradient of `conv2d` for `x` `[N, C, H, W]`, which gives only its shape, type and format."""
     given = 2, stride, padding, dilation, groups, strategy, precision
-    return _x_backward.named("conv2d_x_backward")(x, weight, grad, given)
+    return x_backward.named("conv2d_x_backward")(x, weight, grad, given)
 
 
 def conv3d_x_backward(
@@ -169,7 +126,7 @@ def conv3d_x_backward(
 ) -> Tensor:
     """The gradient of `conv3d` for `x` `[N, C, D, H, W]`, which gives only its shape, type and format."""
     given = 3, stride, padding, dilation, groups, strategy, precision
-    return _x_backward.named("conv3d_x_backward")(x, weight, grad, given)
+    return x_backward.named("conv3d_x_backward")(x, weight, grad, given)
 
 
 def conv1d_weight_backward(
@@ -187,7 +144,7 @@ def conv1d_weight_backward(
 ) -> Tensor:
     """The gradient of `conv1d` for `weight`, which gives only its shape, type and format."""
     given = 1, stride, padding, dilation, groups, strategy, precision
-    return _weight_backward.named("conv1d_weight_backward")(x, weight, grad, out_dtype, given)
+    return weight_backward.named("conv1d_weight_backward")(x, weight, grad, out_dtype, given)
 
 
 def conv2d_weight_backward(
@@ -205,7 +162,7 @@ def conv2d_weight_backward(
 ) -> Tensor:
     """The gradient of `conv2d` for `weight`, which gives only its shape, type and format."""
     given = 2, stride, padding, dilation, groups, strategy, precision
-    return _weight_backward.named("conv2d_weight_backward")(x, weight, grad, out_dtype, given)
+    return weight_backward.named("conv2d_weight_backward")(x, weight, grad, out_dtype, given)
 
 
 def conv3d_weight_backward(
@@ -223,4 +180,4 @@ def conv3d_weight_backward(
 ) -> Tensor:
     """The gradient of `conv3d` for `weight`, which gives only its shape, type and format."""
     given = 3, stride, padding, dilation, groups, strategy, precision
-    return _weight_backward.named("conv3d_weight_backward")(x, weight, grad, out_dtype, given)
+    return weight_backward.named("conv3d_weight_backward")(x, weight, grad, out_dtype, given)

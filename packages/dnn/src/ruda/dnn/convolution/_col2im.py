@@ -19,20 +19,9 @@ from ruda.kernels import Runtime
 from ruda.kernels.dsl import RegisterTile, Value, device, global_id, kernel, minimum, unrolled, where
 from ruda.kernels.dsl.arguments import pointer, reach, size
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.axes import (
-    Axes,
-    Divisor,
-    Index,
-    Shape,
-    ceil_div,
-    cpu_lanes,
-    cpu_share,
-    gpu_group,
-    lane_numbers,
-)
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, emit_gemm
-from ruda.kernels.skeletons.map import unchanged
-from ruda.kernels.skeletons.slicing import boxes
+from ruda.kernels.skeletons import boxes
+from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, gpu_group, lane_numbers
+from ruda.kernels.skeletons.gemm import Epilogue, Placement, Slide, emit_gemm
 
 _MOST_BYTES = {"cpu": 2**23, "gpu": 2**24}
 # Room around the columns, for vectors that hang over the ends of a row.
@@ -157,7 +146,7 @@ def col2im(gather: _Gather, share: Index) -> None:
 
 
 def _emit_box(plan: Builder, problem: Correlation, workspace: Ref) -> None:
-    (groups, outputs, inputs, *taps), source, out = problem.filters.shape, problem.source, problem.out
+    (groups, outputs, _, *taps), source, out = problem.filters.shape, problem.source, problem.out
     rank, runtime, on_cpu = len(taps), plan.runtime, plan.runtime.schedule == "cpu"
     lanes, vectors = (cpu_lanes(runtime, problem.dtype), _CPU_VECTORS) if on_cpu else (1, 1)
     along_width = not is_channels_last(out) or outputs % lanes != 0
@@ -166,18 +155,9 @@ def _emit_box(plan: Builder, problem: Correlation, workspace: Ref) -> None:
     layout = dense((source.shape[0], groups, outputs, *source.shape[2:], *taps), problem.dtype, order)
     columns = workspace.view(layout).shifted(_MARGIN)
 
-    batch = Axes.coarse((groups,), columns.strides[1:2])
+    batch = matrices.batch_of(columns, 1)
     target = Placement(pointer(columns), batch, *(matrices.axes_of(columns, a) for a in (positions, filters)))
-    product = Product(
-        left=matrices.pixels(source, groups),
-        right=matrices.filter_lines(problem.filters, (*range(3, 3 + rank), 1)),
-        epilogue=Epilogue(target, (), unchanged),
-        batches=size(groups),
-        rows=size(matrices.count_positions(source)),
-        columns=size(math.prod(taps) * outputs),
-        run=size(inputs),
-    )
-    emit_gemm(plan, product)
+    emit_gemm(plan, matrices.product_of_all_taps(problem, Epilogue(target)))
 
     samples, _, *sizes = out.shape
     items = (samples, *sizes, groups, ceil_div(outputs, lanes * vectors))

@@ -17,50 +17,52 @@ from ruda.core import (
 from ruda.core.arguments import same_padding
 from ruda.dnn._gemm.method import Method, method_of
 from ruda.dnn._operands import check_image
+from ruda.kernels.skeletons.gemm import Slide
 
 # A call's options, unchecked, in one flat tuple, which makes the quickest key: the rank, then the geometry, then the
 # strategy and the precision. With a rank of None, the geometry is one `ConvOptions` or `ConvTransposeOptions`.
 Given: TypeAlias = tuple[Any, ...]
 
 
-class Request(NamedTuple):
-    """A call's options, taken apart. `geometry` has the arguments of the class of options, in their order."""
+def taken_apart(operator: str, given: Given, transposed: bool = False) -> tuple[int | None, list[Any], Method]:
+    """The rank, the arguments of the class of options in their order, and the method."""
+    rank, *geometry, strategy, precision = given
+    if rank is None:
+        (options,), kind = geometry, ConvTransposeOptions if transposed else ConvOptions
+        if not isinstance(options, kind):
+            raise OptionError(f"{operator}: options must be a ruda.core.{kind.__name__}, got {options!r}")
+        geometry = [getattr(options, field.name) for field in dataclasses.fields(options)]
+    return rank, geometry, method_of(operator, strategy, precision)
 
-    operator: str
-    rank: int | None
-    geometry: list[Any]
+
+class Convolution(NamedTuple):
+    """A call that has been checked. `shape` is that of the convolution's result."""
+
+    groups: int
+    slides: tuple[Slide, ...]
+    shape: tuple[int, ...]
     method: Method
 
     @staticmethod
-    def of(operator: str, given: Given, kind: type[ConvOptions | ConvTransposeOptions] = ConvOptions) -> Request:
-        rank, *geometry, strategy, precision = given
+    def of(
+        operator: str, given: Given, x: Metadata, weight: Metadata, bias: Metadata | None, transposed: bool = False
+    ) -> Convolution:
+        rank, geometry, method = taken_apart(operator, given, transposed)
         if rank is None:
-            (options,) = geometry
-            if not isinstance(options, kind):
-                raise OptionError(f"{operator}: options must be a ruda.core.{kind.__name__}, got {options!r}")
-            geometry = [getattr(options, field.name) for field in dataclasses.fields(options)]
-        return Request(operator, rank, geometry, method_of(operator, strategy, precision))
-
-    def _checked_rank(self, x: Metadata, weight: Metadata) -> int:
-        if self.rank is None:
-            return weight.ndim - 2
-        check_image(self.operator, x, self.rank)
-        return self.rank
-
-    def resolve(self, x: Metadata, weight: Metadata, bias: Metadata | None) -> tuple[ConvOptions, tuple[int, ...]]:
-        """Check a convolution, and give its options and the shape of its result."""
-        options = resolve_options(self.operator, self._checked_rank(x, weight), weight, bias, *self.geometry)
-        return options, output_shape(self.operator, x, weight.shape, options)
-
-    def resolve_transposed(
-        self, x: Metadata, weight: Metadata, bias: Metadata | None
-    ) -> tuple[ConvTransposeOptions, tuple[int, ...]]:
-        """Check a transposed convolution, and give its options and the shape of its result."""
-        operator, rank = self.operator, self._checked_rank(x, weight)
-        _check_weight(operator, rank, weight, "in_channels, out_channels")
-        options = ConvTransposeOptions.for_rank(rank, operator, *self.geometry)
-        _check_channels(operator, weight, options.groups, "input", bias, weight.shape[1] * options.groups)
-        return options, _transposed_output_shape(operator, x, weight.shape, options)
+            rank = weight.ndim - 2
+        else:
+            check_image(operator, x, rank)
+        options: ConvOptions | ConvTransposeOptions
+        if transposed:
+            _check_weight(operator, rank, weight, "in_channels, out_channels")
+            options = ConvTransposeOptions.for_rank(rank, operator, *geometry)
+            _check_channels(operator, weight, options.groups, "input", bias, weight.shape[1] * options.groups)
+            shape = _transposed_output_shape(operator, x, weight.shape, options)
+        else:
+            options = resolve_options(operator, rank, weight, bias, *geometry)
+            shape = output_shape(operator, x, weight.shape, options)
+        slides = map(Slide, options.stride, (before for before, _ in options.padding), options.dilation)
+        return Convolution(options.groups, tuple(slides), shape, method)
 
 
 def _check_weight(operator: str, rank: int, weight: Metadata, channels: str) -> None:

@@ -8,11 +8,11 @@ from ruda.dnn.convolution import _stems
 from ruda.dnn.convolution._phases import emit_by_phase
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
-from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Divisor
 from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, emit_gemm
-from ruda.kernels.skeletons.map import emit_copy, unchanged
+from ruda.kernels.skeletons.map import emit_copy
 
 # Smaller stems do not repay the launches that pad them.
 _LEAST_STEM_PRODUCTS = 2**22
@@ -26,16 +26,9 @@ def dense_product(problem: Correlation) -> Product:
     """Output positions by output channels."""
     groups, outputs, inputs = problem.filters.shape[:3]
     addends = tuple(matrices.placement(addend, groups) for addend in problem.addends())
-    return Product(
-        left=matrices.patches(problem),
-        right=matrices.filters(problem),
-        epilogue=Epilogue(matrices.placement(problem.out, groups), addends, problem.formula),
-        batches=size(groups),
-        rows=size(matrices.count_positions(problem.out)),
-        columns=size(outputs),
-        run=size(inputs),
-        taps=math.prod(problem.kernel),
-    )
+    epilogue = Epilogue(matrices.placement(problem.out, groups), addends, problem.formula)
+    sizes = groups, matrices.count_positions(problem.out), outputs, inputs
+    return Product.of(matrices.patches(problem), matrices.filters(problem), epilogue, sizes, math.prod(problem.kernel))
 
 
 def tiles_the_result(problem: Correlation) -> bool:
@@ -45,8 +38,8 @@ def tiles_the_result(problem: Correlation) -> bool:
 
 
 def tiling_product(problem: Correlation) -> Product:
-    """Input positions by taps and output channels, which is every phase at once."""
-    (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
+    """Every phase at once, for a problem that `tiles_the_result`."""
+    (groups, outputs, _, *kernel), source = problem.filters.shape, problem.source
 
     def blocks(image: Ref) -> Placement:
         sample, channel, *spatial = image.strides
@@ -55,15 +48,7 @@ def tiling_product(problem: Correlation) -> Product:
         return Placement(pointer(image), matrices.groups_of(image, groups), rows, columns)
 
     addends = tuple(map(blocks, problem.addends()))
-    return Product(
-        left=matrices.pixels(source, groups),
-        right=matrices.filter_lines(problem.filters, (*range(3, problem.filters.ndim), 1)),
-        epilogue=Epilogue(blocks(problem.out), addends, problem.formula),
-        batches=size(groups),
-        rows=size(matrices.count_positions(source)),
-        columns=size(math.prod(kernel) * outputs),
-        run=size(inputs),
-    )
+    return matrices.product_of_all_taps(problem, Epilogue(blocks(problem.out), addends, problem.formula))
 
 
 def _is_worth_padding(runtime: Runtime, problem: Correlation) -> bool:
@@ -114,16 +99,9 @@ def weight_product(problem: WeightGradient) -> Product:
     else:
         right = Transposed(matrices.patches(forward), Divisor.of(inputs), has_taps=True)
     rows, columns = matrices.axes_of(out, (1,)), matrices.axes_of(out, (*range(3, out.ndim), 2))
-    result = Placement(pointer(out), Axes.coarse((groups,), out.strides[:1]), rows, columns)
-    return Product(
-        left=_channels(problem.grad, groups),
-        right=right,
-        epilogue=Epilogue(result, (), unchanged),
-        batches=size(groups),
-        rows=size(outputs),
-        columns=size(math.prod(kernel) * inputs),
-        run=size(matrices.count_positions(problem.grad)),
-    )
+    result = Placement(pointer(out), matrices.batch_of(out), rows, columns)
+    sizes = groups, outputs, math.prod(kernel) * inputs, matrices.count_positions(problem.grad)
+    return Product.of(_channels(problem.grad, groups), right, Epilogue(result), sizes)
 
 
 def emit_weight_gradient(plan: Builder, problem: WeightGradient, tiling: str | None = None) -> None:

@@ -8,7 +8,11 @@ from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl.arguments import index, pointer
 from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.axes import Axes, Shape, stride_of
-from ruda.kernels.skeletons.gemm import Patches, Placement, Strided, View
+from ruda.kernels.skeletons.gemm import Epilogue, Patches, Placement, Product, Strided, View
+
+
+def batch_of(layout: Metadata, axis: int = 0) -> Axes:
+    return Axes.coarse([layout.shape[axis]], [layout.strides[axis]])
 
 
 def groups_of(image: Metadata, groups: int) -> Axes:
@@ -16,7 +20,7 @@ def groups_of(image: Metadata, groups: int) -> Axes:
 
 
 def positions_of(image: Metadata) -> Axes:
-    return Axes.of((image.shape[0], *image.shape[2:]), (image.strides[0], *image.strides[2:]))
+    return axes_of(image, (0, *range(2, image.ndim)))
 
 
 def count_positions(image: Metadata) -> int:
@@ -58,10 +62,10 @@ def filters(problem: Correlation) -> Strided:
     if problem.panels is None:
         return filter_lines(problem.filters, (1,), range(3, problem.filters.ndim))
     packed = problem.panels
-    groups, panels, *kernel, inputs, width = packed.shape
+    _, panels, *kernel, inputs, width = packed.shape
     return Strided(
         pointer(packed),
-        batch=Axes.coarse((groups,), packed.strides[:1]),
+        batch=batch_of(packed),
         lines=Axes(Shape.of((panels, width)), (index(packed.strides[1]), 1)),
         step=width,
         taps=Axes.of((math.prod(kernel),), (inputs * width,)),
@@ -76,5 +80,12 @@ def axes_of(layout: Metadata, axes: Sequence[int]) -> Axes:
 def filter_lines(layout: Ref, lines: Sequence[int], taps: Sequence[int] = ()) -> Strided:
     """Filters `[G, O, C, *kernel]`, with these axes as the lines and these as the taps."""
     step = stride_of(layout.strides[2] if layout.shape[2] > 1 else 1)
-    batch = Axes.coarse(layout.shape[:1], layout.strides[:1])
-    return Strided(pointer(layout), batch, axes_of(layout, lines), step, axes_of(layout, taps))
+    return Strided(pointer(layout), batch_of(layout), axes_of(layout, lines), step, axes_of(layout, taps))
+
+
+def product_of_all_taps(problem: Correlation, epilogue: Epilogue) -> Product:
+    """For a transposed problem: input positions by taps and output channels."""
+    (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
+    right = filter_lines(problem.filters, (*range(3, problem.filters.ndim), 1))
+    sizes = groups, count_positions(source), math.prod(kernel) * outputs, inputs
+    return Product.of(pixels(source, groups), right, epilogue, sizes)

@@ -10,16 +10,10 @@ from ruda.dnn._gemm.fusion import Activation, fused
 from ruda.dnn._gemm.method import Method, StrategyOption
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.dnn._operands import float_type
+from ruda.dnn.convolution import _plan
 from ruda.dnn.convolution._direct.layout import filter_order
-from ruda.dnn.convolution._geometry import Given, Request, check_result_shape, resolve_options
-from ruda.dnn.convolution._plan import (
-    PLANAR_NARROW,
-    check_geometry,
-    check_tensor_cores,
-    emit_correlation,
-    has_narrow_groups,
-)
-from ruda.dnn.convolution._problems import Correlation, grouped, slides_of
+from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape, resolve_options, taken_apart
+from ruda.dnn.convolution._problems import Correlation, grouped
 from ruda.dnn.convolution._tensor_cores import by_taps_order
 from ruda.kernels import Runtime, Tensor, TensorLike, operator, tensors
 from ruda.kernels.dsl import Formula
@@ -37,7 +31,9 @@ def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["ten
         return "tensor cores" if isinstance(method.strategy, Strategy) else "direct" if is_direct else "gemm"
     if filters.shape[0] == 1 and strategies(runtime, filters.dtype, method.precision):
         return "tensor cores"
-    is_narrow = filters.shape[1] <= PLANAR_NARROW or has_narrow_groups(runtime, filters.shape, filters.dtype)
+    is_narrow = filters.shape[1] <= _plan.PLANAR_NARROW or _plan.has_narrow_groups(
+        runtime, filters.shape, filters.dtype
+    )
     return "direct" if is_narrow else "gemm"
 
 
@@ -50,11 +46,8 @@ def _emit_panels(plan: Builder, filters: Ref) -> Ref:
     whole, rest = divmod(outputs, width)
     if rest:
         emit_fill(plan, packed, 0)
-        emit_copy(
-            plan,
-            subscript(target, (slice(None), whole, slice(rest))),
-            narrow(filters, [1], [range(whole * width, outputs)]),
-        )
+        last = narrow(filters, [1], [range(whole * width, outputs)])
+        emit_copy(plan, subscript(target, (slice(None), whole, slice(rest))), last)
     if whole:
         emit_copy(plan, narrow(target, [1], [range(whole)]), split_axis(filters, 1, whole, width))
     return packed
@@ -77,10 +70,10 @@ def _emit_packed(plan: Builder, filters: Ref, method: Method) -> Ref:
 
 @operator
 def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) -> tuple[Ref, Ref | None]:
-    request, dtype = Request.of(plan.name, given), float_type(plan.name, weight=weight, bias=bias)
-    options, method = resolve_options(plan.name, weight.ndim - 2, weight, bias, *request.geometry), request.method
-    check_geometry(plan.name, method.strategy, weight.shape[2:], options.stride, transposed=False)
-    check_tensor_cores(plan, method, dtype, options.groups)
+    (_, geometry, method), dtype = taken_apart(plan.name, given), float_type(plan.name, weight=weight, bias=bias)
+    options = resolve_options(plan.name, weight.ndim - 2, weight, bias, *geometry)
+    _plan.check_geometry(plan.name, method.strategy, weight.shape[2:], options.stride, transposed=False)
+    _plan.check_tensor_cores(plan, method, dtype, options.groups)
     packed = _emit_packed(plan, grouped(weight, options.groups), method)
     if bias is None:
         return packed, None
@@ -93,21 +86,21 @@ def _convolve(
     plan: Builder, x: Ref, weight: Ref, bias: Ref | None, residual: Ref | None, activation: Activation, given: Given
 ) -> Ref:
     """`weight` is packed. Before the options, `given` has the layout of the weight that it was packed from."""
-    original, request = given[0], Request.of(plan.name, given[1:])
+    original = given[0]
     dtype = float_type(plan.name, weight=original, x=x, residual=residual)
     if isinstance(activation, Formula) and not activation.is_current():
         raise OptionError(
             f"{plan.name}: activation has changed since prepare_conv, through a name that it captures; "
             "bind the value, as in lambda v, slope=slope: v * slope"
         )
-    options, shape = request.resolve(x, original, bias)
+    groups, slides, shape, method = Convolution.of(plan.name, given[1:], x, original, bias)
     check_result_shape(plan.name, "residual", residual, shape)
     out, formula = plan.empty(image_like(x, shape)), fused(plan.name, activation, dtype)
-    problem = Correlation(x, weight, bias, residual, out, slides_of(options), formula)
-    filters = grouped(original, options.groups)
-    if _reader(plan.runtime, filters, request.method) == "gemm":
+    problem = Correlation(x, weight, bias, residual, out, slides, formula)
+    filters = grouped(original, groups)
+    if weight.ndim > filters.ndim:
         problem = problem._replace(filters=Ref.new(filters), panels=weight)
-    emit_correlation(plan, problem, request.method)
+    _plan.emit_correlation(plan, problem, method)
     return out
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ruda.core import ConvOptions, ConvTransposeOptions
 from ruda.core.dtypes import DType, compute_type, promote
 from ruda.core.metadata import M, select_axes, split_axis, with_axis
 from ruda.dnn._gemm.fusion import AddThenActivate
@@ -13,10 +12,6 @@ from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.gemm import Slide
 
 STILL = Slide(1, 0, 1)
-
-
-def slides_of(options: ConvOptions | ConvTransposeOptions) -> tuple[Slide, ...]:
-    return tuple(map(Slide, options.stride, (before for before, _ in options.padding), options.dilation))
 
 
 def grouped(weight: M, groups: int, swapped: bool = False) -> M:

@@ -5,7 +5,7 @@ layer is a correlation whose kernel is 1 wide, over a view with that many more c
 """
 
 from ruda.core import Metadata
-from ruda.core.dtypes import DType, compute_type
+from ruda.core.dtypes import compute_type
 from ruda.core.metadata import channels_last_order, dense, narrow
 from ruda.dnn.convolution._problems import STILL, Correlation
 from ruda.kernels import Runtime
@@ -19,7 +19,7 @@ def _padded(runtime: Runtime, problem: Correlation) -> Metadata:
     """Just the columns that are read. A CPU reads halves faster once they are widened."""
     source = problem.source
     low, high = problem.slides[-1].reach(problem.out.shape[-1], problem.kernel[-1])
-    dtype: DType = compute_type(source.dtype) if runtime.schedule == "cpu" else source.dtype
+    dtype = compute_type(source.dtype) if runtime.schedule == "cpu" else source.dtype
     return dense((*source.shape[:-1], high - low), dtype, channels_last_order(source.ndim))
 
 

@@ -27,7 +27,7 @@ _WORTH_SPLITTING = 4096
 
 @dataclass(frozen=True)
 class _Tiles:
-    """A group takes `share` of a slab's `lines`, a tile of `lanes` at a time, in so many `floats` of local memory."""
+    """A group takes `share` of the `lines` across, a tile of `lanes` at a time, in so many `floats` of local memory."""
 
     shape: Shape
     lines: Value
@@ -131,14 +131,14 @@ def emit(plan: Builder, problem: FftProblem) -> None:
     # An edge adds its two vectors: one and the same for an odd length, and half of a fold's forward.
     edge = problem.edge * (0.5 if not problem.paired else 1 if problem.inverse else 2)
     tiles = ceil_div(tiling.across.size, lanes)
-    share = min(cpu_share(runtime, tiles * tiling.slabs, _LEAST_POINTS // (lanes * length)), tiles)
+    share = min(cpu_share(runtime, tiles * tiling.outer_size, _LEAST_POINTS // (lanes * length)), tiles)
     starts = problem.target.real.offset, max(tiling.across.strides[1], problem.target.step)
     streaming = problem.streamed and all(floats * problem.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
     paces = _pace(tiling, 0, lanes, written.visits), 0 if streaming else _pace(tiling, 1, lanes, written.visits)
     groups, floats = ceil_div(tiles, share), 2 * lanes * _capacity(runtime, problem.dtype)
     plan.launch(
         fft_tiles,
-        tiling.slabs * groups,
+        tiling.outer_size * groups,
         1,
         problem.work,
         source=_port(tiling, 0, tables["source"]),

@@ -97,9 +97,9 @@ class _Writer:
     def stages(self, stages: list[_Stage]) -> None:
         """Stages on the inner axes run a block at a time, so that it stays in the first cache."""
         shape, most = self.grid.shape, _L1_BYTES // (self._floats * self._recipe.dtype.itemsize)
-        depth = next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) <= most)
-        for is_inner, group in itertools.groupby(stages, lambda stage: stage.axis >= depth):
-            blocks = np.ndindex(shape[:depth] if is_inner else ())
+        first_inner = next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) <= most)
+        for is_inner, group in itertools.groupby(stages, lambda stage: stage.axis >= first_inner):
+            blocks = np.ndindex(shape[:first_inner] if is_inner else ())
             for block, (axis, factors) in itertools.product(blocks, list(group)):
                 points = np.moveaxis(self.grid, axis, -1)[block].reshape(-1, shape[axis])
                 factors = None if factors is None else np.moveaxis(factors, axis, -1)[block]

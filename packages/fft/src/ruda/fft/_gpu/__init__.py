@@ -47,11 +47,8 @@ def _spectrum(n: int, inputs: int, outputs: int, length: int) -> Table:
 
 def emit(plan: Builder, problem: FftProblem) -> None:
     """Transform lines that `fits` accepts, in one launch."""
-    tiling, table, length = (
-        Tiling(problem),
-        partial(on_device, plan, problem.dtype),
-        problem.length_on_chip(LARGEST_RADIX),
-    )
+    tiling, length = Tiling(problem), problem.length_on_chip(LARGEST_RADIX)
+    table = partial(on_device, plan, problem.dtype)
     convolves, columnar = length != problem.n, (tiling.is_columnar(0), tiling.is_columnar(1))
     block = shape_block(
         plan.runtime, problem.dtype, length, convolves, problem.paired and not problem.inverse, columnar
@@ -86,7 +83,7 @@ def emit(plan: Builder, problem: FftProblem) -> None:
     tiles = ceil_div(tiling.across.size, block.lines)
     plan.launch(
         fft_blocks,
-        tiling.slabs * tiles,
+        tiling.outer_size * tiles,
         block.threads,
         problem.work,
         ends=ends,

@@ -6,8 +6,7 @@ from ruda.dnn.convolution._direct.walk import Lanes
 from ruda.dnn.convolution._phases import emit_by_phase
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.fold import emit_sum
-from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons import emit_copy, emit_sum
 
 # Half filters with no more elements than this are widened as they are packed.
 _MOST_WIDENED = 2**20

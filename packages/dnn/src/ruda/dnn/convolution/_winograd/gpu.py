@@ -25,7 +25,6 @@ from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Index, Shape, ceil_div, gpu_group, round_up, stride_of
 from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm
-from ruda.kernels.skeletons.map import unchanged
 
 _CHUNK_BYTES, _SPARE_FILTER_BYTES = 20 * 2**20, 8 * 2**20
 # In multiply-adds: moving one element to or from memory, and a launch on one multiprocessor.
@@ -200,15 +199,8 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
     sums = empty(chunk, 1, sizes.outputs, is_channels_last(problem.out))
     target, share = _operand(sums), bounds.spectrum_share(sizes.layers * sizes.inputs, problem.dtype)
     placement = Placement(target.data, target.batch, target.lines, matrices.axes_of(sums, (4,)))
-    product = Product(
-        left=_operand(source),
-        right=_operand(filters),
-        epilogue=Epilogue(placement, (), unchanged),
-        batches=size(sizes.groups * sizes.factors),
-        rows=size(chunk),
-        columns=size(sizes.outputs),
-        run=size(sizes.layers * sizes.inputs),
-    )
+    shape = sizes.groups * sizes.factors, chunk, sizes.outputs, sizes.layers * sizes.inputs
+    product = Product.of(_operand(source), _operand(filters), Epilogue(placement), shape)
     launch(winograd_filters_gpu, filters, filters=view, transforms=(tiles.down, tiles.across))
     for _, number in plan.slices(ceil_div(sizes.tiles, chunk)):
         of_chunk = {"tiles": tiles, "chunk": scalar(number), "chunk_tiles": size(chunk)}

@@ -26,7 +26,7 @@ __all__ = [
 
 def emit_gemm(plan: Builder, product: Product, tiling: str | None = None) -> None:
     """`tiling` is one of `tilings`. Without it, a model of the device chooses."""
-    if not _reads_deep_patches(plan.runtime, product):
+    if not _reads_long_patches(plan.runtime, product):
         product = product.by_rows()
     if plan.runtime.schedule == "gpu":
         gpu_tiling.emit(plan, product, tiling)
@@ -34,11 +34,11 @@ def emit_gemm(plan: Builder, product: Product, tiling: str | None = None) -> Non
         cpu_blocking.emit(plan, product, tiling)
 
 
-def _reads_deep_patches(runtime: Runtime, product: Product) -> bool:
+def _reads_long_patches(runtime: Runtime, product: Product) -> bool:
     """On the left, a CPU reads these in place. That saves more than storing the sums one by one costs."""
     is_in_place = runtime.schedule == "cpu" and isinstance(product.left, Patches) and is_unit(product.left.step)
-    _, _, columns, depth = product.sizes()
-    return is_in_place and columns >= 16 and depth >= 256
+    _, _, columns, k = product.sizes()
+    return is_in_place and columns >= 16 and k >= 256
 
 
 def tilings(runtime: Runtime, dtype: DType) -> list[str]:

@@ -20,7 +20,6 @@ from ruda.kernels.skeletons.gemm.epilogue import Epilogue
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
 from ruda.kernels.skeletons.gemm.views import Transposed, View
-from ruda.kernels.skeletons.map import unchanged
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
@@ -31,10 +30,10 @@ _TILES = {
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
-# How many blocks of the depth one running sum takes.
+# How many blocks of K one running sum takes.
 _MOST_BLOCKS = 256
 # A left operand that is packed is staged several tiles at a time, and those should stay in L1.
-_MOST_DEPTH, _MOST_PACKED_DEPTH = 1024, 256
+_MOST_K, _MOST_PACKED_K = 1024, 256
 _SHORT_RUN, _LONG_RUN = 4, 256
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
 _FEW_ROWS = 200
@@ -63,17 +62,17 @@ def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, wid
 
 
 def tilings(runtime: Runtime, dtype: DType) -> dict[str, tuple[Tile, int]]:
-    """Register tiles, and depths of a block, that are worth timing."""
+    """Register tiles, and lengths of a block of K, that are worth timing."""
     best, *others = (Tile(*entry[:2], cpu_lanes(runtime, dtype)) for entry in _TILES[runtime.limits.vector_registers])
-    choices = [(best, depth) for depth in (128, 256, _MOST_DEPTH)] + [(tile, 512) for tile in others]
-    return {f"{tile.rows}x{tile.width}, {depth} deep": (tile, depth) for tile, depth in choices}
+    choices = [(best, k) for k in (128, 256, _MOST_K)] + [(tile, 512) for tile in others]
+    return {f"{tile.rows}x{tile.width}, {k} deep": (tile, k) for tile, k in choices}
 
 
 def _scratch(runtime: Runtime, tile: Tile, dtype: DType) -> Scratch:
     budget = min(runtime.limits.local_bytes, _MOST_SCRATCH)
     elements = budget // dtype.itemsize
-    depth = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, _MOST_DEPTH)
-    return Scratch(elements // 2, elements // 4, depth, min(_MOST_TAPS, depth, budget // 16 // (8 * tile.table_lanes)))
+    k = min(elements // 8 // tile.staged_rows, elements // 2 // tile.width, _MOST_K)
+    return Scratch(elements // 2, elements // 4, k, min(_MOST_TAPS, k, budget // 16 // (8 * tile.table_lanes)))
 
 
 def even_blocks(total: int, most: int, multiple: int = 1) -> int:
@@ -83,7 +82,7 @@ def even_blocks(total: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, blocks), multiple)
 
 
-def _depth_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
+def _k_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
     """Contiguous runs are long, since short ones a power of two apart share sets of L1. Else taps share lines."""
     most, run = min(most, scratch.depth), max(on_host(product.run), 1)
     least_run = min(run, _LONG_RUN if is_unit(product.left.step) else 4 * lanes)
@@ -108,7 +107,7 @@ def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> A
 
 
 class _Task(NamedTuple):
-    """A work-group's rows and columns, and into how many parts the depth is split."""
+    """A work-group's rows and columns, and into how many parts K is split."""
 
     rows: int
     columns: int
@@ -135,11 +134,11 @@ def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | T
 def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     runtime = plan.runtime
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
-    batches, rows, columns, depth = product.sizes()
+    batches, rows, columns, k = product.sizes()
     run = on_host(product.run)
-    tile, most_depth = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel), _MOST_DEPTH
+    tile, most_k = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel), _MOST_K
     if tiling is not None:
-        tile, most_depth = tilings(runtime, dtype)[tiling]
+        tile, most_k = tilings(runtime, dtype)[tiling]
     scratch = _scratch(runtime, tile, dtype)
 
     step = abs(on_host(left.step))
@@ -150,8 +149,8 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         and (on_host(left.step) == 1 or (not padded and step <= _LONGEST_DIRECT_STEP))
     )
     if tiling is None and not reads_left:
-        most_depth = _MOST_PACKED_DEPTH
-    taps, run_block = _depth_block(product, scratch, most_depth, tile.lanes)
+        most_k = _MOST_PACKED_K
+    taps, run_block = _k_block(product, scratch, most_k, tile.lanes)
     reads_right = right.panel == tile.width and right.data.dtype == dtype
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
@@ -161,7 +160,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         each = (task.rows * task.columns + left_cost * task.rows + right_cost * task.columns) / task.parts
         merge = 0 if task.parts == 1 else _LAUNCH_COST + _MERGE_COST * task.parts * batches * rows * columns / cores
         # A core that starts late or is slowed holds up the others by a part of one task.
-        return (ceil_div(count, cores) + 0.2) * each + merge / max(depth, 1)
+        return (ceil_div(count, cores) + 0.2) * each + merge / max(k, 1)
 
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
@@ -172,14 +171,14 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
         tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
     task = min(tasks, key=seconds)
-    log.debug("gemm %s: %s, %s, depth %d x %d", product.sizes(), tile, task, taps, run_block)
+    log.debug("gemm %s: %s, %s, blocks of K %d x %d", product.sizes(), tile, task, taps, run_block)
 
     whole, split, parts = product, None, 1
     if task.parts > 1:
         part = round_up(ceil_div(run, task.parts), tile.lanes)
         parts, run_block = ceil_div(run, part), even_blocks(part, run_block, tile.lanes)
         split = Split.of(plan, product, parts, part)
-        product = replace(product, epilogue=Epilogue(split.partials, (), unchanged))
+        product = replace(product, epilogue=Epilogue(split.partials))
     grid = parts * batches, ceil_div(columns, task.columns), ceil_div(rows, task.rows)
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(

@@ -123,7 +123,7 @@ def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share:
 
 def emit(plan: Builder, product: Product) -> bool:
     """False if the product is not of this kind."""
-    runtime, (_, rows, columns, depth) = plan.runtime, product.sizes()
+    runtime, (_, rows, columns, k) = plan.runtime, product.sizes()
     if columns < rows:
         product = product.transposed()
     batches, rows, columns, _ = product.sizes()
@@ -135,11 +135,11 @@ def emit(plan: Builder, product: Product) -> bool:
     rows = 1 if rows == 1 else _MOST_ROWS
     per_batch = ceil_div(runtime.limits.compute_units, max(batches, 1))
 
-    if is_unit(right.step) and depth >= 2 * lanes:
+    if is_unit(right.step) and k >= 2 * lanes:
         together = 4 if 4 * rows <= runtime.limits.vector_registers // 2 else 2
-        share = round_up(cpu_share(runtime, batches * columns, _LEAST_ELEMENTS // depth), together)
+        share = round_up(cpu_share(runtime, batches * columns, _LEAST_ELEMENTS // k), together)
         chosen, options = gemm_dots_cpu, {"together": together}
-    elif right.lines.stride is not None and is_unit(right.lines.stride) and columns >= lanes and depth >= 16:
+    elif right.lines.stride is not None and is_unit(right.lines.stride) and columns >= lanes and k >= 16:
         capacity = min(_SUM_BYTES, runtime.limits.local_bytes // 4) // product.dtype.itemsize
         most = capacity // rows // lanes * lanes
         share = round_up(ceil_div(columns, round_up(ceil_div(columns, most), per_batch)), lanes)

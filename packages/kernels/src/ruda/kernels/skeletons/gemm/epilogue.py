@@ -9,6 +9,7 @@ from ruda.core.dtypes import bool_, compute_type
 from ruda.kernels.dsl import Formula, Pointer, Value, constant
 from ruda.kernels.dsl.arguments import ref_of
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, load_lanes, store_lanes
+from ruda.kernels.skeletons.map import unchanged
 
 _SHORT_FORMULA = 6
 
@@ -42,8 +43,8 @@ class Epilogue:
     """`out = formula(sum, *operands)`."""
 
     out: Placement
-    operands: tuple[Placement, ...]
-    formula: Callable[..., Value]
+    operands: tuple[Placement, ...] = ()
+    formula: Callable[..., Value] = unchanged
 
     def transposed(self) -> Epilogue:
         return Epilogue(self.out.transposed(), tuple(p.transposed() for p in self.operands), self.formula)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ruda.core.dtypes import DType, compute_type, promote
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl.arguments import on_host
+from ruda.kernels.dsl.arguments import on_host, size
 from ruda.kernels.skeletons.axes import is_unit
 from ruda.kernels.skeletons.gemm.epilogue import Epilogue
 from ruda.kernels.skeletons.gemm.views import Transposed, View
@@ -25,6 +26,14 @@ class Product:
     run: Value
     taps: int = 1
 
+    @staticmethod
+    def of(
+        left: View | Transposed, right: View | Transposed, epilogue: Epilogue, sizes: Sequence[int], taps: int = 1
+    ) -> Product:
+        """`sizes` are the batches, M, N and the run. K is `taps` runs."""
+        batches, rows, columns, run = map(size, sizes)
+        return Product(left, right, epilogue, batches, rows, columns, run, taps)
+
     @property
     def dtype(self) -> DType:
         """The type of the sums."""
@@ -40,9 +49,9 @@ class Product:
         return self.transposed() if strides and is_unit(strides[-1]) else self
 
     def sizes(self) -> tuple[int, int, int, int]:
-        """On the host: the batches, rows, columns and whole depth."""
+        """On the host: the batches, M, N and K."""
         return on_host(self.batches), on_host(self.rows), on_host(self.columns), self.taps * on_host(self.run)
 
     def work(self) -> float:
-        batches, rows, columns, depth = self.sizes()
-        return float(batches * (rows + 16) * (columns + 16) * (depth + 16))
+        batches, rows, columns, k = self.sizes()
+        return float(batches * (rows + 16) * (columns + 16) * (k + 16))

@@ -1,4 +1,4 @@
-"""Split K: work-groups each sum a part of the depth, and a second launch adds the parts in order."""
+"""Split K: work-groups each sum a part of K, and a second launch adds the parts in order."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _ACCURATE_PARTS, _ACCURATE_BYTES = 2**12, 2**23
 
 @dataclass(frozen=True)
 class Split:
-    """Each of `parts` sums `depth` of the depth. The batch of `partials` counts parts, then batches."""
+    """Each of `parts` sums `depth` steps of K. The batch of `partials` counts parts, then batches."""
 
     partials: Placement
     parts: Value
@@ -44,11 +44,11 @@ class Split:
 
     @staticmethod
     def of(plan: Builder, product: Product, parts: int, multiple: int) -> Split:
-        batches, rows, columns, depth = product.sizes()
+        batches, rows, columns, k = product.sizes()
         layout = dense((parts * batches, rows, round_up(columns, _ROW_MULTIPLE)), product.dtype)
         planes, lines = (Axes.coarse((2,), (stride,)) for stride in layout.strides[:2])
         partials = Placement(pointer(plan.empty(layout)), planes, lines, Axes.of((2,), (1,)))
-        return Split(partials, size(parts), size(round_up(ceil_div(depth, parts), multiple)))
+        return Split(partials, size(parts), size(round_up(ceil_div(k, parts), multiple)))
 
     def at(self, product: Product, part: Index, batch: Index, row: Index, column: Index) -> Index:
         return self.partials.at(part * product.batches + batch, row, column)[0]
@@ -61,9 +61,9 @@ def fits(product: Product, parts: int) -> bool:
 
 def parts_for_accuracy(product: Product, terms: int) -> int:
     """As many parts as keep each to so many terms, while they cost little. A running sum's error grows with it."""
-    batches, rows, columns, depth = product.sizes()
+    batches, rows, columns, k = product.sizes()
     each = max(batches * rows * round_up(columns, _ROW_MULTIPLE), 1) * product.dtype.itemsize
-    return max(min(ceil_div(depth, terms), _ACCURATE_PARTS, _ACCURATE_BYTES // each), 1)
+    return max(min(ceil_div(k, terms), _ACCURATE_PARTS, _ACCURATE_BYTES // each), 1)
 
 
 @device

@@ -1,7 +1,7 @@
 """The operands of a product, as maps from coordinates to memory.
 
-Both operands have *lines* (the left one's rows, the right one's columns) that run along the depth. The
-depth is cut into *taps*, and each tap of a line is one *run* of elements `step` apart. A matrix has one
+Both operands have *lines* (the left one's rows, the right one's columns) that run along K, the axis of the sum.
+K is cut into *taps*, and each tap of a line is one *run* of elements `step` apart. A matrix has one
 tap; a convolution has one for each filter position, and its runs are the channels. So an inner loop
 needs no division and no bounds test.
 """
@@ -157,7 +157,7 @@ class Patches:
 
 @dataclass(frozen=True)
 class Transposed:
-    """Another view with its lines as the depth, and a line for each element of each of its taps.
+    """Another view with its lines as K, and a line for each element of each of its taps.
 
     The weight gradient sums over positions this way. Such an operand has no runs, so a product of it has
     one tap, and a schedule finds its elements through the view that it is made `of`.
@@ -174,11 +174,11 @@ class Transposed:
 
     @property
     def step(self) -> int:
-        """On the host: the usual distance between neighbours along the depth."""
+        """On the host: the usual distance between neighbours along K."""
         return self.of.line_stride()
 
     def tap_of(self, line: Index) -> tuple[Index, Index]:
-        """The tap that a line belongs to, and its place in that tap's run."""
+        """The tap that a line belongs to, and its index in that tap's run."""
         return self.run.divmod(line) if self.has_taps else (0, line)
 
     def locate(self, batch: Index, line: Value) -> tuple[Index, Index, Index]:
