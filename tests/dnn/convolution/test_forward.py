@@ -177,6 +177,12 @@ def test_bad_input_is_named_before_any_launch(arguments, error, message, runtime
 
 
 @pytest.mark.host
+def test_preparing_names_a_bad_option_that_cannot_be_copied():
+    with pytest.raises(OptionError, match="prepare_conv: padding must be an integer"):
+        dnn.prepare_conv([[[2.0]]], padding=(n for n in [1]))
+
+
+@pytest.mark.host
 def test_a_prepared_activation_that_has_changed_is_refused():
     slope, x = 0.375, np.ones((1, 1, 3), np.float32)
     op = dnn.prepare_conv([[[2.0]]], activation=lambda v: v * slope)

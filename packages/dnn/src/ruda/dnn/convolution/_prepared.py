@@ -112,7 +112,8 @@ class PreparedConv:
         formula = fused("prepare_conv", activation, weight.dtype).activation
         self._activation = formula if callable(activation) else activation
         self._packed, self._bias = _prepare_conv(weight, bias, given)
-        self._given = dense(weight.shape, weight.dtype), *given
+        # The caller may change a list later.
+        self._given = dense(weight.shape, weight.dtype), *copy.deepcopy(given)
 
     def __call__(self, x: TensorLike, residual: TensorLike | None = None) -> Tensor:
         """`activation(conv(x) + bias + residual)`."""
@@ -143,6 +144,5 @@ def prepare_conv(
     array([[[2., 4.]]], dtype=float32)
     """
     weight, bias = tensors("prepare_conv", weight=weight, bias=bias)
-    # The caller may change a list later.
-    geometry = copy.deepcopy((stride, padding, dilation, groups))
-    return PreparedConv(weight, bias, activation, (weight.ndim - 2, *geometry, strategy, precision))
+    given = weight.ndim - 2, stride, padding, dilation, groups, strategy, precision
+    return PreparedConv(weight, bias, activation, given)
