@@ -133,7 +133,7 @@ def test_a_hundred_sizes_cause_few_compiles(runtime):
         (lambda t: dnn.linear(t, t[:, :2]), ShapeError, "linear: weight expects 2 input features"),
         (lambda t: dnn.linear(t, t, t[0]), ShapeError, r"linear: bias must have shape \(2,\)"),
         (lambda t: dnn.linear(t, t, activation="swish"), OptionError, 'linear: activation must be "relu", '),
-        (lambda t: dnn.gemm(t, t.T, t.reshape(-1)), ShapeError, "^gemm: "),
+        (lambda t: dnn.gemm(t[:, :2], t, t[:, 0]), ShapeError, "^gemm: "),
         (lambda t: dnn.linear(t, t, activation=lambda y: y if y > 0 else 0), KernelError, r"test_matmul.py:\d+.*where"),
     ],
 )
