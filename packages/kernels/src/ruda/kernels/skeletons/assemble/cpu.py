@@ -15,7 +15,7 @@ from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, Str
 
 _BLOCK_ELEMENTS = 2**14
 # Boxes that are only a few columns wide each touch every cache line of a block, which must then fit the first cache.
-_NARROW_BLOCK_BYTES = 2**13
+_NARROW_BLOCK_BYTES = 2**12
 _BATCH = 8
 _AHEAD_BYTES = 2**11
 
