@@ -164,15 +164,6 @@ def emit_random(plan: Builder, distribution: Distribution, out: Ref, seed: Scala
         lanes, group = axes.cpu_lanes(runtime, out.dtype), 1
         share = axes.round_up(axes.cpu_share(runtime, counters, _CPU_LEAST_ELEMENTS), lanes)
     counter, skipped = offset.map(lambda n: n // each, uint64), offset.map(lambda n: n % each, int32)
-    plan.launch(
-        draw,
-        axes.ceil_div(counters, share * group),
-        group,
-        100.0 * out.size,
-        out=pointer(out),
-        count=size(out.size),
-        begin=_Start(*map(scalar, (seed.map(int, uint64), counter, skipped))),
-        share=size(share),
-        distribution=distribution,
-        lanes=lanes,
-    )
+    begin = _Start(*map(scalar, (seed.map(int, uint64), counter, skipped)))
+    arguments = dict(count=size(out.size), begin=begin, share=size(share), distribution=distribution, lanes=lanes)
+    plan.launch(draw, axes.ceil_div(counters, share * group), group, 100.0 * out.size, out=pointer(out), **arguments)

@@ -67,10 +67,11 @@ class Stream:
     dtype: DType
 
     @staticmethod
-    def of(source: Ref | Position) -> Stream:
-        if isinstance(source, Position):
-            return Stream(None, source.dtype)
-        return Stream(pointer(as_parts(source) if source.dtype in COMPLEX_PART else source), source.dtype)
+    def of(x: Metadata) -> Stream:
+        """Of an array or, if `x` is only a layout, of its offsets."""
+        if not isinstance(x, Ref):
+            return Stream(None, x.dtype)
+        return Stream(pointer(as_parts(x) if x.dtype in COMPLEX_PART else x), x.dtype)
 
     def load(self, offset: Index, stride: Index = 1, lanes: int = 1, aligned: bool = False) -> Number:
         """Elements `stride` apart. With a stride of 0 this is a scalar, which stands for every lane."""

@@ -40,15 +40,14 @@ def emit_concatenate(plan: Builder, out: Ref, parts: Sequence[Ref], axis: int) -
     It takes a launch for each eight of them, and one for each that is large and has another innermost axis.
     """
     batches: list[list[Ref]] = []
+    room = 0
     for x in (x for x in parts if x.size):
-        if (
-            not batches
-            or len(batches[-1]) == _MOST_OPERANDS
-            or _needs_tiles(x, out)
-            or _needs_tiles(batches[-1][-1], out)
-        ):
+        is_alone = _needs_tiles(x, out)
+        if is_alone or not room:
             batches.append([])
+            room = 1 if is_alone else _MOST_OPERANDS
         batches[-1].append(x)
+        room -= 1
     start = 0
     for batch in batches:
         boxes, length = [], 0

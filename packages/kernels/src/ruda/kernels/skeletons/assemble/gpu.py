@@ -61,20 +61,8 @@ def _is_aligned(assembly: Assembly, lanes: int) -> bool:
 
 
 def emit(plan: Builder, assembly: Assembly) -> None:
-    lanes, group, count = (
-        axes.GPU_ACCESS_BYTES // assembly.widest_bytes,
-        axes.gpu_group(plan.runtime),
-        assembly.out.size,
-    )
-    aligned = _is_aligned(assembly, lanes)
-    plan.launch(
-        assemble_gpu,
-        ceil_div(count, group * (lanes if aligned else _SINGLES)),
-        group,
-        assembly.work,
-        problem=assembly.problem(),
-        shape=Shape.of(assembly.shape),
-        count=size(count),
-        aligned=fixed(aligned, bool_),
-        lanes=lanes,
-    )
+    lanes, group = axes.GPU_ACCESS_BYTES // assembly.widest_bytes, axes.gpu_group(plan.runtime)
+    count, aligned = assembly.out.size, _is_aligned(assembly, lanes)
+    groups = ceil_div(count, group * (lanes if aligned else _SINGLES))
+    arguments = dict(shape=Shape.of(assembly.shape), count=size(count), aligned=fixed(aligned, bool_), lanes=lanes)
+    plan.launch(assemble_gpu, groups, group, assembly.work, problem=assembly.problem(), **arguments)

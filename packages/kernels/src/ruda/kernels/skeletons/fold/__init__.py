@@ -30,16 +30,14 @@ def emit_fold(
     A reducer that finishes with a tuple has several outputs, which differ only in their types and arrays. `beside` gets
     what the reducer's method of that name gives for each position.
     """
-    stage = Stage(reducer, inputs, beside, [out] if isinstance(out, Ref) else out, reduced, is_first=True)
+    stage = Stage(reducer, inputs, beside, [out] if isinstance(out, Ref) else out, reduced)
     while True:
         cut = (cpu if plan.runtime.schedule == "cpu" else gpu).cut(plan.runtime, stage)
         partials = [plan.empty(layout) for layout in stage.partials(cut)] if cut.parts > 1 else []
         plan.launch(cut.kernel, cut.grid, cut.group, stage.work, problem=stage.problem(cut, partials), **cut.arguments)
         if not partials:
             return
-        ascending = stage.ascending
-        stage = Stage(reducer, partials, None, stage.results_alone(), [len(stage.kept)], is_first=False)
-        stage.ascending = ascending
+        stage = stage.following(partials)
 
 
 def emit_sum(plan: Builder, x: Ref, out: Ref, reduced: Sequence[int]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda.core.dtypes import COMPLEX_PART, bool_, int32
@@ -24,7 +23,7 @@ from ruda.kernels.dsl import (
 from ruda.kernels.dsl.arguments import fixed, size
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, round_up
-from ruda.kernels.skeletons.fold.problem import Cut, Problem, Stage, evens_and_odds
+from ruda.kernels.skeletons.fold.problem import Cut, FoldProblem, Stage, evens_and_odds
 from ruda.kernels.skeletons.fold.reducer import Reducer, State, pairwise
 from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
 
@@ -38,7 +37,7 @@ _BLOCK_BYTES = 2**14
 
 
 def _term(
-    problem: Problem, kept: Sequence[Index], reduced: Sequence[Index], along: bool, lanes: int, streaming: Value | None
+    problem: FoldProblem, kept: list[Index], reduced: list[Index], along: bool, lanes: int, streaming: Value | None
 ) -> State:
     """The state of some elements. Without `streaming`, nothing is written beside it."""
     elements = problem.read(kept, reduced, along, lanes, False)
@@ -67,7 +66,7 @@ class _Spans:
 
 @dataclass(frozen=True)
 class _Batches:
-    """Groups the places along one axis of the work. The first `alike` are of one size, and any other stands alone."""
+    """Groups the indices along one axis of the work. The first `alike` are of one size, and any other stands alone."""
 
     each: Value
     alike: Value
@@ -82,13 +81,13 @@ class _Batches:
     def count(self, batch: Index) -> Value:
         return maximum(minimum(self.each, self.alike - batch * self.each), 1)
 
-    def place(self, batch: Index, item: Value) -> Value:
+    def index(self, batch: Index, item: Value) -> Value:
         return self.start(batch) + item * minimum(self.each - 1, 1)
 
 
 @kernel(distinct_buffers=True)
 def fold_along_cpu(
-    problem: Problem,
+    problem: FoldProblem,
     order: Shape,
     batches: tuple[_Batches, ...],
     runs: _Spans,
@@ -112,7 +111,7 @@ def fold_along_cpu(
     (top, bottom), (left, right) = runs.bounds(batches[0].start(batch[0])), columns.bounds(batches[2].start(batch[2]))
     length = right - left
 
-    def fold(problem: Problem, abreast: int) -> Value:
+    def fold(problem: FoldProblem, abreast: int) -> Value:
         apart = (count + abreast - 1) // abreast
 
         def extend(state: State, terms: list[State]) -> State:
@@ -124,11 +123,11 @@ def fold_along_cpu(
         is_right = constant(True, bool_)
         for item in range(apart):
             items = [minimum(item + i * apart, count - 1) for i in unrolled(abreast)]
-            places = [[axis.place(b, each) for axis, b in zip(batches, batch, strict=True)] for each in items]
-            kept = [[*lines.coordinates(line), result] for _, result, _ in places]
+            indices = [[axis.index(b, each) for axis, b in zip(batches, batch, strict=True)] for each in items]
+            kept = [[*lines.coordinates(line), result] for _, result, _ in indices]
             states = [problem.identity(held)] * abreast
             for run in range(bottom - top):
-                starts = [(outer.coordinates(at * runs.each + run), span * columns.each) for at, _, span in places]
+                starts = [(outer.coordinates(at * runs.each + run), span * columns.each) for at, _, span in indices]
 
                 def term(i: int, column: Index, lanes: int = lanes, streaming: Value | None = streaming) -> State:
                     at, (outer_at, first) = kept[i], starts[i]
@@ -162,7 +161,7 @@ def fold_along_cpu(
                         for i, state in enumerate(states)
                     ]
                 states = extend_singly(states, rest, length)
-            for at, (run_span, _, span), state in zip(kept, places, states, strict=True):
+            for at, (run_span, _, span), state in zip(kept, indices, states, strict=True):
                 is_right &= problem.write(at, run_span * columns.count + span, problem.collapse(state, False))
         return is_right
 
@@ -175,7 +174,7 @@ def fold_along_cpu(
 
 @kernel(distinct_buffers=True)
 def fold_across_cpu(
-    problem: Problem,
+    problem: FoldProblem,
     units: Value,
     share: Value,
     order: Shape,
@@ -193,34 +192,34 @@ def fold_across_cpu(
     If their order does not matter those rows are `far_apart`, which makes each a stream of its own.
     """
 
-    def fold(problem: Problem, unit: Index) -> Value:
+    def fold(problem: FoldProblem, unit: Index) -> Value:
         held = [local_array(dtype, block + 2 * lanes) for dtype in problem.reducer.types]
 
-        def keep(place: Index, state: State) -> None:
+        def keep(slot: Index, state: State) -> None:
             for array, member in zip(held, state, strict=True):
-                array.store(place, member)
+                array.store(slot, member)
 
-        def kept_at(place: Index) -> State:
-            return tuple(array.load(place, lanes) for array in held)
+        def kept_at(slot: Index) -> State:
+            return tuple(array.load(slot, lanes) for array in held)
 
         line, part, span = order.coordinates(unit)
         at, (first, last), (top, bottom) = outer.coordinates(line), columns.bounds(span), rows.bounds(part)
-        for place in range(0, last - first, lanes):
-            keep(place, problem.identity(lanes))
+        for slot in range(0, last - first, lanes):
+            keep(slot, problem.identity(lanes))
         steps, rest = divmod(bottom - top, step)
         stretches = [(top, steps, step), (top + steps * step, rest, 1)] if step > 1 else [(top, steps, 1)]
         for start, trips, count in stretches:
             for trip in range(trips):
                 chosen = [trip + i * trips if far_apart else trip * count + i for i in unrolled(count)]
                 each = [problem.reduced.coordinates(start + row) for row in chosen]
-                for place in range(0, last - first, lanes):
+                for slot in range(0, last - first, lanes):
                     # The last vector steps back, and computes some results a second time.
-                    kept = [*at, minimum(first + place, last - lanes)]
+                    kept = [*at, minimum(first + slot, last - lanes)]
                     terms = [_term(problem, kept, reduced, False, lanes, streaming) for reduced in each]
-                    keep(place, problem.extend(kept_at(place), terms))
+                    keep(slot, problem.extend(kept_at(slot), terms))
         is_right = constant(True, bool_, lanes)
-        for place in range(0, last - first, lanes):
-            is_right &= problem.write([*at, minimum(first + place, last - lanes)], part, kept_at(place))
+        for slot in range(0, last - first, lanes):
+            is_right &= problem.write([*at, minimum(first + slot, last - lanes)], part, kept_at(slot))
         return reduce_lanes(is_right, operator.and_)
 
     shortcut = problem.by_shortcut()

@@ -26,7 +26,7 @@ from ruda.kernels.dsl import (
 from ruda.kernels.dsl.arguments import fixed, size
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, power_of_two_below, round_up
-from ruda.kernels.skeletons.fold.problem import Cut, Problem, Stage
+from ruda.kernels.skeletons.fold.problem import Cut, FoldProblem, Stage
 from ruda.kernels.skeletons.fold.reducer import State
 
 # How many loads of each input a thread has in flight: of vectors, and of single elements.
@@ -65,7 +65,7 @@ class _Teams:
 
     @property
     def number(self) -> Value:
-        """This team's place among all teams."""
+        """This team's index among all teams."""
         low = local_id() & ((1 << self.gap) - 1)
         return group_id() * (group_size() >> self.bits) + (local_id() >> (self.gap + self.bits) << self.gap) + low
 
@@ -74,7 +74,7 @@ class _Teams:
 
 
 @device
-def _merge_team(problem: Problem, teams: _Teams, state: State) -> State:
+def _merge_team(problem: FoldProblem, teams: _Teams, state: State) -> State:
     """The first member gets the state of all. Each of the others writes once, so one barrier a level is enough."""
     lanes, member = state[0].lanes, teams.member
     shared = [local_array(dtype, group_size() * lanes) for dtype in problem.reducer.types]
@@ -94,7 +94,7 @@ def _merge_team(problem: Problem, teams: _Teams, state: State) -> State:
 
 @device
 def _walk(
-    problem: Problem,
+    problem: FoldProblem,
     state: State,
     kept: Sequence[Index],
     first: Value,
@@ -108,14 +108,14 @@ def _walk(
     count = _VECTORS if lanes > 1 else _SINGLES
     for start in range(first, stop, count * apart):
         valid = [start + i * apart < stop for i in unrolled(count)]
-        places = [problem.reduced.coordinates(where(valid[i], start + i * apart, start)) for i in unrolled(count)]
-        loaded = [problem.read(kept, place, along, lanes, aligned) for place in places]
+        positions = [problem.reduced.coordinates(where(valid[i], start + i * apart, start)) for i in unrolled(count)]
+        loaded = [problem.read(kept, at, along, lanes, aligned) for at in positions]
         if problem.beside is not None:
             out = problem.beside
-            for is_valid, place, elements in zip(valid, places, loaded, strict=True):
+            for is_valid, at, elements in zip(valid, positions, loaded, strict=True):
                 if is_valid:
                     value = problem.reducer.beside(*elements)
-                    out.stream.store(out.offset(kept, place), value, out.step(along), lanes, aligned)
+                    out.stream.store(out.offset(kept, at), value, out.step(along), lanes, aligned)
         terms = [problem.enter(elements, lanes) for elements in loaded]
         if along:
             terms = [problem.merge([tuple(member[i] for member in term) for i in unrolled(lanes)]) for term in terms]
@@ -125,7 +125,7 @@ def _walk(
 
 @kernel(distinct_buffers=True)
 def fold_along_gpu(
-    problem: Problem, teams: _Teams, results: Divisor, parts: Value, aligned: Value, skew: Value, lanes: int
+    problem: FoldProblem, teams: _Teams, results: Divisor, parts: Value, aligned: Value, skew: Value, lanes: int
 ) -> None:
     """A team's members are neighbours along the reduced axes.
 
@@ -151,7 +151,9 @@ def fold_along_gpu(
 
 
 @kernel(distinct_buffers=True)
-def fold_across_gpu(problem: Problem, teams: _Teams, packs: Divisor, parts: Value, aligned: Value, lanes: int) -> None:
+def fold_across_gpu(
+    problem: FoldProblem, teams: _Teams, packs: Divisor, parts: Value, aligned: Value, lanes: int
+) -> None:
     """Neighbouring threads have neighbouring results, `lanes` each, and belong to different teams."""
     part, pack = packs.divmod(teams.number)
     kept, (first, stop) = problem.kept.coordinates(pack * lanes), teams.bounds(part, part < parts)

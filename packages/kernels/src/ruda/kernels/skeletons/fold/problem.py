@@ -37,7 +37,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Problem:
+class FoldProblem:
     """The inputs of a later stage, and the outputs of an earlier one, are the members of states.
 
     `ascending` says that the reduced axes are visited in row-major order. If `reducer` is the shortcut of a
@@ -56,7 +56,7 @@ class Problem:
     ascending: bool
     full: Reducer | None = None
 
-    def by_shortcut(self) -> Problem | None:
+    def by_shortcut(self) -> FoldProblem | None:
         shortcut = self.reducer.shortcut() if self.is_first else None
         return None if shortcut is None else replace(self, reducer=shortcut, full=self.reducer)
 
@@ -129,9 +129,8 @@ class Stage:
         beside: Ref | None,
         outs: Sequence[Ref],
         reduced: Sequence[int],
-        is_first: bool,
     ) -> None:
-        self.reducer, self.is_first, self._sources, self.has_beside = reducer, is_first, inputs, beside is not None
+        self.reducer, self.is_first, self.has_beside = reducer, True, beside is not None
         lead, out = inputs[0], outs[0]
         assert isinstance(lead, Metadata)
         order = memory_order(*(x for x in inputs if isinstance(x, Metadata)))
@@ -151,9 +150,7 @@ class Stage:
         self.outs = [each._replace(shape=merged.shape, strides=merged.strides) for each in outs]
         self.results, self.terms = math.prod(self.kept), math.prod(self.reduced)
         self.work = 100.0 * max(lead.size, self.results)
-        self.arrays = [
-            x for x, source in zip(self.layouts, (*inputs, beside), strict=False) if isinstance(source, Metadata)
-        ]
+        self.arrays = [x for x in self.layouts if isinstance(x, Ref)]
 
     def distance(self, along: bool) -> int:
         """Between the first input's neighbours along the last reduced axis, or across the last kept one."""
@@ -165,29 +162,29 @@ class Stage:
         order = range(rank + 1) if cut.along else (rank, *range(rank))
         return [dense((*self.kept, cut.parts), dtype, order) for dtype in self.reducer.types]
 
-    def results_alone(self) -> list[Ref]:
-        """Without the reduced axes."""
-        return [select_axes(out, range(len(self.kept))) for out in self.outs]
+    def following(self, partials: Sequence[Ref]) -> Stage:
+        """The stage that folds the states which this one has written to `partials`."""
+        rank = len(self.kept)
+        stage = Stage(self.reducer, partials, None, [select_axes(out, range(rank)) for out in self.outs], [rank])
+        stage.is_first, stage.ascending = False, self.ascending
+        return stage
 
-    def problem(self, cut: Cut, partials: Sequence[Ref]) -> Problem:
+    def problem(self, cut: Cut, partials: Sequence[Ref]) -> FoldProblem:
         """It writes the `partials` if there are any, and else the results."""
         rank = len(self.kept)
 
-        def operand(source: Metadata | Position, layout: Metadata) -> Operand:
+        def operand(layout: Metadata) -> Operand:
             strides: list[Index] = [index(stride) for stride in layout.strides]
             lane_axis = -1 if cut.along else rank - 1
             strides[lane_axis] = axes.stride_of(layout.strides[lane_axis])
             if not any(layout.strides[rank:]):
                 strides[rank:] = layout.strides[rank:]
-            assert isinstance(source, Ref | Position)
-            return Operand(Stream.of(source), tuple(strides[:rank]), tuple(strides[rank:]))
+            return Operand(Stream.of(layout), tuple(strides[:rank]), tuple(strides[rank:]))
 
-        sources = [x if isinstance(x, Position) else y for x, y in zip(self._sources, self.layouts, strict=False)]
-        inputs = tuple(map(operand, sources, self.layouts))
-        beside = operand(self.layouts[-1], self.layouts[-1]) if self.has_beside else None
-        written = partials or [select_axes(out, range(rank + 1)) for out in self.outs]
-        outputs = tuple(map(operand, written, written))
-        return Problem(
+        inputs = tuple(map(operand, self.layouts[: len(self.layouts) - self.has_beside]))
+        beside = operand(self.layouts[-1]) if self.has_beside else None
+        outputs = tuple(map(operand, partials or [select_axes(out, range(rank + 1)) for out in self.outs]))
+        return FoldProblem(
             self.reducer,
             inputs,
             outputs,

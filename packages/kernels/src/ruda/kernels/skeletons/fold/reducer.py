@@ -52,7 +52,7 @@ class Reducer(ABC):
         raise NotImplementedError
 
     def beside(self, *elements: Any) -> Any:
-        """An elementwise result that is written in the same pass, if the fold is planned with a place for it."""
+        """An elementwise result that is written in the same pass, if the fold is given an array for it."""
         raise NotImplementedError
 
 

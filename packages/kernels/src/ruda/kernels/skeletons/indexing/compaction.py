@@ -100,6 +100,7 @@ def emit_counts(plan: Builder, mask: Ref) -> Ref:
 def emit_listing(plan: Builder, mask: Ref, ends: Ref, out: Ref) -> None:
     """Write a contiguous matrix from the start of `out` on, with the coordinates of each set flag in a column.
 
-    `ends` come from `emit_counts`, and tell the kernel the matrix's width.
+    `ends` come from `emit_counts`, and tell the kernel the matrix's width. So `out` may be just the first element of
+    memory that no operand shares: every offset from it is computed from `ends`, in 64 bits.
     """
     _emit_tiles(plan, list_flags, mask, ends=pointer(ends), out=pointer(out), shape=Shape.of(mask.shape))

@@ -38,8 +38,8 @@ _CPU_MOST_OWNERS = 16
 _CPU_OWNED_BYTES = 2**12
 _CPU_BLOCK = 2**11
 _CPU_CACHED_BYTES = 2**19
-_GPU_SHORT_DEPTH = 32
-_GPU_LONG_DEPTH = 2**12
+_GPU_SHORT_TURNS = 32
+_GPU_LONG_TURNS = 2**12
 _GPU_LINES_PER_UNIT = 2**8
 _KEY_BYTES = {"cpu": 5, "gpu": 32}
 # How many terms a plain sum may have and stay well within 1e-5, or in float64 1e-12, of the sum of their sizes.
@@ -150,13 +150,13 @@ class _Scatter:
 
     def _emit_whole(self) -> None:
         plan, runtime, selection, roles = self.plan, self.plan.runtime, self.selection, self.roles
-        is_cpu, depth = runtime.schedule == "cpu", self._count(roles.colliding)
+        is_cpu, turns = runtime.schedule == "cpu", self._count(roles.colliding)
         lanes, aligned = (1, False) if is_cpu else self._gpu_lanes()
         nearby = self._count(roles.trailing) * self.width // lanes
         is_full = (
             nearby >= 32 and nearby * self._count(roles.leading) >= _GPU_LINES_PER_UNIT * runtime.limits.compute_units
         )
-        sorts = not is_cpu and depth > min(_GPU_LONG_DEPTH if is_full else _GPU_SHORT_DEPTH, self._chain)
+        sorts = not is_cpu and turns > min(_GPU_LONG_TURNS if is_full else _GPU_SHORT_TURNS, self._chain)
         order = roles.leading + (roles.trailing + roles.colliding if sorts else roles.colliding + roles.trailing)
 
         # Keys count in the largest unit that they can, from the lowest element, so that a sort has the fewest bits.
@@ -193,10 +193,11 @@ class _Scatter:
         if is_cpu:
             self._emit_cpu(updates, keys.size, unit)
         elif sorts:
-            self._emit_sorted(updates, keys.view(dense((keys.size // depth, depth), keys.dtype)), highest, lanes)
+            self._emit_sorted(updates, keys.view(dense((keys.size // turns, turns), keys.dtype)), highest, lanes)
         else:
-            turns = {"lines": Divisor.of(self._count(roles.trailing)), "depth": size(depth)}
-            self._launch_gpu(kernels.update_in_turn_gpu, keys.size // depth, lanes, updates=updates, **turns)
+            lines = Divisor.of(self._count(roles.trailing))
+            arguments = dict(updates=updates, lines=lines, turns=size(turns))
+            self._launch_gpu(kernels.update_in_turn_gpu, keys.size // turns, lanes, **arguments)
 
     def _emit_cpu(self, updates: Updates, count: int, unit: int) -> None:
         runtime, segments, target = self.plan.runtime, self._count(self.roles.leading), self.selection.array

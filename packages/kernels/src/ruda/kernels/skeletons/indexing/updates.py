@@ -229,13 +229,13 @@ def update_cpu(
 
 
 @kernel(distinct_buffers=True)
-def update_in_turn_gpu(updates: Updates, packs: Divisor, lines: Divisor, depth: Value, lanes: int) -> None:
-    """The updates have the shape `[any, depth, lines]`, and only those that differ along `depth` alone can collide."""
+def update_in_turn_gpu(updates: Updates, packs: Divisor, lines: Divisor, turns: Value, lanes: int) -> None:
+    """The updates have the shape `[any, turns, lines]`, and only those that differ along `turns` alone can collide."""
     rest, pack = packs.divmod(global_id())
     plane, line = lines.divmod(rest)
-    if rest * depth < updates.count and not updates.spoiled[0]:
-        for turn in range(depth):
-            i = (plane * depth + turn) * lines.size + line
+    if rest * turns < updates.count and not updates.spoiled[0]:
+        for turn in range(turns):
+            i = (plane * turns + turn) * lines.size + line
             updates.apply(updates.keys[i], pack * lanes, updates.load(updates.rows.offset(i), pack * lanes, lanes))
 
 

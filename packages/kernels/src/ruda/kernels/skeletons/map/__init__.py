@@ -7,14 +7,14 @@ import numpy as np
 
 from ruda.core import DTypeError
 from ruda.core.dtypes import UNSIGNED, DType, category, scalar_type
-from ruda.core.metadata import dense, expand, reshape
+from ruda.core.metadata import dense, expand, memory_order, reshape
 from ruda.kernels.dsl import Value
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.map import cpu, gpu
 from ruda.kernels.skeletons.map.problem import Operands
 from ruda.kernels.skeletons.streams import Position, Source, as_bits
 
-__all__ = ["Position", "as_element", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
+__all__ = ["Position", "as_element", "copied", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
 
 
 def unchanged(value: Value) -> Value:
@@ -39,13 +39,16 @@ def emit_copy(plan: Builder, target: Ref, source: Ref) -> None:
     emit_map(plan, unchanged, target, [source])
 
 
+def copied(plan: Builder, x: Ref, dtype: DType | None = None, order: Sequence[int] | None = None) -> Ref:
+    """A dense copy of `x` as `dtype`. `order` lists its axes from the slowest, and by default is that of `x`."""
+    copy = plan.empty(dense(x.shape, x.dtype if dtype is None else dtype, memory_order(x) if order is None else order))
+    emit_copy(plan, copy, x)
+    return copy
+
+
 def reshaped(plan: Builder, x: Ref, shape: tuple[int, ...]) -> Ref:
     """The elements of `x`, in row-major order, in another shape: a view if there is one, and else a copy."""
-    if (view := reshape(x, shape)) is not None:
-        return view
-    copy = plan.empty(dense(x.shape, x.dtype))
-    emit_copy(plan, copy, x)
-    return copy.view(dense(shape, x.dtype))
+    return reshape(x, shape) or copied(plan, x, order=range(x.ndim)).view(dense(shape, x.dtype))
 
 
 def as_element(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:

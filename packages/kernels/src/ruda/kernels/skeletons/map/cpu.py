@@ -16,7 +16,7 @@ from ruda.kernels.dsl.complex import Number, from_members, member_types, members
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, round_up
-from ruda.kernels.skeletons.map.problem import Operand, Operands, Problem
+from ruda.kernels.skeletons.map.problem import MapProblem, Operand, Operands
 from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, in_every_lane, is_worth_streaming
 
 _LEAST_ELEMENTS = 2**14
@@ -48,7 +48,7 @@ class _Stores:
 
 @device
 def _walk_row(
-    problem: Problem,
+    problem: MapProblem,
     at: Sequence[Index],
     first: Index,
     last: Value,
@@ -60,10 +60,10 @@ def _walk_row(
     targets = [out.offset(at) for out in problem.outputs]
 
     def apply(column: Index, lanes: int) -> None:
-        def read(place: int, x: Operand) -> Number:
+        def read(slot: int, x: Operand) -> Number:
             if staged is not None and x.staged:
-                return staged(place, column - first, lanes)
-            offset = starts[place] + column * x.inner
+                return staged(slot, column - first, lanes)
+            offset = starts[slot] + column * x.inner
             if staged is not None and lanes > 1 and axes.is_unit(x.inner):
                 # A tile's rows are too short for the hardware to notice.
                 x.stream.prefetch(offset + 2 * x.strides[-2])
@@ -84,7 +84,7 @@ def _walk_row(
 
 @kernel
 def map_cpu(
-    problem: Problem,
+    problem: MapProblem,
     columns: Value,
     task_rows: Value,
     task_columns: Value,
@@ -142,7 +142,7 @@ def _lay_out(
 
 @kernel
 def map_flat_cpu(
-    problem: Problem,
+    problem: MapProblem,
     columns: Divisor,
     count: Value,
     share: Value,
@@ -153,15 +153,15 @@ def map_flat_cpu(
 ) -> None:
     """For short rows and flat outputs. Other inputs are made flat, a block at a time, so that vectors can span rows."""
     held = {
-        place: (x, access, [local_array(dtype, _FLAT_ELEMENTS) for dtype in member_types(x.stream.dtype)])
-        for place, (x, access) in enumerate(zip(problem.inputs, accesses, strict=True))
+        slot: (x, access, [local_array(dtype, _FLAT_ELEMENTS) for dtype in member_types(x.stream.dtype)])
+        for slot, (x, access) in enumerate(zip(problem.inputs, accesses, strict=True))
         if isinstance(x, Operand) and access is not None and access is not _Access.GATHERED
     }
 
     def apply(first: Index, in_block: Index, lanes: int) -> None:
-        def read(place: int, x: Operand) -> Number:
-            if place in held:
-                return from_members([array.load(in_block, lanes) for array in held[place][2]])
+        def read(slot: int, x: Operand) -> Number:
+            if slot in held:
+                return from_members([array.load(in_block, lanes) for array in held[slot][2]])
             if x.flat:
                 return x.stream.load(first, 1, lanes)
             row, column = columns.divmod(first + axes.lane_numbers(lanes))
@@ -201,7 +201,7 @@ def _stage(source: Pointer, stride: Index, tile: Pointer, pitch: int, rows: Valu
 
 @kernel
 def map_tiles_cpu(
-    problem: Problem,
+    problem: MapProblem,
     tiles: Shape,
     rows: Value,
     columns: Value,
@@ -218,12 +218,12 @@ def map_tiles_cpu(
     # The margins take the squares that step back, and keep a tile's rows from sharing a cache set.
     pitch = width + 2 * side
     held = {
-        place: local_array(compute_type(x.stream.dtype), (height + side) * pitch) + (side * pitch + side)
-        for place, x in enumerate(problem.inputs)
+        slot: local_array(compute_type(x.stream.dtype), (height + side) * pitch) + (side * pitch + side)
+        for slot, x in enumerate(problem.inputs)
         if isinstance(x, Operand) and x.staged
     }
-    for place, tile in held.items():
-        x = problem.inputs[place]
+    for slot, tile in held.items():
+        x = problem.inputs[slot]
         assert isinstance(x, Operand)
         assert x.stream.data is not None
         _stage(x.stream.data + x.offset([*at, top, left]), x.inner, tile, pitch, bottom - top, right - left, side)
@@ -242,27 +242,15 @@ def _emit_tiles(plan: Builder, operands: Operands, lanes: int) -> bool:
             return False
     *_, rows, columns = operands.shape
     tiles = operands.size // (rows * columns), ceil_div(columns, width), ceil_div(rows, height)
-    plan.launch(
-        map_tiles_cpu,
-        tiles[0] * tiles[1] * tiles[2],
-        1,
-        operands.work,
-        problem=operands.problem(2, staging=True),
-        tiles=Shape.of(tiles),
-        rows=size(rows),
-        columns=size(columns),
-        height=height,
-        width=width,
-        side=side,
-        stores=_Stores.of(operands, math.gcd(width, columns)),
-        lanes=lanes,
-    )
+    stores = _Stores.of(operands, math.gcd(width, columns))
+    arguments = operands.in_tiles(tiles) | dict(height=height, width=width, side=side, stores=stores, lanes=lanes)
+    plan.launch(map_tiles_cpu, math.prod(tiles), 1, operands.work, **arguments)
     return True
 
 
 def _emit_flat(plan: Builder, operands: Operands, share: int, native: int, lanes: int) -> bool:
     """False unless the rows are short and the outputs dense."""
-    columns, inputs = operands.shape[-1], [operands.layouts.get(place) for place in operands.input_places]
+    columns, inputs = operands.shape[-1], operands.inputs
     needed = _FLAT_ELEMENTS * sum(compute_type(x.dtype).itemsize for x in inputs if x is not None and not is_dense(x))
     fits = columns <= _LONGEST_FLAT_ROW and needed <= plan.runtime.limits.local_bytes * 7 // 8
     if not (fits and all(map(is_dense, operands.outputs))):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ruda.core import Metadata
 from ruda.core.dtypes import bool_, compute_type
 from ruda.core.metadata import is_dense
@@ -19,13 +21,13 @@ from ruda.kernels.dsl import (
     vector,
     where,
 )
-from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.dsl.arguments import fixed
 from ruda.kernels.dsl.complex import Number, as_number
 from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div
-from ruda.kernels.skeletons.map.problem import Operand, Operands, Problem
+from ruda.kernels.skeletons.map.problem import MapProblem, Operand, Operands
 from ruda.kernels.skeletons.streams import lane_of
 
 _TILE_SIDES = (64, 32)
@@ -40,18 +42,18 @@ def _scatter(out: Operand, offsets: Index, value: Number, valid: Value) -> None:
 
 
 @kernel
-def map_gpu(problem: Problem, aligned: Value | bool, in_runs: tuple[bool, ...], lanes: int) -> None:
+def map_gpu(problem: MapProblem, aligned: Value | bool, in_runs: tuple[bool, ...], lanes: int) -> None:
     """`in_runs` says which inputs have each thread's consecutive positions in one vector, or in one element."""
     start = group_id() * (group_size() * lanes)
     if aligned and start + group_size() * lanes <= problem.count:
         first = start + local_id() * lanes
         at, each = (problem.shape.coordinates(first + steps) for steps in (0, axes.lane_numbers(lanes)))
 
-        def read(place: int, x: Operand) -> Number:
+        def read(slot: int, x: Operand) -> Number:
             if x.flat:
                 return x.stream.load(first, 1, lanes, True)
             return (
-                x.stream.load(x.offset(at), x.inner, lanes, True) if in_runs[place] else x.stream.gather(x.offset(each))
+                x.stream.load(x.offset(at), x.inner, lanes, True) if in_runs[slot] else x.stream.gather(x.offset(each))
             )
 
         for out, value in problem.results(read):
@@ -59,14 +61,14 @@ def map_gpu(problem: Problem, aligned: Value | bool, in_runs: tuple[bool, ...], 
     elif start + local_id() < problem.count:
         # Neighbouring threads take neighbouring elements, so that single accesses are coalesced too.
         wanted = start + local_id() + axes.lane_numbers(lanes) * group_size()
-        places = where(wanted < problem.count, wanted, wanted[0])
-        each = problem.shape.coordinates(places)
-        for out, value in problem.results(lambda _, x: x.stream.gather(places if x.flat else x.offset(each))):
-            _scatter(out, places if out.flat else out.offset(each), value, wanted < problem.count)
+        indices = where(wanted < problem.count, wanted, wanted[0])
+        each = problem.shape.coordinates(indices)
+        for out, value in problem.results(lambda _, x: x.stream.gather(indices if x.flat else x.offset(each))):
+            _scatter(out, indices if out.flat else out.offset(each), value, wanted < problem.count)
 
 
 @kernel
-def map_tiles_gpu(problem: Problem, tiles: Shape, rows: Value, columns: Value, side: int, lanes: int) -> None:
+def map_tiles_gpu(problem: MapProblem, tiles: Shape, rows: Value, columns: Value, side: int, lanes: int) -> None:
     """A thread takes `lanes` elements at a time, in as many lines of the tile."""
     plane, down, across = tiles.coordinates(group_id())
     at = problem.shape.coordinates(plane)
@@ -77,12 +79,12 @@ def map_tiles_gpu(problem: Problem, tiles: Shape, rows: Value, columns: Value, s
     # An odd pitch spreads a column of the tile over the banks.
     pitch = side + 1
     held = {
-        place: local_array(compute_type(x.stream.dtype), side * pitch)
-        for place, x in enumerate(problem.inputs)
+        slot: local_array(compute_type(x.stream.dtype), side * pitch)
+        for slot, x in enumerate(problem.inputs)
         if isinstance(x, Operand) and x.staged
     }
-    for place, tile in held.items():
-        x = problem.inputs[place]
+    for slot, tile in held.items():
+        x = problem.inputs[slot]
         assert isinstance(x, Operand)
         start = x.offset(at) + minimum(top + within, rows - 1)
         steps = unrolled(0, side, apart * lanes)
@@ -96,9 +98,9 @@ def map_tiles_gpu(problem: Problem, tiles: Shape, rows: Value, columns: Value, s
         wanted = top + step + lines
         each = [*at, where(wanted < rows, wanted, wanted[0]), left + within]
 
-        def read(place: int, x: Operand) -> Number:
+        def read(slot: int, x: Operand) -> Number:
             if x.staged:
-                return vector([held[place][(step + line + i * apart) * pitch + within] for i in unrolled(lanes)])
+                return vector([held[slot][(step + line + i * apart) * pitch + within] for i in unrolled(lanes)])
             return x.stream.gather(x.offset(each))
 
         for out, value in problem.results(read):
@@ -107,24 +109,13 @@ def map_tiles_gpu(problem: Problem, tiles: Shape, rows: Value, columns: Value, s
 
 def _emit_tiles(plan: Builder, operands: Operands) -> bool:
     """False if no tile fits the device."""
-    runtime = plan.runtime
-    group, (*_, rows, columns) = axes.gpu_group(runtime), operands.shape
+    group, (*_, rows, columns) = axes.gpu_group(plan.runtime), operands.shape
     for side in _TILE_SIDES:
-        fits = side * (side + 2) * operands.staged_bytes <= runtime.limits.local_bytes and side <= group
+        fits = side * (side + 2) * operands.staged_bytes <= plan.runtime.limits.local_bytes and side <= group
         if fits and (side == _TILE_SIDES[-1] or min(rows, columns) > side * 3 // 4):
             tiles = operands.size // (rows * columns), ceil_div(rows, side), ceil_div(columns, side)
-            plan.launch(
-                map_tiles_gpu,
-                tiles[0] * tiles[1] * tiles[2],
-                group,
-                operands.work,
-                problem=operands.problem(2, staging=True),
-                tiles=Shape.of(tiles),
-                rows=size(rows),
-                columns=size(columns),
-                side=side,
-                lanes=min(side * side // group, _MOST_LANES),
-            )
+            arguments = operands.in_tiles(tiles) | dict(side=side, lanes=min(side * side // group, _MOST_LANES))
+            plan.launch(map_tiles_gpu, math.prod(tiles), group, operands.work, **arguments)
             return True
     return False
 
@@ -143,14 +134,6 @@ def emit(plan: Builder, operands: Operands) -> None:
     if aligned:
         aligned = fixed(all(x.offset % lanes == 0 for x in vectors), bool_)
     problem, group = operands.problem(0, flattening=True), axes.gpu_group(plan.runtime)
-    inputs = map(operands.layouts.get, operands.input_places)
-    plan.launch(
-        map_gpu,
-        ceil_div(operands.size, group * lanes),
-        group,
-        operands.work,
-        problem=problem,
-        aligned=aligned,
-        lanes=lanes,
-        in_runs=tuple(x is not None and in_runs(x) for x in inputs),
-    )
+    groups = ceil_div(operands.size, group * lanes)
+    runs = tuple(x is not None and in_runs(x) for x in operands.inputs)
+    plan.launch(map_gpu, groups, group, operands.work, problem=problem, aligned=aligned, lanes=lanes, in_runs=runs)

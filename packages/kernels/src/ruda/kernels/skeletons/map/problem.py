@@ -41,7 +41,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Problem:
+class MapProblem:
     """`shape` splits a flat index into the leading coordinates that a kernel does not loop over itself."""
 
     formula: Callable[..., Any]
@@ -51,7 +51,7 @@ class Problem:
     count: Value
 
     def results(self, read: Callable[[int, Operand], Number]) -> list[tuple[Operand, Any]]:
-        """Each output with its value, given a way to read the input at each place."""
+        """Each output with its value, given a way to read an input, which gets its position among them."""
         values = self.formula(*(read(i, x) if isinstance(x, Operand) else x for i, x in enumerate(self.inputs)))
         return list(zip(self.outputs, values if isinstance(values, tuple) else (values,), strict=True))
 
@@ -59,48 +59,46 @@ class Problem:
 class Operands:
     """The layouts with their axes merged, in the first output's memory order, and at least one axis.
 
-    If an operand is transposed, the axis along which it is dense comes second to last.
+    If an operand is transposed, the axis along which it is dense comes second to last. Slots count the outputs and
+    then the inputs, and a scalar has no layout. `staged_bytes` is what local memory holds for each position of a tile.
     """
 
     def __init__(self, formula: Callable[..., Any], outputs: Sequence[Ref], inputs: Sequence[Source]) -> None:
         self.in_place = any(isinstance(x, Ref) and x.array is out.array for x in inputs for out in outputs)
         self._formula, self._all, self._outputs = formula, (*outputs, *inputs), len(outputs)
-        given = {
-            place: layout_of(x, outputs[0].shape) for place, x in enumerate(self._all) if not isinstance(x, Scalar)
-        }
+        given = {slot: layout_of(x, outputs[0].shape) for slot, x in enumerate(self._all) if not isinstance(x, Scalar)}
         self.layouts = dict(zip(given, _simplest(list(given.values())), strict=True))
         self.shape, self.size = self.layouts[0].shape, outputs[0].size
         self.dtypes = [layout.dtype for layout in given.values()]
-        self.outputs = [self.layouts[place] for place in range(len(outputs))]
-        self.input_places = range(len(outputs), len(self._all))
+        self.outputs = [self.layouts[slot] for slot in range(len(outputs))]
+        self.inputs = [self.layouts.get(slot) for slot in range(len(outputs), len(self._all))]
         self.work = 100.0 * self.size
-        self.staged = [
-            place
-            for place, x in self.layouts.items()
-            if place >= len(outputs) and isinstance(self._all[place], Metadata) and _is_worth_staging(x)
-        ]
+        arrays = (slot for slot, x in enumerate(inputs, len(outputs)) if isinstance(x, Ref))
+        self.staged = [slot for slot in arrays if _is_worth_staging(self.layouts[slot])]
+        self.staged_bytes = sum(compute_type(self.layouts[slot].dtype).itemsize for slot in self.staged)
 
-    @property
-    def staged_bytes(self) -> int:
-        """What local memory holds for each position of a tile."""
-        return sum(compute_type(self.layouts[place].dtype).itemsize for place in self.staged)
+    def in_tiles(self, tiles: Sequence[int]) -> dict[str, Any]:
+        """The first arguments of a kernel that cuts the last two axes into tiles, and stages the transposed inputs."""
+        rows, columns = map(size, self.shape[-2:])
+        return dict(problem=self.problem(2, staging=True), tiles=Shape.of(tiles), rows=rows, columns=columns)
 
-    def problem(self, looped: int, staging: bool = False, flattening: bool = False) -> Problem:
+    def problem(self, looped: int, staging: bool = False, flattening: bool = False) -> MapProblem:
         """For a kernel that loops over the last few axes itself."""
 
-        def operand(place: int, source: Source) -> Any:
+        def operand(slot: int, source: Source) -> Any:
             if isinstance(source, Scalar):
                 return scalar_input(source)
-            layout = self.layouts[place]
+            layout = self.layouts[slot]
             *outer, inner = layout.strides
             strides = (*map(index, outer), axes.stride_of(inner)) if any(layout.strides) else layout.strides
             flat = flattening and is_dense(layout)
-            return Operand(Stream.of(source), strides, flat, staging and place in self.staged)
+            return Operand(Stream.of(layout), strides, flat, staging and slot in self.staged)
 
-        operands = tuple(operand(place, source) for place, source in enumerate(self._all))
+        operands = tuple(operand(slot, source) for slot, source in enumerate(self._all))
         leading = self.shape[: len(self.shape) - looped]
         outputs, inputs = operands[: self._outputs], operands[self._outputs :]
-        return Problem(self._formula, outputs, inputs, Shape.of(leading), size(math.prod(leading) if self.size else 0))
+        count = size(math.prod(leading) if self.size else 0)
+        return MapProblem(self._formula, outputs, inputs, Shape.of(leading), count)
 
 
 def _is_worth_staging(x: Metadata) -> bool:

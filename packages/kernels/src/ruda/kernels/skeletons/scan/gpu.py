@@ -71,6 +71,5 @@ def emit(plan: Builder, scan: Scan, problem: ScanProblem, spread: Spread) -> Non
     if spread.along:
         plan.launch(scan_along_gpu, *grid, problem=problem, units=size(scan.lines * chunks), spread=spread)
     else:
-        plan.launch(
-            scan_across_gpu, *grid, problem=problem, packs=Divisor.of(scan.lines // spread.lanes), spread=spread
-        )
+        packs = Divisor.of(scan.lines // spread.lanes)
+        plan.launch(scan_across_gpu, *grid, problem=problem, packs=packs, spread=spread)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType
@@ -45,40 +44,17 @@ def _lines(parts: Sequence[Ref], reverse: bool, along: bool) -> Lines:
     return Lines(tuple(map(pointer, parts)), origin, steps, _lane_stride(step) if along else index(step))
 
 
-@dataclass(frozen=True)
 class Scan:
     """The lines lie along the last axis of every part. The axis before it, of size `width`, counts neighbours."""
 
-    runtime: Runtime
-    monoid: Monoid
-    x_parts: Sequence[Ref]
-    out_parts: Sequence[Ref]
-    exclusive: bool
-    reverse: bool
-
-    @property
-    def x(self) -> Ref:
-        return self.x_parts[0]
-
-    @property
-    def out(self) -> Ref:
-        return self.out_parts[0]
-
-    @property
-    def length(self) -> int:
-        return self.x.shape[-1]
-
-    @property
-    def width(self) -> int:
-        return self.x.shape[-2]
-
-    @property
-    def lines(self) -> int:
-        return math.prod(self.x.shape[:-1])
-
-    @property
-    def lines_are_nearer(self) -> bool:
-        return self.width > 1 and abs(self.x.strides[-2]) < abs(self.x.strides[-1])
+    def __init__(
+        self, runtime: Runtime, monoid: Monoid, x: Sequence[Ref], out: Sequence[Ref], exclusive: bool, reverse: bool
+    ) -> None:
+        self.runtime, self.monoid, self.exclusive, self.reverse = runtime, monoid, exclusive, reverse
+        self.x_parts, self.out_parts, self.x, self.out = x, out, x[0], out[0]
+        self.width, self.length = self.x.shape[-2:]
+        self.lines = math.prod(self.x.shape[:-1])
+        self.lines_are_nearer = self.width > 1 and abs(self.x.strides[-2]) < abs(self.x.strides[-1])
 
     def problem(self, along: bool, chunk: int, *, totals: Sequence[Ref] = (), seeds: Sequence[Ref] = ()) -> ScanProblem:
         """For a launch that writes each chunk's `totals`, or else the result, which starts from any `seeds`."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,12 +40,11 @@ class Order:
     flip: Value
 
     @staticmethod
-    def of(dtype: DType, descending: bool, as_value: Callable[[Any, DType], Value] = fixed) -> Order:
-        """Its numbers are kernel arguments. Inside a formula, `as_value` must be `constant`."""
+    def of(dtype: DType, descending: bool) -> Order:
         sign, is_float = 1 << (8 * dtype.itemsize - 1), dtype in FLOATS
         infinity = np.array(np.inf, dtype).view(UNSIGNED[dtype.itemsize]).item() if is_float else sign
         numbers = sign * is_float, sign * (is_float or dtype.kind == "i"), infinity, (2 * sign - 1) * descending
-        return Order(sign, *(as_value(number, key_type(dtype)) for number in numbers))
+        return Order(sign, *(fixed(number, key_type(dtype)) for number in numbers))
 
     def key(self, bits: Value) -> Value:
         bits = bits.astype(self.flip.dtype)
