@@ -293,6 +293,20 @@ def test_a_mask_on_the_device_selects_and_assigns(rng):
 
 @pytest.mark.host
 @pytest.mark.parametrize(
+    ("dtype", "value"), [(np.bool_, True), (np.int8, -2.5), (np.float16, -0.0), (np.complex64, 2j), (np.complex128, 3)]
+)
+def test_a_number_is_put_under_a_mask_in_one_launch(runtime, dtype, value):
+    x, mask = (np.arange(37) % 2).astype(dtype), np.arange(37) % 3 == 0
+    tensor, chosen = on_device(x), on_device(mask)
+    before = runtime.stats().launches
+    prim.index_put(tensor, chosen, value)
+    assert runtime.stats().launches == before + 1
+    x[mask] = value
+    assert tensor.numpy().tobytes() == x.tobytes()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: prim.take([1], [0.0]), DTypeError, "take: indices must be integers, got float32"),

@@ -101,3 +101,9 @@ def test_the_distributions_pass_kolmogorovs_test():
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=f"random_normal: {message}"):
         prim.random_normal(**{"shape": 2, "seed": 0, **options})
+
+
+@pytest.mark.host
+def test_a_result_that_is_too_large_is_refused_with_its_size():
+    with pytest.raises(MemoryError, match=r"[\d,]+ MiB.*largest buffer"):
+        prim.random_uniform(2**50, seed=1)

@@ -1,9 +1,12 @@
+import enum
+
 import numpy as np
 import pytest
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.kernels import use, zeros
+from ruda.kernels.plan import plans
 from tests.support.arrays import assert_same, normal, on_device
 from tests.support.runtimes import twin
 
@@ -16,6 +19,17 @@ def test_nonzero_lists_indices_in_row_major_order(rng, shape, density):
     mask = rng.random(shape) < density
     for found, expected in zip(prim.nonzero(mask), np.nonzero(mask), strict=True):
         assert_same(found, expected)
+
+
+@pytest.mark.host
+def test_nonzero_needs_no_new_plan_for_another_count():
+    known = []
+    for count in (40, 1, 105, 77):
+        mask = np.arange(105).reshape(3, 5, 7) * 11 % 105 < count
+        for found, expected in zip(prim.nonzero(mask), np.nonzero(mask), strict=True):
+            assert found.numpy().tolist() == expected.tolist()
+        known.append(len(plans))
+    assert known[1:] == known[:1] * 3
 
 
 @pytest.mark.host
@@ -102,3 +116,11 @@ def test_bad_input(call, error, message):
 @pytest.mark.host
 def test_python_floats_are_looked_up_in_the_precision_of_the_sequence():
     assert_same(prim.searchsorted(np.array([0.1, 0.2]), [0.1, 0.2]), np.array([0, 1]))
+
+
+@pytest.mark.host
+def test_a_count_may_be_of_a_subclass_of_int():
+    two = enum.IntEnum("Count", "one two").two
+    assert prim.bincount([0], minlength=two).numpy().tolist() == [1, 0]
+    assert prim.topk([1, 3, 2], two).values.numpy().tolist() == [3, 2]
+    assert prim.pad([1], two).numpy().tolist() == [0, 0, 1, 0, 0]

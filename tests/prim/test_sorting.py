@@ -179,6 +179,24 @@ def test_topk_by_selection_resolves_ties_as_a_sort_does(monkeypatch, rng, dtype,
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, bfloat16, np.float32, np.uint64])
+def test_radix_selection_ends_within_runs_of_nans_zeros_and_other_ties(monkeypatch, rng, dtype):
+    monkeypatch.setattr("ruda.prim._sorting.plan.LONGEST_SORTED", 1000)
+    monkeypatch.setattr("ruda.prim._sorting.plan._has_room_to_sort", lambda *_: False)
+    x = keys(rng, 2003, dtype)
+    if np.dtype(dtype).kind not in "biu":
+        x = np.where(rng.random(x.size) < 0.9, rng.choice([np.nan, -np.nan, 0.0, -0.0], x.size).astype(dtype), x)
+    tensor = on_device(x[::-1].copy())[::-1]
+    for largest, k in ((False, 500), (False, 1500), (True, 500), (True, 1500)):
+        values, indices = prim.topk(tensor, k, largest=largest)
+        order = stable_order(x, 0, largest)[:k]
+        assert_same(indices, order)
+        assert_same_bits(values, x[order])
+    for rank in (0, 500, 1500, -1):
+        assert prim.argkth(tensor, rank).item() == stable_order(x, 0, False)[rank]
+
+
+@pytest.mark.host
 def test_many_complex_lines_are_sorted_in_batches(runtime, rng):
     x = rng.integers(0, 9, (2**13, 2**10)).astype(np.float32).view(np.complex64)
     tensor = on_device(x)

@@ -12,7 +12,7 @@ from ruda.core.metadata import dense, memory_order, narrow, subscript, with_axis
 from ruda.kernels import Tensor, TensorLike, operator, tensors
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
-from ruda.kernels.skeletons.map import emit_copy, reshaped
+from ruda.kernels.skeletons.map import copied, emit_copy, reshaped
 
 _MODES = ("constant", "reflect", "edge", "wrap")
 
@@ -84,9 +84,7 @@ def _flip(plan: Builder, x: Ref, axis: Any) -> Ref:
     chosen = range(x.ndim) if axis is None else [as_axis(a, x.ndim, "flip") for a in as_integers(axis, "flip", "axis")]
     if len(set(chosen)) < len(chosen):
         raise OptionError(f"flip: axis {axis} names an axis twice")
-    out = plan.empty_like(x)
-    emit_copy(plan, out, subscript(x, tuple(slice(None, None, -1 if a in chosen else 1) for a in range(x.ndim))))
-    return out
+    return copied(plan, subscript(x, tuple(slice(None, None, -1 if a in chosen else 1) for a in range(x.ndim))))
 
 
 def flip(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
@@ -144,7 +142,7 @@ def _pad(plan: Builder, x: Ref, pad_width: Any, mode: Any, constants: Sequence[S
     if mode not in _MODES:
         raise OptionError(f"pad: mode must be one of {', '.join(map(repr, _MODES))}, got {mode!r}")
     widths = _pairs(pad_width, x.ndim, "pad_width", "an integer")
-    if not all(type(n) is int and n >= 0 for pair in widths for n in pair):
+    if not all(isinstance(n, int) and not isinstance(n, bool) and n >= 0 for pair in widths for n in pair):
         raise OptionError(f"pad: pad_width must be integers of 0 or more, got {pad_width!r}")
     if constants and mode != "constant":
         raise OptionError(f'pad: constant_values goes with mode="constant", not "{mode}"')

@@ -1,6 +1,7 @@
 """Errors from the functions that an operator calls on the host, under the operator's own name."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from ruda.core import RudaError
@@ -12,5 +13,6 @@ def blaming(operator: str, argument: str = "data") -> Iterator[None]:
     try:
         yield
     except RudaError as error:
-        error.args = (operator + ":" + str(error).replace("asarray: data", f": {argument}").partition(":")[2],)
+        message = str(error).replace("asarray: data", f"asarray: {argument}")
+        error.args = (re.sub(r"^\w+:", f"{operator}:", message),)
         raise

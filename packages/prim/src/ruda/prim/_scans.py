@@ -17,7 +17,7 @@ from ruda.kernels.dsl.intrinsics import wrapping
 from ruda.kernels.dsl.teams import Element
 from ruda.kernels.elementwise import FLOAT, check_category
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy, reshaped
+from ruda.kernels.skeletons.map import copied, reshaped
 from ruda.kernels.skeletons.scan import Monoid, PlainProducts, PlainSums, addition, emit_scan
 from ruda.kernels.skeletons.streams import as_parts, in_every_lane
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO
@@ -88,8 +88,7 @@ def _accumulate(plan: Builder, x: Ref, kind: str, axis: Any, dtype: Any) -> Ref:
     monoid = _named_monoid(plan.runtime, kind, compute_type(wanted), x.size)
     along, out = as_axis(axis, x.ndim, plan.name), plan.empty_like(x, wanted)
     if wanted in COMPLEX_PART and x.dtype != wanted:
-        given, x = x, plan.empty_like(out)
-        emit_copy(plan, x, given)
+        x = copied(plan, x, wanted)
     if kind == "cumsum":
         for source, target in zip(_parts(x), _parts(out), strict=True):
             emit_scan(plan, monoid, source, target, along)

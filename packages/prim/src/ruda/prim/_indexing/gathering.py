@@ -5,8 +5,7 @@ from typing import Any
 from ruda.core.metadata import dense
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.indexing import Selection, emit_gather
-from ruda.kernels.skeletons.map import reshaped
+from ruda.kernels.skeletons import Selection, emit_gather, reshaped
 from ruda.prim._indexing.selections import Select, along_axis, as_indices, of_slices
 
 

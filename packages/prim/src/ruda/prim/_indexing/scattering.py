@@ -15,7 +15,7 @@ from ruda.kernels.dsl import Value, maximum, minimum, vector
 from ruda.kernels.dsl.intrinsics import wrapping
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.indexing import Reduction, Selection, emit_scatter
-from ruda.kernels.skeletons.map import emit_copy, emit_fill, emit_map, reshaped
+from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill, emit_map, reshaped
 from ruda.kernels.skeletons.streams import as_parts
 from ruda.prim._encodings import ScaledProduct
 from ruda.prim._errors import blaming
@@ -85,13 +85,7 @@ class Update(NamedTuple):
             source = plan.empty(dense((), wanted))
             emit_fill(plan, source, given)
             return source
-        return given if given.dtype == wanted or wanted != target else _emit_cast(plan, given, wanted)
-
-
-def _emit_cast(plan: Builder, x: Ref, dtype: DType) -> Ref:
-    copy = plan.empty_like(x, dtype)
-    emit_copy(plan, copy, x)
-    return copy
+        return given if given.dtype == wanted or wanted != target else copied(plan, given, wanted)
 
 
 def _fitted(name: str, what: str, source: Ref, shape: tuple[int, ...]) -> Ref:
@@ -143,7 +137,7 @@ def emit_writing(
     elif working == float64 and source.size >= copies * max(_CROWDED * target.size, _LEAST_SHARE):
         _emit_in_copies(plan, select, target, source, copies)
     else:
-        wide = _emit_cast(plan, target, working)
+        wide = copied(plan, target, working)
         _emit_in_place(plan, select(wide), source, update)
         emit_copy(plan, target, wide)
 
@@ -161,8 +155,8 @@ def _scatter(
         raise DTypeError(f"{name}: the result is {x.dtype}, which cannot be stored in out, of {out.dtype}")
     if out is not None and out.dtype == x.dtype and (axis is not None or x.ndim == 1):
         result = out
-        indices = _emit_cast(plan, out, out.dtype) if indices == out else indices
-        source = _emit_cast(plan, out, out.dtype) if out == source else source
+        indices = copied(plan, out) if indices == out else indices
+        source = copied(plan, out) if out == source else source
     else:
         result = plan.empty(dense(x.shape, x.dtype, None if axis is None else memory_order(x)))
     if result != x:

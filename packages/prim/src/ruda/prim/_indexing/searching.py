@@ -5,27 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core import DTypeError, OptionError, ShapeError, bool_, float64, int64
 from ruda.core.arguments import as_axis
-from ruda.core.dtypes import (
-    COMPLEX_PART,
-    FLOATS,
-    INTEGERS,
-    SCALARS,
-    DType,
-    bool_,
-    category,
-    compute_type,
-    float64,
-    int64,
-    promote,
-    scalar_type,
-)
+from ruda.core.dtypes import COMPLEX_PART, FLOATS, INTEGERS, SCALARS, DType, category, compute_type, promote
 from ruda.core.metadata import dense, is_dense
 from ruda.kernels import Tensor, TensorLike, asarray, empty, operator, tensors
 from ruda.kernels.plan import Builder, InOut, Ref, Scalar
-from ruda.kernels.skeletons.indexing import emit_counts, emit_listing, emit_search
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons import copied, emit_counts, emit_fill, emit_listing, emit_search
 from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim._errors import blaming
 from ruda.prim._indexing.gathering import emit_reading, gather
@@ -41,10 +27,7 @@ class _NegativeError(OptionError, IndexError):
 @operator(name="nonzero")
 def _count(plan: Builder, x: Ref) -> tuple[Ref, Ref]:
     """A contiguous mask of the elements that are not zero, and its running counts."""
-    mask = x
-    if x.dtype != bool_ or not is_dense(x):
-        mask = plan.empty(dense(x.shape, bool_))
-        emit_copy(plan, mask, x)
+    mask = x if x.dtype == bool_ and is_dense(x) else copied(plan, x, bool_, range(x.ndim))
     return mask, emit_counts(plan, mask)
 
 
@@ -111,7 +94,7 @@ def _largest_bin(plan: Builder, x: Ref, weights: Ref | None, minlength: Any) -> 
         raise DTypeError(f"bincount: x must be integers, got {x.dtype}")
     if weights is not None and weights.shape != x.shape:
         raise ShapeError(f"bincount: weights have shape {weights.shape}, but must have that of x, {x.shape}")
-    if type(minlength) is not int or minlength < 0:
+    if isinstance(minlength, bool) or not isinstance(minlength, int) or minlength < 0:
         raise OptionError(f"bincount: minlength must be an integer of 0 or more, got {minlength!r}")
     _empty_bins(plan, weights, minlength)  # Refuses a `minlength` that no memory could hold.
     return [extreme.emit(plan, as_bits(x), None, False, True)] if x.size else []
@@ -151,7 +134,7 @@ def _outdoes_float32(dtype: DType) -> bool:
 def _sought(a: Tensor, v: Any) -> Tensor:
     """Python's numbers, in a type that loses nothing beside `a`. A single one is rounded as a float `a` was."""
     dtype = None
-    if isinstance(v, SCALARS) and category(scalar_type(v)) < 3 and a.dtype in FLOATS:
+    if isinstance(v, SCALARS) and not np.iscomplexobj(v) and a.dtype in FLOATS:
         with np.errstate(over="ignore"):
             v = np.asarray(v, float64).astype(a.dtype)
     elif a.dtype == np.uint64 and type(v) is int and v >= 0:

@@ -12,7 +12,7 @@ from ruda.kernels import Tensor, TensorLike, operator, tensors
 from ruda.kernels.dsl import where
 from ruda.kernels.plan import Builder, InOut, Ref, Scalar
 from ruda.kernels.skeletons.indexing import Selection
-from ruda.kernels.skeletons.map import emit_map
+from ruda.kernels.skeletons.map import as_element, emit_map
 from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim._errors import blaming
 from ruda.prim._indexing.gathering import emit_reading
@@ -121,9 +121,13 @@ def _write(
 @operator(name="index_put")
 def _fill_masked(plan: Builder, x: InOut, mask: Ref, values: Ref | Scalar, update: Update) -> None:
     """One value for all needs no count of the selected elements, and so does not wait."""
-    value = update.emit_source(plan, values, x.dtype)
+    update.check_type(plan.name, values.dtype, x.dtype)
     leading = subscript(mask, (..., *[None] * (x.ndim - mask.ndim)))
-    emit_map(plan, where, as_bits(x), [leading, as_bits(value), as_bits(x)])
+    if isinstance(values, Ref):
+        values = as_bits(update.emit_source(plan, values, x.dtype))
+    else:
+        values = as_element(plan, values, x.dtype)
+    emit_map(plan, where, as_bits(x), [leading, values, as_bits(x)])
 
 
 def _on_device(name: str, x: TensorLike) -> Tensor:

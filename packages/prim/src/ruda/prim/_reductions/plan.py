@@ -15,8 +15,7 @@ from ruda.kernels import dsl, operator
 from ruda.kernels.dsl import Formula
 from ruda.kernels.elementwise import ANY, ORDERED, check_category
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.fold import Reducer, emit_fold
-from ruda.kernels.skeletons.map import Position
+from ruda.kernels.skeletons import Position, Reducer, emit_fold
 from ruda.prim._monoids import checked_operator
 from ruda.prim._reductions import reducers
 

@@ -63,9 +63,9 @@ def _topk(plan: Builder, x: Ref, k: Any, axis: Any, largest: bool) -> list[Ref]:
         raise DTypeError(f"topk: x is {x.dtype}, and complex numbers have no size order; pass its abs or its real part")
     along, lines = as_axis(axis, max(x.ndim, 1), plan.name), x if x.ndim else with_axis(x, 0)
     length = lines.shape[along]
-    if not (type(k) is int and 0 <= k <= length):
+    if isinstance(k, bool) or not (isinstance(k, int) and 0 <= k <= length):
         raise OptionError(f"topk: k must be an integer from 0 to {length}, the size of axis {axis}, got {k!r}")
-    shape = (*lines.shape[:along], k, *lines.shape[along + 1 :])
+    shape = (*lines.shape[:along], int(k), *lines.shape[along + 1 :])
     values, indices = (plan.empty(dense(shape, dtype, memory_order(lines))) for dtype in (x.dtype, int64))
     if values.size:
         emit_topk(plan, Lines(lines, values, indices, along, bool(largest)))

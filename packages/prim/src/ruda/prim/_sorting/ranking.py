@@ -15,9 +15,8 @@ from ruda.core.metadata import dense, expand
 from ruda.kernels.dsl import Value, constant, minimum, where
 from ruda.kernels.dsl.arguments import fixed
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.fold import Reducer, State, emit_fold, pairwise
-from ruda.kernels.skeletons.indexing import emit_counts, emit_listing
-from ruda.kernels.skeletons.map import Position, emit_fill, emit_map
+from ruda.kernels.skeletons import Position, emit_counts, emit_fill, emit_fold, emit_listing, emit_map
+from ruda.kernels.skeletons.fold import Reducer, State, pairwise
 from ruda.kernels.skeletons.sort import Order
 from ruda.kernels.skeletons.streams import as_bits
 
