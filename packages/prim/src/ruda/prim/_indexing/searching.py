@@ -11,7 +11,8 @@ from ruda.core.dtypes import COMPLEX_PART, FLOATS, INTEGERS, SCALARS, DType, cat
 from ruda.core.metadata import dense, is_dense
 from ruda.kernels import Tensor, TensorLike, asarray, empty, operator, tensors
 from ruda.kernels.plan import Builder, InOut, Ref, Scalar
-from ruda.kernels.skeletons import copied, emit_counts, emit_fill, emit_listing, emit_search
+from ruda.kernels.skeletons import emit_counts, emit_fill, emit_listing, emit_search
+from ruda.kernels.skeletons.map import copied
 from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim._errors import blaming
 from ruda.prim._indexing.gathering import emit_reading, gather
