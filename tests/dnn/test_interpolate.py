@@ -110,6 +110,7 @@ def test_empty_images():
         (lambda x: dnn.interpolate(x, 2, mode="linear"), ShapeError, "'linear' is for 1 spatial axes"),
         (lambda x: dnn.interpolate(x, 2, antialias=True), OptionError, "antialias=True is for the linear"),
         (lambda x: dnn.interpolate(x > 0, 2), DTypeError, "interpolate: x is bool"),
+        (lambda x: dnn.interpolate_backward(x, None, scale_factor=2), DTypeError, "grad must be an array"),
         (lambda x: dnn.interpolate_backward(x, x, scale_factor=2), ShapeError, "grad must have the result's shape"),
     ],
 )

@@ -211,6 +211,7 @@ def test_the_images_between_the_axes_take_bounded_memory(schedule):
         (lambda x: dnn.avg_pool2d(x, 7, padding=1), ShapeError, r"avg_pool2d: kernel_size \(7, 7\) is larger than x"),
         (lambda x: dnn.avg_pool2d(x, 2, divisor_override=0), OptionError, "avg_pool2d: divisor_override"),
         (lambda x: dnn.avg_pool2d_backward(x, x, kernel_size=2), ShapeError, "grad must have the result's shape"),
+        (lambda x: dnn.avg_pool2d_backward(x, None, kernel_size=2), DTypeError, "grad must be an array"),
         (lambda x: dnn.max_pool2d_with_indices(x, 2, index_dtype=float32), DTypeError, "int32 or int64"),
         (lambda x: dnn.adaptive_max_pool2d_with_indices_backward(x, x, x), DTypeError, "indices must be int32"),
     ],

@@ -138,9 +138,10 @@ def grid_sample(trial, name):
     # Odd multiples of 1/128 are exact in every type, and lie on no pixel's edge or centre.
     grid = ((2 * np.clip(np.round(48 * wide(trial.array(points, dtype))), -120, 120) + 1) / 128).astype(dtype)
     options = {
-        "mode": trial.choice(["bilinear", "nearest", *["bicubic"] * (rank == 2)]), "align_corners": trial.chance(),
+        "mode": trial.choice(["bilinear", "nearest", *["bicubic"] * (rank == 2)]),
+        "align_corners": trial.chance(),
         "padding_mode": trial.choice(["zeros", "border", "reflection"]),
-    }  # fmt: skip
+    }
     reference = functools.partial(F.grid_sample, **options)
     expected, grad, gradients = trial.differentiate(reference, x, grid)
     if options["mode"] != "bicubic" and trial.chance():

@@ -33,9 +33,8 @@ from ruda.kernels.dsl import (
 from ruda.kernels.dsl.arguments import index, pointer, size
 from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons import axes, emit_sort
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, Shape, ceil_div, dot
-from ruda.kernels.skeletons.sort import emit_sort
 
 # The scratch memory for each pixel of a list: where its points start.
 PIXEL_BYTES = uint32.itemsize
@@ -270,10 +269,8 @@ def emit_scatter(plan: Builder, points: Points, grad: Ref, out: Ref, *, adds: bo
         total=size(starts.size),
     )
 
-    lanes, channels_last = (
-        vector_lanes(out, grad, axis=axis),
-        is_channels_last(select_axes(out, range(axis - 1, out.ndim))),
-    )
+    lanes = vector_lanes(out, grad, axis=axis)
+    channels_last = is_channels_last(select_axes(out, range(axis - 1, out.ndim)))
     vectors = _VECTORS if lanes > 1 else _SCALARS
     packs = ceil_div(channels, lanes * vectors)
     shape = (lists, *lengths, packs) if channels_last else (lists, packs, *lengths)

@@ -7,14 +7,13 @@ from ruda.core import ShapeError
 from ruda.core.arguments import Padding, PerAxis, checked_needs
 from ruda.core.metadata import dense, image_like
 from ruda.dnn._deformable.backward import DeformConvGradients, Gradients, emit_backward
-from ruda.dnn._deformable.geometry import Inputs, resolve
+from ruda.dnn._deformable.geometry import resolve
 from ruda.dnn._deformable.plan import POSITIONS, DeformProblem, emit_forward
 from ruda.dnn._gemm.method import check_precision
 from ruda.dnn._operands import float_type, result_type
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.fold import emit_sum
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons import emit_copy, emit_fill, emit_sum
 
 
 def deform_conv2d(
@@ -29,7 +28,7 @@ def deform_conv2d(
     dilation: PerAxis = 1,
     precision: str = "strict",
 ) -> Tensor:
-    """A convolution whose taps sample `x` bilinearly at `offset` from their places, scaled by `mask`.
+    """A convolution whose taps sample `x` bilinearly at `offset` from their positions, scaled by `mask`.
 
     `x` is `[N, C, H, W]`, `weight` is `[O, C / groups, kh, kw]` and `bias` is `[O]`. For a result of
     `[N, O, h, w]`, `offset` is `[N, offset_groups * kh * kw * 2, h, w]`, in `(dy, dx)` pairs, and `mask` is
@@ -48,12 +47,11 @@ def _deform_conv2d(
 ) -> Ref:
     *window, precision = options
     check_precision(plan.name, precision)
-    inputs = Inputs(x, offset, weight, mask, bias)
-    geometry = resolve(plan.name, inputs, *window)
+    geometry = resolve(plan.name, x, offset, weight, mask, bias, window)
     out = plan.empty(image_like(x, geometry.out_shape))
     addend = bias and bias._replace(shape=out.shape, strides=(0, *bias.strides, 0, 0))
     if x.size and out.size:
-        emit_forward(plan, DeformProblem.of(geometry, inputs, out), addend)
+        emit_forward(plan, DeformProblem.of(geometry, x, offset, weight, mask, out), addend)
     elif addend:
         emit_copy(plan, out, addend)
     else:
@@ -103,8 +101,8 @@ def _deform_conv2d_backward(
 ) -> list[Ref | None]:
     *window, precision, needs, out_dtype = options
     check_precision(plan.name, precision)
-    needs, inputs = checked_needs(plan.name, needs, DeformConvGradients._fields), Inputs(x, offset, weight, mask, bias)
-    geometry = resolve(plan.name, inputs, *window)
+    needs = checked_needs(plan.name, needs, DeformConvGradients._fields)
+    geometry = resolve(plan.name, x, offset, weight, mask, bias, window)
     float_type(plan.name, x=x, grad=grad)
     if grad.shape != geometry.out_shape:
         raise ShapeError(f"{plan.name}: grad must have the result's shape {geometry.out_shape}, got {grad.shape}")
@@ -113,16 +111,15 @@ def _deform_conv2d_backward(
     layouts = image_like(x, x.shape), image_like(x, offset.shape), of_weight, of_mask, of_bias
     # This takes no memory. It refuses a broadcast gradient that no result could match, whose plan would be endless.
     plan.empty_like(grad)
-    *gradients, bias_grad = (
-        plan.empty(each) if each and need else None for each, need in zip(layouts, needs, strict=True)
-    )
+    results = [plan.empty(each) if each and need else None for each, need in zip(layouts, needs, strict=True)]
+    *gradients, bias_grad = results
     if bias_grad and grad.size:
         emit_sum(plan, grad, bias_grad, POSITIONS)
     elif bias_grad:
         emit_fill(plan, bias_grad, 0)
     if x.size and grad.size:
-        emit_backward(plan, DeformProblem.of(geometry, inputs, grad), Gradients(*gradients))
+        emit_backward(plan, DeformProblem.of(geometry, x, offset, weight, mask, grad), Gradients(*gradients))
     else:
         for gradient in filter(None, gradients):
             emit_fill(plan, gradient, 0)
-    return [*gradients, bias_grad]
+    return results

@@ -17,7 +17,6 @@ from ruda.dnn._deformable.plan import (
     IMAGE_BYTES,
     POSITIONS,
     WEIGHT_ORDER,
-    Block,
     DeformProblem,
     grouped,
     nbytes,
@@ -26,8 +25,8 @@ from ruda.dnn._deformable.products import emit_columns_gradient, emit_weight_gra
 from ruda.dnn._deformable.samples import Interpolation
 from ruda.kernels import Tensor
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
-from ruda.kernels.skeletons.slicing import boxes
+from ruda.kernels.skeletons import boxes, emit_copy, emit_fill
+from ruda.kernels.skeletons.window import as_dense, with_adjacent_channels
 
 # What the sums of the weight's gradient may take beside a copy of the weights.
 WEIGHT_BYTES = 8 * 2**20
@@ -85,18 +84,21 @@ def _sweep(plan: Builder, problem: DeformProblem, wanted: Gradients, first_pixel
     """`wanted.x` is a window on each image, from `first_pixel`. `wanted.weight` has an axis for the groups."""
     schedule = cpu if plan.runtime.schedule == "cpu" else gpu
     weight = problem.ordered_weight(plan) if wanted.x or wanted.offset or wanted.mask else None
+    reads_x = wanted.offset or wanted.weight or wanted.mask
     weight_sums = wanted.weight and plan.empty(dense(wanted.weight.shape, problem.dtype, WEIGHT_ORDER))
     if weight_sums:
         emit_fill(plan, weight_sums, 0)
     for images, blocks in problem.blocks(plan.runtime, scatters=wanted.x is not None):
-        pixels = problem.pixels(plan, images) if wanted.offset or wanted.weight or wanted.mask else None
+        pixels = with_adjacent_channels(plan, narrow(problem.x, [0], [images])) if reads_x else None
         sums = x_grad = wanted.x and narrow(wanted.x, [0], [images])
         if wanted.x and x_grad and not _holds_its_sums(problem, wanted.x):
             sums = plan.empty(dense(x_grad.shape, problem.dtype, CHANNELS_LAST))
         if sums:
             emit_fill(plan, sums, 0)
         for block in blocks:
-            grad, columns = _grad_matrix(plan, problem, block), problem.columns(plan, block)
+            # As a plain matrix, which both products read in place.
+            grad = as_dense(plan, narrow(problem.result, GROUPED_POSITIONS, block), _OUTPUTS_LAST, problem.dtype)
+            columns = problem.columns(plan, block)
             if weight:
                 emit_columns_gradient(plan, grad, weight, columns)
             if sums:
@@ -113,13 +115,3 @@ def _sweep(plan: Builder, problem: DeformProblem, wanted: Gradients, first_pixel
             emit_copy(plan, x_grad, sums)
     if wanted.weight and weight_sums:
         emit_copy(plan, wanted.weight, weight_sums)
-
-
-def _grad_matrix(plan: Builder, problem: DeformProblem, block: Block) -> Ref:
-    """A block of the output's gradient as a plain matrix, which both products read in place."""
-    grad = narrow(problem.result, GROUPED_POSITIONS, block)
-    if grad.dtype == problem.dtype and is_dense(grad, _OUTPUTS_LAST):
-        return grad
-    copy = plan.empty(dense(grad.shape, problem.dtype, _OUTPUTS_LAST))
-    emit_copy(plan, copy, grad)
-    return copy

@@ -27,15 +27,8 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.arguments import on_host, pointer, ref_of, size
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.axes import (
-    Index,
-    ceil_div,
-    cpu_lanes,
-    cpu_share,
-    lane_numbers,
-    power_of_two_below,
-    round_up,
-)
+from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons.axes import Index, ceil_div, cpu_lanes, cpu_share, lane_numbers
 
 _LEAST_ELEMENTS = 2**14
 _ALL_CORNERS, _BOTH_CORNERS = 0b1111, 0b11
@@ -74,7 +67,7 @@ class _Vectors(NamedTuple):
     @staticmethod
     def of(runtime: Runtime, sampler: Sampler, columns: Metadata) -> _Vectors:
         width, run = cpu_lanes(runtime, columns.dtype), on_host(sampler.run)
-        lanes = min(width, power_of_two_below(run))
+        lanes = min(width, axes.power_of_two_below(run))
         return _Vectors(width, lanes, run < 2 * lanes, run % lanes != 0)
 
     @device
@@ -224,7 +217,7 @@ def emit_interpolate(plan: Builder, sampler: Sampler, work: Interpolation) -> No
     """Do `work` for each sample of a block."""
     count, columns = on_host(sampler.count), ref_of(work.columns)
     vectors = _Vectors.of(plan.runtime, sampler, columns)
-    share = round_up(cpu_share(plan.runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors.width)
+    share = axes.round_up(cpu_share(plan.runtime, count, _LEAST_ELEMENTS * count // columns.size), vectors.width)
     plan.launch(
         deform_interpolate_cpu,
         ceil_div(count, share),
@@ -243,7 +236,7 @@ def emit_scatter(plan: Builder, sampler: Sampler, sums: Ref, columns: Ref) -> No
     while owners < _MOST_ROW_OWNERS and images * owners % cores and images * owners < 4 * cores:
         owners *= 2
     per_image, vectors = on_host(sampler.count) // images, _Vectors.of(plan.runtime, sampler, columns)
-    samples = round_up(per_image, vectors.width) * on_host(sampler.taps) * on_host(sampler.groups)
+    samples = axes.round_up(per_image, vectors.width) * on_host(sampler.taps) * on_host(sampler.groups)
     carries = Carries.of(plan, images * owners, samples, 4, on_host(sampler.run), sums.dtype)
     plan.launch(
         deform_scatter_cpu,

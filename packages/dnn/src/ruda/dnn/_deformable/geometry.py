@@ -9,16 +9,6 @@ from ruda.dnn.convolution._geometry import output_shape, resolve_options
 from ruda.kernels.plan import Ref
 
 
-class Inputs(NamedTuple):
-    """The operands of `deform_conv2d`."""
-
-    x: Ref
-    offset: Ref
-    weight: Ref
-    mask: Ref | None
-    bias: Ref | None
-
-
 class Geometry(NamedTuple):
     """Before its offset, tap `k` of output `p` samples the image at `p * stride - before + k * dilation`."""
 
@@ -66,9 +56,11 @@ def _offset_groups(operator: str, x: Metadata, offset: Metadata, taps: int, out:
     return groups
 
 
-def resolve(operator: str, inputs: Inputs, stride: Any, padding: Any, dilation: Any) -> Geometry:
-    """Check the operands against each other, and against the options as the caller wrote them."""
-    x, offset, weight, mask, bias = inputs
+def resolve(
+    operator: str, x: Ref, offset: Ref, weight: Ref, mask: Ref | None, bias: Ref | None, window: Sequence[Any]
+) -> Geometry:
+    """Check the operands against each other, and against the `window`: stride, padding and dilation as given."""
+    stride, padding, dilation = window
     float_type(operator, x=x, offset=offset, weight=weight, mask=mask, bias=bias)
     check_image(operator, x, 2)
     groups = _weight_groups(operator, x, weight)

@@ -103,11 +103,8 @@ class _Samples(_gpu_scatter.Points):
 
 def emit_scatter(plan: Builder, sampler: Sampler, sums: Ref, columns: Ref) -> None:
     """Add the gradient of the columns to `sums`, an image whose channels are adjacent."""
-    images, (count, taps, groups, run) = (
-        sums.shape[0],
-        map(on_host, (sampler.count, sampler.taps, sampler.groups, sampler.run)),
-    )
-    per_image = count // images
+    count, taps, groups, run = map(on_host, (sampler.count, sampler.taps, sampler.groups, sampler.run))
+    images, per_image = sums.shape[0], count // sums.shape[0]
     numbers = Shape.of((images, groups, per_image, taps))
     samples = _Samples(taps=2, are_clamped=False, sampler=sampler, numbers=numbers, per_image=size(per_image))
     grad = select_axes(dense_view(columns, (images, per_image * taps, groups, run)), (0, 2, 3, 1))

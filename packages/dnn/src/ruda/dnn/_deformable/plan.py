@@ -8,17 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 from ruda.core import Metadata
 from ruda.core.dtypes import DType, compute_type
-from ruda.core.metadata import channels_last_order, dense, is_dense, narrow, split_axis
+from ruda.core.metadata import channels_last_order, dense, narrow, split_axis
 from ruda.dnn import _gpu_scatter
 from ruda.dnn._deformable import cpu, gpu
-from ruda.dnn._deformable.geometry import Geometry, Inputs
+from ruda.dnn._deformable.geometry import Geometry
 from ruda.dnn._deformable.products import emit_output
 from ruda.dnn._deformable.samples import Interpolation, Sampler
 from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy
-from ruda.kernels.skeletons.slicing import boxes
-from ruda.kernels.skeletons.window import dense_copy
+from ruda.kernels.skeletons import boxes
+from ruda.kernels.skeletons.window import as_dense, with_adjacent_channels
 
 # Some images, rows and columns of the output: whole images, or rows of one, or a part of one row.
 Block: TypeAlias = Sequence[range]
@@ -38,7 +37,7 @@ BLOCK_BYTES = 12 * 2**20
 # What copies and sums of whole images may take, unless one image needs more.
 IMAGE_BYTES = 8 * 2**20
 # Half weights up to this size are widened once, and so share the kernels of float32.
-_MOST_WIDENED_BYTES = 2**20
+_WIDENED_BYTES = 2**20
 
 
 def nbytes(x: Metadata | None) -> int:
@@ -60,9 +59,9 @@ class DeformProblem(NamedTuple):
     result: Ref
 
     @staticmethod
-    def of(geometry: Geometry, inputs: Inputs, result: Ref) -> DeformProblem:
-        weight, result = grouped(inputs.weight, 0, geometry.groups), grouped(result, 1, geometry.groups)
-        return DeformProblem(geometry, inputs.x, inputs.offset, inputs.mask, weight, result)
+    def of(geometry: Geometry, x: Ref, offset: Ref, weight: Ref, mask: Ref | None, result: Ref) -> DeformProblem:
+        weight, result = grouped(weight, 0, geometry.groups), grouped(result, 1, geometry.groups)
+        return DeformProblem(geometry, x, offset, mask, weight, result)
 
     @property
     def dtype(self) -> DType:
@@ -104,19 +103,9 @@ class DeformProblem(NamedTuple):
         columns = plan.empty(dense((*map(len, block), self.geometry.taps, self.x.shape[1]), self.dtype))
         return grouped(columns, 4, self.geometry.groups)
 
-    def pixels(self, plan: Builder, images: range) -> Ref:
-        """These images of `x`, with adjacent channels."""
-        x = narrow(self.x, [0], [images])
-        return x if x.strides[1] == 1 or x.shape[1] == 1 else dense_copy(plan, x, CHANNELS_LAST)
-
     def ordered_weight(self, plan: Builder) -> Ref:
         """The weights in the order of the columns, which every block then reads in long runs."""
-        dtype = self.dtype if nbytes(self.weight) <= _MOST_WIDENED_BYTES else self.weight.dtype
-        if dtype == self.weight.dtype and is_dense(self.weight, WEIGHT_ORDER):
-            return self.weight
-        copy = plan.empty(dense(self.weight.shape, dtype, WEIGHT_ORDER))
-        emit_copy(plan, copy, self.weight)
-        return copy
+        return as_dense(plan, self.weight, WEIGHT_ORDER, self.dtype if nbytes(self.weight) <= _WIDENED_BYTES else None)
 
     def sampler(self, block: Block, image: Metadata, first_pixel: Sequence[int] = (0, 0)) -> Sampler:
         """A block's samples of `image`, which is a window on `x` or on its gradient, from `first_pixel`."""
@@ -130,7 +119,7 @@ def emit_forward(plan: Builder, problem: DeformProblem, bias: Ref | None) -> Non
     schedule, weight = cpu if plan.runtime.schedule == "cpu" else gpu, problem.ordered_weight(plan)
     bias = bias and grouped(bias, 1, problem.geometry.groups)
     for images, blocks in problem.blocks(plan.runtime):
-        pixels = problem.pixels(plan, images)
+        pixels = with_adjacent_channels(plan, narrow(problem.x, [0], [images]))
         for block in blocks:
             columns, out = problem.columns(plan, block), narrow(problem.result, GROUPED_POSITIONS, block)
             schedule.emit_interpolate(plan, problem.sampler(block, pixels), Interpolation.of(pixels, columns))

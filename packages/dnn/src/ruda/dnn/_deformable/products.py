@@ -18,6 +18,7 @@ from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, e
 
 # For each kind of array: the axis of its groups, and those of the two sides of its matrices.
 _Sides = tuple[int, Sequence[int], Sequence[int]]
+_Matrices = tuple[Ref, _Sides]
 _POSITIONS_BY_SAMPLES: _Sides = 4, (0, 1, 2), (3, 5)
 _OUTPUTS_BY_SAMPLES: _Sides = 0, (1,), (3, 4, 2)
 _POSITIONS_BY_OUTPUTS: _Sides = 1, (0, 3, 4), (2,)
@@ -43,13 +44,7 @@ def _operand(x: Ref, sides: _Sides, has_taps: bool) -> Strided:
     return Strided(pointer(x), _groups(x, groups), axes_of(x, lines), stride_of(step), axes_of(x, taps))
 
 
-def _emit(
-    plan: Builder,
-    left: tuple[Ref, _Sides],
-    right: tuple[Ref, _Sides],
-    out: tuple[Ref, _Sides],
-    addend: Ref | None = None,
-) -> None:
+def _emit(plan: Builder, left: _Matrices, right: _Matrices, out: _Matrices, addend: Ref | None = None) -> None:
     """`out = left @ right.T + addend`."""
     has_taps = not (_is_one_run(*left) and _is_one_run(*right))
     k = select_axes(left[0], left[1][2]).shape
@@ -74,8 +69,7 @@ def _emit(
 
 def emit_output(plan: Builder, columns: Ref, weight: Ref, out: Ref, bias: Ref | None) -> None:
     """`bias` is broadcast to the shape of `out`."""
-    operands = (columns, _POSITIONS_BY_SAMPLES), (weight, _OUTPUTS_BY_SAMPLES)
-    _emit(plan, *operands, (out, _POSITIONS_BY_OUTPUTS), bias)
+    _emit(plan, (columns, _POSITIONS_BY_SAMPLES), (weight, _OUTPUTS_BY_SAMPLES), (out, _POSITIONS_BY_OUTPUTS), bias)
 
 
 def emit_columns_gradient(plan: Builder, grad: Ref, weight: Ref, columns: Ref) -> None:

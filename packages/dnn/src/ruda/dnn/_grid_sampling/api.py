@@ -1,7 +1,7 @@
 """`grid_sample` and its gradients."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.arguments import checked_needs
@@ -67,11 +67,7 @@ def _checked(operator: str, x: Metadata, grid: Metadata, how: tuple[str, str, bo
         wanted = f"[{x.shape[0]}, {'d, ' * (rank == 3)}h, w, {rank}]"
         raise ShapeError(f"{operator}: grid must be {wanted} for x of shape {x.shape}, but its shape is {grid.shape}")
     modes = [mode for mode in TAPS if rank == 2 or mode != "bicubic"]
-    choices: list[tuple[str, Any, Sequence[str]]] = [
-        (f"mode in {rank}-D", options.mode, modes),
-        ("padding_mode", options.padding_mode, PADDING_MODES),
-    ]
-    for name, given, allowed in choices:
+    for name, given, allowed in ((f"mode in {rank}-D", how[0], modes), ("padding_mode", how[1], PADDING_MODES)):
         if given not in allowed:
             raise OptionError(f"{operator}: {name} must be one of {', '.join(map(repr, allowed))}; got {given!r}")
     return options

@@ -194,11 +194,6 @@ def grid_scatter_cpu(
     carried.finish(own, sums.channel, stop - start)
 
 
-def channel_lanes(runtime: Runtime, x: Metadata) -> int:
-    """How many channels of `x` fill a vector, if they are adjacent."""
-    return min(axes.cpu_lanes(runtime, x.dtype), axes.power_of_two_below(x.shape[1])) if x.shape[1] >= 4 else 1
-
-
 def _points(runtime: Runtime, sampling: Sampling, x: Metadata) -> _Points:
     grid, samples, options, lanes = sampling
     width = axes.cpu_lanes(runtime, grid.dtype)

@@ -29,10 +29,9 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons import axes, boxes, emit_copy
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, dot
-from ruda.kernels.skeletons.map import emit_copy
-from ruda.kernels.skeletons.slicing import SPARE_BYTES, boxes
+from ruda.kernels.skeletons.slicing import SPARE_BYTES
 from ruda.kernels.skeletons.window import dense_view
 
 # Eight threads of 16 bytes read a whole cache line. More would only find the same taps more often.
@@ -155,18 +154,15 @@ def emit_scatter(plan: Builder, sampling: Sampling, out: Ref, spare_bytes: int) 
     (images, channels, count), sampler = grad.shape, Sampler.of(out, options)
     point_bytes, room = _gpu_scatter.point_bytes(rank, sampler.taps, dtype), SPARE_BYTES + spare_bytes
     # An image that comes in parts needs wide sums.
-    image_bytes = math.prod(out.shape[2:]) * (
-        _gpu_scatter.PIXEL_BYTES + channels * dtype.itemsize * (dtype != out.dtype)
-    )
+    sums_bytes = channels * dtype.itemsize * (dtype != out.dtype)
+    image_bytes = math.prod(out.shape[2:]) * (_gpu_scatter.PIXEL_BYTES + sums_bytes)
     most = room // (image_bytes + count * point_bytes) * count or max(room - image_bytes, SPARE_BYTES) // point_bytes
     wide = None
     if most < count and dtype != out.dtype:
         wide = plan.empty(dense((1, *out.shape[1:]), dtype, memory_order(out)))
     for block in boxes((images, count), most):
-        target, coordinates = (
-            narrow(out, [0], block[:1]),
-            narrow(dense_view(grid, (images, count, rank)), (0, 1), block),
-        )
+        target = narrow(out, [0], block[:1])
+        coordinates = narrow(dense_view(grid, (images, count, rank)), (0, 1), block)
         points = _GridPoints(taps=sampler.taps, are_clamped=True, sampler=sampler, grid=pointer(coordinates))
         _gpu_scatter.emit_scatter(plan, points, narrow(grad, (0, 2), block), wide or target, adds=block[1].start > 0)
         if wide and block[1].stop == count:

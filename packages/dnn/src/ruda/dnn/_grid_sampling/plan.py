@@ -2,40 +2,35 @@
 
 import math
 
-from ruda.core import Metadata
 from ruda.core.dtypes import compute_type
-from ruda.core.metadata import channels_last_order, dense, is_dense, reshape
+from ruda.core.metadata import channels_last_order, dense, reshape
 from ruda.dnn._grid_sampling import cpu, gpu
 from ruda.dnn._grid_sampling.points import TAPS, Options, Sampling
-from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
-from ruda.kernels.skeletons.window import dense_copy
-
-
-def _lanes(runtime: Runtime, x: Metadata, samples: Metadata, options: Options) -> int:
-    """How many channels a CPU takes at a time. Transposing an image does not pay for a few samples of it."""
-    is_sparse = x.strides[1] != 1 and samples.size * TAPS[options.mode] ** (x.ndim - 2) * 8 < x.size
-    return 1 if runtime.schedule != "cpu" or is_sparse else cpu.channel_lanes(runtime, x)
+from ruda.kernels.skeletons import axes, emit_copy, emit_fill
+from ruda.kernels.skeletons.window import as_dense, with_adjacent_channels
 
 
 def _sampling(plan: Builder, x: Ref, grid: Ref, samples: Ref, options: Options) -> Sampling:
     """The grid is copied unless it is contiguous. Samples whose layout does not suit get new memory, not yet filled."""
-    lanes, shape = _lanes(plan.runtime, x, samples, options), (*samples.shape[:2], math.prod(samples.shape[2:]))
+    # Transposing an image, so that a CPU can take a vector of its channels, does not pay for a few samples of it.
+    is_sparse = x.strides[1] != 1 and samples.size * TAPS[options.mode] ** (x.ndim - 2) * 8 < x.size
+    lanes, shape = 1, (*samples.shape[:2], math.prod(samples.shape[2:]))
+    if plan.runtime.schedule == "cpu" and x.shape[1] >= 4 and not is_sparse:
+        lanes = min(axes.cpu_lanes(plan.runtime, x.dtype), axes.power_of_two_below(x.shape[1]))
     flat = reshape(samples, shape) if lanes == 1 or samples.strides[1] == 1 else None
     if flat is None:
         flat = plan.empty(dense(shape, samples.dtype, (0, 2, 1) if lanes > 1 or x.strides[1] == 1 else None))
-    return Sampling(grid if is_dense(grid) else dense_copy(plan, grid), flat, options, lanes)
+    return Sampling(as_dense(plan, grid), flat, options, lanes)
 
 
 def _stand_in(sampling: Sampling, samples: Ref) -> Ref | None:
-    """The memory that `_sampling` put in place of `samples`, if any, in their shape."""
+    """The memory that `_sampling` made instead of `samples`, if any, in their shape."""
     return None if sampling.samples.array is samples.array else reshape(sampling.samples, samples.shape)
 
 
 def _emit_reading(plan: Builder, sampling: Sampling, x: Ref, grid_grad: Ref | None) -> None:
-    if sampling.lanes > 1 and x.strides[1] != 1:
-        x = dense_copy(plan, x, channels_last_order(x.ndim))
+    x = with_adjacent_channels(plan, x) if sampling.lanes > 1 else x
     (cpu if plan.runtime.schedule == "cpu" else gpu).emit_reading(plan, sampling, x, grid_grad)
 
 
@@ -74,6 +69,5 @@ def emit_backward(
             emit_copy(plan, x_grad, sums)
     elif x_grad:
         uncopied = [old for old, new in ((grid, sampling.grid), (grad, sampling.samples)) if old.array is new.array]
-        gpu.emit_scatter(
-            plan, sampling, x_grad, sum(each.size * each.dtype.itemsize for each in (x, x_grad, *uncopied))
-        )
+        spare_bytes = sum(each.size * each.dtype.itemsize for each in (x, x_grad, *uncopied))
+        gpu.emit_scatter(plan, sampling, x_grad, spare_bytes)

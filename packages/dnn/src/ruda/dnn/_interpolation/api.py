@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.arguments import PerAxis, per_axis, spread
-from ruda.dnn._interpolation.filters import Resize
-from ruda.dnn._interpolation.plan import emit_resize
+from ruda.dnn._interpolation.plan import Filter, emit_resize
 from ruda.dnn._operands import as_alignment, as_flag, check_image, check_image_grad, float_type, resized_like
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
@@ -46,7 +45,7 @@ def interpolate(
     >>> interpolate([[[0.0, 4.0]]], scale_factor=2, mode="linear").numpy().tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]
     """
-    return _interpolate(x, None, size, scale_factor, (mode, align_corners, antialias))
+    return _interpolate(x, size, scale_factor, (mode, align_corners, antialias))
 
 
 def interpolate_backward(
@@ -65,19 +64,17 @@ def interpolate_backward(
     >>> interpolate_backward([[[0.0, 4.0]]], [[[1.0, 1.0, 1.0]]]).numpy().tolist()
     [[[2.0, 1.0]]]
     """
-    return _interpolate.named("interpolate_backward")(x, grad, None, scale_factor, (mode, align_corners, antialias))
+    return _interpolate_backward(x, grad, scale_factor, (mode, align_corners, antialias))
 
 
-def _factors(operator: str, given: Any) -> tuple[float, ...] | None:
-    if given is None:
-        return None
-    entries = given if isinstance(given, tuple) else (given,)
-    if all(type(each) is not bool and isinstance(each, int | float) and 0 < each < 2**48 for each in entries):
-        return tuple(map(float, entries))
-    raise OptionError(f"{operator}: scale_factor must be a positive number below 2**48, or one per axis; got {given!r}")
-
-
-def _check_mode(operator: str, x: Metadata, mode: Any, align_corners: bool, antialias: bool) -> None:
+def _checked(operator: str, x: Metadata, scale_factor: Any, how: Filter) -> tuple[tuple[float, ...] | None, Filter]:
+    """A factor for each spatial axis, if one was given; and `how`, with proper flags."""
+    factors = scale_factor if isinstance(scale_factor, tuple) else () if scale_factor is None else (scale_factor,)
+    if not all(type(each) is not bool and isinstance(each, int | float) and 0 < each < 2**48 for each in factors):
+        wanted = "a positive number below 2**48, or one per axis"
+        raise OptionError(f"{operator}: scale_factor must be {wanted}; got {scale_factor!r}")
+    mode, align_corners, antialias = how[0], as_alignment(operator, how[1]), as_flag(operator, "antialias", how[2])
+    float_type(operator, x=x)
     if not 3 <= x.ndim <= 5:
         raise ShapeError(f"{operator}: x must be [N, C] and 1 to 3 spatial axes, but its shape is {x.shape}")
     check_image(operator, x, x.ndim - 2)
@@ -92,6 +89,8 @@ def _check_mode(operator: str, x: Metadata, mode: Any, align_corners: bool, anti
     if mode in _UNFILTERED and (align_corners or antialias):
         option = "align_corners" if align_corners else "antialias"
         raise OptionError(f"{operator}: {option}=True is for the linear, bicubic and lanczos3 modes, not {mode!r}")
+    scales = None if scale_factor is None else spread(tuple(map(float, factors)), x.ndim - 2, operator, "scale_factor")
+    return scales, (mode, align_corners, antialias)
 
 
 def _sizes(operator: str, x: Metadata, size: Any, factors: tuple[float, ...] | None) -> tuple[int, ...]:
@@ -106,21 +105,18 @@ def _sizes(operator: str, x: Metadata, size: Any, factors: tuple[float, ...] | N
 
 
 @operator
-def _interpolate(
-    plan: Builder, x: Ref, grad: Ref | None, size: Any, scale_factor: Any, how: tuple[str, bool, bool]
-) -> Ref:
-    """`x` resized or, given the gradient of that, its own."""
-    name, factors = plan.name, _factors(plan.name, scale_factor)
-    mode, align_corners, antialias = how[0], as_alignment(name, how[1]), as_flag(name, "antialias", how[2])
-    float_type(name, x=x)
-    _check_mode(name, x, mode, align_corners, antialias)
-    factors = None if factors is None else spread(factors, x.ndim - 2, name, "scale_factor")
-    if grad is not None:
-        check_image_grad(name, x, grad, _sizes(name, x, None, factors) if factors else None)
-        check_image(name, grad, x.ndim - 2, "grad")
-    sizes = _sizes(name, x, size, factors) if grad is None else grad.shape[2:]
-    out = resized_like(plan, x, sizes if grad is None else x.shape[2:])
-    along = zip(x.shape[2:], sizes, factors or [None] * len(sizes), strict=True)
-    resizes = [Resize(mode, *axis, align_corners, antialias) for axis in along]
-    emit_resize(plan, grad or x, out, resizes, is_adjoint=grad is not None)
+def _interpolate(plan: Builder, x: Ref, size: Any, scale_factor: Any, how: Filter) -> Ref:
+    factors, how = _checked(plan.name, x, scale_factor, how)
+    out = resized_like(plan, x, _sizes(plan.name, x, size, factors))
+    emit_resize(plan, x, out, factors, how, is_adjoint=False)
+    return out
+
+
+@operator
+def _interpolate_backward(plan: Builder, x: Ref, grad: Ref, scale_factor: Any, how: Filter) -> Ref:
+    factors, how = _checked(plan.name, x, scale_factor, how)
+    check_image_grad(plan.name, x, grad, _sizes(plan.name, x, None, factors) if factors else None)
+    check_image(plan.name, grad, x.ndim - 2, "grad")
+    out = resized_like(plan, x, x.shape[2:])
+    emit_resize(plan, grad, out, factors, how, is_adjoint=True)
     return out

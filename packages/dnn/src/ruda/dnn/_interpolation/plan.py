@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from ruda.kernels.dsl import Pointer, Value, maximum, minimum
 from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import UNCHANGED, Axis, Span, clamped_taps, emit_separable
+
+# `mode`, `align_corners` and `antialias`.
+Filter: TypeAlias = tuple[str, bool, bool]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class _Listed:
         return span if weights is None else span._replace(weight=lambda tap, _: (weights + first)[tap])
 
 
+# An axis and both of its tables need the same band, which is slow to compute and may be large.
+@functools.lru_cache(maxsize=1)
 def _band(resize: Resize, is_adjoint: bool) -> Band:
     return transposed(resize.band(), resize.length) if is_adjoint else resize.band()
 
@@ -61,6 +66,7 @@ def _axis(plan: Builder, resize: Resize, is_adjoint: bool, dtype: DType) -> Axis
     band, length = _band(resize, is_adjoint), resize.outputs if is_adjoint else resize.length
     bounds, pitch = pointer(plan.constant(_bounds, resize, is_adjoint)), band.weights.shape[1]
     weights = None if resize.mode.startswith("nearest") else pointer(plan.constant(_weights, resize, is_adjoint, dtype))
+    _band.cache_clear()
     window = _Listed(bounds, weights, size(length), size(pitch), pitch if band.stops is None else None)
     starts, stops = band.starts, band.starts + pitch if band.stops is None else band.stops
 
@@ -70,11 +76,15 @@ def _axis(plan: Builder, resize: Resize, is_adjoint: bool, dtype: DType) -> Axis
     return Axis(window, float((stops - starts).mean()), functools.cache(reach))
 
 
-def emit_resize(plan: Builder, x: Ref, out: Ref, resizes: Sequence[Resize], *, is_adjoint: bool) -> None:
-    """Apply a resize, or its adjoint, along each spatial axis of `x`."""
-    if resizes[0].mode == "area":
+def emit_resize(
+    plan: Builder, x: Ref, out: Ref, factors: Sequence[float | None] | None, how: Filter, *, is_adjoint: bool
+) -> None:
+    """Resize `x` to the shape of `out`; or apply the adjoint of resizing `out` to the shape of `x`."""
+    (mode, *flags), (before, after) = how, (out, x) if is_adjoint else (x, out)
+    if mode == "area":
         (emit_adaptive_mean_backward if is_adjoint else emit_adaptive_mean)(plan, x, out)
     elif out.size:
-        dtype = compute_type(x.dtype)
+        along = zip(before.shape[2:], after.shape[2:], factors or [None] * (x.ndim - 2), strict=True)
+        resizes, dtype = [Resize(mode, *axis, *flags) for axis in along], compute_type(x.dtype)
         axes = [UNCHANGED if each.is_identity else _axis(plan, each, is_adjoint, dtype) for each in resizes]
         emit_separable(plan, Sum(), x, out, axes)

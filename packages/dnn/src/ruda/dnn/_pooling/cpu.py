@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda.core.dtypes import compute_type, uint64
-from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
+from ruda.core.metadata import channels_last_order, dense, is_channels_last
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -26,12 +26,10 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.arguments import pointer, size
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons import axes
+from ruda.kernels.skeletons import axes, emit_copy, report
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, channel_parts
-from ruda.kernels.skeletons.faults import report
-from ruda.kernels.skeletons.map import emit_copy
 from ruda.kernels.skeletons.streams import LINE_BYTES
-from ruda.kernels.skeletons.window import dense_copy
+from ruda.kernels.skeletons.window import as_dense
 
 _BLOCK = 16
 _LEAST_ELEMENTS = 2**14
@@ -140,7 +138,7 @@ def emit(plan: Builder, grad: Ref, indices: Ref, out: Ref, record: Ref) -> None:
     """`out` is dense. An index that is out of range is reported to `record`."""
     order = channels_last_order(out.ndim) if is_channels_last(out) else None
     images, channels = out.shape[:2] if order else (out.shape[0] * out.shape[1], 1)
-    indices, grad = (x if is_dense(x, order) else dense_copy(plan, x, order) for x in (indices, grad))
+    indices, grad = as_dense(plan, indices, order), as_dense(plan, grad, order)
     dtype = compute_type(out.dtype)
     sums = out if out.dtype == dtype else plan.empty(dense(out.shape, dtype, order))
     share = axes.cpu_share(plan.runtime, images, _LEAST_ELEMENTS * images // out.size)

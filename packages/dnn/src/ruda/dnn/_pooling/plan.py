@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ruda.core import Metadata
-from ruda.core.dtypes import DType, compute_type
+from ruda.core import DTypeError, Metadata, ShapeError
+from ruda.core.dtypes import DType, as_dtype, compute_type, int32, int64
 from ruda.dnn._operands import resized_like
 from ruda.dnn._pooling import cpu
 from ruda.dnn._pooling.folds import ArgMaximum, Routed, Sum, plane_strides
@@ -113,8 +114,13 @@ def emit_adaptive_mean_backward(plan: Builder, grad: Ref, out: Ref) -> None:
     emit_separable(plan, Sum(), grad, out, list(map(adjoint, out.shape[2:], grad.shape[2:])))
 
 
-def emit_argmax(plan: Builder, x: Ref, sizes: Sequence[int], axes: Sequence[Axis], dtype: DType) -> list[Ref]:
-    """Each window's maximum, and its position in its plane as a `dtype`."""
+def emit_argmax(plan: Builder, x: Ref, sizes: Sequence[int], axes: Sequence[Axis], index_dtype: Any) -> list[Ref]:
+    """Each window's maximum, and its position in its plane as an `index_dtype`, which is checked here."""
+    dtype = as_dtype(index_dtype, plan.name)
+    if dtype not in (int32, int64):
+        raise DTypeError(f"{plan.name}: index_dtype must be int32 or int64, got {dtype}")
+    if dtype == int32 and math.prod(x.shape[2:]) > 2**31:
+        raise DTypeError(f"{plan.name}: index_dtype int32 cannot count the positions of {x.shape[2:]}; use int64")
     out = resized_like(plan, x, sizes)
     results = [out, plan.empty(out.layout._replace(dtype=dtype))]
     emit_window(plan, ArgMaximum(plane_strides(x)), [x], results, axes)
@@ -123,6 +129,10 @@ def emit_argmax(plan: Builder, x: Ref, sizes: Sequence[int], axes: Sequence[Axis
 
 def emit_argmax_backward(plan: Builder, x: Metadata, grad: Ref, indices: Ref, holding: Sequence[Axis]) -> Ref:
     """The gradient of `x`: each window's goes to the input at its index. `holding` gives each input's windows."""
+    if indices.dtype not in (int32, int64):
+        raise DTypeError(f"{plan.name}: indices must be int32 or int64, got {indices.dtype}")
+    if indices.shape != grad.shape:
+        raise ShapeError(f"{plan.name}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")
     out = resized_like(plan, x, x.shape[2:])
     record = plan.check(f"{plan.name}: index {{value}} is out of range for a plane of x, which has {{bound}} elements")
     if out.size and plan.runtime.schedule == "cpu" and math.prod(axis.taps for axis in holding) <= _MOST_TERMS:

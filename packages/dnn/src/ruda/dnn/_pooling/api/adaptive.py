@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from ruda.core.dtypes import int64
 from ruda.dnn._operands import check_image, check_image_grad, resized_like
-from ruda.dnn._pooling.api.checks import adaptive_sizes, check_indices, index_type
+from ruda.dnn._pooling.api.checks import adaptive_sizes
 from ruda.dnn._pooling.api.maximum import Maxima
 from ruda.dnn._pooling.folds import Maximum
 from ruda.dnn._pooling.plan import (
@@ -129,13 +129,11 @@ def _maxima(plan: Builder, x: Ref, rank: int, output_size: OutputSize) -> Ref:
 @operator
 def _with_indices(plan: Builder, x: Ref, rank: int, output_size: OutputSize, index_dtype: Any) -> list[Ref]:
     sizes = adaptive_sizes(plan.name, rank, x, output_size)
-    axes = list(map(Adaptive.axis, x.shape[2:], sizes))
-    return emit_argmax(plan, x, sizes, axes, index_type(plan.name, x, index_dtype))
+    return emit_argmax(plan, x, sizes, list(map(Adaptive.axis, x.shape[2:], sizes)), index_dtype)
 
 
 @operator
 def _maxima_backward(plan: Builder, x: Ref, grad: Ref, indices: Ref, rank: int) -> Ref:
     check_image(plan.name, x, rank)
     check_image_grad(plan.name, x, grad)
-    check_indices(plan.name, grad, indices)
     return emit_argmax_backward(plan, x, grad, indices, list(map(Adaptive.axis, grad.shape[2:], x.shape[2:])))

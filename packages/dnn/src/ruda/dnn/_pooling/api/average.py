@@ -10,7 +10,7 @@ from ruda.dnn._pooling.folds import Sum
 from ruda.dnn._pooling.plan import emit_adaptive_mean, mean_axes
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.window import emit_separable
+from ruda.kernels.skeletons.window import Slide, emit_separable
 
 
 def avg_pool1d(
@@ -25,7 +25,7 @@ def avg_pool1d(
 ) -> Tensor:
     """`avg_pool2d` for `[N, C, L]`."""
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool1d")(x, None, 1, window, count_include_pad, divisor_override)
+    return _pool.named("avg_pool1d")(x, 1, window, count_include_pad, divisor_override)
 
 
 def avg_pool2d(
@@ -47,7 +47,7 @@ def avg_pool2d(
     3.0
     """
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool2d")(x, None, 2, window, count_include_pad, divisor_override)
+    return _pool.named("avg_pool2d")(x, 2, window, count_include_pad, divisor_override)
 
 
 def avg_pool3d(
@@ -62,7 +62,7 @@ def avg_pool3d(
 ) -> Tensor:
     """`avg_pool2d` for `[N, C, D, H, W]`."""
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool3d")(x, None, 3, window, count_include_pad, divisor_override)
+    return _pool.named("avg_pool3d")(x, 3, window, count_include_pad, divisor_override)
 
 
 def avg_pool1d_backward(
@@ -78,7 +78,7 @@ def avg_pool1d_backward(
 ) -> Tensor:
     """`avg_pool2d_backward` for `[N, C, L]`."""
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool1d_backward")(x, grad, 1, window, count_include_pad, divisor_override)
+    return _backward.named("avg_pool1d_backward")(x, grad, 1, window, count_include_pad, divisor_override)
 
 
 def avg_pool2d_backward(
@@ -94,7 +94,7 @@ def avg_pool2d_backward(
 ) -> Tensor:
     """The gradient of `x`, `[N, C, H, W]`, from that of the result. `x` gives only its shape, type and format."""
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool2d_backward")(x, grad, 2, window, count_include_pad, divisor_override)
+    return _backward.named("avg_pool2d_backward")(x, grad, 2, window, count_include_pad, divisor_override)
 
 
 def avg_pool3d_backward(
@@ -110,24 +110,32 @@ def avg_pool3d_backward(
 ) -> Tensor:
     """`avg_pool2d_backward` for `[N, C, D, H, W]`."""
     window = kernel_size, stride, padding, 1, ceil_mode
-    return _pool.named("avg_pool3d_backward")(x, grad, 3, window, count_include_pad, divisor_override)
+    return _backward.named("avg_pool3d_backward")(x, grad, 3, window, count_include_pad, divisor_override)
+
+
+def _checked(name: str, rank: int, x: Ref, window: WindowOptions, padded: bool, divisor: Any) -> list[Slide]:
+    as_flag(name, "count_include_pad", padded)
+    along = slides(name, rank, x, window)
+    if divisor is not None and not (type(divisor) is int and 0 < abs(divisor) <= 2**48):
+        raise OptionError(f"{name}: divisor_override must be an integer other than 0, or None; got {divisor!r}")
+    return along
 
 
 @operator
-def _pool(
-    plan: Builder, x: Ref, grad: Ref | None, rank: int, window: WindowOptions, count_include_pad: bool, divisor: Any
-) -> Ref:
-    """The means or, given their gradient, that of `x`."""
-    with_padding = as_flag(plan.name, "count_include_pad", count_include_pad)
-    along = slides(plan.name, rank, x, window)
-    if divisor is not None and not (type(divisor) is int and 0 < abs(divisor) <= 2**48):
-        raise OptionError(f"{plan.name}: divisor_override must be an integer other than 0, or None; got {divisor!r}")
-    sizes = tuple(slide.windows for slide in along)
-    if grad is not None:
-        check_image_grad(plan.name, x, grad, sizes)
-    out = resized_like(plan, x, sizes if grad is None else x.shape[2:])
-    if grad is None and divisor is None and all(slide.kernel == slide.length and not slide.padding for slide in along):
+def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions, padded: bool, divisor: Any) -> Ref:
+    along = _checked(plan.name, rank, x, window, padded, divisor)
+    out = resized_like(plan, x, [slide.windows for slide in along])
+    if divisor is None and all(slide.kernel == slide.length and not slide.padding for slide in along):
         emit_adaptive_mean(plan, x, out)
     else:
-        emit_separable(plan, Sum(), grad or x, out, mean_axes(along, with_padding, divisor, grad))
+        emit_separable(plan, Sum(), x, out, mean_axes(along, padded, divisor, None))
+    return out
+
+
+@operator
+def _backward(plan: Builder, x: Ref, grad: Ref, rank: int, window: WindowOptions, padded: bool, divisor: Any) -> Ref:
+    along = _checked(plan.name, rank, x, window, padded, divisor)
+    check_image_grad(plan.name, x, grad, tuple(slide.windows for slide in along))
+    out = resized_like(plan, x, x.shape[2:])
+    emit_separable(plan, Sum(), grad, out, mean_axes(along, padded, divisor, grad))
     return out

@@ -1,11 +1,9 @@
 """The options of pooling, checked, and the shapes that follow from them."""
 
-import math
 from typing import Any, TypeAlias
 
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError, pool_output_size
+from ruda.core import Metadata, OptionError, ShapeError, pool_output_size
 from ruda.core.arguments import as_count, per_axis, spread
-from ruda.core.dtypes import DType, as_dtype, int32, int64
 from ruda.dnn._operands import as_flag, check_image, float_type
 from ruda.kernels.skeletons.window import Slide
 
@@ -41,20 +39,3 @@ def adaptive_sizes(operator: str, rank: int, x: Metadata, output_size: Any) -> l
     check_image(operator, x, rank)
     pairs = zip(x.shape[2:], spread(output_size, rank, operator, "output_size"), strict=True)
     return [old if new is None else as_count(new, 0, operator, "output_size") for old, new in pairs]
-
-
-def index_type(operator: str, x: Metadata, index_dtype: Any) -> DType:
-    """`index_dtype`, which must be able to count the positions of a plane of `x`."""
-    dtype = as_dtype(index_dtype, operator)
-    if dtype not in (int32, int64):
-        raise DTypeError(f"{operator}: index_dtype must be int32 or int64, got {dtype}")
-    if dtype == int32 and math.prod(x.shape[2:]) > 2**31:
-        raise DTypeError(f"{operator}: index_dtype int32 cannot count the positions of {x.shape[2:]}; use int64")
-    return dtype
-
-
-def check_indices(operator: str, grad: Metadata, indices: Metadata) -> None:
-    if indices.dtype not in (int32, int64):
-        raise DTypeError(f"{operator}: indices must be int32 or int64, got {indices.dtype}")
-    if indices.shape != grad.shape:
-        raise ShapeError(f"{operator}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")

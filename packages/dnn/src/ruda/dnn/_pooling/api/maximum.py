@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ruda.core.arguments import PerAxis
 from ruda.core.dtypes import int64
 from ruda.dnn._operands import check_image_grad, resized_like
-from ruda.dnn._pooling.api.checks import WindowOptions, check_indices, index_type, slides
+from ruda.dnn._pooling.api.checks import WindowOptions, slides
 from ruda.dnn._pooling.folds import Maximum
 from ruda.dnn._pooling.plan import emit_argmax, emit_argmax_backward, max_axes
 from ruda.kernels import Tensor, TensorLike, operator
@@ -30,8 +30,7 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """`max_pool2d` for `[N, C, L]`."""
-    window = kernel_size, stride, padding, dilation, ceil_mode
-    return _pool.named("max_pool1d")(x, 1, window)
+    return _pool.named("max_pool1d")(x, 1, (kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def max_pool2d(
@@ -50,8 +49,7 @@ def max_pool2d(
     >>> max_pool2d([[[[1.0, 2.0], [4.0, 3.0]]]], 2).item()
     4.0
     """
-    window = kernel_size, stride, padding, dilation, ceil_mode
-    return _pool.named("max_pool2d")(x, 2, window)
+    return _pool.named("max_pool2d")(x, 2, (kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def max_pool3d(
@@ -64,8 +62,7 @@ def max_pool3d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """`max_pool2d` for `[N, C, D, H, W]`."""
-    window = kernel_size, stride, padding, dilation, ceil_mode
-    return _pool.named("max_pool3d")(x, 3, window)
+    return _pool.named("max_pool3d")(x, 3, (kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def max_pool1d_with_indices(
@@ -182,14 +179,12 @@ def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions) -> Ref:
 @operator
 def _with_indices(plan: Builder, x: Ref, rank: int, window: WindowOptions, index_dtype: Any) -> list[Ref]:
     along = slides(plan.name, rank, x, window)
-    sizes = [slide.windows for slide in along]
-    return emit_argmax(plan, x, sizes, max_axes(along), index_type(plan.name, x, index_dtype))
+    return emit_argmax(plan, x, [slide.windows for slide in along], max_axes(along), index_dtype)
 
 
 @operator
 def _backward(plan: Builder, x: Ref, grad: Ref, indices: Ref, rank: int, window: WindowOptions) -> Ref:
     along = slides(plan.name, rank, x, window)
     check_image_grad(plan.name, x, grad, tuple(slide.windows for slide in along))
-    check_indices(plan.name, grad, indices)
     holding = [Covering.axis(slide.windows, slide.extent, slide.stride, slide.padding) for slide in along]
     return emit_argmax_backward(plan, x, grad, indices, holding)

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ruda.core import Metadata
 from ruda.core.dtypes import compute_type
 from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.slicing import SPARE_BYTES
+from ruda.kernels.skeletons.slicing import scratch_allowance
 from ruda.kernels.skeletons.window import cpu, gpu
-from ruda.kernels.skeletons.window.layouts import dense_copy, dense_view
+from ruda.kernels.skeletons.window.layouts import as_dense, dense_view, with_adjacent_channels
 from ruda.kernels.skeletons.window.problem import Fold, State, WindowProblem
 from ruda.kernels.skeletons.window.spans import (
     UNCHANGED,
@@ -37,11 +36,12 @@ __all__ = [
     "Span",
     "State",
     "Window",
+    "as_dense",
     "clamped_taps",
-    "dense_copy",
     "dense_view",
     "emit_separable",
     "emit_window",
+    "with_adjacent_channels",
 ]
 
 # Fewer adjacent elements than this are not worth a vector.
@@ -55,10 +55,6 @@ def emit_window(plan: Builder, fold: Fold, inputs: Sequence[Ref], outputs: Seque
     """
     if outputs[0].size:
         (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, WindowProblem(fold, inputs, outputs, axes))
-
-
-def _bytes(image: Metadata) -> int:
-    return image.size * image.dtype.itemsize
 
 
 def _passes(whole: WindowProblem, order: Sequence[int], turns: Sequence[int]) -> list[WindowProblem]:
@@ -90,8 +86,8 @@ def emit_separable(plan: Builder, fold: Fold, x: Ref, out: Ref, axes: Sequence[A
         emit_window(plan, fold, [x], [out], axes)
         return
     options = [[whole], *(_passes(whole, order, turns) for turns in itertools.permutations(changed))]
-    room = _bytes(x) + _bytes(out) + SPARE_BYTES
-    options = [passes for passes in options if sum(_bytes(each.outputs[0]) for each in passes[:-1]) <= room]
+    room = scratch_allowance(x, out) // compute_type(x.dtype).itemsize
+    options = [passes for passes in options if sum(each.outputs[0].size for each in passes[:-1]) <= room]
     best = min(options, key=lambda passes: sum(schedule.cost(runtime, each) + schedule.LAUNCH_COST for each in passes))
     for each in best:
         schedule.emit(plan, each)

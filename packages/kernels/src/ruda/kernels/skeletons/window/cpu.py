@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ruda.core import Metadata
 from ruda.core.dtypes import bool_
-from ruda.core.metadata import channels_last_order, is_channels_last, is_dense
+from ruda.core.metadata import is_channels_last
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import Value, kernel, minimum, unrolled, where
 from ruda.kernels.dsl.arguments import fixed, size
@@ -16,7 +16,7 @@ from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import ceil_div
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
 from ruda.kernels.skeletons.window import cpu_planar, cpu_rows
-from ruda.kernels.skeletons.window.layouts import dense_copy
+from ruda.kernels.skeletons.window.layouts import as_dense, with_adjacent_channels
 from ruda.kernels.skeletons.window.problem import Stencil, WindowProblem
 from ruda.kernels.skeletons.window.spans import Span
 from ruda.kernels.skeletons.window.tiles import Tiles, box_sides, walk
@@ -118,7 +118,9 @@ def emit(plan: Builder, problem: WindowProblem) -> None:
     """Launch the cheapest of the three kernels. An input whose layout does not suit it is copied first."""
     kernels = {_emit_direct: _direct_cost, cpu_planar.emit: _planar_cost, cpu_rows.emit: _rows_cost}
     cheapest = min(kernels, key=lambda each: kernels[each](plan.runtime, problem))
-    order = channels_last_order(problem.outputs[0].ndim) if is_channels_last(problem.outputs[0]) else None
-    suits = [order is None or x.strides[1] == 1 if cheapest is _emit_direct else is_dense(x) for x in problem.inputs]
-    inputs = [x if fine else dense_copy(plan, x, order) for x, fine in zip(problem.inputs, suits, strict=True)]
-    cheapest(plan, problem._replace(inputs=inputs))
+    out = problem.outputs[0]
+    if cheapest is not _emit_direct:
+        problem = problem._replace(inputs=[as_dense(plan, x) for x in problem.inputs])
+    elif is_channels_last(out):
+        problem = problem._replace(inputs=[with_adjacent_channels(plan, x) for x in problem.inputs])
+    cheapest(plan, problem)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ruda.core import Metadata
-from ruda.core.dtypes import DType, bool_, compute_type
+from ruda.core.dtypes import bool_, compute_type
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
     Pointer,
@@ -215,10 +215,6 @@ def vectors(runtime: Runtime, out: Metadata) -> tuple[int, int]:
     return lanes, _VECTORS if planes > lanes * max(_VECTORS, runtime.limits.compute_units) else 1
 
 
-def _pixel_bytes(runtime: Runtime, out: Metadata, dtype: DType) -> int:
-    return math.prod(vectors(runtime, out)) * compute_type(dtype).itemsize
-
-
 def _capacity(runtime: Runtime, problem: WindowProblem) -> int:
     """The pixels that local memory holds of each image. Positions are counted at their widest."""
     images = (*problem.inputs, *problem.outputs)
@@ -234,7 +230,8 @@ def fits(runtime: Runtime, problem: WindowProblem) -> bool:
 def _sides(runtime: Runtime, problem: WindowProblem, sets: int) -> list[int]:
     """Shrink the box along whichever axis adds the least traffic, until it suits the caches and the cores."""
     out, capacity = problem.outputs[0], _capacity(runtime, problem)
-    lengths, wanted = out.shape[2:], _WANTED_BYTES // _pixel_bytes(runtime, out, out.dtype)
+    pixel_bytes = math.prod(vectors(runtime, out)) * compute_type(out.dtype).itemsize
+    lengths, wanted = out.shape[2:], _WANTED_BYTES // pixel_bytes
 
     def needed(sides: Sequence[int]) -> list[int]:
         return [axis.reach(side) for axis, side in zip(problem.axes, sides, strict=True)]
