@@ -17,6 +17,7 @@ _forward_modules(
         "_ctc.operators": "_ctc.api",
         "_gemm.linear_backward": "_matmul.api",
         "_grid_sampling.operators": "_grid_sampling.api",
+        "_normalization.results": "_normalization.api",
         "_pooling.maxima": "_pooling.api.maximum",
     },
 )
