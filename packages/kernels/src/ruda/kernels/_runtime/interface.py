@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, Metadata, OptionError, OutOfMemoryError
+from ruda.core import DeviceError, OptionError, OutOfMemoryError
 from ruda.kernels._log import log
 from ruda.kernels._runtime import process
 from ruda.kernels._runtime.compiler import Program
@@ -130,15 +130,6 @@ class Runtime(Queue):
         self.synchronize()
         seconds = self._seconds_between(start, end)
         return time.perf_counter() - began if seconds is None else seconds
-
-    def _check_size(self, operator: str, *results: Metadata | None) -> None:
-        """Refuse a result that could never be allocated, before any work goes into planning it."""
-        for layout in results:
-            if layout is not None and layout.size * layout.dtype.itemsize > self.limits.allocation_bytes:
-                raise OutOfMemoryError(
-                    f"{operator}: a result of shape {layout.shape} exceeds the device's largest buffer, "
-                    f"{self.limits.allocation_bytes >> 20:,} MiB"
-                )
 
     def _new_storage(self, nbytes: int) -> Storage:
         if State.is_over:

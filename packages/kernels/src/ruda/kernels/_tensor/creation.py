@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -161,34 +161,15 @@ def _arange(plan: Builder, out: Out, start: Scalar, step: Scalar, precise: DType
     return out
 
 
-class Progression(NamedTuple):
-    """`length` numbers from `start` on, `step` apart. Both are ints, or both floats."""
-
-    start: float
-    step: float
-    length: int
-
-    @staticmethod
-    def up_to(start: Any, stop: Any, step: Any) -> Progression:
-        bounds = start, stop, step
-        is_real = all(isinstance(n, SCALARS) and not np.iscomplexobj(n) for n in bounds)
-        if not (is_real and all(map(math.isfinite, bounds)) and step):
-            raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
-        if any(scalar_type(n) in FLOATS for n in bounds):
-            return Progression(float(start), float(step), max(math.ceil((float(stop) - float(start)) / float(step)), 0))
-        return Progression(int(start), int(step), max(-((int(start) - int(stop)) // int(step)), 0))
-
-    def tensor(self, dtype: DType, runtime: Where) -> Tensor:
-        """The numbers, cast to `dtype` as `astype` would."""
-        if dtype in COMPLEX_PART or dtype == bool_:
-            raise DTypeError(f"arange: dtype must be an integer or a float type, got {dtype}")
-        tensor = _empty(self.length, dtype, runtime, "arange")
-        start, step = self.start, self.step
-        precise = float64 if tensor.runtime.limits.float64 else float32
-        # Integers are computed modulo 2**64, which also serves uint64.
-        if isinstance(start, int) and (dtype not in FLOATS or abs(start) + abs(step) * self.length < 2**63):
-            start, step, precise = (start + 2**63) % 2**64 - 2**63, (step + 2**63) % 2**64 - 2**63, int64
-        return _arange(tensor, start, step, precise)
+def _progression(start: Any, stop: Any, step: Any) -> tuple[float, float, int]:
+    """The start and the step, both ints or both floats, and how many numbers lie before `stop`."""
+    bounds = start, stop, step
+    is_real = all(isinstance(n, SCALARS) and not np.iscomplexobj(n) for n in bounds)
+    if not (is_real and all(map(math.isfinite, bounds)) and step):
+        raise OptionError(f"arange: needs finite real numbers and a step other than 0, got {bounds}")
+    if any(scalar_type(n) in FLOATS for n in bounds):
+        return float(start), float(step), max(math.ceil((float(stop) - float(start)) / float(step)), 0)
+    return int(start), int(step), max(-((int(start) - int(stop)) // int(step)), 0)
 
 
 def arange(
@@ -200,12 +181,18 @@ def arange(
     """
     if stop is None:
         start, stop = 0, start
-    numbers = Progression.up_to(start, stop, step)
-    if dtype is None:
-        is_double = any(isinstance(n, np.float64) for n in (start, stop, step))
-        dtype = float64 if is_double else scalar_type(numbers.start)
-    wanted = as_dtype(dtype, "arange")
-    if numbers.length:
-        for end in (numbers.start, numbers.start + (numbers.length - 1) * numbers.step):
+    is_double = any(isinstance(n, np.float64) for n in (start, stop, step))
+    start, step, length = _progression(start, stop, step)
+    usual = float64 if is_double else scalar_type(start)
+    wanted = as_dtype(usual if dtype is None else dtype, "arange")
+    if length:
+        for end in (start, start + (length - 1) * step):
             scalar_converter(wanted, "arange")(end)
-    return numbers.tensor(wanted, runtime)
+    if wanted in COMPLEX_PART or wanted == bool_:
+        raise DTypeError(f"arange: dtype must be an integer or a float type, got {wanted}")
+    tensor = _empty(length, wanted, runtime, "arange")
+    precise = float64 if tensor.runtime.limits.float64 else float32
+    # Integers are computed modulo 2**64, which also serves uint64.
+    if isinstance(start, int) and (wanted not in FLOATS or abs(start) + abs(step) * length < 2**63):
+        start, step, precise = (start + 2**63) % 2**64 - 2**63, (step + 2**63) % 2**64 - 2**63, int64
+    return _arange(tensor, start, step, precise)

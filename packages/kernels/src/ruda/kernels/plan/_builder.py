@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import Metadata
+from ruda.core import Metadata, OutOfMemoryError
 from ruda.core.dtypes import DType, as_dtype, int32
 from ruda.core.metadata import dense, memory_order
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, DeviceArray
@@ -63,7 +63,10 @@ class Builder:
         Scratch lives from the first launch that uses it to the last.
         """
         self.runtime._require(layout.dtype, self.name)
-        self.runtime._check_size(self.name, layout)
+        if layout.size * layout.dtype.itemsize > (most := self.runtime.limits.allocation_bytes):
+            raise OutOfMemoryError(
+                f"{self.name}: a result of shape {layout.shape} exceeds the device's largest buffer, {most >> 20:,} MiB"
+            )
         ref = Ref.new(layout._replace(offset=0))
         self._made.append(ref.array)
         return ref
