@@ -13,7 +13,7 @@ from ruda.dnn import ConvAlgorithm, Strategy, TileKind
 from ruda.kernels.dsl import constant
 from ruda.kernels.plan import plans
 from ruda.kernels.skeletons.gemm.tensor import kernel, tiles
-from ruda.kernels.skeletons.gemm.tensor.slab import Slab
+from ruda.kernels.skeletons.gemm.tensor.k_tile import KTile
 from tests.support.simulator import fault_of
 
 pytestmark = pytest.mark.simulator
@@ -29,8 +29,8 @@ def test_fragments_and_swizzles_are_cutes(tmp_path):
     for name, text in lines:
         numbers = list(map(int, text.split()))
         if name.startswith("along"):
-            slab = Slab(128, 2, along_lines=name == "along the lines", swizzled=True)
-            assert numbers == [slab.at(line, k) for line in range(128) for k in range(64)]
+            k_tile = KTile(128, 2, along_lines=name == "along the lines", swizzled=True)
+            assert numbers == [k_tile.at(line, k) for line in range(128) for k in range(64)]
         else:
             same, different = numbers
             assert (same >= 64, different) == (True, 0), name

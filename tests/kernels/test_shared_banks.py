@@ -11,7 +11,7 @@ import pytest
 from ruda.core import bfloat16, float32
 from ruda.kernels.skeletons.gemm import tensor
 from ruda.kernels.skeletons.gemm.tensor import TileKind, copies, fragments, tiles
-from ruda.kernels.skeletons.gemm.tensor.slab import Slab
+from ruda.kernels.skeletons.gemm.tensor.k_tile import KTile
 from tests.support.runtimes import Planner
 
 pytestmark = pytest.mark.host
@@ -40,7 +40,7 @@ class Memory:
         self.log.append(((self + index).at, self.itemsize * len(values)))
 
 
-def accesses(patch, thread, recipe, slabs, dtype):
+def accesses(patch, thread, recipe, k_tiles, dtype):
     log, lane = [], thread % 32
 
     def instruction(name, *operands):
@@ -49,7 +49,7 @@ def accesses(patch, thread, recipe, slabs, dtype):
         elif name.startswith("wmma.load"):
             # The card makes of it what Matrices writes out: ldmatrix or, for transposed singles, plain loads.
             start, pitch = operands[1].parts[0], operands[2] * dtype.itemsize
-            is_plain = dtype == float32 and slabs[".b." in name].along_lines
+            is_plain = dtype == float32 and k_tiles[".b." in name].along_lines
             log.append((start + lane % 4 * pitch + lane // 4 * 4, 4) if is_plain else (start + lane % 16 * pitch, 16))
 
     fakes = {
@@ -64,13 +64,13 @@ def accesses(patch, thread, recipe, slabs, dtype):
     }
     for module, (name, fake) in itertools.product((tiles, copies, fragments), fakes.items()):
         patch.setattr(module, name, fake, raising=False)
-    tile = tiles.TILES[recipe.strategy.tile_kind](recipe, slabs, dtype)
+    tile = tiles.TILES[recipe.strategy.tile_kind](recipe, k_tiles, dtype)
     if recipe.strategy.tile_kind is not TileKind.WGMMA:
         tile.add(Memory(log), Memory(log))
     tile.deposit(Memory(log, 0, 4))
-    for slab in slabs:
-        share = copies.Share.of(SimpleNamespace(locate=max), slab, recipe, None, 0, 0, slab.lines, False)
-        share.deposit([[0] * 4] * (slab.lines * 8 // recipe.threads), Memory(log))
+    for k_tile in k_tiles:
+        share = copies.Share.of(SimpleNamespace(locate=max), k_tile, recipe, None, 0, 0, k_tile.lines, False)
+        share.deposit([[0] * 4] * (k_tile.lines * 8 // recipe.threads), Memory(log))
     return log
 
 
@@ -81,8 +81,8 @@ def test_no_access_has_a_bank_conflict(dtype, along_lines, monkeypatch):
     strategies = [each for each in tensor.strategies(runtime, dtype, "tf32") if not each.is_tma]
     assert len(strategies) >= 4
     for recipe in (recipe for each in strategies for recipe in tensor.recipes(runtime, each, dtype)):
-        slabs = recipe.slabs(dtype.itemsize, (along_lines, along_lines))
-        logs = [accesses(monkeypatch, recipe.threads - 32 + lane, recipe, slabs, dtype) for lane in range(32)]
+        k_tiles = recipe.k_tiles(dtype.itemsize, (along_lines, along_lines))
+        logs = [accesses(monkeypatch, recipe.threads - 32 + lane, recipe, k_tiles, dtype) for lane in range(32)]
         assert len(logs[0]) > 8
         for access in zip(*logs, strict=True):
             assert worst_conflict([address for address, _ in access], access[0][1]) == 1, (recipe, access)
@@ -92,8 +92,10 @@ def test_plain_rows_would_conflict():
     assert worst_conflict([128 * row for row in range(32)], 16) == 8
 
 
-@pytest.mark.parametrize("slab", [Slab(128, *rest) for rest in itertools.product((2, 4), (False, True), (False, True))])
-def test_no_two_elements_of_a_slab_meet(slab):
-    places = {slab.at(line, k) for line in range(slab.lines) for k in range(slab.width)}
-    assert len(places) == slab.lines * slab.width
-    assert max(places) < slab.bytes
+@pytest.mark.parametrize(
+    "k_tile", [KTile(128, *rest) for rest in itertools.product((2, 4), (False, True), (False, True))]
+)
+def test_no_two_elements_of_a_slab_meet(k_tile):
+    places = {k_tile.at(line, k) for line in range(k_tile.lines) for k in range(k_tile.width)}
+    assert len(places) == k_tile.lines * k_tile.width
+    assert max(places) < k_tile.bytes

@@ -30,10 +30,10 @@ from ruda.kernels.dsl.ptx import Address, Register, instruction, shared_address
 from ruda.kernels.skeletons.axes import Index, ceil_div
 from ruda.kernels.skeletons.gemm.tensor import fragments
 from ruda.kernels.skeletons.gemm.tensor.fragments import LINES
-from ruda.kernels.skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES, Slab
+from ruda.kernels.skeletons.gemm.tensor.k_tile import CHUNK_BYTES, ROW_BYTES, KTile
 
 # A matrix lies in shared memory as swizzled k-tiles of 64 elements of each row. P @ V reads them transposed.
-_K_TILE, _TRANSPOSED = Slab(1, 2, False, True), Slab(1, 2, True, True)
+_K_TILE, _TRANSPOSED = KTile(1, 2, False, True), KTile(1, 2, True, True)
 _MMA = LINES
 
 # Accumulator fragments of 16 by 16, `[down][across]`, each of which is 8 registers of a thread.

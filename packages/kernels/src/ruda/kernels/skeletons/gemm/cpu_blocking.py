@@ -190,7 +190,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
         ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
-        part=None if split is None else split.depth,
+        part=None if split is None else split.k_per_part,
     )
     zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None
     plan.launch(

@@ -1,4 +1,4 @@
-"""The GPU schedule: slabs of both operands in double-buffered shared memory, and a register tile per thread."""
+"""The GPU schedule: K tiles of both operands in double-buffered shared memory, and a register tile per thread."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ from ruda.kernels.skeletons.gemm.views import Transposed, View
 
 # Threads read shared memory, and write the output, this many neighbouring lines at a time.
 QUAD = 4
-# A warp that reads along the runs covers this much depth, and as many lines as it can. With slab rows
+# A warp that reads along the runs covers this much of K, and as many lines as it can. With K tile rows
 # that are QUAD longer than a multiple of 32, its transposing stores then fall in 32 different banks.
-_DEPTH_PER_WARP = 8
+_K_PER_WARP = 8
 
 
 class Tile(NamedTuple):
@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
-    depth: int
+    block_k: int
     thread_rows: int
     thread_columns: int
 
@@ -49,7 +49,7 @@ class Tile(NamedTuple):
 
     @property
     def shared_elements(self) -> int:
-        return 2 * self.depth * (self.rows + self.columns + 2 * QUAD)
+        return 2 * self.block_k * (self.rows + self.columns + 2 * QUAD)
 
 
 class Access(NamedTuple):
@@ -61,13 +61,13 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class _Loader:
-    """One thread's share in moving slabs of an operand, `[depth][line]`, from global to shared memory."""
+    """One thread's share in moving K tiles of an operand, `[k][line]`, from global to shared memory."""
 
     view: View | Transposed
     access: Access
     pitch: int
     lines: list[tuple[Value, Any]]
-    depths: list[Value]
+    ks: list[Value]
     active: Value | bool
 
     @staticmethod
@@ -75,12 +75,12 @@ class _Loader:
         view: View | Transposed, access: Access, tile: Tile, batch: Index, first: Index, count: Value, width: int
     ) -> _Loader:
         thread, lanes = local_id(), access.lanes
-        line_lanes, depth_lanes = (lanes, 1) if access.along_lines else (1, lanes)
-        nearest = 1 if access.along_lines else max(_DEPTH_PER_WARP // lanes, 1)
+        line_lanes, k_lanes = (lanes, 1) if access.along_lines else (1, lanes)
+        nearest = 1 if access.along_lines else max(_K_PER_WARP // lanes, 1)
         across = min(width // line_lanes, tile.threads // nearest)
-        deep = min(tile.depth // depth_lanes, tile.threads // across)
+        deep = min(tile.block_k // k_lanes, tile.threads // across)
         line = thread // nearest % across * line_lanes
-        depth = (thread // (nearest * across) * nearest + thread % nearest) * depth_lanes
+        first_k = (thread // (nearest * across) * nearest + thread % nearest) * k_lanes
         # Lines past the end repeat the last one. Their sums are never stored.
         last = (count - 1) & -line_lanes
         lines = [line + step for step in range(0, width, across * line_lanes)]
@@ -89,7 +89,7 @@ class _Loader:
             access,
             width + QUAD,
             lines=[(at, view.locate(batch, minimum(first + at, last))) for at in lines],
-            depths=[depth + step for step in range(0, tile.depth, deep * depth_lanes)],
+            ks=[first_k + step for step in range(0, tile.block_k, deep * k_lanes)],
             active=True if across * deep == tile.threads else thread < across * deep,
         )
 
@@ -108,26 +108,26 @@ class _Loader:
         return value
 
     def fetch(self, product: Product, runs: Divisor, first: Index, end: Value) -> list[Value]:
-        """This thread's part of the slab at depth `first`, with zeros for padding and from `end` on."""
-        return [self._read(product, runs, located, first + k, end) for k in self.depths for _, located in self.lines]
+        """This thread's part of the K tile at K = `first`, with zeros for padding and from `end` on."""
+        return [self._read(product, runs, located, first + k, end) for k in self.ks for _, located in self.lines]
 
     @device
-    def deposit(self, values: list[Value], slab: Pointer) -> None:
-        places = [k * self.pitch + line for k in self.depths for line, _ in self.lines]
+    def deposit(self, values: list[Value], k_tile: Pointer) -> None:
+        slots = [k * self.pitch + line for k in self.ks for line, _ in self.lines]
         if self.active:
-            for place, value in zip(places, values, strict=True):
+            for slot, value in zip(slots, values, strict=True):
                 if not self.access.along_lines:
                     for lane in unrolled(value.lanes):
-                        slab[place + lane * self.pitch] = value[lane]
+                        k_tile[slot + lane * self.pitch] = value[lane]
                 elif value.lanes <= QUAD:
-                    slab.store(place, value, aligned=value.lanes > 1)
+                    k_tile.store(slot, value, aligned=value.lanes > 1)
                 else:
                     for lane in unrolled(0, value.lanes, QUAD):
-                        slab.store(place + lane, shuffle(value, value, range(lane, lane + QUAD)), aligned=True)
+                        k_tile.store(slot + lane, shuffle(value, value, range(lane, lane + QUAD)), aligned=True)
 
 
-def _thread_place(tile: Tile) -> tuple[Value, Value]:
-    """A warp is 4 threads high and 8 wide, so that each of its reads of a slab is one transaction."""
+def _thread_origin(tile: Tile) -> tuple[Value, Value]:
+    """A warp is 4 threads high and 8 wide, so that each of its reads of a K tile is one transaction."""
     warp, lane = divmod(local_id(), 32)
     down, across = divmod(warp, tile.columns // tile.thread_columns // 8)
     return (down * 4 + lane // 8) * QUAD, (across * 8 + lane % 8) * QUAD
@@ -140,7 +140,7 @@ def _quads(size: int, per_thread: int) -> range:
 
 @device
 def _accumulate(sums: RegisterTile, tile: Tile, lefts: Pointer, rights: Pointer) -> None:
-    for k in compiler_unrolled(tile.depth):
+    for k in compiler_unrolled(tile.block_k):
         rows = [lefts.load(k * (tile.rows + QUAD) + q, QUAD, aligned=True) for q in _quads(tile.rows, tile.thread_rows)]
         columns = [
             rights.load(k * (tile.columns + QUAD) + q, QUAD, aligned=True)
@@ -165,23 +165,23 @@ def gemm_gpu(
     first_row, first_column = row_block * tile.rows, column_block * tile.columns
     begin, end = constant(0, int32), product.run * product.taps
     if split is not None:
-        begin, end = part * split.depth, minimum((part + 1) * split.depth, end)
+        begin, end = part * split.k_per_part, minimum((part + 1) * split.k_per_part, end)
 
     left = _Loader.of(product.left, accesses[0], tile, batch, first_row, product.rows, tile.rows)
     right = _Loader.of(product.right, accesses[1], tile, batch, first_column, product.columns, tile.columns)
-    left_size, right_size = tile.depth * left.pitch, tile.depth * right.pitch
+    left_size, right_size = tile.block_k * left.pitch, tile.block_k * right.pitch
     lefts, rights = local_array(product.dtype, 2 * left_size), local_array(product.dtype, 2 * right_size)
     left.deposit(left.fetch(product, runs, begin, end), lefts)
     right.deposit(right.fetch(product, runs, begin, end), rights)
     barrier()
 
-    row, column = _thread_place(tile)
+    row, column = _thread_origin(tile)
     sums = RegisterTile(tile.thread_rows, tile.thread_columns // QUAD, product.dtype, QUAD)
     stage = 0
-    for first in range(begin, end, tile.depth):
-        # The next slabs travel to registers during the arithmetic, and then go to the idle buffers.
-        next_left = left.fetch(product, runs, first + tile.depth, end)
-        next_right = right.fetch(product, runs, first + tile.depth, end)
+    for first in range(begin, end, tile.block_k):
+        # The next K tiles travel to registers during the arithmetic, and then go to the idle buffers.
+        next_left = left.fetch(product, runs, first + tile.block_k, end)
+        next_right = right.fetch(product, runs, first + tile.block_k, end)
         _accumulate(sums, tile, lefts + (stage * left_size + row), rights + (stage * right_size + column))
         stage ^= 1
         left.deposit(next_left, lefts + stage * left_size)
@@ -195,8 +195,8 @@ def gemm_gpu(
             at_column = first_column + column + quad
             if (at_row < product.rows) & (at_column < product.columns):
                 if split is not None:
-                    place = split.at(product, part, batch, at_row, at_column)
-                    split.partials.data.store(place, sums[0, v], aligned=True)
+                    slot = split.at(product, part, batch, at_row, at_column)
+                    split.partials.data.store(slot, sums[0, v], aligned=True)
                 elif aligned:
                     product.epilogue.finish(batch, at_row, at_column, sums[0, v], aligned=True)
                 else:

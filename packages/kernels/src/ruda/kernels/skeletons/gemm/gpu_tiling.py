@@ -1,4 +1,4 @@
-"""Chooses the tile, the loaders and the split of the depth for the GPU schedule."""
+"""Chooses the tile, the loaders and the split of K for the GPU schedule."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ TILES = {
 }
 # A multiprocessor needs about this many threads of this kernel to hide its latencies.
 _THREADS_PER_UNIT = 256
-_LEAST_SPLIT_DEPTH = 256
+_LEAST_SPLIT_K = 256
 # One float32 running sum stays within the accuracy that we promise up to about this many terms.
-_MOST_SPLIT_DEPTH = 2**16
+_MOST_SPLIT_K = 2**16
 # If the terms have one sign it needs fewer, which the small result of a long sum can afford.
 _SHORT_SUM, _MEDIUM_SUM, _LONG_SUM = 2**9, 2**12, 2**15
 
@@ -62,8 +62,8 @@ def tilings(runtime: Runtime, dtype: DType) -> dict[str, Tile]:
 
 
 def _choose(runtime: Runtime, product: Product, tiling: str | None) -> tuple[Tile, int]:
-    """The tile, and the number of parts of the depth, that should finish first."""
-    batches, rows, columns, depth = product.sizes()
+    """The tile, and the number of parts of K, that should finish first."""
+    batches, rows, columns, k = product.sizes()
     units = runtime.limits.compute_units
 
     def seconds(choice: tuple[Tile, int]) -> float:
@@ -71,14 +71,14 @@ def _choose(runtime: Runtime, product: Product, tiling: str | None) -> tuple[Til
         groups = parts * batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         on_busiest = max(ceil_div(groups, units), _THREADS_PER_UNIT / tile.threads)
         # Starting and finishing a tile costs about as much as 32 steps, and a merge is a launch of its own.
-        steps = round_up(ceil_div(depth, parts), tile.depth) + 32
+        steps = round_up(ceil_div(k, parts), tile.block_k) + 32
         merge = 0 if parts == 1 else 2**19 + 64 * parts * batches * rows * columns / units
         return on_busiest * tile.rows * tile.columns * steps / TILES[tile] + merge
 
     fitting = [tile for name, tile in tilings(runtime, product.dtype).items() if tiling in (None, name)]
-    accurate = parts_for_accuracy(product, _SHORT_SUM if depth > _LONG_SUM else _MEDIUM_SUM)
-    fewest = max(ceil_div(depth, _MOST_SPLIT_DEPTH), accurate)
-    more = [fewest << n for n in range(1, 10) if depth >> n >= fewest * _LEAST_SPLIT_DEPTH]
+    accurate = parts_for_accuracy(product, _SHORT_SUM if k > _LONG_SUM else _MEDIUM_SUM)
+    fewest = max(ceil_div(k, _MOST_SPLIT_K), accurate)
+    more = [fewest << n for n in range(1, 10) if k >> n >= fewest * _LEAST_SPLIT_K]
     splits = [fewest, *(parts for parts in more if fits(product, parts))]
     return min(((tile, parts) for tile in fitting for parts in splits), key=seconds)
 
@@ -90,7 +90,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     accesses = _access(product.left, rows, run), _access(product.right, columns, run)
     log.debug("gemm %s: %s in %d parts, %s", product.sizes(), tile, parts, accesses)
 
-    split = Split.of(plan, product, parts, tile.depth) if parts > 1 else None
+    split = Split.of(plan, product, parts, tile.block_k) if parts > 1 else None
     grid = parts, batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     plan.launch(
         gemm_gpu,

@@ -36,11 +36,11 @@ _ACCURATE_PARTS, _ACCURATE_BYTES = 2**12, 2**23
 
 @dataclass(frozen=True)
 class Split:
-    """Each of `parts` sums `depth` steps of K. The batch of `partials` counts parts, then batches."""
+    """Each of `parts` sums `k_per_part` steps of K. The batch of `partials` counts parts, then batches."""
 
     partials: Placement
     parts: Value
-    depth: Value
+    k_per_part: Value
 
     @staticmethod
     def of(plan: Builder, product: Product, parts: int, multiple: int) -> Split:
@@ -93,8 +93,8 @@ def gemm_merge_cpu(product: Product, split: Split, lines: Shape, share: Value, l
 def gemm_merge_gpu(product: Product, split: Split, outputs: Shape, lanes: int, team: int) -> None:
     """A `team` of threads shares each vector of outputs, so that a small result with many parts fills the device."""
     across = group_size() // team
-    member, place = divmod(local_id(), across)
-    batch, row, pack = outputs.coordinates(group_id() * across + place)
+    member, slot = divmod(local_id(), across)
+    batch, row, pack = outputs.coordinates(group_id() * across + slot)
     total = constant(0, product.dtype, lanes)
     if batch < product.batches:
         for first in range(member, split.parts, team * _LOADS_AT_ONCE):
@@ -110,7 +110,7 @@ def gemm_merge_gpu(product: Product, split: Split, outputs: Shape, lanes: int, t
         barrier()
         if member == 0:
             for other in range(1, team):
-                total += totals.load((other * across + place) * lanes, lanes, aligned=lanes > 1)
+                total += totals.load((other * across + slot) * lanes, lanes, aligned=lanes > 1)
     if (batch < product.batches) & (member == 0):
         product.epilogue.finish(batch, row, pack * lanes, total, aligned=True)
 

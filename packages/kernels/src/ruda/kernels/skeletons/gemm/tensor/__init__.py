@@ -2,9 +2,9 @@
 
 from ruda.kernels.skeletons.gemm.strategy import ConvAlgorithm, Strategy, TileKind
 from ruda.kernels.skeletons.gemm.tensor.choice import device_refusal, expected_seconds, recipes, strategies
+from ruda.kernels.skeletons.gemm.tensor.k_tile import CHUNK_BYTES, ROW_BYTES
 from ruda.kernels.skeletons.gemm.tensor.launch import emit, refusal
 from ruda.kernels.skeletons.gemm.tensor.recipe import Recipe
-from ruda.kernels.skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES
 
 __all__ = [
     "CHUNK_BYTES",

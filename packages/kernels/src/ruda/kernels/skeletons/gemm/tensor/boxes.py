@@ -12,8 +12,8 @@ from ruda.kernels.dsl import Pointer, Value, constant, minimum
 from ruda.kernels.dsl.arguments import index, on_host, ref_of
 from ruda.kernels.dsl.ptx import Address, instruction, shared_address, tensor_map
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index
-from ruda.kernels.skeletons.gemm.tensor.copies import Depth
-from ruda.kernels.skeletons.gemm.tensor.slab import Slab
+from ruda.kernels.skeletons.gemm.tensor.copies import KAxis
+from ruda.kernels.skeletons.gemm.tensor.k_tile import KTile
 from ruda.kernels.skeletons.gemm.views import Patches, Strided, Transposed, View
 
 
@@ -49,26 +49,28 @@ class Mapped(NamedTuple):
     folded: tuple[Folded, ...]
 
 
-def _box(slab: Slab) -> tuple[int, int]:
+def _box(k_tile: KTile) -> tuple[int, int]:
     """A box is as wide as a row's pitch, so that it brings its own padding."""
-    return slab.pitch // slab.itemsize, slab.width if slab.along_lines else slab.lines
+    return k_tile.pitch // k_tile.itemsize, k_tile.width if k_tile.along_lines else k_tile.lines
 
 
-def _matrix(view: Strided, slab: Slab, batches: int, lines: int, run: int, taps: int) -> Mapped | str:
+def _matrix(view: Strided, k_tile: KTile, batches: int, lines: int, run: int, taps: int) -> Mapped | str:
     if view.lines.stride is None:
         return "TMA needs evenly spaced rows"
     axes = [(run, on_host(view.step)), (lines, on_host(view.lines.stride))]
-    (near, _), (far, stride) = axes[::-1] if slab.along_lines else axes
-    folds = _fold(view.taps, taps, slab.chunk), _fold(view.batch, batches, slab.chunk)
+    (near, _), (far, stride) = axes[::-1] if k_tile.along_lines else axes
+    folds = _fold(view.taps, taps, k_tile.chunk), _fold(view.batch, batches, k_tile.chunk)
     sizes = near, far, *(size for _, size, _ in folds)
-    strides = stride if far > 1 else slab.chunk, *(unit for _, _, unit in folds)
+    strides = stride if far > 1 else k_tile.chunk, *(unit for _, _, unit in folds)
     shift = -sum(on_host(folded.origin) * unit for folded, _, unit in folds)
     return Mapped(
-        TensorMap(slab.itemsize, sizes, strides, (*_box(slab), 1, 1), slab.swizzled), shift, (folds[0][0], folds[1][0])
+        TensorMap(k_tile.itemsize, sizes, strides, (*_box(k_tile), 1, 1), k_tile.swizzled),
+        shift,
+        (folds[0][0], folds[1][0]),
     )
 
 
-def _image(view: Patches, slab: Slab, taps: int) -> Mapped | str:
+def _image(view: Patches, k_tile: KTile, taps: int) -> Mapped | str:
     image, outputs, inner = ref_of(view.data), _inner_sizes(view.positions.inner), _inner_sizes(view.filter.inner)
     lower, upper, steps = [], [], []
     for axis, count, kernel in zip(view.axes, outputs, (taps // math.prod(inner), *inner), strict=True):
@@ -79,28 +81,28 @@ def _image(view: Patches, slab: Slab, taps: int) -> Mapped | str:
         upper.append(lower[-1] + (count - 1) * steps[-1] + 1 - on_host(axis.length))
     order = (*range(image.ndim - 1, 1, -1), 0)
     sizes = image.shape[1], *(image.shape[axis] for axis in order)
-    strides = tuple(image.strides[axis] if image.shape[axis] > 1 else slab.chunk for axis in order)
+    strides = tuple(image.strides[axis] if image.shape[axis] > 1 else k_tile.chunk for axis in order)
     windows = Windows(tuple(lower[::-1]), tuple(upper[::-1]), tuple(steps[::-1]))
-    return Mapped(TensorMap(slab.itemsize, sizes, strides, _box(slab), slab.swizzled, windows), 0, ())
+    return Mapped(TensorMap(k_tile.itemsize, sizes, strides, _box(k_tile), k_tile.swizzled, windows), 0, ())
 
 
-def describe(view: View | Transposed, slab: Slab, batches: int, lines: int, run: int, taps: int) -> Mapped | str:
+def describe(view: View | Transposed, k_tile: KTile, batches: int, lines: int, run: int, taps: int) -> Mapped | str:
     """The tensor map of an aligned view, or why there is none."""
     found: Mapped | str = "TMA needs evenly spaced rows"
     if isinstance(view, Strided):
-        found = _matrix(view, slab, batches, lines, run, taps)
+        found = _matrix(view, k_tile, batches, lines, run, taps)
     elif isinstance(view, Patches):
-        found = _image(view, slab, taps)
-    elif isinstance(view, Transposed) and isinstance(view.of, Patches) and on_host(view.run.size) % slab.width == 0:
-        found = _image(view.of, slab, lines // on_host(view.run.size))
+        found = _image(view, k_tile, taps)
+    elif isinstance(view, Transposed) and isinstance(view.of, Patches) and on_host(view.run.size) % k_tile.width == 0:
+        found = _image(view.of, k_tile, lines // on_host(view.run.size))
     return found if isinstance(found, str) else found.map.refusal() or found
 
 
 def _window(view: Patches, position: Index, tap: Index, channel: Index) -> tuple[list[Index], list[Value]]:
     """The coordinates of a window's corner, and a tap's offsets from it."""
     sample, *at = view.positions.coordinates(position)
-    corner = [place * axis.stride - axis.before for place, axis in zip(at, view.axes, strict=True)]
-    offsets = [place * axis.dilation for place, axis in zip(view.filter.coordinates(tap), view.axes, strict=True)]
+    corner = [index * axis.stride - axis.before for index, axis in zip(at, view.axes, strict=True)]
+    offsets = [index * axis.dilation for index, axis in zip(view.filter.coordinates(tap), view.axes, strict=True)]
     return [channel, *corner[::-1], sample], [offset.astype(uint16) for offset in offsets[::-1]]
 
 
@@ -111,31 +113,31 @@ class Boxes:
     side: int
     view: View | Transposed
     folded: tuple[Folded, ...]
-    slab: Slab
-    depth: Depth
+    k_tile: KTile
+    k_axis: KAxis
     batch: Index
     first: Value
     count: Value
 
     def _coordinates(self, line: Value, k: Value) -> tuple[list[Index], list[Value]]:
-        view, (tap, within) = self.view, self.depth.split(k)
+        view, (tap, within) = self.view, self.k_axis.split(k)
         if isinstance(view, Patches):
             return _window(view, line, tap, within)
         if isinstance(view, Transposed):
             assert isinstance(view.of, Patches)
-            return _window(view.of, k, *view.tap_of(minimum(line, self.count - self.slab.width)))
-        near: list[Index] = [line, within] if self.slab.along_lines else [within, line]
+            return _window(view.of, k, *view.tap_of(minimum(line, self.count - self.k_tile.width)))
+        near: list[Index] = [line, within] if self.k_tile.along_lines else [within, line]
         return [*near, self.folded[0].coordinate(tap), self.folded[1].coordinate(self.batch)], []
 
     def start(self, k: Value, target: Pointer, barrier: Value) -> None:
-        """Begin to copy the slab at depth `k`. Its bytes are counted off at `barrier`."""
-        slab = self.slab
-        for step in range(0, slab.lines, slab.width if slab.along_lines else slab.lines):
+        """Begin to copy the K tile at K = `k`. Its bytes are counted off at `barrier`."""
+        k_tile = self.k_tile
+        for step in range(0, k_tile.lines, k_tile.width if k_tile.along_lines else k_tile.lines):
             coordinates, offsets = self._coordinates(self.first + step, k)
             mode = "im2col" if offsets else "tile"
             instruction(
                 f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.{mode}.mbarrier::complete_tx::bytes",
-                Address(shared_address(target) + slab.at(step, 0)),
+                Address(shared_address(target) + k_tile.at(step, 0)),
                 Address(tensor_map(self.side), [constant(each, int32) for each in coordinates]),
                 Address(barrier),
                 *([offsets] if offsets else []),

@@ -9,10 +9,10 @@ from ruda.kernels.skeletons.axes import ceil_div, round_up
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import MOST_BYTES
 from ruda.kernels.skeletons.gemm.strategy import ConvAlgorithm, Strategy, TileKind
+from ruda.kernels.skeletons.gemm.tensor.k_tile import CHUNK_BYTES, ROW_BYTES
 from ruda.kernels.skeletons.gemm.tensor.recipe import Recipe
-from ruda.kernels.skeletons.gemm.tensor.slab import CHUNK_BYTES, ROW_BYTES
 
-# The batches, rows, columns and depth of a product.
+# The batches, rows, columns and K of a product.
 Sizes = tuple[int, int, int, int]
 
 _CYCLIC, _STRIDED = (ConvAlgorithm.SIMPLE_ASYNC_CYCLIC, ConvAlgorithm.SIMPLE_ASYNC_STRIDED)
@@ -33,15 +33,15 @@ _WARPGROUP_SHAPES = [
     (64, 64, 4, 1, 4),
 ]
 _WARP_SHAPES = [(128, 128, 2, 2, 3), (128, 64, 2, 2, 3), (64, 128, 2, 2, 3), (64, 64, 2, 2, 4)]
-# A slab on its way through registers leaves room for half as many sums.
+# A K tile on its way through registers leaves room for half as many sums.
 _SYNC_SHAPES = [(128, 128, 2, 4, 2), (64, 64, 2, 2, 2)]
 # Tensor cores may truncate as they add, so their running sums are kept shorter than the plain kernel's.
-_MOST_SPLIT_DEPTH, _LEAST_SPLIT_SLABS = 2**14, 4
+_MOST_SPLIT_K, _LEAST_SPLIT_K_TILES = 2**14, 4
 # A fault in a TMA kernel can hang where another would fail its check. So those are chosen unasked only on the compute
 # capabilities that they have run on.
 _TMA_HAS_RUN_ON: tuple[int, ...] = ()
 
-# The model is of an H100's multiprocessor, from its data sheet. It gives the sums that a cycle adds a slab to, the
+# The model is of an H100's multiprocessor, from its data sheet. It gives the sums that a cycle adds a K tile to, the
 # bytes that it gets in a cycle, and the cycles that a load and a launch take.
 _SUMS_PER_CYCLE = {TileKind.WGMMA: 32, TileKind.MMA: 19, TileKind.CMMA: 16}
 _L2_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH, _HERTZ = 42, 14, 1300, 5000, 1.7e9
@@ -75,7 +75,7 @@ def strategies(runtime: Runtime, dtype: DType, precision: str, unasked: bool = T
 
 
 def _shared_bytes(recipe: Recipe, itemsize: int) -> int:
-    return recipe.shared_bytes(recipe.slabs(itemsize, (True, True)))
+    return recipe.shared_bytes(recipe.k_tiles(itemsize, (True, True)))
 
 
 def recipes(runtime: Runtime, strategy: Strategy, dtype: DType) -> list[Recipe]:
@@ -91,37 +91,37 @@ def recipes(runtime: Runtime, strategy: Strategy, dtype: DType) -> list[Recipe]:
 
 def _seconds(runtime: Runtime, recipe: Recipe, sizes: Sizes, itemsize: int, parts: int) -> float:
     """Work-groups that share a multiprocessor take turns at its units, and hide each other's waits."""
-    (batches, rows, columns, depth), strategy, units = sizes, recipe.strategy, runtime.limits.compute_units
+    (batches, rows, columns, k), strategy, units = sizes, recipe.strategy, runtime.limits.compute_units
     area, resident = recipe.rows * recipe.columns, max(runtime.limits.local_bytes // _shared_bytes(recipe, itemsize), 1)
     groups = parts * batches * ceil_div(rows, recipe.rows) * ceil_div(columns, recipe.columns)
-    slabs, on_busiest = ceil_div(ceil_div(depth * itemsize, ROW_BYTES), parts), ceil_div(groups, units)
-    slab = max(area / _SUMS_PER_CYCLE[strategy.tile_kind], (recipe.rows + recipe.columns) * ROW_BYTES / _L2_BYTES)
-    slab *= 1 if strategy.is_tma else 1.5 if strategy.is_sync else 1.1
+    k_tiles, on_busiest = ceil_div(ceil_div(k * itemsize, ROW_BYTES), parts), ceil_div(groups, units)
+    step = max(area / _SUMS_PER_CYCLE[strategy.tile_kind], (recipe.rows + recipe.columns) * ROW_BYTES / _L2_BYTES)
+    step *= 1 if strategy.is_tma else 1.5 if strategy.is_sync else 1.1
     ending = area * itemsize / _MEMORY_BYTES
-    alone = slabs * max(slab, _LATENCY / (recipe.stages - 1)) + ending + 2 * _LATENCY
-    cycles = max(on_busiest * (slabs * slab + ending), ceil_div(on_busiest, resident) * alone)
+    alone = k_tiles * max(step, _LATENCY / (recipe.stages - 1)) + ending + 2 * _LATENCY
+    cycles = max(on_busiest * (k_tiles * step + ending), ceil_div(on_busiest, resident) * alone)
     merge = 0 if parts == 1 else _LAUNCH + 4 * parts * batches * rows * columns / (_MEMORY_BYTES * units)
     return (cycles + merge) / _HERTZ
 
 
 def choose_parts(runtime: Runtime, recipe: Recipe, sizes: Sizes, itemsize: int) -> int:
-    """Into how many parts to split the depth. None of them is empty."""
-    batches, rows, columns, depth = sizes
-    slabs, units = ceil_div(depth, ROW_BYTES // itemsize), runtime.limits.compute_units
+    """Into how many parts to split K. None of them is empty."""
+    batches, rows, columns, k = sizes
+    k_tiles, units = ceil_div(k, ROW_BYTES // itemsize), runtime.limits.compute_units
     tiles = batches * ceil_div(rows, recipe.rows) * ceil_div(columns, recipe.columns)
     room = max(MOST_BYTES // (4 * batches * rows * (columns + 3)), 1)
-    fewest = min(ceil_div(depth, _MOST_SPLIT_DEPTH), room)
+    fewest = min(ceil_div(k, _MOST_SPLIT_K), room)
     filling = {waves * units // tiles for waves in (1, 2, 3, 4, 6)} | {2, 3, 4}
     choices = [
         fewest,
-        *(parts for parts in sorted(filling) if fewest < parts <= min(room, slabs // _LEAST_SPLIT_SLABS)),
+        *(parts for parts in sorted(filling) if fewest < parts <= min(room, k_tiles // _LEAST_SPLIT_K_TILES)),
     ]
     best = min(choices, key=lambda parts: _seconds(runtime, recipe, sizes, itemsize, parts))
-    return ceil_div(slabs, ceil_div(slabs, best))
+    return ceil_div(k_tiles, ceil_div(k_tiles, best))
 
 
 def padded_run(recipe: Recipe, run: int, itemsize: int) -> int:
-    """Threads read whole chunks of a run, and TMA whole slabs."""
+    """Threads read whole chunks of a run, and TMA whole K tiles."""
     return round_up(run, (ROW_BYTES if recipe.strategy.is_tma else CHUNK_BYTES) // itemsize)
 
 

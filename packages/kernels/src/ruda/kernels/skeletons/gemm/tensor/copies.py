@@ -1,4 +1,4 @@
-"""Loaders in which each thread moves its share of a slab, 16 bytes at a time."""
+"""Loaders in which each thread moves its share of a K tile, 16 bytes at a time."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ruda.kernels.dsl.intrinsics import recast
 from ruda.kernels.dsl.ptx import Address, shared_address
 from ruda.kernels.skeletons.axes import Divisor, Index
 from ruda.kernels.skeletons.gemm.tensor.fragments import start_copy
+from ruda.kernels.skeletons.gemm.tensor.k_tile import KTile
 from ruda.kernels.skeletons.gemm.tensor.recipe import Recipe
-from ruda.kernels.skeletons.gemm.tensor.slab import Slab
 from ruda.kernels.skeletons.gemm.views import Transposed, View
 
 
 @dataclass(frozen=True)
-class Depth:
-    """The depth as the loop counts it, with each of `taps` runs `padded`. It is `ragged` if that adds anything."""
+class KAxis:
+    """K as the loop counts it, with each of `taps` runs `padded`. It is `ragged` if that adds anything."""
 
     run: Value
     padded: Divisor
@@ -26,14 +26,14 @@ class Depth:
     ragged: bool
 
     def split(self, k: Index) -> tuple[Index, Index]:
-        """The tap, and the place in its run."""
+        """The tap, and the index in its run."""
         return (0, k) if self.taps == 1 else self.padded.divmod(k)
 
 
 class _Chunk(NamedTuple):
     """The first `length` elements come from `offset`, if it is `inside`. The rest are zeros."""
 
-    place: Index
+    byte: Index
     offset: Value
     inside: Value
     length: Index
@@ -50,72 +50,72 @@ def _rows(recipe: Recipe, count: int) -> tuple[Value, range]:
 
 @dataclass(frozen=True)
 class Share:
-    """One thread's chunks of an operand: one at each of `depths` in each of `lines`, counted from its first."""
+    """One thread's chunks of an operand: one at each of `k_steps` in each of `lines`, counted from its first."""
 
     view: View | Transposed
-    slab: Slab
-    depth: Depth
-    place: Index
+    k_tile: KTile
+    k_axis: KAxis
+    byte: Index
     k: Value
-    depths: tuple[int, ...]
+    k_steps: tuple[int, ...]
     lines: list[tuple[int, Any, Index]]
 
     @staticmethod
     def of(
         view: View | Transposed,
-        slab: Slab,
+        k_tile: KTile,
         recipe: Recipe,
-        depth: Depth,
+        k_axis: KAxis,
         batch: Index,
         first: Value,
         count: Value,
         ragged: bool,
     ) -> Share:
         """`ragged` says that the operand's last chunk along the lines is not whole."""
-        column = local_id() % 8 * slab.chunk
-        if slab.along_lines:
-            line, lines, (k, depths) = column, range(0, slab.lines, slab.width), _rows(recipe, slab.width)
+        column = local_id() % 8 * k_tile.chunk
+        if k_tile.along_lines:
+            line, lines, (k, k_steps) = column, range(0, k_tile.lines, k_tile.width), _rows(recipe, k_tile.width)
         else:
-            (line, lines), k, depths = _rows(recipe, slab.lines), column, range(1)
+            (line, lines), k, k_steps = _rows(recipe, k_tile.lines), column, range(1)
         # Lines past the end repeat the last. Their sums are never stored.
-        last = (count - 1) & -(slab.chunk if slab.along_lines else 1)
+        last = (count - 1) & -(k_tile.chunk if k_tile.along_lines else 1)
         starts = [minimum(first + line + step, last) for step in lines]
-        counts = [minimum(count - at, slab.chunk) if ragged and slab.along_lines else slab.chunk for at in starts]
+        counts = [minimum(count - at, k_tile.chunk) if ragged and k_tile.along_lines else k_tile.chunk for at in starts]
         located = list(zip(lines, (view.locate(batch, at) for at in starts), counts, strict=True))
-        return Share(view, slab, depth, slab.at(line, k), k, tuple(depths), located)
+        return Share(view, k_tile, k_axis, k_tile.at(line, k), k, tuple(k_steps), located)
 
     def _chunks(self, first: Index) -> list[_Chunk]:
-        view, slab, depth, found = self.view, self.slab, self.depth, []
-        for step in self.depths:
+        view, k_tile, k_axis, found = self.view, self.k_tile, self.k_axis, []
+        for step in self.k_steps:
             k = first + self.k + step
-            tap, within = depth.split(k)
-            exists = (k < depth.run) if depth.taps == 1 else (k < depth.taps * depth.padded.size)
-            if depth.ragged and depth.taps > 1:
-                exists &= within < depth.run
+            tap, within = k_axis.split(k)
+            exists = (k < k_axis.run) if k_axis.taps == 1 else (k < k_axis.taps * k_axis.padded.size)
+            if k_axis.ragged and k_axis.taps > 1:
+                exists &= within < k_axis.run
             for line, located, count in self.lines:
                 if isinstance(view, Transposed):
                     offset, inside = view.element(located, k)
                 else:
                     offset, inside = view.run(located, tap)
                     offset += within * view.step
-                if depth.ragged and not slab.along_lines:
-                    count = minimum(depth.run - within, slab.chunk)
-                found.append(_Chunk(slab.moved(self.place, line, step), offset, inside & exists, count))
+                if k_axis.ragged and not k_tile.along_lines:
+                    count = minimum(k_axis.run - within, k_tile.chunk)
+                found.append(_Chunk(k_tile.moved(self.byte, line, step), offset, inside & exists, count))
         return found
 
     def start(self, first: Value, target: Pointer) -> None:
-        """Begin to copy this thread's part of the slab at depth `first`."""
-        for place, offset, inside, count in self._chunks(first):
-            size = where(inside, constant(count, int32) * self.slab.itemsize, 0)
-            start_copy(Address(shared_address(target) + place), self.view.data + offset, size)
+        """Begin to copy this thread's part of the K tile at K = `first`."""
+        for byte, offset, inside, count in self._chunks(first):
+            size = where(inside, constant(count, int32) * self.k_tile.itemsize, 0)
+            start_copy(Address(shared_address(target) + byte), self.view.data + offset, size)
 
     def fetch(self, first: Index) -> list[Value]:
-        return [_read(self.view.data + chunk.offset, chunk, self.slab) for chunk in self._chunks(first)]
+        return [_read(self.view.data + chunk.offset, chunk, self.k_tile) for chunk in self._chunks(first)]
 
     def deposit(self, values: list[Value], target: Pointer) -> None:
-        places = (self.slab.moved(self.place, line, step) for step in self.depths for line, _, _ in self.lines)
-        for place, value in zip(places, values, strict=True):
-            recast(target + place, uint32).store(0, value, aligned=True)
+        targets = (self.k_tile.moved(self.byte, line, step) for step in self.k_steps for line, _, _ in self.lines)
+        for byte, value in zip(targets, values, strict=True):
+            recast(target + byte, uint32).store(0, value, aligned=True)
 
 
 @device
@@ -127,12 +127,12 @@ def _element(source: Pointer, at: int, count: Index) -> Value:
 
 
 @device
-def _read(source: Pointer, chunk: _Chunk, slab: Slab) -> Value:
+def _read(source: Pointer, chunk: _Chunk, k_tile: KTile) -> Value:
     words = constant(0, uint32, 4)
     if chunk.inside:
-        if chunk.length == slab.chunk:
+        if chunk.length == k_tile.chunk:
             words = recast(source, uint32).load(0, 4, aligned=True)
-        elif slab.itemsize == 4:
+        elif k_tile.itemsize == 4:
             words = vector([_element(recast(source, uint32), at, chunk.length) for at in unrolled(4)])
         else:
             halves = [_element(recast(source, uint16), at, chunk.length) for at in unrolled(8)]

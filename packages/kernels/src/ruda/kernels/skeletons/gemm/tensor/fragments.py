@@ -1,6 +1,6 @@
 """The instructions that matrix products and attention share: `cp.async`, `ldmatrix` and `mma.sync`.
 
-A *fragment* is 16 lines by two chunks of the depth, in four registers of each thread of a warp. A *block* is 16 by 16
+A *fragment* is 16 lines by two chunks of K, in four registers of each thread of a warp. A *block* is 16 by 16
 sums, in eight: pairs of columns, in rows that are 8 apart, and then the same 8 columns on.
 """
 
@@ -10,7 +10,7 @@ from ruda.core.dtypes import DType, bfloat16, float16, float32
 from ruda.kernels.dsl import Pointer, Value, constant
 from ruda.kernels.dsl.ptx import Address, Register, instruction, shared_address
 from ruda.kernels.skeletons.axes import Index
-from ruda.kernels.skeletons.gemm.tensor.slab import CHUNK_BYTES, Slab
+from ruda.kernels.skeletons.gemm.tensor.k_tile import CHUNK_BYTES, KTile
 
 _Number = TypeVar("_Number", int, Value)
 
@@ -28,20 +28,20 @@ def zero_block() -> list[Register]:
 
 
 def quarter(side: int, number: _Number) -> tuple[_Number, _Number]:
-    """Which half of the lines, and which chunk of the depth, a register of a left (0) or right (1) fragment holds."""
+    """Which half of the lines, and which chunk of K, a register of a left (0) or right (1) fragment holds."""
     return (number % 2, number // 2) if side == 0 else (number // 2, number % 2)
 
 
-def load(layout: Slab, slab: Pointer, side: int, lane: Value, first: Index, lines: int, k: int) -> list[Value]:
-    """The fragment at line `first + lines`, and at depth `k`."""
+def load(layout: KTile, k_tile: Pointer, side: int, lane: Value, first: Index, lines: int, k: int) -> list[Value]:
+    """The fragment at line `first + lines`, and at K = `k`."""
     half, deep = quarter(side, lane // 8)
-    line, depth = first + half * 8, deep * layout.chunk
-    place = layout.at(line, depth + lane % 8) if layout.along_lines else layout.at(line + lane % 8, depth)
+    line, first_k = first + half * 8, deep * layout.chunk
+    byte = layout.at(line, first_k + lane % 8) if layout.along_lines else layout.at(line + lane % 8, first_k)
     fragment, name = (
         [Register() for _ in range(4)],
         f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * layout.along_lines}.shared.b16",
     )
-    instruction(name, fragment, Address(shared_address(slab) + layout.moved(place, lines, k)))
+    instruction(name, fragment, Address(shared_address(k_tile) + layout.moved(byte, lines, k)))
     return [register.value for register in fragment]
 
 

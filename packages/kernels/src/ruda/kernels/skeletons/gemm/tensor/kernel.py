@@ -1,4 +1,4 @@
-"""The kernel: a pipeline of slabs through shared memory, and then the sums through the same memory to the result."""
+"""The kernel: a pipeline of K tiles through shared memory, and then the sums through the same memory to the result."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from ruda.kernels.skeletons.axes import Index, Shape
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split
 from ruda.kernels.skeletons.gemm.tensor.boxes import Boxes, Folded
-from ruda.kernels.skeletons.gemm.tensor.copies import Depth, Share
+from ruda.kernels.skeletons.gemm.tensor.copies import KAxis, Share
+from ruda.kernels.skeletons.gemm.tensor.k_tile import KTile
 from ruda.kernels.skeletons.gemm.tensor.recipe import BARRIER_BYTES, Recipe
-from ruda.kernels.skeletons.gemm.tensor.slab import Slab
 from ruda.kernels.skeletons.gemm.tensor.tiles import TILES, Tile
 
 # The epilogue's operands are read this many rows ahead.
@@ -39,7 +39,7 @@ _ROWS_AT_ONCE = 8
 class Operand:
     """How a view is read. `ragged` is for the threads' loaders, and `folded` for TMA."""
 
-    slab: Slab
+    k_tile: KTile
     ragged: bool
     folded: tuple[Folded, ...]
 
@@ -54,22 +54,22 @@ class Grid:
 
 @dataclass(frozen=True)
 class _Pipeline:
-    """A work-group's part of the depth, and the memory that it passes through."""
+    """A work-group's part of K, and the memory that it passes through."""
 
     recipe: Recipe
-    slabs: tuple[Slab, Slab]
+    k_tiles: tuple[KTile, KTile]
     memory: Pointer
     begin: Value
     end: Value
 
     def stage(self, number: Index) -> tuple[Pointer, Pointer]:
-        lefts = self.memory + number * (self.slabs[0].bytes + self.slabs[1].bytes)
-        return lefts, lefts + self.slabs[0].bytes
+        lefts = self.memory + number * (self.k_tiles[0].bytes + self.k_tiles[1].bytes)
+        return lefts, lefts + self.k_tiles[0].bytes
 
 
 @device
 def _through_registers(pipeline: _Pipeline, tile: Tile, shares: list[Share]) -> None:
-    width, stage = pipeline.slabs[0].width, 0
+    width, stage = pipeline.k_tiles[0].width, 0
     for share, target in zip(shares, pipeline.stage(0), strict=True):
         share.deposit(share.fetch(pipeline.begin), target)
     barrier()
@@ -87,7 +87,7 @@ def _overlapped(
     pipeline: _Pipeline, tile: Tile, start: Callable[[Value, Index], None], wait: Callable[[Value, Value], None]
 ) -> None:
     """While one stage is multiplied, the others are being filled."""
-    stages, width = pipeline.recipe.stages, pipeline.slabs[0].width
+    stages, width = pipeline.recipe.stages, pipeline.k_tiles[0].width
     for ahead in unrolled(stages - 1):
         start(pipeline.begin + ahead * width, ahead)
     stage, free, phase = constant(0, int32), constant(stages - 1, int32), constant(0, int32)
@@ -129,8 +129,8 @@ def _by_threads(pipeline: _Pipeline, tile: Tile, shares: list[Share]) -> None:
 
 @device
 def _by_engine(pipeline: _Pipeline, tile: Tile, boxes: list[Boxes]) -> None:
-    recipe, slabs = pipeline.recipe, pipeline.slabs
-    barriers = shared_address(pipeline.memory) + recipe.barriers_at(slabs)
+    recipe, k_tiles = pipeline.recipe, pipeline.k_tiles
+    barriers = shared_address(pipeline.memory) + recipe.barriers_at(k_tiles)
     if local_id() == 0:
         for stage in unrolled(recipe.stages):
             instruction("mbarrier.init.shared::cta.b64", Address(barriers + stage * BARRIER_BYTES), 1)
@@ -139,7 +139,7 @@ def _by_engine(pipeline: _Pipeline, tile: Tile, boxes: list[Boxes]) -> None:
 
     def start(first: Value, stage: Index) -> None:
         if (local_id() == 0) & (first < pipeline.end):
-            full, expected = barriers + stage * BARRIER_BYTES, slabs[0].bytes + slabs[1].bytes
+            full, expected = barriers + stage * BARRIER_BYTES, k_tiles[0].bytes + k_tiles[1].bytes
             instruction("mbarrier.arrive.expect_tx.shared::cta.b64", Register(uint64), Address(full), expected)
             for each, target in zip(boxes, pipeline.stage(stage), strict=True):
                 each.start(first, target, full)
@@ -184,8 +184,8 @@ def _finish(
                         result = epilogue.formula(totals[step], *operands[step])
                         epilogue.store(batch, first_row + row, at, result, lanes, True)
                     else:
-                        place = split.at(product, part, batch, first_row + row, at)
-                        split.partials.data.store(place, totals[step], aligned=True)
+                        offset = split.at(product, part, batch, first_row + row, at)
+                        split.partials.data.store(offset, totals[step], aligned=True)
 
 
 @kernel(distinct_buffers=True)
@@ -194,7 +194,7 @@ def gemm_tensor(
     recipe: Recipe,
     operands: tuple[Operand, Operand],
     grid: Grid,
-    depth: Depth,
+    k_axis: KAxis,
     lanes: int,
     split: Split | None,
 ) -> None:
@@ -202,23 +202,23 @@ def gemm_tensor(
     firsts = (band * grid.band + within) * recipe.rows, constant(column_block, grid.band.dtype) * recipe.columns
     if firsts[0] >= product.rows:
         return
-    begin, end = constant(0, int32), depth.padded.size * depth.taps
+    begin, end = constant(0, int32), k_axis.padded.size * k_axis.taps
     if split is not None:
-        begin, end = part * split.depth, minimum((part + 1) * split.depth, end)
+        begin, end = part * split.k_per_part, minimum((part + 1) * split.k_per_part, end)
 
-    slabs = operands[0].slab, operands[1].slab
-    pipeline = _Pipeline(recipe, slabs, local_array(uint8, recipe.shared_bytes(slabs)), begin, end)
-    tile = TILES[recipe.strategy.tile_kind](recipe, slabs, product.left.data.dtype)
+    k_tiles = operands[0].k_tile, operands[1].k_tile
+    pipeline = _Pipeline(recipe, k_tiles, local_array(uint8, recipe.shared_bytes(k_tiles)), begin, end)
+    tile = TILES[recipe.strategy.tile_kind](recipe, k_tiles, product.left.data.dtype)
     sides = list(zip((product.left, product.right), operands, firsts, (product.rows, product.columns), strict=True))
     if recipe.strategy.is_tma:
         boxes = [
-            Boxes(side, view, how.folded, how.slab, depth, batch, first, count)
+            Boxes(side, view, how.folded, how.k_tile, k_axis, batch, first, count)
             for side, (view, how, first, count) in enumerate(sides)
         ]
         _by_engine(pipeline, tile, boxes)
     else:
         shares = [
-            Share.of(view, how.slab, recipe, depth, batch, first, count, how.ragged)
+            Share.of(view, how.k_tile, recipe, k_axis, batch, first, count, how.ragged)
             for view, how, first, count in sides
         ]
         (_through_registers if recipe.strategy.is_sync else _by_threads)(pipeline, tile, shares)

@@ -1,4 +1,4 @@
-"""The three kinds of tile. Each keeps a thread's sums, adds a pair of slabs to them, and at last hands them over."""
+"""The three kinds of tile. Each keeps a thread's sums, adds a pair of K tiles to them, and at last hands them over."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.gemm.strategy import TileKind
 from ruda.kernels.skeletons.gemm.tensor import fragments
 from ruda.kernels.skeletons.gemm.tensor.fragments import LINES, TYPE_NAMES
+from ruda.kernels.skeletons.gemm.tensor.k_tile import ROW_BYTES, KTile
 from ruda.kernels.skeletons.gemm.tensor.recipe import Recipe
-from ruda.kernels.skeletons.gemm.tensor.slab import ROW_BYTES, Slab
 
 _WARPGROUP_ROWS = 64
 
@@ -35,24 +35,24 @@ class Tile:
 
     is_async = False
 
-    def __init__(self, recipe: Recipe, slabs: tuple[Slab, Slab], dtype: DType) -> None:
-        self.recipe, self.slabs, self.dtype = recipe, slabs, dtype
+    def __init__(self, recipe: Recipe, k_tiles: tuple[KTile, KTile], dtype: DType) -> None:
+        self.recipe, self.k_tiles, self.dtype = recipe, k_tiles, dtype
         self.high, self.wide = recipe.rows // recipe.down // LINES, recipe.columns // recipe.across // LINES
         warp, self.lane = divmod(local_id(), WARP)
         self.corner = warp // recipe.across * (self.high * LINES), warp % recipe.across * (self.wide * LINES)
         self.sums = [[fragments.zero_block() for _ in range(self.wide)] for _ in range(self.high)]
 
     def add(self, lefts: Pointer, rights: Pointer) -> None:
-        """Add the product of two slabs, given by their first bytes."""
-        slab = self.slabs[0]
-        for k in range(0, slab.width, 2 * slab.chunk):
+        """Add the product of two K tiles, given by their first bytes."""
+        k_tile = self.k_tiles[0]
+        for k in range(0, k_tile.width, 2 * k_tile.chunk):
             rows = [self._load(0, lefts, block * LINES, k) for block in range(self.high)]
             columns = [self._load(1, rights, block * LINES, k) for block in range(self.wide)]
             for row, sums in zip(rows, self.sums, strict=True):
                 for column, block in zip(columns, sums, strict=True):
                     self._multiply(block, row, column)
 
-    def _load(self, side: int, slab: Pointer, lines: int, k: int) -> list[Value]:
+    def _load(self, side: int, k_tile: Pointer, lines: int, k: int) -> list[Value]:
         """The fragment that many lines after the warp's first, in the left operand (0) or the right (1)."""
         raise NotImplementedError
 
@@ -60,7 +60,7 @@ class Tile:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Wait until the sums are whole, and this warp reads no slab any more."""
+        """Wait until the sums are whole, and this warp reads no K tile any more."""
 
     def _first_row(self, block: int) -> Index:
         return self.corner[0] + block * LINES
@@ -81,14 +81,14 @@ class Fragments(Tile):
 
     @property
     def _shape(self) -> str:
-        return f"m16n16k{2 * self.slabs[0].chunk}"
+        return f"m16n16k{2 * self.k_tiles[0].chunk}"
 
     def _layout(self, side: int) -> str:
-        return ("row", "col")[side ^ self.slabs[side].along_lines]
+        return ("row", "col")[side ^ self.k_tiles[side].along_lines]
 
-    def _load(self, side: int, slab: Pointer, lines: int, k: int) -> list[Value]:
-        layout, fragment = self.slabs[side], _registers(8 if self.dtype == float16 else 4)
-        address = shared_address(slab) + layout.moved(layout.at(self.corner[side], 0), lines, k)
+    def _load(self, side: int, k_tile: Pointer, lines: int, k: int) -> list[Value]:
+        layout, fragment = self.k_tiles[side], _registers(8 if self.dtype == float16 else 4)
+        address = shared_address(k_tile) + layout.moved(layout.at(self.corner[side], 0), lines, k)
         name = f"wmma.load.{'ab'[side]}.sync.aligned.{self._layout(side)}.{self._shape}.shared.{TYPE_NAMES[self.dtype]}"
         instruction(name, fragment, Address(address), layout.pitch // layout.itemsize)
         values = [register.value for register in fragment]
@@ -110,20 +110,20 @@ class Fragments(Tile):
 class Matrices(Tile):
     """`mma.sync`, on fragments that `ldmatrix` reads."""
 
-    def _load(self, side: int, slab: Pointer, lines: int, k: int) -> list[Value]:
-        layout, lane, first = self.slabs[side], self.lane, self.corner[side]
+    def _load(self, side: int, k_tile: Pointer, lines: int, k: int) -> list[Value]:
+        layout, lane, first = self.k_tiles[side], self.lane, self.corner[side]
         if layout.along_lines and self.dtype == float32:
-            start = recast(slab + layout.at(first + lane // 4, lane % 4), uint32)
+            start = recast(k_tile + layout.at(first + lane // 4, lane % 4), uint32)
             quarters = (fragments.quarter(side, number) for number in range(4))
             return _rounded([start[layout.moved(0, lines + 8 * half, k + 4 * deep) // 4] for half, deep in quarters])
-        values = fragments.load(layout, slab, side, lane, first, lines, k)
+        values = fragments.load(layout, k_tile, side, lane, first, lines, k)
         return _rounded(values) if self.dtype == float32 else values
 
     def _multiply(self, block: list[Register], row: list[Value], column: list[Value]) -> None:
         fragments.multiply(block, row, column, self.dtype)
 
 
-def _descriptor(layout: Slab, address: Value) -> Value:
+def _descriptor(layout: KTile, address: Value) -> Value:
     """The address, the distance to the next `width` lines, that to the next 8 rows, and the swizzle."""
     fields = layout.width * ROW_BYTES // 16 << 16 | 8 * ROW_BYTES // 16 << 32 | 1 << 62
     return (address >> 4 & 0x3FFF).astype(uint64) | fields
@@ -134,8 +134,8 @@ class Warpgroups(Tile):
 
     is_async = True
 
-    def __init__(self, recipe: Recipe, slabs: tuple[Slab, Slab], dtype: DType) -> None:
-        super().__init__(recipe, slabs, dtype)
+    def __init__(self, recipe: Recipe, k_tiles: tuple[KTile, KTile], dtype: DType) -> None:
+        super().__init__(recipe, k_tiles, dtype)
         # Through a shuffle the compiler sees that a warp agrees on this, and keeps it in uniform registers.
         warpgroup = Register()
         instruction("shfl.sync.idx.b32", warpgroup, local_id() // (4 * WARP), 0, WARP - 1, 2**WARP - 1)
@@ -146,8 +146,8 @@ class Warpgroups(Tile):
         return (warpgroup * self.high + block) * _WARPGROUP_ROWS + warp * LINES
 
     def add(self, lefts: Pointer, rights: Pointer) -> None:
-        """On return the slabs before these are free, and these are still being read."""
-        (left, right), type = self.slabs, TYPE_NAMES[self.dtype]
+        """On return the K tiles before these are free, and these are still being read."""
+        (left, right), type = self.k_tiles, TYPE_NAMES[self.dtype]
         name = f"wgmma.mma_async.sync.aligned.m64n{self.recipe.columns}k16.f32.{type}.{type}"
         rows = _descriptor(left, shared_address(lefts) + self._warpgroup * (self.high * _WARPGROUP_ROWS * ROW_BYTES))
         columns, transposed = (
@@ -167,7 +167,7 @@ class Warpgroups(Tile):
         instruction("wgmma.wait_group.sync.aligned", 0, holding=every)
 
 
-TILES: dict[TileKind, Callable[[Recipe, tuple[Slab, Slab], DType], Tile]] = {
+TILES: dict[TileKind, Callable[[Recipe, tuple[KTile, KTile], DType], Tile]] = {
     TileKind.CMMA: Fragments,
     TileKind.MMA: Matrices,
     TileKind.WGMMA: Warpgroups,

@@ -1,15 +1,15 @@
-"""Where the elements of one operand's slab lie in shared memory."""
+"""Where the elements of one operand's K tile lie in shared memory."""
 
 from typing import NamedTuple
 
 from ruda.kernels.skeletons.axes import Index
 
-# A slab is made of rows, which are moved a chunk at a time. A row covers every bank once.
+# A K tile is made of rows, which are moved a chunk at a time. A row covers every bank once.
 ROW_BYTES, CHUNK_BYTES = 128, 16
 
 
-class Slab(NamedTuple):
-    """`lines` by `width` of the depth. Each row is a line or, `along_lines`, `width` lines at one depth.
+class KTile(NamedTuple):
+    """`lines` by `width` of K. Each row is a line or, `along_lines`, `width` lines at one K.
 
     Eight rows that are read together must fall in different banks. If it is `swizzled`, each row has its chunks in
     another order, which is the one that TMA and `wgmma` know. Otherwise rows are padded.
@@ -47,10 +47,10 @@ class Slab(NamedTuple):
         row, byte = self._row_and_byte(line, k)
         return row * self.pitch + (byte ^ (row % 8 * CHUNK_BYTES) if self.swizzled else byte)
 
-    def moved(self, place: Index, lines: int, k: int) -> Index:
-        """`at` of an element that many further on than the one at `place`.
+    def moved(self, start: Index, lines: int, k: int) -> Index:
+        """`at` of an element that many further on than the one at `start`.
 
         It must be a multiple of 8 rows further, and adding the coordinates must carry nothing within a row.
         """
         rows, byte = self._row_and_byte(lines, k)
-        return (place ^ byte if self.swizzled else place + byte) + rows * self.pitch
+        return (start ^ byte if self.swizzled else start + byte) + rows * self.pitch
