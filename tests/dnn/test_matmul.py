@@ -58,6 +58,12 @@ def test_thin_products(m, n, dtype, layout, rng):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 130, 203), (23, 1300, 301)])
+def test_a_few_rows_times_a_layers_weights(m, k, n, rng):
+    check(rng, (m, k), (k, n), ROW, COLUMN)
+
+
+@pytest.mark.large
 @pytest.mark.parametrize(("m", "n", "layout"), [(1, 1, ROW), (1, 16, ROW), (8, 8, COLUMN)])
 def test_a_very_long_sum_stays_accurate(m, n, layout, rng):
     check(rng, (m, 2**20), (2**20, n), ROW, layout)

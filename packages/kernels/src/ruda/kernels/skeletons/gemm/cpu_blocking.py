@@ -19,7 +19,7 @@ from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.epilogue import Epilogue
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
-from ruda.kernels.skeletons.gemm.views import Transposed, View
+from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
@@ -41,6 +41,8 @@ _LONGEST_DIRECT_STEP = 32
 
 # The cost of bringing one vector to the tile, in vector FMAs.
 _PACK_COST, _GATHER_COST, _STREAM_COST = 32, 48, 4
+# The cost of storing one sum by itself, in scalar FMAs.
+_SCATTER_COST = 64
 # The costs of a second launch, and of merging one partial sum, in scalar FMAs.
 _LAUNCH_COST, _MERGE_COST = 2**20, 32
 
@@ -131,8 +133,24 @@ def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | T
     return Packer.of(view, product.taps, on_host(product.run))
 
 
+def _is_better_transposed(runtime: Runtime, product: Product) -> bool:
+    """Whether to read a layer's weights in place and pack its few rows, though the sums are then stored singly."""
+    left, right, (_, rows, columns, depth) = product.left, product.right, product.sizes()
+    if not (isinstance(left, Strided) and isinstance(right, Strided) and rows and columns and depth):
+        return False
+    if right.panel or right.data.dtype != product.dtype or not (is_unit(left.step) and is_unit(right.step)):
+        return False
+    tile, turned = (choose_tile(runtime, product.dtype, n) for n in (columns, rows))
+    speed = next(speed for *shape, speed in _TILES[runtime.limits.vector_registers] if tuple(shape) == turned[:2])
+    # Both are for each element of the weights.
+    usual = round_up(rows, tile.rows) + _PACK_COST
+    return round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST / depth) < 0.75 * usual
+
+
 def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     runtime = plan.runtime
+    if tiling is None and _is_better_transposed(runtime, product):
+        product = product.transposed()
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
     batches, rows, columns, k = product.sizes()
     run = on_host(product.run)
