@@ -32,7 +32,8 @@ _HEADING = """# PyTorch's operators on the ruda device
 OpInfo database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A
 sample *agrees* if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4,
 plus twice the CPU's own distance from float64. Of random and uninitialised results, only the shapes and types are
-compared. A sample is *refused* if it raises an error.
+compared. Each sample runs three times on the device, and the last results, which come from a recorded plan, must also
+agree with the first. A sample is *refused* if it raises an error.
 
 Of {total} samples, {agrees} agree, {refused} are refused and {differs} differ.
 
