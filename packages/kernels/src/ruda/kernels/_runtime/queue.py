@@ -33,7 +33,8 @@ _LAUNCHES_PER_CHECKPOINT = 256
 _MOST_WAITING, _MOST_WAITING_BYTES = 512, 2**26
 # A driver's own wait cannot be interrupted, and polling adds latency, so only long waits are polled.
 _LONG_WORK = 1e10
-_TINY_WORK = 2e6
+# A CPU takes a few tenths of a millisecond over this, which is as much as a layer of a small model has.
+_TINY_WORK = 2e7
 
 
 @dataclass(eq=False)
