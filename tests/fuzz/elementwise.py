@@ -182,9 +182,14 @@ def formulas(trial, name):
 
 
 ACTIVATIONS = {
-    "relu": [{}], "silu": [{}], "sigmoid": [{}], "tanh": [{}], "elu": [{}, {"alpha": 0.3}],
-    "leaky_relu": [{}, {"negative_slope": -2.3}], "gelu": [{}, {"approximate": "tanh"}],
-}  # fmt: skip
+    "relu": [{}],
+    "silu": [{}],
+    "sigmoid": [{}],
+    "tanh": [{}],
+    "elu": [{}, {"alpha": 0.3}],
+    "leaky_relu": [{}, {"negative_slope": -2.3}],
+    "gelu": [{}, {"approximate": "tanh"}],
+}
 
 
 @covers("prim", " ".join(f"{name} {name}_backward" for name in ACTIVATIONS).replace(" tanh ", " "))

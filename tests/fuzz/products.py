@@ -17,9 +17,14 @@ from tests.support.arrays import exact
 from tests.support.convolutions import convolve, convolve_transposed
 
 ACTIVATIONS = {
-    None: lambda x: x, "relu": F.relu, "gelu": F.gelu, "silu": F.silu, "sigmoid": F.sigmoid, "tanh": F.tanh,
+    None: lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "sigmoid": F.sigmoid,
+    "tanh": F.tanh,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}  # fmt: skip
+}
 
 
 def _activation(trial):
@@ -188,9 +193,11 @@ def attention(trial, name):
     )
     bias = trial.array(trial.broadcastable(scores), dtype) if trial.chance(0.4) else None
     options = {
-        "scale": trial.choice([None, 0.05, -0.1]), "softcap": trial.choice([None, None, 2.0]),
-        "is_causal": trial.chance(), "causal_align": trial.choice(["top_left", "bottom_right"]),
-    }  # fmt: skip
+        "scale": trial.choice([None, 0.05, -0.1]),
+        "softcap": trial.choice([None, None, 2.0]),
+        "is_causal": trial.chance(),
+        "causal_align": trial.choice(["top_left", "bottom_right"]),
+    }
 
     def reference(query, key, value, bias):
         return references.attention(query, key, value, mask, bias, **options)

@@ -33,22 +33,24 @@ class Writer:
             )
         (a, most), (b, other) = self.integer(depth - 1), self.integer(self.rng.integers(depth))
         divisor = self.choice(["2", "8", "3", "-4", "-7", f"({b} or 5)", f"(abs({b}) + 1)"])
-        term = self.choice([
-            lambda: Term(f"({a} {self.choice('+-')} {b})", most + other),
-            lambda: Term(f"({a} * {b})", most * other),
-            lambda: Term(f"({a} {self.choice(['//', '%'])} {divisor})", max(most, other) + 8),
-            lambda: Term(f"({a} {self.choice('&|^')} {b})", 2 * max(most, other)),
-            lambda: Term(f"({a} {self.choice(['<<', '>>'])} ({b} & 3))", 8 * most),
-            lambda: Term(f"{self.choice(['-', '~', 'abs'])}({a})", most + 1),
-            lambda: Term(f"({a} {self.choice(['and', 'or'])} {b})", max(most, other)),
-            lambda: Term(f"{self.choice(['minimum', 'maximum'])}({a}, {b})", max(most, other)),
-            lambda: Term(f"({a} if {self.condition(depth - 1)} else {b})", max(most, other)),
-            lambda: Term(f"where({self.condition(depth - 1)}, {a}, {b})", max(most, other)),
-            lambda: Term(f"({a} + {self.condition(depth - 1)})", most + 1),
-            lambda: Term(f"({a} ** 2)", most**2),
-            lambda: Term(self.slot(depth - 1)),
-            lambda: Term(f"helper(({a}) % 50, memory)"),
-        ])()  # fmt: skip
+        term = self.choice(
+            [
+                lambda: Term(f"({a} {self.choice('+-')} {b})", most + other),
+                lambda: Term(f"({a} * {b})", most * other),
+                lambda: Term(f"({a} {self.choice(['//', '%'])} {divisor})", max(most, other) + 8),
+                lambda: Term(f"({a} {self.choice('&|^')} {b})", 2 * max(most, other)),
+                lambda: Term(f"({a} {self.choice(['<<', '>>'])} ({b} & 3))", 8 * most),
+                lambda: Term(f"{self.choice(['-', '~', 'abs'])}({a})", most + 1),
+                lambda: Term(f"({a} {self.choice(['and', 'or'])} {b})", max(most, other)),
+                lambda: Term(f"{self.choice(['minimum', 'maximum'])}({a}, {b})", max(most, other)),
+                lambda: Term(f"({a} if {self.condition(depth - 1)} else {b})", max(most, other)),
+                lambda: Term(f"where({self.condition(depth - 1)}, {a}, {b})", max(most, other)),
+                lambda: Term(f"({a} + {self.condition(depth - 1)})", most + 1),
+                lambda: Term(f"({a} ** 2)", most**2),
+                lambda: Term(self.slot(depth - 1)),
+                lambda: Term(f"helper(({a}) % 50, memory)"),
+            ]
+        )()
         return term if term.bound < _LIMIT else Term(f"(({term.text}) % 1999 - 999)")
 
     def stored(self, depth):
@@ -59,37 +61,49 @@ class Writer:
         if depth <= 0:
             return self.choice([*FLOATS, "0.75", "(-2.5)", f"({self.choice(INTS)} % 64 / 4)"])
         a, b = self.real(depth - 1), self.real(0)
-        return self.choice([
-            f"({a} {self.choice('+-')} {b})", f"({a} {self.choice(['//', '%'])} ({b} or 1.5))", f"abs(-{a})",
-            f"floor({a} * {b} % 32)", f"({a} if {self.condition(depth - 1)} else {b})", f"minimum({a}, {b})",
-        ])  # fmt: skip
+        return self.choice(
+            [
+                f"({a} {self.choice('+-')} {b})",
+                f"({a} {self.choice(['//', '%'])} ({b} or 1.5))",
+                f"abs(-{a})",
+                f"floor({a} * {b} % 32)",
+                f"({a} if {self.condition(depth - 1)} else {b})",
+                f"minimum({a}, {b})",
+            ]
+        )
 
     def condition(self, depth):
         relation = self.choice(["<", "<=", "==", "!=", ">", ">="])
         if depth <= 0:
             return self.choice([*FLAGS, f"({self.integer(0).text} {relation} {self.integer(0).text})"])
-        return self.choice([
-            lambda: f"({self.integer(depth).text} % 5 {relation} 2)",
-            lambda: f"({self.real(depth)} {relation} {self.real(0)})",
-            lambda: f"({self.integer(0).text} < {self.integer(depth - 1).text} {relation} {self.integer(0).text})",
-            lambda: f"({self.condition(depth - 1)} {self.choice(['and', 'or', '&', '|', '^'])} {self.condition(0)})",
-            lambda: f"(not {self.condition(depth - 1)})",
-        ])()  # fmt: skip
+        return self.choice(
+            [
+                lambda: f"({self.integer(depth).text} % 5 {relation} 2)",
+                lambda: f"({self.real(depth)} {relation} {self.real(0)})",
+                lambda: f"({self.integer(0).text} < {self.integer(depth - 1).text} {relation} {self.integer(0).text})",
+                lambda: (
+                    f"({self.condition(depth - 1)} {self.choice(['and', 'or', '&', '|', '^'])} {self.condition(0)})"
+                ),
+                lambda: f"(not {self.condition(depth - 1)})",
+            ]
+        )()
 
     def assignment(self):
         depth, (first, second) = self.rng.integers(4), self.rng.permutation(INTS)[:2]
-        return self.choice([
-            lambda: f"{first} = {self.stored(depth)}",
-            lambda: f"{first} = {self.stored(depth)}",
-            lambda: f"{first} {self.choice(['%= 7', '//= -3', '>>= 1', '&= 255'])}",
-            lambda: f"{first}, {second} = {second}, {self.choice([first, self.stored(1)])}",
-            lambda: f"{self.choice(FLOATS)} = {self.real(min(depth, 2))} % 64 - 16",
-            lambda: f"{self.choice(FLAGS)} = {self.condition(depth)}",
-            lambda: f"pair = (pair[1], {self.stored(depth)})",
-            lambda: f"tile[0, {self.choice('01')}] = {self.stored(depth)}",
-            lambda: f"{self.slot(1)} = {self.stored(depth)}",
-            lambda: f"{self.slot(1)} //= 2",
-        ])()  # fmt: skip
+        return self.choice(
+            [
+                lambda: f"{first} = {self.stored(depth)}",
+                lambda: f"{first} = {self.stored(depth)}",
+                lambda: f"{first} {self.choice(['%= 7', '//= -3', '>>= 1', '&= 255'])}",
+                lambda: f"{first}, {second} = {second}, {self.choice([first, self.stored(1)])}",
+                lambda: f"{self.choice(FLOATS)} = {self.real(min(depth, 2))} % 64 - 16",
+                lambda: f"{self.choice(FLAGS)} = {self.condition(depth)}",
+                lambda: f"pair = (pair[1], {self.stored(depth)})",
+                lambda: f"tile[0, {self.choice('01')}] = {self.stored(depth)}",
+                lambda: f"{self.slot(1)} = {self.stored(depth)}",
+                lambda: f"{self.slot(1)} //= 2",
+            ]
+        )()
 
     def loop(self, depth):
         self.names += 1
@@ -129,11 +143,22 @@ class Writer:
         starts = [f"{name} = {self.choice(['n', 'm', '0', '3', '-5'])}" for name in INTS]
         starts += ["x, y, p, q, pair = n / 4, 0.5, True, n < m, (1, m)", "tile = RegisterTile(1, 2, 'int32')"]
         total = "a + 3 * b + 5 * c + 7 * d + 11 * p + 13 * q + 17 * pair[1] + 19 * tile[0, 0] + 4 * x + 8 * y"
-        return "\n".join([
-            "@device", "def helper(k, memory):", "    if k > 30:", "        return k - 40", "    memory[k % 2] = k",
-            "    return memory[0]", "@device", "def program(n, m, memory):", *(f"    {line}" for line in starts),
-            *self.block(3, False, least=4), f"    return {total}", "",
-        ])  # fmt: skip
+        return "\n".join(
+            [
+                "@device",
+                "def helper(k, memory):",
+                "    if k > 30:",
+                "        return k - 40",
+                "    memory[k % 2] = k",
+                "    return memory[0]",
+                "@device",
+                "def program(n, m, memory):",
+                *(f"    {line}" for line in starts),
+                *self.block(3, False, least=4),
+                f"    return {total}",
+                "",
+            ]
+        )
 
 
 def typed_expression(rng, dtype, depth):
@@ -146,11 +171,15 @@ def typed_expression(rng, dtype, depth):
     choices = [
         f"({a}.astype('{unsigned}') {rng.choice(list('+-*'))} {b}.astype('{unsigned}')).astype('{dtype}')",
         f"({a}.astype('{unsigned}') << ({b} & 7).astype('{unsigned}')).astype('{dtype}')",
-        f"({a} {rng.choice(list('&|^'))} {b})", f"(~{a})", f"({a} >> ({b} & 7))",
-        f"({a} {rng.choice(['//', '%'])} {divisor})", f"{rng.choice(['minimum', 'maximum'])}({a}, {b})",
-        f"where({a} {rng.choice(['<', '>=', '=='])} {b}, {b}, ~{b})", f"(({a} > 3) ^ ({b} < 9)).astype('{dtype}')",
+        f"({a} {rng.choice(list('&|^'))} {b})",
+        f"(~{a})",
+        f"({a} >> ({b} & 7))",
+        f"({a} {rng.choice(['//', '%'])} {divisor})",
+        f"{rng.choice(['minimum', 'maximum'])}({a}, {b})",
+        f"where({a} {rng.choice(['<', '>=', '=='])} {b}, {b}, ~{b})",
+        f"(({a} > 3) ^ ({b} < 9)).astype('{dtype}')",
         f"{typed_expression(rng, other, depth - 1)}.astype('{dtype}')",
-    ]  # fmt: skip
+    ]
     return rng.choice(choices)
 
 

@@ -28,9 +28,16 @@ def test_resnet18():
 
 def test_a_mobilenet_block():
     block = nn.Sequential(
-        nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), nn.ReLU6(True), nn.Conv2d(16, 16, 3, 2, 1, groups=16),
-        nn.BatchNorm2d(16), nn.Hardswish(True), nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 4, 1), nn.Hardsigmoid(),
-    )  # fmt: skip
+        nn.Conv2d(4, 16, 1),
+        nn.BatchNorm2d(16),
+        nn.ReLU6(True),
+        nn.Conv2d(16, 16, 3, 2, 1, groups=16),
+        nn.BatchNorm2d(16),
+        nn.Hardswish(True),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Conv2d(16, 4, 1),
+        nn.Hardsigmoid(),
+    )
     check_step(block, torch.randn(4, 4, 16, 16))
 
 
@@ -61,9 +68,13 @@ def test_bert(transformers):
 
 def test_wav2vec2_with_its_ctc_loss(transformers):
     config = transformers.Wav2Vec2Config(
-        **SMALL, conv_dim=(16, 16), conv_stride=(5, 2), conv_kernel=(10, 3), num_conv_pos_embeddings=16,
+        **SMALL,
+        conv_dim=(16, 16),
+        conv_stride=(5, 2),
+        conv_kernel=(10, 3),
+        num_conv_pos_embeddings=16,
         num_conv_pos_embedding_groups=2,
-    )  # fmt: skip
+    )
     check_step(transformers.Wav2Vec2ForCTC(config).eval(), torch.randn(2, 600), labels=torch.randint(1, 99, (2, 5)))
 
 

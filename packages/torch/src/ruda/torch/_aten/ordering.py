@@ -125,8 +125,8 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
 @prim.elementwise
 def _bin_of(x: Value, low: Value, high: Value, shrink: Value, width: Value, bins: Value) -> Value:
     """What lies outside the range goes to a bin after the last."""
-    place = minimum((x * shrink - low * shrink) * bins / width, bins - 1)
-    return where((x >= low) & (x <= high), place, bins).astype(int64)
+    position = minimum((x * shrink - low * shrink) * bins / width, bins - 1)
+    return where((x >= low) & (x <= high), position, bins).astype(int64)
 
 
 @native("histc")

@@ -28,7 +28,7 @@ def lifted(x: Tensor) -> Tensor:
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
-    """Each element's place along `axis`, in a shape that broadcasts."""
+    """Each element's index along `axis`, in a shape that broadcasts."""
     return arange(x.shape[axis], runtime=x.runtime).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 

@@ -25,7 +25,7 @@ from ruda.kernels.dsl import (
 from ruda.kernels.skeletons.axes import Divisor, Index, load_lanes
 from ruda.kernels.skeletons.gemm import Strided
 from ruda.kernels.skeletons.gemm.cpu import Tile
-from ruda.kernels.skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels.skeletons.gemm.cpu_packing import KBlock, Packer
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # Between the points of a spectrum, so that they do not all fall in one set of the cache.
@@ -206,8 +206,8 @@ class Panel:
     def fetch(self, tiles: Tiles, group: Value, block: Channels) -> Taps:
         filters, tile, taps = self.filters, self.tile, tiles.taps
         if self.packer is not None:
-            depth, lines = Depth(block.layer * taps, taps, block.first, block.count), self.first + self.count
-            self.packer.pack(filters, group, (self.first, lines), depth, self.packed, tile.width, tile.lanes)
+            k_block, lines = KBlock(block.layer * taps, taps, block.first, block.count), self.first + self.count
+            self.packer.pack(filters, group, (self.first, lines), k_block, self.packed, tile.width, tile.lanes)
 
         def load(channel: Index, column: Index, tap: Index) -> Value:
             if self.packer is not None:

@@ -23,7 +23,7 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.intrinsics import as_value, unrolled_if_known
 from ruda.kernels.skeletons.axes import Index, Shape, lane_numbers
-from ruda.kernels.skeletons.gemm.cpu_packing import Depth, Packer
+from ruda.kernels.skeletons.gemm.cpu_packing import KBlock, Packer
 from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.views import Transposed
@@ -56,7 +56,7 @@ class Scratch(NamedTuple):
 
     panels: int
     sums: int
-    depth: int
+    block_k: int
     taps: int
 
 
@@ -75,7 +75,7 @@ class Ahead:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A work-group owns `rows` by `columns` sums, and takes the depth `taps` by `run` at a time.
+    """A work-group owns `rows` by `columns` sums, and takes K `taps` by `run` at a time.
 
     Either is a Python int if it is the whole; `run` is then short enough to unroll. An operand with no packer is
     read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch is a batch
@@ -117,17 +117,17 @@ def _outside(offset: Value) -> int:
 
 
 @device
-def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, depth: Depth, table: Pointer) -> None:
+def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, k_block: KBlock, table: Pointer) -> None:
     view = product.left
     assert not isinstance(view, Transposed)
     located = view.locate(batch, minimum(row + lane_numbers(tile.table_lanes), product.rows - 1))
-    for tap in unrolled_if_known(depth.taps):
-        offsets, inside = view.run(located, depth.first_tap + tap)
-        table.store(tap * tile.table_lanes, where(inside, offsets + depth.first * view.step, _outside(offsets)))
+    for tap in unrolled_if_known(k_block.taps):
+        offsets, inside = view.run(located, k_block.first_tap + tap)
+        table.store(tap * tile.table_lanes, where(inside, offsets + k_block.first * view.step, _outside(offsets)))
 
 
 def _accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
-    """Add one step of the depth to a register tile."""
+    """Add one step of K to a register tile."""
     # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
     columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
     for row, run in enumerate(runs):
@@ -165,22 +165,28 @@ def accumulate(
 
 @device
 def _multiply(
-    tile: Tile, rows: _Rows, panel: Pointer, tap_pitch: Index, depth: Depth, ahead: Ahead | None, to_next_block: Index
+    tile: Tile,
+    rows: _Rows,
+    panel: Pointer,
+    tap_pitch: Index,
+    k_block: KBlock,
+    ahead: Ahead | None,
+    to_next_block: Index,
 ) -> RegisterTile:
     sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
-    for tap in range(depth.taps):
-        runs = rows.runs(tile, tap, depth.length)
+    for tap in range(k_block.taps):
+        runs = rows.runs(tile, tap, k_block.length)
         weights = panel + tap * tap_pitch
-        if isinstance(depth.length, int):
-            for k in unrolled(depth.length):
+        if isinstance(k_block.length, int):
+            for k in unrolled(k_block.length):
                 _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
         elif ahead is None:
-            accumulate(sums, tile, runs, rows.step, weights, depth.length, None, 0)
+            accumulate(sums, tile, runs, rows.step, weights, k_block.length, None, 0)
         else:
             upcoming = runs[0] + ahead.distance
             if ahead.weights is not None:
                 upcoming = where(ahead.weights, weights + to_next_block, upcoming)
-            accumulate(sums, tile, runs, rows.step, weights, depth.length, upcoming, ahead.pace)
+            accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
     return sums
 
 
@@ -244,19 +250,19 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     last_column = minimum(first_column + blocks.columns, product.columns)
 
     packed = local_array(dtype, scratch.panels)
-    staged = local_array(dtype, scratch.depth * tile.staged_rows)
+    staged = local_array(dtype, scratch.block_k * tile.staged_rows)
     partials = local_array(dtype, scratch.sums)
     table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
     tap_blocks = (product.taps + blocks.taps - 1) // blocks.taps
     has_all_taps = isinstance(blocks.taps, int)
-    # With no depth at all there is still one block, of zeros, to put through the epilogue.
+    # With an empty K there is still one block, of zeros, to put through the epilogue.
     run_blocks = maximum((end - begin + blocks.run - 1) // blocks.run, 1)
 
     tap_pitch: Index
     panel_pitch: Index
     for block in range(tap_blocks * run_blocks):
         first_tap, first = block % tap_blocks * blocks.taps, begin + block // tap_blocks * blocks.run
-        depth = Depth(
+        k_block = KBlock(
             0 if has_all_taps else first_tap,
             product.taps if has_all_taps else minimum(blocks.taps, product.taps - first_tap),
             first,
@@ -264,13 +270,13 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
         )
         is_last = block == tap_blocks * run_blocks - 1
         if blocks.right is None:
-            start, _ = right.run(right.locate(batch, as_value(first_column)), depth.first_tap)
+            start, _ = right.run(right.locate(batch, as_value(first_column)), k_block.first_tap)
             panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
             panel_pitch = tap_pitch * product.taps
         else:
-            blocks.right.pack(right, batch, (first_column, last_column), depth, packed, tile.width, tile.lanes)
-            panels, tap_pitch = packed, depth.length * tile.width
-            panel_pitch = tap_pitch * depth.taps
+            blocks.right.pack(right, batch, (first_column, last_column), k_block, packed, tile.width, tile.lanes)
+            panels, tap_pitch = packed, k_block.length * tile.width
+            panel_pitch = tap_pitch * k_block.taps
 
         to_next_block = where(
             is_last, blocks.columns * product.taps * product.run - first * tile.width, blocks.run * tile.width
@@ -278,13 +284,13 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
         slot = partials
         for row in range(first_row, last_row, tile.rows):
             if blocks.left is None:
-                _list_runs(product, tile, batch, row, depth, table)
+                _list_runs(product, tile, batch, row, k_block, table)
                 rows = _Rows(left.data, left.step, table, zeros)
             else:
                 within = (row - first_row) % tile.staged_rows
                 if within == 0:
                     lines = row, minimum(row + tile.staged_rows, last_row)
-                    blocks.left.pack(left, batch, lines, depth, staged, tile.staged_rows, tile.lanes)
+                    blocks.left.pack(left, batch, lines, k_block, staged, tile.staged_rows, tile.lanes)
                 rows = _Rows(staged + within, tile.staged_rows)
 
             # The first tiles of a block each fetch one of the cache lines in a step of the next.
@@ -295,7 +301,7 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                     for r in unrolled(tile.rows):
                         for c in unrolled(0, tile.width, LINE_BYTES // dtype.itemsize):
                             product.epilogue.prefetch(plane, row + r, column + c)
-                sums = _multiply(tile, rows, panel, tap_pitch, depth, blocks.ahead, to_next_block + line)
+                sums = _multiply(tile, rows, panel, tap_pitch, k_block, blocks.ahead, to_next_block + line)
                 _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)
                 panel += panel_pitch
                 slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

@@ -86,7 +86,7 @@ def even_blocks(total: int, most: int, multiple: int = 1) -> int:
 
 def _k_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
     """Contiguous runs are long, since short ones a power of two apart share sets of L1. Else taps share lines."""
-    most, run = min(most, scratch.depth), max(on_host(product.run), 1)
+    most, run = min(most, scratch.block_k), max(on_host(product.run), 1)
     least_run = min(run, _LONG_RUN if is_unit(product.left.step) else 4 * lanes)
     tap_block = even_blocks(product.taps, min(scratch.taps, max(most // least_run, 1)))
     return tap_block, even_blocks(run, most // tap_block, lanes)
@@ -135,8 +135,8 @@ def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | T
 
 def _is_better_transposed(runtime: Runtime, product: Product) -> bool:
     """Whether to read a layer's weights in place and pack its few rows, though the sums are then stored singly."""
-    left, right, (_, rows, columns, depth) = product.left, product.right, product.sizes()
-    if not (isinstance(left, Strided) and isinstance(right, Strided) and rows and columns and depth):
+    left, right, (_, rows, columns, k) = product.left, product.right, product.sizes()
+    if not (isinstance(left, Strided) and isinstance(right, Strided) and rows and columns and k):
         return False
     if right.panel or right.data.dtype != product.dtype or not (is_unit(left.step) and is_unit(right.step)):
         return False
@@ -144,7 +144,7 @@ def _is_better_transposed(runtime: Runtime, product: Product) -> bool:
     speed = next(speed for *shape, speed in _TILES[runtime.limits.vector_registers] if tuple(shape) == turned[:2])
     # Both are for each element of the weights.
     usual = round_up(rows, tile.rows) + _PACK_COST
-    return round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST / depth) < 0.75 * usual
+    return round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST / k) < 0.75 * usual
 
 
 def emit(plan: Builder, product: Product, tiling: str | None) -> None:

@@ -16,8 +16,8 @@ from ruda.kernels.skeletons.gemm.views import View
 _ROWS_AT_ONCE = 16
 
 
-class Depth(NamedTuple):
-    """A block of the depth: the same part of the runs of some taps."""
+class KBlock(NamedTuple):
+    """A block of K: the same part of the runs of some taps."""
 
     first_tap: Index
     taps: Index
@@ -47,7 +47,7 @@ class Packer:
         view: View,
         batch: Index,
         lines: tuple[Index, Index],
-        depth: Depth,
+        k_block: KBlock,
         panels: Pointer,
         width: int,
         lanes: int,
@@ -56,16 +56,16 @@ class Packer:
         first_line, last_line = lines
         per_panel = width // lanes
         vectors = maximum(last_line - first_line + width - 1, 0) // width * per_panel
-        for done in range(0, depth.length, self.chunk):
-            length = minimum(self.chunk, depth.length - done)
+        for done in range(0, k_block.length, self.chunk):
+            length = minimum(self.chunk, k_block.length - done)
             for v in range(vectors):
                 line = first_line + v * lanes + lane_numbers(lanes)
                 located = view.locate(batch, line)
-                column = panels + (v // per_panel * depth.taps * depth.length * width + v % per_panel * lanes)
-                for tap in range(depth.taps):
-                    offsets, inside = view.run(located, depth.first_tap + tap)
-                    offsets += (depth.first + done) * view.step
-                    target = column + (tap * depth.length + done) * width
+                column = panels + (v // per_panel * k_block.taps * k_block.length * width + v % per_panel * lanes)
+                for tap in range(k_block.taps):
+                    offsets, inside = view.run(located, k_block.first_tap + tap)
+                    offsets += (k_block.first + done) * view.step
+                    target = column + (tap * k_block.length + done) * width
                     self._copy_runs(view, offsets, inside, line < last_line, length, target, width)
 
     @device

@@ -44,12 +44,12 @@ def _left_rows(product: Product, batch: Value, rows: int) -> list[Pointer]:
 @kernel(distinct_buffers=True)
 def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's columns are contiguous: each sum is a dot product, with the lanes along it."""
-    left, right, depth = product.left, product.right, product.run
+    left, right, k_size = product.left, product.right, product.run
     batch, block = blocks.divmod(group_id())
     last = minimum((block + 1) * share, product.columns)
     lefts = _left_rows(product, batch, rows)
     cells = [(r, c) for r in unrolled(rows) for c in unrolled(together)]
-    whole = depth - depth % lanes
+    whole = k_size - k_size % lanes
     for column in range(block * share, last, together):
         rights = [_line(right, batch, minimum(column + c, last - 1)) for c in unrolled(together)]
         totals = RegisterTile(rows, together, product.dtype)
@@ -62,7 +62,7 @@ def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share:
                     sums[r, c] += scales[r] * values[c]
             for r, c in cells:
                 totals[r, c] += reduce_lanes(sums[r, c], operator.add)
-        for k in range(whole, depth):
+        for k in range(whole, k_size):
             for r, c in cells:
                 totals[r, c] += lefts[r][k * left.step] * rights[c][k]
         for r, c in cells:
@@ -99,15 +99,15 @@ def _add_rows(
 def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor) -> None:
     """The right operand's rows are contiguous: they are scaled and added up, with the lanes along them."""
     batch, block = blocks.divmod(group_id())
-    column, depth = block * share, product.run
+    column, k_size = block * share, product.run
     width = minimum(share, product.columns - column)
     lefts = _left_rows(product, batch, rows)
     first = _line(product.right, batch, column)
     sums, totals = local_array(product.dtype, capacity), local_array(product.dtype, capacity)
     for i in range(rows * width):
         sums[i] = totals[i] = 0
-    for start in range(0, depth, _BLOCK * _ROWS_AT_ONCE):
-        stop = minimum(start + _BLOCK * _ROWS_AT_ONCE, depth)
+    for start in range(0, k_size, _BLOCK * _ROWS_AT_ONCE):
+        stop = minimum(start + _BLOCK * _ROWS_AT_ONCE, k_size)
         whole = stop - stop % _ROWS_AT_ONCE
         for k in range(start, whole, _ROWS_AT_ONCE):
             _add_rows(product, lefts, first, k, _ROWS_AT_ONCE, width, sums, lanes)

@@ -9,7 +9,7 @@ from ruda.core.metadata import extent
 from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, minimum, reduce_lanes, unrolled, where
 from ruda.kernels.dsl.arguments import index, on_host, ref_of
 from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, load_lanes, transpose
-from ruda.kernels.skeletons.gemm.cpu_packing import Depth
+from ruda.kernels.skeletons.gemm.cpu_packing import KBlock
 from ruda.kernels.skeletons.gemm.views import Transposed
 
 
@@ -38,21 +38,21 @@ class TransposingPacker:
         view: Transposed,
         batch: Index,
         lines: tuple[Index, Index],
-        depth: Depth,
+        k_block: KBlock,
         panels: Pointer,
         width: int,
         lanes: int,
     ) -> None:
-        """A square at a time: `lanes` positions of the depth by `lanes` lines, in a piece for each tap."""
+        """A square at a time: `lanes` positions of K by `lanes` lines, in a piece for each tap."""
         (first_line, last_line), source = lines, view.of
         # The rest of the last panel is multiplied too, and stray denormals would slow that down.
         last_panel, filled = divmod(last_line - first_line, width)
         for spare in range(where(filled > 0, filled & -lanes, width), width, lanes):
-            for k in range(depth.length):
-                panels.store((last_panel * depth.length + k) * width + spare, constant(0, panels.dtype, lanes))
-        for done in range(0, depth.length, lanes):
-            count = minimum(depth.length - done, lanes)
-            located = source.locate(batch, depth.first + done + minimum(lane_numbers(lanes), count - 1))
+            for k in range(k_block.length):
+                panels.store((last_panel * k_block.length + k) * width + spare, constant(0, panels.dtype, lanes))
+        for done in range(0, k_block.length, lanes):
+            count = minimum(k_block.length - done, lanes)
+            located = source.locate(batch, k_block.first + done + minimum(lane_numbers(lanes), count - 1))
             line = first_line
             while line < last_line:
                 tap, within = view.tap_of(line)
@@ -60,7 +60,7 @@ class TransposingPacker:
                 lane = column % lanes
                 taken = minimum(minimum(lanes - lane, last_line - line), view.run.size - within)
                 offsets, inside = source.run(located, tap)
-                target = panels + ((panel * depth.length + done) * width + column - lane)
+                target = panels + ((panel * k_block.length + done) * width + column - lane)
                 inside = constant(inside, inside.dtype, lanes)
                 self._copy(view, offsets + (within - lane) * source.step, inside, count, (lane, taken), target, width)
                 line += taken
