@@ -10,7 +10,7 @@ from ruda.kernels.dsl.arguments import fixed, on_host, pointer, size
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import axes, emit_search, emit_sort
 from ruda.kernels.skeletons.axes import Divisor, ceil_div
-from ruda.kernels.skeletons.map import Position, emit_copy, emit_fill, emit_map, unchanged
+from ruda.kernels.skeletons.map import Position, copied, emit_fill, emit_map, unchanged
 
 NO_PADDING = -1
 _CHECKED_TOGETHER = {"cpu": 2**14, "gpu": 1}
@@ -20,9 +20,7 @@ def _packed(plan: Builder, x: Ref, dtype: DType | None = None) -> Ref:
     """A vector without gaps: `x` itself, or a copy."""
     if is_dense(x) and (dtype is None or dtype == x.dtype):
         return x
-    copy = plan.empty_like(x, dtype)
-    emit_copy(plan, copy, x)
-    return copy
+    return copied(plan, x, dtype)
 
 
 def entries_of(plan: Builder, starts: Ref, rows: Ref, padding: int = NO_PADDING, **optional: Ref | None) -> Entries:

@@ -2,7 +2,7 @@
 
 import math
 
-from ruda.core.metadata import channels_last_order, dense
+from ruda.core.metadata import channels_last_order
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution import _stems
 from ruda.dnn.convolution._phases import emit_by_phase
@@ -12,7 +12,7 @@ from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Divisor
 from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, emit_gemm
-from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons.map import copied, emit_copy
 
 # Smaller stems do not repay the launches that pad them.
 _LEAST_STEM_PRODUCTS = 2**22
@@ -62,9 +62,7 @@ def _is_worth_transposing(runtime: Runtime, problem: Correlation) -> bool:
 
 
 def _emit_channels_last(plan: Builder, source: Ref) -> Ref:
-    copy = plan.empty(dense(source.shape, source.dtype, channels_last_order(source.ndim)))
-    emit_copy(plan, copy, source)
-    return copy
+    return copied(plan, source, order=channels_last_order(source.ndim))
 
 
 def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None:

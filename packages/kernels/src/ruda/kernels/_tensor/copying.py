@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from ruda.core import DTypeError
 from ruda.core.dtypes import COMPLEX_PART, DType, bool_
-from ruda.core.metadata import dense, expand, memory_order
+from ruda.core.metadata import expand
 from ruda.kernels._tensor.operator import operator
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill
 
 
 def _check_cast(source: DType, target: DType) -> None:
@@ -34,7 +34,5 @@ def assign(plan: Builder, target: Out, source: Ref | Scalar) -> Ref:
 @operator
 def copy(plan: Builder, x: Ref, dtype: DType | None = None, order: Sequence[int] | None = None) -> Ref:
     """A dense copy, by default with the axes of `x` in the same order in memory."""
-    out = plan.empty(dense(x.shape, x.dtype if dtype is None else dtype, memory_order(x) if order is None else order))
-    _check_cast(x.dtype, out.dtype)
-    emit_copy(plan, out, x)
-    return out
+    _check_cast(x.dtype, x.dtype if dtype is None else dtype)
+    return copied(plan, x, dtype, order)

@@ -20,16 +20,10 @@ from ruda.kernels._tensor.parameters import Parameter, Role, option_key, paramet
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import OpaqueError
 from ruda.kernels.plan import Builder, Executor, Ref, Scalar, plans
-from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons.map import copied
 
 R = TypeVar("R")
 _Several: TypeAlias = Sequence[Ref | None] | None
-
-
-def _copied(plan: Builder, x: Ref) -> Ref:
-    out = plan.empty_like(x)
-    emit_copy(plan, out, x)
-    return out
 
 
 class _Planned:
@@ -41,7 +35,7 @@ class _Planned:
         self._assemble = getattr(returned, "_make", type(returned))
         for at, part in enumerate(self._parts):
             if isinstance(part, Ref) and part.array.data is not None:  # A table is shared, and a result may be written.
-                self._parts[at] = _copied(builder, part)
+                self._parts[at] = copied(builder, part)
         refs = [part for part in self._parts if isinstance(part, Ref)]
         self.executor = Executor(builder.finish(inputs, refs))
         # For each result: which operand it is, if any; or else its slot, and its layout if that array is new.
@@ -199,7 +193,7 @@ class Operator(Generic[R]):
         builder, inputs = Builder(runtime, self.name), [Ref.new(x._layout) for x in tensors]
         operands = inputs.copy()
         for at, written in changes.items():
-            operands[at] = _copied(builder, inputs[at]) if written is None else inputs[written]
+            operands[at] = copied(builder, inputs[at]) if written is None else inputs[written]
         refs, sources = iter(operands), itertools.count()
 
         def symbol(each: Parameter, x: Any, name: str) -> Any:

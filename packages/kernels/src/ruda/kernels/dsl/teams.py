@@ -8,7 +8,7 @@ from typing import TypeAlias
 from ruda.kernels._ir import Block, Node
 from ruda.kernels.dsl._control import unrolled
 from ruda.kernels.dsl._functions import constant, where
-from ruda.kernels.dsl._group import WARP, barrier, group_size, local_id
+from ruda.kernels.dsl._group import WARP, barrier, group_size, local_id, shuffle_xor
 from ruda.kernels.dsl._memory import local_array
 from ruda.kernels.dsl._rewrite import device
 from ruda.kernels.dsl._trace import current
@@ -54,7 +54,7 @@ def _through_shuffles(elements: Sequence[Element], op: Join, identity: Element, 
     for level in range(team.bit_length() - 1):
         is_later = (local_id() & (1 << level)) != 0
         for position, (before, total) in enumerate(found):
-            other = tuple(Value(current().emit("warp_xor", x._node.type, x._node, attr=1 << level)) for x in total)
+            other = tuple(shuffle_xor(x, 1 << level) for x in total)
             found[position] = (
                 either(is_later, op(other, before), before),
                 op(either(is_later, other, total), either(is_later, total, other)),

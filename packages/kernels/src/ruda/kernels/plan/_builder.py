@@ -38,11 +38,7 @@ def _copied(call: Call, moves: dict[Array, tuple[Array, int]], source: int, numb
         array, distance = moves[ref.array]
         return Ref.of(array, ref.shifted(distance))
 
-    return call._replace(
-        refs=tuple(map(moved, call.refs)),
-        scalars=tuple([Scalar.of(x.convert(number), x.dtype) if x.source == source else x for x in call.scalars]),
-        tensor_maps=tuple((each, moved(ref)) for each, ref in call.tensor_maps),
-    )
+    return call._rebound(moved, lambda x: Scalar.of(x.convert(number), x.dtype) if x.source == source else x)
 
 
 class Builder:

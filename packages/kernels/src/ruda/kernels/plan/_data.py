@@ -136,6 +136,13 @@ class Call(NamedTuple):
         """The views that the kernel stores through."""
         return tuple(self.refs[position] for position in self.kernel.written)
 
+    def _rebound(self, ref: Callable[[Ref], Ref], scalar: Callable[[Scalar], Scalar]) -> Call:
+        """The same launch, with what `ref` gives for each of its views and `scalar` for each of its numbers."""
+        maps = tuple((each, ref(view)) for each, view in self.tensor_maps)
+        return self._replace(
+            refs=tuple(map(ref, self.refs)), scalars=tuple(map(scalar, self.scalars)), tensor_maps=maps
+        )
+
 
 class Plan(NamedTuple):
     """The launches that compute `results` from `inputs`, in order.

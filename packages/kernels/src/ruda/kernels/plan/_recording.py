@@ -97,10 +97,7 @@ class Recording:
                     return old._replace(source=source)
             return Scalar.of(old.convert(numbers[old.source]), old.dtype)
 
-        for call in plan.calls:
-            refs, scalars = tuple(map(ref, call.refs)), tuple(map(scalar, call.scalars))
-            maps = tuple((each, ref(view)) for each, view in call.tensor_maps)
-            self._calls.append(call._replace(refs=refs, scalars=scalars, tensor_maps=maps))
+        self._calls += [call._rebound(ref, scalar) for call in plan.calls]
         self._unused += map(scalar, plan.unused)
 
     def _renamed(

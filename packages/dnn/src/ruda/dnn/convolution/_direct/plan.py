@@ -1,12 +1,13 @@
 """Describes a correlation, transposed or not, or a weight gradient to the direct kernels of a schedule."""
 
-from ruda.core.metadata import dense, is_dense
+from ruda.core.metadata import is_dense
 from ruda.dnn.convolution._direct import cpu, cpu_planar, gpu, layout
 from ruda.dnn.convolution._direct.walk import Lanes
 from ruda.dnn.convolution._phases import emit_by_phase
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons import emit_copy, emit_sum
+from ruda.kernels.skeletons import emit_sum
+from ruda.kernels.skeletons.map import copied
 
 # Half filters with no more elements than this are widened as they are packed.
 _MOST_WIDENED = 2**20
@@ -18,9 +19,7 @@ def _emit_packed(plan: Builder, problem: Correlation, lanes: Lanes) -> Ref:
     filters, order = problem.filters, layout.filter_order(problem.filters.ndim, lanes.per_group > 0)
     if lanes.size == 1 or (is_dense(filters, order) and filters.offset % lanes.size == 0):
         return filters
-    packed = plan.empty(dense(filters.shape, problem.dtype if filters.size <= _MOST_WIDENED else filters.dtype, order))
-    emit_copy(plan, packed, filters)
-    return packed
+    return copied(plan, filters, problem.dtype if filters.size <= _MOST_WIDENED else filters.dtype, order)
 
 
 def emit(plan: Builder, problem: Correlation) -> None:

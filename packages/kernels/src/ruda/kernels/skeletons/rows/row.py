@@ -16,6 +16,7 @@ from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.fold import State, pairwise
 from ruda.kernels.skeletons.rows.problem import RowProblem
+from ruda.kernels.skeletons.scaling import larger
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,6 @@ class Elements:
 Term: TypeAlias = Callable[[Elements], Value]
 Terms: TypeAlias = Callable[[Elements], State]
 Formula: TypeAlias = Callable[[Elements], Mapping[str, Value]]
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return where(a > b, a, b)
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ class Row(ABC):
 
     def largest(self, term: Term) -> Value:
         """A NaN may or may not be passed over."""
-        return self.fold(Folding(_larger, -math.inf, lambda at: (term(at),), 1))[0]
+        return self.fold(Folding(larger, -math.inf, lambda at: (term(at),), 1))[0]
 
     def anywhere(self, condition: Value) -> Value:
         """Whether it holds for any of the rows that are worked on together. Only such a test may decide on a fold."""
