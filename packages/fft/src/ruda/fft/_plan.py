@@ -13,6 +13,7 @@ from ruda.fft._problem import FftProblem, Lines
 from ruda.kernels.elementwise import complex_type
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import emit_copy, emit_fill
+from ruda.kernels.skeletons.map import copied
 from ruda.kernels.skeletons.streams import is_worth_streaming
 
 
@@ -113,14 +114,11 @@ def _emit_steps(plan: Builder, transform: Transform, inputs: Sequence[Ref], outp
 def _emit_readable(plan: Builder, transform: Transform, inputs: Sequence[Ref], dtype: DType) -> list[Ref]:
     """`inputs` as the kernels can read them: in the precision `dtype`, and with the same strides."""
 
-    def copied(x: Ref, order: Sequence[int] | None = None) -> Ref:
-        x = transform.cropped(x)
-        copy = plan.empty(dense(x.shape, dtype, memory_order(x) if order is None else order))
-        emit_copy(plan, copy, x)
-        return copy
+    def cropped(x: Ref, order: Sequence[int] | None = None) -> Ref:
+        return copied(plan, transform.cropped(x), dtype, order)
 
-    cast = [x if COMPLEX_PART.get(x.dtype, x.dtype) == dtype else copied(x) for x in inputs]
-    return cast if cast[0].strides == cast[-1].strides else [copied(x, range(x.ndim)) for x in cast]
+    cast = [x if COMPLEX_PART.get(x.dtype, x.dtype) == dtype else cropped(x) for x in inputs]
+    return cast if cast[0].strides == cast[-1].strides else [cropped(x, range(x.ndim)) for x in cast]
 
 
 def _check_out(operator: str, out: Metadata, result: Metadata) -> None:

@@ -21,7 +21,7 @@ from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels.skeletons.gemm import panel_format
 from ruda.kernels.skeletons.gemm.tensor import Strategy, strategies
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill
 
 
 def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["tensor cores", "direct", "gemm"]:
@@ -77,7 +77,7 @@ def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) ->
     packed = _emit_packed(plan, grouped(weight, options.groups), method)
     if bias is None:
         return packed, None
-    emit_copy(plan, snapshot := plan.empty_like(bias), bias)
+    snapshot = copied(plan, bias)
     return packed, snapshot
 
 
