@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -20,17 +21,21 @@ NO_FAULTS: frozenset[Fault] = frozenset()
 _SMALLEST = 512
 _PRECISION_BITS = 5
 
+next_version = itertools.count().__next__
+
 
 class Storage:
     """A device buffer, which goes back to its pool, if it has one, when the last tensor on it is dropped.
 
-    `faults` are those that may have spoiled its contents.
+    `faults` are those that may have spoiled its contents. `version` is a number that no other storage has had, and
+    changes with each write of ours. So unless there is a `loan`, equal versions mean equal contents.
     """
 
-    __slots__ = ("__weakref__", "_lease", "buffer", "faults", "loan", "nbytes")
+    __slots__ = ("__weakref__", "_lease", "buffer", "faults", "loan", "nbytes", "version")
 
     def __init__(self, buffer: Any, nbytes: int):
         self.buffer, self.nbytes, self.faults = buffer, nbytes, NO_FAULTS
+        self.version = next_version()
         self.loan: Loan | None = None
         self._lease: _Lease | None = None
 

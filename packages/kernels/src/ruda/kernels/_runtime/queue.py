@@ -23,7 +23,7 @@ from ruda.kernels._ir import Triple
 from ruda.kernels._runtime import process
 from ruda.kernels._runtime.compiler import Compiler, Program
 from ruda.kernels._runtime.device import Device, Limits
-from ruda.kernels._runtime.pool import Storage
+from ruda.kernels._runtime.pool import Storage, next_version
 from ruda.kernels._runtime.process import State
 from ruda.kernels._runtime.workers import Failure
 
@@ -250,7 +250,7 @@ class Queue(Compiler):
             process.leave()
         if not data.size:
             return
-        buffer = storage.buffer
+        buffer, storage.version = storage.buffer, next_version()
         if self._writers and data.size == storage.nbytes:
             self._forget_writer(buffer)
         if self._backlog:

@@ -52,6 +52,8 @@ class Builder:
         self.calls: list[Call] = []
         self._unused: list[Scalar] = []
         self._made: list[Array] = []
+        self._steady: set[Array] = set()
+        self._prepared: set[Array] = set()
 
     def empty(self, layout: Metadata) -> Ref:
         """New memory with a dense layout. It is a result if the operator returns it, and otherwise scratch.
@@ -100,6 +102,26 @@ class Builder:
         kind = BadIndexError if of_index else BadValueError
         return Ref.of(Array(RECORD, check=Check(message, kind, tuple(ref.array for ref in spoils))))
 
+    def is_steady(self, x: Ref) -> bool:
+        """Whether `x` is expected to hold the same values at the next call, as a weight does under `jit`.
+
+        It may then pay to `prepare` another form of it. The results' layouts must not depend on the answer.
+        """
+        return x.array in self._steady or x.array.data is not None
+
+    def prepare(self, x: Ref) -> None:
+        """Keep the array of `x` from call to call, if it has been computed from steady arrays alone.
+
+        Its launches then run only when one of those has been written. In an eager call this does nothing.
+        """
+        self._prepared.add(x.array)
+
+    def fork(self) -> Builder:
+        """An empty builder that knows the same arrays, for launches that this one may `extend` itself with."""
+        other = Builder(self.runtime, self.name)
+        other._steady = self._steady.copy()
+        return other
+
     def launch(
         self, kernel: _Kernel, grid: int | Sequence[int], group: int | Sequence[int], work: float, /, **arguments: Any
     ) -> None:
@@ -111,7 +133,14 @@ class Builder:
         if 0 in call.grid:
             self._unused += call.scalars
         else:
-            self.calls.append(call)
+            self._add(call)
+
+    def _add(self, call: Call) -> None:
+        self.calls.append(call)
+        if self._steady:
+            written = {ref.array for ref in call.writes}
+            is_steady = all(self.is_steady(ref) or ref.array in written or ref.array.check for ref in call.refs)
+            (self._steady.update if is_steady else self._steady.difference_update)(written)
 
     def slices(
         self, length: int, step: int = 1, strides: Mapping[Ref, int] | None = None
@@ -143,7 +172,9 @@ class Builder:
 
     def extend(self, other: Builder) -> None:
         """Add the launches that another builder has collected."""
-        self.calls += other.calls
+        for call in other.calls:
+            self._add(call)
+        self._prepared |= other._prepared
         self._unused += other._unused
         self._made += other._made
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ruda.core import Metadata
 from ruda.kernels._runtime.faults import Record, joined
 from ruda.kernels._runtime.interface import Program
-from ruda.kernels._runtime.pool import NO_FAULTS, Storage
+from ruda.kernels._runtime.pool import NO_FAULTS, Storage, next_version
 from ruda.kernels.plan._data import Array, Call, Plan, Ref, Scalar
 from ruda.kernels.plan._recording import Recording, recordings
 
@@ -92,6 +92,7 @@ class Executor:
         for call, launch in zip(plan.calls, self._launches, strict=True):
             launch._maps = [(self.runtime._map_encoder(each), locate(ref)) for each, ref in call.tensor_maps]
 
+        self._written = sorted({slot for each in self._launches for slot in each.written if slot < len(plan.inputs)})
         others = arrays[len(plan.inputs) :]
         self._others = [None if array.data is None else array.data._storage for array in others]
         self._other_starts = [0 if x.data is None else x.data._offset - x.layout.offset for x in others]
@@ -125,6 +126,9 @@ class Executor:
         runtime = self.runtime
         for slot, nbytes in self._early:
             storages[slot] = runtime._new_storage(nbytes)
+        # Once before the launches, which Ctrl-C may cut short, and once after, for another thread that reads meanwhile.
+        for slot in self._written:
+            storages[slot].version = next_version()
         is_plain = self._is_plain
         for storage in inputs:
             if storage.faults or storage.loan is not None:
@@ -143,6 +147,8 @@ class Executor:
                     storages[slot] = None
         else:
             self._run_with_care(storages, (starts or [0] * len(inputs)) + self._other_starts, numbers)
+        for slot in self._written:
+            storages[slot].version = next_version()
         if recordings and (recording := Recording.current()):
             recording._ran(self.plan, storages, starts, numbers[-1] if numbers else ())
         return storages

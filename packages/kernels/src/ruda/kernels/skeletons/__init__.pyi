@@ -2,7 +2,7 @@ from .faults import report
 from .fold import Reducer, State, emit_fold, emit_sum, pairwise
 from .gemm import Epilogue, Placement, Product, Strided, emit_gemm
 from .indexing import Selection, Selector, emit_counts, emit_gather, emit_listing, emit_scatter, emit_search
-from .map import Position, emit_copy, emit_fill, emit_map, reshaped
+from .map import FusedMap, Position, emit_copy, emit_fill, emit_map, reshaped
 from .rows import Elements, Row, emit_rows
 from .scan import Monoid, emit_scan
 from .slicing import boxes, scratch_allowance
@@ -13,6 +13,7 @@ __all__ = [
     "Elements",
     "Epilogue",
     "Fold",
+    "FusedMap",
     "Monoid",
     "Placement",
     "Position",

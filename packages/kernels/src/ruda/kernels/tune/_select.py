@@ -69,7 +69,7 @@ class Rehearsal:
     """Runs the candidates of a choice apart from the plan that they are for, on random arrays."""
 
     def __init__(self, plan: Builder, choice: Choice) -> None:
-        self.runtime, self._name, self.choice = plan.runtime, plan.name, choice
+        self.runtime, self._plan, self.choice = plan.runtime, plan, choice
         self._arrays = list(dict.fromkeys(ref.array for ref in (*choice.inputs, *choice.outputs) if ref is not None))
         self._builders: dict[str, Builder] = {}
         self._executors: dict[str, Executor] = {}
@@ -77,7 +77,7 @@ class Rehearsal:
     def planned(self, name: str) -> Builder:
         """The launches of a candidate."""
         if name not in self._builders:
-            builder = Builder(self.runtime, self._name)
+            builder = self._plan.fork()
             self.choice.candidates[name](builder)
             self._builders[name] = builder
         return self._builders[name]

@@ -1,6 +1,7 @@
 """The map skeleton: a formula applied at every position of arrays of one shape."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,17 @@ from ruda.kernels.skeletons.map import cpu, gpu
 from ruda.kernels.skeletons.map.problem import Operands
 from ruda.kernels.skeletons.streams import Position, Source, as_bits
 
-__all__ = ["Position", "as_element", "copied", "emit_copy", "emit_fill", "emit_map", "reshaped", "unchanged"]
+__all__ = [
+    "FusedMap",
+    "Position",
+    "as_element",
+    "copied",
+    "emit_copy",
+    "emit_fill",
+    "emit_map",
+    "reshaped",
+    "unchanged",
+]
 
 
 def unchanged(value: Value) -> Value:
@@ -30,6 +41,26 @@ def emit_map(plan: Builder, formula: Callable[..., Any], out: Ref | Sequence[Ref
     outputs = [out] if isinstance(out, Ref) else out
     spread = [expand(x, outputs[0].shape, plan.name) if isinstance(x, Ref) else x for x in inputs]
     (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Operands(formula, outputs, spread))
+
+
+@dataclass(frozen=True)
+class FusedMap:
+    """A map over an operator's result, which a graph hands to an operator that has a parameter of this type.
+
+    The operator then gives `formula(result, *operands)` as `dtype`, in the layout that its result would have had. The
+    `operands` have the result's shape, with any strides. They, the result and `dtype` are floats of one compute type.
+    `formula` is a struct that may hold run-time arguments, and takes vectors and scalars in any mix.
+    """
+
+    formula: Callable[..., Value]
+    operands: tuple[Ref, ...]
+    dtype: DType
+
+    def emit(self, plan: Builder, result: Ref) -> Ref:
+        """Apply it in a launch of its own, for an algorithm that cannot fuse it. `result` may be overwritten."""
+        out = result if result.dtype == self.dtype else plan.empty_like(result, self.dtype)
+        emit_map(plan, self.formula, out, [result, *self.operands])
+        return out
 
 
 def emit_copy(plan: Builder, target: Ref, source: Ref) -> None:
