@@ -127,6 +127,21 @@ def test_batch_axes_broadcast(rng):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("key_batch", [2, 1])
+def test_results_keep_the_heads_inside_the_positions_if_the_operands_do(key_batch, rng, monkeypatch):
+    monkeypatch.setattr("ruda.dnn._attention.plan.SPARE_BYTES", 0)
+    joined, grad = normal(rng, 2, 21, 3, 4, 16), normal(rng, 2, 4, 21, 16)
+
+    def split(x):
+        return [x[:batch, :, part].swapaxes(1, 2) for part, batch in enumerate((2, key_batch, key_batch))]
+
+    found, expected = passes(*split(rk.asarray(joined)), grad), expected_passes(*split(joined), grad)
+    for got, each in zip(found[:4], expected, strict=False):
+        assert_close(got, each)
+        assert got.strides[1:] == (16, 64, 1)
+
+
+@pytest.mark.large
 def test_one_query_on_a_long_cache_splits_the_keys(rng, runtime):
     query, key, value = (normal(rng, *shape) for shape in shapes_of((), 2, 1, 1, 1500, 16))
     mask, operands = np.arange(1500) > 900, list(map(rk.asarray, (query, key, value)))

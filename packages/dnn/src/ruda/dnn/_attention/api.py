@@ -11,7 +11,7 @@ from ruda.core import OptionError
 from ruda.core.arguments import checked_needs
 from ruda.core.metadata import dense
 from ruda.dnn._attention.choice import emit_attention
-from ruda.dnn._attention.geometry import check_saved, geometry_of
+from ruda.dnn._attention.geometry import check_saved, geometry_of, rows_like
 from ruda.dnn._attention.plan import Attention, Options
 from ruda.dnn._operands import as_flag, as_real
 from ruda.dnn._saved import remember_options, require_options
@@ -90,7 +90,8 @@ def _attention(
     """With the statistics come the arguments that the backward pass must be given too, and the default scale."""
     options = Options(scale, softcap, _corner(plan.name, is_causal, causal_align), dropout)
     geometry = geometry_of(plan.name, query, key, value, attn_mask, attn_bias)
-    output, stats = map(plan.empty, geometry.results())
+    of_output, of_stats = geometry.results()
+    output, stats = plan.empty(rows_like(query, of_output.shape)), plan.empty(of_stats)
     inputs = _present(q=query, k=key, v=value, mask=attn_mask, bias=attn_bias)
     emit_attention(plan, Attention(geometry, options, inputs, {"o": output, "stats": stats}))
     if plan.name == "attention":
@@ -126,10 +127,10 @@ def _attention_backward(
     needs = checked_needs(plan.name, needs, AttentionGradients._fields)
     geometry = geometry_of(plan.name, query, key, value, attn_mask, attn_bias)
     check_saved(plan.name, geometry, grad, output, stats)
-    dq, dk, dv, dbias = (
-        plan.empty(dense(x.shape, x.dtype)) if need and x is not None else None
-        for x, need in zip((query, key, value, attn_bias), needs, strict=True)
+    dq, dk, dv = (
+        plan.empty(rows_like(x, x.shape)) if need else None for x, need in zip((query, key, value), needs, strict=False)
     )
+    dbias = plan.empty(dense(attn_bias.shape, attn_bias.dtype)) if needs[3] and attn_bias is not None else None
     inputs = _present(q=query, k=key, v=value, mask=attn_mask, bias=attn_bias, o=output, stats=stats, do=grad)
     emit_attention(plan, Attention(geometry, options, inputs, _present(dq=dq, dk=dk, dv=dv, dbias=dbias)))
     return dq, dk, dv, dbias, _given(attn_mask, attn_bias, options)

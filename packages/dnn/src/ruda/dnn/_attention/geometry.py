@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import FLOATS, DType, bool_, compute_type
-from ruda.core.metadata import M, dense, expand, select_axes
+from ruda.core.metadata import M, dense, expand, memory_order, select_axes
 from ruda.dnn._operands import float_type
 
 _MOST_HEAD_DIM = 1024
@@ -54,7 +54,7 @@ class Geometry(NamedTuple):
         return (*self.batch, self.key_heads, self.seqlen_k, width)[-self.rank :]
 
     def results(self) -> tuple[Metadata, Metadata]:
-        """The layouts of the output and of the statistics."""
+        """The shapes and the types of the output and of the statistics."""
         return dense(self.query_shape(self.head_dim_v), self.dtype), dense(self.query_shape(2), self.acc_dtype)
 
     def packed_queries(self, x: M, width: int | None = None) -> M:
@@ -77,6 +77,15 @@ class Geometry(NamedTuple):
         heads = expand(x, (*x.shape[:-2], self.group, x.shape[-1]))
         moved = select_axes(heads, [*([*batch, head][axis] for axis in order), position, head, element])
         return moved._replace(shape=(*moved.shape[:-2], 1, moved.shape[-1]))
+
+
+def rows_like(x: Metadata, shape: tuple[int, ...]) -> Metadata:
+    """A dense layout of `shape` with contiguous rows, which lie in the order that those of `x` do.
+
+    So if `x` is `[batch, length, heads * width]` with its heads split off, joining them again needs no copy.
+    """
+    rows = expand(select_axes(x, range(x.ndim - 1)), shape[:-1])
+    return dense(shape, x.dtype, (*memory_order(rows), len(shape) - 1))
 
 
 def _check_broadcasts(operator: str, name: str, layout: Metadata, scores: tuple[int, ...]) -> None:

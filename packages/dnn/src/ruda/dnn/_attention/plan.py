@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import float64, uint32, uint64
-from ruda.core.metadata import dense, expand, select_axes
+from ruda.core.metadata import dense, expand, select_axes, with_axis
 from ruda.dnn._attention import backward, forward, tilings
 from ruda.dnn._attention.backward import KeyGradients, RowTeams
 from ruda.dnn._attention.cpu import CpuTileOps
@@ -338,9 +338,9 @@ class _Backward(_Pass):
     def _shared_dk_or_dv(self, name: str) -> None:
         """The gradient of keys or values that were broadcast, with no scratch memory."""
         x = self._arrays[name]
-        *batch, heads, keys, width = (1,) * (len(self._geometry.batch) + 3 - x.ndim) + x.shape
+        *batch, heads, keys, _ = (1,) * (len(self._geometry.batch) + 3 - x.ndim) + x.shape
         problem, kept, sharers = self._summing([*(n > 1 for n in (*batch, heads)), False])
-        target = Matrix.of(x.view(dense((kept, keys, 1, width), x.dtype)))
+        target = Matrix.of(with_axis(x, x.ndim - 1))
         targets = KeyGradients(target, None, sharers) if name == "dk" else KeyGradients(None, target, sharers)
         tiling = self._tiling(self._key_footprint([name]))
         grid = kept, 1, ceil_div(keys, tiling.block_m)

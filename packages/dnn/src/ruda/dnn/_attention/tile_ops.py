@@ -145,4 +145,4 @@ class TileOps(ABC):
 
     @abstractmethod
     def store(self, acc: Any, factors: Column, target: Matrix, batch: Index) -> None:
-        """Write `acc * factors` to the work-group's rows of a dense matrix."""
+        """Write `acc * factors` to the work-group's rows of `target`, which are contiguous and lie whole rows apart."""
