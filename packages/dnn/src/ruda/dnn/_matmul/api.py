@@ -18,6 +18,7 @@ from ruda.kernels.dsl import Value
 from ruda.kernels.dsl.arguments import scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import emit_sum, reshaped
+from ruda.kernels.skeletons.map import FusedMap
 
 _STRATEGIES = ("autotune",)
 
@@ -49,11 +50,19 @@ def _check_factors(plan: Builder, a: Metadata, b: Metadata) -> None:
 
 
 @operator
-def _matmul(plan: Builder, a: Ref, b: Ref, out_dtype: Any, strategy: StrategyOption, precision: str) -> Ref:
+def _matmul(
+    plan: Builder,
+    a: Ref,
+    b: Ref,
+    out_dtype: Any,
+    strategy: StrategyOption,
+    precision: str,
+    epilogue: FusedMap | None = None,
+) -> Ref:
     method = method_of(plan.name, strategy, precision, _STRATEGIES)
     dtype = result_type(plan.name, out_dtype, float_type(plan.name, a=a, b=b))
     _check_factors(plan, a, b)
-    return emit_matmul(plan, (a, b), dtype, method)
+    return emit_matmul(plan, (a, b), dtype, method, epilogue=epilogue)
 
 
 def gemm(a: TensorLike, b: TensorLike, c: TensorLike | None = None, *, alpha: float = 1, beta: float = 1) -> Tensor:
@@ -77,13 +86,15 @@ class _ScaleThenAdd(AddThenActivate):
 
 
 @operator
-def _gemm(plan: Builder, a: Ref, b: Ref, c: Ref | None, alpha: Scalar, beta: Scalar) -> Ref:
+def _gemm(
+    plan: Builder, a: Ref, b: Ref, c: Ref | None, alpha: Scalar, beta: Scalar, epilogue: FusedMap | None = None
+) -> Ref:
     dtype = float_type(plan.name, ["c"], a=a, b=b, c=c)
     if min(a.ndim, b.ndim) < 2:
         raise ShapeError(f"gemm: a and b need at least two axes each, but their shapes are {a.shape} and {b.shape}")
     _check_factors(plan, a, b)
     first, second = (scalar(number.to(compute_type(dtype), plan.name)) for number in (alpha, beta))
-    return emit_matmul(plan, (a, b), dtype, Method(), c, _ScaleThenAdd(alpha=first, beta=second))
+    return emit_matmul(plan, (a, b), dtype, Method(), c, _ScaleThenAdd(alpha=first, beta=second), epilogue)
 
 
 def linear(
@@ -111,7 +122,14 @@ def _check_linear(operator: str, x: Metadata, weight: Metadata) -> None:
 
 @operator
 def _linear(
-    plan: Builder, x: Ref, weight: Ref, bias: Ref | None, activation: Activation, strategy: Any, precision: str
+    plan: Builder,
+    x: Ref,
+    weight: Ref,
+    bias: Ref | None,
+    activation: Activation,
+    strategy: Any,
+    precision: str,
+    epilogue: FusedMap | None = None,
 ) -> Ref:
     method = method_of(plan.name, strategy, precision, _STRATEGIES)
     dtype = float_type(plan.name, x=x, weight=weight, bias=bias)
@@ -119,7 +137,7 @@ def _linear(
     if bias is not None and bias.shape not in (weight.shape[:-1], ()):
         raise ShapeError(f"linear: bias must have shape {weight.shape[:-1]} to match weight, got {bias.shape}")
     transposed = select_axes(weight, reversed(range(weight.ndim)))
-    return emit_matmul(plan, (x, transposed), dtype, method, bias, fused(plan.name, activation, dtype))
+    return emit_matmul(plan, (x, transposed), dtype, method, bias, fused(plan.name, activation, dtype), epilogue)
 
 
 class LinearGradients(NamedTuple):

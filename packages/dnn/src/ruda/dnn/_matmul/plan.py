@@ -11,7 +11,7 @@ from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import DType, float32
 from ruda.core.metadata import dense, expand, with_axis
 from ruda.dnn._gemm import tensor_cores
-from ruda.dnn._gemm.fusion import AddThenActivate
+from ruda.dnn._gemm.fusion import AddThenActivate, Fusion, followed_by
 from ruda.dnn._gemm.method import Method
 from ruda.dnn._gemm.tensor_cores import Factors, GemmProblem
 from ruda.kernels.dsl.arguments import pointer
@@ -19,6 +19,7 @@ from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, stride_of
 from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Strided, emit_gemm, tensor, tilings
 from ruda.kernels.skeletons.gemm.tensor import Recipe, Strategy
+from ruda.kernels.skeletons.map import FusedMap
 from ruda.kernels.tune import Choice, Emit, LocalTuner, layout_class, select, size_class
 
 # Smaller matrices, however many, would fill a tensor-core tile mostly with padding.
@@ -26,7 +27,7 @@ _LEAST_TENSOR_SUMS, _LEAST_TENSOR_K = 512, 16
 _TUNER = LocalTuner("matmul")
 
 
-def _product(a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Ref) -> Product:
+def _product(a: Ref, b: Ref, operands: Sequence[Ref], formula: Fusion, out: Ref) -> Product:
     batch = out.shape[:-2]
     a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
     k = a.shape[-1]
@@ -48,19 +49,18 @@ def _product(a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Re
     def placement(x: Ref) -> Placement:
         return Placement(pointer(x), batches(x), rows(x), columns(x))
 
-    addends = () if bias is None else (placement(expand(bias, out.shape)),)
     left = Strided(pointer(a), batches(a), rows(a), stride_of(a.strides[-1] if k > 1 else 1))
     right = Strided(pointer(b), batches(b), columns(b), stride_of(b.strides[-2] if k > 1 else 1))
     sizes = math.prod(out.shape[:split]), math.prod(out.shape[split:-1]), out.shape[-1], k
-    return Product.of(left, right, Epilogue(placement(out), addends, formula), sizes)
+    return Product.of(left, right, Epilogue(placement(out), tuple(map(placement, operands)), formula), sizes)
 
 
 class MatmulProblem(GemmProblem):
-    """`out = formula(a @ b, bias)`. `a` and `b` have at least two axes, and are not yet broadcast."""
+    """`out = formula(a @ b, *operands)`. Those have its shape. `a` and `b` have two axes or more, not yet broadcast."""
 
-    def __init__(self, a: Ref, b: Ref, bias: Ref | None, formula: AddThenActivate, out: Ref):
-        self.factors, self.bias, self.formula, self.out = (a, b), bias, formula, out
-        self.product = _product(a, b, bias, formula, out)
+    def __init__(self, a: Ref, b: Ref, operands: Sequence[Ref], formula: Fusion, out: Ref):
+        self.factors, self.operands, self.formula, self.out = (a, b), operands, formula, out
+        self.product = _product(a, b, operands, formula, out)
 
     def order(self, side: int) -> Sequence[int]:
         """That of the original, where whole chunks can lie along its lines. Otherwise they lie along K."""
@@ -72,7 +72,7 @@ class MatmulProblem(GemmProblem):
         return (*batch, columns, rows) if is_by_columns else (*batch, rows, columns)
 
     def products(self, factors: Factors, strategy: Strategy) -> list[Product]:
-        return [_product(*factors, self.bias, self.formula, self.out)]
+        return [_product(*factors, self.operands, self.formula, self.out)]
 
     def emit(self, plan: Builder, factors: Factors, recipe: Recipe) -> None:
         tensor.emit(plan, self.products(factors, recipe.strategy)[0], recipe)
@@ -87,7 +87,13 @@ class MatmulProblem(GemmProblem):
         layouts = dense((264, 392), dtype, orders[0]), dense((392, 272), dtype, orders[1]), dense((264, 272), float32)
         a, b, out = map(Ref.new, layouts)
         form = "".join("NT"[order[0]] for order in orders)
-        return f"{dtype} matmul {form}", MatmulProblem(a, b, None, AddThenActivate(), out)
+        return f"{dtype} matmul {form}", MatmulProblem(a, b, (), AddThenActivate(), out)
+
+
+def _as_matrices(x: Ref, has_rows: bool, has_columns: bool) -> Ref:
+    """An array of the result's shape, with the axes back that the factors which are vectors dropped."""
+    x = x if has_columns else with_axis(x, x.ndim)
+    return x if has_rows else with_axis(x, x.ndim - 1)
 
 
 def emit_matmul(
@@ -97,16 +103,19 @@ def emit_matmul(
     method: Method,
     bias: Ref | None = None,
     formula: AddThenActivate | None = None,
+    epilogue: FusedMap | None = None,
 ) -> Ref:
-    """`formula(a @ b, bias)`, with NumPy's rules for vectors and batches."""
+    """`epilogue(formula(a @ b, bias))`, with NumPy's rules for vectors and batches."""
     a, b = factors
     kept = a.shape[-2:-1] + b.shape[1:][-1:]
+    mapped, dtype = ((), dtype) if epilogue is None else (epilogue.operands, epilogue.dtype)
+    operands = [_as_matrices(x, a.ndim > 1, b.ndim > 1) for x in mapped]
     a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{plan.name}, in the batch axes")
     out = plan.empty(dense((*batch, a.shape[-2], b.shape[-1]), dtype))
     if bias is not None:
-        expand(bias, out.shape, plan.name)  # It raises, under the operator's name, if that cannot be done.
-    problem = MatmulProblem(a, b, bias, formula or AddThenActivate(), out)
+        operands.insert(0, expand(bias, out.shape, plan.name))
+    problem = MatmulProblem(a, b, operands, followed_by(formula or AddThenActivate(), epilogue), out)
     if isinstance(method.strategy, Strategy):
         _force(plan, problem, method.strategy, method.precision)
     else:
@@ -126,7 +135,7 @@ def _force(plan: Builder, problem: MatmulProblem, strategy: Strategy, precision:
 
 
 def _choose(plan: Builder, problem: MatmulProblem, method: Method) -> None:
-    product, dtype, operands = problem.product, problem.out.dtype, (*problem.factors, problem.bias)
+    product, dtype, operands = problem.product, problem.out.dtype, (*problem.factors, *problem.operands)
     batches, m, n, k = sizes = product.sizes()
     candidates: dict[str, Emit] = {"heuristic": problem.emit_plain}
     if all(sizes):

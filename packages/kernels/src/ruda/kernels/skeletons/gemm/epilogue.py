@@ -55,7 +55,7 @@ class Epilogue:
     def is_short(self) -> bool:
         """Whether a copy of this epilogue for each vector of a tile would still compile quickly."""
         strides = [p.columns.strides[-1] for p in (self.out, *self.operands) if p.columns.strides]
-        formula = Formula(self.formula, [compute_type(self.out.data.dtype)] * (1 + len(self.operands)))
+        formula = Formula(self.formula, [compute_type(self.out.data.dtype)] * (1 + len(self.operands)), several=True)
         return formula.steps <= _SHORT_FORMULA and all(isinstance(stride, int) for stride in strides)
 
     def is_regular(self, column: Index, lanes: int) -> Value:

@@ -1,0 +1,62 @@
+"""What a graph asks of a product: an epilogue, and weights that are packed once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from ruda.core import float16, float32
+from ruda.core.metadata import expand
+from ruda.dnn._matmul import api
+from ruda.kernels import dsl, operator
+from ruda.kernels.dsl.arguments import scalar
+from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.map import FusedMap
+from tests.support.arrays import assert_close, exact, normal, on_device
+
+
+@dataclass(frozen=True)
+class ScaleClampAdd:
+    most: dsl.Value
+
+    def __call__(self, y, scale, residual):
+        return dsl.minimum(dsl.tanh(y * scale), self.most) + residual
+
+
+@operator
+def mapped_product(plan: Builder, a: Ref, b: Ref, bias: Ref | None, scale: Ref, residual: Ref, most: Scalar) -> Ref:
+    formula = ScaleClampAdd(scalar(most.to(float32, plan.name)))
+    epilogue = FusedMap(formula, (expand(scale, residual.shape), residual), float32)
+    if bias is None:
+        result = api._matmul.emit(plan, a, b, None, None, "strict", epilogue)
+    else:
+        result = api._linear.emit(plan, a, b, bias, "relu", None, "strict", epilogue)
+    assert all(call.kernel.name.startswith("gemm") for call in plan.calls)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "layout"),
+    [
+        ((2, 13, 20), (20, 37), "contiguous"),
+        ((2, 13, 20), (20,), "contiguous"),
+        ((40,), (3, 40, 19), "reversed_axes"),
+        pytest.param((8, 2**15), (2**15, 12), "contiguous", marks=pytest.mark.large, id="split"),
+    ],
+    ids=str,
+)
+def test_matmul_fuses_a_map_of_broadcast_and_whole_operands(a_shape, b_shape, layout, rng):
+    a, b = normal(rng, *a_shape) / np.float32(a_shape[-1] ** 0.5), normal(rng, *b_shape)
+    product = exact(a) @ exact(b)
+    scale, residual = normal(rng, product.shape[-1]), normal(rng, *product.shape)
+    result = mapped_product(a, b, None, scale, on_device(residual, layout), 0.5)
+    assert_close(result, torch.tanh(product * exact(scale)).clamp(max=0.5) + exact(residual))
+
+
+def test_linear_maps_after_its_bias_and_activation_and_rounds_once(rng):
+    x, weight, bias = (normal(rng, *shape, dtype=float16) for shape in [(14, 24), (36, 24), (36,)])
+    scale, residual = normal(rng, 14, 1), normal(rng, 14, 36, dtype=float16)
+    activated = torch.relu(exact(x) @ exact(weight).T + exact(bias))
+    result = mapped_product(x, weight, bias, scale, residual, 0.75)
+    assert_close(result, torch.tanh(activated * exact(scale)).clamp(max=0.75) + exact(residual), float32)
