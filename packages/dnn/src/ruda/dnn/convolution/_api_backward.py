@@ -13,12 +13,15 @@ from ruda.dnn.convolution._operators import in_format_of, weight_backward, x_bac
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import emit_sum
+from ruda.kernels.skeletons.map import FusedMap
 
 
 @operator
-def _conv_data_backward(plan: Builder, grad: Ref, weight: Ref, x_shape: Sequence[int], given: Given) -> Ref:
+def _conv_data_backward(
+    plan: Builder, grad: Ref, weight: Ref, x_shape: Sequence[int], given: Given, epilogue: FusedMap | None = None
+) -> Ref:
     x = Ref.new(in_format_of(grad, as_shape(x_shape, plan.name), grad.dtype))
-    out: Ref = x_backward.emit(plan, x, weight, grad, given)
+    out: Ref = x_backward.emit(plan, x, weight, grad, given, epilogue=epilogue)
     return out
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ruda.core.metadata import dense, is_channels_last, narrow
@@ -223,18 +223,33 @@ def repeats(runtime: Runtime, problem: Correlation) -> float:
     return math.prod(map(ceil_div, whole, box)) * _elements(problem, box) / _elements(problem, whole)
 
 
+def _part(problem: Correlation, samples: range, outputs: Sequence[range]) -> Correlation:
+    """The work for one box of the result."""
+    source, axes = problem.source, (0, *range(2, problem.out.ndim))
+    inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
+    slides = tuple(
+        slide._replace(before=slide.before + to.start - origin.start * slide.stride)
+        for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
+    )
+    part = problem.with_outputs(lambda image: narrow(image, axes, [samples, *outputs]))
+    return part._replace(source=narrow(source, axes, [samples, *inputs]), slides=slides)
+
+
+def _each_batch(plan: Builder, problem: Correlation, batches: list[range]) -> Iterable[range]:
+    """Few are planned if the others can be shifted copies, which takes one distance for all views of an array."""
+    strides = {image: image.strides[0] for image in (problem.source, problem.out, *problem.operands)}
+    moves = {(x.array, x.dtype, stride) for x, stride in (*strides.items(), (problem.filters, 0))}
+    if len(moves) > len({array for array, *_ in moves}):
+        return batches
+    return (samples for samples, _ in plan.slices(problem.out.shape[0], len(batches[0]), strides))
+
+
 def emit(plan: Builder, problem: Correlation) -> None:
-    box, source, out = _box(plan.runtime, problem), problem.source, problem.out
+    box, out = _box(plan.runtime, problem), problem.out
     assert box is not None
     axes = (0, *range(2, out.ndim))
     workspace = plan.empty(dense((_elements(problem, box) + 2 * _MARGIN,), problem.dtype))
     batches, *cuts = ([cut for (cut,) in boxes([out.shape[axis]], side)] for axis, side in zip(axes, box, strict=True))
-    for samples, _ in plan.slices(out.shape[0], len(batches[0]), {source: source.strides[0], out: out.strides[0]}):
+    for samples in _each_batch(plan, problem, batches):
         for outputs in itertools.product(*cuts):
-            inputs = list(map(_inputs_for, problem.slides, problem.kernel, source.shape[2:], outputs))
-            slides = tuple(
-                slide._replace(before=slide.before + to.start - origin.start * slide.stride)
-                for slide, origin, to in zip(problem.slides, inputs, outputs, strict=True)
-            )
-            piece, target = narrow(source, axes, [samples, *inputs]), narrow(out, axes, [samples, *outputs])
-            _emit_box(plan, problem._replace(source=piece, out=target, slides=slides), workspace)
+            _emit_box(plan, _part(problem, samples, outputs), workspace)

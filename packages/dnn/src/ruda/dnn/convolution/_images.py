@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ruda.core.dtypes import UNSIGNED
 from ruda.dnn.convolution._problems import Correlation
@@ -50,19 +50,27 @@ class Image:
         store_lanes(self.data, offset, self.step, value, lanes, self.aligned)
 
 
+def _operand(x: Ref, along: int | None, aligned: bool) -> Image:
+    """That one has a value for each channel is compiled in, so that neighbouring outputs share its loads."""
+    image = Image.of(x, along, aligned)
+    if along != CHANNELS or any(x.strides[axis] and x.shape[axis] > 1 for axis in (0, *range(2, x.ndim))):
+        return image
+    return replace(image, strides=(0, image.step, *[0] * (x.ndim - 2)))
+
+
 @dataclass(frozen=True)
 class Result:
     """Where a correlation's sums go."""
 
     out: Image
-    addends: tuple[Image, ...]
+    operands: tuple[Image, ...]
     formula: Callable[..., Value]
 
     @staticmethod
     def of(problem: Correlation, along: int | None, aligned: bool = False) -> Result:
-        addends = tuple(Image.of(addend, along, aligned) for addend in problem.addends())
-        return Result(Image.of(problem.out, along, aligned), addends, problem.formula)
+        operands = tuple(_operand(x, along, aligned) for x in problem.operands)
+        return Result(Image.of(problem.out, along, aligned), operands, problem.formula)
 
     def finish(self, coordinates: Sequence[Index], total: Value) -> None:
-        addends = [addend.load(addend.at(coordinates), total.lanes) for addend in self.addends]
-        self.out.store(self.out.at(coordinates), self.formula(total, *addends), total.lanes)
+        operands = [x.load(x.at(coordinates), total.lanes) for x in self.operands]
+        self.out.store(self.out.at(coordinates), self.formula(total, *operands), total.lanes)

@@ -25,8 +25,8 @@ _LEAST_USES, _LEAST_CHANNELS = 512, 32
 def dense_product(problem: Correlation) -> Product:
     """Output positions by output channels."""
     groups, outputs, inputs = problem.filters.shape[:3]
-    addends = tuple(matrices.placement(addend, groups) for addend in problem.addends())
-    epilogue = Epilogue(matrices.placement(problem.out, groups), addends, problem.formula)
+    operands = tuple(matrices.placement(x, groups) for x in problem.operands)
+    epilogue = Epilogue(matrices.placement(problem.out, groups), operands, problem.formula)
     sizes = groups, matrices.count_positions(problem.out), outputs, inputs
     return Product.of(matrices.patches(problem), matrices.filters(problem), epilogue, sizes, math.prod(problem.kernel))
 
@@ -47,8 +47,8 @@ def tiling_product(problem: Correlation) -> Product:
         columns = Axes.of((*kernel, outputs), (*spatial, channel))
         return Placement(pointer(image), matrices.groups_of(image, groups), rows, columns)
 
-    addends = tuple(map(blocks, problem.addends()))
-    return matrices.product_of_all_taps(problem, Epilogue(blocks(problem.out), addends, problem.formula))
+    operands = tuple(map(blocks, problem.operands))
+    return matrices.product_of_all_taps(problem, Epilogue(blocks(problem.out), operands, problem.formula))
 
 
 def _is_worth_padding(runtime: Runtime, problem: Correlation) -> bool:

@@ -2,7 +2,8 @@
 
 The fast kernels stand zeros in for the inputs that an output lacks, beyond the edges or between the strides. Such a
 zero times an infinity or a NaN is NaN, though the definition has no such product. That weight then leaves no output of
-its channel and phase finite, so one output of each tells whether there is anything to mend.
+its channel and phase finite, so one output of each tells whether there is anything to mend. A fused map may hide a NaN,
+so after one the sum of all the weights tells instead.
 """
 
 from __future__ import annotations
@@ -11,11 +12,14 @@ import math
 from dataclasses import dataclass
 
 from ruda.core.dtypes import bool_, compute_type, int32
+from ruda.core.metadata import dense
+from ruda.dnn._gemm.fusion import AddThenActivate
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import Image, Result
 from ruda.dnn.convolution._phases import phases
 from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl import (
+    Pointer,
     Value,
     constant,
     device,
@@ -28,8 +32,9 @@ from ruda.kernels.dsl import (
     maximum,
     minimum,
 )
-from ruda.kernels.dsl.arguments import size
-from ruda.kernels.plan import Builder
+from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons import emit_sum
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_share, gpu_group
 
 _LEAST_CPU_CHANNELS = 2**10
@@ -57,7 +62,10 @@ class _Box:
 
 @dataclass(frozen=True)
 class _Mender:
-    """`probes` are one output of each phase, and `weights` and `positions` all those of one output channel."""
+    """`probes` are one output of each phase, and `weights` and `positions` all those of one output channel.
+
+    With the `total` of the weights, the outputs are not looked at.
+    """
 
     source: Image
     filters: Image
@@ -67,6 +75,7 @@ class _Mender:
     outputs: Divisor
     taps: _Box
     probes: _Box
+    total: Pointer | None
     weights: _Box
     positions: _Box
     reach: Value
@@ -94,11 +103,14 @@ class _Mender:
     @device
     def mend(self, channel: Index) -> None:
         (group, output), out = self.outputs.divmod(channel), self.result.out
-        is_spoiled = self.probes.has_nonfinite(out, [0, channel])
+        if self.total is None:
+            is_spoiled = self.probes.has_nonfinite(out, [0, channel])
+        else:
+            is_spoiled = ~(abs(self.total[0]) < math.inf)
         if self.weights.has_nonfinite(self.filters, [group, output], is_spoiled):
             for flat in range(local_id(), self.positions.count, group_size()):
                 sample, *position = self.positions.shape.coordinates(flat)
-                if isnan(out.data[out.at([sample, channel, *position])]):
+                if self.total is not None or isnan(out.data[out.at([sample, channel, *position])]):
                     self.result.finish([sample, channel, *position], self._sum(group, output, sample, position))
 
 
@@ -116,8 +128,14 @@ def has_padded_phase(problem: Correlation) -> bool:
     return False
 
 
+def _emit_total(plan: Builder, problem: Correlation) -> Ref:
+    total = plan.empty(dense((), problem.dtype))
+    emit_sum(plan, problem.filters, total, range(problem.filters.ndim))
+    return total
+
+
 def emit(plan: Builder, problem: Correlation) -> None:
-    """It goes after the launches that write the result, whose formula must keep a NaN."""
+    """It goes after the launches that write the result."""
     (_, outputs, inputs, *taps), source = problem.filters.shape, problem.source
     samples, channels, *sizes = problem.out.shape
     mender = _Mender(
@@ -129,6 +147,7 @@ def emit(plan: Builder, problem: Correlation) -> None:
         outputs=Divisor.of(outputs),
         taps=_Box.of(*taps),
         probes=_Box.of(*(min(slide.stride, n) for slide, n in zip(problem.slides, sizes, strict=True))),
+        total=None if problem.formula == AddThenActivate() else pointer(_emit_total(plan, problem)),
         weights=_Box.of(inputs, *taps),
         positions=_Box.of(samples, *sizes),
         reach=reach_of(problem),

@@ -9,19 +9,35 @@ from typing import Any
 from ruda.core import Metadata
 from ruda.core.dtypes import DType
 from ruda.core.metadata import dense, image_like
-from ruda.dnn._gemm.fusion import Activation, fused
+from ruda.dnn._gemm.fusion import Activation, AddThenActivate, followed_by, fused
 from ruda.dnn._operands import float_type, result_type
 from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape
 from ruda.dnn.convolution._plan import emit_correlation, emit_weight_gradient
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped
 from ruda.kernels import operator
 from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.map import FusedMap
 
 
 def in_format_of(image: Metadata, shape: tuple[int, ...], dtype: DType) -> Metadata:
     """A layout that is channels-last if `image` is. Neither has been checked to have spatial axes."""
     is_image = image.ndim > 2 and len(shape) > 2
     return image_like(image, shape)._replace(dtype=dtype) if is_image else dense(shape, dtype)
+
+
+def with_epilogue(
+    problem: Correlation, bias: Ref | None, residual: Ref | None, first: AddThenActivate, epilogue: FusedMap | None
+) -> Correlation:
+    """`problem`, with `epilogue(first(sum, bias, residual))` as its result."""
+    shape = problem.out.shape
+    spread = bias and bias._replace(shape=shape, strides=(0, *bias.strides, *[0] * len(problem.slides)))
+    operands = *(x for x in (spread, residual) if x is not None), *(epilogue.operands if epilogue else ())
+    return problem._replace(operands=operands, formula=followed_by(first, epilogue))
+
+
+def empty_result(plan: Builder, like: Metadata, shape: tuple[int, ...], epilogue: FusedMap | None) -> Ref:
+    """An image in the format of `like`, and in its type unless `epilogue` gives another."""
+    return plan.empty(image_like(like, shape)._replace(dtype=epilogue.dtype if epilogue else like.dtype))
 
 
 @operator
@@ -34,24 +50,34 @@ def convolve(
     residual: Ref | None = None,
     activation: Activation = None,
     transposed: bool = False,
+    epilogue: FusedMap | None = None,
 ) -> Ref:
     dtype = float_type(plan.name, x=x, weight=weight, bias=bias, residual=residual)
     groups, slides, shape, method = Convolution.of(plan.name, given, x, weight, bias, transposed)
     check_result_shape(plan.name, "residual", residual, shape)
     filters, formula = grouped(weight, groups, swapped=transposed), fused(plan.name, activation, dtype)
-    out = plan.empty(image_like(x, shape))
-    emit_correlation(plan, Correlation(x, filters, bias, residual, out, slides, formula, transposed), method)
-    return out
+    problem = Correlation(x, filters, empty_result(plan, x, shape, epilogue), slides, transposed=transposed)
+    emit_correlation(plan, with_epilogue(problem, bias, residual, formula, epilogue), method)
+    return problem.out
 
 
 @operator
-def x_backward(plan: Builder, x: Ref, weight: Ref, grad: Ref, given: Given, transposed: bool = False) -> Ref:
+def x_backward(
+    plan: Builder,
+    x: Ref,
+    weight: Ref,
+    grad: Ref,
+    given: Given,
+    transposed: bool = False,
+    epilogue: FusedMap | None = None,
+) -> Ref:
     """`x` is not read."""
     float_type(plan.name, grad=grad, weight=weight, x=x)
     groups, slides, shape, method = Convolution.of(plan.name, given, x, weight, None, transposed)
     check_result_shape(plan.name, "grad", grad, shape)
-    filters, out = grouped(weight, groups, swapped=not transposed), plan.empty(image_like(x, x.shape))
-    emit_correlation(plan, Correlation(grad, filters, None, None, out, slides, transposed=not transposed), method)
+    filters, out = grouped(weight, groups, swapped=not transposed), empty_result(plan, x, x.shape, epilogue)
+    problem = Correlation(grad, filters, out, slides, transposed=not transposed)
+    emit_correlation(plan, with_epilogue(problem, None, None, AddThenActivate(), epilogue), method)
     return out
 
 

@@ -6,12 +6,14 @@ each phase is a dense correlation with some of the flipped filter, and no work i
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from ruda.core.dtypes import DType
 from ruda.core.metadata import narrow
 from ruda.dnn.convolution._problems import Correlation
-from ruda.kernels.dsl import constant
+from ruda.kernels.dsl import Value, constant
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.gemm import Slide
 from ruda.kernels.skeletons.map import emit_map
@@ -43,25 +45,35 @@ def count_phases(problem: Correlation) -> int:
     return math.prod(map(len, _axes(problem))) if problem.transposed else 1
 
 
+def _phase_of(problem: Correlation, along: Sequence[_Phase]) -> Correlation:
+    rank, outputs = len(along), [phase.outputs for phase in along]
+    return problem.with_outputs(lambda image: narrow(image, range(2, 2 + rank), outputs))._replace(
+        filters=narrow(problem.filters, range(3, 3 + rank), [phase.taps for phase in along]),
+        slides=tuple(phase.slide for phase in along),
+        transposed=False,
+    )
+
+
 def phases(problem: Correlation) -> list[Correlation]:
     if not problem.transposed:
         return [problem]
-    rank = len(problem.slides)
-    return [
-        problem._replace(
-            filters=narrow(problem.filters, range(3, 3 + rank), [phase.taps for phase in each]),
-            out=narrow(problem.out, range(2, 2 + rank), [phase.outputs for phase in each]),
-            slides=tuple(phase.slide for phase in each),
-            transposed=False,
-        )
-        for each in itertools.product(*_axes(problem))
-    ]
+    return [_phase_of(problem, each) for each in itertools.product(*_axes(problem))]
+
+
+@dataclass(frozen=True)
+class _OfZero:
+    """An epilogue's formula where the sum is 0. It is a struct, since the formula may hold run-time arguments."""
+
+    formula: Callable[..., Value]
+    dtype: DType
+
+    def __call__(self, *operands: Value) -> Value:
+        return self.formula(constant(0, self.dtype), *operands)
 
 
 def emit_without_products(plan: Builder, problem: Correlation) -> None:
     """Write what the result is where every sum is empty."""
-    formula, dtype = problem.formula, problem.dtype
-    emit_map(plan, lambda *addends: formula(constant(0, dtype), *addends), problem.out, problem.addends())
+    emit_map(plan, _OfZero(problem.formula, problem.dtype), problem.out, problem.operands)
 
 
 def emit_by_phase(plan: Builder, problem: Correlation, emit: Callable[[Correlation], None]) -> None:

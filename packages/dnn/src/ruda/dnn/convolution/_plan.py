@@ -103,7 +103,7 @@ def _key(problem: Correlation, method: Method) -> Hashable:
     (groups, outputs, inputs), out = problem.filters.shape[:3], problem.out
     sizes = groups, outputs, inputs, out.shape[0] * math.prod(out.shape[2:-1]), out.shape[-1]
     geometry = tuple((k, s, before > 0, d) for k, (s, before, d) in zip(problem.kernel, problem.slides, strict=True))
-    layouts = tuple(map(layout_class, (*problem.operands, out)))
+    layouts = tuple(map(layout_class, (*problem.inputs, out)))
     return tuple(map(size_class, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
 
 
@@ -139,7 +139,7 @@ def _emit_chosen(
             more, faster = tensor_cores.offers(plan, gemm, method.precision, suits(forward))
             offered, best = more | offered, faster or best
         tolerance = method.tolerance(problem.out.dtype)
-        choice = Choice({best: offered[best], **offered}, problem.operands, [problem.out], tolerance)
+        choice = Choice({best: offered[best], **offered}, problem.inputs, [problem.out], tolerance)
         best = select(plan, _TUNERS[tuner], _key(forward, method), choice, tune=method.tune)
     _log.debug("%s of %s: %s", plan.name, problem.source.shape, best)
     return best

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ruda.core import Metadata, OptionError
 from ruda.core.arguments import Padding, PerAxis
-from ruda.core.metadata import dense, image_like, narrow, select_axes, split_axis, subscript
+from ruda.core.metadata import dense, narrow, select_axes, split_axis, subscript
 from ruda.dnn._gemm.fusion import Activation, fused
 from ruda.dnn._gemm.method import Method, StrategyOption
 from ruda.dnn._gemm.tensor_cores import padded
@@ -13,6 +13,7 @@ from ruda.dnn._operands import float_type
 from ruda.dnn.convolution import _plan
 from ruda.dnn.convolution._direct.layout import filter_order
 from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape, resolve_options, taken_apart
+from ruda.dnn.convolution._operators import empty_result, with_epilogue
 from ruda.dnn.convolution._problems import Correlation, grouped
 from ruda.dnn.convolution._tensor_cores import by_taps_order
 from ruda.kernels import Runtime, Tensor, TensorLike, operator, tensors
@@ -21,7 +22,7 @@ from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes
 from ruda.kernels.skeletons.gemm import panel_format
 from ruda.kernels.skeletons.gemm.tensor import Strategy, strategies
-from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill
+from ruda.kernels.skeletons.map import FusedMap, copied, emit_copy, emit_fill
 
 
 def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["tensor cores", "direct", "gemm"]:
@@ -83,7 +84,14 @@ def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) ->
 
 @operator(name="prepared convolution")
 def _convolve(
-    plan: Builder, x: Ref, weight: Ref, bias: Ref | None, residual: Ref | None, activation: Activation, given: Given
+    plan: Builder,
+    x: Ref,
+    weight: Ref,
+    bias: Ref | None,
+    residual: Ref | None,
+    activation: Activation,
+    given: Given,
+    epilogue: FusedMap | None = None,
 ) -> Ref:
     """`weight` is packed. Before the options, `given` has the layout of the weight that it was packed from."""
     original = given[0]
@@ -95,8 +103,8 @@ def _convolve(
         )
     groups, slides, shape, method = Convolution.of(plan.name, given[1:], x, original, bias)
     check_result_shape(plan.name, "residual", residual, shape)
-    out, formula = plan.empty(image_like(x, shape)), fused(plan.name, activation, dtype)
-    problem = Correlation(x, weight, bias, residual, out, slides, formula)
+    out, formula = empty_result(plan, x, shape, epilogue), fused(plan.name, activation, dtype)
+    problem = with_epilogue(Correlation(x, weight, out, slides), bias, residual, formula, epilogue)
     filters = grouped(original, groups)
     if weight.ndim > filters.ndim:
         problem = problem._replace(filters=Ref.new(filters), panels=weight)

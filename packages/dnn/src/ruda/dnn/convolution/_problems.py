@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ruda.core.dtypes import DType, compute_type, promote
 from ruda.core.metadata import M, select_axes, split_axis, with_axis
-from ruda.dnn._gemm.fusion import AddThenActivate
+from ruda.dnn._gemm.fusion import AddThenActivate, Fusion
 from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.gemm import Slide
 
@@ -21,25 +22,25 @@ def grouped(weight: M, groups: int, swapped: bool = False) -> M:
 
 
 class Correlation(NamedTuple):
-    """`out = formula(sum, bias, residual)`, where filters `[G, O, C, *kernel]` slide over `source`.
+    """`out = formula(sum, *operands)`, where filters `[G, O, C, *kernel]` slide over `source`.
 
-    The images are `[N, G * C, ...]` and `[N, G * O, ...]`. If it is `transposed`, the slides lead from `source` to
-    `out`. With `panels`, filters are stored as `[G, panel, *kernel, C, width]`, and `filters` gives only their shape.
+    The images are `[N, G * C, ...]` and `[N, G * O, ...]`, and the `operands` have the shape of `out`. If it is
+    `transposed`, the slides lead from `source` to `out`. With `panels`, filters are stored as
+    `[G, panel, *kernel, C, width]`, and `filters` gives only their shape.
     """
 
     source: Ref
     filters: Ref
-    bias: Ref | None
-    residual: Ref | None
     out: Ref
     slides: tuple[Slide, ...]
-    formula: AddThenActivate = AddThenActivate()
+    operands: tuple[Ref, ...] = ()
+    formula: Fusion = AddThenActivate()
     transposed: bool = False
     panels: Ref | None = None
 
     @property
-    def operands(self) -> tuple[Ref | None, ...]:
-        return self.source, self.panels or self.filters, self.bias, self.residual
+    def inputs(self) -> tuple[Ref, ...]:
+        return self.source, self.panels or self.filters, *self.operands
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -55,19 +56,15 @@ class Correlation(NamedTuple):
         walked = self.source if self.transposed else self.out
         return self.filters.size * walked.shape[0] * math.prod(walked.shape[2:])
 
-    def addends(self) -> list[Ref]:
-        """The bias and the residual, where there is one, each with the shape of `out`."""
-        strides = self.bias and (0, *self.bias.strides, *[0] * len(self.slides))
-        bias = self.bias and self.bias._replace(shape=self.out.shape, strides=strides)
-        return [addend for addend in (bias, self.residual) if addend is not None]
+    def with_outputs(self, view: Callable[[Ref], Ref]) -> Correlation:
+        """With this view of `out`, and of each operand."""
+        return self._replace(out=view(self.out), operands=tuple(map(view, self.operands)))
 
     def with_axis(self, at: int) -> Correlation:
         """The same work, with one more spatial axis of size 1."""
-        return self._replace(
+        return self.with_outputs(lambda image: with_axis(image, 2 + at))._replace(
             source=with_axis(self.source, 2 + at),
             filters=with_axis(self.filters, 3 + at),
-            residual=self.residual and with_axis(self.residual, 2 + at),
-            out=with_axis(self.out, 2 + at),
             slides=(*self.slides[:at], STILL, *self.slides[at:]),
         )
 
@@ -85,7 +82,7 @@ class WeightGradient(NamedTuple):
     slides: tuple[Slide, ...]
 
     @property
-    def operands(self) -> tuple[Ref | None, ...]:
+    def inputs(self) -> tuple[Ref, ...]:
         return self.source, self.grad
 
     @property
@@ -94,4 +91,4 @@ class WeightGradient(NamedTuple):
 
     def forward(self) -> Correlation:
         """The correlation that this is a gradient of."""
-        return Correlation(self.source, self.out, None, None, self.grad, self.slides)
+        return Correlation(self.source, self.out, self.grad, self.slides)

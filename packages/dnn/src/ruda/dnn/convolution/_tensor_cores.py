@@ -47,7 +47,7 @@ def _trial(like: Correlation, filter_type: DType, out_type: DType) -> Correlatio
     filters = Ref.new(dense((1, 136, 72, *[1] * (rank - 1), 3), filter_type, (0, *inner)))
     source, out = Ref.new(dense((2, 72, *size), dtype, order)), Ref.new(dense((2, 136, *size), out_type, order))
     slides = (*[Slide(1, 0, 1)] * (rank - 1), Slide(1, 1, 1))
-    return Correlation(source, filters, None, None, out, slides, transposed=like.transposed)
+    return Correlation(source, filters, out, slides, transposed=like.transposed)
 
 
 class CorrelationGemm(GemmProblem):

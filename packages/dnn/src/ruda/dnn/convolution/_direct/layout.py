@@ -38,7 +38,7 @@ def _gpu_lanes(problem: Correlation, dtype: DType) -> Lanes:
     if not is_channels_last(problem.source):
         return Lanes(1, along_width=True)
     lanes = GPU_ACCESS_BYTES // dtype.itemsize
-    if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.addends())):
+    if all(is_aligned(image, CHANNELS, lanes) for image in (problem.out, *problem.operands)):
         if outputs % lanes == 0:
             return Lanes(lanes)
         if outputs == inputs == 1 and groups % lanes == 0 and is_aligned(problem.source, CHANNELS, lanes):
