@@ -147,5 +147,6 @@ def _choose(plan: Builder, problem: MatmulProblem, method: Method) -> None:
         more, best = tensor_cores.offers(plan, problem, method.precision, suits)
         candidates = {**({best: more[best], **more} if best else {}), **candidates, **more}
     cost = problem.formula.cost_class(product.dtype)
-    key = tuple(map(size_class, sizes)), *map(layout_class, operands), dtype, cost, method.precision
+    layouts, is_steady = map(layout_class, operands), plan.is_steady(problem.factors[1])
+    key = tuple(map(size_class, sizes)), *layouts, dtype, cost, is_steady, method.precision
     select(plan, _TUNER, key, Choice(candidates, operands, [problem.out], method.tolerance(dtype)), tune=method.tune)

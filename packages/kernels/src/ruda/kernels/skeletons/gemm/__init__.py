@@ -6,6 +6,7 @@ from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import is_unit
 from ruda.kernels.skeletons.gemm import cpu_blocking, cpu_thin, gpu_tiling
 from ruda.kernels.skeletons.gemm.epilogue import Epilogue, Placement
+from ruda.kernels.skeletons.gemm.panels import emit_panels, panel_view
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.views import Patches, Slide, Strided, Transposed, View
 
@@ -19,13 +20,18 @@ __all__ = [
     "Transposed",
     "View",
     "emit_gemm",
+    "emit_panels",
     "panel_format",
+    "panel_view",
     "tilings",
 ]
 
 
 def emit_gemm(plan: Builder, product: Product, tiling: str | None = None) -> None:
-    """`tiling` is one of `tilings`. Without it, a model of the device chooses."""
+    """`tiling` is one of `tilings`. Without it, a model of the device chooses.
+
+    On a CPU, a right operand that is steady is packed once, unless the rows are so few that it is read in place.
+    """
     if not _reads_long_patches(plan.runtime, product):
         product = product.by_rows()
     if plan.runtime.schedule == "gpu":

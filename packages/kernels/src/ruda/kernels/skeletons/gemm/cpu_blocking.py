@@ -10,13 +10,14 @@ from typing import NamedTuple
 from ruda.core.dtypes import DType, bool_
 from ruda.kernels._log import log
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.dsl.arguments import fixed, index, on_host, pointer, size
+from ruda.kernels.dsl.arguments import fixed, index, on_host, pointer, ref_of, size
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Shape, ceil_div, cpu_lanes, is_unit, round_up
 from ruda.kernels.skeletons.gemm.cpu import Ahead, Blocks, Scratch, Tile, gemm_cpu
 from ruda.kernels.skeletons.gemm.cpu_packing import Packer
 from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.epilogue import Epilogue
+from ruda.kernels.skeletons.gemm.panels import with_prepared_panels
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
 from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
@@ -38,6 +39,8 @@ _SHORT_RUN, _LONG_RUN = 4, 256
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
 _FEW_ROWS = 200
 _LONGEST_DIRECT_STEP = 32
+# Panels of so many elements are kept, however small the weights are.
+_SMALL_PANELS = 2**16
 
 # The cost of bringing one vector to the tile, in vector FMAs.
 _PACK_COST, _GATHER_COST, _STREAM_COST = 32, 48, 4
@@ -147,9 +150,25 @@ def _is_better_transposed(runtime: Runtime, product: Product) -> bool:
     return round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST / k) < 0.75 * usual
 
 
+def _is_worth_preparing(plan: Builder, product: Product) -> bool:
+    """Whether the right operand is steady, and neither broadcasting nor padding makes its panels far larger."""
+    right, (batches, rows, columns, k) = product.right, product.sizes()
+    if not (isinstance(right, Strided) and not right.panel and batches * rows * columns * k):
+        return False
+    array = ref_of(right.data).array.layout
+    copies = batches if any(map(on_host, right.batch.strides)) else 1
+    room = 2 * array.size * array.dtype.itemsize // right.data.dtype.itemsize + _SMALL_PANELS
+    packed = copies * round_up(columns, choose_tile(plan.runtime, product.dtype, columns).width) * k
+    return plan.is_steady(ref_of(right.data)) and packed <= room
+
+
 def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     runtime = plan.runtime
-    if tiling is None and _is_better_transposed(runtime, product):
+    if _is_worth_preparing(plan, product):
+        usual = choose_tile(runtime, product.dtype, on_host(product.columns))
+        tile = usual if tiling is None else tilings(runtime, product.dtype)[tiling][0]
+        product = with_prepared_panels(plan, product, tile.width)
+    elif tiling is None and _is_better_transposed(runtime, product):
         product = product.transposed()
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
     batches, rows, columns, k = product.sizes()
@@ -169,7 +188,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     if tiling is None and not reads_left:
         most_k = _MOST_PACKED_K
     taps, run_block = _k_block(product, scratch, most_k, tile.lanes)
-    reads_right = right.panel == tile.width and right.data.dtype == dtype
+    reads_right = right.panel == tile.width
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
 
