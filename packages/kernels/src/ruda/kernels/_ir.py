@@ -57,6 +57,7 @@ EFFECTS = frozenset(
         "store",
         "stream",
         "prefetch",
+        "spill",
         "barrier",
         "if",
         "for",
@@ -98,7 +99,7 @@ class Node:
     Values that only CUDA has:
         recast(pointer)  shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
     Effects:
-        variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)
+        variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)  spill()
         stream(pointer, i, a, wanted)  barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
         instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:

@@ -22,6 +22,13 @@ _PERMUTE = """\
 #define ruda_permute8 __builtin_shufflevector
 #endif
 """
+_SPILL = """\
+#ifdef __x86_64__
+#define ruda_spill() __asm__ volatile("" : : : %s)
+#else
+#define ruda_spill()
+#endif
+"""
 _IDS = {
     "local_id": ("0", "0", "0"),
     "group_id": ("ruda_at % ruda_x", "ruda_at / ruda_x % ruda_y", "ruda_at / ruda_x / ruda_y"),
@@ -140,6 +147,11 @@ class PoclCpuPrinter(OpenCLPrinter):
         x, n = (self.temporary(arg.type, self.text(arg)) for arg in node.args[:2])
         # Every lane, in the current mode of rounding.
         return f"__builtin_ia32_scalefps512_mask({x}, {n}, {x}, 0xFFFF, 4)"
+
+    def spill(self) -> str | None:
+        registers = range(32 if _AVX512 in self._attributes else 16)
+        self._macros["ruda_spill"] = _SPILL % ", ".join(f'"xmm{number}"' for number in registers)
+        return "ruda_spill();"
 
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"

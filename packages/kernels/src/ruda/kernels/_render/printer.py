@@ -60,6 +60,9 @@ class Printer(ABC):
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
         return self.store(pointer, index, value, False)
 
+    def spill(self) -> str | None:
+        return None
+
     def prefetch(self, address: str) -> str | None:
         return None
 
@@ -162,6 +165,9 @@ class Printer(ABC):
                 self.line(f"{self.stream(*args)};")
             case "prefetch":
                 if hint := self.prefetch(self.address(*args)):
+                    self.line(hint)
+            case "spill":
+                if hint := self.spill():
                     self.line(hint)
             case "instruction":
                 self.instruction(node)

@@ -159,6 +159,14 @@ def local_array(dtype: Any, length: int) -> Pointer:
     return Pointer(node)
 
 
+def spill_registers() -> None:
+    """Hint that a loop which needs every vector register of a CPU follows.
+
+    LLVM would otherwise hold the constants of later code in registers throughout, and keep a sum in memory instead.
+    """
+    current().effect("spill")
+
+
 class RegisterTile:
     """A grid of device variables, indexed by Python ints. Unlike a list, it may change in a run-time loop."""
 

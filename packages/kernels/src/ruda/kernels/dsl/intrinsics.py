@@ -4,7 +4,7 @@ from ruda.kernels.dsl._control import compiler_unrolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._group import WARP, shuffle_xor
-from ruda.kernels.dsl._memory import narrowed_for, recast
+from ruda.kernels.dsl._memory import narrowed_for, recast, spill_registers
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "polynomial",
     "recast",
     "shuffle_xor",
+    "spill_registers",
     "unrolled_if_known",
     "wrapping",
 ]
