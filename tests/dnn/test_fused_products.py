@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from ruda.core import float16, float32
+from ruda.core import bfloat16, float16, float32
 from ruda.core.metadata import expand
 from ruda.dnn._matmul import api
 from ruda.kernels import dsl, operator
-from ruda.kernels.dsl.arguments import scalar
+from ruda.kernels.dsl.arguments import pointer, scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
+from ruda.kernels.skeletons.axes import Axes
+from ruda.kernels.skeletons.gemm import Strided, emit_panels
 from ruda.kernels.skeletons.map import FusedMap
 from tests.support.arrays import assert_close, exact, normal, on_device
 
@@ -60,3 +62,47 @@ def test_linear_maps_after_its_bias_and_activation_and_rounds_once(rng):
     activated = torch.relu(exact(x) @ exact(weight).T + exact(bias))
     result = mapped_product(x, weight, bias, scale, residual, 0.75)
     assert_close(result, torch.tanh(activated * exact(scale)).clamp(max=0.75) + exact(residual), float32)
+
+
+@operator
+def steady_product(plan: Builder, a: Ref, b: Ref) -> tuple[Ref, int]:
+    """The product, and how many arrays were prepared for it."""
+    plan._steady.add(b.array)
+    return api._matmul.emit(plan, a, b, None, None, "strict"), len(plan._prepared)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "layout", "dtype"),
+    [
+        ((23, 37), (37, 45), "reversed_axes", float32),
+        ((3, 17, 19), (3, 19, 33), "contiguous", float32),
+        ((30, 41), (41, 45), "reversed_axes", bfloat16),
+        pytest.param((50, 2500), (2500, 141), "reversed_axes", float32, marks=pytest.mark.large),
+    ],
+    ids=str,
+)
+def test_a_cpu_packs_steady_weights_ahead(a_shape, b_shape, layout, dtype, runtime, rng):
+    a, b = normal(rng, *a_shape, dtype=dtype), normal(rng, *b_shape, dtype=dtype)
+    result, prepared = steady_product(a, on_device(b, layout))
+    assert_close(result, exact(a) @ exact(b), dtype)
+    assert prepared == (runtime.schedule == "cpu")
+
+
+def test_one_row_reads_steady_weights_in_place(rng):
+    a, b = normal(rng, 1, 64), normal(rng, 64, 80)
+    result, prepared = steady_product(a, on_device(b, "reversed_axes"))
+    assert_close(result, exact(a) @ exact(b))
+    assert not prepared
+
+
+@operator
+def panels_of(plan: Builder, lines: Ref) -> Ref:
+    batches, count, taps, run = lines.shape
+    batch, line, tap = (Axes.of(lines.shape[at : at + 1], lines.strides[at : at + 1]) for at in range(3))
+    return emit_panels(plan, Strided(pointer(lines), batch, line, 1, tap), (batches, count, taps, run), 16, float32)
+
+
+def test_panels_hold_each_taps_runs_with_the_lines_side_by_side(rng):
+    lines = normal(rng, 2, 21, 3, 11)
+    found = panels_of(lines).numpy().transpose(0, 1, 4, 2, 3).reshape(2, 32, 3, 11)
+    np.testing.assert_array_equal(found[:, :21], lines)

@@ -21,13 +21,15 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.intrinsics import as_value, unrolled_if_known
+from ruda.kernels.dsl.intrinsics import as_value, spill_registers, unrolled_if_known
 from ruda.kernels.skeletons.axes import Index, Shape, lane_numbers
 from ruda.kernels.skeletons.gemm.cpu_packing import KBlock, Packer
 from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.views import Transposed
 from ruda.kernels.skeletons.streams import LINE_BYTES
+
+_MOST_LANES = 16
 
 
 class Tile(NamedTuple):
@@ -147,7 +149,7 @@ def accumulate(
     upcoming: Pointer | None,
     pace: Index,
 ) -> None:
-    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step.
+    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step, or at most a cache line.
 
     It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
     """
@@ -157,7 +159,7 @@ def accumulate(
         here, columns = [run + k * step for run in runs], panel + k * tile.width
         for i in unrolled(at_once):
             if upcoming is not None:
-                (upcoming + k * pace).prefetch(i * tile.width)
+                (upcoming + k * pace).prefetch(i * LINE_BYTES // panel.dtype.itemsize)
             _accumulate(sums, tile, here, i * step, columns + i * tile.width)
     for k in range(whole, length):
         _accumulate(sums, tile, runs, k * step, panel + k * tile.width)
@@ -173,6 +175,7 @@ def _multiply(
     ahead: Ahead | None,
     to_next_block: Index,
 ) -> RegisterTile:
+    spill_registers()
     sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
     for tap in range(k_block.taps):
         runs = rows.runs(tile, tap, k_block.length)
@@ -194,6 +197,13 @@ def _multiply(
 def _finish(product: Product, tile: Tile, batch: Index, row: Index, column: Index, sums: Pointer) -> None:
     """Put a tile that is in memory through the epilogue."""
     rows, epilogue = minimum(product.rows - row, tile.rows), product.epilogue
+    if (column + tile.width <= product.columns) & epilogue.is_regular(column, tile.width):
+        # Two vectors at a time overlap the latencies of a long formula.
+        lanes = tile.lanes if tile.vectors % 2 else min(2 * tile.lanes, _MOST_LANES)
+        for r in range(rows):
+            for first in unrolled(0, tile.width, lanes):
+                epilogue.finish(batch, row + r, column + first, sums.load(r * tile.width + first, lanes))
+        return
     for first in range(0, minimum(product.columns - column, tile.width), tile.lanes):
         count = product.columns - column - first
         if (count >= tile.lanes) & epilogue.is_regular(column + first, tile.lanes):
@@ -293,15 +303,15 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                     blocks.left.pack(left, batch, lines, k_block, staged, tile.staged_rows, tile.lanes)
                 rows = _Rows(staged + within, tile.staged_rows)
 
-            # The first tiles of a block each fetch one of the cache lines in a step of the next.
-            line = minimum((row - first_row) // tile.rows * (LINE_BYTES // dtype.itemsize), tile.width - 1)
+            # Each row of tiles fetches its share of the next block, so that memory is busy all the time.
+            share = (row - first_row) // tile.rows * k_block.length * (blocks.ahead.pace if blocks.ahead else 0)
             panel = panels
             for column in range(first_column, last_column, tile.width):
                 if is_last:
                     for r in unrolled(tile.rows):
                         for c in unrolled(0, tile.width, LINE_BYTES // dtype.itemsize):
                             product.epilogue.prefetch(plane, row + r, column + c)
-                sums = _multiply(tile, rows, panel, tap_pitch, k_block, blocks.ahead, to_next_block + line)
+                sums = _multiply(tile, rows, panel, tap_pitch, k_block, blocks.ahead, to_next_block + share)
                 _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)
                 panel += panel_pitch
                 slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

@@ -101,13 +101,13 @@ def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
     return _PACK_COST if 1 in (on_host(view.step), view.line_stride()) else _GATHER_COST
 
 
-def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool) -> Ahead:
-    run = max(on_host(product.run), 1)
+def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool, task_rows: int) -> Ahead:
+    run, line = max(on_host(product.run), 1), LINE_BYTES // product.dtype.itemsize
     if reads_right and on_host(product.rows) <= _FEW_ROWS:
-        return Ahead(fixed(True, bool_), index(0), index(tile.width))
+        return Ahead(fixed(True, bool_), index(0), index(min(ceil_div(tile.width, task_rows // tile.rows), line)))
     # Rows are one stream only if a block takes the whole of each. Longer ones are the hardware's job.
     distance = tile.rows * product.left.line_stride() * (run_block >= run)
-    pace = min(ceil_div(distance, run), LINE_BYTES // product.dtype.itemsize)
+    pace = min(ceil_div(distance, run), line)
     return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
 
 
@@ -188,7 +188,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     if tiling is None and not reads_left:
         most_k = _MOST_PACKED_K
     taps, run_block = _k_block(product, scratch, most_k, tile.lanes)
-    reads_right = right.panel == tile.width
+    reads_right = right.panel == tile.width and right.data.dtype == dtype
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
 
@@ -226,7 +226,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         run if is_short else size(run_block),
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
-        ahead=_ahead(product, tile, run_block, reads_right) if reads_left else None,
+        ahead=_ahead(product, tile, run_block, reads_right, task.rows) if reads_left else None,
         part=None if split is None else split.k_per_part,
     )
     zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None

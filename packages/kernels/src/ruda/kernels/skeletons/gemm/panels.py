@@ -56,7 +56,13 @@ def emit_panels(plan: Builder, view: Strided, sizes: tuple[int, int, int, int], 
     else:
         group, count = gpu_group(runtime), packed.size
         plan.launch(
-            gemm_pack_gpu, ceil_div(count, group), group, count, shape=Shape.of(packed.shape), count=size(count), **shared
+            gemm_pack_gpu,
+            ceil_div(count, group),
+            group,
+            count,
+            shape=Shape.of(packed.shape),
+            count=size(count),
+            **shared,
         )
     return packed
 
@@ -75,11 +81,11 @@ def panel_view(packed: Ref) -> Strided:
 
 
 def with_prepared_panels(plan: Builder, product: Product, width: int) -> Product:
-    """`product` on panels of its right operand, which are kept from call to call. Halves stay halves."""
+    """`product` on panels of its right operand, which are kept from call to call."""
     view, (batches, _, columns, _) = product.right, product.sizes()
     assert isinstance(view, Strided)
     is_shared = not any(map(on_host, view.batch.strides))
     sizes = 1 if is_shared else batches, columns, product.taps, on_host(product.run)
-    packed = emit_panels(plan, view, sizes, width, view.data.dtype)
+    packed = emit_panels(plan, view, sizes, width, product.dtype)
     plan.prepare(packed)
     return replace(product, right=panel_view(packed))
