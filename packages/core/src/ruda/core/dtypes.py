@@ -70,7 +70,7 @@ def compute_type(dtype: DType) -> DType:
 
 def scalar_type(scalar: Any) -> DType:
     """The default dtype of a scalar's category. A NumPy scalar's own width does not count."""
-    own = _PYTHON_TYPES.get(type(scalar))
+    own = _PYTHON_TYPES.get(scalar.__class__)
     if own is not None:
         return own
     own = np.asarray(scalar).dtype

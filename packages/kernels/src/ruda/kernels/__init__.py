@@ -23,6 +23,7 @@ from ruda.kernels._tensor.creation import (
 )
 from ruda.kernels._tensor.operator import Operator, operator
 from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.traits import Traits
 
 __all__ = [
     "Device",
@@ -32,6 +33,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorLike",
+    "Traits",
     "arange",
     "asarray",
     "devices",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda.core import RudaError
+from ruda.kernels.graph import Trace
 from ruda.kernels.plan import Executor, Plan, Recording, plans
 from ruda.kernels.storage import ALIGNMENT_CLASSES, Storage, checks_queued, name_checks, storage_of
 from ruda.torch._errors import translated
@@ -97,7 +98,7 @@ def replayed(
             is_plain = _describe(values, key, storages, starts, numbers)
         except (AttributeError, RuntimeError):
             is_plain = False
-        if not is_plain:
+        if not is_plain or Trace.current():
             return kernel(*args, **kwargs)
         length, variables = len(key), []
         for x in numbers:

@@ -65,6 +65,10 @@ def _normalized(x: Value, mean: Value, variance: Value, weight: Value, bias: Val
     return affine(x, mean, scale_of(variance, eps, weight), bias)
 
 
+def _scale(variance: Value, weight: Value, eps: Value) -> Value:
+    return scale_of(variance, eps, weight)
+
+
 def _mean_and_rstd(mean: Value, variance: Value, eps: Value) -> tuple[Value, Value]:
     return mean, scale_of(variance, eps)
 
@@ -73,11 +77,18 @@ def emit_inference(plan: Builder, norm: NormProblem, operands: Forward, running:
     """Normalise `x` with the `running` mean and variance, in one launch. Giving back the statistics takes another."""
     x, out, eps = operands.x, operands.out, eps.to(norm.dtype, plan.name)
     parameters = Parameters(running[0], running[1], operands.weight, operands.bias)
-    if x.size and not (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, x, out, parameters, eps):
+    schedule = cpu if plan.runtime.schedule == "cpu" else gpu
+    if x.size and (plan.is_dry or not schedule.emit(plan, x, out, parameters, eps)):
         key = (slice(None), *[None] * (x.ndim - 2))
         weight = subscript(operands.weight, key) if operands.weight else Scalar.of(1.0, norm.dtype)
         bias = subscript(operands.bias, key) if operands.bias else Scalar.of(NEUTRAL_ZERO, norm.dtype)
-        emit_map(plan, _normalized, out, [x, *(subscript(each, key) for each in running), weight, bias, eps])
+        mean, variance = (subscript(each, key) for each in running)
+        if plan.is_dry:  # A graph fuses the second map into what comes before, and prepares the first.
+            scale = plan.empty_like(variance, norm.dtype)
+            emit_map(plan, _scale, scale, [variance, weight, eps])
+            emit_map(plan, affine, out, [x, mean, scale, bias])
+        else:
+            emit_map(plan, _normalized, out, [x, mean, variance, weight, bias, eps])
     if operands.out_mean is not None and operands.out_rstd is not None:
         emit_map(plan, _mean_and_rstd, [operands.out_mean, operands.out_rstd], [*running, eps])
 

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ruda.core import OutOfMemoryError
+from ruda.core import OutOfMemoryError, RudaError
 from ruda.kernels._runtime.device import Limits
 from ruda.kernels._runtime.loan import Loan
 
@@ -43,6 +43,21 @@ class Storage:
         """Never hand this buffer out again. The driver frees it when its last user lets go."""
         if self._lease is not None:
             self._lease.buffer = None
+
+
+class Placeholder(Storage):
+    """Stands for memory while a function is traced. It has no buffer."""
+
+    __slots__ = ()
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(None, nbytes)
+        del self.buffer
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "buffer":
+            raise AttributeError(name)
+        raise RudaError("this tensor was made while a jitted function was recorded, and has no values outside it")
 
 
 class _Lease(weakref.ref[Storage]):

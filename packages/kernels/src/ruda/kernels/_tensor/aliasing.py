@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.metadata import extent, overlaps_itself
-from ruda.kernels._runtime.pool import NO_FAULTS
+from ruda.kernels._runtime.pool import NO_FAULTS, Placeholder
 from ruda.kernels._tensor.parameters import Parameter
 from ruda.kernels._tensor.tensor import Tensor
 
@@ -29,7 +29,8 @@ def _may_alias(a: Tensor, b: Tensor) -> bool:
 
 
 def _span(tensor: Tensor) -> tuple[Hashable, int, int]:
-    space, start = tensor._runtime._locate(tensor._storage.buffer)
+    storage = tensor._storage
+    space, start = (storage, 0) if type(storage) is Placeholder else tensor._runtime._locate(storage.buffer)
     low, high = (start + end * tensor.dtype.itemsize for end in extent(tensor._meta))
     return space, low, high
 

@@ -27,6 +27,7 @@ from ruda.kernels.dsl._values import convert as convert_value
 from ruda.kernels.dsl._values import own_type, saturated
 from ruda.kernels.dsl.complex import Complex, cast, from_members, members
 from ruda.kernels.plan import Builder, Out, Ref, Scalar, plans
+from ruda.kernels.plan._tracers import tracers
 from ruda.kernels.skeletons.map import emit_map
 
 _USUAL = frozenset((Tensor, bool, int, float, complex))
@@ -148,7 +149,7 @@ def _compares_with_one_number(rule: Rule, operands: Sequence[Any]) -> bool:
 
 def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any:
     """`apply`, with `a` for `out` if it is `in_place`. For `Tensor`'s operators, the shortest way to the plan."""
-    if type(a) is not Tensor:
+    if type(a) is not Tensor or tracers:
         return apply(rule, (a, b), a if in_place else None)
     other: Any
     if type(b) is Tensor and b._runtime is a._runtime:

@@ -15,6 +15,7 @@ from ruda.core.numbers import check_fits, does_not_fit, scalar_converter
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.plan import Recording
+from ruda.kernels.plan._tracers import current_tracer, tracers
 
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
@@ -133,14 +134,17 @@ def to_numpy(data: Any, dtype: DType | None, operator: str, name: str) -> tuple[
 
 def upload(data: Any, dtype: DType | None, runtime: Runtime, operator: str, name: str) -> Tensor:
     raw, layout = to_numpy(data, dtype, operator, name)
-    tensor = allocate(runtime, layout, operator)
+    runtime._require(layout.dtype, operator)
+    tensor = Tensor._empty(runtime, layout)
     Recording.abandon()
     runtime._upload(tensor._storage, 0, raw)
-    return tensor
+    return trace.uploaded(tensor) if tracers and (trace := current_tracer()) else tensor
 
 
 def allocate(runtime: Runtime, layout: Metadata, operator: str) -> Tensor:
     runtime._require(layout.dtype, operator)
+    if tracers and (trace := current_tracer()):
+        return trace.allocate(runtime, layout)  # type: ignore[no-any-return]
     tensor = Tensor._empty(runtime, layout)
     if recording := Recording.current():
         recording._allocated(tensor)

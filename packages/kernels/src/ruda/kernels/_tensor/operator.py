@@ -18,8 +18,10 @@ from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
 from ruda.kernels._tensor.parameters import Parameter, Role, option_key, parameters_of, plain
 from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.traits import Traits
 from ruda.kernels.dsl._fingerprint import OpaqueError
 from ruda.kernels.plan import Builder, Executor, Ref, Scalar, plans
+from ruda.kernels.plan._tracers import current_tracer, tracers
 from ruda.kernels.skeletons.map import copied
 
 R = TypeVar("R")
@@ -75,9 +77,9 @@ class _Planned:
 class Operator(Generic[R]):
     """A function on tensors, which `operator` has made of one that adds launches to a plan. That one is `emit`."""
 
-    def __init__(self, emit: Callable[..., Any], name: str, in_place: bool) -> None:
+    def __init__(self, emit: Callable[..., Any], name: str, in_place: bool, traits: Traits) -> None:
         functools.update_wrapper(self, emit)
-        self.emit, self.name, self._in_place = emit, name, in_place
+        self.emit, self.name, self._in_place, self.traits = emit, name, in_place, traits
         signature = inspect.signature(emit)
         self.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
         self._forms: dict[Hashable, list[Parameter]] = {}
@@ -85,7 +87,8 @@ class Operator(Generic[R]):
 
     def named(self, name: str) -> Operator[R]:
         """The same operator, whose errors give another name."""
-        return self._renamed.get(name) or self._renamed.setdefault(name, Operator(self.emit, name, self._in_place))
+        renamed = self._renamed
+        return renamed.get(name) or renamed.setdefault(name, Operator(self.emit, name, self._in_place, self.traits))
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         # This is the whole of a warm call, so it is one function, without comprehensions.
@@ -136,6 +139,8 @@ class Operator(Generic[R]):
         for x in tensors:
             if x._runtime is not runtime:
                 shared_runtime(self.name, tensors)
+        if tracers and (trace := current_tracer()):
+            return trace.apply(self, runtime, list(zip(parameters, values, strict=True)), tensors, targets)  # type: ignore[no-any-return]
         key.append(runtime)
         changes = aliasing.overlaps(self.name, tensors, targets, self._in_place) if targets else None
         if changes:
@@ -194,15 +199,22 @@ class Operator(Generic[R]):
         operands = inputs.copy()
         for at, written in changes.items():
             operands[at] = copied(builder, inputs[at]) if written is None else inputs[written]
-        refs, sources = iter(operands), itertools.count()
-
-        def symbol(each: Parameter, x: Any, name: str) -> Any:
-            return None if x is None else next(refs) if isinstance(x, Tensor) else Scalar(scalar_type(x), next(sources))
-
-        parameters = [each for each, _ in given]
-        values = _replaced(parameters, [plain(x) if each.is_option else x for each, x in given], symbol)
-        returned = self.emit(builder, **{each.name: x for each, x in zip(parameters, values, strict=True)})
+        sources = itertools.count()
+        returned = self.emit(builder, **symbolic(given, operands, lambda x: Scalar(scalar_type(x), next(sources))))
         return _Planned(builder, inputs, returned)
+
+
+def symbolic(
+    given: Sequence[tuple[Parameter, Any]], operands: Sequence[Ref], scalar: Callable[[Any], Scalar]
+) -> dict[str, Any]:
+    """A call's arguments as a body takes them: `operands` for its tensors, and `scalar(number)` for its numbers."""
+    refs, parameters = iter(operands), [each for each, _ in given]
+
+    def symbol(each: Parameter, x: Any, name: str) -> Any:
+        return None if x is None else next(refs) if isinstance(x, Tensor) else scalar(x)
+
+    values = _replaced(parameters, [plain(x) if each.is_option else x for each, x in given], symbol)
+    return {each.name: x for each, x in zip(parameters, values, strict=True)}
 
 
 def _operands(parameters: Sequence[Parameter], values: Sequence[Any]) -> list[tuple[Parameter, Any]]:
@@ -224,15 +236,15 @@ def _replaced(
 
 
 class _Decorator:
-    def __init__(self, name: str | None, in_place: bool) -> None:
-        self._name, self._in_place = name, in_place
+    def __init__(self, name: str | None, in_place: bool, traits: Traits) -> None:
+        self._name, self._in_place, self._traits = name, in_place, traits
 
     @overload
     def __call__(self, emit: Callable[Concatenate[Builder, ...], Ref], /) -> Operator[Tensor]: ...
     @overload
     def __call__(self, emit: Callable[Concatenate[Builder, ...], _Several], /) -> Operator[Any]: ...
     def __call__(self, emit: Callable[..., Any], /) -> Operator[Any]:
-        return Operator(emit, self._name or emit.__name__.lstrip("_"), self._in_place)
+        return Operator(emit, self._name or emit.__name__.lstrip("_"), self._in_place, self._traits)
 
 
 @overload
@@ -240,8 +252,10 @@ def operator(emit: Callable[Concatenate[Builder, ...], Ref], /) -> Operator[Tens
 @overload
 def operator(emit: Callable[Concatenate[Builder, ...], _Several], /) -> Operator[Any]: ...
 @overload
-def operator(*, name: str | None = None, in_place: bool = False) -> _Decorator: ...
-def operator(emit: Any = None, /, *, name: str | None = None, in_place: bool = False) -> Any:
+def operator(*, name: str | None = None, in_place: bool = False, traits: Traits | None = None) -> _Decorator: ...
+def operator(
+    emit: Any = None, /, *, name: str | None = None, in_place: bool = False, traits: Traits | None = None
+) -> Any:
     """Make a function on tensors of `emit(plan, ...)`, which adds launches to a `Builder` and returns `Ref`s.
 
     `emit` runs once for each combination of the operands' layouts and the options. Its annotations say what each
@@ -256,7 +270,7 @@ def operator(emit: Any = None, /, *, name: str | None = None, in_place: bool = F
     as it is, the same object from every call of that plan.
 
     An operand that overlaps one which is written is copied first. With `in_place`, one that has just the same elements
-    is not: both get the same `Ref`.
+    is not: both get the same `Ref`. `traits` say what a graph may do with the operator.
     """
-    decorator = _Decorator(name, in_place)
+    decorator = _Decorator(name, in_place, traits or Traits())
     return decorator if emit is None else decorator(emit)

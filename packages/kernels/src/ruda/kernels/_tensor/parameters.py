@@ -20,6 +20,7 @@ from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
+from ruda.kernels.skeletons.map import FusedMap
 
 # The classes whose instances are their own keys. `_key_function` adds to it.
 _SELF_KEYED: set[type] = {int, str, type(None), Metadata}
@@ -82,6 +83,12 @@ def parameters_of(emit: Callable[..., Any]) -> dict[str, Parameter]:
         if not found[each.name].is_option and each.default not in (each.empty, None, ()):
             raise OptionError(f"{emit.__name__}: {each.name} is an operand, so its default can only be None")
     return found
+
+
+@functools.cache
+def epilogue_parameter(emit: Callable[..., Any]) -> str | None:
+    """The name of the one that is annotated `FusedMap | None`."""
+    return next((name for name, hint in typing.get_type_hints(emit).items() if FusedMap in typing.get_args(hint)), None)
 
 
 def plain(option: Any) -> Any:

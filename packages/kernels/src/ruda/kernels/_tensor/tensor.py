@@ -22,6 +22,7 @@ from ruda.kernels._runtime.loan import Loan
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import protocols
 from ruda.kernels.plan import Recording
+from ruda.kernels.plan._tracers import current_tracer, refuse_if_traced
 
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
@@ -119,6 +120,7 @@ class Tensor(DeviceArray):
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, with the axes in the same order in memory."""
+        refuse_if_traced("read a tensor's values")
         order = metadata.memory_order(self._layout)
         source = self if metadata.is_dense(self._layout, order) else self.copy()
         data = self._runtime._host_bytes(self.size * self.dtype.itemsize, "for a copy of the tensor")
@@ -146,6 +148,8 @@ class Tensor(DeviceArray):
         return protocols.run_on_host(ufunc, method, inputs, options)
 
     def __repr__(self) -> str:
+        if current_tracer():
+            return f"Tensor(<being recorded>, shape={self.shape}, dtype={self.dtype})"
         body = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         shape = f"shape={self.shape}, " if self.size == 0 or "..." in body else ""
         return f"Tensor({body}, {shape}dtype={self.dtype}, runtime={self._runtime.device.spec!r})"
@@ -291,6 +295,7 @@ class Tensor(DeviceArray):
     def _exported(self, backend: str, form: str, error: type[Exception], name: str) -> Any:
         if self._runtime.device.backend != backend:
             raise error(f'{name}: this tensor is on {self._runtime}; move it with .to("{backend}") first')
+        refuse_if_traced("share a tensor with another library")
         Recording.abandon()
         return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta)
 

@@ -262,6 +262,24 @@ def fingerprint(data: Any) -> Hashable:
     return _Walk(True).snapshot(data)
 
 
+def is_fixed(data: Any) -> bool:
+    """Whether `data` is all values and ruda's own code, so that what it computes cannot change."""
+    cls: Any = type(data)
+    if cls is types.FunctionType:
+        is_pure = _is_pure(data.__globals__.get("__name__"), data.__name__)
+        return is_pure and all(x is data or is_fixed(x) for x in _captured(data, is_pure))
+    if data is None or isinstance(data, (*_IMMUTABLE, float, complex, np.generic, np.ndarray, slice)):
+        return True
+    if isinstance(data, type | types.BuiltinFunctionType):
+        return _is_pure(data.__module__, data.__name__)
+    if not _is_pure(cls.__module__):
+        return False
+    if isinstance(data, functools.partial):
+        return is_fixed((data.func, data.args, data.keywords))
+    parts = data if isinstance(data, dict) else members(data)
+    return parts is not None and all(map(is_fixed, parts.values()))
+
+
 def contents(data: Any) -> Hashable:
     """A snapshot of the containers and objects in `data`, which shows whether one is changed in place."""
     return _Walk(False).snapshot(data)

@@ -65,8 +65,8 @@ class Given:
         self.is_keyed, self._is_foreign = True, False
         for _, position, is_value in binding.parameters:
             value = values[position]
-            if is_value and type(value) in _NUMBERS:
-                self.key.append((type(value), type(value) is int and abs(value) >= narrow))
+            if is_value and (cls := value.__class__) in _NUMBERS:
+                self.key.append((cls, cls is int and abs(value) >= narrow))
                 self.numbers.append(value)
             else:
                 self._add(value)
@@ -129,12 +129,12 @@ class Given:
         named = {}
         for name, position, is_value in self._binding.parameters:
             value = self._values[position]
-            if not (is_value and type(value) in _NUMBERS):
+            if not (is_value and value.__class__ in _NUMBERS):
                 named[name] = map_leaves(functools.partial(describe, name), value, name)
-            elif type(value) is int:
+            elif value.__class__ is int:
                 number = Scalar(int64, next(sources), scalar_converter(int64, f"{kernel}: {name}"))
                 named[name] = arguments.any_index(number, like=value)
-            elif type(value) is float:
+            elif value.__class__ is float:
                 named[name] = arguments.weak(Scalar(float64, next(sources)))
             else:
                 named[name] = arguments.scalar(Scalar(bool_, next(sources)))

@@ -17,6 +17,7 @@ from ruda.core.numbers import scalar_converter
 from ruda.kernels._ir import Function, Node, Triple, Type, walk
 from ruda.kernels._render import CudaPrinter, OpenCLPrinter
 from ruda.kernels._runtime.array import shared_runtime
+from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels.dsl._control import Call as Invocation
 from ruda.kernels.dsl._divergence import check_barriers
@@ -27,7 +28,8 @@ from ruda.kernels.dsl._rewrite import rewritten
 from ruda.kernels.dsl._structs import leaves, map_leaves
 from ruda.kernels.dsl._trace import Location, tracing
 from ruda.kernels.dsl._values import Value
-from ruda.kernels.plan import Builder, Call, Executor, Scalar, plans
+from ruda.kernels.plan import Builder, Call, Executor, Plan, Scalar, plans
+from ruda.kernels.plan._tracers import current_tracer, tracers
 
 # Half of what int32 holds, since an index may overshoot its bound by a tile before it is tested.
 NARROW_INDEX_LIMIT = 2**30
@@ -111,17 +113,23 @@ class Kernel:
             starts.append(x._offset - x._layout.offset)
         if not (type(grid) is int and type(group) is int):
             grid, group = _triple(grid, 0, self._name, "grid"), _triple(group, 1, self._name, "group")
+        if tracers and (trace := current_tracer()):
+            trace.launch(self._name, self._plan(runtime, given, grid, group), given.arrays, given.numbers)
+            return
         try:
             key = given.is_keyed and (self, runtime, grid, group, fingerprint(self._function), *given.key)
         except OpaqueError:
             key = False
         if (executor := plans.get(key)) is None:
-            plan, (named, inputs) = Builder(runtime, self._name), given.described(self._strided)
-            plan.launch(self, grid, group, math.inf, **named)
-            executor = Executor(plan.finish(inputs, ()))
+            executor = Executor(self._plan(runtime, given, grid, group))
             if key:
                 plans.add(key, executor, executor.plan)
         executor.run(storages, starts if any(starts) else None, executor.convert(given.numbers))
+
+    def _plan(self, runtime: Runtime, given: Given, grid: Any, group: Any) -> Plan:
+        plan, (named, inputs) = Builder(runtime, self._name), given.described(self._strided)
+        plan.launch(self, grid, group, math.inf, **named)
+        return plan.finish(inputs, ())
 
     def source(self, *args: Any, target: str, group: int | Sequence[int], **kwargs: Any) -> str:
         """The code that these arguments give, for the target "opencl" or "cuda"."""

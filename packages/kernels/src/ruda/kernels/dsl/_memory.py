@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ruda.core import KernelError
@@ -65,6 +66,21 @@ def narrowed_for(value: Any, dtype: DType) -> Any:
     wide = nearest.astype(float64)
     truncated = reinterpret(nearest, uint32) - (abs(wide) > abs(value)).astype(uint32)
     return reinterpret(truncated | (wide != value).astype(uint32), float32)
+
+
+def rounded_to(value: Any, dtype: DType) -> Any:
+    """A value of the type in which `dtype` is computed, as a store and a load would leave it."""
+    if dtype == bfloat16:
+        return reinterpret(_round_to_bfloat16(value).astype(uint32) << 16, float32)
+    if dtype != float16:
+        return value
+    # Adding a power of two that is 2**13 times as large rounds away the bits that a float16 lacks.
+    bits, size = reinterpret(value, uint32), abs(value)
+    exponent = bits & 0x7F800000
+    exponent = select(exponent < 0x38800000, 0x38800000, select(exponent > 0x47800000, 0x47800000, exponent))
+    power = reinterpret(exponent + (13 << 23), float32)
+    nearest = (size + power) - power
+    return reinterpret(reinterpret(select(nearest > 65504, math.inf, nearest), uint32) | (bits & 0x80000000), float32)
 
 
 def _position(index: Any) -> Node:

@@ -19,6 +19,7 @@ from ruda.kernels._runtime.faults import RECORD, BadIndexError, BadValueError
 from ruda.kernels._runtime.interface import ZERO_BYTES, Runtime
 from ruda.kernels._runtime.tensor_maps import TensorMap
 from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref, Scalar
+from ruda.kernels.plan._nesting import Renaming
 
 _constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 # The `source` of the number of a slice, until `Builder.slices` replaces it. Those of a call's numbers count from 0.
@@ -45,7 +46,11 @@ class Builder:
     """A plan in the making, for one runtime. `name` is that of its operator, for error messages.
 
     Plans nest by concatenation: a function that is given the builder adds its launches to those so far.
+
+    A graph first runs an operator's body on a builder that `is_dry`, to learn its results. That one traces no kernel.
     """
+
+    is_dry = False
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         self.runtime, self.name = runtime, name
@@ -178,6 +183,21 @@ class Builder:
         self._unused += other._unused
         self._made += other._made
 
+    def include(self, plan: Plan, rename: Renaming) -> None:
+        """Add the launches of a finished plan."""
+        for call in plan.calls:
+            self._add(call._rebound(rename.ref, rename.scalar))
+        self._unused += map(rename.scalar, plan.unused)
+        self._prepared.update(map(rename.array, plan.prepared))
+
+    def note_map(self, formula: Callable[..., Any], outputs: Sequence[Ref], inputs: Sequence[Any]) -> None:
+        """Tell a dry builder of a map, in place of its launch."""
+        raise NotImplementedError
+
+    def skip(self) -> None:
+        """Tell a dry builder that there would be launches here."""
+        raise NotImplementedError
+
     def map_tensors(self, *maps: tuple[TensorMap, Ref]) -> None:
         """Give the last launch these tensor maps, each of the array from the first element of a view on."""
         self.calls[-1] = self.calls[-1]._replace(tensor_maps=maps)
@@ -185,4 +205,6 @@ class Builder:
     def finish(self, inputs: Iterable[Ref], results: Iterable[Ref]) -> Plan:
         """The plan of the launches so far, which takes the whole array of each of `inputs`."""
         arrays = tuple(ref.array for ref in inputs)
-        return Plan(self.runtime, arrays, tuple(results), tuple(self.calls), tuple(self._unused))
+        return Plan(
+            self.runtime, arrays, tuple(results), tuple(self.calls), tuple(self._unused), frozenset(self._prepared)
+        )

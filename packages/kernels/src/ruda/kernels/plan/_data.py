@@ -111,7 +111,9 @@ class Scalar(NamedTuple):
         dtype, earlier = self.dtype if dtype is None else dtype, self.convert
         if self.source is None:
             return Scalar.of(function(self.value), dtype)
-        return Scalar(dtype, self.source, function if earlier is _same else lambda number: function(earlier(number)))
+        if earlier is _same or function is _same:
+            return Scalar(dtype, self.source, function if earlier is _same else earlier)
+        return Scalar(dtype, self.source, lambda number: function(earlier(number)))
 
     def to(self, dtype: DType, operator: str) -> Scalar:
         """As `dtype`. A number that does not fit it is an error, which names `operator`."""
@@ -147,7 +149,8 @@ class Call(NamedTuple):
 class Plan(NamedTuple):
     """The launches that compute `results` from `inputs`, in order.
 
-    `unused` are the scalars of launches that had no work. They too must fit their types.
+    `unused` are the scalars of launches that had no work. They too must fit their types. `prepared` is the scratch
+    that a graph should keep from call to call, if it can.
     """
 
     runtime: Runtime
@@ -155,6 +158,7 @@ class Plan(NamedTuple):
     results: tuple[Ref, ...]
     calls: tuple[Call, ...]
     unused: tuple[Scalar, ...] = ()
+    prepared: frozenset[Array] = frozenset()
 
     def arrays(self) -> list[Array]:
         """Every array, each once: the inputs first."""

@@ -125,6 +125,9 @@ def select(plan: Builder, tuner: LocalTuner, key: Hashable, choice: Choice, *, t
 
     `key` and `tune` are as for `LocalTuner.select`.
     """
+    if plan.is_dry:
+        plan.skip()
+        return next(iter(choice.candidates))
     rehearsal = Rehearsal(plan, choice)
     name = tuner.select(plan.runtime, _tunables(choice.tolerance), key, rehearsal, tune=tune).name
     plan.extend(rehearsal.planned(name))

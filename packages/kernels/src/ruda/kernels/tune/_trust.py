@@ -18,6 +18,8 @@ def is_trusted(plan: Builder, trial: Choice) -> bool:
 
     The verdict is kept on disk, for this device, driver and generated source. A bad one warns once a process.
     """
+    if plan.is_dry:
+        return True
     (_, name), runtime = trial.candidates, plan.runtime
     key = cache.key("verdict", name, runtime.device.name, runtime.device.driver, runtime.limits)
     if key not in _faults:

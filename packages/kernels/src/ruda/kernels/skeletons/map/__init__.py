@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError
-from ruda.core.dtypes import UNSIGNED, DType, category, scalar_type
+from ruda.core.dtypes import UNSIGNED, DType, category, compute_type, scalar_type
 from ruda.core.metadata import dense, expand, memory_order, reshape
 from ruda.kernels.dsl import Value
 from ruda.kernels.plan import Builder, Ref, Scalar
@@ -40,7 +40,10 @@ def emit_map(plan: Builder, formula: Callable[..., Any], out: Ref | Sequence[Ref
     """
     outputs = [out] if isinstance(out, Ref) else out
     spread = [expand(x, outputs[0].shape, plan.name) if isinstance(x, Ref) else x for x in inputs]
-    (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Operands(formula, outputs, spread))
+    if plan.is_dry:
+        plan.note_map(formula, outputs, spread)
+    else:
+        (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Operands(formula, outputs, spread))
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class FusedMap:
 
 def emit_copy(plan: Builder, target: Ref, source: Ref) -> None:
     """Broadcast and cast `source` into `target`."""
-    if target.dtype == source.dtype:
+    # A graph fuses values, and not their bits.
+    if target.dtype == source.dtype and not plan.is_dry:
         target, source = as_bits(target), as_bits(source)
     emit_map(plan, unchanged, target, [source])
 
@@ -82,19 +86,27 @@ def reshaped(plan: Builder, x: Ref, shape: tuple[int, ...]) -> Ref:
     return reshape(x, shape) or copied(plan, x, order=range(x.ndim)).view(dense(shape, x.dtype))
 
 
-def as_element(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:
-    """The bits of `value` as a `dtype`, to store through `as_bits`. A number that does not fit is an error."""
+def _fitted(name: str, value: Scalar | complex, dtype: DType) -> Scalar:
     number = value if isinstance(value, Scalar) else Scalar.of(value, scalar_type(value))
-    name, bits = plan.name, UNSIGNED.get(dtype.itemsize, dtype)
 
     def refuse(given: complex) -> None:
         raise DTypeError(f"{name}: {given!r} does not fit {dtype}; take .real first")
 
     if category(number.dtype) == 3 and category(dtype) in (1, 2):
         number = number.map(refuse)
-    return number.to(dtype, name).map(lambda fitting: np.array(fitting, dtype).view(bits).item(), bits)
+    return number.to(dtype, name)
+
+
+def as_element(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:
+    """The bits of `value` as a `dtype`, to store through `as_bits`. A number that does not fit is an error."""
+    bits = UNSIGNED.get(dtype.itemsize, dtype)
+    return _fitted(plan.name, value, dtype).map(lambda fitting: np.array(fitting, dtype).view(bits).item(), bits)
 
 
 def emit_fill(plan: Builder, target: Ref, value: Scalar | complex) -> None:
     """Set every element of `target`. A number that does not fit its type is an error."""
-    emit_map(plan, unchanged, as_bits(target), [as_element(plan, value, target.dtype)])
+    if plan.is_dry:
+        number = _fitted(plan.name, value, target.dtype)._replace(dtype=compute_type(target.dtype))
+        emit_map(plan, unchanged, target, [number])
+    else:
+        emit_map(plan, unchanged, as_bits(target), [as_element(plan, value, target.dtype)])

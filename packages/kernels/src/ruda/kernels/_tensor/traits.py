@@ -1,0 +1,23 @@
+"""What an operator tells a graph about itself, beyond its parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ruda.kernels._runtime.interface import Runtime
+
+# Those of one call, by name, as the operator's body would get them. Any that the caller left out are missing.
+Arguments: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Each is a hint, and none may change the values that an operator gives, beyond rounding.
+
+    Two more need no declaration: an operator whose body only adds maps is elementwise, and one with a parameter
+    annotated `FusedMap | None` takes an epilogue.
+
+    `orders` gives, for the operands that care, the order of axes in memory (slowest first) that is worth a copy.
+    """
+
+    orders: Callable[[Runtime, Arguments], Mapping[str, Sequence[int]]] | None = None

@@ -1,0 +1,24 @@
+"""The passes, each a function from a graph to one that gives the same results. None knows any particular operator."""
+
+from ruda.kernels.graph._nodes import Graph
+from ruda.kernels.graph._passes.epilogues import fuse_epilogues
+from ruda.kernels.graph._passes.layouts import choose_layouts
+from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
+from ruda.kernels.graph._passes.redundancy import drop_dead_work, forward_copies, merge_common_work
+
+_PASSES = (
+    drop_dead_work,
+    choose_layouts,
+    forward_copies,
+    merge_common_work,
+    fuse_maps,
+    drop_dead_work,
+    fuse_epilogues,
+    merge_maps,
+)
+
+
+def optimized(graph: Graph) -> Graph:
+    for each in _PASSES:
+        graph = each(graph)
+    return graph

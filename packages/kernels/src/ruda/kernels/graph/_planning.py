@@ -1,0 +1,207 @@
+"""Runs an operator's body for a node: dry, to learn what it gives, or in earnest, for its launches.
+
+Either way the body gets operands of its own, as in an eager call, so equal layers share one outline and one plan.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from threading import get_ident
+from typing import Any, NamedTuple
+
+from ruda.core import Metadata
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._tensor.parameters import epilogue_parameter
+from ruda.kernels.dsl import Pointer, Value
+from ruda.kernels.dsl._structs import leaves
+from ruda.kernels.graph._formulas import POSITIONS, Expression, Term, flattened, substituted
+from ruda.kernels.graph._nodes import Apply, Map, Node
+from ruda.kernels.graph._views import canonical, same_steps
+from ruda.kernels.plan import Builder, Plan, Ref, Scalar, plans
+from ruda.kernels.plan._nesting import Renaming
+from ruda.kernels.plan._tracers import tracers
+from ruda.kernels.skeletons.map import FusedMap, Position, copied, emit_copy, emit_map, unchanged
+from ruda.kernels.skeletons.streams import scalar_input
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Operators run as always in here. Planning runs some, to make a table or to tune."""
+    trace = tracers.pop(get_ident(), None)
+    try:
+        yield
+    finally:
+        if trace is not None:
+            tracers[get_ident()] = trace
+
+
+class _Operands:
+    """Gives a node's views and numbers their stand-ins. Only a view that is written shares one with its equals."""
+
+    def __init__(self, written: Sequence[Ref]) -> None:
+        self._written = written
+        self.views: list[Ref] = []
+        self.stand_ins: list[Ref] = []
+        self.scalars: list[Scalar] = []
+        self.key: list[Hashable] = []
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Scalar):
+            self.key.append(x.dtype.name)
+            self.scalars.append(x)
+            return Scalar(x.dtype, len(self.scalars) - 1)
+        if x in self._written and x in self.views:
+            self.key.append(self.views.index(x))
+            return self.stand_ins[self.views.index(x)]
+        self.key.append(x.layout)
+        self.views.append(x)
+        self.stand_ins.append(Ref.new(x.layout))
+        return self.stand_ins[-1]
+
+
+def parts_of(returned: Any) -> list[Any]:
+    """What an operator's body has returned, as a list."""
+    return list(returned) if isinstance(returned, tuple | list) and not isinstance(returned, Metadata) else [returned]
+
+
+def _finish(builder: Builder, operands: _Operands, returned: Any) -> Plan:
+    refs = [x for x in parts_of(returned) if isinstance(x, Ref)]
+    # A table is shared, and a result may be written.
+    return builder.finish(operands.stand_ins, [x if x.array.data is None else copied(builder, x) for x in refs])
+
+
+class _Probe(Builder):
+    """A dry builder: it keeps the maps that it is given, and only notes that there is anything else."""
+
+    is_dry = True
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        super().__init__(runtime, name)
+        self.maps: list[tuple[Any, Sequence[Ref], Sequence[Any]]] = []
+        self.checks: list[Ref] = []
+        self.is_opaque = False
+
+    def launch(self, *_: Any, **__: Any) -> None:
+        self.is_opaque = True
+
+    map_tensors = skip = launch
+
+    def slices(self, *_: Any, **__: Any) -> Iterator[tuple[range, Scalar]]:
+        self.is_opaque = True
+        return super().slices(*_, **__)
+
+    def check(self, *_: Any, **__: Any) -> Ref:
+        self.is_opaque = True
+        self.checks.append(super().check(*_, **__))
+        return self.checks[-1]
+
+    def fork(self) -> Builder:
+        return self
+
+    def note_map(self, formula: Any, outputs: Sequence[Ref], inputs: Sequence[Any]) -> None:
+        # A formula that brings run-time arguments of its own has operands which no pass would see.
+        self.is_opaque |= any(isinstance(x, Value | Pointer) for x in leaves(formula))
+        if outputs[0].size:
+            self.maps.append((formula, outputs, inputs))
+
+
+class _Outline(NamedTuple):
+    plan: Plan
+    returned: Any
+    probe: _Probe
+
+
+def _map_node(node: Apply, rename: Renaming, formula: Any, outputs: Sequence[Ref], inputs: Sequence[Any]) -> Map:
+    def leaf(x: Any) -> Expression:
+        if isinstance(x, Position):
+            return canonical(Ref.of(POSITIONS, Metadata(outputs[0].shape, x.strides, 0, x.dtype)))
+        return canonical(rename.ref(x)) if isinstance(x, Ref) else rename.scalar(x)
+
+    operands, dtypes = tuple(map(leaf, inputs)), tuple(x.dtype for x in outputs)
+    is_copy = formula is unchanged and dtypes == (operands[0].dtype,)
+    values = operands if is_copy else tuple(Term(formula, operands, dtypes, at) for at in range(len(dtypes)))
+    return Map(node.names, tuple(canonical(rename.ref(x)) for x in outputs), values, node.is_fixed)
+
+
+def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
+    """For a call that has no results yet: the nodes that do its work, the call with its results, and what it returns.
+
+    The views in the last are not the graph's; they only show where the results go. The nodes are maps if the body adds
+    nothing else, and otherwise the call itself.
+    """
+    operands = _Operands(node.updated)
+    arguments = node.arguments_with(operands)
+    key = node.is_fixed and (_Outline, runtime, node.form, *operands.key)
+    if (found := plans.get(key)) is None:
+        probe = _Probe(runtime, node.operator.name)
+        with untraced():
+            returned = node.operator.emit(probe, **arguments)
+        found = _Outline(_finish(probe, operands, returned), returned, probe)
+        if key:
+            plans.add(key, found, found.plan)
+    rename = Renaming(found.plan.inputs, operands.views, operands.scalars)
+    results, checks = tuple(map(rename.ref, found.plan.results)), [x.array.check for x in found.probe.checks]
+    spoiled = tuple(rename.ref(Ref.of(array)) for check in checks if check for array in check.spoils)
+    call = dataclasses.replace(node, results=results, has_checks=bool(checks), spoiled=spoiled)
+    nodes: list[Node] = [call] if found.probe.is_opaque else [_map_node(node, rename, *x) for x in found.probe.maps]
+    return nodes, call, found.returned
+
+
+def _shifted(position: Value, offset: Value) -> Value:
+    return position + offset
+
+
+def _from_zero(x: Ref) -> Expression:
+    """A kernel's positions start at 0."""
+    if x.array is not POSITIONS or not x.offset:
+        return x
+    return Term(_shifted, (x._replace(offset=0), Scalar.of(x.offset, x.dtype)), (x.dtype,))
+
+
+def _map_body(node: Map, operands: _Operands) -> tuple[Callable[[Builder], Any], Hashable]:
+    has_positions = len(node.flat.views) > len(node.reads)
+    chain, views, scalars = flattened(substituted(node.values, _from_zero)) if has_positions else node.flat
+    outputs = [operands(x) for x in node.writes]
+    inputs = [Position(x.strides, x.dtype) if x.array is POSITIONS else operands(x) for x in views]
+    inputs += map(operands, scalars)
+    key = chain.key, len(outputs), *((at, x) for at, x in enumerate(inputs) if isinstance(x, Position))
+    if node.copied is not None:
+        return lambda plan: emit_copy(plan, outputs[0], inputs[0]), key
+    return lambda plan: emit_map(plan, chain, outputs, inputs), key
+
+
+def _apply_body(node: Apply, operands: _Operands) -> tuple[Callable[[Builder], Any], Hashable]:
+    arguments, key = node.arguments_with(operands), None
+    if node.epilogue is not None:
+        chain, (_, *views), scalars = flattened(node.epilogue.values, first=[canonical(node.results[0])])
+        formula = dataclasses.replace(chain, bound=tuple(scalar_input(operands(x)) for x in scalars))
+        fused = FusedMap(formula, tuple(map(operands, views)), node.epilogue.writes[0].dtype)
+        arguments[str(epilogue_parameter(node.operator.emit))], key = fused, (chain.key, fused.dtype)
+    return lambda plan: node.operator.emit(plan, **arguments), (node.is_fixed and node.form, key)
+
+
+def emit_node(builder: Builder, node: Map | Apply) -> None:
+    """Add the launches of a node, on the graph's arrays."""
+    is_map = isinstance(node, Map)
+    operands = _Operands(node.writes if isinstance(node, Map) else node.updated)
+    body, form = _map_body(node, operands) if isinstance(node, Map) else _apply_body(node, operands)
+    steady = [not is_map and builder.is_steady(x) for x in operands.views]
+    key = node.is_fixed and (Plan, builder.runtime, form, *operands.key, *steady)
+    if (found := plans.get(key)) is None:
+        own = Builder(builder.runtime, node.names[0])
+        own._steady = {x.array for x, is_steady in zip(operands.stand_ins, steady, strict=True) if is_steady}
+        with untraced():
+            # The body stays beside the plan, since the key has only the ids of its formulas.
+            found = _finish(own, operands, body(own)), body
+        if key:
+            plans.add(key, found, found[0])
+    plan: Plan = found[0]
+    rename = Renaming(plan.inputs, operands.views, operands.scalars)
+    results = () if isinstance(node, Map) else node.epilogue.writes if node.epilogue else node.results
+    for inner, outer in zip(plan.results, results, strict=True):
+        if inner.array not in plan.inputs:
+            assert same_steps(inner, outer), "an operator's layouts must not depend on the builder"
+            rename.assign(inner.array, outer.array)
+    builder.include(plan, rename)
