@@ -18,6 +18,7 @@ from ruda.torch import _device  # noqa: F401
 from ruda.torch._errors import translated
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
+from ruda.torch._tracing import composition
 
 Kernel: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Any
@@ -31,6 +32,7 @@ _PASS_FLOATS = (
     "add.Tensor add.Scalar sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar addcmul addcdiv lerp.Scalar"
 )
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+_OWN = torch.library.Library("ruda", "DEF")
 
 
 def has_kernel(op: Operator, key: str) -> bool:
@@ -45,9 +47,18 @@ def overloads(name: str, namespace: str = "aten") -> Iterator[Operator]:
 
 
 def operators(names: str) -> Iterator[Operator]:
+    """Each name is ATen's, unless it starts with another namespace and `::`."""
     for name in names.split():
+        namespace, _, name = name.rpartition("::")
         packet, _, overload = name.partition(".")
-        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+        yield getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
+
+
+def define(schema: str, fake: Kernel, tags: Sequence[torch.Tag] = ()) -> Operator:
+    """An operator `ruda::name`, for a fused kernel that ATen has no name for. Tracers get its results from `fake`."""
+    (op,) = operators(f"ruda::{_OWN.define(schema, tags=(*tags, torch.Tag.pt2_compliant_tag))}")
+    torch.library.register_fake(op, fake, lib=_OWN)
+    return op
 
 
 def register(op: Operator, kernel: Kernel, key: str = KEY) -> None:
@@ -224,12 +235,11 @@ def rerouted(name: str) -> Callable[[F], F]:
     (op,) = operators(name)
 
     def decorate(function: F) -> F:
-        ours = by_position(op, function)
+        ours, usual = by_position(op, function), composition(op)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             result = ours(*args, **kwargs)
-            usual = torch._C.DispatchKey.CompositeImplicitAutograd
-            return op._op_dk(usual, *args, **kwargs) if result is None else result
+            return usual(*args, **kwargs) if result is None else result
 
         register(op, kernel)
         register(op, kernel, f"Autograd{KEY}")

@@ -29,6 +29,7 @@ from ruda.torch._aten import (  # noqa: F401
     scatters,
     shortcuts,
     special,
+    transformer,
     unique,
     widened,
 )

@@ -1,28 +1,84 @@
-"""Attention, and the fused layers that `torch.nn` calls in inference."""
+"""Attention.
 
-import math
+ATen's fused operator saves one float32 for each row, the log of its sum, in which a huge score drowns the rest. So
+`scaled_dot_product_attention` is `ruda::attention`, which saves the row's maximum apart. ATen's operator serves what
+knows only that one: `torch.func`'s transforms, and tensor subclasses.
+"""
+
 from typing import Any
 
 import torch
-from torch.nn import functional
+from torch.autograd import forward_ad
 
 from ruda import dnn
 from ruda.core.dtypes import bool_
-from ruda.kernels import Tensor
-from ruda.torch._aten.shortcuts import is_unwatched
-from ruda.torch._aten.widened import are_plain
 from ruda.torch._device import _next_seed
-from ruda.torch._dispatch import by_position, composite, native, rerouted
+from ruda.torch._dispatch import by_position, composite, define, rerouted
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import to_ruda, to_torch
+from ruda.torch._tracing import are_plain, are_traceable, empty_in_order, is_unwatched, order_of
 
 _WIDEST_HEAD = 1024
 _FUSED = "_scaled_dot_product_fused_attention_overrideable"
-_KEY_PADDING = 1
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
+_OPTIONS = "float dropout_p, Tensor? seed, bool is_causal, float? scale"
+
+
+def _rows_like(x: torch.Tensor, shape: Any) -> torch.Tensor:
+    """The layout of `dnn.attention`'s results: contiguous rows, in the order that those of `x` have."""
+    rows = x.expand(*shape[:-1], -1)[..., 0]
+    return empty_in_order(x, shape, [*order_of(rows), rows.ndim])
+
+
+def _fake_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
+    rows = *batch, key.shape[-3] if query.shape[-3] == 1 else query.shape[-3], query.shape[-2]
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return _rows_like(query, (*rows, value.shape[-1])), query.new_empty((*rows, 2), dtype=wide)
+
+
+def _fake_gradients(query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    *_, needs = rest
+    gradients = (_rows_like(x, x.shape) if need else None for x, need in zip((query, key, value), needs, strict=False))
+    return *gradients, mask.new_empty(mask.shape) if needs[3] else None
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    *operands, ctx.dropout_p, seed, ctx.is_causal, ctx.scale = inputs
+    ctx.save_for_backward(*operands, *output, seed)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: torch.Tensor | None, _: None) -> tuple[torch.Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 8
+    *operands, output, stats, seed = ctx.saved_tensors
+    options = ctx.dropout_p, seed, ctx.is_causal, ctx.scale, ctx.needs_input_grad[:4]
+    return *_BACKWARD(*operands, grad, output, stats, *options), None, None, None, None
+
+
+def _refuse(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError("fused attention has no second derivative; select the math back end with sdpa_kernel")
+
+
+_SEED = define(
+    "dropout_seed(Tensor x) -> Tensor",
+    lambda x: torch.empty((), dtype=torch.int64, device="cpu"),
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+_FORWARD = define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", _fake_attention)
+_BACKWARD = define(
+    f"attention_backward({_OPERANDS}, Tensor grad, Tensor output, Tensor stats, {_OPTIONS}, bool[4] needs)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _fake_gradients,
+)
+torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save)
+torch.library.register_autograd(_BACKWARD, _refuse)
 
 
 @rerouted("scaled_dot_product_attention")
-def attention(
+def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -39,110 +95,89 @@ def attention(
     if not (fits and (is_allowed or torch._C._get_overrideable_sdp_enabled()) and dropout_p < 1):
         return None
     heads, key_heads, value_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in operands)
-    if key_heads != value_heads or not (key_heads in (1, heads) or is_grouped):
+    if key_heads != value_heads or not (is_grouped or key_heads in (heads, 1)) or forward_ad._current_level >= 0:
         return None
     if mask is not None and (mask.device != query.device or mask.ndim > max(query.ndim, key.ndim)):
         return None
     query, key, value = (x if x.ndim > 2 else x[None] for x in operands)
-    if (
-        not dropout_p
-        and is_unwatched(query, key, value, mask)
-        and are_plain(*operands, query if mask is None else mask)
-    ):
-        output = _inference(query, key, value, mask, 0.0, is_causal, False, scale=scale)
+    tensors = operands if mask is None else (*operands, mask)
+    if not dropout_p and is_unwatched(*tensors) and are_plain(*tensors):
+        output = _inference(query, key, value, mask, 0.0, None, is_causal, scale)
+    elif are_traceable(*tensors):
+        seed = _SEED(query.detach()) if dropout_p else None
+        output = _FORWARD(query, key, value, mask, dropout_p, seed, is_causal, scale)[0]
     else:
         output = getattr(torch.ops.aten, _FUSED)(query, key, value, mask, dropout_p, is_causal, scale=scale)[0]
     return output if max(x.ndim for x in operands) > 2 else output[0]
 
 
-def _options(mask: Tensor | None, dropout_p: float, is_causal: bool, scale: Any, seed: Any) -> dict[str, Any]:
+@composite("ruda::dropout_seed")
+def dropout_seed(x: torch.Tensor) -> torch.Tensor:
+    """The next seed of the device of `x`. It stays on the host, so that no pass waits for it."""
+    return torch.tensor(_next_seed() >> 1, device="cpu")
+
+
+def _options(mask: Any, dropout_p: float, seed: Any, is_causal: bool, scale: float | None) -> dict[str, Any]:
+    mask = None if mask is None else to_ruda(mask)
     name = "attn_mask" if mask is not None and mask.dtype == bool_ else "attn_bias"
+    seed = int(seed) if dropout_p else 0
     return {name: mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "seed": seed}
 
 
-@composite(_FUSED)
-def fused_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: Any,
-    dropout_p: float,
-    is_causal: bool,
-    with_debug_mask: bool,
-    scale: float | None,
-) -> tuple[Any, ...]:
-    """The seed stays on the host, so that the backward pass does not wait for it."""
-    seed = _next_seed() >> 1 if dropout_p else 0
-    options = _options(None if mask is None else to_ruda(mask), dropout_p, is_causal, scale, seed)
-    output, stats = map(to_torch, dnn.attention_with_stats(to_ruda(query), to_ruda(key), to_ruda(value), **options))
-    seeds = (torch.tensor(number, device="cpu") for number in (seed, 0))
-    return output, stats, None, None, query.shape[-2], key.shape[-2], *seeds, None
+def _output_alone(query: Any, key: Any, value: Any, *options: Any) -> torch.Tensor:
+    return to_torch(dnn.attention(*map(to_ruda, (query, key, value)), **_options(*options)))
 
 
-_FUSED_OP = getattr(torch.ops.aten, _FUSED).default
-_inference = replayed(_FUSED_OP, by_position(_FUSED_OP, lambda *arguments: fused_attention(*arguments)[0]))
+_inference = replayed(_FORWARD, by_position(_FORWARD, _output_alone))
 
 
-@composite(f"{_FUSED}_backward")
-def fused_attention_backward(
-    grad: Any, query: Any, key: Any, value: Any, mask: Any, needs: list[bool], output: Any, stats: Any, *rest: Any
-) -> tuple[Any, ...]:
-    *_, dropout_p, is_causal, seed, _, scale = rest
-    options = _options(None if mask is None else to_ruda(mask), dropout_p, is_causal, scale, int(seed))
-    gradients = dnn.attention_backward(*map(to_ruda, (query, key, value, grad, output, stats)), **options, needs=needs)
+@composite("ruda::attention", is_replayed=True)
+def attention(query: Any, key: Any, value: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(map(to_torch, dnn.attention_with_stats(*map(to_ruda, (query, key, value)), **_options(*options))))
+
+
+@composite("ruda::attention_backward", is_replayed=True)
+def attention_backward(query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> tuple[Any, ...]:
+    grad, output, stats, *options, needs = rest
+    operands = map(to_ruda, (query, key, value, grad, output, stats))
+    gradients = dnn.attention_backward(*operands, **_options(mask, *options), needs=needs)
     return tuple(None if each is None else to_torch(each) for each in gradients)
 
 
-@composite("_native_multi_head_attention")
-def multi_head_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    width: int,
-    heads: int,
-    in_weight: Any,
-    in_bias: Any,
-    out_weight: Any,
-    out_bias: Any,
-    mask: Any,
-    with_weights: bool,
-    averages: bool,
-    mask_type: int | None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Whatever is not zero in `mask` is hidden."""
-    parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
-    query, key, value = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    visible = None if mask is None else (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
-    if with_weights:
-        scores = (query / math.sqrt(width // heads)) @ key.mT
-        weights = (scores if visible is None else scores.where(visible, -math.inf)).softmax(-1)
-        mixed, weights = weights @ value, weights.mean(1) if averages else weights
+def _laid_out_as(x: torch.Tensor, result: torch.Tensor | None) -> torch.Tensor:
+    """ATen's meta kernels give each result an operand's order of axes, even a gradient that is not needed."""
+    if result is not None and (result.stride() == x.stride() or result.shape[:-1] != x.shape[:-1]):
+        return result
+    if result is None or result.shape == x.shape:
+        out = torch.empty_like(x)
     else:
-        mixed, weights = functional.scaled_dot_product_attention(query, key, value, visible), None
-    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+        out = empty_in_order(x, result.shape, sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    return out.zero_() if result is None else out.copy_(result)
 
 
-@composite("_transformer_encoder_layer_fwd")
-def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Any) -> torch.Tensor:
-    projections, (uses_gelu, norm_first, eps), layers, (mask, mask_type) = rest[:4], rest[4:7], rest[7:15], rest[15:]
+@composite(_FUSED)
+def fused_attention(query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> tuple[Any, ...]:
+    dropout_p, is_causal, _, scale = rest
+    seed = dropout_seed(query) if dropout_p else torch.tensor(0, device="cpu")
+    output, stats = attention(query, key, value, mask, dropout_p, seed, is_causal, scale)
+    log_sums = stats.sum(-1).float()
+    seeds = seed.to(query.device), query.new_zeros((), dtype=torch.int64)
+    lengths = query.shape[-2], key.shape[-2]
+    return (
+        _laid_out_as(query, output),
+        log_sums[None] if query.ndim == 3 else log_sums,
+        None,
+        None,
+        *lengths,
+        *seeds,
+        None,
+    )
 
-    def attend(x: torch.Tensor) -> Any:
-        arguments: Any = x, x, x, width, heads, *projections, mask, False, False, mask_type
-        return multi_head_attention(*arguments)[0]
 
-    def feed_forward(x: torch.Tensor) -> torch.Tensor:
-        hidden = functional.linear(x, *layers[4:6])
-        return functional.linear(functional.gelu(hidden) if uses_gelu else hidden.relu_(), *layers[6:])
-
-    for block, (weight, bias) in ((attend, layers[:2]), (feed_forward, layers[2:4])):
-        if norm_first:
-            x = x + block(functional.layer_norm(x, (width,), weight, bias, eps))
-        else:
-            x = functional.layer_norm(x + block(x), (width,), weight, bias, eps)
-    return x
-
-
-@native("_nested_tensor_from_mask_left_aligned")
-def may_nest(x: Tensor, mask: Tensor) -> bool:
-    """The device has no nested tensors. This answer keeps `TransformerEncoder` from making one."""
-    return False
+@composite(f"{_FUSED}_backward")
+def fused_attention_backward(grad: Any, query: Any, key: Any, value: Any, mask: Any, needs: Any, *rest: Any) -> Any:
+    """The statistics are computed again, with all their digits."""
+    *_, dropout_p, is_causal, seed, _, scale = rest
+    operands, options = (query, key, value, mask), (dropout_p, seed, is_causal, scale)
+    gradients = attention_backward(*operands, grad, *attention(*operands, *options), *options, needs)
+    return tuple(None if x is None else _laid_out_as(x, each) for x, each in zip(operands, gradients, strict=True))

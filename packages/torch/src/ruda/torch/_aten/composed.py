@@ -8,9 +8,9 @@ import torch
 from ruda import prim
 from ruda.kernels import require
 from ruda.torch._aten.random import is_probability
-from ruda.torch._aten.widened import are_plain
 from ruda.torch._dispatch import Operator, composite, rerouted
 from ruda.torch._tensors import to_ruda
+from ruda.torch._tracing import are_plain, composition
 
 
 @composite("rrelu_with_noise")
@@ -51,7 +51,7 @@ def _quantile(op: Operator, x: torch.Tensor, q: torch.Tensor, dim: int | None, k
     if are_plain(q):
         q = q.clone()
         require(is_probability, to_ruda(q), message="q values must be in the range [0, 1]", spoils=[to_ruda(q)])
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, q, dim, keepdim, interpolation=method)
+    return composition(op)(x, q, dim, keepdim, interpolation=method)
 
 
 for _name in ("quantile", "nanquantile"):

@@ -15,9 +15,10 @@ from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import FLOATS, DType, compute_type
 from ruda.kernels import Tensor, arange, empty, zeros
 from ruda.kernels.dsl import Value, isnan, maximum, sqrt, where
-from ruda.torch._aten.widened import are_plain, composed_in_float32
+from ruda.torch._aten.widened import composed_in_float32
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._folds import Fold, blocks
+from ruda.torch._tracing import are_plain, are_traceable
 
 # `pdist` works on this many pairs at a time, since it needs an index for each.
 _MOST_PAIRS = 2**19
@@ -132,7 +133,7 @@ def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tens
 
 def _stretches(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether broadcasting two batches of vectors would take more memory than both have, as it does for all pairs."""
-    if a.shape == b.shape or not (are_plain(a, b) and a.is_floating_point() and a.dtype == b.dtype):
+    if a.shape == b.shape or not (are_traceable(a, b) and a.is_floating_point() and a.dtype == b.dtype):
         return False
     return math.prod(torch.broadcast_shapes(a.shape, b.shape)) > a.numel() + b.numel() + _MOST_DIFFERENCES
 
@@ -169,7 +170,7 @@ def cosine_similarity(a: torch.Tensor, b: torch.Tensor, dim: int, eps: float) ->
 @rerouted("pairwise_distance")
 def pairwise_distance(a: torch.Tensor, b: torch.Tensor, p: float, eps: float, keepdim: bool) -> Any:
     """All pairs go in blocks, and the backward pass computes each block's differences again."""
-    if not _stretches(a, b):
+    if not (are_plain(a, b) and _stretches(a, b)):
         return _composed_distance(a, b, p, eps, keepdim)
     a, b = _aligned(a, b, -1)
     shape = torch.broadcast_shapes(a.shape, b.shape)

@@ -10,9 +10,9 @@ from ruda.core.dtypes import int32, int64
 from ruda.kernels import Tensor, arange, empty, full, require
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.indexing import unsigned
-from ruda.torch._aten.widened import are_plain
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._tensors import to_ruda, to_torch
+from ruda.torch._tracing import are_plain
 
 _MODES = ("sum", "mean", "max")
 
@@ -91,7 +91,7 @@ def sample_weights_backward(grad: Tensor, table: Tensor, indices: Tensor, offset
 @rerouted("one_hot")
 def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor | None:
     """PyTorch's own checks the labels only on the CPU."""
-    if labels.dtype != torch.int64 or not labels.numel() or not are_plain(labels):
+    if labels.dtype != torch.int64 or not are_plain(labels) or not labels.numel():
         return None
     x = to_ruda(labels)
     classes = int(prim.max(x)) + 1 if classes == -1 else classes

@@ -10,47 +10,61 @@ from ruda.core.dtypes import FLOATS, compute_type, int64, uint8
 from ruda.kernels import Tensor, arange, empty, ones, zeros
 from ruda.kernels.dsl import where
 from ruda.torch._aten.indexing import unsigned
-from ruda.torch._aten.widened import are_plain, composed_in_float32
-from ruda.torch._dispatch import native, rerouted
+from ruda.torch._aten.widened import composed_in_float32
+from ruda.torch._dispatch import define, native, rerouted
 from ruda.torch._folds import Fold
-from ruda.torch._tensors import to_ruda, to_torch
+from ruda.torch._tracing import are_traceable, empty_in_order, order_of
 
 NONE, MEAN, SUM = range(3)
 
 _composed_cross_entropy = composed_in_float32("cross_entropy_loss")
 
 
-class _CrossEntropy(torch.autograd.Function):
+def _fake_losses(logits: torch.Tensor, target: torch.Tensor, ignored: int) -> torch.Tensor:
+    return logits.new_empty(target.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    *operands, ctx.ignored = inputs
+    ctx.save_for_backward(*operands)
+
+
+def _differentiate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    logits, target = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        losses = torch.ops.aten.nll_loss_nd(logits.log_softmax(1, dtype=grad.dtype), target, None, NONE, ctx.ignored)
+        return torch.autograd.grad(losses, logits, grad, create_graph=True)[0], None, None
+    return _GRADIENT(logits, target, grad, ctx.ignored), None, None
+
+
+_LOSSES = define("cross_entropy(Tensor logits, Tensor target, int ignored) -> Tensor", _fake_losses)
+_GRADIENT = define(
+    "cross_entropy_backward(Tensor logits, Tensor target, Tensor grad, int ignored) -> Tensor",
+    lambda logits, *rest: empty_in_order(logits, logits.shape, order_of(logits)),
+)
+torch.library.register_autograd(_LOSSES, _differentiate, setup_context=_save)
+
+
+@native("ruda::cross_entropy")
+def sample_losses(logits: Tensor, target: Tensor, ignored: int) -> Tensor:
     """A loss for each sample, without a stored softmax. Those of a half type are float32."""
+    return dnn.cross_entropy(logits, target, ignore_index=ignored, out_dtype=compute_type(logits.dtype))
 
-    @staticmethod
-    def forward(context: Any, logits: torch.Tensor, target: torch.Tensor, ignored: int) -> torch.Tensor:
-        context.ignored = ignored
-        context.save_for_backward(logits, target)
-        x = to_ruda(logits)
-        return to_torch(dnn.cross_entropy(x, to_ruda(target), ignore_index=ignored, out_dtype=compute_type(x.dtype)))
 
-    @staticmethod
-    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        logits, target = context.saved_tensors
-        if torch.is_grad_enabled():
-            losses = torch.ops.aten.nll_loss_nd(
-                logits.log_softmax(1, dtype=grad.dtype), target, None, NONE, context.ignored
-            )
-            return torch.autograd.grad(losses, logits, grad, create_graph=True)[0], None, None
-        gradient = dnn.cross_entropy_backward(*map(to_ruda, (logits, target, grad)), ignore_index=context.ignored)
-        return to_torch(gradient), None, None
+@native("ruda::cross_entropy_backward", "kept")
+def sample_losses_backward(logits: Tensor, target: Tensor, grad: Tensor, ignored: int) -> Tensor:
+    return dnn.cross_entropy_backward(logits, target, grad, ignore_index=ignored)
 
 
 @rerouted("cross_entropy_loss")
 def cross_entropy(
     logits: torch.Tensor, target: torch.Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
 ) -> Any:
-    is_plain = weight is None and not smoothing and are_plain(logits, target)
+    is_plain = weight is None and not smoothing and are_traceable(logits, target)
     fits = logits.ndim > 1 and logits.numel() and target.shape == logits.shape[:1] + logits.shape[2:]
     if not (is_plain and fits and logits.is_floating_point() and target.dtype == torch.int64):
         return _composed_cross_entropy(logits, target, weight, reduction, ignored, smoothing)
-    losses: torch.Tensor = _CrossEntropy.apply(logits, target, ignored)
+    losses: torch.Tensor = _LOSSES(logits, target, ignored)
     if reduction == NONE:
         return losses.to(logits.dtype)
     total = losses.sum()

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ruda.torch._dispatch import KEY, Kernel, Operator, has_kernel, operators, overloads, register
-from ruda.torch._tensors import DEVICE
+from ruda.torch._tracing import composition
 
 _NAMES = """
     affine_grid_generator bartlett_window bilinear binary_cross_entropy_with_logits blackman_window corrcoef
@@ -47,15 +47,7 @@ def _in_float32(function: Kernel, otherwise: Kernel | None = None) -> Kernel:
 def composed_in_float32(name: str) -> Kernel:
     """PyTorch's composition of an operator that we reroute, for the calls that we leave to it."""
     (op,) = operators(name)
-    return _in_float32(functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd))
-
-
-def are_plain(*tensors: torch.Tensor) -> bool:
-    """Whether a rerouted operator may read these itself: they are on the device, and nothing traces or wraps them."""
-    is_transformed = torch._C._are_functorch_transforms_active()
-    return not is_transformed and all(
-        type(x) in (torch.Tensor, torch.nn.Parameter) and x.device == DEVICE for x in tensors
-    )
+    return _in_float32(composition(op))
 
 
 def _cast(source: torch.dtype, target: torch.dtype, x: Any) -> Any:
@@ -67,8 +59,9 @@ def _cast(source: torch.dtype, target: torch.dtype, x: Any) -> Any:
 def _widen(op: Operator) -> None:
     """At autograd's level, and below it for inference mode."""
     for ours, theirs in {KEY: _COMPOSITIONS, f"Autograd{KEY}": (_COMPOSITIONS[0], "Autograd")}.items():
-        key = getattr(torch._C.DispatchKey, next(key for key in theirs if has_kernel(op, key)))
-        register(op, _in_float32(op, functools.partial(op._op_dk, key)), ours)
+        key = next(key for key in theirs if has_kernel(op, key))
+        usual = functools.partial(op._op_dk, getattr(torch._C.DispatchKey, key))
+        register(op, _in_float32(op, composition(op) if key == _COMPOSITIONS[0] else usual), ours)
 
 
 def _widen_gradient(op: Operator) -> None:

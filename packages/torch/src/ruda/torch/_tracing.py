@@ -1,0 +1,72 @@
+"""What a kernel must know of PyTorch's tracers and transforms, whose tensors have no memory and symbolic sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from ruda.core import Metadata
+from ruda.core.metadata import memory_order
+from ruda.torch._tensors import DEVICE
+
+_KEYS = torch._C.DispatchKey
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
+
+
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_unwatched(*arguments: Any) -> bool:
+    """Whether no autograd, transform or dispatch mode needs to see the steps of a call with these arguments."""
+    if torch.is_grad_enabled():
+        for x in arguments:
+            if isinstance(x, torch.Tensor) and x.requires_grad:
+                return False
+    return not (_is_transformed() or torch._C._len_torch_dispatch_stack())
+
+
+def are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether a rerouted operator may read these itself: they are on the device, and nothing traces or wraps them."""
+    is_watched = _is_transformed() or torch._C._len_torch_dispatch_stack()
+    return not is_watched and all(type(x) in _PLAIN and x.device == DEVICE for x in tensors)
+
+
+def are_traceable(*tensors: torch.Tensor) -> bool:
+    """Whether these may go to one of our own operators, for which subclasses and transforms have no rules."""
+    return not _is_transformed() and all(type(x) in _TRACEABLE and x.device == DEVICE for x in tensors)
+
+
+def composition(op: Any) -> Callable[..., Any]:
+    """PyTorch's own composition of `op`. A tracer has some in Python, which keep sizes symbolic."""
+
+    def composed(*args: Any, **kwargs: Any) -> Any:
+        if op.py_kernels and torch._C._dispatch_tls_is_dispatch_key_included(_KEYS.PythonDispatcher):
+            return op.decompose(*args, **kwargs)
+        return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+    return composed
+
+
+def layout_of(x: torch.Tensor) -> Metadata:
+    """The shape and the strides. Symbolic ones have their example's values, which tell the order of the axes."""
+    from torch.fx.experimental.symbolic_shapes import optimization_hint  # It imports SymPy, which is slow.
+
+    return Metadata(tuple(map(optimization_hint, x.shape)), tuple(map(optimization_hint, x.stride())))
+
+
+def order_of(x: torch.Tensor) -> tuple[int, ...]:
+    """The axes, slowest first."""
+    return memory_order(layout_of(x))
+
+
+def empty_in_order(like: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    """A dense tensor of the type and on the device of `like`. `order` lists its axes, slowest first."""
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
+    return like.new_empty_strided(shape, strides)
