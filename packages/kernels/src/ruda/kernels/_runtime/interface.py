@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ruda.core import DeviceError, OptionError, OutOfMemoryError
 from ruda.kernels._log import log
-from ruda.kernels._runtime import process
+from ruda.kernels._runtime import process, profiling
 from ruda.kernels._runtime.compiler import Program
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.faults import Faults
@@ -130,6 +130,13 @@ class Runtime(Queue):
         self.synchronize()
         seconds = self._seconds_between(start, end)
         return time.perf_counter() - began if seconds is None else seconds
+
+    def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
+        """The name of each kernel that `call` launches, in order, and the seconds that it takes on the device."""
+        self.synchronize()
+        timings = profiling.timings(self, call)
+        self.synchronize()
+        return timings
 
     def _new_storage(self, nbytes: int) -> Storage:
         if State.is_over:

@@ -21,13 +21,14 @@ from numpy.typing import NDArray
 
 from ruda.kernels._ir import Triple
 from ruda.kernels._runtime import process
+from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.compiler import Compiler, Program
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.pool import Storage, next_version
 from ruda.kernels._runtime.process import State
 from ruda.kernels._runtime.workers import Failure
 
-# At most about twice this many launches are ever queued on the device.
+# At most about twice this many launches are ever queued on the device, or two command lists if those are longer.
 _LAUNCHES_PER_CHECKPOINT = 256
 # The backlog's bounds: its length, and the bytes of the uploads in it.
 _MOST_WAITING, _MOST_WAITING_BYTES = 512, 2**26
@@ -87,6 +88,10 @@ class Queue(Compiler):
         """A back end may hold this launch back, until it is next asked for anything else."""
         self._enqueue(program, grid, buffers, scalars)
 
+    def _command_list(self, commands: Sequence[Command]) -> CommandList:
+        """What `_launch_list` queues. Their kernels may still be compiling."""
+        return CommandList(self, commands)
+
     @abstractmethod
     def _event(self) -> Any:
         """An event that follows all the work queued so far."""
@@ -124,6 +129,25 @@ class Queue(Compiler):
             self._queued_work += work
             self._launches = count = self._launches + 1
         if not count % _LAUNCHES_PER_CHECKPOINT:
+            self._pass_checkpoint()
+
+    def _is_behind(self, storages: Sequence[Storage | None]) -> bool:
+        """Whether a launch would have to join the backlog, or one that was to write any of `storages` has failed."""
+        self._send_backlog(_MOST_WAITING)
+        if self._backlog or not self._writers:
+            return bool(self._backlog)
+        return any(id(storage.buffer) in self._writers for storage in storages if storage is not None)
+
+    def _launch_list(self, commands: CommandList, buffers: Sequence[Any], arguments: Sequence[bytes]) -> None:
+        """Queue a list that `is_ready`. Unless the queue has just been asked whether it `_is_behind`, this may wait."""
+        if State.is_over:
+            process.leave()
+        self._send_backlog()
+        with self._launch_lock:
+            self._queued_work += commands.work
+            commands.send(buffers, arguments)
+            self._launches = count = self._launches + len(arguments)
+        if count % _LAUNCHES_PER_CHECKPOINT < len(arguments):
             self._pass_checkpoint()
 
     def _defer(

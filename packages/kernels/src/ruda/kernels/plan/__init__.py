@@ -5,5 +5,19 @@ from ruda.kernels.plan._cache import plans
 from ruda.kernels.plan._data import Array, Call, InOut, Out, Plan, Ref, Scalar
 from ruda.kernels.plan._executor import Executor
 from ruda.kernels.plan._recording import Recording
+from ruda.kernels.plan._replay import Replay
 
-__all__ = ["Array", "Builder", "Call", "Executor", "InOut", "Out", "Plan", "Recording", "Ref", "Scalar", "plans"]
+__all__ = [
+    "Array",
+    "Builder",
+    "Call",
+    "Executor",
+    "InOut",
+    "Out",
+    "Plan",
+    "Recording",
+    "Ref",
+    "Replay",
+    "Scalar",
+    "plans",
+]

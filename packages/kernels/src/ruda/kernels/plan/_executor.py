@@ -6,14 +6,14 @@ The warm path has loops in place of comprehensions, each of which is a call in P
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.kernels._runtime.faults import Record, joined
 from ruda.kernels._runtime.interface import Program
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage, next_version
-from ruda.kernels.plan._data import Array, Call, Plan, Ref, Scalar
+from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref, Scalar
 from ruda.kernels.plan._recording import Recording, recordings
 
 _STRUCT_CODES = {"b1": "?", "f4": "f", "f8": "d"} | {
@@ -34,10 +34,15 @@ class Located(NamedTuple):
         return starts[self.slot] * self.unit // self.view.dtype.itemsize + self.view.offset
 
 
-class _Launch:
-    """`fresh` is the memory to allocate before it, and `dead` the slots of what is free after it."""
+class Launch:
+    """`fresh` is the memory to allocate before it, and `dead` the slots of what is free after it.
 
-    def __init__(self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: list[Scalar]) -> None:
+    `spoils` pairs each slot that it is the first to use with the slots of the records that spoil that.
+    """
+
+    def __init__(
+        self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: dict[Scalar, int]
+    ) -> None:
         self.program, self.grid, self.work = program, program.grid(call.grid), call.work
         pointers = [locate(ref) for ref in call.refs]
         self._pointers = [(field, at.slot, at.unit, at.view.dtype.itemsize) for field, at in enumerate(pointers)]
@@ -45,10 +50,11 @@ class _Launch:
         self.written = [self.slots[position] for position in call.kernel.written]
         self.fresh: list[tuple[int, int]] = []
         self.dead: list[int] = []
+        self.spoils: list[tuple[int, int]] = []
         self._maps: list[tuple[Callable[[Any, int], bytes], Located]] = []
-        self._fields = [ref.offset for ref in call.refs] + [scalar.value for scalar in call.scalars]
+        self._fields = [at.view.offset for at in pointers] + [scalar.value for scalar in call.scalars]
         each = enumerate(call.scalars, len(call.refs))
-        self._given = [(field, numbers.index(scalar)) for field, scalar in each if scalar.source is not None]
+        self._given = [(field, numbers[scalar]) for field, scalar in each if scalar.source is not None]
         codes = "".join(_STRUCT_CODES[parameter.type.dtype.str[1:]] for parameter in call.kernel.scalars)
         # The struct starts with an int64 even if there is no pointer, which also fixes its padding.
         self._pack = struct.Struct(f"@{len(call.refs) * 'q' or '8x'}{codes}0q").pack
@@ -73,41 +79,61 @@ def _nbytes(array: Array) -> int:
 
 
 class Executor:
-    """A plan with its kernels compiled. Each array has a *slot*, in the order of `Plan.arrays`."""
+    """A plan with its kernels compiled. Each array has a *slot*, in the order of `Plan.arrays`.
 
-    def __init__(self, plan: Plan) -> None:
+    `run` takes the inputs whose slots are `donated` out of the list that it is given, and lets go of each after its
+    last launch. If nothing else refers to them, their memory is free for the rest of the call.
+    """
+
+    def __init__(self, plan: Plan, donated: Collection[int] = ()) -> None:
         self.plan, self.runtime = plan, plan.runtime
         arrays = plan.arrays()
-        slots = {array: slot for slot, array in enumerate(arrays)}
-
-        def locate(ref: Ref) -> Located:
-            return Located(slots[ref.array], ref.array.layout.dtype.itemsize, Metadata(*ref))
-
+        slots = self._slots = {array: slot for slot, array in enumerate(arrays)}
         scalars = (*(x for call in plan.calls for x in call.scalars), *plan.unused)
-        given = list(dict.fromkeys(x for x in scalars if x.source is not None))
+        given = dict.fromkeys(x for x in scalars if x.source is not None)
+        self._given = {scalar: position for position, scalar in enumerate(given)}
         self._conversions = [(x.convert, x.source) for x in given if x.source is not None]
-        self.results = [locate(ref) for ref in plan.results]
-        programs = self.runtime._load_all([call.kernel for call in plan.calls])
-        self._launches = [_Launch(*pair, locate, given) for pair in zip(plan.calls, programs, strict=True)]
-        for call, launch in zip(plan.calls, self._launches, strict=True):
-            launch._maps = [(self.runtime._map_encoder(each), locate(ref)) for each, ref in call.tensor_maps]
+        self.results = [self._locate(ref) for ref in plan.results]
+        self._launches = self._bound_launches(self._locate)
 
         self._written = sorted({slot for each in self._launches for slot in each.written if slot < len(plan.inputs)})
         others = arrays[len(plan.inputs) :]
         self._others = [None if array.data is None else array.data._storage for array in others]
         self._other_starts = [0 if x.data is None else x.data._offset - x.layout.offset for x in others]
-        self._checks = [(slots[x], x.check, [slots[each] for each in x.check.spoils]) for x in others if x.check]
-        self._is_plain = not (self._checks or any(self._other_starts))
         new = {slots[array]: _nbytes(array) for array in others if array.data is None and not array.check}
-        spoiled = {slot for *_, spoils in self._checks for slot in spoils}
-        lasting = spoiled | {at.slot for at in self.results}
+        lasting = {at.slot for at in self.results}
         first = {slot: launch for launch in reversed(self._launches) for slot in launch.slots}
         last = {slot: launch for launch in self._launches for slot in launch.slots}
-        self._early = [(slot, nbytes) for slot, nbytes in new.items() if slot in spoiled or slot not in first]
-        for slot in sorted((new.keys() & first.keys()) - spoiled):
+        self._early = [(slot, nbytes) for slot, nbytes in new.items() if slot not in first]
+        for slot in sorted(new.keys() & first.keys()):
             first[slot].fresh.append((slot, new[slot]))
             if slot not in lasting:
                 last[slot].dead.append(slot)
+        self._donated = sorted((last.keys() & donated) - lasting - set(self._written))
+        for slot in self._donated:
+            last[slot].dead.append(slot)
+
+        # For each record: its slot, its check, and the slots that it spoils though no launch uses them.
+        self._checks: list[tuple[int, Check, list[int]]] = []
+        for array in others:
+            if array.check:
+                spoiled = [slots[each] for each in array.check.spoils]
+                self._checks.append((slots[array], array.check, [slot for slot in spoiled if slot not in first]))
+                for slot in first.keys() & spoiled:
+                    first[slot].spoils.append((slot, slots[array]))
+        self._is_plain = not (self._checks or self._donated or any(self._other_starts))
+
+    def _locate(self, ref: Ref) -> Located:
+        return Located(self._slots[ref.array], ref.array.layout.dtype.itemsize, Metadata(*ref))
+
+    def _bound_launches(self, locate: Callable[[Ref], Located]) -> list[Launch]:
+        """The plan's calls, with their views where `locate` puts them."""
+        calls = self.plan.calls
+        programs = self.runtime._load_all([call.kernel for call in calls])
+        launches = [Launch(*pair, locate, self._given) for pair in zip(calls, programs, strict=True)]
+        for call, launch in zip(calls, launches, strict=True):
+            launch._maps = [(self.runtime._map_encoder(each), locate(ref)) for each, ref in call.tensor_maps]
+        return launches
 
     def convert(self, numbers: Sequence[Any]) -> list[Any]:
         """A call's numbers as `run` takes them. It raises if one does not fit its type."""
@@ -146,6 +172,8 @@ class Executor:
                 for slot in each.dead:
                     storages[slot] = None
         else:
+            for slot in self._donated:
+                inputs[slot] = None  # type: ignore[call-overload]
             self._run_with_care(storages, (starts or [0] * len(inputs)) + self._other_starts, numbers)
         for slot in self._written:
             storages[slot].version = next_version()
@@ -162,15 +190,20 @@ class Executor:
                 storages[slot], starts[slot] = records[-1]._storage, records[-1]._offset
                 for each in spoils:
                     storages[each].faults = joined(storages[slot].faults, storages[each])
-            for launch in self._launches:
-                self._launch_with_care(launch, storages, starts, numbers)
+            self._launch_all(storages, starts, numbers)
         finally:
             for record in records:
                 self.runtime._faults.queued(record)
 
-    def _launch_with_care(self, each: _Launch, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
+    def _launch_all(self, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
+        for launch in self._launches:
+            self._launch_with_care(launch, storages, starts, numbers)
+
+    def _launch_with_care(self, each: Launch, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
         for slot, nbytes in each.fresh:
             storages[slot] = self.runtime._new_storage(nbytes)
+        for slot, record in each.spoils:
+            storages[slot].faults = joined(storages[record].faults, storages[slot])
         buffers, loans, faults = [], [], NO_FAULTS
         for slot in each.slots:
             storage = storages[slot]

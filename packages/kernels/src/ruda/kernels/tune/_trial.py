@@ -9,6 +9,7 @@ import numpy as np
 
 from ruda.core import KernelError, OptionError, OutOfMemoryError, UnsupportedError
 from ruda.kernels._ir import Function
+from ruda.kernels._runtime.commands import CommandList
 from ruda.kernels._runtime.interface import Program, Runtime
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._runtime.selection import use
@@ -20,7 +21,7 @@ from ruda.kernels.tune._tunables import Tunable
 # Repeated, this is a NaN in every float type and, unlike all ones, an unlikely integer.
 _POISON = 0x7FF9
 _POISON_BYTES = 2**22
-_SHADOWED = ("_new_storage", "_launch")
+_SHADOWED = ("_new_storage", "_launch", "_launch_list")
 REFUSALS = (UnsupportedError, KernelError, OutOfMemoryError)
 
 
@@ -45,9 +46,14 @@ def intercepting(
             kernels.add(program.function)
         type(runtime)._launch(runtime, program, *arguments)
 
+    def launch_list(commands: CommandList, *arguments: Any) -> None:
+        if kernels is not None and threading.get_ident() == thread:
+            kernels.update(command.program.function for command in commands.commands)
+        type(runtime)._launch_list(runtime, commands, *arguments)
+
     # Shadowing the methods for a while leaves every other call without a test to pay for.
     shadows: dict[str, Any] = {"_new_storage": allocate} if notice else {}
-    shadows |= {} if kernels is None else {"_launch": launch}
+    shadows |= {} if kernels is None else {"_launch": launch, "_launch_list": launch_list}
     outer = {name: vars(runtime)[name] for name in _SHADOWED if name in vars(runtime)}
     try:
         _shadow(runtime, shadows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -16,11 +17,15 @@ from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
 from ruda.kernels._render.pocl import COUNTER_PITCH
+from ruda.kernels._render.pocl_dispatcher import DISPATCHER, DispatcherPrinter
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import cache, process, scratch
+from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.opencl import devices, huge_pages, pocl, pocl_compiler
+from ruda.kernels._runtime.opencl.commands import BoundKernels
+from ruda.kernels._runtime.opencl.pocl_commands import DispatchedKernels, Pins, can_dispatch
 from ruda.kernels._runtime.opencl.pocl_worker import Request
 
 _MOST_HELD = 32
@@ -29,11 +34,13 @@ _MOST_HELD = 32
 class _Compiled(NamedTuple):
     program: Any
     kernel: Any
-    set_arg: Callable[[int, Any], None]
-    set_bytes: Callable[[int, bytes], None]
+    set_arg: Any
+    set_bytes: Any
     group: Triple
     draws_tickets: bool
     binary: bytes | None
+    entry: str
+    local_sizes: list[int]
 
 
 @functools.cache
@@ -55,6 +62,7 @@ class OpenCLRuntime(Runtime):
         self._queue, self._context, self._handle = queue, queue.context, queue.device
         self._held: list[tuple[Program, Triple, Sequence[Any], bytes]] = []
         self._last: Any = None
+        self._pins = Pins(self)
         self._unflushed = 0
         self._enqueue_kernel = cl.enqueue_nd_range_kernel
         self._copies: deque[Any] = deque(maxlen=_MOST_HELD)
@@ -120,15 +128,12 @@ class OpenCLRuntime(Runtime):
         cl = self._cl
         try:
             buffer = cl.Buffer(self._context, self._flags, nbytes)
+            buffer.ruda_identity = object()
             if self.device.kind != "cpu":
                 # Drivers allocate at first use. Only now can the pool still make room and try again.
                 cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
             elif self._is_pocl_cpu and nbytes >= huge_pages.LEAST_BYTES:
-                # PoCL maps the buffer's own memory, and gives its address at once.
-                flags = cl.map_flags.WRITE_INVALIDATE_REGION
-                mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, nbytes, np.uint8, is_blocking=False)
-                huge_pages.advise(mapped.ctypes.data, nbytes)
-                mapped.base.release(self._queue)
+                huge_pages.advise(self._host_address(buffer), nbytes)
         except cl.Error as error:
             if error.code in (
                 cl.status_code.OUT_OF_HOST_MEMORY,
@@ -138,6 +143,17 @@ class OpenCLRuntime(Runtime):
                 return None
             raise self._failure(error, "allocating") from error
         return buffer
+
+    def _host_address(self, buffer: Any) -> int:
+        """Where a buffer of PoCL's CPU device lies. PoCL maps that very memory, and gives its address at once."""
+        if (address := getattr(buffer, "ruda_address", None)) is None:
+            cl, queue = self._cl, self._queue
+            mapped, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, 1, np.uint8, is_blocking=False)
+            address = mapped.ctypes.data
+            mapped.base.release(queue)
+            if hasattr(buffer, "ruda_identity"):
+                buffer.ruda_address = address
+        return int(address)
 
     def _write(self, buffer: Any, offset: int, data: NDArray[np.uint8]) -> None:
         self._await(self._copy(buffer, data, "copying to it", dst_offset=offset))
@@ -164,6 +180,8 @@ class OpenCLRuntime(Runtime):
         return event
 
     def _printer(self, function: Function) -> Printer:
+        if function is DISPATCHER:
+            return DispatcherPrinter(self._handle.local_mem_size, self._skips_header)
         if self._is_pocl_cpu and function.group == (1, 1, 1):
             return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
         return OpenCLPrinter(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
@@ -209,24 +227,27 @@ class OpenCLRuntime(Runtime):
         return KernelError(f"{function.name}: {self.device.driver} cannot compile it: {said}")
 
     def _build(self, printer: Printer, source: str, binary: Any) -> _Compiled:
-        cl, function, program = self._cl, printer.function, binary or source
+        function, program = printer.function, binary or source
         if self._is_pocl_cpu:
             scratch.with_room()
         if isinstance(program, str | bytes):
             program = self._built(function, program)
-        draws_tickets = isinstance(printer, PoclCpuPrinter)
+        draws_tickets, kept = isinstance(printer, PoclCpuPrinter), binary if isinstance(binary, bytes) else None
+        described = function.group, draws_tickets, kept, printer.entry, printer.local_arguments()
         try:
-            kernel = devices.kernel(program, printer.entry)
-            for index, nbytes in enumerate(printer.local_arguments(), len(function.pointers) + 1):
-                kernel.set_arg(index, cl.LocalMemory(nbytes))
-            if draws_tickets:
-                kernel.set_arg(kernel.num_args - 1, self._tickets)
-        except cl.Error as error:
+            return self._with_own_kernel(_Compiled(program, None, None, None, *described))
+        except self._cl.Error as error:
             raise self._refusal(function, error) from error
+
+    def _with_own_kernel(self, compiled: _Compiled) -> _Compiled:
+        """`compiled` with a new kernel object, whose last arguments are set: its local arrays, and the tickets."""
+        kernel = devices.kernel(compiled.program, compiled.entry)
+        fixed = [*map(self._cl.LocalMemory, compiled.local_sizes), *([self._tickets] if compiled.draws_tickets else [])]
+        for index, argument in enumerate(fixed, kernel.num_args - len(fixed)):
+            kernel.set_arg(index, argument)
         # set_arg finds out that it has bytes by catching two C++ exceptions, which takes 8 µs.
         set_bytes = getattr(kernel, "_set_arg_buf", kernel.set_arg)
-        kept = binary if isinstance(binary, bytes) else None
-        return _Compiled(program, kernel, kernel.set_arg, set_bytes, function.group, draws_tickets, kept)
+        return compiled._replace(kernel=kernel, set_arg=kernel.set_arg, set_bytes=set_bytes)
 
     def _binary(self, handle: _Compiled) -> bytes:
         get, names = handle.program.get_info, self._cl.program_info
@@ -262,6 +283,13 @@ class OpenCLRuntime(Runtime):
         if not self._is_pocl_cpu:
             self._flush()
 
+    def _command_list(self, commands: Sequence[Command]) -> CommandList:
+        return (DispatchedKernels if can_dispatch(self, commands) else BoundKernels)(self, commands)
+
+    def _drawing_groups(self, grid: Triple) -> int:
+        """How many work-groups are launched of a kernel that draws tickets."""
+        return min(math.prod(grid), int(self._cores))
+
     def _flush(self) -> None:
         """Some drivers start nothing until they are told to. That has a cost, which tiny launches share."""
         self._unflushed = 0
@@ -276,7 +304,7 @@ class OpenCLRuntime(Runtime):
         with self._launch_lock:
             while held:
                 program, grid, buffers, scalars = held[0]
-                _, kernel, set_arg, set_bytes, group, draws_tickets, _ = program.handle
+                _, kernel, set_arg, set_bytes, group, draws_tickets, _, _, _ = program.handle
                 offset, index, is_spent = None, 0, False
                 if draws_tickets:
                     groups = grid[0] * grid[1] * grid[2]
@@ -311,6 +339,9 @@ class OpenCLRuntime(Runtime):
             event.wait()
         except self._cl.Error as error:
             raise self._failure(error, "running a kernel") from error
+        if self._pins.launches:
+            with self._launch_lock:
+                self._pins.release_finished()
         # Some drivers skip a kernel that they cannot load, and say so only here.
         if last is not None and (status := last.command_execution_status) < 0:
             self._last = None
