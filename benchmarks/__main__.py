@@ -1,4 +1,4 @@
-"""Time ruda beside PyTorch, on the device that RUDA_RUNTIME selects."""
+"""Time ruda beside its peers, on the device that RUDA_RUNTIME selects."""
 
 import argparse
 import dataclasses
@@ -20,14 +20,15 @@ import torch
 
 from benchmarks import (
     attention,
+    compiled,
     conv,
+    decoding,
     deform,
     dispatch,
     eager,
     fft,
     indexing,
     matmul,
-    models,
     norms,
     overhead,
     pooling,
@@ -36,10 +37,12 @@ from benchmarks import (
     report,
     sampling,
     sort,
+    start,
     tensor_cores,
+    training,
 )
 from benchmarks.limits import measure_limits
-from benchmarks.method import Limits, Row, Setting, Workload, measure
+from benchmarks.method import ROUNDS, Limits, Row, Setting, Workload, measure
 from ruda.core import DeviceError, RudaError
 from ruda.kernels import Runtime, get_runtime, use
 from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
@@ -64,13 +67,18 @@ _SECTIONS: dict[str, dict[str, Workloads]] = {
     "sort": {"sort": sort.workloads},
     "fft": {"fft": fft.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
-    "models": {"models": models.workloads},
     "pytorch": {"pytorch": pytorch.workloads},
     "eager": {"eager": eager.workloads},
+    "compiled": {"compiled": compiled.workloads},
+    "training": {"training": training.workloads},
 }
+# These time a part of a call, so they make their own rows.
+_SELF_TIMED = {"decoding": decoding.rows, "start": start.rows}
 # These time the host, and have no workloads.
 _HOST = {"dispatch": dispatch.rows, "overhead": overhead.rows}
-_GROUPS = [*_SECTIONS, *_HOST]
+_GROUPS = [*_SECTIONS, *_SELF_TIMED, *_HOST]
+# Measuring the machine's limits takes seconds, and these have no use for them.
+_WITHOUT_LIMITS = {"eager", "compiled", "training", *_SELF_TIMED}
 
 
 def _settings() -> list[Setting]:
@@ -88,12 +96,14 @@ def _settings() -> list[Setting]:
     return [Setting(peer, dtype, scale=16) for dtype in (torch.float32, torch.bfloat16)]
 
 
-def _sections(groups: list[str], limits: Limits, pattern: str) -> Iterator[Iterator[Row]]:
-    for setting in _settings():
+def _sections(groups: list[str], limits: Limits | None, pattern: str, rounds: int) -> Iterator[Iterator[Row]]:
+    settings = [setting._replace(pattern=pattern, rounds=rounds) for setting in _settings()]
+    for setting in settings:
         suffix = ", bfloat16" * (setting.dtype == torch.bfloat16)
         for group in groups:
             for title, make in _SECTIONS.get(group, {}).items():
-                yield (measure(title + suffix, w, limits) for w in make(setting) if pattern in w.name)
+                yield (measure(title + suffix, w, limits, rounds) for w in make(setting) if pattern in w.name)
+    yield from (rows(settings[0]) for group, rows in _SELF_TIMED.items() if group in groups)
     yield from (rows() for group, rows in _HOST.items() if group in groups)
 
 
@@ -101,12 +111,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help=f"of each side (default: {ROUNDS})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
     parser.add_argument("--avx2", action="store_true", help="keep both sides to AVX2, on a CPU that has more")
     args = parser.parse_args()
     if unknown := [group for group in args.groups if group not in _GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(_GROUPS)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     with use(_narrowed() if args.avx2 else get_runtime()):
         _run(args)
 
@@ -120,23 +133,26 @@ def _narrowed() -> Runtime:
 
 def _run(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    runtime, limits = get_runtime(), measure_limits()
+    runtime, groups = get_runtime(), args.groups or _GROUPS
+    limits = None if _WITHOUT_LIMITS.issuperset(groups) else measure_limits()
     machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
     print(f"{machine}; PyTorch {torch.__version__}")
-    print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s copying")
+    if limits:
+        print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s copying")
     rows: list[Row] = []
-    for section in _sections(args.groups or _GROUPS, limits, args.k):
-        start = len(rows)
+    for section in _sections(groups, limits, args.k, args.rounds):
+        first = len(rows)
         for row in section:
-            if len(rows) == start:
-                print(report.heading(row.group))
+            if len(rows) == first:
+                print(report.heading(row))
             print(report.line(report.cells(row)), flush=True)
             rows.append(row)
             if args.json:
-                data = {"machine": machine, **limits._asdict(), "rows": list(map(dataclasses.asdict, rows))}
+                measured = limits._asdict() if limits else {}
+                data = {"machine": machine, **measured, "rows": list(map(dataclasses.asdict, rows))}
                 args.json.write_text(json.dumps(data, indent=1) + "\n")
-        if rows[start:] and rows[start].group != "overhead":
-            print(report.summary(rows[start:]))
+        if rows[first:] and rows[first].group != "overhead":
+            print(report.summary(rows[first:]))
     if args.chart:
         report.chart(rows, machine, args.chart)
 

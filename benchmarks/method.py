@@ -1,9 +1,11 @@
 """How one workload is timed: alternately with its peer, since the machine's speed drifts."""
 
+import dataclasses
+import functools
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +14,22 @@ from ruda.core import bfloat16, float32
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 
 ROUNDS = 7
-_PAUSE = 0.03
+_PAUSE, _MOST_PAUSES = 0.03, 30
 _TIMING = 0.02
 _TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.bfloat16: 3e-2}
 
+# Times one side once, and returns the seconds.
+Timer = Callable[[], float]
+
 
 class Setting(NamedTuple):
-    """Where the peer runs, and the type and batch scale of the workloads."""
+    """Where the peer runs, the type and batch scale of the workloads, and the text that a wanted row's name has."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     scale: int = 1
+    pattern: str = ""
+    rounds: int = ROUNDS
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device).to(self.dtype)
@@ -32,6 +39,7 @@ class Workload(NamedTuple):
     """`peers` are other libraries' ways of doing it, of which the fastest counts. The first is PyTorch's.
 
     Our result is checked against the first's, or against `expected` if that one is too inexact.
+    Peers with `peer_names` are each checked, timed in every round and reported.
     """
 
     name: str
@@ -40,11 +48,15 @@ class Workload(NamedTuple):
     flops: float
     bytes: float = 0
     expected: Callable[[], Any] | None = None
+    peer_names: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Row:
-    """Times are in seconds. `ratio` is the peer's time over ours, and `share` is of the machine's limit."""
+    """Times are in seconds. `ratio` is the peer's time over ours, and `share` is of the machine's limit.
+
+    `peer` is the fastest peer's time, and `peers` has each named one's. With a `unit`, a time is that for one of those.
+    """
 
     group: str
     name: str
@@ -52,6 +64,8 @@ class Row:
     peer: float | None = None
     ratio: float | None = None
     share: float | None = None
+    peers: dict[str, float] = dataclasses.field(default_factory=dict)
+    unit: str | None = None
 
 
 class Limits(NamedTuple):
@@ -96,9 +110,23 @@ def _wait_for_peer() -> None:
         torch.cuda.synchronize()
 
 
+def left_out(peer: str, reason: str) -> None:
+    print(f"benchmarks: {peer} is left out of the peers, since {reason}", file=sys.stderr)
+
+
+def pause() -> None:
+    """Waits until this process is idle. A library's threads spin after a call, and would steal a core from the next."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return
+    for _ in range(_MOST_PAUSES):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 2:
+            return
+
+
 def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) -> float:
-    # PyTorch's idle threads spin for a while, and would steal a core from whoever comes next.
-    time.sleep(0 if torch.cuda.is_initialized() else _PAUSE)  # type: ignore[no-untyped-call]
+    pause()
     call()
     wait()
     began = time.perf_counter()
@@ -108,23 +136,44 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
     return (time.perf_counter() - began) / repeats
 
 
-def _check(workload: Workload) -> None:
-    expected = (workload.expected or workload.peers[0])()
+def check(name: str, result: Tensor | torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    """Stops the run unless `result` is `expected`, to the precision of `dtype`, which by default is that one's."""
     reference = expected.to(torch.promote_types(expected.dtype, torch.float64))
-    error = float((_download(workload.ours(), expected).to(reference.dtype) - reference).norm() / reference.norm())
-    if not error <= _TOLERANCE.get(expected.dtype, 0):
-        raise SystemExit(f"{workload.name}: our result differs from PyTorch's by {error:.1e}")
+    error = float((_download(result, expected).to(reference.dtype) - reference).norm() / reference.norm())
+    if not error <= _TOLERANCE.get(dtype or expected.dtype, 0):
+        raise SystemExit(f"{name}: the result differs from PyTorch's by {error:.1e}")
+
+
+def row_of(group: str, name: str, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> Row:
+    """The row for each side's time in each round. Its ratio is the median of the rounds', against the fastest peer."""
+    medians = {peer: statistics.median(times) for peer, times in peers.items()}
+    fastest = min(medians, key=medians.__getitem__)
+    ratio = statistics.median(b / a for a, b in zip(ours, peers[fastest], strict=True))
+    named = {peer: median for peer, median in medians.items() if peer}
+    return Row(group, name, statistics.median(ours), medians[fastest], ratio, peers=named)
+
+
+def compare(group: str, name: str, ours: Timer, peers: Mapping[str, Timer], rounds: int) -> Row:
+    """Times the sides in turn, `rounds` times over. A peer's name may be empty."""
+    our_times, *others = zip(*([timer() for timer in (ours, *peers.values())] for _ in range(rounds)), strict=True)
+    return row_of(group, name, our_times, dict(zip(peers, others, strict=True)))
+
+
+def _check_sides(workload: Workload) -> None:
+    expected = (workload.expected or workload.peers[0])()
+    check(workload.name, workload.ours(), expected)
+    for name, peer in zip(workload.peer_names, workload.peers, strict=False):
+        check(f"{workload.name}, on {name}", torch.as_tensor(peer()), expected)
 
 
 @torch.inference_mode()
-def measure(group: str, workload: Workload, limits: Limits) -> Row:
-    _check(workload)
+def measure(group: str, workload: Workload, limits: Limits | None, rounds: int = ROUNDS) -> Row:
+    _check_sides(workload)
     repeats = max(round(_TIMING / seconds(workload.ours, synchronize, 2)), 1)
-    peer = min(workload.peers, key=lambda call: min(seconds(call, _wait_for_peer, repeats) for _ in range(2)))
-    rounds = [
-        (seconds(workload.ours, synchronize, repeats), seconds(peer, _wait_for_peer, repeats)) for _ in range(ROUNDS)
-    ]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth)
+    ours = functools.partial(seconds, workload.ours, synchronize, repeats)
+    timers: list[Timer] = [functools.partial(seconds, peer, _wait_for_peer, repeats) for peer in workload.peers]
+    peers = dict(zip(workload.peer_names, timers, strict=False)) or {"": min(timers, key=lambda t: min(t(), t()))}
+    row = compare(group, workload.name, ours, peers, rounds)
+    ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth) if limits else 0
     get_runtime().empty_cache()
-    return Row(group, workload.name, ours, theirs, statistics.median(b / a for a, b in rounds), ideal / ours or None)
+    return dataclasses.replace(row, share=ideal / row.ours or None)

@@ -1,14 +1,9 @@
-"""What the host spends: on a small warm call, against a bare launch, and on a first call."""
+"""What the host spends on a small warm call, against a bare launch."""
 
 import contextlib
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,18 +46,6 @@ def _per_call(call: Callable[[], object]) -> float:
     return (time.perf_counter() - began) / _CALLS
 
 
-def _first_inference(cache: str) -> float:
-    run = subprocess.run(
-        [sys.executable, "-m", "benchmarks.first_inference"],
-        env={**os.environ, "RUDA_CACHE_DIR": cache},
-        cwd=Path(__file__).parent.parent,
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    return float(run.stdout)
-
-
 def rows() -> Iterator[Row]:
     rng = np.random.default_rng(0)
     x, weight = (asarray(rng.standard_normal(shape, np.float32)) for shape in ((1, 4, 8, 8), (4, 4, 3, 3)))
@@ -81,6 +64,3 @@ def rows() -> Iterator[Row]:
             rounds = [(_per_call(call), _per_call(bare)) for _ in range(5 * ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
         yield Row("overhead", f"{name}, against a bare launch", ours, peer, statistics.median(b / a for a, b in rounds))
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("empty cache", "disk cache"):
-            yield Row("overhead", f"ResNet-50's first inference, {state}", _first_inference(cache))

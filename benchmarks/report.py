@@ -21,37 +21,45 @@ _TITLES = {
     "sort": "Sorts and top-k",
     "fft": "FFTs",
     "tensor_cores": "Tensor cores",
-    "models": "ResNet-50 inference",
     "pytorch": "PyTorch models on ruda",
     "eager": "Hugging Face models, eager",
+    "compiled": "Compiled, against inference engines",
+    "training": "Compiled training steps",
+    "decoding": "Decoding",
+    "start": "First compiled call",
 }
 
 
-def _duration(seconds: float | None) -> str:
+def _duration(seconds: float | None, unit: str | None = None) -> str:
+    """A time, or with a `unit`, how many of those a second."""
     if seconds is None:
         return ""
-    scale, unit = (1, "s") if seconds >= 0.5 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {unit}"
+    if unit:
+        return f"{1 / seconds:.1f} {unit}/s"
+    scale, symbol = (1, "s") if seconds >= 0.5 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {symbol}"
 
 
 def cells(row: Row) -> tuple[str, ...]:
+    """The columns of `HEADER`, and one more if the peers have names."""
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
-    return (row.name, _duration(row.ours), _duration(row.peer), ratio, "" if row.share is None else f"{row.share:.0%}")
+    share = "" if row.share is None else f"{row.share:.0%}"
+    each = "; ".join(f"{name}: {_duration(seconds, row.unit)}" for name, seconds in row.peers.items())
+    return (row.name, _duration(row.ours, row.unit), _duration(row.peer, row.unit), ratio, share, *filter(None, [each]))
 
 
 def line(columns: Sequence[str]) -> str:
     """One row of a Markdown table that also lines up in a terminal."""
-    name, *numbers = columns
-    return (
-        f"| {name:<44} | "
-        + " | ".join(f"{n:>{max(len(h), 8)}}" for n, h in zip(numbers, HEADER[1:], strict=True))
-        + " |"
-    )
+    name, *numbers = columns[: len(HEADER)]
+    aligned = (f"{n:>{max(len(h), 8)}}" for n, h in zip(numbers, HEADER[1:], strict=True))
+    return "| " + " | ".join([f"{name:<44}", *aligned, *columns[len(HEADER) :]]) + " |"
 
 
-def heading(group: str) -> str:
-    rule = ["-" * 44, *("-" * (max(len(title), 8) - 1) + ":" for title in HEADER[1:])]
-    return f"\n### {group}\n\n{line(HEADER)}\n{line(rule)}"
+def heading(first: Row) -> str:
+    """What goes above a group's first row."""
+    more = ["Each peer"] if first.peers else []
+    rule = ["-" * 44, *("-" * (max(len(title), 8) - 1) + ":" for title in HEADER[1:]), *("-" * len(t) for t in more)]
+    return f"\n### {first.group}\n\n{line([*HEADER, *more])}\n{line(rule)}"
 
 
 def summary(rows: Sequence[Row]) -> str:

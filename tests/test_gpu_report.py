@@ -47,7 +47,7 @@ def test_every_group_of_the_benchmarks_gets_a_share(monkeypatch, tmp_path):
     monkeypatch.setenv("RUDA_RUNTIME", "")
     assert gpu_report._write(tmp_path / "report.md", minutes=60)
     groups = [title.removeprefix("Benchmarks: ") for title in only_report(tmp_path)[1] if "Benchmarks: " in title]
-    assert {"matmul", "conv", "models", "overhead"} <= set(groups)
+    assert {"matmul", "conv", "compiled", "start", "overhead"} <= set(groups)
     assert [given[group] for group in groups] == pytest.approx([3600 / n for n in range(len(groups), 0, -1)], rel=0.02)
 
 

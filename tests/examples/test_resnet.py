@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-import torch
+from torch.nn import functional
 
 import ruda.kernels as rk
-from benchmarks.method import Setting
-from benchmarks.models import eager
 from resnet import Block, Conv, Layers, ResNet
 from tests.support.arrays import assert_close, exact, normal, on_device
 
@@ -27,8 +25,14 @@ def logits(layers, images):
 
 def test_a_small_resnet_agrees_with_pytorch(network):
     layers, images = network
-    peer = eager(layers, Setting(torch.device("cpu"), torch.float64), torch.Tensor.contiguous)
-    assert_close(logits(layers, images), peer(exact(images)))
+
+    def conv(x, layer):
+        return functional.conv2d(x, exact(layer.weight), exact(layer.bias), layer.stride, layer.padding)
+
+    x = functional.max_pool2d(conv(exact(images), layers.stem).relu(), 3, 2, 1)
+    for (first, second, third), shortcut in layers.blocks:
+        x = (conv(conv(conv(x, first).relu(), second).relu(), third) + (conv(x, shortcut) if shortcut else x)).relu()
+    assert_close(logits(layers, images), functional.linear(x.mean((2, 3)), *map(exact, layers.classifier)))
 
 
 @pytest.mark.simulator
