@@ -15,7 +15,7 @@ from ruda.kernels.graph._passes import optimized
 from ruda.kernels.graph._preparation import Preparation, Prepared, hoistable
 from ruda.kernels.graph._trace import Trace
 from ruda.kernels.graph._views import nbytes
-from ruda.kernels.plan import Executor
+from ruda.kernels.plan import Replay
 
 
 class Compiled:
@@ -43,7 +43,7 @@ class Compiled:
 
         self.names = [each for at, each in enumerate(names) if at not in hoisted]
         self._prepared_names = [names[at] for at in sorted(hoisted)]
-        self.executor = Executor(whole._replace(inputs=whole.inputs + self._kept, calls=calls))
+        self.executor = Replay(whole._replace(inputs=whole.inputs + self._kept, calls=calls))
 
     def __call__(self, storages: list[Storage], offsets: list[int], numbers: Sequence[Any] = ()) -> list[Tensor] | None:
         """Queue the work and give the results, or else do nothing and give None: this call needs a trace of its own.
