@@ -80,7 +80,9 @@ class Map:
 class Apply:
     """A call of an operator. `arguments` are as its body takes them, and `results` are the views that it returns.
 
-    With an `epilogue`, which reads the only result, that result is never stored. A check of values may have `spoiled` some operands, which counts as writing them. `is_fixed` is as for a `Map`.
+    With an `epilogue`, which reads the only result, that result is never stored. Nor is the operand that a `prologue`
+    writes. A check of values may have `spoiled` some operands, which counts as writing them. `is_fixed` is as for a
+    `Map`.
     """
 
     operator: Operator[Any]
@@ -89,11 +91,13 @@ class Apply:
     has_checks: bool = False
     spoiled: tuple[Ref, ...] = ()
     is_fixed: bool = True
+    prologue: Map | None = None
     epilogue: Map | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.operator.name, *(self.epilogue.names if self.epilogue else ())
+        before, after = (each.names if each else () for each in (self.prologue, self.epilogue))
+        return *before, self.operator.name, *after
 
     @cached_property
     def _operands(self) -> list[tuple[Parameter, Any]]:
@@ -118,8 +122,12 @@ class Apply:
 
     @cached_property
     def reads(self) -> tuple[Ref, ...]:
-        fused = self.epilogue.reads if self.epilogue else ()
-        return self.operands + tuple(x for x in fused if x.array is not self.results[0].array)
+        views, unstored = list(self.operands), set()
+        for fused, passed in ((self.prologue, self.prologue and self.prologue.writes), (self.epilogue, self.results)):
+            if fused and passed:
+                views += fused.reads
+                unstored.add(passed[0].array)
+        return tuple(x for x in views if x.array not in unstored)
 
     @property
     def writes(self) -> tuple[Ref, ...]:
@@ -128,7 +136,7 @@ class Apply:
     @property
     def scalars(self) -> tuple[Scalar, ...]:
         own = tuple(x for _, x in self._operands if isinstance(x, Scalar))
-        return own + (self.epilogue.scalars if self.epilogue else ())
+        return own + tuple(x for fused in (self.prologue, self.epilogue) if fused for x in fused.scalars)
 
     def arguments_with(self, replace: Callable[[Any], Any]) -> dict[str, Any]:
         """`arguments`, with `replace(operand)` for each view and each number in turn."""
@@ -152,9 +160,11 @@ class Apply:
 
     def rebound(self, rebind: Rebind) -> Apply:
         arguments = self.arguments_with(lambda x: rebind(x) if isinstance(x, Ref) else x)
-        epilogue = self.epilogue and self.epilogue.rebound(rebind)
+        prologue, epilogue = (each and each.rebound(rebind) for each in (self.prologue, self.epilogue))
         results, spoiled = tuple(map(rebind, self.results)), tuple(map(rebind, self.spoiled))
-        return dataclasses.replace(self, arguments=arguments, results=results, spoiled=spoiled, epilogue=epilogue)
+        return dataclasses.replace(
+            self, arguments=arguments, results=results, spoiled=spoiled, prologue=prologue, epilogue=epilogue
+        )
 
 
 @dataclass(frozen=True, eq=False)

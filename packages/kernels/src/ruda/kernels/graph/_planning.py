@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -16,10 +17,12 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.parameters import epilogue_parameter
 from ruda.kernels.dsl import Pointer, Value
 from ruda.kernels.dsl._structs import leaves
+from ruda.kernels.dsl.arguments import ref_of
 from ruda.kernels.graph._formulas import POSITIONS, Expression, Term, flattened, substituted
 from ruda.kernels.graph._nodes import Apply, Map, Node
 from ruda.kernels.graph._views import canonical, same_steps
-from ruda.kernels.plan import Builder, Plan, Ref, Scalar, plans
+from ruda.kernels.plan import Array, Builder, Plan, Ref, Scalar, plans
+from ruda.kernels.plan._data import Computed
 from ruda.kernels.plan._nesting import Renaming
 from ruda.kernels.plan._tracers import tracers
 from ruda.kernels.skeletons.map import FusedMap, Position, copied, emit_copy, emit_map, unchanged
@@ -81,12 +84,17 @@ class _Probe(Builder):
         super().__init__(runtime, name)
         self.maps: list[tuple[Any, Sequence[Ref], Sequence[Any]]] = []
         self.checks: list[Ref] = []
-        self.is_opaque = False
+        self.launches: list[dict[str, Any]] = []
+        self.is_opaque = self.has_skipped = False
 
-    def launch(self, *_: Any, **__: Any) -> None:
+    def launch(self, *_: Any, **arguments: Any) -> None:
         self.is_opaque = True
+        self.launches.append(arguments)
 
-    map_tensors = skip = launch
+    def skip(self, *_: Any) -> None:
+        self.is_opaque = self.has_skipped = True
+
+    map_tensors = skip
 
     def slices(self, *_: Any, **__: Any) -> Iterator[tuple[range, Scalar]]:
         self.is_opaque = True
@@ -172,14 +180,56 @@ def _map_body(node: Map, operands: _Operands) -> tuple[Callable[[Builder], Any],
     return lambda plan: emit_map(plan, chain, outputs, inputs), key
 
 
+def _leading_view(prologue: Map) -> Ref | None:
+    """One that is read just as the prologue's result would be, so that it can decide how a skeleton walks."""
+    (out,) = prologue.writes
+    return next((x for x in prologue.reads if x.dtype == out.dtype and same_steps(x, out)), None)
+
+
+def _computed(prologue: Map, operands: _Operands) -> tuple[Ref, Hashable]:
+    """The stand-in for the operand that a prologue writes."""
+    (out,), lead = prologue.writes, _leading_view(prologue)
+    assert lead is not None
+    # As an operand of a further step, a half is rounded.
+    chain, views, scalars = flattened([Term(unchanged, prologue.values, (out.dtype,))], first=[lead])
+    formula = dataclasses.replace(chain, bound=tuple(scalar_input(operands(x)) for x in scalars))
+    array = Array(Metadata(*out._replace(offset=0)), computed=Computed(formula, tuple(map(operands, views))))
+    return Ref.of(array), chain.key
+
+
+def _arguments(node: Apply, operands: _Operands) -> tuple[dict[str, Any], Hashable]:
+    if node.prologue is None:
+        return node.arguments_with(operands), None
+    (computed, key), array = _computed(node.prologue, operands), node.prologue.writes[0].array
+    position = [x.array for x in node.operands].index(array)
+    arguments = node.arguments_with(
+        lambda x: computed._replace(strides=x.strides) if isinstance(x, Ref) and x.array is array else operands(x)
+    )
+    return arguments, (key, position, node.operands[position].layout)
+
+
+def takes_prologue(runtime: Runtime, node: Apply) -> bool:
+    """Whether the operand that the prologue writes is read only by skeletons that compute it, and in one launch."""
+    if node.prologue is None or _leading_view(node.prologue) is None:
+        return False
+    operands, probe = _Operands(node.updated), _Probe(runtime, node.operator.name)
+    with untraced():
+        returned = node.operator.emit(probe, **_arguments(node, operands)[0])
+    pointers = [[ref_of(x) for x in leaves(list(each.values())) if isinstance(x, Pointer)] for each in probe.launches]
+    views = (*parts_of(returned), *(x for *_, inputs in probe.maps for x in inputs), *itertools.chain(*pointers))
+    if probe.has_skipped or any(isinstance(x, Ref) and x.array.computed for x in views):
+        return False
+    return sum(any(x.array is operands.stand_ins[0].array for x in each) for each in pointers) == 1
+
+
 def _apply_body(node: Apply, operands: _Operands) -> tuple[Callable[[Builder], Any], Hashable]:
-    arguments, key = node.arguments_with(operands), None
+    (arguments, before), key = _arguments(node, operands), None
     if node.epilogue is not None:
         chain, (_, *views), scalars = flattened(node.epilogue.values, first=[canonical(node.results[0])])
         formula = dataclasses.replace(chain, bound=tuple(scalar_input(operands(x)) for x in scalars))
         fused = FusedMap(formula, tuple(map(operands, views)), node.epilogue.writes[0].dtype)
         arguments[str(epilogue_parameter(node.operator.emit))], key = fused, (chain.key, fused.dtype)
-    return lambda plan: node.operator.emit(plan, **arguments), (node.is_fixed and node.form, key)
+    return lambda plan: node.operator.emit(plan, **arguments), (node.is_fixed and node.form, before, key)
 
 
 def emit_node(builder: Builder, node: Map | Apply) -> None:

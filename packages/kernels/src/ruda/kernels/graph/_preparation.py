@@ -94,7 +94,7 @@ _shared: weakref.WeakValueDictionary[Hashable, Prepared] = weakref.WeakValueDict
 
 
 class Preparation:
-    """A plan of its own for `calls`, from those of a graph's `inputs` that they read to the arrays that are `needed`."""
+    """A plan of its own for `calls`, from the graph's inputs that they read to the arrays that are `needed`."""
 
     def __init__(self, whole: Plan, calls: Sequence[Call], slots: dict[Array, int], needed: Collection[Array]) -> None:
         arrays = list(dict.fromkeys(x.array for call in calls for x in call.refs))

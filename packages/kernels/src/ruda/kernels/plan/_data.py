@@ -24,17 +24,26 @@ class Check(NamedTuple):
     spoils: tuple[Array, ...]
 
 
+class Computed(NamedTuple):
+    """The elements of an array that is never stored: `formula` of those of `inputs`, which have its shape."""
+
+    formula: Callable[..., Any]
+    inputs: tuple[Ref, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Array:
     """A piece of memory that a plan knows only by its layout.
 
     It is a constant if it has `data`, and a record of bad values if it has a `check`. Any other is an operand if a plan
-    lists it among its inputs, a result if the plan returns it, and otherwise scratch.
+    lists it among its inputs, a result if the plan returns it, and otherwise scratch. A graph may give an operator
+    one that is `computed`, if all that reads it is a skeleton that takes a prologue.
     """
 
     layout: Metadata
     data: DeviceArray | None = None
     check: Check | None = None
+    computed: Computed | None = None
 
 
 class Ref(Metadata):

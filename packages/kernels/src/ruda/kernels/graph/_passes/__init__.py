@@ -2,18 +2,22 @@
 
 from ruda.kernels.graph._nodes import Graph
 from ruda.kernels.graph._passes.epilogues import fuse_epilogues
+from ruda.kernels.graph._passes.in_place import update_in_place
 from ruda.kernels.graph._passes.layouts import choose_layouts
 from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
+from ruda.kernels.graph._passes.prologues import fuse_prologues
 from ruda.kernels.graph._passes.redundancy import drop_dead_work, forward_copies, merge_common_work
 
 _PASSES = (
     drop_dead_work,
+    update_in_place,
     choose_layouts,
     forward_copies,
     merge_common_work,
     fuse_maps,
     drop_dead_work,
     fuse_epilogues,
+    fuse_prologues,
     merge_maps,
 )
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import dataclasses
 
 from ruda.core import RudaError
-from ruda.core.metadata import dense, is_dense, memory_order
+from ruda.core.metadata import dense, is_dense, memory_order, through
 from ruda.kernels.graph._nodes import Apply, Graph, Map, Node
 from ruda.kernels.graph._planning import outline
-from ruda.kernels.graph._views import covers, finer_shape, same_steps, through
+from ruda.kernels.graph._views import covers, finer_shape, same_steps
 from ruda.kernels.plan import Array, Ref
 
 

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections import defaultdict
 
+from ruda.core.metadata import through
 from ruda.kernels.graph._formulas import substituted
 from ruda.kernels.graph._nodes import Graph, Map, Node
-from ruda.kernels.graph._views import finer_shape, is_apart, is_one_to_one, through
+from ruda.kernels.graph._views import finer_shape, is_apart, is_one_to_one
 from ruda.kernels.plan import Array, Ref
 from ruda.kernels.skeletons.map import unchanged
 
@@ -128,7 +129,7 @@ class _Fusion:
             outputs = {x.array for x in original.writes}
             count = math.prod(consumer.shape) * sum(x.array in outputs for x in consumer.reads)
             is_small = count * steps <= _LAUNCH_STEPS and not outputs <= self._graph.invariant
-            is_cheap = is_small or count <= math.prod(original.shape)
+            is_cheap = is_small or count <= math.prod(original.shape) * (1 + (steps == 1))
             if not is_cheap or any(self._is_needed(x, {at}) for x in original.writes):
                 return False
         if not _is_legal(node := joined(producer, consumer, keeps_outputs=False)):

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from ruda.core import Metadata
-from ruda.core.metadata import memory_order, narrow
+from ruda.core.dtypes import int32
+from ruda.core.metadata import memory_order, narrow, split_axis, with_axis
+from ruda.kernels.dsl import Value, where
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.assemble import cpu, gpu
 from ruda.kernels.skeletons.assemble.problem import Assembly, Box
-from ruda.kernels.skeletons.map import as_element, emit_copy
+from ruda.kernels.skeletons.map import Position, as_element, emit_copy, emit_map
 from ruda.kernels.skeletons.streams import as_bits
 
 __all__ = ["emit_concatenate", "emit_pad"]
@@ -15,6 +17,7 @@ __all__ = ["emit_concatenate", "emit_pad"]
 _MOST_OPERANDS = 8
 # From this size on, transposing an operand in tiles saves more than a launch of its own costs.
 _LEAST_TRANSPOSED = 2**15
+_LEAST_HALF, _LONGEST_HALF = 8, 512
 
 
 def _emit(plan: Builder, out: Ref, boxes: Sequence[Box]) -> None:
@@ -34,11 +37,26 @@ def _needs_tiles(x: Metadata, out: Metadata) -> bool:
     return abs(inner) > 1 and 1 in others
 
 
+def _either(half: Value, first: Value, second: Value) -> Value:
+    return where(half == 0, first, second)
+
+
+def _are_halves_of_rows(out: Ref, parts: Sequence[Ref], axis: int) -> bool:
+    is_short = out.strides[axis] == 1 and _LEAST_HALF <= parts[0].shape[axis] <= _LONGEST_HALF
+    return is_short and len(parts) == 2 and all((x.shape, x.dtype) == (parts[0].shape, out.dtype) for x in parts)
+
+
 def emit_concatenate(plan: Builder, out: Ref, parts: Sequence[Ref], axis: int) -> None:
     """Cast `parts` into `out`, which has no gaps, one after another along `axis`.
 
     It takes a launch for each eight of them, and one for each that is large and has another innermost axis.
     """
+    if plan.is_dry and _are_halves_of_rows(out, parts, axis):
+        # As a map a graph can fuse it. That reads both halves for each, but from the same few cache lines.
+        half = Position(tuple(int(each == axis) for each in range(out.ndim + 1)), int32)
+        halves = split_axis(out, axis, 2, parts[0].shape[axis])
+        emit_map(plan, _either, halves, [half, *(with_axis(x, axis) for x in parts)])
+        return
     batches: list[list[Ref]] = []
     room = 0
     for x in (x for x in parts if x.size):

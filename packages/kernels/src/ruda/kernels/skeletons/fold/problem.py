@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, dot
 from ruda.kernels.skeletons.fold.reducer import Reducer, State
+from ruda.kernels.skeletons.prologue import Prologue, expanded
 from ruda.kernels.skeletons.streams import Position, Stream, layout_of
 
 
@@ -54,6 +56,7 @@ class FoldProblem:
     is_first: bool
     is_last: bool
     ascending: bool
+    prologues: tuple[Prologue, ...]
     full: Reducer | None = None
 
     def by_shortcut(self) -> FoldProblem | None:
@@ -87,7 +90,8 @@ class FoldProblem:
     def read(
         self, kept: Sequence[Index], reduced: Sequence[Index], along: bool, lanes: int, aligned: bool
     ) -> list[Number]:
-        return [x.stream.load(x.offset(kept, reduced), x.step(along), lanes, aligned) for x in self.inputs]
+        loaded = (x.stream.load(x.offset(kept, reduced), x.step(along), lanes, aligned) for x in self.inputs)
+        return [prologue(list(itertools.islice(loaded, prologue.count))) for prologue in self.prologues]
 
     def write(self, kept: Sequence[Index], part: Index, state: State, aligned: bool = False) -> Value:
         """It gives whether each lane's state was right, which only a shortcut's may fail to be."""
@@ -131,6 +135,8 @@ class Stage:
         reduced: Sequence[int],
     ) -> None:
         self.reducer, self.is_first, self.has_beside = reducer, True, beside is not None
+        self.prologues, views = zip(*map(expanded, inputs), strict=True)
+        inputs = list(itertools.chain(*views))
         lead, out = inputs[0], outs[0]
         assert isinstance(lead, Metadata)
         order = memory_order(*(x for x in inputs if isinstance(x, Metadata)))
@@ -195,4 +201,5 @@ class Stage:
             self.is_first,
             cut.parts == 1,
             self.ascending,
+            self.prologues,
         )

@@ -14,6 +14,7 @@ from ruda.kernels.dsl.arguments import index, pointer, size
 from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, dot
+from ruda.kernels.skeletons.prologue import Prologue, expanded
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class RowProblem:
-    """The lanes of a vector lie `along` the last axis of a row, or else across neighbouring rows."""
+    """The lanes of a vector lie `along` the last axis of a row, or else across neighbouring rows.
+
+    An input with one of the `prologues` is computed from the operands that `parts_of` its name gives.
+    """
 
     program: Callable[[Any], None]
     operands: tuple[Operand, ...]
     outer: Shape
     length: Value
     along: bool
+    prologues: tuple[tuple[str, Prologue], ...]
 
     @property
     def dtype(self) -> DType:
@@ -54,11 +59,18 @@ class RowProblem:
         return next((x for x in self.operands if x.name == name), None)
 
 
+def parts_of(name: str, prologue: Prologue) -> list[str]:
+    return [name, *(f"{name}_part_{number}" for number in range(1, prologue.count))]
+
+
 class Operands:
     """The layouts have the `outer` axes, between rows, and then the `inner` ones: merged, and at least one of each."""
 
     def __init__(self, given: Mapping[str, Ref | None], reduced: Sequence[int]) -> None:
-        present = {name: x for name, x in given.items() if x is not None}
+        found = {name: expanded(x) for name, x in given.items() if x is not None}
+        self._prologues = tuple((name, prologue) for name, (prologue, _) in found.items() if prologue.formula)
+        parts = (zip(parts_of(name, prologue), views, strict=True) for name, (prologue, views) in found.items())
+        present = {name: x for pairs in parts for name, x in pairs}
         spread = [expand(x, next(iter(present.values())).shape) for x in present.values()]
         order = memory_order(*spread)
         self.outer, between = axes.merged(spread, [axis for axis in order if axis not in reduced])
@@ -90,4 +102,4 @@ class Operands:
             return Operand(name, pointer(x), tuple(strides[:rank]), tuple(strides[rank:]), step, streams)
 
         operands = tuple(operand(name, x) for name, x in self.layouts.items())
-        return RowProblem(program, operands, Shape.of(self.outer), size(self.length), along)
+        return RowProblem(program, operands, Shape.of(self.outer), size(self.length), along, self._prologues)

@@ -15,7 +15,8 @@ from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
 from ruda.kernels.skeletons.fold import State, pairwise
-from ruda.kernels.skeletons.rows.problem import RowProblem
+from ruda.kernels.skeletons.prologue import Prologue
+from ruda.kernels.skeletons.rows.problem import RowProblem, parts_of
 from ruda.kernels.skeletons.scaling import larger
 
 
@@ -30,6 +31,10 @@ class Elements:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        prologue = dict(self._row.problem.prologues).get(name, Prologue())
+        return prologue([self._load(part) for part in parts_of(name, prologue)])
+
+    def _load(self, name: str) -> Value | None:
         row, x = self._row, self._row.problem.find(name)
         if x is None:
             return None
