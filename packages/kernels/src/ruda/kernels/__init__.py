@@ -24,6 +24,7 @@ from ruda.kernels._tensor.creation import (
 from ruda.kernels._tensor.operator import Operator, operator
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels._tensor.traits import Traits
+from ruda.kernels.graph._jit import jit
 
 __all__ = [
     "Device",
@@ -42,6 +43,7 @@ __all__ = [
     "full",
     "full_like",
     "get_runtime",
+    "jit",
     "ones",
     "ones_like",
     "operator",
