@@ -79,6 +79,7 @@ class Epilogue:
         store_lanes(self.out.data, *self.out.at(batch, row, column), result, lanes, aligned)
 
     def prefetch(self, batch: Index, row: Index, column: Index) -> None:
+        """An operand that is broadcast stays in the cache by itself."""
         for placement in (self.out, *self.operands):
-            if placement.rows.strides and placement.columns.strides:
+            if not any(isinstance(axes.stride, int) and axes.stride == 0 for axes in (placement.rows, placement.columns)):
                 placement.data.prefetch(placement.at(batch, row, column)[0])
