@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core.dtypes import FLOATS, SCALARS, compute_type, float64
+from ruda.core.dtypes import FLOATS, SCALARS, compute_type, float32, float64, uint32
 from ruda.kernels import Tensor, TensorLike, dsl
 from ruda.kernels.dsl import Value, exp, expm1, where
 from ruda.kernels.dsl.intrinsics import polynomial
@@ -17,6 +17,10 @@ from ruda.kernels.elementwise import FLOAT, REAL, Described, Operation, Rule, Si
 # A minimax fit of erfc(x / sqrt(2)) * exp(x * x / 2) / (2 * t) in t = 1 / (1 + 0.3 * x), highest power first. Its
 # relative error is below 2e-7 for as long as the tail is a float32.
 _TAIL_FIT = (0.035423715, -0.15615836, 0.20455666, -0.05203391, 0.12769172, 0.10017596, 0.12071213, 0.119632006)
+# 2 ** f for |f| <= 1/2, to 1e-7.
+_POWER_FIT = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
+# Adding this rounds to a whole number, and leaves the exponent field of that power of two in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
@@ -42,13 +46,21 @@ def _elu(x: Value, alpha: Value) -> Value:
     return where(x > 0, x, alpha * expm1(x))
 
 
+def _bell(x: Value) -> Value:
+    """`exp(-x * x / 2)` in float32, or 0 where that is denormal. It takes half the instructions of `exp`."""
+    square, rate = x * x, -0.5 * math.log2(math.e)
+    square = where(square > -127 / rate, -127 / rate, square)
+    shifted = square * rate + _ROUNDER
+    fraction = square * rate - (shifted - _ROUNDER)
+    return polynomial(fraction, _POWER_FIT) * dsl.bitcast(dsl.bitcast(shifted, uint32) << 23, float32)
+
+
 def _normal_distribution(x: Value) -> tuple[Value, Value]:
     """The distribution function, and `exp(-x * x / 2)`."""
-    bell = exp(-0.5 * x * x)
     if x.dtype == float64:
-        return 0.5 * dsl.erfc(x * -math.sqrt(0.5)), bell
+        return 0.5 * dsl.erfc(x * -math.sqrt(0.5)), exp(-0.5 * x * x)
     # The built-in error function takes four times as long as an exponential on a CPU.
-    t = 1 / (1 + 0.3 * abs(x))
+    t, bell = 1 / (1 + 0.3 * abs(x)), _bell(x)
     tail = t * polynomial(t, _TAIL_FIT) * bell
     return where(x < 0, tail, 1 - tail), bell
 
