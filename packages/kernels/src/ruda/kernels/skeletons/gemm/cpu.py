@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ruda.core.dtypes import compute_type
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -70,7 +71,7 @@ class Ahead:
     next tile's rows, which start `distance` after this one's and are covered at `pace` elements a step.
     """
 
-    weights: Value | None
+    weights: Value | bool
     distance: Value
     pace: Value
 
@@ -176,7 +177,7 @@ def _multiply(
     to_next_block: Index,
 ) -> RegisterTile:
     spill_registers()
-    sums = RegisterTile(tile.rows, tile.vectors, panel.dtype, tile.lanes)
+    sums = RegisterTile(tile.rows, tile.vectors, compute_type(panel.dtype), tile.lanes)
     for tap in range(k_block.taps):
         runs = rows.runs(tile, tap, k_block.length)
         weights = panel + tap * tap_pitch
@@ -186,9 +187,10 @@ def _multiply(
         elif ahead is None:
             accumulate(sums, tile, runs, rows.step, weights, k_block.length, None, 0)
         else:
-            upcoming = runs[0] + ahead.distance
-            if ahead.weights is not None:
-                upcoming = where(ahead.weights, weights + to_next_block, upcoming)
+            if isinstance(ahead.weights, bool):
+                upcoming = weights + to_next_block if ahead.weights else runs[0] + ahead.distance
+            else:
+                upcoming = where(ahead.weights, weights + to_next_block, runs[0] + ahead.distance)
             accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
     return sums
 

@@ -101,14 +101,21 @@ def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
     return _PACK_COST if 1 in (on_host(view.step), view.line_stride()) else _GATHER_COST
 
 
-def _ahead(product: Product, tile: Tile, run_block: int, reads_right: bool, task_rows: int) -> Ahead:
-    run, line = max(on_host(product.run), 1), LINE_BYTES // product.dtype.itemsize
-    if reads_right and on_host(product.rows) <= _FEW_ROWS:
-        return Ahead(fixed(True, bool_), index(0), index(min(ceil_div(tile.width, task_rows // tile.rows), line)))
+def _ahead(product: Product, tile: Tile, run_block: int, task_rows: int, reads: tuple[bool, bool]) -> Ahead | None:
+    """`reads` says whether the left operand is read in place, and whether the right one is."""
+    (reads_left, reads_right), itemsize = reads, product.right.data.dtype.itemsize
+    # The rows decide at run time, so that they cause no compile. That takes two pointers of one type.
+    has_choice = reads_left and reads_right and product.right.data.dtype == product.dtype
+    if reads_right and (on_host(product.rows) <= _FEW_ROWS or not has_choice):
+        pace = min(ceil_div(tile.width, task_rows // tile.rows), LINE_BYTES // itemsize)
+        return Ahead(fixed(True, bool_) if has_choice else True, index(0), index(pace))
+    if not reads_left:
+        return None
     # Rows are one stream only if a block takes the whole of each. Longer ones are the hardware's job.
+    run = max(on_host(product.run), 1)
     distance = tile.rows * product.left.line_stride() * (run_block >= run)
-    pace = min(ceil_div(distance, run), line)
-    return Ahead(fixed(False, bool_) if reads_right else None, index(distance), index(pace))
+    pace = min(ceil_div(distance, run), LINE_BYTES // product.dtype.itemsize)
+    return Ahead(fixed(False, bool_) if has_choice else False, index(distance), index(pace))
 
 
 class _Task(NamedTuple):
@@ -188,7 +195,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     if tiling is None and not reads_left:
         most_k = _MOST_PACKED_K
     taps, run_block = _k_block(product, scratch, most_k, tile.lanes)
-    reads_right = right.panel == tile.width and right.data.dtype == dtype
+    reads_right = right.panel == tile.width
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
 
@@ -226,7 +233,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         run if is_short else size(run_block),
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
-        ahead=_ahead(product, tile, run_block, reads_right, task.rows) if reads_left else None,
+        ahead=_ahead(product, tile, run_block, task.rows, (reads_left, reads_right)),
         part=None if split is None else split.k_per_part,
     )
     zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None

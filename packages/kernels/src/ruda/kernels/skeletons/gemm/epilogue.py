@@ -81,5 +81,7 @@ class Epilogue:
     def prefetch(self, batch: Index, row: Index, column: Index) -> None:
         """An operand that is broadcast stays in the cache by itself."""
         for placement in (self.out, *self.operands):
-            if not any(isinstance(axes.stride, int) and axes.stride == 0 for axes in (placement.rows, placement.columns)):
+            if not any(
+                isinstance(axes.stride, int) and axes.stride == 0 for axes in (placement.rows, placement.columns)
+            ):
                 placement.data.prefetch(placement.at(batch, row, column)[0])

@@ -81,11 +81,11 @@ def panel_view(packed: Ref) -> Strided:
 
 
 def with_prepared_panels(plan: Builder, product: Product, width: int) -> Product:
-    """`product` on panels of its right operand, which are kept from call to call."""
+    """`product` on panels of its right operand, which are kept from call to call. Halves stay halves."""
     view, (batches, _, columns, _) = product.right, product.sizes()
     assert isinstance(view, Strided)
     is_shared = not any(map(on_host, view.batch.strides))
     sizes = 1 if is_shared else batches, columns, product.taps, on_host(product.run)
-    packed = emit_panels(plan, view, sizes, width, product.dtype)
+    packed = emit_panels(plan, view, sizes, width, view.data.dtype)
     plan.prepare(packed)
     return replace(product, right=panel_view(packed))
