@@ -1,6 +1,7 @@
 """The module `torch.ruda`, which has the names of `torch.cuda` that make sense for one device with one queue."""
 
 import contextlib
+import functools
 import secrets
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ruda.core import DeviceError
+from ruda.kernels.graph import Trace
 from ruda.kernels.plan import Recording
 from ruda.torch._guard import Guard, answer_natively
 from ruda.torch._tensors import check_device, runtime
@@ -27,7 +29,13 @@ class _Generator:
 
 
 def _next_seed(generator: torch.Generator | None = None) -> int:
+    """In a trace it is a variable, which each replay draws anew."""
     Recording.abandon()
+    draw = functools.partial(_drawn, generator)
+    return trace.draw(draw) if (trace := Trace.current()) else draw()
+
+
+def _drawn(generator: torch.Generator | None) -> int:
     if generator is not None:
         return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
     _Generator.draws += 1

@@ -1,0 +1,79 @@
+"""What the nodes of an FX graph are, and how to run some of them."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ruda.torch._tensors import DEVICE
+
+Values: TypeAlias = dict[Node, Any]
+
+_TAGS = torch.Tag
+_OWN_NAMESPACES = ("aten", "prims", "ruda")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, tuple | list):
+        return [x for each in value for x in tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def is_on_device(value: Any) -> bool:
+    return any(x.device.type == DEVICE.type for x in tensors_in(value))
+
+
+def example(node: Node) -> Any:
+    """What the node gave when PyTorch traced it, with fake tensors and symbolic numbers."""
+    return node.meta.get("val")
+
+
+def is_known(node: Node) -> bool:
+    """Whether it calls an operator or Python's arithmetic, which have no effect but those that they declare."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in _OWN_NAMESPACES
+    return node.target is operator.getitem or isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_random(node: Node) -> bool:
+    return _TAGS.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def evaluate(node: Node, values: Values) -> Any:
+    function: Any = node.target
+    return function(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+
+
+def last_uses(needs: Sequence[Sequence[Node]], kept: Collection[Node]) -> list[list[Node]]:
+    """For each of some steps, the values that no later one needs, but for those that are `kept`."""
+    last = {node: at for at, nodes in enumerate(needs) for node in nodes if node not in kept}
+    dead: list[list[Node]] = [[] for _ in needs]
+    for node, at in last.items():
+        dead[at].append(node)
+    return dead
+
+
+class Part:
+    """Some of a graph's nodes, which run in order. Calling it runs each as eager mode would.
+
+    A call finds its `inputs` among the values, and adds its `outputs`, which are what other nodes use.
+    """
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes, own = nodes, set(nodes)
+        self.inputs = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own))
+        self.outputs = [node for node in nodes if not own.issuperset(node.users)]
+        self._dead = last_uses([[*node.all_input_nodes, node] for node in nodes], {*self.inputs, *self.outputs})
+
+    def __call__(self, values: Values) -> None:
+        for node, dead in zip(self.nodes, self._dead, strict=True):
+            values[node] = evaluate(node, values)
+            for each in dead:
+                del values[each]
