@@ -1,7 +1,7 @@
 """`matmul`, `gemm`, `linear` and the gradients of `linear`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
 from ruda.dnn._matmul.plan import emit_matmul
 from ruda.dnn._operands import check_shape, float_type, result_type
-from ruda.kernels import Tensor, TensorLike, operator
+from ruda.kernels import Runtime, Tensor, TensorLike, Traits, operator
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl.arguments import scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
@@ -21,6 +21,8 @@ from ruda.kernels.skeletons import emit_sum, reshaped
 from ruda.kernels.skeletons.map import FusedMap
 
 _STRATEGIES = ("autotune",)
+# Beside reading a larger weight a launch is nothing, and joining it to others may take a copy that stays.
+_MOST_JOINED_BYTES = 2**22
 
 
 def matmul(
@@ -49,7 +51,15 @@ def _check_factors(plan: Builder, a: Metadata, b: Metadata) -> None:
         )
 
 
-@operator
+def _is_worth_joining(weight: Metadata) -> bool:
+    return weight.ndim == 2 and weight.size * weight.dtype.itemsize <= _MOST_JOINED_BYTES
+
+
+def _joins_of_matmul(_: Runtime, arguments: Mapping[str, Any]) -> dict[str, int]:
+    return {"b": 1} if _is_worth_joining(arguments["b"]) else {}
+
+
+@operator(traits=Traits(joins=_joins_of_matmul))
 def _matmul(
     plan: Builder,
     a: Ref,
@@ -120,7 +130,14 @@ def _check_linear(operator: str, x: Metadata, weight: Metadata) -> None:
         )
 
 
-@operator
+def _joins_of_linear(_: Runtime, arguments: Mapping[str, Any]) -> dict[str, int]:
+    weight, bias = arguments["weight"], arguments["bias"]
+    if not _is_worth_joining(weight) or (bias is not None and not bias.ndim):
+        return {}
+    return {"weight": 0} if bias is None else {"weight": 0, "bias": 0}
+
+
+@operator(traits=Traits(joins=_joins_of_linear))
 def _linear(
     plan: Builder,
     x: Ref,

@@ -18,6 +18,10 @@ class Traits:
     annotated `FusedMap | None` takes an epilogue.
 
     `orders` gives, for the operands that care, the order of axes in memory (slowest first) that is worth a copy.
+
+    `joins` is for an operator with one result, and gives an axis for each of its weights. Calls that differ only in
+    those can be one call, on the weights concatenated along those axes, whose result has theirs along its last axis.
     """
 
     orders: Callable[[Runtime, Arguments], Mapping[str, Sequence[int]]] | None = None
+    joins: Callable[[Runtime, Arguments], Mapping[str, int]] | None = None

@@ -3,6 +3,7 @@
 from ruda.kernels.graph._nodes import Graph
 from ruda.kernels.graph._passes.epilogues import fuse_epilogues
 from ruda.kernels.graph._passes.in_place import update_in_place
+from ruda.kernels.graph._passes.joins import join_calls
 from ruda.kernels.graph._passes.layouts import choose_layouts
 from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
 from ruda.kernels.graph._passes.prologues import fuse_prologues
@@ -17,6 +18,7 @@ _PASSES = (
     fuse_maps,
     drop_dead_work,
     fuse_epilogues,
+    join_calls,
     fuse_prologues,
     merge_maps,
 )
