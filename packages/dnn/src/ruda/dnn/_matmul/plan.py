@@ -24,6 +24,8 @@ from ruda.kernels.tune import Choice, Emit, LocalTuner, layout_class, select, si
 
 # Smaller matrices, however many, would fill a tensor-core tile mostly with padding.
 _LEAST_TENSOR_SUMS, _LEAST_TENSOR_K = 512, 16
+# With fewer rows, the kernels for thin products keep up with memory, and need no second launch to fill the device.
+_LEAST_TENSOR_ROWS = 5
 _TUNER = LocalTuner("matmul")
 
 
@@ -142,7 +144,7 @@ def _choose(plan: Builder, problem: MatmulProblem, method: Method) -> None:
         candidates |= {
             name: functools.partial(problem.emit_plain, tiling=name) for name in tilings(plan.runtime, product.dtype)
         }
-        is_wide = m * n >= _LEAST_TENSOR_SUMS and k >= _LEAST_TENSOR_K
+        is_wide = min(m, n) >= _LEAST_TENSOR_ROWS and m * n >= _LEAST_TENSOR_SUMS and k >= _LEAST_TENSOR_K
         suits = is_wide and batches * m * n * k >= tensor_cores.LEAST_PRODUCTS
         more, best = tensor_cores.offers(plan, problem, method.precision, suits)
         candidates = {**({best: more[best], **more} if best else {}), **candidates, **more}

@@ -4,10 +4,11 @@ from ruda.core.dtypes import DType, compute_type
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import is_unit
-from ruda.kernels.skeletons.gemm import cpu_blocking, cpu_thin, gpu_tiling
+from ruda.kernels.skeletons.gemm import cpu_blocking, cpu_thin, gpu_thin, gpu_tiling
 from ruda.kernels.skeletons.gemm.epilogue import Epilogue, Placement
 from ruda.kernels.skeletons.gemm.panels import emit_panels, panel_view
 from ruda.kernels.skeletons.gemm.product import Product
+from ruda.kernels.skeletons.gemm.thin import ThinProduct
 from ruda.kernels.skeletons.gemm.views import Patches, Slide, Strided, Transposed, View
 
 __all__ = [
@@ -34,10 +35,10 @@ def emit_gemm(plan: Builder, product: Product, tiling: str | None = None) -> Non
     """
     if not _reads_long_patches(plan.runtime, product):
         product = product.by_rows()
-    if plan.runtime.schedule == "gpu":
-        gpu_tiling.emit(plan, product, tiling)
-    elif tiling is not None or not cpu_thin.emit(plan, product):
-        cpu_blocking.emit(plan, product, tiling)
+    for_thin, general = (gpu_thin, gpu_tiling) if plan.runtime.schedule == "gpu" else (cpu_thin, cpu_blocking)
+    thin = ThinProduct.of(product) if tiling is None else None
+    if thin is None or not for_thin.emit(plan, thin):
+        general.emit(plan, product, tiling)
 
 
 def _reads_long_patches(runtime: Runtime, product: Product) -> bool:

@@ -1,9 +1,11 @@
-"""The CPU schedule for a few rows times a large matrix, which is read once, in order, and never packed."""
+"""The CPU schedule for thin products. Memory sets their pace, and is fastest when a core reads a few long streams."""
 
 from __future__ import annotations
 
 import operator
+from typing import NamedTuple
 
+from ruda.core.dtypes import int64
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -17,144 +19,197 @@ from ruda.kernels.dsl import (
     reduce_lanes,
     unrolled,
 )
-from ruda.kernels.dsl.arguments import size
+from ruda.kernels.dsl.arguments import index, size
 from ruda.kernels.plan import Builder
-from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, cpu_lanes, cpu_share, is_unit, load_lanes, round_up
+from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, cpu_lanes, is_unit, round_up
 from ruda.kernels.skeletons.gemm.product import Product
-from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
+from ruda.kernels.skeletons.gemm.thin import ThinProduct, left_row, line_of
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
-_MOST_ROWS = 4
-_LEAST_ELEMENTS = 2**14
+# What is used again at every step should stay in L1: a block of the left operand, or the sums.
+_RESIDENT_BYTES = 24 * 2**10
+# A task reads at least this much, so that its streams are long, and there are at most so many for each core.
+_LEAST_TASK_BYTES, _TASKS_PER_CORE = 2**18, 8
 # Sums are taken in blocks of this many steps, and then over the blocks, so that rounding errors grow slowly.
 _BLOCK = 256
-_SUM_BYTES = 2**14
-_ROWS_AT_ONCE = 8
+# The streams of a matrix that is contiguous along K, and of one that is contiguous along N.
+_K_STREAMS, _N_STREAMS = 4, 8
 
 
-def _line(view: View | Transposed, batch: Value, line: Value | int) -> Pointer:
-    assert isinstance(view, Strided)
-    return view.data + view.run(view.locate(batch, constant(line, batch.dtype)), 0)[0]
+class _Tile(NamedTuple):
+    """A work-group reads `streams` places of the matrix side by side, and keeps `capacity` elements for each row."""
+
+    rows: int
+    streams: int
+    lanes: int
+    capacity: int
+
+    @property
+    def pitch(self) -> int:
+        """The padding keeps the rows out of each other's sets of L1, and takes what the last stream overruns."""
+        return self.capacity + 16
 
 
-def _left_rows(product: Product, batch: Value, rows: int) -> list[Pointer]:
-    """Rows past the end repeat the last one. Their sums are never stored."""
-    return [_line(product.left, batch, minimum(r, product.rows - 1)) for r in range(rows)]
+@device
+def _finish(product: Product, tile: _Tile, batch: Value, first: Value, width: Value, totals: Pointer) -> None:
+    """Put `width` columns from `first` on through the epilogue."""
+    epilogue, lanes = product.epilogue, tile.lanes
+    for r in range(product.rows):
+        row = totals + r * tile.pitch
+        for start in range(0, width, lanes):
+            if (start + lanes <= width) & epilogue.is_regular(first + start, lanes):
+                epilogue.finish(batch, r, first + start, row.load(start, lanes))
+            else:
+                for c in range(start, minimum(start + lanes, width)):
+                    epilogue.finish(batch, r, first + c, row[c])
+
+
+@device
+def _clear(tile: _Tile, sums: Pointer, width: Value) -> None:
+    for r in range(tile.rows):
+        for c in range(0, width, tile.lanes):
+            sums.store(r * tile.pitch + c, constant(0, sums.dtype, tile.lanes))
+
+
+@device
+def _stage(product: Product, tile: _Tile, batch: Value, first: Value, length: Value, staged: Pointer) -> None:
+    """Copy a K block of the left operand, which makes it contiguous and widens its halves."""
+    step = product.left.step
+    whole = length - length % tile.lanes if is_unit(step) else 0
+    for r in range(tile.rows):
+        row, copy = left_row(product, batch, r) + first * step, staged + r * tile.pitch
+        for k in range(0, whole, tile.lanes):
+            copy.store(k, row.load(k, tile.lanes))
+        for k in range(whole, length):
+            copy[k] = row[k * step]
+
+
+@device
+def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, ahead: Value) -> RegisterTile:
+    """The dot product of each staged row with each of `columns`. Their successors lie `ahead` of them."""
+    lanes, dtype = tile.lanes, staged.dtype
+    cells = [(r, c) for r in unrolled(tile.rows) for c in unrolled(tile.streams)]
+    sums, span = (
+        RegisterTile(tile.rows, tile.streams, dtype, lanes),
+        max(LINE_BYTES // columns[0].dtype.itemsize, lanes),
+    )
+
+    def add(k: Value) -> None:
+        values = [column.load(k, lanes) for column in columns]
+        for r, c in cells:
+            sums[r, c] += staged.load(r * tile.pitch + k, lanes) * values[c]
+
+    length = length.astype(int64)
+    lines, whole = length & -span, length & -lanes
+    for k in range(0, lines, span):
+        # With several rows, the arithmetic hides the loads from the hardware's prefetcher for too long.
+        for column in columns if tile.rows > 1 else ():
+            (column + ahead).prefetch(k)
+        for within in unrolled(0, span, lanes):
+            add(k + within)
+    for k in range(lines, whole, lanes):
+        add(k)
+    totals = RegisterTile(tile.rows, tile.streams, dtype)
+    for r, c in cells:
+        totals[r, c] = reduce_lanes(sums[r, c], operator.add)
+    for k in range(whole, length):
+        for r, c in cells:
+            totals[r, c] += staged[r * tile.pitch + k] * columns[c][k]
+    return totals
 
 
 @kernel(distinct_buffers=True)
-def gemm_dots_cpu(product: Product, rows: int, together: int, lanes: int, share: Value, blocks: Divisor) -> None:
-    """The right operand's columns are contiguous: each sum is a dot product, with the lanes along it."""
-    left, right, k_size = product.left, product.right, product.run
+def gemm_dots_cpu(product: Product, tile: _Tile, share: Value, blocks: Divisor, block_k: Value, ahead: Value) -> None:
+    """The matrix is contiguous along K, so each sum is a dot product. A stream is a run of neighbouring columns."""
     batch, block = blocks.divmod(group_id())
-    last = minimum((block + 1) * share, product.columns)
-    lefts = _left_rows(product, batch, rows)
-    cells = [(r, c) for r in unrolled(rows) for c in unrolled(together)]
-    whole = k_size - k_size % lanes
-    for column in range(block * share, last, together):
-        rights = [_line(right, batch, minimum(column + c, last - 1)) for c in unrolled(together)]
-        totals = RegisterTile(rows, together, product.dtype)
-        for first in range(0, whole, _BLOCK * lanes):
-            sums = RegisterTile(rows, together, product.dtype, lanes)
-            for k in range(first, minimum(first + _BLOCK * lanes, whole), lanes):
-                scales = [load_lanes(line, k * left.step, left.step, lanes) for line in lefts]
-                values = [line.load(k, lanes) for line in rights]
-                for r, c in cells:
-                    sums[r, c] += scales[r] * values[c]
-            for r, c in cells:
-                totals[r, c] += reduce_lanes(sums[r, c], operator.add)
-        for k in range(whole, k_size):
-            for r, c in cells:
-                totals[r, c] += lefts[r][k * left.step] * rights[c][k]
-        for r, c in cells:
-            if (r < product.rows) & (column + c < last):
-                product.epilogue.finish(batch, r, column + c, totals[r, c])
+    first = block * share
+    width = minimum(share, product.columns - first)
+    per_stream = (width + tile.streams - 1) // tile.streams
+    staged, totals = [local_array(product.dtype, tile.rows * tile.pitch) for _ in unrolled(2)]
+    _clear(tile, totals, per_stream * tile.streams)
+    for start in range(0, product.run, block_k):
+        length = minimum(block_k, product.run - start)
+        _stage(product, tile, batch, start, length, staged)
+        for step in range(per_stream):
+            slots = [c * per_stream + step for c in unrolled(tile.streams)]
+            columns = [line_of(product.right, batch, first + minimum(slot, width - 1)) + start for slot in slots]
+            sums = _dots(tile, staged, columns, length, ahead)
+            for r in unrolled(tile.rows):
+                for c, slot in enumerate(slots):
+                    totals[r * tile.pitch + slot] += sums[r, c]
+    _finish(product, tile, batch, first, width, totals)
 
 
 @device
 def _add_rows(
-    product: Product,
-    lefts: list[Pointer],
-    first: Pointer,
-    k: Index,
-    count: int,
-    width: Value,
-    sums: Pointer,
-    lanes: int,
+    product: Product, tile: _Tile, lefts: list[Pointer], first: Pointer, ks: list[Index], width: Value, sums: Pointer
 ) -> None:
-    """Add rows `k` to `k + count` of the right operand, scaled, to each row of `sums`."""
-    scales = [[line[(k + i) * product.left.step] for i in unrolled(count)] for line in lefts]
-    sources = [first + (k + i) * product.right.step for i in unrolled(count)]
-    whole = width - width % lanes
-    for start, stop, at_once in ((0, whole, lanes), (whole, width, 1)):
-        for c in range(start, stop, at_once):
-            values = [source.load(c, at_once) for source in sources]
-            for r in unrolled(len(lefts)):
-                total = scales[r][0] * values[0]
-                for i in unrolled(1, count):
-                    total += scales[r][i] * values[i]
-                sums.store(r * width + c, sums.load(r * width + c, at_once) + total)
+    """Add the rows `ks` of the matrix, scaled, to each row of `sums`."""
+    step = product.right.step
+    scales = [[row[k * product.left.step] for k in ks] for row in lefts]
+    sources = [first + k * step for k in ks]
+    whole = width - width % tile.lanes
+    for start, stop, lanes in ((0, whole, tile.lanes), (whole, width, 1)):
+        for c in range(start, stop, lanes):
+            values = [source.load(c, lanes) for source in sources]
+            for source in sources if lanes > 1 else ():
+                source.prefetch(c + step)
+            for r, factors in enumerate(scales):
+                total = sums.load(r * tile.pitch + c, lanes)
+                for factor, value in zip(factors, values, strict=True):
+                    total += factor * value
+                sums.store(r * tile.pitch + c, total)
 
 
 @kernel(distinct_buffers=True)
-def gemm_rows_cpu(product: Product, rows: int, capacity: int, lanes: int, share: Value, blocks: Divisor) -> None:
-    """The right operand's rows are contiguous: they are scaled and added up, with the lanes along them."""
+def gemm_rows_cpu(product: Product, tile: _Tile, share: Value, blocks: Divisor) -> None:
+    """The matrix is contiguous along N, so its rows are scaled and added up. A stream is a run of neighbouring rows."""
     batch, block = blocks.divmod(group_id())
-    column, k_size = block * share, product.run
+    column = block * share
     width = minimum(share, product.columns - column)
-    lefts = _left_rows(product, batch, rows)
-    first = _line(product.right, batch, column)
-    sums, totals = local_array(product.dtype, capacity), local_array(product.dtype, capacity)
-    for i in range(rows * width):
-        sums[i] = totals[i] = 0
-    for start in range(0, k_size, _BLOCK * _ROWS_AT_ONCE):
-        stop = minimum(start + _BLOCK * _ROWS_AT_ONCE, k_size)
-        whole = stop - stop % _ROWS_AT_ONCE
-        for k in range(start, whole, _ROWS_AT_ONCE):
-            _add_rows(product, lefts, first, k, _ROWS_AT_ONCE, width, sums, lanes)
-        for k in range(whole, stop):
-            _add_rows(product, lefts, first, k, 1, width, sums, lanes)
-        for i in range(rows * width):
-            totals[i] += sums[i]
-            sums[i] = 0
-    for r in range(product.rows):
-        for c in range(width):
-            product.epilogue.finish(batch, r, column + c, totals[r * width + c])
+    lefts, first = [left_row(product, batch, r) for r in unrolled(tile.rows)], line_of(product.right, batch, column)
+    sums, totals = [local_array(product.dtype, tile.rows * tile.pitch) for _ in unrolled(2)]
+    _clear(tile, totals, width)
+    for start in range(0, product.run, _BLOCK * tile.streams):
+        stop = minimum(start + _BLOCK * tile.streams, product.run)
+        per_stream = (stop - start) // tile.streams
+        _clear(tile, sums, width)
+        for k in range(start, start + per_stream):
+            _add_rows(product, tile, lefts, first, [k + i * per_stream for i in unrolled(tile.streams)], width, sums)
+        for k in range(start + per_stream * tile.streams, stop):
+            _add_rows(product, tile, lefts, first, [k], width, sums)
+        for r in range(tile.rows):
+            for at in range(r * tile.pitch, r * tile.pitch + width, tile.lanes):
+                totals.store(at, totals.load(at, tile.lanes) + sums.load(at, tile.lanes))
+    _finish(product, tile, batch, column, width, totals)
 
 
-def emit(plan: Builder, product: Product) -> bool:
-    """False if the product is not of this kind."""
-    runtime, (_, rows, columns, k) = plan.runtime, product.sizes()
-    if columns < rows:
-        product = product.transposed()
-    batches, rows, columns, _ = product.sizes()
-    right, lanes = product.right, cpu_lanes(runtime, product.dtype)
-    plain = product.taps == 1 and isinstance(product.left, Strided) and isinstance(right, Strided)
-    if not (plain and 0 < rows <= _MOST_ROWS and not right.panel):
+def emit(plan: Builder, thin: ThinProduct) -> bool:
+    """False if the general kernel would be faster."""
+    runtime, (product, rows, is_k_major) = plan.runtime, thin
+    (batches, _, columns, k), limits = product.sizes(), runtime.limits
+    lanes, cores = cpu_lanes(runtime, product.dtype), limits.compute_units
+    if is_k_major and k < 2 * lanes:
         return False
-    assert isinstance(right, Strided)
-    rows = 1 if rows == 1 else _MOST_ROWS
-    per_batch = ceil_div(runtime.limits.compute_units, max(batches, 1))
-
-    if is_unit(right.step) and k >= 2 * lanes:
-        together = 4 if 4 * rows <= runtime.limits.vector_registers // 2 else 2
-        share = round_up(cpu_share(runtime, batches * columns, _LEAST_ELEMENTS // k), together)
-        chosen, options = gemm_dots_cpu, {"together": together}
-    elif right.lines.stride is not None and is_unit(right.lines.stride) and columns >= lanes and k >= 16:
-        capacity = min(_SUM_BYTES, runtime.limits.local_bytes // 4) // product.dtype.itemsize
-        most = capacity // rows // lanes * lanes
-        share = round_up(ceil_div(columns, round_up(ceil_div(columns, most), per_batch)), lanes)
-        chosen, options = gemm_rows_cpu, {"capacity": capacity}
-    else:
-        return False
+    capacity = min(_RESIDENT_BYTES, limits.local_bytes // 4) // product.dtype.itemsize // rows // lanes * lanes
+    # Cutting the columns of a matrix that is contiguous along N cuts every stream into pieces, so it is done least.
+    worthwhile = batches * columns * k * product.right.data.dtype.itemsize // _LEAST_TASK_BYTES if is_k_major else 0
+    tasks = max(min(worthwhile, _TASKS_PER_CORE * cores), batches * ceil_div(columns, capacity), 1)
+    share = round_up(ceil_div(columns, ceil_div(round_up(tasks, cores), max(batches, 1))), lanes)
     blocks = ceil_div(columns, share)
+    if is_k_major:
+        chosen, streams = gemm_dots_cpu, min((limits.vector_registers - _K_STREAMS) // rows, _K_STREAMS)
+        block_k = round_up(ceil_div(k, ceil_div(k, capacity)), lanes)
+        options = {"block_k": size(block_k), "ahead": index(product.right.line_stride())}
+    else:
+        chosen, streams, options = gemm_rows_cpu, _N_STREAMS, {}
     plan.launch(
         chosen,
         batches * blocks,
         1,
         product.work(),
         product=product,
-        rows=rows,
-        lanes=lanes,
+        tile=_Tile(rows, streams, lanes, capacity),
         share=size(share),
         blocks=Divisor.of(blocks),
         **options,
