@@ -59,6 +59,11 @@ def test_every_option_at_once_on_a_small_problem(rng):
     check(rng, shapes_of((), 2, 1, 5, 7, 6, 5), mask=(5, 7), bias=(2, 5, 7), softcap=2.0, is_causal=True)
 
 
+def test_every_option_at_once_for_a_few_queries(rng):
+    options = {"softcap": 2.0, "is_causal": True, "causal_align": "bottom_right"}
+    check(rng, shapes_of((), 2, 1, 2, 75, 11, 35), mask=(2, 75), bias=(2, 2, 75), needs=(False,) * 4, **options)
+
+
 @pytest.mark.large
 @given(LENGTHS, LENGTHS, st.sampled_from([None, "top_left", "bottom_right"]), st.sampled_from([None, 0.3]), seeds)
 def test_any_lengths(queries, keys, corner, scale, rng):
@@ -246,6 +251,11 @@ def test_huge_scores_have_the_same_weights_in_both_directions(largest, dtype, rn
 def test_huge_scores_with_every_option(dtype, rng):
     options = {"attn_bias": normal(rng, 20, 32, dtype=dtype), "attn_mask": rng.random((20, 32)) < 0.7}
     check_huge_scores(rng, 3e9, shapes_of((), 4, 2, 20, 32, 32), dtype, 0.3, is_causal=True, scale=0.3, **options)
+
+
+@pytest.mark.large
+def test_the_backward_pass_finds_the_weights_of_one_query_however_large_its_scores(rng):
+    check_huge_scores(rng, 3e9, shapes_of((), 6, 2, 1, 70, 32), float32)
 
 
 @pytest.mark.large

@@ -45,8 +45,8 @@ class _Streamed(NamedTuple):
     prefetch: list[tuple[Matrix, Value]]
 
 
-class _Panel(NamedTuple):
-    """`block_m` rows of `width` elements in local memory. As in a tile, `m` is the fastest axis."""
+class Panel(NamedTuple):
+    """`block_m` rows of `width` elements in local memory, with their axes in the order of a tile's."""
 
     data: Pointer
     width: int
@@ -93,7 +93,7 @@ class CpuTileOps(TileOps):
         return lambda column: self._column(tile, column - block.start)
 
     @device
-    def load(self, matrix: Matrix, batch: Index) -> _Panel:
+    def load(self, matrix: Matrix, batch: Index) -> Panel:
         block_m, lanes, whole = self.block_m, self.lanes, matrix.width // self.lanes * self.lanes
         panel = local_array(self.dtype, matrix.width * block_m)
         for m in range(0, block_m, lanes):
@@ -104,7 +104,7 @@ class CpuTileOps(TileOps):
             for d in range(whole, matrix.width):
                 for lane, row in enumerate(rows):
                     panel[d * block_m + m + lane] = row[d]
-        return _Panel(panel, matrix.width)
+        return Panel(panel, matrix.width)
 
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
@@ -162,7 +162,7 @@ class CpuTileOps(TileOps):
         return self._zeros(self.block_n)
 
     @device
-    def dot(self, resident: _Panel, streamed: _Streamed, block: Block) -> Pointer:
+    def dot(self, resident: Panel, streamed: _Streamed, block: Block) -> Pointer:
         tile, step, head_dim = local_array(self.dtype, self.block_n * self.block_m), self._step, resident.width
         for n in range(0, self._size(block), step):
             rows = [streamed.matrix.data + streamed.starts[n + i] for i in unrolled(step)]
@@ -170,9 +170,9 @@ class CpuTileOps(TileOps):
             for d in range(0, head_dim - _UNROLL + 1, _UNROLL):
                 self._prefetch(streamed, n + d * step // head_dim, d * step % head_dim)
                 for i in unrolled(_UNROLL):
-                    _add_outer(acc, [row[d + i] for row in rows], self._column(resident.data, d + i))
+                    add_outer(acc, [row[d + i] for row in rows], self._column(resident.data, d + i))
             for d in unrolled(head_dim // _UNROLL * _UNROLL, head_dim):
-                _add_outer(acc, [row[d] for row in rows], self._column(resident.data, d))
+                add_outer(acc, [row[d] for row in rows], self._column(resident.data, d))
             for i in unrolled(step):
                 self._set_column(tile, n + i, [acc[i, v] for v in unrolled(self._vectors)])
         return tile
@@ -190,12 +190,12 @@ class CpuTileOps(TileOps):
     def is_leader(self) -> bool:
         return True
 
-    def accumulator(self, head_dim: int) -> _Panel:
-        return _Panel(self._zeros(round_up(head_dim, self.lanes)), head_dim)
+    def accumulator(self, head_dim: int) -> Panel:
+        return Panel(self._zeros(round_up(head_dim, self.lanes)), head_dim)
 
     @device
     def accumulate(
-        self, acc: _Panel, tile: Pointer, streamed: _Streamed, block: Block, alpha: Column | None = None
+        self, acc: Panel, tile: Pointer, streamed: _Streamed, block: Block, alpha: Column | None = None
     ) -> None:
         def add_columns(d: Index, count: int) -> None:
             product, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), streamed.matrix.data + d
@@ -203,7 +203,7 @@ class CpuTileOps(TileOps):
 
             def add_row(n: Index, times: _Product = operator.mul) -> None:
                 row = source + streamed.starts[n]
-                _add_outer(product, [row[i] for i in unrolled(count)], self._column(tile, n), times)
+                add_outer(product, [row[i] for i in unrolled(count)], self._column(tile, n), times)
 
             for n in range(0, size - _UNROLL + 1, _UNROLL):
                 read = d * self.block_n + n * self._step
@@ -216,7 +216,7 @@ class CpuTileOps(TileOps):
             if block.may_be_masked and not is_finite(
                 sum([product[i, 0] for i in unrolled(1, count)], product[0, 0])[0]
             ):
-                _clear(product)
+                clear(product)
                 for n in range(size):
                     add_row(n, lambda element, p: masked_product(p, element))
             for i in unrolled(count):
@@ -231,7 +231,7 @@ class CpuTileOps(TileOps):
             add_columns(whole, acc.width - whole)
 
     @device
-    def store(self, acc: _Panel, factors: Column, target: Matrix, batch: Index) -> None:
+    def store(self, acc: Panel, factors: Column, target: Matrix, batch: Index) -> None:
         block_m, lanes = self.block_m, self.lanes
         scales = local_array(self.dtype, block_m)
         self._set_column(scales, 0, factors)
@@ -248,7 +248,7 @@ class CpuTileOps(TileOps):
                     row[d] = acc.data[d * block_m + m + lane] * scale[lane]
 
     @device
-    def load_row_major(self, matrix: Matrix, batch: Index) -> _Panel:
+    def load_row_major(self, matrix: Matrix, batch: Index) -> Panel:
         """The resident rows for `accumulate_transposed`: one after another, and padded with zeros to whole vectors."""
         width = round_up(matrix.width, self.lanes)
         panel = self._zeros(width)
@@ -258,10 +258,10 @@ class CpuTileOps(TileOps):
                 panel.store(m * width + d, row.load(d, self.lanes), aligned=True)
             for d in range(matrix.width // self.lanes * self.lanes, matrix.width):
                 panel[m * width + d] = row[d]
-        return _Panel(panel, width)
+        return Panel(panel, width)
 
     @device
-    def accumulate_transposed(self, acc: Pointer, tile: Pointer, resident: _Panel, block: Block, scale: Value) -> None:
+    def accumulate_transposed(self, acc: Pointer, tile: Pointer, resident: Panel, block: Block, scale: Value) -> None:
         """Add `scale * tile.T @ resident` to the block's rows of `acc`, which are as wide as those of `resident`."""
         block_m, lanes, size = self.block_m, self.lanes, self._size(block)
 
@@ -273,13 +273,13 @@ class CpuTileOps(TileOps):
                 for m in range(count):
                     source = resident.data + (m * resident.width + d)
                     row = [source.load(v * lanes, lanes, aligned=True) for v in unrolled(vectors)]
-                    _add_outer(product, [tile[n * block_m + m] for n in columns], row, times)
+                    add_outer(product, [tile[n * block_m + m] for n in columns], row, times)
 
             add_rows(block_m, operator.mul)
             if block.may_be_masked and not is_finite(
                 reduce_lanes(product[0, 0] + product[0, vectors - 1], operator.add)
             ):
-                _clear(product)
+                clear(product)
                 add_rows(minimum(self.end_m - self.start_m, block_m), masked_product)
             for i, n in enumerate(columns):
                 if first_n + i < size:
@@ -300,13 +300,13 @@ def _least_exponent(rounding: Value) -> Value:
     return minimum(maximum(LEAST_EXPONENT - 18 - exponent, LEAST_EXPONENT), _LEAST_EXPONENT_CAP).astype(float32)
 
 
-def _clear(acc: RegisterTile) -> None:
+def clear(acc: RegisterTile) -> None:
     for row in range(acc.rows):
         for v in range(acc.vectors):
             acc[row, v] = 0
 
 
-def _add_outer(
+def add_outer(
     acc: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], times: _Product = operator.mul
 ) -> None:
     for row, scalar in enumerate(scalars):

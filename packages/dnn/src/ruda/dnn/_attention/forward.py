@@ -6,10 +6,26 @@ import math
 import operator
 from typing import Any
 
+from ruda.core.dtypes import int32
 from ruda.dnn._attention.problem import AttentionProblem, ForwardResult, Grid, Matrix, QueryRow
 from ruda.dnn._attention.tile_ops import MASKED, Block, Column, TileOps, Tiling, column_of
 from ruda.dnn._floats import LOG2_E, rounded_product
-from ruda.kernels.dsl import Value, constant, device, exp, global_id, group_id, kernel, log, minimum, unrolled, where
+from ruda.kernels.dsl import (
+    Value,
+    constant,
+    device,
+    exp,
+    global_id,
+    group_id,
+    group_reduce,
+    group_size,
+    kernel,
+    local_id,
+    log,
+    minimum,
+    unrolled,
+    where,
+)
 from ruda.kernels.skeletons.axes import Index, Shape
 
 # A smaller scale would not keep the order of the scores, or would turn a masked score into NaN.
@@ -108,9 +124,42 @@ def _store_stats(ops: TileOps, stats: Matrix, batch: Index, columns: list[Column
                     stats.row(batch, rows[lane])[element] = column[r][lane]
 
 
+@device
+def _is_hidden(problem: AttentionProblem, ops: TileOps, batch: Index, start_n: Value, end: Value) -> Value:
+    """Whether the mask and the bias keep all of the work-group's rows from a block of keys."""
+    seen, previous = constant(0, int32), problem.query_row(batch, ops.start_m)
+    for m in range(ops.start_m, minimum(ops.start_m + ops.block_m, ops.end_m)):
+        query = problem.query_row(batch, m)
+        if (m == ops.start_m) | query.has_other_masks(previous):
+            for key in range(start_n + local_id(), minimum(start_n + ops.block_n, end), group_size()):
+                if problem.lets_see(query, key):
+                    seen = constant(1, int32)
+                    break
+        if seen != 0:
+            break
+        previous = query
+    return group_reduce(seen, operator.or_) == 0
+
+
+@device
+def _trimmed(problem: AttentionProblem, ops: TileOps, batch: Index, begin: Value, end: Value) -> tuple[Value, Value]:
+    """The range of keys without the hidden blocks at either end."""
+    while begin < end and _is_hidden(problem, ops, batch, begin, end):
+        begin += ops.block_n
+    last = begin + (end - begin - 1) // ops.block_n * ops.block_n
+    while begin < last and _is_hidden(problem, ops, batch, last, end):
+        end, last = last, last - ops.block_n
+    return begin, end
+
+
 @kernel(distinct_buffers=True)
-def attention_forward(problem: AttentionProblem, tiling: Tiling, grid: Grid, result: ForwardResult) -> None:
-    """With several splits of the keys, as in Flash-Decoding, `result` has a batch for each, for `attention_combine`."""
+def attention_forward(
+    problem: AttentionProblem, tiling: Tiling, grid: Grid, result: ForwardResult, skips: bool
+) -> None:
+    """With several splits of the keys, as in Flash-Decoding, `result` has a batch for each, for `attention_combine`.
+
+    If it `skips`, it does not read the blocks of K and V that a mask hides, such as the unused part of a cache.
+    """
     batch, split, m_block = grid.shape.coordinates(group_id())
     # Under a causal mask the last rows have the most work, so they start first.
     start_m = (grid.m_blocks - 1 - m_block) * tiling.block_m
@@ -118,10 +167,14 @@ def attention_forward(problem: AttentionProblem, tiling: Tiling, grid: Grid, res
     queries = [problem.query_row(batch, ops.clamp(m)) for m in ops.rows]
     begin = split * grid.split_size
     end = minimum(begin + grid.split_size, problem.last_key(ops.clamp(start_m + tiling.block_m - 1)) + 1)
+    if skips and ops.pipelined:
+        begin, end = _trimmed(problem, ops, batch, begin, end)
 
     q, load_block = ops.load(problem.query, batch), ops.stream([problem.key, problem.value], batch, begin, end)
     acc, softmax = ops.accumulator(problem.value.width), _OnlineSoftmax(problem, ops, queries)
     for start_n in range(begin, end, tiling.block_n):
+        if skips and not ops.pipelined and _is_hidden(problem, ops, batch, start_n, end):
+            continue
         is_edge = start_n + tiling.block_n - 1 > problem.last_key(start_m)
         block = Block(start_n, end, problem.has_masks or is_edge)
         k, v = load_block(block)
@@ -142,7 +195,7 @@ def attention_forward(problem: AttentionProblem, tiling: Tiling, grid: Grid, res
 
 @kernel(distinct_buffers=True)
 def attention_combine(
-    partial: ForwardResult, result: ForwardResult, splits: Value, items: Shape, count: Value, run: int
+    partial: ForwardResult, result: ForwardResult, splits: Value, items: Shape, count: Value, run: int, lanes: int
 ) -> None:
     """Join the results of the splits of the keys. Each of `count` threads takes `run` elements of a row."""
     batch, row, piece = items.coordinates(global_id())
@@ -151,13 +204,13 @@ def attention_combine(
         for slot in range(batch * splits, (batch + 1) * splits):
             split_max = partial.stats.row(slot, row)[0]
             row_max = where(split_max > row_max, split_max, row_max)
-        for element in range(piece * run, piece * run + run):
-            row_sum = acc = constant(0, partial.stats.data.dtype)
+        for element in range(piece * run, piece * run + run, lanes):
+            row_sum, acc = constant(0, row_max.dtype), constant(0, row_max.dtype, lanes)
             for slot in range(batch * splits, (batch + 1) * splits):
                 split_stats = partial.stats.row(slot, row)
                 weight = exp(split_stats[0] - where(row_max == -math.inf, 0, row_max) + split_stats[1])
-                row_sum, acc = row_sum + weight, acc + weight * partial.output.row(slot, row)[element]
-            result.output.row(batch, row)[element] = where(row_sum == 0, 0, acc / row_sum)
+                row_sum, acc = row_sum + weight, acc + weight * partial.output.row(slot, row).load(element, lanes)
+            result.output.row(batch, row).store(element, where(row_sum == 0, 0, acc / row_sum))
         if piece == 0:
             stats = result.stats.row(batch, row)
             stats[0], stats[1] = row_max, where(row_sum == 0, 0, log(row_sum))

@@ -12,7 +12,7 @@ from ruda.dnn._attention import backward, forward, tilings
 from ruda.dnn._attention.backward import KeyGradients, RowTeams
 from ruda.dnn._attention.cpu import CpuTileOps
 from ruda.dnn._attention.geometry import Geometry
-from ruda.dnn._attention.gpu import TEAM, GpuTileOps
+from ruda.dnn._attention.gpu import TEAM, StagingTileOps
 from ruda.dnn._attention.problem import (
     AttentionProblem,
     BackwardProblem,
@@ -74,7 +74,7 @@ class Attention(NamedTuple):
         rows, (head_dim, head_dim_v) = self.geometry.rows, self.geometry.head_dims
         if self.is_backward:
             return Footprint(rows, (head_dim, head_dim_v), (head_dim,), tiles=2)
-        return Footprint(rows, (head_dim,), (head_dim_v,), tiles=1)
+        return Footprint(rows, (head_dim,), (head_dim_v,), tiles=1, is_forward=True)
 
 
 class Config(NamedTuple):
@@ -162,7 +162,7 @@ class _Pass:
     def _tiling(self, footprint: Footprint) -> Tiling:
         found = tilings.fitting(self._runtime, self._geometry, footprint, self._config.tensor_cores)
         chosen = next((each for each in found if (each.block_m, each.block_n) == self._config.blocks), found[0])
-        return chosen._replace(aligned=self._aligned) if chosen.ops is GpuTileOps else chosen
+        return chosen._replace(aligned=self._aligned) if issubclass(chosen.ops, StagingTileOps) else chosen
 
     def _launch(
         self, kernel: Kernel, tiling: Tiling, grid: tuple[int, int, int], split_size: int = 0, **arguments: Any
@@ -184,14 +184,18 @@ class _Forward(_Pass):
         if splits > 1:
             partial = ForwardResult(*(Matrix.of(self._partials(splits, width)) for width in (geometry.head_dim_v, 2)))
         grid = geometry.batches, splits, m_blocks
-        self._launch(forward.attention_forward, tiling, grid, split_size, problem=self._problem(), result=partial)
+        problem = self._problem()
+        # On a GPU, looking at the mask of many rows ahead of time would cost a good part of what it might save.
+        skips = problem.has_masks and (self._on_cpu or geometry.rows <= _FEW_ROWS)
+        self._launch(forward.attention_forward, tiling, grid, split_size, problem=problem, result=partial, skips=skips)
         if splits > 1:
             self._combine(partial, result, splits)
 
     def _wanted_splits(self, m_blocks: int) -> int:
         """Enough to fill the device and to keep the sums short, as far as there are keys and memory for them."""
         geometry = self._geometry
-        filling = _GROUPS_PER_UNIT * self._runtime.limits.compute_units // max(geometry.batches * m_blocks, 1)
+        slots, groups = _GROUPS_PER_UNIT * self._runtime.limits.compute_units, max(geometry.batches * m_blocks, 1)
+        filling = ceil_div(slots, groups) if self._on_cpu else slots // groups
         split_bytes = geometry.batches * geometry.rows * (geometry.head_dim_v + 2) * geometry.acc_dtype.itemsize
         wanted = max(filling, geometry.seqlen_k // _MOST_KEYS)
         return max(min(wanted, SPARE_BYTES // max(split_bytes, 1), geometry.seqlen_k // _LEAST_KEYS), 1)
@@ -212,6 +216,7 @@ class _Forward(_Pass):
             items=Shape.of(items),
             count=size(count),
             run=run,
+            lanes=math.gcd(run, cpu_lanes(self._runtime, geometry.dtype)) if self._on_cpu else 1,
         )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core.dtypes import DType, compute_type, int64, uint32, uint64
+from ruda.core.dtypes import DType, bool_, compute_type, int64, uint32, uint64
 from ruda.dnn._floats import rounded_product
 from ruda.kernels.dsl import Pointer, Value, constant, minimum, tanh, vector, where
 from ruda.kernels.dsl.arguments import index, pointer
@@ -104,6 +104,13 @@ class QueryRow(NamedTuple):
     starts: list[Any]
     row_hash: Value | None
 
+    def has_other_masks(self, other: QueryRow) -> Value:
+        """Whether its row of the mask or of the bias is not that of `other`."""
+        differs = constant(False, bool_)
+        for own, others in zip(self.starts, other.starts, strict=True):
+            differs = differs if own is None else differs | (own != others)
+        return differs
+
 
 @dataclass(frozen=True)
 class AttentionProblem:
@@ -149,6 +156,11 @@ class AttentionProblem:
     def query_row(self, batch: Index, row: Value) -> QueryRow:
         starts = [each and each.offsets.start(batch, row) for each in (self.mask, self.bias)]
         return QueryRow(self.last_key(row), starts, None if self.dropout is None else self.dropout.row_hash(batch, row))
+
+    def lets_see(self, query: QueryRow, key: Value) -> Value:
+        """Whether neither the mask nor the bias hides `key` from `query`."""
+        sees = constant(True, bool_) if self.mask is None else self.mask.gather(query.starts[0], key)
+        return sees if self.bias is None else sees & (self.bias.gather(query.starts[1], key) != -math.inf)
 
     def score(
         self, qk: Value, mask: Value | None, bias: Value | None, with_scale: bool = True

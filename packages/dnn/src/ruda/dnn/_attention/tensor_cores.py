@@ -65,6 +65,8 @@ def _registers(tile: Fragments, n: int, second: int) -> list[Register]:
 class MmaTileOps(TileOps):
     """A warp has 16 or 32 rows, and four threads share each. It reads only rows made of aligned chunks of 16 bytes."""
 
+    pipelined = True
+
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling, dtype, start_m, end_m)
         assert tiling.half is not None

@@ -24,11 +24,14 @@ Column: TypeAlias = list[Value]
 MASKED = -0.0
 
 
+def is_masked(p: Value) -> Value:
+    bits = 8 * p.dtype.itemsize
+    return bitcast(p, int32 if bits == 32 else int64) == -(2 ** (bits - 1))
+
+
 def masked_product(p: Value, element: Value) -> Value:
     """`p * element`, or zero if `p` is `MASKED`."""
-    bits = 8 * p.dtype.itemsize
-    is_masked = bitcast(p, int32 if bits == 32 else int64) == -(2 ** (bits - 1))
-    return p * where(is_masked, 0, element)
+    return p * where(is_masked(p), 0, element)
 
 
 def column_of(state: RegisterTile) -> Column:
@@ -70,10 +73,12 @@ class Block(NamedTuple):
 class TileOps(ABC):
     """`rows` has the indices of this thread's rows of a tile, each a scalar or a vector of `lanes`.
 
-    Rows from `end_m` on do not exist, and repeat the last that does.
+    Rows from `end_m` on do not exist, and repeat the last that does. Operations that are `pipelined` load a block
+    ahead, so a loop can leave out only the blocks at its ends.
     """
 
     rows: Column
+    pipelined = False
 
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         self.block_m, self.block_n, self.lanes = tiling.block_m, tiling.block_n, tiling.lanes
@@ -110,7 +115,7 @@ class TileOps(ABC):
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
-        """A function that loads a block of each matrix. Call it for each block from `begin` to `end`, in order."""
+        """A function that loads a block of each matrix. Call it for the blocks from `begin` to `end`, in order."""
 
     def finish(self) -> None:  # noqa: B027
         """Wait for the loads in flight. Call it after a loop over blocks, even one of no trips."""

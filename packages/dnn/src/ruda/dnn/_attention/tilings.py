@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ruda.core.dtypes import HALVES
+from ruda.dnn._attention import gpu_decoding
 from ruda.dnn._attention.cpu import CpuTileOps
+from ruda.dnn._attention.cpu_decoding import CpuDecodingOps
 from ruda.dnn._attention.geometry import Geometry
 from ruda.dnn._attention.gpu import TEAM, GpuTileOps, local_elements
+from ruda.dnn._attention.gpu_decoding import GpuDecodingOps
 from ruda.dnn._attention.tensor_cores import MmaTileOps, shared_bytes
 from ruda.dnn._attention.tile_ops import Tiling
 from ruda.kernels import Runtime
@@ -18,6 +21,9 @@ _MOST_MMA_HEAD_DIM = 256
 _MMA_REGISTERS, _GPU_REGISTERS = 160, 128
 # The shared memory of the warps' `group_reduce`s.
 _REDUCTION_BYTES = 256
+# Each of these numbers of rows has a decoding kernel of its own, which serves fewer rows too.
+_DECODING_ROWS = 1, 4, 8
+_DECODING_REGISTERS = 64
 
 
 class Footprint(NamedTuple):
@@ -27,6 +33,7 @@ class Footprint(NamedTuple):
     resident: tuple[int, ...]
     accumulators: tuple[int, ...]
     tiles: int
+    is_forward: bool = False
 
 
 def has_tensor_cores(runtime: Runtime, geometry: Geometry) -> bool:
@@ -37,7 +44,25 @@ def has_tensor_cores(runtime: Runtime, geometry: Geometry) -> bool:
 def fitting(runtime: Runtime, geometry: Geometry, footprint: Footprint, tensor_cores: bool) -> list[Tiling]:
     """The tilings of a kernel, with the heuristic's choice first. If no others fit, those of `GpuTileOps` serve."""
     special = _for_tensor_cores if tensor_cores else _for_cpu if runtime.schedule == "cpu" else _for_gpu
-    return special(runtime, geometry, footprint) or _for_gpu(runtime, geometry, footprint)
+    general = special(runtime, geometry, footprint) or _for_gpu(runtime, geometry, footprint)
+    return [*_for_decoding(runtime, geometry), *general] if footprint.is_forward and not tensor_cores else general
+
+
+def _for_decoding(runtime: Runtime, geometry: Geometry) -> list[Tiling]:
+    """For so few rows that the others would compute mostly padding."""
+    block_m = next((most for most in _DECODING_ROWS if geometry.rows <= most), None)
+    if block_m is None:
+        return []
+    itemsize, room = geometry.acc_dtype.itemsize, runtime.limits.local_bytes - 2048
+    if runtime.schedule == "cpu":
+        lanes = cpu_lanes(runtime, geometry.dtype)
+        fits = block_m < lanes and block_m * (sum(geometry.head_dims) + 64) * itemsize <= room
+        return [Tiling(CpuDecodingOps, 1, block_m, 64, lanes=lanes)] if fits else []
+    if block_m * geometry.head_dim_v // TEAM * itemsize // 4 > _DECODING_REGISTERS:
+        return []
+    sizes = [threads for threads in (256, 128, 64) if threads <= gpu_group(runtime, 1024 // itemsize)]
+    found = [Tiling(GpuDecodingOps, threads, block_m, threads) for threads in sizes]
+    return [each for each in found if gpu_decoding.local_elements(each, geometry.head_dim) * itemsize <= room]
 
 
 def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
