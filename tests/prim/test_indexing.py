@@ -351,3 +351,21 @@ def test_cores_share_out_many_sums_into_few_bins(rng):
         synchronize()
     with pytest.raises(IndexError, match="index_add"):
         target.numpy()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
+@pytest.mark.parametrize("shape", [(2, 3, 7, 40), (1, 1, 5, 1), (3, 1, 4, 2500)])
+def test_one_index_is_put_in_one_launch(rng, shape, dtype):
+    host_x, values = (normal(rng, *each, dtype=dtype) for each in (shape, (*shape[:2], 1, 2 * shape[3])))
+    x, source, position = asarray(host_x), asarray(values)[..., ::2], asarray([-2])
+    before = x.runtime.stats().launches
+    prim.index_put(x, (slice(None), slice(None), position), source)
+    assert x.runtime.stats().launches == before + 1
+    host_x[:, :, [-2]] = values[..., ::2]
+    np.testing.assert_array_equal(x.numpy(), host_x)
+
+    prim.index_put(x, (slice(None), slice(None), asarray([shape[2]])), source + 1)
+    with pytest.raises(IndexError, match=str(shape[2])):
+        synchronize()
+    x.runtime.clear_errors()
+    np.testing.assert_array_equal(x.numpy(), host_x)

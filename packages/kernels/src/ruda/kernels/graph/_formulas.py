@@ -128,7 +128,8 @@ def flattened(expressions: Sequence[Expression], first: Sequence[Ref] = ()) -> F
     """Each distinct step once, in an order that computes `expressions`. The views begin with `first`."""
     leaves = _leaves((*first, *expressions))
     views, scalars = tuple(x for x in leaves if isinstance(x, Ref)), tuple(x for x in leaves if isinstance(x, Scalar))
-    numbers: dict[Hashable, int] = {identity(x): at for at, x in enumerate((*views, *scalars))}
+    inputs: list[Leaf] = [*views, *scalars]
+    numbers: dict[Hashable, int] = {identity(x): at for at, x in enumerate(inputs)}
     steps: list[Step] = []
     starts: dict[Hashable, int] = {}
 

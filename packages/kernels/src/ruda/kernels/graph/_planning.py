@@ -172,7 +172,7 @@ def _map_body(node: Map, operands: _Operands) -> tuple[Callable[[Builder], Any],
     has_positions = len(node.flat.views) > len(node.reads)
     chain, views, scalars = flattened(substituted(node.values, _from_zero)) if has_positions else node.flat
     outputs = [operands(x) for x in node.writes]
-    inputs = [Position(x.strides, x.dtype) if x.array is POSITIONS else operands(x) for x in views]
+    inputs: list[Any] = [Position(x.strides, x.dtype) if x.array is POSITIONS else operands(x) for x in views]
     inputs += map(operands, scalars)
     key = chain.key, len(outputs), *((at, x) for at, x in enumerate(inputs) if isinstance(x, Position))
     if node.copied is not None:

@@ -29,7 +29,7 @@ from ruda.kernels.dsl.arguments import fixed, index, pointer, reach, size
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes, faults
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, dot
-from ruda.kernels.skeletons.indexing.selection import Selection
+from ruda.kernels.skeletons.indexing.selection import Selection, Selector
 from ruda.kernels.skeletons.streams import LINE_BYTES, as_bits, as_parts, is_worth_streaming
 
 _CPU_LEAST_ELEMENTS = 2**12
@@ -38,13 +38,28 @@ _GPU_PACKS = 4
 
 
 @dataclass(frozen=True)
-class _Indices:
+class Indices:
     data: Pointer
     outer: tuple[Value, ...]
     inner: Index
     size: Value
     stride: Value
     record: Pointer | None
+
+    @staticmethod
+    def of(selector: Selector, strides: tuple[int, ...]) -> Indices:
+        outer, inner = tuple(map(index, strides[:-1])), axes.stride_of(strides[-1])
+        record = None if selector.record is None else pointer(selector.record)
+        return Indices(pointer(selector.indices), outer, inner, size(selector.size), index(selector.stride), record)
+
+
+def position_of(axis: Indices, given: Value) -> tuple[Value, Value]:
+    """The offset that an index stands for, or 0, and whether it is in range."""
+    position = given.astype(int64)
+    if given.dtype.kind == "i":
+        position += where(given < 0, axis.size, 0)
+    fits = position.astype(uint64) < axis.size.astype(uint64)
+    return where(fits, position.astype(axis.size.dtype), 0) * axis.stride, fits
 
 
 class _Row(NamedTuple):
@@ -62,7 +77,7 @@ class _GatherProblem:
     x: Pointer | None
     out: Pointer
     spoiled: Pointer | None
-    selectors: tuple[_Indices, ...]
+    selectors: tuple[Indices, ...]
     shape: Shape
     origin: Value
     outer: tuple[Value, ...]
@@ -82,14 +97,8 @@ class _GatherProblem:
 
     def locate(self, row: _Row, indices: list[Value]) -> tuple[Index, list[Value]]:
         """Where the row would start with these indices, and whether each is in range."""
-        start, fits = row.start, []
-        for each, given in zip(self.selectors, indices, strict=True):
-            position = given.astype(int64)
-            if given.dtype.kind == "i":
-                position += where(given < 0, each.size, 0)
-            fits.append(position.astype(uint64) < each.size.astype(uint64))
-            start += where(fits[-1], position.astype(each.size.dtype), 0) * each.stride
-        return start, fits
+        found = list(map(position_of, self.selectors, indices))
+        return sum((offset for offset, _ in found), row.start), [fits for _, fits in found]
 
     @device
     def resolve(self, row: _Row, indices: list[Value], reports: Value | bool = True) -> tuple[Index, Value]:
@@ -200,17 +209,7 @@ def _emit(plan: Builder, selection: Selection, x: Ref | None, out: Ref, flag: Re
     *outer, columns = (1,) * (2 - len(shape)) + shape
     own, *theirs = ((0,) * (2 - len(shape)) + steps for steps in strides)
     rows, is_uniform = math.prod(outer), x is not None and columns > 1 and not any(steps[-1] for steps in theirs)
-    selectors = tuple(
-        _Indices(
-            data=pointer(each.indices),
-            outer=tuple(map(index, steps[:-1])),
-            inner=axes.stride_of(steps[-1]),
-            size=size(each.size),
-            stride=index(each.stride),
-            record=None if each.record is None else pointer(each.record),
-        )
-        for each, steps in zip(chosen, theirs, strict=True)
-    )
+    selectors = tuple(Indices.of(each, steps) for each, steps in zip(chosen, theirs, strict=True))
     problem = _GatherProblem(
         x=None if x is None else pointer(x),
         out=pointer(out),

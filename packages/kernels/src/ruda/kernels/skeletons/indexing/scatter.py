@@ -21,6 +21,7 @@ from ruda.kernels.dsl.arguments import fixed, index, pointer, size
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, ceil_div
+from ruda.kernels.skeletons.indexing import one_slice
 from ruda.kernels.skeletons.indexing import updates as kernels
 from ruda.kernels.skeletons.indexing.accumulators import Sizing
 from ruda.kernels.skeletons.indexing.gather import emit_check, emit_offsets
@@ -278,6 +279,9 @@ def emit_scatter(
         return
     if reduction.op is None:
         selection, source = selection._replace(array=as_bits(selection.array)), as_bits(source)
+        if one_slice.takes(selection):
+            one_slice.emit(plan, selection.checked(plan), source)
+            return
     roles = _Roles.of(selection, source, reduction.in_pairs)
     if distinct:
         roles = _Roles(roles.leading + roles.colliding, [], roles.trailing, roles.width)
