@@ -11,7 +11,7 @@ _PREPROCESSING = "preprocessor_config.json"
 
 
 class Checkpoint(NamedTuple):
-    layers: resnet.Layers
+    model: resnet.ResNet
     labels: dict[int, str]
     preprocessing: dict[str, Any]
 
@@ -26,10 +26,10 @@ def load(folder: Path) -> Checkpoint:
     preprocessing = hub.read_json(folder / _PREPROCESSING) if (folder / _PREPROCESSING).exists() else {}
     weights = hub.read_weights(folder)
     try:
-        layers = resnet.fold(config, weights)
+        model = resnet.ResNet(config, weights)
         labels = {int(number): str(label) for number, label in config.get("id2label", {}).items()}
     except KeyError as error:
         raise hub.CheckpointError(f"{folder} is not a Hugging Face ResNet classifier: it has no {error}") from None
     except (TypeError, ValueError) as error:
         raise hub.CheckpointError(f"cannot use the model in {folder}: {error}") from None
-    return Checkpoint(layers, labels, preprocessing)
+    return Checkpoint(model, labels, preprocessing)

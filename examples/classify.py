@@ -3,40 +3,31 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from rich.console import Console
-from rich.progress import Progress
 
 from ruda import dnn
 from ruda.core import RudaError
-from ruda.kernels import Tensor, asarray, get_runtime, synchronize
+from ruda.kernels import Tensor, asarray, get_runtime, jit
 
 try:
     import checkpoint
     import hub
     import photos
-    import resnet
 except ModuleNotFoundError as error:
     sys.exit(f'classify: {error.name} is missing; run pip install ".[examples]" in ruda\'s source folder')
 
 
-def _warm_model(layers: resnet.Layers, example: Tensor) -> resnet.ResNet:
-    """Pack the weights and compile the kernels, showing progress."""
-    began, console = time.perf_counter(), Console(stderr=True)
+def _warm_up(model: Callable[[Tensor], Tensor], example: Tensor) -> None:
+    """The first call records the model, packs its weights and compiles its kernels."""
+    began = time.perf_counter()
     print("Preparing the weights and compiling kernels (cached for next time)...", file=sys.stderr)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Compiling", total=2 * len(layers.blocks))
-
-        def advance() -> None:
-            synchronize()
-            progress.advance(task)
-
-        model = resnet.ResNet(layers, progress=advance)
-        dnn.softmax(model(example, advance)).numpy()
+    with Console(stderr=True).status("Compiling"):
+        model(example).numpy()
     print(f"First inference, with preparation: {time.perf_counter() - began:.1f} s")
-    return model
 
 
 def classify(paths: list[Path], folder: Path | None) -> int:
@@ -55,12 +46,13 @@ def classify(paths: list[Path], folder: Path | None) -> int:
     print(f"Device: {device.name} ({device.spec}, {device.driver})")
     print(f"Loading {folder or checkpoint.DEFAULT}...", file=sys.stderr)
     loaded = checkpoint.load(folder or checkpoint.download())
-    model = None
-    for name, image in images:
+    model = jit(lambda pixels: dnn.softmax(loaded.model(pixels)))
+    for index, (name, image) in enumerate(images):
         pixels = asarray(photos.to_input(image, loaded.preprocessing))
-        model = model or _warm_model(loaded.layers, pixels)
+        if index == 0:
+            _warm_up(model, pixels)
         began = time.perf_counter()
-        probabilities = dnn.softmax(model(pixels)).numpy()[0]
+        probabilities = model(pixels).numpy()[0]
         print(f"\n{name}: {1e3 * (time.perf_counter() - began):.1f} ms")
         for number in np.argsort(-probabilities)[:5]:
             print(f"  {probabilities[number]:6.1%}  {loaded.labels.get(int(number), f'class {number}')}")

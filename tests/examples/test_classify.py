@@ -10,8 +10,7 @@ from PIL import Image
 import checkpoint
 import hub
 import photos
-import resnet
-from ruda.kernels import asarray
+from ruda.kernels import asarray, jit
 from tests.support.processes import example
 
 pytestmark = pytest.mark.host
@@ -26,7 +25,7 @@ def relative_error(folder, pixels):
     peer = transformers.ResNetForImageClassification.from_pretrained(folder).double().eval()
     with torch.inference_mode():
         expected = peer(torch.from_numpy(pixels).double()).logits.numpy()
-    logits = resnet.ResNet(checkpoint.load(folder).layers)(asarray(pixels)).numpy()
+    logits = jit(checkpoint.load(folder).model)(asarray(pixels)).numpy()
     return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
 
 
