@@ -69,7 +69,6 @@ def timer(name: str, module: Any, dtype: torch.dtype, count: int, *, on_gpu: boo
         partial = path.with_suffix(f".{os.getpid()}")
         _write(partial, module, dtype)
         partial.replace(path)
-    # A mapped file has small pages, and is slower to read than the process's own memory.
-    fixed = {"threads": torch.get_num_threads(), "n-gpu-layers": 99 if on_gpu else 0, "mmap": 0}
+    fixed = {"threads": torch.get_num_threads(), "n-gpu-layers": 99 if on_gpu else 0}
     timers = [functools.partial(_seconds_per_token, path, count, {**fixed, "flash-attn": flash}) for flash in (0, 1)]
     return min(timers, key=lambda each: each())
