@@ -66,7 +66,7 @@ def _tests(spec: str, kind: str) -> Step:
     else:
         tests += ["--environment", "cuda" if spec.startswith("cuda") else "opencl-gpu-schedule"]
     # Those files need the examples' own libraries, and the network.
-    tests += [f"--ignore=tests/examples/test_{name}.py" for name in ("classify", "generate", "spectrogram")]
+    tests += [f"--ignore=tests/examples/test_{name}.py" for name in ("chat", "classify", "generate", "spectrogram")]
     tests += ["--report-failures-at-once"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, 8))]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.chat_models import save_tiny_chat_model
 from tests.support.processes import ROOT
 from tests.support.wheels import BELOW, build
 
@@ -27,9 +28,10 @@ ROUTES = [
 PARTS = {"core": "3.13", "kernels": "3.12", "prim": "3.13", "dnn": "3.12", "fft": "3.13", "torch": "3.11"}
 
 
-def run(*command, cwd=None, **variables):
+def run(*command, cwd=None, typed="", **variables):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    words = list(map(str, command))
+    done = subprocess.run(words, cwd=cwd, env=env, input=typed, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
@@ -106,9 +108,9 @@ def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, t
     python, tried = sources / ".venv-demo/bin/python", {"classify"}
     variables = {"RUDA_CACHE_DIR": str(tmp_path / "cache"), "PIP_COMPILE": "0"}
 
-    def example(name, *args):
+    def example(name, *args, typed=""):
         tried.add(name)
-        return run(python, f"examples/{name}.py", *args, cwd=sources, **variables)
+        return run(python, f"examples/{name}.py", *args, cwd=sources, typed=typed, **variables)
 
     labels = run("make", "--silent", "demo", f"PYTHON={sys.executable}", cwd=sources, **variables)
     assert "Egyptian cat" in labels
@@ -120,5 +122,8 @@ def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, t
     assert "7 × 513" in example("spectrogram", tmp_path / "saw.wav")
     run(python, "-m", "pip", "install", "--quiet", "--editable", ".[examples,torch]", cwd=sources, **variables)
     assert "Accuracy on 360 held-out digits" in example("train", "--epochs", 1)
+    run(python, "-m", "pip", "install", "--quiet", "transformers", **variables)
+    model = save_tiny_chat_model(tmp_path / "model")
+    assert len(example("chat", "--model", model, "--tokens", 4, typed="1 2 3\n").split()) == 4
     assert tried == {path.stem for path in sources.glob("examples/*.py") if "__main__" in path.read_text("utf-8")}
     shutil.rmtree(sources / ".venv-demo")
