@@ -58,6 +58,27 @@ def test_the_hidden_part_of_a_static_cache_may_hold_anything(heads, queries, wid
     assert runtime.stats().launches == before + 1
 
 
+@pytest.mark.parametrize(
+    ("key_axis", "value_axis", "overwrites", "launches"),
+    [(1, 1, False, 1), (0, 0, False, 3), (1, 0, False, 3), (1, 1, True, 4)],
+)
+def test_jit_drops_the_copies_that_only_repeat_each_head(key_axis, value_axis, overwrites, launches, rng, runtime):
+    @rk.jit
+    def attend(query, key, value):
+        pairs = (key, key_axis), (value, value_axis)
+        repeated = [(x[:, None] if axis else x[None]).expand(2, 2, 9, 8).reshape(4, 9, 8) for x, axis in pairs]
+        if overwrites:
+            key[0, 0] = 7
+        return dnn.attention(query, *repeated)
+
+    query, key, value = normal(rng, 4, 1, 8), normal(rng, 2, 9, 8), normal(rng, 2, 9, 8)
+    repeated = (x[[0, 0, 1, 1] if axis else [0, 1, 0, 1]] for x, axis in ((key, key_axis), (value, value_axis)))
+    operands, before = list(map(rk.asarray, (query, key, value))), runtime.stats().launches
+    result = attend(*operands)
+    assert_close(result, references.attention(*map(exact, (query, *repeated)), None, None))
+    assert runtime.stats().launches - before <= launches
+
+
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(("rows", "dtype"), [(1, bfloat16), (8, float16), (4, float32)], ids=str)
 def test_a_gpu_reads_weights_and_caches_in_vectors_and_does_not_spill(rows, dtype):

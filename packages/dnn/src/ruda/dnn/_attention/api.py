@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from ruda.dnn._attention.geometry import check_saved, geometry_of, rows_like
 from ruda.dnn._attention.plan import Attention, Options
 from ruda.dnn._operands import as_flag, as_real
 from ruda.dnn._saved import remember_options, require_options
-from ruda.kernels import Tensor, TensorLike, operator
+from ruda.kernels import Tensor, TensorLike, Traits, operator
 from ruda.kernels.plan import Builder, Ref, Scalar
 
 _LARGEST = 3.4e38
@@ -73,7 +73,14 @@ def _given(attn_mask: Ref | None, attn_bias: Ref | None, options: Options) -> li
     return [*given, *_present(causal_align=corner == "bottom_right", dropout_p=dropout)]
 
 
-@operator
+def _shared_heads(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Repeated heads of the key and the value are grouped ones, unless it is they that give the result its heads."""
+    query, key, value = (arguments[name] for name in ("query", "key", "value"))
+    has_heads = min(query.ndim, key.ndim, value.ndim) > 2 and query.shape[-3] > 1
+    return {"key": -3, "value": -3} if has_heads else {}
+
+
+@operator(traits=Traits(repeats=_shared_heads))
 def _attention(
     plan: Builder,
     query: Ref,

@@ -21,7 +21,11 @@ class Traits:
 
     `joins` is for an operator with one result, and gives an axis for each of its weights. Calls that differ only in
     those can be one call, on the weights concatenated along those axes, whose result has theirs along its last axis.
+
+    `repeats` gives an axis for each of some operands. If all of them have each slice along it so many times in a row,
+    the operator gives the same for operands that have each slice once.
     """
 
     orders: Callable[[Runtime, Arguments], Mapping[str, Sequence[int]]] | None = None
     joins: Callable[[Runtime, Arguments], Mapping[str, int]] | None = None
+    repeats: Callable[[Arguments], Mapping[str, int]] | None = None
