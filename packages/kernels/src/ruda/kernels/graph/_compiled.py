@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ruda.core import NumberOverflowError
@@ -21,11 +22,12 @@ from ruda.kernels.plan import Replay
 class Compiled:
     """The work that `trace` has listed, as far as `results` and the tensors that it wrote depend on it.
 
-    The first call must be the one that was traced. `names` has the operators behind each launch of `executor`.
+    The first call must be the one that was traced. The results at the positions `loose` may come with other strides
+    than they were traced with. `names` has the operators behind each launch of `executor`.
     """
 
-    def __init__(self, trace: Trace, results: Sequence[Tensor]) -> None:
-        graph = optimized(trace.finish(results))
+    def __init__(self, trace: Trace, results: Sequence[Tensor], *, loose: Collection[int] = ()) -> None:
+        graph = optimized(dataclasses.replace(trace.finish(results), loose=frozenset(loose)))
         whole, names = lowered(graph, trace.numbers)
         self._numbers, self._inputs = trace.numbers, Inputs(trace, whole)
         trace.numbers.is_open = False

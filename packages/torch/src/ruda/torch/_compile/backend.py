@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from ruda.torch._compile.nodes import is_on_device
 from ruda.torch._compile.program import Program
+from ruda.torch._compile.saved import partition
 
 
 def uses_device(module: GraphModule) -> bool:
@@ -30,6 +30,6 @@ def compiled(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         fw_compiler=lambda graph, _: Program(graph, "forward"),
         bw_compiler=lambda graph, _: Program(graph, "backward"),
         inference_compiler=_for_inference,
-        partition_fn=default_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )

@@ -10,6 +10,7 @@ from ruda.core import RudaError
 from ruda.kernels.graph import Compiled, Trace
 from ruda.kernels.storage import Storage, storage_of
 from ruda.torch._compile.nodes import Part, Values, evaluate
+from ruda.torch._compile.saved import takes_any_layout
 from ruda.torch._errors import translated
 from ruda.torch._tensors import DEVICE, TORCH_DTYPES, place, raw, runtime, to_torch
 
@@ -47,7 +48,9 @@ class Recorded:
             trace.run(run)
         self._outputs = [values[x] for x in part.outputs]
         self._positions = [at for at, x in enumerate(self._outputs) if isinstance(x, torch.Tensor)]
-        self._compiled = Compiled(trace, [raw(self._outputs[at]) for at in self._positions])
+        own = set(part.nodes)
+        loose = [number for number, at in enumerate(self._positions) if takes_any_layout(part.outputs[at], own)]
+        self._compiled = Compiled(trace, [raw(self._outputs[at]) for at in self._positions], loose=loose)
         self._outputs = [None if isinstance(x, torch.Tensor) else x for x in self._outputs]
         self.explain = self._compiled.explain
 

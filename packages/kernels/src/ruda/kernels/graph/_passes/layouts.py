@@ -37,7 +37,7 @@ class _Layouts:
             self.nodes.append(_copy(*self._moved[x.array]))
         return x
 
-    def _found(self, x: Ref) -> Ref:
+    def found(self, x: Ref) -> Ref:
         return self._followed(x) or self.restored(x)
 
     def _may_move(self, x: Ref) -> bool:
@@ -57,7 +57,7 @@ class _Layouts:
         for at in range(len(node.reads)):
             if self._followed(x := node.reads[min(at, len(node.reads) - 1)]) is None:
                 node = node.split(finer_shape(x, self._moved[x.array][0]))
-        found = {x: self._found(x) for x in node.reads}
+        found = {x: self.found(x) for x in node.reads}
         leading = [new for old, new in found.items() if new.array is not old.array]
         for x in filter(self._may_move, node.writes):
             layout = dense(x.shape, x.dtype, memory_order(*leading, x))
@@ -71,7 +71,7 @@ class _Layouts:
         is_plain = len(node.made) == len(node.results) == len({x.array for x in node.made})
         if not (is_plain and node.writes and not node.spoiled and all(map(covers, node.made))):
             return False
-        arguments = node.arguments_with(lambda x: self._found(x) if isinstance(x, Ref) else x)
+        arguments = node.arguments_with(lambda x: self.found(x) if isinstance(x, Ref) else x)
         orders, copies = node.operator.traits.orders, []
         for name, order in (orders(self._graph.runtime, arguments) if orders else {}).items():
             x = arguments[name]
@@ -96,10 +96,10 @@ class _Layouts:
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    """The inputs and the results keep the layouts that they were traced with."""
+    """The inputs, and the results that are not loose, keep the layouts that they were traced with."""
     layouts = _Layouts(graph)
     for node in graph.nodes:
         layouts.add(node)
-    for x in graph.results:
-        layouts.restored(x)
-    return graph.with_nodes(layouts.nodes)
+    fixed = {x.array for at, x in enumerate(graph.results) if at not in graph.loose}
+    results = tuple(layouts.restored(x) if x.array in fixed else layouts.found(x) for x in graph.results)
+    return dataclasses.replace(graph.with_nodes(layouts.nodes), results=results)
