@@ -1,5 +1,6 @@
 """Run PyTorch's own OpInfo samples on the ruda device and on the CPU, and write the table of docs/pytorch-operators.md.
 
+With `--layouts` it runs no kernel, and compares each dispatched operator's results with those of PyTorch's meta kernel.
 It needs expecttest. Each worker is a process, so that a crash costs only the operator that caused it.
 """
 
@@ -7,7 +8,9 @@ import argparse
 import collections
 import contextlib
 import importlib
+import itertools
 import json
+import random
 import re
 import subprocess
 import sys
@@ -19,6 +22,9 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tools.layouts import LayoutCheck, without_kernels
 
 # Their values are random or uninitialised, so only shapes and types are compared.
 _UNREPEATABLE = re.compile(
@@ -66,17 +72,21 @@ def _gradient(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return (drawn.to(x.dtype) if x.is_complex() else drawn.bfloat16().to(x.dtype)).to(x.device)
 
 
-def _results(info: Any, sample: Any, device: str, wide: bool = False) -> list[Any]:
+def _results(info: Any, sample: Any, device: str, wide: bool = False, watch: Any = None) -> list[Any]:
+    """The outputs and the gradients. `watch` is a context around the calls that compute them."""
+    watch = watch or contextlib.nullcontext()
     first, args, kwargs = tree_map(lambda x: _moved(x, device, wide), (sample.input, sample.args, sample.kwargs))
     if "tensor_split" in info.name:
         args = sample.args  # PyTorch wants these on the CPU.
-    outputs = tree_leaves(info.op(first, *args, **kwargs))
+    with watch:
+        outputs = tree_leaves(info.op(first, *args, **kwargs))
     leaves = [x for x in tree_leaves((first, args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
     roots = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
     if leaves and roots:
         generator = torch.Generator().manual_seed(0)
         grads = [_gradient(x, generator) for x in roots]
-        outputs += torch.autograd.grad(roots, leaves, grads, materialize_grads=True)
+        with watch:
+            outputs += torch.autograd.grad(roots, leaves, grads, materialize_grads=True)
     return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in outputs]
 
 
@@ -126,8 +136,7 @@ def _compare(got: list[Any], expected: list[Any], is_repeatable: bool, rounding:
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=allowed, equal_nan=True)
 
 
-def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator[tuple[str, str]]:
-    """For each sample that the CPU takes: "agrees", "refused" or "differs", and why."""
+def _samples(info: Any, dtype: torch.dtype | None) -> Iterator[Any]:
     supported = info.supported_dtypes("cpu")
     if dtype is None:
         dtype = torch.float32 if torch.float32 in supported else min(supported, key=str, default=None)
@@ -135,7 +144,12 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
         return
     torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
+    yield from info.sample_inputs("cpu", dtype, requires_grad=differentiable)
+
+
+def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator[tuple[str, str]]:
+    """For each sample that the CPU takes: "agrees", "refused" or "differs", and why."""
+    for sample in _samples(info, dtype):
         try:
             expected = _results(info, sample, "cpu")
         except Exception:
@@ -157,13 +171,32 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
         yield ("differs", f"{difference} {sample.summary()}") if difference else ("agrees", "")
 
 
-def _work(names: list[str], dtype: torch.dtype | None) -> None:
+def _long_axes(sample: Any) -> int:
+    shapes = [x.shape for x in tree_leaves((sample.input, sample.args)) if torch.is_tensor(x) and x.numel()]
+    return sum(n > 1 for shape in shapes for n in shape)
+
+
+def layout_outcomes(check: LayoutCheck, info: Any, dtype: torch.dtype | None, most: int | None) -> list[Any]:
+    """Those of `check`, for `most` samples. They are drawn at random, and those with more long axes are preferred."""
+    chance, start = random.Random(0), len(check.outcomes)
+    for sample in sorted(_samples(info, dtype), key=lambda each: -_long_axes(each) * chance.uniform(1, 3))[:most]:
+        with contextlib.suppress(Exception):  # The device may refuse it, or the zeros that it has computed.
+            _results(info, sample, "ruda", watch=check)
+    return check.outcomes[start:]
+
+
+def _work(args: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
-    infos = database()
-    for name in names:
-        found = list(outcomes(name, infos[name], dtype))
-        reasons = {kind: " ".join(reason.split())[:600] for kind, reason in reversed(found) if reason}
-        print(json.dumps([name, collections.Counter(kind for kind, _ in found), reasons]), flush=True)
+    infos, dtype = database(), args.dtype and getattr(torch, args.dtype)
+    check = LayoutCheck(rearranges=True, repeats=2)
+    with without_kernels() if args.layouts else contextlib.nullcontext():
+        for name in args.names:
+            if args.layouts:
+                found = layout_outcomes(check, infos[name], dtype, args.samples)
+            else:
+                found = list(itertools.islice(outcomes(name, infos[name], dtype), args.samples))
+            reasons = {kind: " ".join(reason.split())[:600] for kind, reason in reversed(found) if reason}
+            print(json.dumps([name, collections.Counter(kind for kind, _ in found), reasons]), flush=True)
 
 
 def _supervise(names: list[str], options: list[str]) -> dict[str, dict[str, int]]:
@@ -195,20 +228,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="OPERATOR", help="such as nn.functional.conv2d (default: all)")
     parser.add_argument("--dtype", help="such as int64, instead of float32")
+    parser.add_argument("--layouts", action="store_true", help="check shapes, types and strides, and no values")
+    parser.add_argument("--samples", type=int, metavar="N", help="at most so many for each operator")
     parser.add_argument("--jobs", type=int, default=2, help="how many workers run at once")
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the page")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.dtype and not isinstance(getattr(torch, args.dtype, None), torch.dtype):
         parser.error(f"PyTorch has no dtype {args.dtype!r}")
+    if args.output and (args.layouts or args.samples):
+        parser.error("the page counts the values of all samples, so --output goes with neither --layouts nor --samples")
     if unknown := sorted(set(args.names) - set(database())):
         parser.error(f"PyTorch's tests have no operator {unknown[0]!r}")
     if args.worker:
-        return _work(args.names, args.dtype and getattr(torch, args.dtype))
-    names, options = args.names or list(database()), ["--dtype", args.dtype] if args.dtype else []
+        return _work(args)
+    names, options = args.names or list(database()), ["--layouts"] * args.layouts
+    options += [f"--{name}={value}" for name in ("dtype", "samples") if (value := getattr(args, name))]
     with ThreadPoolExecutor(args.jobs) as pool:
         shares = pool.map(lambda job: _supervise(names[job :: args.jobs], options), range(args.jobs))
-        text = page({name: found for share in shares for name, found in share.items()})
+        counts = {name: found for share in shares for name, found in share.items()}
+    if args.layouts:
+        totals = sum(map(collections.Counter, counts.values()), collections.Counter[str]())
+        print(f"Of {totals.total()} calls, {totals['differs']} differ from their meta kernel's.")
+        sys.exit(totals["differs"] > 0)
+    text = page(counts)
     print(next(line for line in text.splitlines() if line.startswith("Of ")))
     if args.output:
         args.output.write_text(text, encoding="utf-8")

@@ -6,7 +6,7 @@ A function gets all the arguments of the schema by position, with the defaults f
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -16,13 +16,15 @@ from ruda.kernels import Tensor
 from ruda.kernels.storage import checks_queued, name_checks, storage_of
 from ruda.torch import _device  # noqa: F401
 from ruda.torch._errors import translated
+from ruda.torch._layouts import Rule, contiguous, in_order, like, written_in_order
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
-from ruda.torch._tracing import composition
+from ruda.torch._tracing import composition, trace_with_layouts
 
 Kernel: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Any
-Layout: TypeAlias = Literal["contiguous", "kept", "pointwise"]
+# A rule for all of an operator's results, or one for each. None leaves them as its function has made them.
+Layout: TypeAlias = Rule | tuple[Rule, ...] | None
 F = TypeVar("F", bound=Kernel)
 
 KEY = "PrivateUse1"
@@ -32,6 +34,7 @@ _PASS_FLOATS = (
     "add.Tensor add.Scalar sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar addcmul addcdiv lerp.Scalar"
 )
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+_LIKE_ALL = like()
 _OWN = torch.library.Library("ruda", "DEF")
 
 
@@ -169,21 +172,24 @@ def _unwrapped(op: Operator, value: Any, seen: list[Any], is_index: bool = False
     return our_dtype(value) if type(value) is torch.dtype else value
 
 
-def _wrapped(result: Any, seen: list[Any], layout: Layout) -> Any:
+def _wrapped(result: Any, operands: Sequence[Any], seen: list[Any], layout: Layout) -> Any:
     """A result gets storage of its own, even if the function returned an operand or one tensor twice."""
     if isinstance(result, tuple):
-        return tuple([_wrapped(each, seen, layout) for each in result])
+        rules = layout if isinstance(layout, tuple) else (layout,) * len(result)
+        return tuple([_wrapped(each, operands, seen, rule) for each, rule in zip(result, rules, strict=True)])
     if not isinstance(result, Tensor):
         return result
-    x = result.contiguous() if layout == "contiguous" else result
+    x = in_order(result, layout(result.shape, operands)) if callable(layout) else result
     x = x.copy() if storage_of(x) in seen else x
     seen.append(storage_of(x))
     return to_torch(x)
 
 
-def _in_default_type(function: Kernel, operands: Sequence[Any]) -> Any:
+def _in_default_type(function: Kernel, *operands: Any) -> Any:
     """Where ruda would make float32 out of integers, PyTorch makes its default type."""
     result = function(*operands)
+    if torch.get_default_dtype() == torch.float32:
+        return result
     if result.dtype not in FLOATS or any(isinstance(x, Tensor) and x.dtype.kind in "fcV" for x in operands):
         return result
     default = our_dtype(torch.get_default_dtype())
@@ -196,10 +202,8 @@ def _converting(op: Operator, function: Kernel, layout: Layout) -> Kernel:
     def run(*args: Any) -> Any:
         seen: list[Any] = []
         operands = [_unwrapped(op, each, seen) for each in args]
-        if layout == "pointwise" and torch.get_default_dtype() != torch.float32:
-            return _wrapped(_in_default_type(function, operands), seen, layout)
         result = function(*operands)
-        return args[0] if returns_self else _wrapped(result, seen, layout)
+        return args[0] if returns_self else _wrapped(result, operands, seen, layout)
 
     return by_position(op, run)
 
@@ -215,16 +219,30 @@ def _in_place(op: Operator, function: Kernel) -> Kernel:
     return by_position(op, run)
 
 
-def native(names: str, layout: Layout = "contiguous") -> Callable[[F], F]:
-    """For a function of ruda's tensors and dtypes. A "pointwise" one keeps its layout, and takes `out=`.
+def native(names: str, layout: Layout = contiguous, *, overrules_meta: bool = False) -> Callable[[F], F]:
+    """For a function of ruda's tensors and dtypes, which keeps to the rules of `replayed`.
 
-    It keeps to the rules of `replayed`.
+    `layout` is the meta kernel's, and a result that lies otherwise is copied. With `overrules_meta` it is a better one,
+    which the fake tensors of this device are then given too.
     """
 
     def decorate(function: F) -> F:
         for op in operators(names):
-            in_place = _in_place(op, function) if layout == "pointwise" else None
-            _register_forms(op, _converting(op, function, layout), True, in_place)
+            _register_forms(op, _converting(op, function, layout), True)
+            if overrules_meta and layout:
+                trace_with_layouts(op, layout if isinstance(layout, tuple) else [layout])
+        return function
+
+    return decorate
+
+
+def pointwise(names: str, layout: Rule = _LIKE_ALL) -> Callable[[F], F]:
+    """`native` for an elementwise function that takes `out=`, and so writes any layout, or in place, without a copy."""
+
+    def decorate(function: F) -> F:
+        functional = functools.partial(_in_default_type, functools.partial(written_in_order, function, layout))
+        for op in operators(names):
+            _register_forms(op, _converting(op, functional, layout), True, _in_place(op, function))
         return function
 
     return decorate

@@ -13,7 +13,7 @@ import torch
 
 from ruda.core import Metadata, dtypes
 from ruda.core.dtypes import DType
-from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense, memory_order
+from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.kernels import Runtime, Tensor, asarray, get_runtime
 from ruda.kernels.storage import Storage, allocate, storage_of, tensor_over
 
@@ -150,12 +150,15 @@ def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
 
 
 def is_torch_channels_last(x: Tensor | Metadata) -> bool:
-    """PyTorch has that format only for four and five axes, and only with the other axes in order."""
-    layout = x if isinstance(x, Metadata) else x.layout
-    if x.ndim not in (4, 5) or not is_channels_last(layout):
+    """PyTorch's `suggest_memory_format`, to which even the strides of axes of length 1 matter."""
+    if x.ndim not in (4, 5) or not x.size or not x.strides[1]:
         return False
-    long = [axis for axis in memory_order(layout) if x.shape[axis] > 1]
-    return long == [axis for axis in channels_last_order(x.ndim) if x.shape[axis] > 1]
+    reach = 0
+    for axis in reversed(channels_last_order(x.ndim)):
+        if x.strides[axis] < reach or (axis == 0 and reach == x.strides[1]):
+            return False
+        reach = x.strides[axis] * x.shape[axis]
+    return True
 
 
 def as_image(x: Tensor) -> Tensor:

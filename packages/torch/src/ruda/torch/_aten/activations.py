@@ -3,16 +3,18 @@
 from typing import Any
 
 from ruda import prim
+from ruda.core import OptionError
 from ruda.core.dtypes import compute_type
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, exp, expm1, log1p, tanh, where
 from ruda.kernels.elementwise import REAL
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import formula, fused, with_factors
-from ruda.torch._dispatch import native
+from ruda.torch._dispatch import native, pointwise
+from ruda.torch._layouts import like
 
 for _name in ("relu", "silu"):
-    native(_name, "pointwise")(getattr(prim, _name))
+    pointwise(_name)(getattr(prim, _name))
 with_factors("leaky_relu", prim.leaky_relu, 1)
 
 
@@ -39,15 +41,15 @@ formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3
 formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
 formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
 formula("mish_backward", _mish_gradient)
-formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL)
-formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
-formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL, led_by=[1])
+formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope), led_by=[1])
+formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad), led_by=[1])
 formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
-formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))
+formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0), led_by=[1])
 formula("hardswish", lambda x: x * _clamped(x + 3, 0, 6) / 6)
-formula("hardswish_backward", _hardswish_gradient)
+formula("hardswish_backward", _hardswish_gradient, led_by=[1])
 with_factors("elu", fused("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate))), 1)
-formula("elu_backward", _elu_gradient)
+formula("elu_backward", _elu_gradient, led_by=[5])
 
 
 _threshold = fused("threshold", lambda x, threshold, value: where(x <= threshold, value, x), REAL)
@@ -55,48 +57,56 @@ _hardtanh = fused("hardtanh", _clamped, REAL)
 _shrink = fused("hardshrink", lambda passed, x, width: where(abs(x) <= width, 0, passed))
 
 
-@native("threshold", "pointwise")
+@pointwise("threshold")
 def threshold(x: Tensor, limit: Any, value: Any, out: Tensor | None = None) -> Any:
     return _threshold(x, as_element(limit, compute_type(x.dtype)), as_element(value, x.dtype), out=out)
 
 
-@native("hardtanh", "pointwise")
+@pointwise("hardtanh")
 def hardtanh(x: Tensor, low: Any, high: Any, out: Tensor | None = None) -> Any:
     if x.dtype.kind == "u" and min(low, high) < 0:
         raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
     return _hardtanh(x, as_element(low, x.dtype), as_element(high, x.dtype), out=out)
 
 
-@native("hardshrink_backward softshrink_backward", "pointwise")
+@pointwise("hardshrink_backward softshrink_backward")
 def shrink_backward(grad: Tensor, x: Tensor, width: float, out: Tensor | None = None) -> Any:
     """The CPU rounds `width` to the type of `x`."""
     return _shrink(grad, x, float(x.dtype.type(as_element(width, x.dtype))), out=out)
 
 
-native("hardshrink", "pointwise")(lambda x, width, out=None: shrink_backward(x, x, width, out))
+pointwise("hardshrink")(lambda x, width, out=None: shrink_backward(x, x, width, out))
 
 
-@native("gelu", "pointwise")
+@pointwise("gelu")
 def gelu(x: Tensor, approximate: str, out: Tensor | None = None) -> Tensor:
     return prim.gelu(x, approximate=approximate, out=out)
 
 
-@native("gelu_backward", "kept")
-def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    return prim.gelu_backward(x, grad, approximate=approximate)
+_GELU_GRADIENTS = {
+    name: fused("gelu_backward", lambda grad, x, name=name: prim.gelu_backward(x, grad, approximate=name))
+    for name in ("none", "tanh")
+}
 
 
-@native("_prelu_kernel", "kept")
+@pointwise("gelu_backward")
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str, out: Tensor | None = None) -> Any:
+    if approximate not in _GELU_GRADIENTS:
+        raise OptionError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
+    return _GELU_GRADIENTS[approximate](grad, x, out=out)
+
+
+@native("_prelu_kernel", like(0))
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     return prim.prelu(x, weight.reshape(-1))
 
 
-# At zero PyTorch applies the slope, and `prelu_backward` does not.
-_prelu_gradient = fused("prelu_backward", lambda x, grad, slope: where(x > 0, grad, grad * slope))
+@prim.elementwise
+def _prelu_gradients(x: Value, grad: Value, slope: Value) -> tuple[Value, Value]:
+    return where(x > 0, grad, grad * slope), where(x > 0, 0, grad * x)
 
 
-@native("_prelu_kernel_backward", "kept")
-def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    slopes = prim.prelu_backward(x, weight.reshape(-1), grad, needs=(False, True)).alpha
-    assert slopes is not None
-    return _prelu_gradient(x, grad, weight), slopes.reshape(weight.shape)
+@native("_prelu_kernel_backward", like(1))
+def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Any:
+    """The slopes get a gradient for each element, which autograd sums."""
+    return _prelu_gradients(x, grad, weight)

@@ -9,7 +9,7 @@ import torch
 from ruda import prim
 from ruda.core import ShapeError
 from ruda.core.dtypes import float32, float64
-from ruda.kernels import Tensor, arange, empty_like
+from ruda.kernels import Tensor, arange, empty
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import fill_out
 from ruda.torch._aten.reductions import axis_of
@@ -55,7 +55,7 @@ for _op in operators("eye.out eye.m_out"):
     register(_op, _eye_into)
 
 
-@native("roll", "kept")
+@native("roll")
 def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     if len(shifts) != max(len(dims), 1):
         raise ShapeError(f"shifts and dims must align, but they are {shifts} and {dims}")
@@ -65,7 +65,7 @@ def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
         if not x.ndim:
             raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
         before, cut = [slice(None)] * axis_of(x, dim), shift % x.shape[dim]
-        rolled = empty_like(x)
+        rolled = empty(x.shape, x.dtype, runtime=x.runtime)
         rolled[(*before, slice(cut, None))] = x[(*before, slice(x.shape[dim] - cut))]
         rolled[(*before, slice(cut))] = x[(*before, slice(x.shape[dim] - cut, None))]
         x = rolled

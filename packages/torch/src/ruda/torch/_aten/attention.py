@@ -160,18 +160,10 @@ def fused_attention(query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> 
     dropout_p, is_causal, _, scale = rest
     seed = dropout_seed(query) if dropout_p else torch.tensor(0, device="cpu")
     output, stats = attention(query, key, value, mask, dropout_p, seed, is_causal, scale)
-    log_sums = stats.sum(-1).float()
+    log_sums = (stats[None] if query.ndim == 3 else stats).sum(-1).float()
     seeds = seed.to(query.device), query.new_zeros((), dtype=torch.int64)
     lengths = query.shape[-2], key.shape[-2]
-    return (
-        _laid_out_as(query, output),
-        log_sums[None] if query.ndim == 3 else log_sums,
-        None,
-        None,
-        *lengths,
-        *seeds,
-        None,
-    )
+    return _laid_out_as(query, output), log_sums, None, None, *lengths, *seeds, None
 
 
 @composite(f"{_FUSED}_backward")

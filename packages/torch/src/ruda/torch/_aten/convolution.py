@@ -1,12 +1,15 @@
 """Convolutions and transposed convolutions. PyTorch adds any missing batch axis before it calls these."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ruda import dnn
-from ruda.core import ShapeError
+from ruda.core import Metadata, ShapeError
+from ruda.core.metadata import channels_last_order, is_channels_last
 from ruda.kernels import Tensor
 from ruda.torch._aten.products import precision
 from ruda.torch._dispatch import native
+from ruda.torch._layouts import Rule, Shape, contiguous, image
 from ruda.torch._tensors import as_image, is_torch_channels_last
 
 
@@ -22,19 +25,30 @@ def _resolve(weight: Tensor, *geometry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _formatted(x: Tensor, weight: Tensor) -> Tensor:
-    """A channels-last weight makes the result channels-last too. A 1×1 filter shows no format."""
-    if is_torch_channels_last(weight) and x.ndim == weight.ndim and max(weight.shape[2:]) > 1:
+    """A channels-last weight makes the result channels-last too, as on the CPU."""
+    if is_torch_channels_last(weight) and x.ndim == weight.ndim:
         return x.contiguous("channels_last")
     return as_image(x)
 
 
-@native("convolution", "kept")
+def _format_of(position: int) -> Rule:
+    """A gradient is channels-last if the operand at `position` is, by ruda's test, which serves every rank."""
+
+    def rule(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+        x = Metadata(shape, arguments[position].strides)
+        return channels_last_order(x.ndim) if is_channels_last(x) else range(x.ndim)
+
+    return rule
+
+
+# For a device that it does not know, the meta kernel makes every result contiguous, which is the slower format.
+@native("convolution", image(0, 1), overrules_meta=True)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     name, options = _resolve(weight, *geometry)
     return getattr(dnn, name)(_formatted(x, weight), weight, bias, **options)
 
 
-@native("convolution_backward", "kept")
+@native("convolution_backward", (_format_of(1), _format_of(2), contiguous), overrules_meta=True)
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> tuple[Any, ...]:
     *geometry, needs = rest
     name, options = _resolve(weight, *geometry)
@@ -45,6 +59,6 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: An
     )
 
 
-@native("convolution_overrideable", "kept")
+@native("convolution_overrideable", image(0, 1))
 def convolution_from_composite(*operands: Any) -> Any:
     return convolution(*operands)

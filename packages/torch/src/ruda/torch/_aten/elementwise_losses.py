@@ -12,11 +12,13 @@ from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import FLOATS, result_type
 from ruda.kernels import Tensor, require
 from ruda.kernels.dsl import Value, log, log1p, maximum, where
+from ruda.torch._aten.formulas import softplus
 from ruda.torch._aten.losses import MEAN, NONE
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.widened import composed_in_float32
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._folds import Fold
+from ruda.torch._layouts import like
 
 
 class _Loss:
@@ -67,19 +69,24 @@ def _binary_cross_entropy(x: Value, target: Value, weight: Value) -> Value:
 _MSE = _Loss("mse_loss", lambda x, target: (x - target) * (x - target), lambda x, target: 2 * (x - target))
 _SMOOTH_L1 = _Loss("smooth_l1_loss", _smooth_l1, _smooth_l1_slope)
 _HUBER = _Loss("huber_loss", _huber, lambda x, target, delta: prim.clip(x - target, -delta, delta))
+_SOFT_MARGIN = _Loss(
+    "soft_margin_loss", lambda x, target: softplus(-x * target), lambda x, target: -target * prim.sigmoid(-x * target)
+)
 _BINARY = _Loss(
     "binary_cross_entropy",
     _binary_cross_entropy,
     lambda x, target, weight: weight * (x - target) / maximum((1 - x) * x, 1e-12),
 )
 
-native("mse_loss", "kept")(_MSE.forward)
-native("mse_loss_backward", "kept")(_MSE.backward)
-native("smooth_l1_loss_backward", "kept")(_SMOOTH_L1.backward)
-native("huber_loss_backward", "kept")(_HUBER.backward)
+native("mse_loss", like())(_MSE.forward)
+native("mse_loss_backward", like(1, 2))(_MSE.backward)
+native("smooth_l1_loss_backward", like(1, 2))(_SMOOTH_L1.backward)
+native("soft_margin_loss", like())(_SOFT_MARGIN.forward)
+native("soft_margin_loss_backward", like(2, 0))(_SOFT_MARGIN.backward)
+native("huber_loss_backward", like(1, 2))(_HUBER.backward)
 
 
-@native("smooth_l1_loss", "kept")
+@native("smooth_l1_loss", like())
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
     if not beta >= 0:
         raise OptionError(f"beta must not be negative, got {beta}")
@@ -96,7 +103,7 @@ def l1_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
     return _composed_l1_loss(x, target, reduction)
 
 
-@native("huber_loss", "kept")
+@native("huber_loss", like())
 def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Any:
     if not delta > 0:
         raise OptionError(f"delta must be positive, got {delta}")
@@ -113,13 +120,13 @@ def _of_probabilities(result: Tensor, x: Tensor, target: Tensor) -> Tensor:
     return result
 
 
-@native("binary_cross_entropy", "kept")
+@native("binary_cross_entropy", like(1, 0))
 def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     weights = 1.0 if weight is None else weight.expand(x.shape)
     return _of_probabilities(_BINARY.forward(x, target, reduction, weights), x, target)
 
 
-@native("binary_cross_entropy_backward", "kept")
+@native("binary_cross_entropy_backward", like())
 def binary_cross_entropy_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
     weights = 1.0 if weight is None else weight
     return _of_probabilities(_BINARY.backward(grad, x, target, reduction, weights), x, target)

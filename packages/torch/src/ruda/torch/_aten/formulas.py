@@ -6,16 +6,18 @@ from typing import Any
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import COMPLEX_PART, FLOATS, compute_type
-from ruda.kernels import Tensor, empty
+from ruda.core.metadata import dense
+from ruda.kernels import Tensor, empty_like
 from ruda.kernels.dsl import Value, exp, isnan, log, log1p, maximum, minimum, tanh, where
 from ruda.kernels.elementwise import ORDERED
 from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._aten.scalars import limits
-from ruda.torch._dispatch import native
+from ruda.torch._dispatch import native, pointwise
+from ruda.torch._layouts import empty_tensor, image, like
 
 
-def _softplus(x: Value) -> Value:
+def softplus(x: Value) -> Value:
     return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
@@ -31,23 +33,24 @@ def _sinc(x: Any) -> Any:
     return prim.where(x == 0, 1, prim.sin(math.pi * x) / (math.pi * x))
 
 
-formula("softplus", lambda x, beta, threshold: where(x * beta > threshold, x, _softplus(x * beta) / beta))
+formula("softplus", lambda x, beta, threshold: where(x * beta > threshold, x, softplus(x * beta) / beta))
 formula(
     "softplus_backward",
     lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * prim.sigmoid(x * beta)),
+    led_by=[1],
 )
-formula("mish", lambda x: x * tanh(_softplus(x)))
-formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), floats=True)
-formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), floats=True)
+formula("mish", lambda x: x * tanh(softplus(x)))
+formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), led_by=[1, 0], floats=True)
+formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), led_by=[1, 0], floats=True)
 formula("special_entr", lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))), floats=True)
-formula("logaddexp2", _log_add_exp2)
+formula("logaddexp2", _log_add_exp2, led_by=[0])
 formula("sinc", _sinc, floats=True, on_complex=_sinc)
 formula("frac", lambda x: x - prim.trunc(x))
 
 _softshrink = fused("softshrink", lambda x, width: where(abs(x) <= width, x * 0, x - prim.copysign(width, x)))
 
 
-@native("softshrink", "pointwise")
+@pointwise("softshrink")
 def softshrink(x: Tensor, width: float, out: Tensor | None = None) -> Any:
     if x.dtype in FLOATS and not 0 <= width <= limits(x.dtype)[1]:
         raise OptionError(f"lambda must be in range [0, {limits(x.dtype)[1]}] for {x.dtype}, but found {width}")
@@ -56,8 +59,9 @@ def softshrink(x: Tensor, width: float, out: Tensor | None = None) -> Any:
 
 _log_sigmoid = fused("log_sigmoid", lambda x: minimum(x, 0) - log1p(exp(-abs(x))))
 _log_sigmoid_gradient = fused("log_sigmoid_backward", lambda grad, x: grad * prim.sigmoid(-x))
-native("log_sigmoid_forward", "kept")(lambda x: (_log_sigmoid(x), empty(0, x.dtype, runtime=x.runtime)))
-native("log_sigmoid_backward", "kept")(lambda grad, x, saved: _log_sigmoid_gradient(grad, x))
+# The second result is room that the backward pass does not read.
+native("log_sigmoid_forward", like())(lambda x: (_log_sigmoid(x), empty_like(x)))
+native("log_sigmoid_backward", like(0, 1))(lambda grad, x, saved: _log_sigmoid_gradient(grad, x))
 
 
 def _logit(x: Value, low: Value) -> Value:
@@ -72,14 +76,14 @@ def _logit_gradient(grad: Value, x: Value, low: Value, outside: Value) -> Value:
 _LOGIT, _LOGIT_GRADIENT = fused("logit", _logit, floats=True), fused("logit_backward", _logit_gradient)
 
 
-@native("logit", "pointwise")
+@pointwise("logit")
 def logit(x: Tensor, eps: float | None, out: Tensor | None = None) -> Any:
     return _LOGIT(x, -1.0 if eps is None else eps, out=out)
 
 
-@native("logit_backward", "kept")
-def logit_backward(grad: Tensor, x: Tensor, eps: float | None) -> Any:
-    return _LOGIT_GRADIENT(grad, x, *((0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)))
+@pointwise("logit_backward", like(1))
+def logit_backward(grad: Tensor, x: Tensor, eps: float | None, out: Tensor | None = None) -> Any:
+    return _LOGIT_GRADIENT(grad, x, *((0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)), out=out)
 
 
 def _halves(x: Tensor, dim: int) -> list[Tensor]:
@@ -91,7 +95,7 @@ def _halves(x: Tensor, dim: int) -> list[Tensor]:
 
 
 _gated = fused("glu", lambda x, gate: x * prim.sigmoid(gate))
-native("glu", "kept")(lambda x, dim: _gated(*_halves(x, dim)))
+native("glu", None)(lambda x, dim: _gated(*_halves(x, dim)))
 
 
 @prim.elementwise
@@ -99,9 +103,9 @@ def _gated_gradients(grad: Value, x: Value, gate: Any) -> tuple[Any, Any]:
     return grad * prim.sigmoid(gate), grad * prim.sigmoid(gate) * prim.sigmoid(-gate) * x
 
 
-@native("glu_backward")
+@native("glu_backward", None)
 def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    out = empty(x.shape, x.dtype, runtime=x.runtime)
+    out = empty_tensor(dense(x.shape, x.dtype, image(0)(x.shape, [x])))
     _gated_gradients(grad, *_halves(x, dim), out=_halves(out, dim))
     return out
 
@@ -109,7 +113,7 @@ def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
 _heaviside = fused("heaviside", lambda x, value: prim.where(x == 0, value, (x > 0).astype(value.dtype)), ORDERED)
 
 
-@native("heaviside", "pointwise")
+@pointwise("heaviside", like(0))
 def heaviside(x: Tensor, values: Tensor, out: Tensor | None = None) -> Any:
     if x.dtype != values.dtype:
         raise DTypeError(f"input and values must have the same dtype, got {x.dtype} and {values.dtype}")
@@ -122,7 +126,7 @@ _finite = fused(
 )
 
 
-@native("nan_to_num", "kept")
+@native("nan_to_num", like())
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Any:
     if x.dtype in COMPLEX_PART:
         return prim.complex(*(nan_to_num(part, nan, high, low) for part in (x.real, x.imag)))

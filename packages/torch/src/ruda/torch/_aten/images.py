@@ -16,7 +16,8 @@ from ruda.kernels import Tensor, arange, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.torch._aten.indexing import take_backward
 from ruda.torch._dispatch import native
-from ruda.torch._tensors import as_image, is_torch_channels_last, viewed
+from ruda.torch._layouts import contiguous, image
+from ruda.torch._tensors import as_image, viewed
 
 _WINDOW = ("kernel_size", "stride", "padding")
 _MAXIMUM, _AVERAGE = (
@@ -39,9 +40,7 @@ def _pooling(name: str, rank: int, names: Sequence[str], is_backward: bool) -> C
         )
         if is_batched:
             return results
-        return (
-            tuple(each[0].contiguous() for each in results) if isinstance(results, tuple) else results[0].contiguous()
-        )
+        return tuple(each[0] for each in results) if isinstance(results, tuple) else results[0]
 
     return run
 
@@ -53,8 +52,13 @@ for _rank in (2, 3):
         (f"_adaptive_avg_pool{_rank}d", f"adaptive_avg_pool{_rank}d", ()),
         (f"adaptive_max_pool{_rank}d", f"adaptive_max_pool{_rank}d_with_indices", ()),
     ]:
-        native(_theirs, "kept")(_pooling(_ours, _rank, _options or ("output_size",), False))
-        native(f"{_theirs}_backward", "kept")(_pooling(f"{_ours}_backward", _rank, _options, True))
+        _keeps_format = _rank == 2 or _theirs.startswith("max")
+        native(_theirs, image(0) if _keeps_format else contiguous)(
+            _pooling(_ours, _rank, _options or ("output_size",), False)
+        )
+        native(f"{_theirs}_backward", image(1) if _keeps_format else contiguous)(
+            _pooling(f"{_ours}_backward", _rank, _options, True)
+        )
 
 
 def _stand_in(grad: Tensor, shape: Sequence[int]) -> Tensor:
@@ -100,7 +104,6 @@ def _nearest(mode: str, x: Tensor, size: list[int], *scales: float | None) -> Te
     result = dnn.interpolate(as_image(x if x.dtype in FLOATS else x.astype("float32")), first, mode=mode)
     for axis, sources in listed.items():
         result = prim.take(result, sources, axis)
-    result = result.contiguous("channels_last") if is_torch_channels_last(x) else result
     return result if x.dtype in FLOATS else result.astype(x.dtype)
 
 
@@ -139,8 +142,10 @@ for _rank in (1, 2, 3):
         f"upsample_nearest{_rank}d": "nearest",
         f"_upsample_nearest_exact{_rank}d": "nearest-exact",
     }.items():
-        native(_theirs, "kept")(functools.partial(_nearest, _mode))
-        native(f"{_theirs}_backward", "kept")(functools.partial(_nearest_backward, _mode))
+        native(_theirs, image(0))(functools.partial(_nearest, _mode))
+        native(f"{_theirs}_backward", image(0) if _rank == 2 else contiguous)(
+            functools.partial(_nearest_backward, _mode)
+        )
 for _theirs, _mode in {
     "upsample_linear1d": "linear",
     "upsample_bilinear2d": "bilinear",
@@ -151,8 +156,10 @@ for _theirs, _mode in {
     "_upsample_lanczos2d_aa": "lanczos3",
 }.items():
     _filtering = {"mode": _mode, "antialias": _theirs.endswith("_aa")}
-    native(_theirs, "kept")(functools.partial(_filter, _filtering))
-    native(f"{_theirs}_backward", "kept")(functools.partial(_filter_backward, _filtering))
+    native(_theirs, image(0))(functools.partial(_filter, _filtering))
+    native(f"{_theirs}_backward", contiguous if _mode == "bicubic" else image(0))(
+        functools.partial(_filter_backward, _filtering)
+    )
 
 
 def _sampling(mode: int, padding: int, align_corners: bool) -> dict[str, Any]:
@@ -167,6 +174,6 @@ def grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     return dnn.grid_sample(x, grid, **_sampling(*options))
 
 
-@native("grid_sampler_2d_backward grid_sampler_3d_backward", "kept")
+@native("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sample_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
     return dnn.grid_sample_backward(x, grid, grad, **_sampling(*options[:-1]), needs=options[-1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ruda import prim
-from ruda.core import DTypeError, ShapeError
+from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
 from ruda.core.metadata import channels_last_order, dense, memory_order, narrow
@@ -15,6 +15,7 @@ from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
+from ruda.torch._layouts import Shape, elementwise_order, image, like
 from ruda.torch._tensors import as_image, is_torch_channels_last, reinterpreted
 
 
@@ -39,9 +40,30 @@ def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if x is None else x.astype(bool_) if x.dtype == uint8 else x for x in indices)
 
 
-@native("index.Tensor")
+def _indexed_axes(indices: list[Tensor | None]) -> list[bool]:
+    """For each of the first axes, whether an index selects along it. A mask selects along as many as it has."""
+    counts = (x.ndim if x is not None and x.dtype in (bool_, uint8) else 1 for x in indices)
+    return [x is not None for x, count in zip(indices, counts, strict=True) for _ in range(count)]
+
+
+def _indexed_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """The other axes keep their order. The indices' axes come first, unless the indexed ones are adjacent."""
+    x, indices = arguments
+    indexed = [axis for axis, is_indexed in enumerate(_indexed_axes(indices)) if is_indexed]
+    strides = [stride for axis, stride in enumerate(x.strides) if axis not in indexed]
+    first = indexed[0] if indexed and indexed[-1] - indexed[0] < len(indexed) else 0
+    strides[first:first] = [0] * (len(shape) - len(strides))
+    return elementwise_order(shape, Metadata(shape, tuple(strides)))
+
+
+@native("index.Tensor", _indexed_order)
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    return prim.index(x, _key(indices))
+    """The last axes, which no index reaches, are gathered in the order that they have in memory."""
+    reached = len(_indexed_axes(indices))
+    last = [axis - x.ndim for axis in memory_order(x.layout) if axis >= reached]
+    result = prim.index(x.permute(*range(x.ndim - len(last)), *last), _key(indices))
+    first = result.ndim - len(last)
+    return result.permute(*range(first), *(first + last.index(axis) for axis in sorted(last)))
 
 
 @native("_index_put_impl_")
@@ -70,9 +92,9 @@ def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     return prim.take_along_axis(cropped(lifted(x), places.shape, axis), places, axis).reshape(index.shape)
 
 
-@native("nonzero")
+@native("nonzero", lambda shape, arguments: (1, 0))
 def nonzero(x: Tensor) -> Tensor:
-    return prim.stack(prim.nonzero(lifted(x)), 1)[:, : x.ndim]
+    return prim.stack(prim.nonzero(lifted(x)))[: x.ndim].swapaxes(0, 1)
 
 
 @native("masked_select")
@@ -106,7 +128,7 @@ def _cat(plan: Builder, tensors: Sequence[Ref], dim: int) -> Ref:
     return out
 
 
-@native("cat", "kept")
+@native("cat", None)
 def cat(tensors: list[Tensor], dim: int) -> Tensor:
     return _cat(tensors, dim)
 
@@ -127,12 +149,12 @@ def _constant_pad(plan: Builder, x: Ref, padding: Sequence[int], value: Scalar) 
     return out
 
 
-@native("constant_pad_nd", "kept")
+@native("constant_pad_nd", None)
 def constant_pad(x: Tensor, padding: list[int], value: Any) -> Tensor:
     return _constant_pad(x, padding, as_element(value, x.dtype) if max(padding, default=0) > 0 else 0)
 
 
-@native("flip", "kept")
+@native("flip", like(0))
 def flip(x: Tensor, dims: list[int]) -> Tensor:
     return prim.flip(x, tuple(dims)) if x.ndim else x
 
@@ -151,8 +173,7 @@ def _pad(mode: str, x: Tensor, padding: list[int]) -> Tensor:
     """A negative width crops."""
     pairs = _widths(mode, x, padding)
     padded = prim.pad(as_image(x), [(max(a, 0), max(b, 0)) for a, b in pairs], mode)
-    kept = padded[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
-    return kept if is_torch_channels_last(x) and min(padding) >= 0 else kept.contiguous()
+    return padded[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
 
 
 def take_backward(grad: Tensor, sources: Tensor, axis: int, length: int) -> Tensor:
@@ -170,7 +191,8 @@ def _pad_backward(mode: str, grad: Tensor, x: Tensor, padding: list[int]) -> Ten
     return sums if sums.dtype == grad.dtype else sums.astype(grad.dtype)
 
 
+# In three dimensions the meta kernels drop the channels-last format, which the CPU keeps.
 for _name, _mode in {"reflection": "reflect", "replication": "edge"}.items():
     for _rank in (1, 2, 3):
-        native(f"{_name}_pad{_rank}d", "kept")(functools.partial(_pad, _mode))
+        native(f"{_name}_pad{_rank}d", image(0), overrules_meta=_rank == 3)(functools.partial(_pad, _mode))
         native(f"{_name}_pad{_rank}d_backward")(functools.partial(_pad_backward, _mode))

@@ -13,6 +13,7 @@ from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.widened import composed_in_float32
 from ruda.torch._dispatch import define, native, rerouted
 from ruda.torch._folds import Fold
+from ruda.torch._layouts import like
 from ruda.torch._tracing import are_traceable, empty_in_order, order_of
 
 NONE, MEAN, SUM = range(3)
@@ -51,7 +52,7 @@ def sample_losses(logits: Tensor, target: Tensor, ignored: int) -> Tensor:
     return dnn.cross_entropy(logits, target, ignore_index=ignored, out_dtype=compute_type(logits.dtype))
 
 
-@native("ruda::cross_entropy_backward", "kept")
+@native("ruda::cross_entropy_backward", None)
 def sample_losses_backward(logits: Tensor, target: Tensor, grad: Tensor, ignored: int) -> Tensor:
     return dnn.cross_entropy_backward(logits, target, grad, ignore_index=ignored)
 
@@ -97,7 +98,7 @@ _total_weight = Fold(lambda weight, counts: where(counts, weight, 0))
 _total_loss = Fold(lambda x, weight, counts: where(counts, -x * weight, 0))
 
 
-@native("nll_loss_forward nll_loss2d_forward")
+@native("nll_loss_forward nll_loss2d_forward", like(1))
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     counts, labels, weights = _nll_samples(x, target, weight, ignored)
     picked = prim.take_along_axis(x if x.ndim > 1 else x[None], unsigned(labels)[:, None], 1)[:, 0]
@@ -135,7 +136,7 @@ def ctc_loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blan
     return losses, empty(0, log_probs.dtype, runtime=log_probs.runtime)
 
 
-@native("_ctc_loss_backward _ctc_loss_backward.Tensor", "kept")
+@native("_ctc_loss_backward _ctc_loss_backward.Tensor", like(1))
 def ctc_loss_backward(
     grad: Tensor, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *rest: Any
 ) -> Tensor:

@@ -13,7 +13,7 @@ from ruda.kernels import Tensor, empty, empty_like
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
-from ruda.torch._tensors import as_image
+from ruda.torch._layouts import contiguous, like
 
 
 def _first_axis(x: Tensor, shape: list[int]) -> int:
@@ -37,7 +37,7 @@ def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) 
     return output, _broadcastable(mean, x), _broadcastable(rstd, x)
 
 
-@native("native_layer_norm_backward", "kept")
+@native("native_layer_norm_backward", like(0, 1))
 def layer_norm_backward(
     grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, weight: Any, bias: Any, needs: list[bool]
 ) -> Any:
@@ -54,18 +54,18 @@ def rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> tup
     return output, _broadcastable(rstd, x)
 
 
-@native("_fused_rms_norm_backward", "kept")
+@native("_fused_rms_norm_backward", like(0, 1))
 def rms_norm_backward(grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Any, needs: list[bool]) -> Any:
     axis = _first_axis(x, shape)
     return dnn.rms_norm_backward(x, weight, grad, rstd.reshape(x.shape[:axis]), axis=axis, needs=needs)
 
 
-@native("native_group_norm", "kept")
+@native("native_group_norm", (like(0), contiguous, contiguous))
 def group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, size: int, groups: int, eps: float) -> Any:
-    return dnn.group_norm_with_stats(as_image(x), weight, bias, groups=groups, eps=eps)
+    return dnn.group_norm_with_stats(x, weight, bias, groups=groups, eps=eps)
 
 
-@native("native_group_norm_backward", "kept")
+@native("native_group_norm_backward", like(0, 1))
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *sizes: Any) -> Any:
     *_, groups, needs = sizes
     return dnn.group_norm_backward(
@@ -73,23 +73,23 @@ def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, wei
     )
 
 
-@native("native_batch_norm _native_batch_norm_legit", "kept")
+@native("native_batch_norm _native_batch_norm_legit", like(0))
 def batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Any:
     options: dict[str, Any] = {"running_mean": mean, "running_var": variance, "momentum": momentum, "eps": eps}
     if training:
-        return dnn.batch_norm_with_stats(as_image(x), weight, bias, training=True, **options)
+        return dnn.batch_norm_with_stats(x, weight, bias, training=True, **options)
     nothing = empty(0, compute_type(x.dtype), runtime=x.runtime)
-    return dnn.batch_norm(as_image(x), weight, bias, **options), nothing, nothing
+    return dnn.batch_norm(x, weight, bias, **options), nothing, nothing
 
 
-@native("_native_batch_norm_legit.no_stats", "kept")
+@native("_native_batch_norm_legit.no_stats", like(0))
 def batch_norm_without_running(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
     return batch_norm(x, weight, bias, None, None, *options)
 
 
-@native("native_batch_norm_backward", "kept")
+@native("native_batch_norm_backward", like(0, 1))
 def batch_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -145,6 +145,6 @@ def _softmax_backward(function: Callable[..., Tensor], grad: Tensor, output: Ten
     return result if result.dtype == dtype else result.astype(dtype)
 
 
-for _name in ("softmax", "log_softmax"):
+for _name, _layout in {"softmax": contiguous, "log_softmax": like(0, 1)}.items():
     native(f"_{_name}")(functools.partial(_softmax, getattr(dnn, _name)))
-    native(f"_{_name}_backward_data", "kept")(functools.partial(_softmax_backward, getattr(dnn, f"{_name}_backward")))
+    native(f"_{_name}_backward_data", _layout)(functools.partial(_softmax_backward, getattr(dnn, f"{_name}_backward")))

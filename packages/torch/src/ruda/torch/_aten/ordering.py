@@ -13,6 +13,7 @@ from ruda.kernels.dsl import Value, minimum, where
 from ruda.torch._aten.indexing import unsigned
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
+from ruda.torch._layouts import like
 
 _LARGEST_SINGLE = 2.0**127
 # How many elements are worked on at a time, to bound the scratch memory.
@@ -26,7 +27,7 @@ def _batches(x: Tensor, axis: int) -> list[tuple[slice, ...]]:
     return [(*[slice(None)] * axis, slice(start, start + count)) for start in range(0, x.shape[axis], count)]
 
 
-@native("sort.stable", "kept")
+@native("sort.stable", like(0))
 def sort(x: Tensor, stable: Any, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     axis = axis_of(x, dim)
     order = prim.argsort(lifted(x), axis, descending=descending)

@@ -1,4 +1,4 @@
-"""Sliding windows laid out as columns, their sums back into an image, and unpooling."""
+"""Sliding windows laid out as columns, their sums back into an image, unshuffling and unpooling."""
 
 import functools
 import math
@@ -7,23 +7,25 @@ from collections.abc import Sequence
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import int64
+from ruda.core.metadata import dense
 from ruda.kernels import Tensor, arange, zeros
 from ruda.torch._aten.embeddings import require_below
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native
+from ruda.torch._layouts import empty_tensor, image
 from ruda.torch._tensors import viewed
 
 
-def _window_counts(image: Sequence[int], *window: list[int]) -> list[int]:
+def _window_counts(size: Sequence[int], *window: list[int]) -> list[int]:
     """How many windows fit along each axis. `window` is the kernel size, the dilation, the padding and the stride."""
     kernel, dilation, padding, stride = window
-    if {len(image), *map(len, window)} != {2} or min(*kernel, *dilation, *stride) < 1 or min(padding) < 0:
+    if {len(size), *map(len, window)} != {2} or min(*kernel, *dilation, *stride) < 1 or min(padding) < 0:
         raise OptionError(
             f"kernel_size, dilation, padding and stride must be pairs, positive but for padding: {window}"
         )
-    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in zip(image, *window, strict=True)]
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in zip(size, *window, strict=True)]
     if min(counts) < 1:
-        raise ShapeError(f"no window of kernel_size {kernel} and dilation {dilation} fits an image of size {image}")
+        raise ShapeError(f"no window of kernel_size {kernel} and dilation {dilation} fits an image of size {size}")
     return counts
 
 
@@ -55,11 +57,11 @@ def col2im(columns: Tensor, size: list[int], *window: list[int]) -> Tensor:
     if rest or columns.shape[-1] != math.prod(counts):
         raise ShapeError(f"{counts} windows of kernel_size {kernel} do not give an input of shape {columns.shape}")
     planes = *columns.shape[:-2], channels
-    image = zeros((*planes, size[0] + 2 * padding[0], size[1] + 2 * padding[1]), columns.dtype, runtime=columns.runtime)
+    sums = zeros((*planes, size[0] + 2 * padding[0], size[1] + 2 * padding[1]), columns.dtype, runtime=columns.runtime)
     ys, xs = (_window_indices(columns, (kernel[i], counts[i]), (dilation[i], stride[i])) for i in range(2))
     key = ..., ys[:, None, :, None], xs[:, None, :]
-    prim.index_put(image, key, columns.reshape(*planes, *kernel, *counts), accumulate=True)
-    return image[..., padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
+    prim.index_put(sums, key, columns.reshape(*planes, *kernel, *counts), accumulate=True)
+    return sums[..., padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
 
 
 @native("unfold_backward")
@@ -72,6 +74,20 @@ def unfold_backward(grad: Tensor, shape: list[int], dim: int, size: int, step: i
     if windows.size:
         indices = _window_indices(grad, (windows.shape[axis], size), (step, 1))
         prim.index_add(lifted(out), indices, windows, axis, out=lifted(out))
+    return out
+
+
+@native("pixel_unshuffle", None)
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    if x.ndim < 3 or factor < 1 or x.shape[-2] % factor or x.shape[-1] % factor:
+        raise ShapeError(f"needs 3 or more axes, and a positive factor of the last two; got {x.shape} and {factor}")
+    *batch, channels, height, width = *x.shape[:-2], x.shape[-2] // factor, x.shape[-1] // factor
+    shape, n = (*batch, channels * factor**2, height, width), len(batch)
+    out = empty_tensor(dense(shape, x.dtype, image(0)(shape, [x])))
+    blocks = x.reshape(*batch, channels, height, factor, width, factor).permute(
+        *range(n + 1), n + 2, n + 4, n + 1, n + 3
+    )
+    out.reshape(blocks.shape)[...] = blocks
     return out
 
 

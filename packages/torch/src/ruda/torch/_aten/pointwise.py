@@ -1,6 +1,6 @@
 """Arithmetic, comparisons and mathematical functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, Operation, apply
 from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
-from ruda.torch._dispatch import native
+from ruda.torch._dispatch import native, pointwise
+from ruda.torch._layouts import Shape, like
 from ruda.torch._replay import LARGEST_HALF
 
 _COMPARISONS = ("equal", "not_equal", "less", "greater")
@@ -48,7 +49,6 @@ _RENAMED = {
     "clamp_min.Tensor": "maximum",
     "clamp_max.Tensor": "minimum",
 }
-
 _RENAMED |= {name: name for name in _SAME_NAME.split()}
 _RENAMED |= {f"{theirs}.Tensor {theirs}.Scalar": ours for theirs, ours in _BOTH_FORMS.items()}
 
@@ -85,9 +85,24 @@ def _narrowing(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
+def _logical_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """Unless both are bool, each operand is first compared with zero, at the full shape."""
+    return (like() if result_type(*arguments) == bool_ else like(0))(shape, arguments)
+
+
+def _quotient_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """A quotient of floats that is rounded down follows its divisor."""
+    a, b, mode = (*arguments, "floor")[:3]
+    return (like(1) if mode == "floor" and category(result_type(a, b)) > 1 else like())(shape, arguments)
+
+
+# These meta kernels are compositions, in which one step settles the layout.
+_LAYOUTS = {"copysign": like(1), "logaddexp": like(0)}
+_LAYOUTS |= {f"logical_{name}": _logical_order for name in ("and", "or", "xor")}
+
 for _theirs, _ours in _RENAMED.items():
     _function = _narrowing(getattr(prim, _ours)) if _ours.startswith(_COMPARISONS) else getattr(prim, _ours)
-    native(_theirs, "pointwise")(_wrapping_around(_function))
+    pointwise(_theirs, _LAYOUTS.get(_ours, like()))(_wrapping_around(_function))
 
 
 def fused(name: str, formula: Callable[..., Any], takes: tuple[int, ...] = FLOAT, **options: Any) -> Callable[..., Any]:
@@ -96,8 +111,16 @@ def fused(name: str, formula: Callable[..., Any], takes: tuple[int, ...] = FLOAT
     return lambda *operands, out=None: apply(operation, operands, out)
 
 
-def formula(names: str, function: Callable[..., Any], takes: tuple[int, ...] = FLOAT, **options: Any) -> None:
-    native(names, "pointwise")(_wrapping_around(fused(names.split()[0], function, takes, **options)))
+def formula(
+    names: str,
+    function: Callable[..., Any],
+    takes: tuple[int, ...] = FLOAT,
+    *,
+    led_by: Sequence[int] = (),
+    **options: Any,
+) -> None:
+    """The result is laid out like the operands at the positions `led_by`, or like all of them."""
+    pointwise(names, like(*led_by))(_wrapping_around(fused(names.split()[0], function, takes, **options)))
 
 
 def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None:
@@ -110,7 +133,7 @@ def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None
             numbers = tuple(as_element(n, compute_type(result_type(*given))) for n in numbers)
         return function(*given, *numbers, out=out)
 
-    native(names, "pointwise")(run)
+    pointwise(names)(run)
 
 
 def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -125,12 +148,12 @@ def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-native("clamp", "pointwise")(_clamping(prim.clip))
-native("clamp_min", "pointwise")(_clamping(prim.maximum))
-native("clamp_max", "pointwise")(_clamping(prim.minimum))
+pointwise("clamp")(_clamping(prim.clip))
+pointwise("clamp_min")(_clamping(prim.maximum))
+pointwise("clamp_max")(_clamping(prim.minimum))
 
 
-@native("pow.Tensor_Scalar", "pointwise")
+@pointwise("pow.Tensor_Scalar")
 @_wrapping_around
 def power(x: Tensor, exponent: Any, out: Tensor | None = None) -> Tensor:
     if category(x.dtype) < 2 and type(exponent) is int:
@@ -145,7 +168,7 @@ def power(x: Tensor, exponent: Any, out: Tensor | None = None) -> Tensor:
 _add_scaled = fused("add", lambda a, b, alpha: prim.add(a, prim.multiply(b, alpha)), ANY)
 
 
-@native("add.Tensor add.Scalar", "pointwise")
+@pointwise("add.Tensor add.Scalar")
 @_wrapping_around
 def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     if alpha == 1:
@@ -158,7 +181,7 @@ def add(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     return _add_scaled(a, b, as_element(alpha, dtype), out=out)
 
 
-@native("sub.Tensor sub.Scalar", "pointwise")
+@pointwise("sub.Tensor sub.Scalar")
 @_wrapping_around
 def sub(a: Any, b: Any, alpha: Any, out: Tensor | None = None) -> Any:
     return prim.subtract(a, b, out=out) if alpha == 1 else add(a, b, -alpha, out)
@@ -192,9 +215,9 @@ def _refusing_zero(divide: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-_floor_divide = native("floor_divide", "pointwise")(_refusing_zero(prim.floor_divide))
-native("fmod.Tensor fmod.Scalar", "pointwise")(_refusing_zero(prim.fmod))
-native("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", "pointwise")(_refusing_zero(prim.remainder))
+_floor_divide = pointwise("floor_divide", _quotient_order)(_refusing_zero(prim.floor_divide))
+pointwise("fmod.Tensor fmod.Scalar")(_refusing_zero(prim.fmod))
+pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(_refusing_zero(prim.remainder))
 _DIVISIONS: dict[str | None, Callable[..., Tensor]] = {
     None: prim.divide,
     "floor": _floor_divide,
@@ -211,7 +234,7 @@ def assert_async(x: Tensor, message: str = "") -> None:
     require(_is_nonzero, x, message=message or "Expected Tensor with single nonzero value, but got zero")
 
 
-@native("div.Tensor_mode div.Scalar_mode", "pointwise")
+@pointwise("div.Tensor_mode div.Scalar_mode", _quotient_order)
 @_wrapping_around
 def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     if mode not in _DIVISIONS:
@@ -219,7 +242,7 @@ def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     return _DIVISIONS[mode](a, b, out=out)
 
 
-@native("complex", "kept")
+@native("complex", like())
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
     if real.dtype not in FLOATS or imag.dtype != real.dtype:
         raise DTypeError(f"the parts must have one floating-point dtype, got {real.dtype} and {imag.dtype}")

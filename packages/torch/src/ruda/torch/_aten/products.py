@@ -10,6 +10,7 @@ from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
+from ruda.core.metadata import dense
 from ruda.kernels import Tensor, empty
 from ruda.kernels.elementwise import ANY, NUMBERS
 from ruda.torch._aten.memory import as_element
@@ -17,6 +18,7 @@ from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import composite, native
 from ruda.torch._folds import Fold, blocks
+from ruda.torch._layouts import elementwise_order, empty_tensor
 
 _MOST_INTERMEDIATES = 2**22
 _combined = fused("addmm", lambda product, alpha, x, beta: alpha * product + beta * x, NUMBERS)
@@ -117,7 +119,7 @@ _outer = fused("addr", _scaled_outer, ANY)
 _added_outer = fused("addr", lambda x, beta, *rest: prim.add(prim.multiply(beta, x), _scaled_outer(*rest)), ANY)
 
 
-@native("addr")
+@native("addr", None)
 def addr(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
     if (a.ndim, b.ndim) != (1, 1):
         raise ShapeError(f"vec1 and vec2 must be vectors, but their shapes are {a.shape} and {b.shape}")
@@ -128,7 +130,7 @@ def addr(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
         if kind > max(category(dtype), 1) or kind == 0 < category(dtype):
             raise DTypeError(f"beta and alpha must suit the result's dtype, {dtype}, but got {scale!r}")
     factors = a[:, None], b, as_element(alpha, dtype)
-    out = empty(x.shape, dtype, runtime=x.runtime)
+    out = empty_tensor(dense(x.shape, dtype, elementwise_order(x.shape, x.layout) if beta else None))
     return _added_outer(x, as_element(beta, dtype), *factors, out=out) if beta else _outer(*factors, out=out)
 
 

@@ -25,7 +25,7 @@ from ruda.core.dtypes import (
     uint32,
     uint64,
 )
-from ruda.kernels import Tensor, empty, require, zeros
+from ruda.kernels import Tensor, empty, empty_like, require, zeros
 from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
 from ruda.kernels.elementwise import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.skeletons.random import centred_uniform, raw_words, standard_normal, unit_uniform
@@ -34,8 +34,9 @@ from ruda.torch._aten.noise import MOST_AT_ONCE, Sampler
 from ruda.torch._aten.ordering import search_rows
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.scalars import least_positive, limits
-from ruda.torch._dispatch import native, register
+from ruda.torch._dispatch import native, pointwise, register
 from ruda.torch._folds import blocks
+from ruda.torch._layouts import image, like
 from ruda.torch._tensors import our_dtype, runtime, to_torch
 
 _EXPONENT_BITS, _LOW_WORD = 0x7F800000, 2**32 - 1
@@ -116,7 +117,8 @@ def _is_not_negative(x: Value) -> Value:
     return x >= 0
 
 
-@native("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+@native("normal.Tensor_float")
+@native("normal.float_Tensor normal.Tensor_Tensor", like(1))
 def normal_around(mean: Any, std: Any, generator: Any) -> Tensor:
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     if isinstance(std, Tensor):
@@ -321,13 +323,13 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) 
 _apply_mask = fused("dropout", lambda x, kept, scale: x * kept * scale, (2, 3))
 
 
-@native("native_dropout", "kept")
+@native("native_dropout", like(0))
 def dropout(x: Tensor, p: float, train: bool | None) -> Any:
     p = 0.0 if train is False else p
     if not 0 <= p <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
-    kept = _BERNOULLI.fill(empty(x.shape, bool_, runtime=x.runtime), float32, 1 - p, p, generator=None)
+    kept = _BERNOULLI.fill(empty_like(x, bool_), float32, 1 - p, p, generator=None)
     return _apply_mask(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept
 
 
-native("native_dropout_backward", "kept")(_apply_mask)
+pointwise("native_dropout_backward", image(0))(_apply_mask)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import DType, bool_, category, compute_type, int32, int64
-from ruda.core.metadata import reshape
+from ruda.core.metadata import dense, is_dense, reshape
 from ruda.kernels import Tensor, zeros
 from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.indexing import cropped, signed, unsigned
@@ -18,6 +18,7 @@ from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import fill_value
 from ruda.torch._aten.reductions import axis_of, lifted, positions
 from ruda.torch._dispatch import native
+from ruda.torch._layouts import Rule, Shape, contiguous, empty_tensor, like
 from ruda.torch._tensors import viewed
 
 _SCATTERS = {"assign": "assign", "add": "add", "multiply": "mul"}
@@ -26,20 +27,29 @@ _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin"
 _SPARSE = 1 / 16
 
 
-def _in_place(name: str, *overloads: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _in_place(
+    name: str, *overloads: str, layout: Rule = contiguous
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Registers a function that writes to its first operand as `name_`, and as `name` on a copy."""
 
     def decorate(write: Callable[..., None]) -> Callable[..., None]:
         def on_copy(x: Tensor, *arguments: Any) -> Tensor:
-            write(result := x.copy(), *arguments)
+            result = empty_tensor(dense(x.shape, x.dtype, layout(x.shape, [x])))
+            result[...] = x
+            write(result, *arguments)
             return result
 
         for overload in overloads or ("default",):
             native(f"{name}_.{overload}")(write)
-            native(f"{name}.{overload}", "kept")(on_copy)
+            native(f"{name}.{overload}", layout)(on_copy)
         return write
 
     return decorate
+
+
+def _kept_if_dense(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    order = like(0)(shape, arguments)
+    return order if is_dense(arguments[0].layout, order) else range(len(shape))
 
 
 def _check_type(x: Tensor, source: Tensor) -> None:
@@ -107,7 +117,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
     prim.index_add(x, places, source, axis, out=x)
 
 
-@_in_place("index_fill", "int_Scalar", "int_Tensor")
+@_in_place("index_fill", "int_Scalar", "int_Tensor", layout=_kept_if_dense)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> None:
     key = (*[slice(None)] * axis_of(x, dim), signed(_vector(index)))
     prim.index_put(lifted(x), key, fill_value(value, x.dtype))
