@@ -1,4 +1,4 @@
-"""What the host spends on a small warm call, against a bare launch."""
+"""What the host spends on a small warm call and on each launch of a replay, against a bare launch."""
 
 import contextlib
 import statistics
@@ -10,10 +10,13 @@ import numpy as np
 
 from benchmarks.method import ROUNDS, Row
 from ruda import dnn
-from ruda.kernels import asarray, get_runtime, synchronize
+from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 from ruda.kernels._runtime.cuda import devices, nvrtc
+from ruda.kernels.plan import Recording, Replay
+from ruda.kernels.storage import storage_of
 
 _CALLS = 200
+_REPLAYED_LAUNCHES = 50
 
 
 def _bare_opencl_launch(runtime: Any) -> Callable[[], object]:
@@ -36,6 +39,17 @@ def _bare_cuda_launch(runtime: Any) -> Callable[[], object]:
     return lambda: function.prepared_async_call((1, 1), (1, 1, 1), None, 0)
 
 
+def _replay(x: Tensor) -> Callable[[], object]:
+    """A chain of tiny launches, each of which reads an input of its own, as the layers of a model do."""
+    terms = [x + 1 for _ in range(_REPLAYED_LAUNCHES)]
+    recording = Recording(x.runtime, [x, *terms])
+    plan = recording.finish([recording.run(lambda: sum(terms, x))])
+    assert plan is not None
+    assert len(plan.calls) == _REPLAYED_LAUNCHES
+    replay, inputs = Replay(plan), [storage_of(each) for each in (x, *terms)]
+    return lambda: replay.run(inputs, None, ())
+
+
 def _per_call(call: Callable[[], object]) -> float:
     call()
     synchronize()
@@ -54,13 +68,15 @@ def rows() -> Iterator[Row]:
     runtime: Any = get_runtime()
     on_cuda = runtime.device.backend == "cuda"
     bare = (_bare_cuda_launch if on_cuda else _bare_opencl_launch)(runtime)
-    calls: dict[str, Callable[[], object]] = {
-        "tiny conv2d": lambda: dnn.conv2d(x, weight, padding=1),
-        "tiny prepared conv": lambda: prepared(x),
-        "tiny x + x": lambda: x + x,
+    # Each with the number by which its time is divided.
+    calls: dict[str, tuple[Callable[[], object], int]] = {
+        "tiny conv2d": (lambda: dnn.conv2d(x, weight, padding=1), 1),
+        "tiny prepared conv": (lambda: prepared(x), 1),
+        "tiny x + x": (lambda: x + x, 1),
+        f"each of a replay's {_REPLAYED_LAUNCHES} tiny kernels": (_replay(x), _REPLAYED_LAUNCHES),
     }
-    for name, call in calls.items():
+    for name, (call, count) in calls.items():
         with runtime.context if on_cuda else contextlib.nullcontext():
-            rounds = [(_per_call(call), _per_call(bare)) for _ in range(5 * ROUNDS)]
+            rounds = [(_per_call(call) / count, _per_call(bare)) for _ in range(5 * ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
         yield Row("overhead", f"{name}, against a bare launch", ours, peer, statistics.median(b / a for a, b in rounds))

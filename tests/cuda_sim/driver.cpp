@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -38,6 +39,10 @@ struct CUctx_st {
 struct CUevent_st { Mark mark; std::shared_ptr<Clock::time_point> time; };
 struct CUfunc_st { const sim::Kernel *kernel; CUcontext context; unsigned dynamic_shared; };
 struct CUmod_st { CUfunc_st function; };
+// A node waits for those at the positions `after`. An executable has copies of the nodes as they were.
+struct CUgraphNode_st { CUgraph graph; size_t position; std::vector<size_t> after; sim::Grid grid; };
+struct CUgraph_st { std::deque<CUgraphNode_st> nodes; bool is_destroyed; };
+struct CUgraphExec_st { CUgraph source; CUcontext context; std::deque<CUgraphNode_st> nodes; Mark last_launch; };
 
 namespace {
 
@@ -50,6 +55,7 @@ thread_local struct { CUcontext entries[64]; int depth; } stack;
 sim::Fault &fault = *new sim::Fault;
 sim::Order order = sim::Order::alternating;
 int live_allocations = 0;
+struct Counts { int kernel_launches, graph_launches, node_updates, live_graphs; } counts;
 
 CUcontext current() { return stack.depth ? stack.entries[stack.depth - 1] : nullptr; }
 
@@ -108,6 +114,44 @@ CUresult copy_out(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return result ? result : waited;
 }
 
+// Checks a launch, whose parameters must come as one buffer in `extra`, and copies those.
+CUresult describe(sim::Grid *grid, CUfunction function, sim::Dim3 blocks, sim::Dim3 threads, unsigned shared,
+                  void **parameters, void **extra) {
+  if (!function || parameters || !extra || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER ||
+      extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END)
+    return refuse(CUDA_ERROR_INVALID_VALUE, "no kernel, or no buffer of arguments");
+  const sim::Kernel &kernel = *function->kernel;
+  const size_t declared = kernel.shared_end - kernel.shared_begin, bytes = *(size_t *)extra[3];
+  if (function->context != current()) return refuse(CUDA_ERROR_INVALID_HANDLE, "the kernel is in another context");
+  if (bytes != kernel.parameter_bytes) return refuse(CUDA_ERROR_INVALID_VALUE, "wrong size of arguments");
+  if (!blocks.x || !blocks.y || !blocks.z || blocks.y > 65535 || blocks.z > 65535 || threads.z > 64 || !threads.x ||
+      !threads.y || !threads.z || threads.x * threads.y * threads.z > kernel.most_threads)
+    return refuse(CUDA_ERROR_INVALID_VALUE, "the grid or the block is out of range");
+  if (declared + shared > sim::kStaticSharedBytes && (declared > sim::kStaticSharedBytes || shared > function->dynamic_shared))
+    return refuse(CUDA_ERROR_INVALID_VALUE, "more shared memory than the kernel has opted in to");
+  *grid = {&kernel, blocks, threads, shared, std::string((char *)extra[1], bytes), current()};
+  return CUDA_SUCCESS;
+}
+
+CUresult describe(sim::Grid *grid, const CUDA_KERNEL_NODE_PARAMS &node) {
+  return describe(grid, node.func, {node.gridDimX, node.gridDimY, node.gridDimZ},
+                  {node.blockDimX, node.blockDimY, node.blockDimZ}, node.sharedMemBytes, node.kernelParams, node.extra);
+}
+
+// Of the nodes that may run, the one added last always does, so a missing dependency gives a wrong result.
+void run_graph(const std::deque<CUgraphNode_st> &nodes) {
+  std::vector<bool> done(nodes.size());
+  const auto is_done = [&](size_t position) { return done[position]; };
+  const auto may_run = [&](const CUgraphNode_st &node) {
+    return !done[node.position] && std::all_of(node.after.begin(), node.after.end(), is_done);
+  };
+  for (size_t count = 0; count < nodes.size() && !fault.code; count++) {
+    const CUgraphNode_st &node = *std::find_if(nodes.rbegin(), nodes.rend(), may_run);
+    fault = sim::run(node.grid, order);
+    done[node.position] = true;
+  }
+}
+
 }  // namespace
 
 #define LOCKED std::lock_guard<std::mutex> guard(lock)
@@ -116,9 +160,10 @@ CUresult copy_out(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
 
 extern "C" {
 
-// For tests: set the order of threads, count allocations, and take and clear the last fault's message.
+// For tests: set the order of threads, count allocations and launches, and take and clear the last fault's message.
 void simSetOrder(int chosen) { order = sim::Order(chosen); }
 int simLiveAllocations() { return live_allocations; }
+void simCounts(Counts *target) { *target = counts; }
 void simTakeFault(char *message, size_t room) {
   LOCKED;
   snprintf(message, room, "%s", fault.message.c_str());
@@ -236,6 +281,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
   if (!library) return refuse(CUDA_ERROR_INVALID_IMAGE, dlerror() ?: "this image was not built for the simulator");
   GIVE(module, (new CUmod_st{{(const sim::Kernel *)dlsym(library, "sim_kernel"), current(), 0}}));
 }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return cuModuleLoadDataEx(module, image, 0, 0, 0); }
 CUresult cuModuleUnload(CUmodule module) { IN_CONTEXT; return delete module, CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   if (strcmp(name, module->function.kernel->name)) return CUDA_ERROR_NOT_FOUND;
@@ -248,19 +294,78 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared, CUstream stream, void **, void **extra) {
+                        unsigned bz, unsigned shared, CUstream stream, void **parameters, void **extra) {
   IN_CONTEXT;
-  const sim::Kernel &kernel = *function->kernel;
-  const size_t declared = kernel.shared_end - kernel.shared_begin, bytes = *(size_t *)extra[3];
-  if (function->context != current()) return refuse(CUDA_ERROR_INVALID_HANDLE, "the kernel is in another context");
-  if (bytes != kernel.parameter_bytes) return refuse(CUDA_ERROR_INVALID_VALUE, "wrong size of arguments");
-  if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || bz > 64 || !bx || !by || !bz ||
-      bx * by * bz > kernel.most_threads)
-    return refuse(CUDA_ERROR_INVALID_VALUE, "the grid or the block is out of range");
-  if (declared + shared > sim::kStaticSharedBytes && (declared > sim::kStaticSharedBytes || shared > function->dynamic_shared))
-    return refuse(CUDA_ERROR_INVALID_VALUE, "more shared memory than the kernel has opted in to");
-  sim::Grid grid{&kernel, {gx, gy, gz}, {bx, by, bz}, shared, std::string((char *)extra[1], bytes), current()};
+  sim::Grid grid;
+  if (CUresult refused = describe(&grid, function, {gx, gy, gz}, {bx, by, bz}, shared, parameters, extra)) return refused;
+  counts.kernel_launches++;
   return enqueue(stream, [grid] { fault = sim::run(grid, order); });
+}
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
+  LOCKED;
+  if (flags) return CUDA_ERROR_INVALID_VALUE;
+  counts.live_graphs++;
+  GIVE(graph, new CUgraph_st{});
+}
+// The graph's memory stays, so that a later use of it or of its nodes can be refused.
+CUresult cuGraphDestroy(CUgraph graph) {
+  LOCKED;
+  if (graph->is_destroyed) return refuse(CUDA_ERROR_INVALID_VALUE, "the graph is already destroyed");
+  counts.live_graphs--;
+  GIVE(&graph->is_destroyed, true);
+}
+CUresult cuGraphAddKernelNode(CUgraphNode *added, CUgraph graph, const CUgraphNode *dependencies, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS *described) {
+  IN_CONTEXT;
+  if (graph->is_destroyed) return refuse(CUDA_ERROR_INVALID_VALUE, "the graph is destroyed");
+  CUgraphNode_st node{graph, graph->nodes.size()};
+  for (size_t i = 0; i < count; i++) {
+    if (dependencies[i]->graph != graph || std::count(dependencies, dependencies + i, dependencies[i]))
+      return refuse(CUDA_ERROR_INVALID_VALUE, "a dependency is in another graph, or is repeated");
+    node.after.push_back(dependencies[i]->position);
+  }
+  if (CUresult refused = describe(&node.grid, *described)) return refused;
+  GIVE(added, &graph->nodes.emplace_back(node));
+}
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+  IN_CONTEXT;
+  if (graph->is_destroyed || flags) return CUDA_ERROR_INVALID_VALUE;
+  counts.live_graphs++;
+  GIVE(executable, (new CUgraphExec_st{graph, current(), graph->nodes}));
+}
+CUresult cuGraphExecDestroy(CUgraphExec executable) { LOCKED; return counts.live_graphs--, delete executable, CUDA_SUCCESS; }
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *described) {
+  IN_CONTEXT;
+  if (node->graph != executable->source || node->graph->is_destroyed || node->position >= executable->nodes.size())
+    return refuse(CUDA_ERROR_INVALID_VALUE, "the node is not in the graph that was instantiated");
+  counts.node_updates++;
+  return describe(&executable->nodes[node->position].grid, *described);
+}
+// A launch has the nodes as they are now, and follows the executable's last launch on any stream.
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  IN_CONTEXT;
+  if (executable->context != current()) return refuse(CUDA_ERROR_INVALID_VALUE, "the graph is in another context");
+  counts.graph_launches++;
+  CUresult result = enqueue(stream, [nodes = executable->nodes] { run_graph(nodes); }, {executable->last_launch});
+  executable->last_launch = resolve(stream)->end();
+  return result;
+}
+
+// cuda-bindings finds every function here. Each is given only for the versions of CUDA in which it has this signature.
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t,
+                          CUdriverProcAddressQueryResult *status) {
+#define ENTRY(name, since) {#name, (void *)&name, since}
+  static const struct { const char *name; void *function; int since; } entries[] = {
+      ENTRY(cuGetProcAddress, 12000), ENTRY(cuDriverGetVersion, 2020), ENTRY(cuModuleLoadData, 2000),
+      ENTRY(cuModuleGetFunction, 2000), ENTRY(cuFuncSetAttribute, 9000), ENTRY(cuGraphCreate, 10000),
+      ENTRY(cuGraphDestroy, 10000), ENTRY(cuGraphAddKernelNode, 12000), ENTRY(cuGraphInstantiateWithFlags, 11040),
+      ENTRY(cuGraphExecDestroy, 10000), ENTRY(cuGraphExecKernelNodeSetParams, 12000), ENTRY(cuGraphLaunch, 10000)};
+  *function = nullptr;
+  for (const auto &entry : entries)
+    if (!strcmp(symbol, entry.name) && version >= entry.since) *function = entry.function;
+  if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_SUCCESS;
 }
 
 }

@@ -13,6 +13,7 @@ from ruda.core import KernelError
 from ruda.core.dtypes import float32, uint8
 from ruda.core.metadata import dense
 from ruda.kernels._runtime import queue
+from ruda.kernels._runtime.opencl import pocl, pocl_commands
 from ruda.kernels.dsl import global_id, kernel, local_array
 from ruda.kernels.dsl.arguments import pointer, scalar, size
 from ruda.kernels.plan import Builder, Executor, Recording, Ref, Replay, Scalar
@@ -37,6 +38,12 @@ def checked_copy(x, out, record):
     if x[i] < 0:
         report(record, i, 0)
     out[i] = x[i]
+
+
+@pytest.fixture(autouse=True)
+def _short_lists(runtime, monkeypatch):
+    """Plans as short as these would otherwise run one launch at a time."""
+    monkeypatch.setattr(type(runtime), "_shortest_list", 1)
 
 
 def add(plan, x, y, a=ONE, *, length=None, out=None):
@@ -293,6 +300,60 @@ def test_a_back_end_needs_no_command_list_of_its_own(runtime):
     other._command_list = functools.partial(queue.Queue._command_list, other)
     x = ramp().to(other)
     assert values(call(compiled(planned(chain, 8, 8, runtime=other)), x, x)[0]) == [6 * value for value in range(8)]
+
+
+def test_a_short_plan_needs_no_command_list(runtime, monkeypatch):
+    monkeypatch.setattr(type(runtime), "_shortest_list", 3)
+    monkeypatch.setattr(type(runtime), "_command_list", None)
+    replay = compiled(planned(lambda plan, x: [add(plan, checked(plan, x), x)], 8))
+    assert values(call(replay, ramp())[0]) == [2 * value for value in range(8)]
+
+
+def driver_launches(runtime, function, monkeypatch):
+    enqueue, launches = runtime._enqueue_kernel, []
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "_enqueue_kernel", lambda *args: launches.append(args) or enqueue(*args))
+        function()
+    return len(launches)
+
+
+@pytest.mark.opencl
+def test_pips_pocl_gets_one_launch(runtime, monkeypatch):
+    replay, x = compiled(planned(chain, 8, 8)), ramp()
+    expected = 1 if pocl.is_pips(runtime._handle.platform.version) and runtime.schedule == "cpu" else 5
+    assert driver_launches(runtime, lambda: call(replay, x, x), monkeypatch) == expected
+
+
+@pytest.mark.opencl
+def test_kernels_that_cannot_be_loaded_for_the_dispatcher_are_launched(runtime, monkeypatch):
+    def refuse(*_):
+        raise OSError("no room")
+
+    monkeypatch.setattr(pocl_commands, "_machine_code", refuse)
+    replay, x, results = compiled(planned(chain, 8, 8)), ramp(), []
+    assert driver_launches(runtime, lambda: results.extend(call(replay, x, x)), monkeypatch) == 5
+    assert values(results[0]) == [6 * value for value in range(8)]
+
+
+@pytest.mark.opencl
+def test_memory_that_is_dropped_lasts_as_long_as_the_replay_that_reads_it(runtime):
+    import pyopencl as cl
+
+    # So much memory goes back to the system when it is freed.
+    replay, x, y = compiled(planned(chain, 8, 8)), rk.zeros(2**24, np.float32), ramp()
+    call(replay, x, y)
+    runtime.synchronize()
+    storage_of(x).retire()
+    held, results = cl.UserEvent(runtime.queue.context), []
+    cl.enqueue_barrier(runtime.queue, wait_for=[held])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "_upload", lambda *_: None)  # The poison for new memory would wait for the queue.
+        results += call(replay, x, y)
+    del x
+    runtime.stats()
+    held.set_status(cl.command_execution_status.COMPLETE)
+    assert values(results[0]) == [5 * value for value in range(8)]
+    assert not runtime._pins.launches
 
 
 def test_a_profile_has_every_launch_in_order(runtime):

@@ -36,6 +36,8 @@ _MOST_WAITING, _MOST_WAITING_BYTES = 512, 2**26
 _LONG_WORK = 1e10
 # A CPU takes a few tenths of a millisecond over this, which is as much as a layer of a small model has.
 _TINY_WORK = 2e7
+# No core of a CPU does more work in a second.
+_CORE_SPEED = 2e11
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class Queue(Compiler):
     # Whether `_enqueue` sets `_is_taken` just before the one call that hands its launch over. Python raises
     # KeyboardInterrupt only around calls, so the backlog can then tell whether an interrupted launch is yet to be sent.
     _tells_when_taken = _is_taken = False
+    # Fewer launches than this are queued sooner one by one than as a command list.
+    _shortest_list = 1
 
     def __init__(self, device: Device, limits: Limits) -> None:
         super().__init__(device, limits)
@@ -191,7 +195,7 @@ class Queue(Compiler):
         with self._launch_lock:
             earlier, self._checkpoint = self._checkpoint, self._event()
         if earlier is not None:
-            self._poll(earlier)
+            self._wait_behind(earlier, self._queued_work)
 
     def _last_writers(self, buffers: Sequence[Any]) -> list[_Waiting]:
         return [self._writers[key][1] for key in map(id, buffers) if key in self._writers]
@@ -318,15 +322,20 @@ class Queue(Compiler):
         """Wait for an event that has just been queued, in a way that Ctrl-C can end if that may take long."""
         work, self._queued_work = self._queued_work, 0.0
         try:
-            (self._poll if work > _LONG_WORK else self._wait)(event)
+            self._wait_behind(event, work)
         except KeyboardInterrupt:
             self._queued_work += work
             raise
         if State.is_over:
             process.leave()
 
-    def _poll(self, event: Any) -> None:
-        began = time.perf_counter()
-        while not self._is_done(event):
-            time.sleep(min(max((time.perf_counter() - began) / 200, 1e-4), 0.02))
+    def _wait_behind(self, event: Any, work: float) -> None:
+        """Wait for an event that follows at most so much work, by polling if that is long."""
+        if work > _LONG_WORK:
+            began, least = time.perf_counter(), 1e-4
+            if self.device.kind == "cpu" and work < math.inf:
+                # Each look takes a core from the device, so they begin as far apart as a hundredth of the wait.
+                least = min(max(work / (_CORE_SPEED * self.limits.compute_units) / 100, least), 1e-3)
+            while not self._is_done(event):
+                time.sleep(min(max((time.perf_counter() - began) / 200, least), 0.02))
         self._wait(event)

@@ -59,17 +59,20 @@ class _Stage:
 class Replay(Executor):
     """An `Executor` for a long plan that runs often, such as a whole model's. It costs more to make, and less to run.
 
-    A call takes `scratch_bytes` from the pool and gives them back. While kernels are compiling, it runs as an
-    `Executor` does.
+    A call takes `scratch_bytes` from the pool and gives them back. While kernels are compiling, or if the plan
+    has too few launches to gain, it runs as an `Executor` does.
     """
 
     def __init__(self, plan: Plan, donated: Collection[int] = ()) -> None:
         super().__init__(plan, donated)
-        self._is_plain = False  # Every call goes through `_launch_all`.
         self._slot_count = len(plan.inputs) + len(self._others)
         spans = self._stage_spans()
         places, self._arenas = self._assign_scratch(spans)
         self.scratch_bytes = sum(self._arenas)
+        self._stages: list[_Stage] = []
+        if len(plan.calls) < self.runtime._shortest_list:
+            return
+        self._is_plain = False  # Every call goes through `_launch_all`.
 
         def locate(ref: Ref) -> Located:
             at = self._locate(ref)
@@ -179,9 +182,14 @@ class Replay(Executor):
                 found[slot] = unions[reaching]
         return found
 
+    def _can_send_lists(self, storages: list[Any]) -> bool:
+        if not self._stages or self.runtime._is_behind(storages):
+            return False
+        return all(stage.commands.is_ready() for stage in self._stages)
+
     def _launch_all(self, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
         runtime = self.runtime
-        if runtime._is_behind(storages) or not all(stage.commands.is_ready() for stage in self._stages):
+        if not self._can_send_lists(storages):
             super()._launch_all(storages, starts, numbers)
             return
         special = [slot for slot in self._sources if storages[slot].faults or storages[slot].loan is not None]

@@ -27,6 +27,9 @@ class Context:
         self.handle, self.index = handle, index
         self.events: dict[weakref.ref[Event], Any] = {}
         self.idle_events: deque[weakref.ref[Event]] = deque()
+        # What each graph owns, with the function that destroys it. That is done when the next graph is made.
+        self.graphs: dict[weakref.ref[Any], list[tuple[str, Any]]] = {}
+        self.dropped_graphs: deque[weakref.ref[Any]] = deque()
         self._pop, self._pid = driver().Context.pop, os.getpid()
         # `release` may run at exit, after this module's names are gone.
         self._error, self._getpid, self._suppress = driver().Error, os.getpid, contextlib.suppress

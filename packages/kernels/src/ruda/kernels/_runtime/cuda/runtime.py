@@ -15,8 +15,10 @@ from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import CudaPrinter
 from ruda.kernels._render.printer import Printer
+from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.cuda import devices, nvrtc
 from ruda.kernels._runtime.cuda.context import Buffer, Context, Event, primary
+from ruda.kernels._runtime.cuda.graph import CudaGraph
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.process import claim_driver
@@ -28,6 +30,7 @@ _address_of = attrgetter("address")
 class _Compiled(NamedTuple):
     """`function` is a list, so that it can be emptied while the context is current.
 
+    `for_graphs` gets the same kernel as `cuda-bindings` knows it, when a graph first needs that.
     The last `map_bytes` of a launch's arguments are tensor maps, which the kernel expects at `maps_at`.
     """
 
@@ -39,6 +42,16 @@ class _Compiled(NamedTuple):
     itemsizes: list[int]
     map_bytes: int
     maps_at: int
+    for_graphs: list[Any]
+
+    def parameters(self, buffers: Sequence[Buffer], scalars: bytes) -> bytes:
+        """What the kernel is called with: its pointers, which include their offsets, its struct and its maps."""
+        _, _, _, addresses, no_offsets, itemsizes, map_bytes, maps_at, _ = self
+        starts: Iterator[int] = map(_address_of, buffers)
+        if not scalars.startswith(no_offsets):
+            starts = map(add, starts, map(mul, addresses.unpack_from(scalars), itemsizes))
+        packed = addresses.pack(*starts) + scalars
+        return packed[:-map_bytes].ljust(maps_at, b"\0") + packed[-map_bytes:] if map_bytes else packed
 
 
 class CudaRuntime(Runtime):
@@ -140,7 +153,7 @@ class CudaRuntime(Runtime):
         maps_at = map_bytes and nvrtc.last_parameter_offset(cubin)
         itemsizes = [node.type.dtype.itemsize for node in printer.function.pointers]
         no_offsets = bytes(addresses.size)
-        return _Compiled([function], cubin, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at)
+        return _Compiled([function], cubin, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at, [])
 
     def _map_encoder(self, description: TensorMap) -> Callable[[Buffer, int], bytes]:
         encode = encoder(description, self.context)
@@ -150,23 +163,21 @@ class CudaRuntime(Runtime):
         return handle.cubin
 
     def _enqueue(self, program: Program, grid: Triple, buffers: Sequence[Buffer], scalars: bytes) -> None:
-        (function,), _, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at = program.handle
-        starts: Iterator[int] = map(_address_of, buffers)
-        if not scalars.startswith(no_offsets):
-            starts = map(add, starts, map(mul, addresses.unpack_from(scalars), itemsizes))
-        arguments = addresses.pack(*starts) + scalars
-        if map_bytes:
-            arguments = arguments[:-map_bytes].ljust(maps_at, b"\0") + arguments[-map_bytes:]
+        compiled = program.handle
+        function, arguments = compiled.function[0], compiled.parameters(buffers, scalars)
         try:
             self._push()
             try:
                 self._is_taken = True
                 # This is what prepared_async_call ends in, once it has packed the arguments itself.
-                function._launch_kernel(grid, program.function.group, arguments, shared_bytes, self._stream)
+                function._launch_kernel(grid, program.function.group, arguments, compiled.shared_bytes, self._stream)
             finally:
                 self._pop()
         except self._driver.Error as error:
             raise self._failure(error, f"launching {program.function.name}") from error
+
+    def _command_list(self, commands: Sequence[Command]) -> CommandList:
+        return CudaGraph(self, commands)
 
     def _record(self) -> Event:
         event = Event(self.context)

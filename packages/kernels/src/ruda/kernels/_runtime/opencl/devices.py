@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import threading
 from typing import Any
 
 from ruda.kernels._runtime import scratch
@@ -43,14 +44,25 @@ def program(context: Any, handle: Any, code: str | bytes, options: list[str]) ->
     return built
 
 
+class _Invokers(dict[Any, Any]):
+    """In place of pytools' cache of the Python that PyOpenCL generates for each kernel object."""
+
+    store_if_not_present = dict.setdefault
+
+
+_invokers, _invokers_lock = _Invokers(), threading.Lock()
+
+
 def kernel(program: Any, entry: str) -> Any:
-    """Made without pytools' cache, whose database raises if its folder is deleted or its disk is full."""
+    """Made with a cache in memory. pytools' own raises if its folder is deleted or its disk is full."""
     cl = pyopencl()
-    before, cl._PYOPENCL_NO_CACHE = cl._PYOPENCL_NO_CACHE, True
-    try:
-        return cl.Kernel(program, entry)
-    finally:
-        cl._PYOPENCL_NO_CACHE = before
+    with _invokers_lock:
+        before = cl._PYOPENCL_NO_CACHE, getattr(cl.invoker, "invoker_cache", None)
+        try:
+            cl.invoker.invoker_cache, cl._PYOPENCL_NO_CACHE = _invokers, False
+            return cl.Kernel(program, entry)
+        finally:
+            cl._PYOPENCL_NO_CACHE, cl.invoker.invoker_cache = before
 
 
 @functools.cache

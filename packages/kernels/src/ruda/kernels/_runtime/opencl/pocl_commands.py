@@ -116,7 +116,7 @@ class DispatchedKernels(BoundKernels):
             if failure := self._runtime._retry(self._dispatcher):
                 raise DeviceError(failure.message)
             self._code = [_machine_code(each.handle.binary, entry_point(each.function.name)) for each in programs]
-        except (DeviceError, OSError) as error:
+        except (DeviceError, OSError, ValueError, AttributeError) as error:
             log.warning("replaying one launch at a time, which is slower: %s", error)
 
     def _new_buffer(self, contents: bytes | array[int]) -> Any:
@@ -133,8 +133,10 @@ class DispatchedKernels(BoundKernels):
 
     def _addresses(self, buffers: Sequence[Any]) -> array[int] | None:
         """None if another library's buffer cannot be mapped."""
-        with contextlib.suppress(AttributeError):
+        try:
             return array("Q", list(map(_known_address, buffers)))
+        except AttributeError:
+            pass
         try:
             return array("Q", list(map(self._runtime._host_address, buffers)))
         except self._runtime._cl.LogicError:

@@ -55,6 +55,7 @@ def _safe_vector_bytes(index: int) -> int | str:
 class OpenCLRuntime(Runtime):
     api_version = API_VERSION
     _tells_when_taken = True
+    _shortest_list = 4
     _by_queue: ClassVar[dict[int, OpenCLRuntime]] = {}
 
     def __init__(self, queue: Any, device: Device, vector_bytes: int) -> None:
