@@ -3,15 +3,24 @@
 import math
 
 from ruda.core.metadata import channels_last_order
+from ruda.dnn.convolution import _cpu_stems, _stems
 from ruda.dnn.convolution import _matrices as matrices
-from ruda.dnn.convolution import _stems
 from ruda.dnn.convolution._phases import emit_by_phase
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.kernels import Runtime
 from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Axes, Divisor
-from ruda.kernels.skeletons.gemm import Epilogue, Placement, Product, Slide, Strided, Transposed, emit_gemm
+from ruda.kernels.skeletons.gemm import (
+    Epilogue,
+    Placement,
+    Product,
+    Slide,
+    Strided,
+    Transposed,
+    emit_gemm,
+    panel_format,
+)
 from ruda.kernels.skeletons.map import copied, emit_copy
 
 # Smaller stems do not repay the launches that pad them.
@@ -65,7 +74,22 @@ def _emit_channels_last(plan: Builder, source: Ref) -> Ref:
     return copied(plan, source, order=channels_last_order(source.ndim))
 
 
+def _with_coalesced_filters(plan: Builder, problem: Correlation) -> Correlation:
+    """A GPU reads filters where they are, slowly if the taps lie between the channels. Steady ones go in panels."""
+    filters, runtime = problem.filters, plan.runtime
+    if runtime.schedule == "cpu" or problem.panels or 1 in filters.strides[1:3] or not plan.is_steady(filters):
+        return problem
+    width, dtype = panel_format(runtime, filters.shape[1], filters.dtype)
+    panels = matrices.emit_filter_panels(plan, matrices.filters(problem), filters.shape, width, dtype)
+    plan.prepare(panels)
+    return problem._replace(panels=panels)
+
+
 def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None:
+    repays_packing = problem.products >= _LEAST_STEM_PRODUCTS or problem.has_steady_filters(plan)
+    if tiling is None and repays_packing and _cpu_stems.takes(plan.runtime, problem):
+        _cpu_stems.emit(plan, problem)
+        return
     is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
     if not is_read_well and _is_worth_padding(plan.runtime, problem):
         filters = problem.filters if problem.panels else _stems.with_channels_last(plan, problem.filters)
@@ -77,7 +101,9 @@ def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None
     if tiles_the_result(problem):
         emit_gemm(plan, tiling_product(problem), tiling)
     else:
-        emit_by_phase(plan, problem, lambda phase: emit_gemm(plan, dense_product(phase), tiling))
+        emit_by_phase(
+            plan, problem, lambda phase: emit_gemm(plan, dense_product(_with_coalesced_filters(plan, phase)), tiling)
+        )
 
 
 def _channels(image: Ref, groups: int) -> Strided | Transposed:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 from ruda.core import Metadata
+from ruda.core.dtypes import DType
+from ruda.core.metadata import dense
 from ruda.dnn.convolution._problems import Correlation
-from ruda.kernels.dsl.arguments import index, pointer
-from ruda.kernels.plan import Ref
-from ruda.kernels.skeletons.axes import Axes, Shape, stride_of
-from ruda.kernels.skeletons.gemm import Epilogue, Patches, Placement, Product, Strided, View
+from ruda.kernels.dsl.arguments import pointer
+from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.skeletons.axes import Axes, stride_of
+from ruda.kernels.skeletons.gemm import Epilogue, Patches, Placement, Product, Strided, View, emit_panels, panel_view
 
 
 def batch_of(layout: Metadata, axis: int = 0) -> Axes:
@@ -61,16 +63,14 @@ def filters(problem: Correlation) -> Strided:
     """A line for each output channel."""
     if problem.panels is None:
         return filter_lines(problem.filters, (1,), range(3, problem.filters.ndim))
-    packed = problem.panels
-    _, panels, *kernel, inputs, width = packed.shape
-    return Strided(
-        pointer(packed),
-        batch=batch_of(packed),
-        lines=Axes(Shape.of((panels, width)), (index(packed.strides[1]), 1)),
-        step=width,
-        taps=Axes.of((math.prod(kernel),), (inputs * width,)),
-        panel=width,
-    )
+    return panel_view(problem.panels)
+
+
+def emit_filter_panels(plan: Builder, lines: Strided, shape: Sequence[int], width: int, dtype: DType) -> Ref:
+    """A copy of the `lines` of filters whose `shape` is `[G, O, C, *kernel]`, as `[G, panel, *kernel, C, width]`."""
+    groups, outputs, inputs, *kernel = shape
+    packed = emit_panels(plan, lines, (groups, outputs, math.prod(kernel), inputs), width, dtype)
+    return packed.view(dense((*packed.shape[:2], *kernel, inputs, width), dtype))
 
 
 def axes_of(layout: Metadata, axes: Sequence[int]) -> Axes:

@@ -81,7 +81,8 @@ def _suits_direct(problem: Correlation) -> bool:
     return is_small and inputs <= _MOST_DIRECT_INPUTS and terms <= _MOST_DIRECT_TERMS
 
 
-def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Emit]) -> str:
+def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit]) -> str:
+    runtime = plan.runtime
     (groups, outputs, inputs), lanes = problem.filters.shape[:3], cpu_lanes(runtime, problem.dtype)
     is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype)
     if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
@@ -94,17 +95,18 @@ def _expected_best(runtime: Runtime, problem: Correlation, offered: dict[str, Em
     if is_narrow or ("direct" in offered and outputs <= PLANAR_NARROW and cpu_planar.takes(runtime, problem)):
         return "direct"
     tiles = [tile for tile in winograd.TILES if f"winograd {tile}" in offered]
-    costs = {f"winograd {tile}": winograd.relative_cost(runtime, problem, tile) for tile in tiles}
+    costs = {f"winograd {tile}": winograd.relative_cost(plan, problem, tile) for tile in tiles}
     costs["implicit_gemm"] = _WINOGRAD_BELOW
     return min(costs, key=costs.__getitem__)
 
 
-def _key(problem: Correlation, method: Method) -> Hashable:
+def _key(plan: Builder, problem: Correlation, method: Method) -> Hashable:
     (groups, outputs, inputs), out = problem.filters.shape[:3], problem.out
     sizes = groups, outputs, inputs, out.shape[0] * math.prod(out.shape[2:-1]), out.shape[-1]
     geometry = tuple((k, s, before > 0, d) for k, (s, before, d) in zip(problem.kernel, problem.slides, strict=True))
     layouts = tuple(map(layout_class, (*problem.inputs, out)))
-    return tuple(map(size_class, sizes)), geometry, layouts, problem.formula.cost_class(problem.dtype), method.precision
+    cost, is_steady = problem.formula.cost_class(problem.dtype), problem.has_steady_filters(plan)
+    return tuple(map(size_class, sizes)), geometry, layouts, cost, is_steady, method.precision
 
 
 def _multiplies_missing_inputs(runtime: Runtime, problem: Correlation, way: str) -> bool:
@@ -140,7 +142,7 @@ def _emit_chosen(
             offered, best = more | offered, faster or best
         tolerance = method.tolerance(problem.out.dtype)
         choice = Choice({best: offered[best], **offered}, problem.inputs, [problem.out], tolerance)
-        best = select(plan, _TUNERS[tuner], _key(forward, method), choice, tune=method.tune)
+        best = select(plan, _TUNERS[tuner], _key(plan, forward, method), choice, tune=method.tune)
     _log.debug("%s of %s: %s", plan.name, problem.source.shape, best)
     return best
 
@@ -156,7 +158,7 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
 
     multiply = functools.partial(_implicit_gemm.emit, problem=problem)
     offered: dict[str, Emit] = {"implicit_gemm": multiply}
-    refusals = {tile: winograd.refusal(runtime, problem, tile) for tile in winograd.TILES}
+    refusals = {tile: winograd.refusal(plan, problem, tile) for tile in winograd.TILES}
     tiles = [tile for tile, reason in refusals.items() if reason is None]
     offered |= {f"winograd {tile}": functools.partial(winograd.emit, problem=problem, tile=tile) for tile in tiles}
     if problem.transposed:
@@ -172,9 +174,9 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
     if strategy == "winograd":
         if not tiles:
             _refuse(plan.name, strategy, str(refusals[min(refusals)]))
-        best = f"winograd {min(tiles, key=lambda tile: winograd.relative_cost(runtime, problem, tile))}"
+        best = f"winograd {min(tiles, key=lambda tile: winograd.relative_cost(plan, problem, tile))}"
     else:
-        best = str(strategy) if method.is_forced else _expected_best(runtime, problem, offered)
+        best = str(strategy) if method.is_forced else _expected_best(plan, problem, offered)
     chosen = _emit_chosen(plan, problem, offered, best, method)
     if problem.transposed and _multiplies_missing_inputs(runtime, problem, chosen):
         _mending.emit(plan, problem)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ruda.core.dtypes import DType, compute_type, promote
 from ruda.core.metadata import M, select_axes, split_axis, with_axis
 from ruda.dnn._gemm.fusion import AddThenActivate, Fusion
-from ruda.kernels.plan import Ref
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.gemm import Slide
 
 STILL = Slide(1, 0, 1)
@@ -55,6 +55,9 @@ class Correlation(NamedTuple):
     def products(self) -> int:
         walked = self.source if self.transposed else self.out
         return self.filters.size * walked.shape[0] * math.prod(walked.shape[2:])
+
+    def has_steady_filters(self, plan: Builder) -> bool:
+        return plan.is_steady(self.panels or self.filters)
 
     def with_outputs(self, view: Callable[[Ref], Ref]) -> Correlation:
         """With this view of `out`, and of each operand."""

@@ -50,19 +50,22 @@ def choose_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
     return _cpu_lanes(runtime, problem, dtype) if runtime.schedule == "cpu" else _gpu_lanes(problem, dtype)
 
 
+def fits_strip(problem: Correlation, axis: int) -> bool:
+    """Whether the geometry along a spatial axis can be compiled in."""
+    stride, _, dilation = problem.slides[axis]
+    return (
+        problem.kernel[axis] <= _MOST_STRIP_TAPS and dilation <= _MOST_STRIP_DILATION and stride <= _MOST_STRIP_STRIDE
+    )
+
+
 def with_strip_axis(problem: Correlation, lanes: Lanes) -> Correlation:
     """`problem`, with an axis of size 1 for the strip if the one that it would lie along does not suit it."""
     axis = len(problem.slides) - 1 - lanes.along_width
-    if axis >= 0:
-        stride, _, dilation = problem.slides[axis]
-        is_short = problem.kernel[axis] <= _MOST_STRIP_TAPS and dilation <= _MOST_STRIP_DILATION
-        if is_short and stride <= _MOST_STRIP_STRIDE:
-            return problem
-    return problem.with_axis(axis + 1)
+    return problem if axis >= 0 and fits_strip(problem, axis) else problem.with_axis(axis + 1)
 
 
-def _strip(runtime: Runtime, problem: Correlation, axis: int) -> tuple[Strip, int]:
-    """Also how far before the image the first strip's inputs are counted from."""
+def strip_of(runtime: Runtime, problem: Correlation, axis: int) -> tuple[Strip, int]:
+    """The strip along an axis, and how far before the image the first strip's inputs are counted from."""
     stride, before, dilation = problem.slides[axis]
     kernel, outputs = problem.kernel[axis], problem.out.shape[2 + axis]
     lengths = (4,) if runtime.schedule == "gpu" else (8, 7)
@@ -84,7 +87,7 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
     """`problem` has been through `with_strip_axis`."""
     (groups, outputs, inputs, *kernel), source = problem.filters.shape, problem.source
     samples, _, *sizes = problem.out.shape
-    strip, start = _strip(runtime, problem, len(kernel) - 1 - lanes.along_width)
+    strip, start = strip_of(runtime, problem, len(kernel) - 1 - lanes.along_width)
     slides, counts = list(problem.slides), list(sizes)
     slides[strip.axis] = slides[strip.axis]._replace(before=start)
     counts[strip.axis] = ceil_div(sizes[strip.axis], strip.length)

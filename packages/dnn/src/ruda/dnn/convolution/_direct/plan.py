@@ -1,7 +1,7 @@
 """Describes a correlation, transposed or not, or a weight gradient to the direct kernels of a schedule."""
 
 from ruda.core.metadata import is_dense
-from ruda.dnn.convolution._direct import cpu, cpu_planar, gpu, layout
+from ruda.dnn.convolution._direct import cpu, cpu_depthwise, cpu_planar, gpu, layout
 from ruda.dnn.convolution._direct.walk import Lanes
 from ruda.dnn.convolution._phases import emit_by_phase
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
@@ -19,7 +19,9 @@ def _emit_packed(plan: Builder, problem: Correlation, lanes: Lanes) -> Ref:
     filters, order = problem.filters, layout.filter_order(problem.filters.ndim, lanes.per_group > 0)
     if lanes.size == 1 or (is_dense(filters, order) and filters.offset % lanes.size == 0):
         return filters
-    return copied(plan, filters, problem.dtype if filters.size <= _MOST_WIDENED else filters.dtype, order)
+    packed = copied(plan, filters, problem.dtype if filters.size <= _MOST_WIDENED else filters.dtype, order)
+    plan.prepare(packed)
+    return packed
 
 
 def emit(plan: Builder, problem: Correlation) -> None:
@@ -34,7 +36,9 @@ def emit(plan: Builder, problem: Correlation) -> None:
         (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, part, walk)
 
     problem = problem._replace(filters=_emit_packed(plan, problem, lanes))
-    if all(slide.stride == 1 for slide in problem.slides):
+    if cpu_depthwise.takes(plan.runtime, problem):
+        cpu_depthwise.emit(plan, problem)
+    elif all(slide.stride == 1 for slide in problem.slides):
         emit_by_phase(plan, problem, launch)
     else:
         launch(problem)

@@ -1,23 +1,31 @@
 """Winograd on a CPU, in two kernels: one transforms the source, and this one does all the rest in its cache.
 
-The filters' spectra are up to four times their size, so they are never written to memory. A work-group makes them
+The filters' spectra are up to four times their size, so they are not written to memory. A work-group makes them
 for one panel of output channels as it goes, uses them on a block of tiles, and transforms its sums back.
+`cpu_prepared` has the kernels for filters whose spectra are kept.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ruda.core.dtypes import int32, uint16
-from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.cpu_doubts import Doubts, Halfway
-from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Panel, Room, Spectra, Taps, vectors_then_rest
+from ruda.dnn.convolution._winograd.cpu_spectra import (
+    SKEW,
+    Extremes,
+    Panel,
+    Room,
+    Spectra,
+    transform_filters,
+    vectors_then_rest,
+)
 from ruda.dnn.convolution._winograd.tiles import Tiles
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
     Value,
-    constant,
     device,
     group_id,
     kernel,
@@ -26,7 +34,7 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.dsl.intrinsics import as_value, spill_registers
 from ruda.kernels.skeletons.axes import Index, Shape
 from ruda.kernels.skeletons.gemm import Strided
 from ruda.kernels.skeletons.gemm.cpu import Tile, accumulate
@@ -34,46 +42,27 @@ from ruda.kernels.skeletons.gemm.cpu_packing import Packer
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 
-@device
-def _transform_filters(doubts: Doubts, taps: Taps, before: Value, count: Value, spectra: Pointer, pitch: int) -> None:
-    """Write the spectra of a panel's filters for `count` channels, which `before` others precede."""
-    tiles, tile = doubts.tiles, doubts.panel.tile
-    down, across = tiles.down, tiles.across
-    for channel in range(count):
-        # Channels past those of the floors all go to one spare line.
-        smallest = doubts.smallest + minimum(before + channel, doubts.floors) * tile.width
-        for column in range(0, tile.width, tile.lanes):
-            target = spectra + (channel * tile.width + column)
-            values = [taps(channel, column, tap) for tap in unrolled(tiles.taps)]
-            sizes = [abs(value) for value in values]
-            most = bounds.largest(sizes)
-            doubts.largest.store(column, bounds.largest([most, doubts.largest.load(column, tile.lanes)]))
-            smallest.store(column, bounds.floor_factor(sizes, most))
-            halfway = [down.of_filter(values[j :: across.taps]) for j in unrolled(across.taps)]
-            for i in unrolled(down.points):
-                for j, value in enumerate(across.of_filter([each[i] for each in halfway])):
-                    target.store((i * across.points + j) * pitch, value)
+class Products(NamedTuple):
+    """For one point: `count` channels of some tiles' spectra, in runs `pitch` apart, of a panel's, and their sums."""
 
-
-class _Rows(NamedTuple):
-    """One point of the spectra of some tiles, whose runs of channels are `pitch` apart."""
-
-    data: Pointer
+    runs: Pointer
     pitch: Value
-    tiles: Value
+    panel: Pointer
+    count: Value
+    sums: Pointer
+    is_first: Value | bool
 
-
-@device
-def _multiply(tile: Tile, rows: _Rows, panel: Pointer, count: Value, sums: Pointer, is_first: Value | bool) -> None:
-    """Add `count` channels of `rows`, times a panel, to `sums`."""
-    cells = [(r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)]
-    for row in range(0, rows.tiles, tile.rows):
-        runs, slot = [rows.data + (row + r) * rows.pitch for r in unrolled(tile.rows)], sums + row * tile.width
-        totals, upcoming = RegisterTile(tile.rows, tile.vectors, sums.dtype, tile.lanes), runs[-1] + rows.pitch
-        for at in unrolled(0, tile.rows * tile.width, LINE_BYTES // sums.dtype.itemsize):
+    @device
+    def add(self, tile: Tile, row: Index, upcoming: Pointer, pace: Index) -> None:
+        """For one register tile, from the tile at `row`. It prefetches as `accumulate` does."""
+        cells = [(r, v, r * tile.width + v * tile.lanes) for r in unrolled(tile.rows) for v in unrolled(tile.vectors)]
+        runs, slot = [self.runs + (row + r) * self.pitch for r in unrolled(tile.rows)], self.sums + row * tile.width
+        for at in unrolled(0, tile.rows * tile.width, LINE_BYTES // slot.dtype.itemsize):
             slot.prefetch(at)
-        accumulate(totals, tile, runs, 1, panel, count, upcoming, tile.rows)
-        if not is_first:
+        spill_registers()
+        totals = RegisterTile(tile.rows, tile.vectors, slot.dtype, tile.lanes)
+        accumulate(totals, tile, runs, 1, self.panel, self.count, upcoming, pace)
+        if not self.is_first:
             for r, v, at in cells:
                 totals[r, v] += slot.load(at, tile.lanes)
         for r, v, at in cells:
@@ -81,11 +70,11 @@ def _multiply(tile: Tile, rows: _Rows, panel: Pointer, count: Value, sums: Point
 
 
 @device
-def _transform_back(doubts: Doubts, number: Index, sums: Pointer, pitch: int) -> None:
+def transform_back(doubts: Doubts, number: Index, sums: Pointer, pitch: Index, scratch: Pointer) -> None:
     """Finish the unit's tile at `number`, and list its doubtful outputs."""
     tiles, panel, tile, out = doubts.tiles, doubts.panel, doubts.panel.tile, doubts.tiles.result.out
     down, across, corner = tiles.down, tiles.across, tiles.corner(doubts.unit.first + number)
-    channel, halfway = doubts.unit.group * tiles.outputs + panel.first, Halfway(panel.packed, across.points, tile.width)
+    channel, halfway = doubts.unit.group * tiles.outputs + panel.first, Halfway(scratch, across.points, tile.width)
     for row in range(down.outputs):
         for next_tile in unrolled(across.outputs, 2 * across.outputs):
             for c in unrolled(0, tile.width, LINE_BYTES // out.data.dtype.itemsize):
@@ -123,28 +112,20 @@ def winograd_cpu(
 
     slot, panel_number = grid.coordinates(group_id())
     unit, column = spectra.unit(tiles, slot), as_value(panel_number * tile.width)
-    panel = Panel(*filters, packed, tile, column, minimum(tile.width, tiles.outputs - column))
-    doubts = Doubts(
-        tiles,
-        spectra,
-        unit,
-        panel,
-        largest=local_array(dtype, tile.width),
-        smallest=local_array(dtype, (room.floors + 1) * tile.width),
-        floors=room.floors,
-        share=share,
-        outputs=local_array(uint16, room.tiles * tiles.area),
-        count=RegisterTile(1, 1, int32),
-    )
-    for first in unrolled(0, tile.width, tile.lanes):
-        doubts.largest.store(first, constant(0, dtype, tile.lanes))
+    panel = Panel(*filters, packed, tile, tiles.taps, tiles.inputs, column, minimum(tile.width, tiles.outputs - column))
+    largest, smallest = (local_array(dtype, lines * tile.width) for lines in (1, room.floors + 1))
+    extremes, listed = Extremes(largest, smallest, room.floors), local_array(uint16, room.tiles * tiles.area)
+    doubts = Doubts(tiles, spectra, unit, panel, extremes, share, listed, RegisterTile(1, 1, int32))
+    extremes.clear(tile)
     for step in range(where(unit.count > 0, spectra.steps, 0)):
-        block = spectra.step(tiles, unit, step)
-        taps = panel.fetch(tiles, unit.group, block)
-        _transform_filters(doubts, taps, step * spectra.channels, block.count, weights, weight_pitch)
+        block, pitch = spectra.step(tiles, unit, step), spectra.channels
+        of_filters = replace(block, spectra=weights)
+        transform_filters((tiles.down, tiles.across), panel, unit.group, of_filters, weight_pitch, extremes)
         for point in range(tiles.points):
-            rows = _Rows(block.spectra + point * spectra.point_pitch, spectra.channels, unit.count)
-            _multiply(tile, rows, weights + point * weight_pitch, block.count, sums + point * sum_pitch, step == 0)
+            runs, of_point = block.spectra + point * spectra.point_pitch, weights + point * weight_pitch
+            products = Products(runs, pitch, of_point, block.count, sums + point * sum_pitch, step == 0)
+            for row in range(0, unit.count, tile.rows):
+                products.add(tile, row, runs + (row + tile.rows) * pitch, tile.rows)
     for number in range(unit.count):
-        _transform_back(doubts, number, sums + number * tile.width, sum_pitch)
+        transform_back(doubts, number, sums + number * tile.width, sum_pitch, packed)
     doubts.compute_directly(sums)

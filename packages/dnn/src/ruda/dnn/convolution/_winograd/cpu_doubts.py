@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ruda.core.dtypes import int32
 from ruda.dnn.convolution._winograd import bounds
-from ruda.dnn.convolution._winograd.cpu_spectra import Channels, Panel, Spectra, Taps, Unit
+from ruda.dnn.convolution._winograd.cpu_spectra import Channels, Extremes, Panel, Spectra, Taps, Unit
 from ruda.dnn.convolution._winograd.tiles import Tiles
 from ruda.kernels.dsl import Pointer, RegisterTile, Value, constant, device, minimum, reduce_lanes, unrolled, where
 from ruda.kernels.skeletons.axes import Index, lane_numbers
@@ -37,19 +37,13 @@ class Halfway(NamedTuple):
 
 @dataclass(frozen=True)
 class Doubts:
-    """A list of `count[0, 0]` outputs, numbered through the tiles of a unit. Each stands for all of a panel's filters.
-
-    `largest` has each filter's largest tap. `smallest` has its smallest in each of the first `floors` channels, as
-    `[channel][filter]`.
-    """
+    """A list of `count[0, 0]` outputs, numbered through a unit's tiles. Each stands for all of a panel's filters."""
 
     tiles: Tiles
     spectra: Spectra
     unit: Unit
     panel: Panel
-    largest: Pointer
-    smallest: Pointer
-    floors: int
+    extremes: Extremes
     share: Value
     outputs: Pointer
     count: RegisterTile
@@ -58,7 +52,7 @@ class Doubts:
         """For each quad of one vector of filters. They are 0 for outputs that do not exist."""
         tiles, lanes = self.tiles, self.panel.tile.lanes
         is_filter, limits = first + lane_numbers(lanes) < self.panel.count, []
-        peak = most * bounds.peak_factor(self.largest.load(first, lanes))
+        peak = most * bounds.peak_factor(self.extremes.largest.load(first, lanes))
         for i in range(tiles.down.pairs):
             for j, size in enumerate(tiles.across.to_bounds(halfway.row(tiles.down.outputs + i, first, lanes))):
                 exists = tiles.output(corner, 0, 2 * i, 2 * j)[1]
@@ -71,12 +65,13 @@ class Doubts:
         tiles, spectra, tile = self.tiles, self.spectra, self.panel.tile
         cells = [(q, v) for q in unrolled(tiles.quads) for v in unrolled(tile.vectors)]
         step, first, is_met = constant(0, int32), constant(0, int32), constant(False, bool)
-        while ~is_met & (step < spectra.steps) & (step * spectra.channels + first < self.floors):
-            block, before = spectra.step(tiles, self.unit, step), step * spectra.channels
+        while ~is_met & (step < spectra.steps) & (step * spectra.channels + first < self.extremes.floors):
+            block = spectra.step(tiles, self.unit, step)
+            before = block.layer * tiles.inputs + block.first
             inputs = block.spectra + (tiles.points * spectra.point_pitch + number * spectra.channels)
-            last = minimum(minimum(first + _CHANNELS_PER_TEST, block.count), self.floors - before)
+            last = minimum(minimum(first + _CHANNELS_PER_TEST, block.count), self.extremes.floors - before)
             runs = [inputs + (q * spectra.point_pitch + first) for q in unrolled(tiles.quads)]
-            taps = self.smallest + (before + first) * tile.width
+            taps = self.extremes.smallest + (before + first) * tile.width
             accumulate(margins, tile._replace(rows=tiles.quads), runs, 1, taps, last - first, None, 0)
             is_met = reduce_lanes(functools.reduce(operator.and_, [margins[at] >= 0 for at in cells]), operator.and_)
             step, first = where(last == block.count, step + 1, step), where(last == block.count, 0, last)
@@ -144,7 +139,7 @@ class Doubts:
         tiles, tile, count = self.tiles, self.panel.tile, self.count[0, 0]
         for step in range(where(count > 0, self.spectra.steps, 0)):
             block = self.spectra.step(tiles, self.unit, step)
-            taps = self.panel.fetch(tiles, self.unit.group, block)
+            taps = self.panel.fetch(self.unit.group, block)
             for first in range(0, count, _OUTPUTS_AT_ONCE):
                 totals = RegisterTile(_OUTPUTS_AT_ONCE, tile.vectors, sums.dtype, tile.lanes)
                 entries = [minimum(first + r, count - 1) for r in unrolled(_OUTPUTS_AT_ONCE)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ruda.core.dtypes import int64
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Tiles
+from ruda.dnn.convolution._winograd.transforms import Transform
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -55,8 +56,8 @@ class Channels:
     """A block of channels in one layer, and its spectra."""
 
     spectra: Pointer
-    layer: Value
-    first: Value
+    layer: Index
+    first: Index
     count: Value
 
 
@@ -194,27 +195,70 @@ Taps = Callable[[Index, Index, Index], Value]
 
 @dataclass(frozen=True)
 class Panel:
-    """A work-group's `count` filters, from the `first` of its group. With no `packer` they are in panels already."""
+    """`count` filters of `inputs` channels and `taps` in each layer, from the `first` of their group.
+
+    A `packer` copies them to `packed` as they are needed. Without one, they are in panels already.
+    """
 
     filters: Strided
     packer: Packer | None
-    packed: Pointer
+    packed: Pointer | None
     tile: Tile
+    taps: int
+    inputs: Value
     first: Value
     count: Value
 
-    def fetch(self, tiles: Tiles, group: Value, block: Channels) -> Taps:
-        filters, tile, taps = self.filters, self.tile, tiles.taps
+    def fetch(self, group: Index, block: Channels) -> Taps:
+        filters, tile, taps, packed = self.filters, self.tile, self.taps, self.packed
         if self.packer is not None:
+            assert packed is not None
             k_block, lines = KBlock(block.layer * taps, taps, block.first, block.count), self.first + self.count
-            self.packer.pack(filters, group, (self.first, lines), k_block, self.packed, tile.width, tile.lanes)
+            self.packer.pack(filters, group, (self.first, lines), k_block, packed, tile.width, tile.lanes)
 
         def load(channel: Index, column: Index, tap: Index) -> Value:
-            if self.packer is not None:
-                return (self.packed + (channel * tile.width + column)).load(tap * block.count * tile.width, tile.lanes)
+            if self.packer is not None and packed is not None:
+                return (packed + (channel * tile.width + column)).load(tap * block.count * tile.width, tile.lanes)
             line = self.first + minimum(column, (self.count - 1) & -tile.lanes)
-            k = block.layer * taps * tiles.inputs + block.first + channel
+            k = block.layer * taps * self.inputs + block.first + channel
             start = filters.data + (filters.locate(group, line) + k * filters.panel)
-            return start.load(tap * tiles.inputs * filters.panel, tile.lanes)
+            return start.load(tap * self.inputs * filters.panel, tile.lanes)
 
         return load
+
+
+class Extremes(NamedTuple):
+    """What `bounds` needs of a panel's taps: each filter's `largest`, and its `smallest` in `floors` channels.
+
+    Those are `[channel][filter]`, with the channels numbered through the layers, and a spare line after them.
+    """
+
+    largest: Pointer
+    smallest: Pointer
+    floors: Index
+
+    def clear(self, tile: Tile) -> None:
+        for first in range(0, tile.width, tile.lanes):
+            self.largest.store(first, constant(0, self.largest.dtype, tile.lanes))
+
+
+@device
+def transform_filters(
+    transforms: tuple[Transform, Transform], panel: Panel, group: Index, block: Channels, pitch: Index, found: Extremes
+) -> None:
+    """Write the spectra of a panel's filters for one block of channels, as `[point][channel][filter]`."""
+    (down, across), tile, taps = transforms, panel.tile, panel.fetch(group, block)
+    before = block.layer * panel.inputs + block.first
+    for channel in range(block.count):
+        smallest = found.smallest + minimum(before + channel, found.floors) * tile.width
+        for column in range(0, tile.width, tile.lanes):
+            target = block.spectra + (channel * tile.width + column)
+            values = [taps(channel, column, tap) for tap in unrolled(panel.taps)]
+            sizes = [abs(value) for value in values]
+            most = bounds.largest(sizes)
+            found.largest.store(column, bounds.largest([most, found.largest.load(column, tile.lanes)]))
+            smallest.store(column, bounds.floor_factor(sizes, most))
+            halfway = [down.of_filter(values[j :: across.taps]) for j in unrolled(across.taps)]
+            for i in unrolled(down.points):
+                for j, value in enumerate(across.of_filter([each[i] for each in halfway])):
+                    target.store((i * across.points + j) * pitch, value)

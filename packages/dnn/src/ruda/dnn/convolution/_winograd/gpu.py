@@ -18,7 +18,6 @@ from ruda.dnn.convolution._images import Image
 from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import bounds
 from ruda.dnn.convolution._winograd.tiles import Sizes, Tiles
-from ruda.kernels import Runtime
 from ruda.kernels.dsl import Kernel, Value, constant, device, global_id, kernel, unrolled
 from ruda.kernels.dsl.arguments import on_host, pointer, scalar, size
 from ruda.kernels.dsl.intrinsics import as_value
@@ -156,7 +155,7 @@ def _chunk_tiles(problem: Correlation, sizes: Sizes) -> int:
     return most and round_up(ceil_div(sizes.tiles, ceil_div(sizes.tiles, most)), 4)
 
 
-def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
+def refusal(plan: Builder, problem: Correlation, tile: int) -> str | None:
     sizes = Sizes.of(problem, tile)
     needed = problem.filters.size // sizes.taps * sizes.factors * problem.dtype.itemsize
     operands = sum(x.size * x.dtype.itemsize for x in (problem.source, problem.filters))
@@ -165,13 +164,14 @@ def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
     return None
 
 
-def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
+def relative_cost(plan: Builder, problem: Correlation, tile: int) -> float:
     sizes = Sizes.of(problem, tile)
     chunk, k = _chunk_tiles(problem, sizes), sizes.layers * sizes.inputs
-    chunks, launch = ceil_div(sizes.tiles, chunk), _LAUNCH_COST * runtime.limits.compute_units
+    chunks, launch = ceil_div(sizes.tiles, chunk), _LAUNCH_COST * plan.runtime.limits.compute_units
     products = chunks * round_up(chunk, 32) * round_up(sizes.outputs, 32) * (k + 32)
-    traffic = 2 * sizes.tiles * (k + sizes.outputs) + (1 + chunks) * k * sizes.outputs
-    cost = sizes.groups * sizes.factors * (products + _TRAFFIC_COST * traffic) + (1 + 3 * chunks) * launch
+    transforms = int(not problem.has_steady_filters(plan))
+    traffic = 2 * sizes.tiles * (k + sizes.outputs) + (transforms + chunks) * k * sizes.outputs
+    cost = sizes.groups * sizes.factors * (products + _TRAFFIC_COST * traffic) + (transforms + 3 * chunks) * launch
     return cost / (problem.products * round_up(sizes.outputs, 32) / sizes.outputs + launch)
 
 
@@ -202,6 +202,7 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
     shape = sizes.groups * sizes.factors, chunk, sizes.outputs, sizes.layers * sizes.inputs
     product = Product.of(_operand(source), _operand(filters), Epilogue(placement), shape)
     launch(winograd_filters_gpu, filters, filters=view, transforms=(tiles.down, tiles.across))
+    plan.prepare(filters)
     for _, number in plan.slices(ceil_div(sizes.tiles, chunk)):
         of_chunk = {"tiles": tiles, "chunk": scalar(number), "chunk_tiles": size(chunk)}
         launch(winograd_source_gpu, source, **of_chunk)

@@ -3,7 +3,6 @@
 from ruda.dnn.convolution._phases import emit_by_phase, phases
 from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import cpu_blocking, gpu
-from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder
 
 TILES = (4, 2)
@@ -17,17 +16,17 @@ def geometry_refusal(kernel: tuple[int, ...], strides: tuple[int, ...]) -> str |
     return None
 
 
-def refusal(runtime: Runtime, problem: Correlation, tile: int) -> str | None:
+def refusal(plan: Builder, problem: Correlation, tile: int) -> str | None:
     if reason := geometry_refusal(problem.kernel, tuple(slide.stride for slide in problem.slides)):
         return reason
-    of_schedule = cpu_blocking.refusal if runtime.schedule == "cpu" else gpu.refusal
-    return of_schedule(runtime, phases(problem)[0].with_height(), tile)
+    of_schedule = cpu_blocking.refusal if plan.runtime.schedule == "cpu" else gpu.refusal
+    return of_schedule(plan, phases(problem)[0].with_height(), tile)
 
 
-def relative_cost(runtime: Runtime, problem: Correlation, tile: int) -> float:
+def relative_cost(plan: Builder, problem: Correlation, tile: int) -> float:
     """An estimate of the time, as a share of the implicit GEMM's."""
-    of_schedule = cpu_blocking.relative_cost if runtime.schedule == "cpu" else gpu.relative_cost
-    return of_schedule(runtime, phases(problem)[0].with_height(), tile)
+    of_schedule = cpu_blocking.relative_cost if plan.runtime.schedule == "cpu" else gpu.relative_cost
+    return of_schedule(plan, phases(problem)[0].with_height(), tile)
 
 
 def emit(plan: Builder, problem: Correlation, tile: int) -> None:
