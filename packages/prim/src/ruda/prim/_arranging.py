@@ -1,6 +1,6 @@
 """Joining, flipping and padding tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from ruda.core import DTypeError, Metadata, OptionError, ShapeError, result_type
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import SCALARS
 from ruda.core.metadata import dense, memory_order, narrow, subscript, with_axis
-from ruda.kernels import Tensor, TensorLike, operator, tensors
+from ruda.kernels import Padded, Tensor, TensorLike, Traits, operator, tensors
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
 from ruda.kernels.skeletons.map import copied, emit_copy, reshaped
@@ -136,7 +136,13 @@ def _emit_extension(plan: Builder, out: Ref, x: Ref, widths: Sequence[Sequence[i
                 emit_copy(plan, subscript(target, forwards), subscript(source, forwards))
 
 
-@operator
+def _as_padded(arguments: Mapping[str, Any]) -> Padded | None:
+    x = arguments["x"]
+    widths = [(before, after) for before, after in _pairs(arguments["pad_width"], x.ndim, "pad_width", "an integer")]
+    return Padded(x, widths, arguments["constants"]) if arguments["mode"] == "constant" else None
+
+
+@operator(traits=Traits(padded=_as_padded))
 def _pad(plan: Builder, x: Ref, pad_width: Any, mode: Any, constants: Sequence[Scalar]) -> Ref:
     """There is one of the `constants` for all sides, or one for each; or none, for the other modes."""
     if mode not in _MODES:

@@ -8,9 +8,10 @@ from typing import Any
 
 from ruda.core import Metadata
 from ruda.core.dtypes import DType
-from ruda.core.metadata import dense, image_like
+from ruda.core.metadata import channels_last_order, dense, image_like
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, followed_by, fused
 from ruda.dnn._operands import float_type, result_type
+from ruda.dnn.convolution import _traits
 from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape
 from ruda.dnn.convolution._plan import emit_correlation, emit_weight_gradient
 from ruda.dnn.convolution._problems import Correlation, WeightGradient, grouped
@@ -35,12 +36,15 @@ def with_epilogue(
     return problem._replace(operands=operands, formula=followed_by(first, epilogue))
 
 
-def empty_result(plan: Builder, like: Metadata, shape: tuple[int, ...], epilogue: FusedMap | None) -> Ref:
-    """An image in the format of `like`, and in its type unless `epilogue` gives another."""
-    return plan.empty(image_like(like, shape)._replace(dtype=epilogue.dtype if epilogue else like.dtype))
+def empty_result(
+    plan: Builder, like: Metadata, shape: tuple[int, ...], epilogue: FusedMap | None, channels_last: bool
+) -> Ref:
+    """An image in the type and the format of `like`, unless a graph asks for others."""
+    layout = dense(shape, like.dtype, channels_last_order(len(shape))) if channels_last else image_like(like, shape)
+    return plan.empty(layout._replace(dtype=epilogue.dtype) if epilogue else layout)
 
 
-@operator
+@operator(traits=_traits.FORWARD)
 def convolve(
     plan: Builder,
     x: Ref,
@@ -51,17 +55,20 @@ def convolve(
     activation: Activation = None,
     transposed: bool = False,
     epilogue: FusedMap | None = None,
+    channels_last: bool = False,
 ) -> Ref:
     dtype = float_type(plan.name, x=x, weight=weight, bias=bias, residual=residual)
     groups, slides, shape, method = Convolution.of(plan.name, given, x, weight, bias, transposed)
     check_result_shape(plan.name, "residual", residual, shape)
     filters, formula = grouped(weight, groups, swapped=transposed), fused(plan.name, activation, dtype)
-    problem = Correlation(x, filters, empty_result(plan, x, shape, epilogue), slides, transposed=transposed)
+    problem = Correlation(
+        x, filters, empty_result(plan, x, shape, epilogue, channels_last), slides, transposed=transposed
+    )
     emit_correlation(plan, with_epilogue(problem, bias, residual, formula, epilogue), method)
     return problem.out
 
 
-@operator
+@operator(traits=_traits.X_BACKWARD)
 def x_backward(
     plan: Builder,
     x: Ref,
@@ -70,18 +77,22 @@ def x_backward(
     given: Given,
     transposed: bool = False,
     epilogue: FusedMap | None = None,
+    channels_last: bool = False,
 ) -> Ref:
     """`x` is not read."""
     float_type(plan.name, grad=grad, weight=weight, x=x)
     groups, slides, shape, method = Convolution.of(plan.name, given, x, weight, None, transposed)
     check_result_shape(plan.name, "grad", grad, shape)
-    filters, out = grouped(weight, groups, swapped=not transposed), empty_result(plan, x, x.shape, epilogue)
+    filters, out = (
+        grouped(weight, groups, swapped=not transposed),
+        empty_result(plan, x, x.shape, epilogue, channels_last),
+    )
     problem = Correlation(grad, filters, out, slides, transposed=not transposed)
     emit_correlation(plan, with_epilogue(problem, None, None, AddThenActivate(), epilogue), method)
     return out
 
 
-@operator
+@operator(traits=_traits.WEIGHT_BACKWARD)
 def weight_backward(
     plan: Builder, x: Ref, weight: Ref, grad: Ref, out_dtype: Any, given: Given, transposed: bool = False
 ) -> Ref:

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from ruda.core import Metadata, OptionError
 from ruda.core.arguments import Padding, PerAxis
-from ruda.core.metadata import dense, narrow, select_axes, split_axis, subscript
+from ruda.core.metadata import dense
 from ruda.dnn._gemm.fusion import Activation, fused
 from ruda.dnn._gemm.method import Method, StrategyOption
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.dnn._operands import float_type
-from ruda.dnn.convolution import _plan
+from ruda.dnn.convolution import _matrices as matrices
+from ruda.dnn.convolution import _plan, _traits
 from ruda.dnn.convolution._direct.layout import filter_order
 from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape, resolve_options, taken_apart
 from ruda.dnn.convolution._operators import empty_result, with_epilogue
@@ -19,10 +20,10 @@ from ruda.dnn.convolution._tensor_cores import by_taps_order
 from ruda.kernels import Runtime, Tensor, TensorLike, operator, tensors
 from ruda.kernels.dsl import Formula
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes
+from ruda.kernels.skeletons.axes import cpu_lanes
 from ruda.kernels.skeletons.gemm import panel_format
 from ruda.kernels.skeletons.gemm.tensor import Strategy, strategies
-from ruda.kernels.skeletons.map import FusedMap, copied, emit_copy, emit_fill
+from ruda.kernels.skeletons.map import FusedMap, copied, emit_copy
 
 
 def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["tensor cores", "direct", "gemm"]:
@@ -38,27 +39,14 @@ def _reader(runtime: Runtime, filters: Metadata, method: Method) -> Literal["ten
     return "direct" if is_narrow else "gemm"
 
 
-def _emit_panels(plan: Builder, filters: Ref) -> Ref:
-    """A copy as `[group, panel, *kernel, in_channel, out_channel]`, with zeros to fill each group's last panel."""
-    groups, outputs, inputs, *kernel = filters.shape
-    width, dtype = panel_format(plan.runtime, outputs, filters.dtype)
-    packed = plan.empty(dense((groups, ceil_div(outputs, width), *kernel, inputs, width), dtype))
-    target = select_axes(packed, (0, 1, -1, -2, *range(2, 2 + len(kernel))))
-    whole, rest = divmod(outputs, width)
-    if rest:
-        emit_fill(plan, packed, 0)
-        last = narrow(filters, [1], [range(whole * width, outputs)])
-        emit_copy(plan, subscript(target, (slice(None), whole, slice(rest))), last)
-    if whole:
-        emit_copy(plan, narrow(target, [1], [range(whole)]), split_axis(filters, 1, whole, width))
-    return packed
-
-
 def _emit_packed(plan: Builder, filters: Ref, method: Method) -> Ref:
     """A copy of `filters` that their kernels read in place. Unless it is in panels, it is a view that any can read."""
     reader, runtime = _reader(plan.runtime, filters, method), plan.runtime
     if reader == "gemm":
-        return _emit_panels(plan, filters)
+        lines = matrices.filter_lines(filters, (1,), range(3, filters.ndim))
+        return matrices.emit_filter_panels(
+            plan, lines, filters.shape, *panel_format(runtime, filters.shape[1], filters.dtype)
+        )
     if reader == "direct":
         lanes = cpu_lanes(runtime, filters.dtype) if runtime.schedule == "cpu" else 2
         layout = dense(filters.shape, filters.dtype, filter_order(filters.ndim, filters.shape[1] < lanes))
@@ -82,7 +70,7 @@ def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) ->
     return packed, snapshot
 
 
-@operator(name="prepared convolution")
+@operator(name="prepared convolution", traits=_traits.PREPARED)
 def _convolve(
     plan: Builder,
     x: Ref,
@@ -92,6 +80,7 @@ def _convolve(
     activation: Activation,
     given: Given,
     epilogue: FusedMap | None = None,
+    channels_last: bool = False,
 ) -> Ref:
     """`weight` is packed. Before the options, `given` has the layout of the weight that it was packed from."""
     original = given[0]
@@ -103,7 +92,7 @@ def _convolve(
         )
     groups, slides, shape, method = Convolution.of(plan.name, given[1:], x, original, bias)
     check_result_shape(plan.name, "residual", residual, shape)
-    out, formula = empty_result(plan, x, shape, epilogue), fused(plan.name, activation, dtype)
+    out, formula = empty_result(plan, x, shape, epilogue, channels_last), fused(plan.name, activation, dtype)
     problem = with_epilogue(Correlation(x, weight, out, slides), bias, residual, formula, epilogue)
     filters = grouped(original, groups)
     if weight.ndim > filters.ndim:

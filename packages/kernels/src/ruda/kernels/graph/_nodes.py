@@ -206,8 +206,8 @@ def has_checks(node: Node) -> bool:
 class Graph:
     """`nodes` compute `results` from `inputs`, some of which they may write. The `steady` inputs seldom change.
 
-    `varying` are the sources of the scalars that are not constants. `loose` are the positions of the results that
-    may have any layout.
+    `varying` are the sources of the scalars that are not constants, and `numbers` has the values of the others.
+    `loose` are the positions of the results that may have any layout.
     """
 
     runtime: Runtime
@@ -216,6 +216,7 @@ class Graph:
     results: tuple[Ref, ...]
     steady: frozenset[Array]
     varying: frozenset[int]
+    numbers: Sequence[Any]
     loose: frozenset[int] = frozenset()
 
     def with_nodes(self, nodes: Sequence[Node | None]) -> Graph:

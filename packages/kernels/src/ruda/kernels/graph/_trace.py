@@ -101,7 +101,8 @@ class Trace:
             if form is None or _current_form(call) != form:
                 nodes[span] = launches
         steady, varying = frozenset(self._steady), frozenset(self.numbers._varying)
-        return Graph(self._runtime or get_runtime(), tuple(self._inputs), tuple(nodes), refs, steady, varying)
+        runtime, numbers = self._runtime or get_runtime(), self.numbers.values
+        return Graph(runtime, tuple(self._inputs), tuple(nodes), refs, steady, varying, numbers)
 
     def _check_runtime(self, runtime: Runtime) -> None:
         self._runtime = self._runtime or runtime

@@ -9,7 +9,7 @@ from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import HALVES, UNSIGNED, bool_, compute_type, int32, int64, promote, uint8
 from ruda.core.metadata import channels_last_order, dense, memory_order, narrow
-from ruda.kernels import Tensor, arange, operator, zeros
+from ruda.kernels import Padded, Tensor, Traits, arange, operator, zeros
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
 from ruda.torch._aten.memory import as_element
@@ -133,19 +133,25 @@ def cat(tensors: list[Tensor], dim: int) -> Tensor:
     return _cat(tensors, dim)
 
 
-@operator
-def _constant_pad(plan: Builder, x: Ref, padding: Sequence[int], value: Scalar) -> Ref:
-    """A negative width crops."""
+def _cropped(x: Ref, padding: Sequence[int], value: Scalar) -> Padded:
+    """A negative width crops, and the others are left to pad."""
     if len(padding) % 2 or len(padding) > 2 * x.ndim:
         raise ShapeError(f"padding {list(padding)} must have an even length of at most {2 * x.ndim}")
     pairs = [(0, 0)] * (x.ndim - len(padding) // 2) + list(zip(padding[-2::-2], padding[::-2], strict=True))
     kept = [range(max(-before, 0), n + min(after, 0)) for (before, after), n in zip(pairs, x.shape, strict=True)]
     if any(span.start > span.stop for span in kept):
         raise ShapeError(f"padding {list(padding)} is too much for a tensor of shape {x.shape}")
-    inner, order = narrow(x, range(x.ndim), kept), channels_last_order(x.ndim) if is_torch_channels_last(x) else None
-    shape = [n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)]
+    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    return Padded(narrow(x, range(x.ndim), kept), widths, [value])
+
+
+@operator(traits=Traits(padded=lambda arguments: _cropped(**arguments)))
+def _constant_pad(plan: Builder, x: Ref, padding: Sequence[int], value: Scalar) -> Ref:
+    inner, widths, values = _cropped(x, padding, value)
+    order = channels_last_order(x.ndim) if is_torch_channels_last(x) else None
+    shape = [n + sum(pair) for n, pair in zip(inner.shape, widths, strict=True)]
     out = plan.empty(dense(shape, x.dtype, order if max(padding, default=0) > 0 else memory_order(inner)))
-    emit_pad(plan, out, inner, [max(before, 0) for before, _ in pairs], [value])
+    emit_pad(plan, out, inner, [before for before, _ in widths], values)
     return out
 
 

@@ -6,6 +6,7 @@ from ruda.kernels.graph._passes.in_place import update_in_place
 from ruda.kernels.graph._passes.joins import join_calls
 from ruda.kernels.graph._passes.layouts import choose_layouts
 from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
+from ruda.kernels.graph._passes.padding import fold_padding
 from ruda.kernels.graph._passes.prologues import fuse_prologues
 from ruda.kernels.graph._passes.redundancy import drop_dead_work, forward_copies, merge_common_work
 from ruda.kernels.graph._passes.repeats import share_repeats
@@ -13,6 +14,7 @@ from ruda.kernels.graph._passes.repeats import share_repeats
 _PASSES = (
     share_repeats,
     drop_dead_work,
+    fold_padding,
     update_in_place,
     choose_layouts,
     forward_copies,

@@ -20,6 +20,10 @@ def _copy(target: Ref, source: Ref) -> Map:
     return Map.copy("layout change", target, source)
 
 
+def _has_preference(node: Apply) -> bool:
+    return bool(node.operator.traits.orders or node.operator.traits.options)
+
+
 class _Layouts:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -47,7 +51,7 @@ class _Layouts:
         has_moved = any(x.array in self._moved for x in node.reads)
         if isinstance(node, Map) and has_moved:
             self._add_map(node)
-        elif not (isinstance(node, Apply) and (has_moved or node.operator.traits.orders) and self._add_call(node)):
+        elif not (isinstance(node, Apply) and (has_moved or _has_preference(node)) and self._add_call(node)):
             for x in node.reads:
                 self.restored(x)
             self.nodes.append(node)
@@ -72,7 +76,8 @@ class _Layouts:
         if not (is_plain and node.writes and not node.spoiled and all(map(covers, node.made))):
             return False
         arguments = node.arguments_with(lambda x: self.found(x) if isinstance(x, Ref) else x)
-        orders, copies = node.operator.traits.orders, []
+        orders, options, copies = node.operator.traits.orders, node.operator.traits.options, []
+        arguments |= options(self._graph.runtime, arguments) if options else {}
         for name, order in (orders(self._graph.runtime, arguments) if orders else {}).items():
             x = arguments[name]
             if x.size and x not in node.updated and not is_dense(x, order):
