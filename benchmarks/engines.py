@@ -64,16 +64,16 @@ _ENGINES = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvi
 
 
 @functools.cache
-def _installed() -> dict[str, Callable[[Path, NDArray[Any]], Call]]:
-    found = {}
-    for engine, (package, start) in _ENGINES.items():
+def _installed() -> list[str]:
+    found = []
+    for engine, (package, _) in _ENGINES.items():
         if missing := [each for each in ("onnx", package) if importlib.util.find_spec(each) is None]:
             left_out(engine, f"it needs `pip install {' '.join(missing)}`")
         else:
-            found[engine] = start
+            found.append(engine)
     return found
 
 
 def load(name: str, module: nn.Module, x: torch.Tensor) -> dict[str, Call]:
     """For each engine that is installed, a call that gives the module's last hidden state for `x`."""
-    return {engine: start(_exported(name, module, x), x.numpy()) for engine, start in _installed().items()}
+    return {engine: _ENGINES[engine][1](_exported(name, module, x), x.numpy()) for engine in _installed()}

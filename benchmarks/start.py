@@ -43,7 +43,7 @@ def in_new_process(device: str, caches: str) -> float:
     inherited = {name: value for name, value in os.environ.items() if name != "POCL_CACHE_DIR"}
     run = subprocess.run(
         [sys.executable, "-m", "benchmarks.start", device],
-        env={**inherited, **folders},
+        env={**inherited, **{name: str(folder) for name, folder in folders.items()}},
         cwd=Path(__file__).parent.parent,
         stdout=subprocess.PIPE,
         text=True,

@@ -30,7 +30,8 @@ def step(
     labels = (torch.arange(len(x)) % module.config.num_labels).to(device)
     module, x = copy.deepcopy(module).train().to(device, memory_format=layout), x.to(device, memory_format=layout)
     optimizer = torch.optim.AdamW(module.parameters(), _LEARNING_RATE, fused=None if is_ours else True)
-    forward, update = (torch.compile(each) if is_ours else each for each in (module, optimizer.step))
+    forward = torch.compile(module) if is_ours else module
+    update = torch.compile(optimizer.step) if is_ours else optimizer.step
 
     @torch.inference_mode(False)
     def call() -> Any:

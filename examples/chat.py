@@ -102,7 +102,8 @@ class Chat:
             self._generate(prompt, max_new_tokens=self._count, streamer=reply)
         except KeyboardInterrupt:
             reply.end()
-        self.messages = [*messages, {"role": "assistant", "content": reply.text}]
+        if reply.tokens:
+            self.messages = [*messages, {"role": "assistant", "content": reply.text}]
         return reply
 
 

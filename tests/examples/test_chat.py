@@ -80,15 +80,26 @@ def test_a_full_cache_forgets_the_oldest_exchange(conversation, expected, capsys
     assert capsys.readouterr().err.count("The cache is full") == 1
 
 
-def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(conversation, loaded, expected):
+def interrupted(model, step):
+    """A context in which Ctrl-C comes once the model has written that step to the cache."""
     steps = iter(range(COUNT))
 
     def interrupt(*_):
-        if next(steps) == 2:
+        if next(steps) == step:
             raise KeyboardInterrupt
 
+    return model.register_forward_hook(interrupt)
+
+
+def test_a_message_that_ctrl_c_left_unanswered_is_forgotten(conversation, loaded, expected):
+    with interrupted(loaded[0], 0):
+        conversation.answer("1 2")
+    assert conversation.answer("3").text == expected("3")
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(conversation, loaded, expected):
     first = conversation.answer("1 2").text
-    with loaded[0].register_forward_hook(interrupt):
+    with interrupted(loaded[0], 2):
         cut = conversation.answer("3").text
     assert cut.split() == expected("1 2", first, "3").split()[:2]
     assert conversation.answer("4").text == expected("1 2", first, "3", cut, "4")
