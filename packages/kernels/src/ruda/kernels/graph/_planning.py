@@ -240,7 +240,7 @@ def emit_node(builder: Builder, node: Map | Apply) -> None:
     steady = [not is_map and builder.is_steady(x) for x in operands.views]
     key = node.is_fixed and (Plan, builder.runtime, form, *operands.key, *steady)
     if (found := plans.get(key)) is None:
-        own = Builder(builder.runtime, node.names[0])
+        own = Builder(builder.runtime, node.names[0] if isinstance(node, Map) else node.operator.name)
         own._steady = {x.array for x, is_steady in zip(operands.stand_ins, steady, strict=True) if is_steady}
         with untraced():
             # The body stays beside the plan, since the key has only the ids of its formulas.
