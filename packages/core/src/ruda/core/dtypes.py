@@ -73,7 +73,7 @@ def scalar_type(scalar: Any) -> DType:
     own = _PYTHON_TYPES.get(scalar.__class__)
     if own is not None:
         return own
-    own = np.asarray(scalar).dtype
+    own = scalar.dtype if isinstance(scalar, np.generic) else np.asarray(scalar).dtype
     return _DEFAULTS[_CATEGORY.get(own, 3 if own.kind == "c" else 2 if own.kind == "f" else 1)]
 
 

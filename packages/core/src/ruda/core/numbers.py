@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,14 @@ from numpy.typing import NDArray
 
 from ruda.core._errors import NumberOverflowError
 from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, category
+
+T = TypeVar("T")
+
+
+def converted(kind: Callable[[Any], T], number: Any) -> T:
+    """`kind(number)`, for a `kind` such as `float`. Under `jit`, another number then needs no new recording."""
+    cls = type(number)
+    return number._ruda_convert(kind) if cls is not kind and hasattr(cls, "_ruda_convert") else kind(number)  # type: ignore[no-any-return]
 
 
 def ends_of(dtype: DType) -> tuple[Any, Any]:

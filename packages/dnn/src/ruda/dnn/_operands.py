@@ -9,6 +9,7 @@ import numpy as np
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core.dtypes import FLOATS, HALVES, DType, as_dtype, float32
 from ruda.core.metadata import image_like
+from ruda.core.numbers import converted
 from ruda.kernels.plan import Builder, Ref
 
 
@@ -48,7 +49,7 @@ def as_real(operator: str, name: str, given: Any, wanted: str, low: float, high:
     is_real = type(given) is float or (isinstance(given, numbers.Real) and not isinstance(given, bool))
     if not is_real or not low <= given <= high:
         raise OptionError(f"{operator}: {name} must be {wanted}, got {given!r}")
-    return float(given)
+    return given if type(given) is float else converted(float, given)
 
 
 def as_flag(operator: str, name: str, given: Any) -> bool:

@@ -1,7 +1,6 @@
 """The frequencies of the bins, their centred order, and lengths that are fast."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from ruda.core import DTypeError, OptionError
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import FLOATS, DType, as_dtype, compute_type, float32, float64, int64
 from ruda.core.metadata import dense, narrow
-from ruda.core.numbers import scalar_converter
+from ruda.core.numbers import converted, scalar_converter
 from ruda.fft._arguments import as_length
 from ruda.kernels import Runtime, Tensor, TensorLike, get_runtime, operator, use
 from ruda.kernels.dsl import Value, where
@@ -76,11 +75,13 @@ def _bin_frequencies(plan: Builder, n: Any, d: Scalar, dtype: DType, is_half: bo
 
 
 def _frequencies(name: str, n: int, d: Any, dtype: Any, runtime: Where, is_half: bool) -> Tensor:
-    if not isinstance(d, Real) or d == 0 or math.isnan(d):
+    if not isinstance(d, Real) or d == 0 or d != d:
         raise OptionError(f"{name}: d, the spacing of the samples, must be a real number other than 0, got {d!r}")
     default = float64 if isinstance(d, np.float64) else float32
     with use(get_runtime(runtime)):
-        return _bin_frequencies.named(name)(n, float(d), as_dtype(default if dtype is None else dtype, name), is_half)
+        return _bin_frequencies.named(name)(
+            n, converted(float, d), as_dtype(default if dtype is None else dtype, name), is_half
+        )
 
 
 def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, runtime: Where = None) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ruda.core import DTypeError, OptionError
 from ruda.core.dtypes import FLOATS, as_dtype, float32
+from ruda.core.numbers import converted
 from ruda.kernels import Runtime, Tensor, empty, get_runtime, operator
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.random import Distribution, emit_random, standard_normal, unit_uniform
@@ -25,12 +26,16 @@ def _random(
     if (wanted := as_dtype(dtype, name)) not in FLOATS:
         raise DTypeError(f"{name}: dtype must be one of {', '.join(map(str, FLOATS))}, got {wanted}")
     for option, number in numbers.items():
-        if not isinstance(number, int | np.integer) or isinstance(number, bool) or not 0 <= int(number) < 2**64:
+        if (
+            not isinstance(number, int | np.integer)
+            or isinstance(number, bool)
+            or not 0 <= converted(int, number) < 2**64
+        ):
             raise OptionError(f"{name}: {option} must be an integer from 0 to 2**64 - 1, got {number!r}")
     runtime = get_runtime(runtime)
     with blaming(name):
         out = empty(shape, wanted, runtime=runtime)
-    return _draw.named(name)(out, distribution, int(numbers["seed"]), int(numbers["offset"]))
+    return _draw.named(name)(out, distribution, converted(int, numbers["seed"]), converted(int, numbers["offset"]))
 
 
 def random_uniform(

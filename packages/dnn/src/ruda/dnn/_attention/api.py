@@ -10,12 +10,14 @@ import numpy as np
 from ruda.core import OptionError
 from ruda.core.arguments import checked_needs
 from ruda.core.metadata import dense
+from ruda.core.numbers import converted
 from ruda.dnn._attention.choice import emit_attention
 from ruda.dnn._attention.geometry import check_saved, geometry_of, rows_like
 from ruda.dnn._attention.plan import Attention, Options
 from ruda.dnn._operands import as_flag, as_real
 from ruda.dnn._saved import remember_options, require_options
 from ruda.kernels import Tensor, TensorLike, Traits, operator
+from ruda.kernels.graph import Trace
 from ruda.kernels.plan import Builder, Ref, Scalar
 
 _LARGEST = 3.4e38
@@ -51,8 +53,14 @@ def _numbers(name: str, scale: Any, softcap: Any, dropout_p: Any, seed: Any) -> 
         raise OptionError(f"{name}: seed must be an int from 0 to 2**64 - 1, or None; got {seed!r}")
     if not p:
         return scale, softcap, ()
-    drawn = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
-    return scale, softcap, (drawn, min(round(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0.0)
+    if seed is None:
+        seed = trace.draw(_new_seed) if (trace := Trace.current()) else _new_seed()
+    threshold = min(converted(round, p * 2**32), 2**32 - 1)
+    return scale, softcap, (converted(int, seed), threshold, 1 / (1 - p) if p < 1 else 0.0)
+
+
+def _new_seed() -> int:
+    return int.from_bytes(os.urandom(8))
 
 
 def _corner(name: str, is_causal: Any, causal_align: Any) -> str | None:

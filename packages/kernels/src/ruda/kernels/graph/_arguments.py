@@ -1,7 +1,9 @@
-"""Takes a jitted function's arguments apart: into tensors, numbers, objects, and a key that says how they were nested."""
+"""Takes a jitted function's arguments apart: into tensors, numbers, objects, and a key for how they were nested."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -12,6 +14,7 @@ from ruda.core import DTypeError
 from ruda.core.dtypes import as_dtype
 from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import shared_runtime
+from ruda.kernels._runtime.selection import runtime_in_use
 from ruda.kernels._tensor.host import upload
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.graph._numbers import pinned
@@ -19,137 +22,158 @@ from ruda.kernels.graph._numbers import pinned
 _FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex64, np.complex128))
 _INTEGERS = frozenset((int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])))
 _VALUES = frozenset((type(None), bool, np.bool_, str, bytes))
-_MAPPINGS = (dict, OrderedDict)
+MAPPINGS = (dict, OrderedDict)
 
 
-def is_named_tuple(value: Any) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_make") and not hasattr(value, "__dict__")
+@functools.lru_cache(maxsize=1024)
+def is_tuple(cls: Any) -> bool:
+    """Whether a class is `tuple`, or a named tuple with no other state."""
+    return cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make") and not cls.__dictoffset__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_array(cls: Any) -> bool:
+    """It asks the class, since an instance may make up any attribute."""
+    protocols = ("__dlpack__", "__cuda_array_interface__")
+    return any(hasattr(cls, name) for name in protocols) or any("pyopencl" in x.__module__ for x in cls.__mro__)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether it is another library's device array."""
+    cls: Any = type(value)
+    if not (_may_be_array(cls) or (cls.__dictoffset__ and "__cuda_array_interface__" in value.__dict__)):
+        return False
+    return not isinstance(value, type) and interop.backend_of(value) is not None
 
 
 def _is_host_array(value: Any) -> bool:
-    if not (
-        type(value) in (np.ndarray, np.memmap)
-        or (hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | type))
-    ):
-        return False
+    if not isinstance(value, np.ndarray):
+        return hasattr(type(value), "__dlpack__")
     try:
-        return not isinstance(value, np.ndarray) or as_dtype(value.dtype, "jit") is not None
+        as_dtype(value.dtype)
     except DTypeError:
         return False
+    return type(value) in (np.ndarray, np.memmap)
 
 
 class Arguments:
     """The leaves of one call, in order. Calls with equal keys differ only in those.
 
-    An integer is among the `numbers` if its position in `integers` is one of `varying`, and else is part of the key.
-    `given` has what the caller passed for each tensor, and `containers` the lists and dicts, which may be changed.
+    `numbers` are the floats. `given` has what the caller passed for each of `tensors`, of which those at `uploaded`
+    were host arrays. `containers` are the lists and dicts. `objects` are the function itself and all the rest, which
+    is passed as it is; without `uploads`, that includes host arrays.
     """
 
     __slots__ = (
-        "_seen",
-        "_uploads",
-        "_varying",
-        "containers",
-        "given",
-        "integers",
-        "key",
-        "numbers",
-        "objects",
-        "tensors",
-        "uploaded",
+        *("args", "kwargs", "key", "given", "tensors", "storages", "offsets", "uploaded"),
+        *("numbers", "integers", "objects", "containers", "_seen", "_uploads"),
     )
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Collection[int], uploads: bool) -> None:
-        self._varying, self._uploads = varying, uploads
-        self.key: list[Any] = [len(args), *kwargs]
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], uploads: bool) -> None:
+        self.args, self.kwargs, self._uploads = args, kwargs, uploads
         self.given: list[Any] = []
+        self.tensors: list[Tensor] = self.given
+        self.storages: list[Any] = []
+        self.offsets: list[int] = []
+        self.uploaded: Collection[int] = ()
         self.numbers: list[Any] = []
         self.integers: list[Any] = []
-        self.objects: list[Any] = []
+        self.objects: list[Any] = [function]
         self.containers: list[Any] = []
-        self.uploaded: list[int] = []
         self._seen: dict[int, int] = {}
-        self.tensors: list[Tensor] = self.given
-        self._add((*args, *kwargs.values()) if kwargs else args)
+        key = [runtime_in_use(), len(args), *kwargs]
+        self._add((*args, *kwargs.values()) if kwargs else args, key)
         if self.tensors is not self.given:
-            self._take_in()
+            self._take_in(key)
+        self.key = tuple(key)
 
-    def _add(self, values: Iterable[Any]) -> None:
-        key, seen = self.key, self._seen
+    def _add(self, values: Iterable[Any], key: list[Any]) -> None:
+        seen = self._seen
         for value in values:
-            cls = type(value)
+            cls: Any = type(value)
             if cls is Tensor and id(value) not in seen:
                 seen[id(value)] = len(key)
                 key += value._layout, value._runtime
                 self.given.append(value)
+                self.storages.append(value._storage)
+                self.offsets.append(value._offset)
             elif cls in _FLOATS:
                 key.append(cls)
                 self.numbers.append(value)
+            elif cls in _INTEGERS:
+                key.append(cls)
+                self.integers.append(value)
             elif cls in _VALUES:
                 key += cls, value
-            elif cls in _INTEGERS:
-                is_varying = len(self.integers) in self._varying
-                key += cls, ... if is_varying else value
-                self.integers.append(value)
-                if is_varying:
-                    self.numbers.append(value)
-            elif cls is tuple or is_named_tuple(value):
+            elif is_tuple(cls):
                 key += cls, len(value)
-                self._add(value)
+                self._add(value, key)
             elif id(value) in seen:
                 key += id, seen[id(value)]
             elif (number := pinned(value)) is not value:
-                self._add((number,))
+                self._add((number,), key)
             else:
                 seen[id(value)] = len(key)
-                self._add_mutable(value)
+                self._add_mutable(value, key)
 
-    def _add_mutable(self, value: Any) -> None:
+    def _add_mutable(self, value: Any, key: list[Any]) -> None:
         cls = type(value)
         if cls is list:
-            self.key += cls, len(value)
+            key += cls, len(value)
             self.containers.append(value)
-            self._add(value)
-        elif cls in _MAPPINGS:
-            self.key += cls, tuple(value), tuple(map(type, value))
+            self._add(value, key)
+        elif cls in MAPPINGS:
+            key += cls, tuple(value), tuple(map(type, value))
             self.containers.append(value)
-            self._add(value.values())
-        elif isinstance(value, Tensor) or interop.backend_of(value) or (self._uploads and _is_host_array(value)):
-            self.key.append(cls)
+            self._add(value.values(), key)
+        elif issubclass(cls, Tensor) or is_foreign(value) or (self._uploads and _is_host_array(value)):
+            key.append(cls)
             self.given.append(value)
             self.tensors = []
         else:
-            self.key.append(object)
+            key.append(object)
             self.objects.append(value)
 
-    def _take_in(self) -> None:
+    def _take_in(self, key: list[Any]) -> None:
         """Wrap other libraries' device arrays, and upload the host's."""
         given = Tensor._borrow("jit", self.given)
         self.uploaded = [at for at, x in enumerate(given) if not isinstance(x, Tensor)]
         runtime = shared_runtime("jit", given)
         self.tensors = [x if isinstance(x, Tensor) else upload(x, None, runtime, "jit", "an argument") for x in given]
-        for x in self.tensors:
-            self.key += x._layout, x._runtime
+        self.storages, self.offsets = [x._storage for x in self.tensors], [x._offset for x in self.tensors]
+        key += runtime, *(x._layout for x in self.tensors)
 
-    def replaced(self, values: Iterable[Any], tensors: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The call's values with other tensors and numbers, and the copy that they have of each of `containers`."""
+    def replaced(
+        self, tensors: list[Any], numbers: list[Any], varying: Collection[int]
+    ) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """The arguments and the keywords with other leaves, and the copy that they have of each of `containers`.
+
+        `numbers` replace the floats, and after those the integers whose positions are in `varying`.
+        """
         copies = {id(x): new for x, new in zip(self.given, tensors, strict=True)}
         copies |= {id(x): type(x)() for x in self.containers}
-        unfilled, others, positions = set(map(id, self.containers)), iter(numbers), iter(range(len(self.integers)))
+        floats, integers, positions = iter(numbers), iter(numbers[len(self.numbers) :]), itertools.count()
+        values = _replaced(
+            (self.args, (*self.kwargs.values(),)),
+            copies,
+            set(map(id, self.containers)),
+            lambda x: next(floats) if type(x) in _FLOATS else next(integers) if next(positions) in varying else x,
+        )
+        return values[0], dict(zip(self.kwargs, values[1], strict=True)), [copies[id(x)] for x in self.containers]
 
-        def visit(value: Any) -> Any:
-            value = pinned(value)
-            cls = type(value)
-            if cls in _FLOATS or (cls in _INTEGERS and next(positions) in self._varying):
-                return next(others)
-            if cls is tuple or is_named_tuple(value):
-                return tuple.__new__(cls, map(visit, value))
-            if id(value) in unfilled:
-                unfilled.remove(id(value))
-                refill(copies[id(value)], contents_of(value, visit))
-            return copies.get(id(value), value)
 
-        return list(map(visit, values)), [copies[id(x)] for x in self.containers]
+def _replaced(value: Any, copies: dict[int, Any], unfilled: set[int], number: Callable[[Any], Any]) -> Any:
+    value = pinned(value)
+    cls: Any = type(value)
+    replace = functools.partial(_replaced, copies=copies, unfilled=unfilled, number=number)
+    if cls in _FLOATS or cls in _INTEGERS:
+        return number(value)
+    if is_tuple(cls):
+        return tuple.__new__(cls, map(replace, value))
+    if id(value) in unfilled:
+        unfilled.remove(id(value))
+        refill(copies[id(value)], contents_of(value, replace))
+    return copies.get(id(value), value)
 
 
 def contents_of(container: Any, change: Callable[[Any], Any] = lambda x: x) -> Any:

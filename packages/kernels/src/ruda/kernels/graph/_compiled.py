@@ -91,6 +91,7 @@ class Compiled:
         lines = [f"{len(plan.calls)} launch{'es' * (len(plan.calls) != 1)}"]
         for number, (call, names) in enumerate(zip(plan.calls, self.names, strict=True), 1):
             lines.append(f"{number:5}  {call.kernel.name:28} {' + '.join(names)}")
+        lines.append(f"scratch: {self.executor.scratch_bytes:,} bytes")
         if self._preparations:
             names = tuple(dict.fromkeys(name for each in self._prepared_names for name in each))
             size = sum(nbytes(array.layout) for array in self._kept)

@@ -1,65 +1,181 @@
-"""`jit`: records a function's operators at the first call, and replays them afterwards."""
+"""`jit`: records a function's operators at the first call, and replays them afterwards. `docs/jit.md` is the guide."""
 
 from __future__ import annotations
 
 import functools
+import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from ruda.kernels._runtime.selection import runtime_in_use
+from ruda.core import OptionError, RudaError
+from ruda.kernels._log import log
+from ruda.kernels.dsl._fingerprint import OpaqueError, is_pure
 from ruda.kernels.graph._arguments import Arguments
-from ruda.kernels.graph._compiled import Compiled
-from ruda.kernels.graph._results import Results
-from ruda.kernels.graph._trace import Trace
+from ruda.kernels.graph._attempt import UNFIT, Attempt
+from ruda.kernels.graph._cache import RecordingCache
+from ruda.kernels.graph._captures import Captures
+from ruda.kernels.plan._recording import recordings
+from ruda.kernels.plan._tracers import TraceError, tracers
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
 class Jitted(Generic[P, R]):
     """What `jit` makes of a function."""
 
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal")
+
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._recordings: dict[Any, list[Any]] = {}
+        self._function, self._cache = function, RecordingCache()
+        # Whether the function has to see the very numbers and host arrays that it is passed, and no stand-ins.
+        self._is_literal = False
+        self._has_warned = False
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(self: Jitted[Concatenate[Any, Q], R], instance: object, owner: Any = None) -> Jitted[Q, R]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        is_method = instance is not None and isinstance(self._function, types.FunctionType | Jitted)
+        return _Method(self, instance) if is_method else self
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if Trace.current():
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by its name, as any function is. Recordings never are."""
+        found: Any = sys.modules.get(self.__module__)
+        for name in (path := vars(self).get("__qualname__", "?")).split("."):
+            found = getattr(found, name, None)
+        return path if found is self else (jit, (self._function,))
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if (tracers or recordings) and (threading.get_ident() in tracers or threading.get_ident() in recordings):
             return self._function(*args, **kwargs)
-        call = Arguments(args, kwargs, (), True)
-        found = self._recordings.setdefault((runtime_in_use(), *call.key, *map(id, call.objects)), [])
-        storages, offsets = [x._storage for x in call.tensors], [x._offset for x in call.tensors]
-        for compiled, make, numbers, _ in found:
-            if (results := compiled(storages, offsets, call.numbers)) is not None:
-                return make(results, call, numbers and numbers.evaluate(call.numbers))
-        found.append(self._record(call, args, kwargs))
-        compiled, make, numbers, _ = found[-1]
-        results = compiled(storages, offsets, call.numbers)
-        if results is None:
-            found.pop()
-            return self._function(*args, **kwargs)
-        return make(results, call, numbers and numbers.values)
+        call = Arguments(self._function, args, kwargs, not self._is_literal)
+        result = self._cache.replay(call)
+        if result is UNFIT and (misses := self._cache.missed(call)):
+            result = self._record(call, is_first=misses == 1)
+        elif result is UNFIT:
+            self._note("what it reads or is passed has kept changing")
+        return self._function(*args, **kwargs) if result is UNFIT else result  # type: ignore[no-any-return]
 
-    def _record(self, call: Arguments, args: Any, kwargs: Any) -> Any:
-        trace = Trace()
-        tensors, numbers = list(map(trace.argument, call.tensors)), list(map(trace.variable, call.numbers))
-        values, containers = call.replaced((*args, *kwargs.values()), tensors, numbers)
-        named = dict(zip(kwargs, values[len(args) :], strict=True))
-        returned = trace.run(lambda: self._function(*values[: len(args)], **named))
-        results = Results(trace.numbers, tensors, containers, call.objects)
-        make = results.learn(returned)
-        return Compiled(trace, results.tensors), make, results.has_numbers and trace.numbers, call.objects
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The launches of a call with these arguments, what each has fused, and the scratch memory.
 
-    def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        """The launches of a call with these arguments, what each has fused, and the scratch memory."""
-        return self._record(Arguments(args, kwargs, (), True), args, kwargs)[0].explain()
+        It traces the function and compiles its kernels, but runs none of them, and undoes what it did in Python.
+        """
+        try:
+            attempt = self._attempt(Arguments(self._function, args, kwargs, not self._is_literal))
+        except _Unseen as unseen:
+            return f"runs without jit, since {unseen}"
+        try:
+            if attempt.error is not None:
+                raise _located(attempt.error)
+            obstacle, text = attempt.obstacle, attempt.explain()
+            return f"{text}\nthis call is not replayed, since {obstacle}" if obstacle else text
+        finally:
+            attempt.undo()
+
+    def _attempt(self, call: Arguments) -> Attempt:
+        """Trace the call. If the stand-ins for numbers or host arrays may have been in the way, do so without them."""
+        attempt = self._traced(call, self._is_literal)
+        is_type_error = isinstance(attempt.error, TypeError | RudaError) and not isinstance(attempt.error, TraceError)
+        has_stumbled = attempt.error is not None and (
+            call.uploaded or (is_type_error and attempt.trace.numbers.given_any)
+        )
+        if self._is_literal or not (has_stumbled or (call.uploaded and attempt.needs_originals)):
+            return attempt
+        attempt.undo()
+        attempt = self._traced(Arguments(self._function, call.args, call.kwargs, uploads=False), is_literal=True)
+        self._is_literal = attempt.error is None
+        return attempt
+
+    def _traced(self, call: Arguments, is_literal: bool) -> Attempt:
+        try:
+            captures = Captures(call.objects)
+        except OpaqueError as error:
+            raise _Unseen(f"it may use {error}, whose changes cannot be seen") from None
+        return Attempt(self._function, call, captures, () if is_literal else self._cache.varying(call), is_literal)
+
+    def _record(self, call: Arguments, is_first: bool) -> Any:
+        """Make the call through a new recording, which is kept if it can be replayed. UNFIT if nothing was done."""
+        try:
+            attempt = self._attempt(call)
+        except _Unseen as unseen:
+            return self._refuse(call, str(unseen))
+        error, result = attempt.error, UNFIT
+        try:
+            if error is not None:
+                self._cache.forgive(call)
+                if isinstance(error, TraceError) or not attempt.has_effects:
+                    raise _located(error)
+            if attempt.trace.needs_values and is_first:
+                return UNFIT
+            if not attempt.needs_originals:
+                recorded, result = attempt.complete()
+        finally:
+            if result is UNFIT:
+                attempt.undo()
+        if result is UNFIT:
+            return self._refuse(call, "it writes to an argument that is read-only or shared with something else")
+        if error is not None:
+            raise error
+        if attempt.obstacle is None:
+            self._cache.add(attempt.call, recorded, attempt.changed, attempt.captures.guard.tensors)
+        else:
+            # A cache that is filled at the first call is no obstacle at the second.
+            self._refuse(call, attempt.obstacle, is_final=not is_first)
+        return result
+
+    def _refuse(self, call: Arguments, reason: str, is_final: bool = True) -> Any:
+        self._cache.refuse(call)
+        self._note(reason, is_final)
+        return UNFIT
+
+    def _note(self, reason: str, is_final: bool = True) -> None:
+        name = vars(self).get("__qualname__", type(self._function).__name__)
+        if not is_final:
+            log.debug("jit: %s will be recorded again, since %s", name, reason)
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning("jit: %s is not replayed, and so is no faster, since %s", name, reason)
+
+
+class _Unseen(Exception):
+    """The function depends on something that no guard can watch."""
+
+
+class _Method(functools.partial[Any]):
+    """A jitted function, bound to an instance."""
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined, no-any-return]
+
+
+def _located(error: Exception) -> Exception:
+    """A `TraceError` begins with the user's line."""
+    frames = [x for x in traceback.walk_tb(error.__traceback__) if not is_pure(x[0].f_globals.get("__name__"))]
+    if isinstance(error, TraceError) and frames:
+        frame, line = frames[-1]
+        error.args = (f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}: {error}",)
+    return error
 
 
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
-    """`function`, recorded, fused and compiled at the first call with each set of layouts, and replayed afterwards."""
+    """`function`, recorded, fused and compiled at the first call with each set of layouts, and replayed afterwards.
+
+    It gives what the plain function gives, to rounding: each call checks that what the function captures is unchanged.
+    The function may not read a tensor's values. `explain`, with a call's arguments, lists the launches.
+
+    >>> from ruda.kernels import asarray
+    >>> step = jit(lambda u, dt: u + dt * u * u)
+    >>> step(asarray([1.0, 2.0]), 0.5).numpy()
+    array([1.5, 4. ], dtype=float32)
+    """
+    if not callable(function):
+        raise OptionError(f"jit: needs a function or another callable, got {function!r:.80}")
     return Jitted(function)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from ruda.kernels._runtime.array import DeviceArray
 
-_PYTHONS = (bool, int, float, complex)
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
 class _Step(NamedTuple):
@@ -31,6 +33,7 @@ class Numbers:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self.is_open = True
+        self.variables: list[weakref.ref[Variable]] = []
         self._constants: dict[tuple[type, str], int] = {}
         self._given: list[int] = []
         self._varying: set[int] = set()
@@ -55,6 +58,10 @@ class Numbers:
     def varies(self, source: int) -> bool:
         return source in self._varying
 
+    @property
+    def given_any(self) -> bool:
+        return bool(self._given)
+
     def given(self, value: Any) -> Any:
         """A variable for the next of the numbers that each call gives."""
         self._given.append(len(self.values))
@@ -76,7 +83,9 @@ class Numbers:
     def _variable(self, value: Any) -> Variable:
         self._varying.add(len(self.values))
         self.values.append(value)
-        return Variable(self, len(self.values) - 1)
+        variable = Variable(self, len(self.values) - 1)
+        self.variables.append(weakref.ref(variable))
+        return variable
 
     def evaluate(self, given: Sequence[Any]) -> list[Any] | None:
         """The table for a call, or None if the function would take another course with these numbers.
@@ -86,13 +95,20 @@ class Numbers:
         if self._is_unused or not self._varying:
             self._is_unused = False
             return self.values
+        return self._evaluated(given, (*self._steps, *self._drawn_steps))
+
+    def without_draws(self, given: Sequence[Any]) -> list[Any]:
+        """The table once more, for a call that `evaluate` has accepted. What is drawn keeps its traced value."""
+        return self._evaluated(given, self._steps) or self.values
+
+    def _evaluated(self, given: Sequence[Any], steps: Sequence[_Step]) -> list[Any] | None:
         values = self.values.copy()
         for index, value in zip(self._given, given, strict=True):
             values[index] = value
-        for target, function, operands, is_guard in (*self._steps, *self._drawn_steps):
+        for target, function, operands, is_guard in steps:
             try:
                 value = function(*[values[source] for source in operands])
-            except ArithmeticError:
+            except (ArithmeticError, ValueError, TypeError):
                 return None
             if type(value) is not type(values[target]) or (is_guard and value != values[target]):
                 return None
@@ -105,7 +121,7 @@ def _arithmetic(function: Callable[..., Any], is_reflected: bool = False, is_gua
         if any(isinstance(other, DeviceArray) or hasattr(type(other), "__torch_function__") for other in others):
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
-        if self._numbers.is_open and all(other.__class__ in _PYTHONS for other in others):
+        if self._numbers.is_open and all(isinstance(other, _NUMBERS) for other in others):
             return self._numbers.computed(function, *operands, is_guard=is_guard)
         return function(*map(pinned, operands))
 
@@ -145,9 +161,15 @@ class Variable:
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.__class__, name)
+        if name in ("dtype", "shape", "ndim", "size", "itemsize"):
+            return getattr(self._numbers.values[self._index], name)
         return getattr(self._pinned(), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        is_plain = method == "__call__" and not options and ufunc.nout == 1 and self._numbers.is_open
+        if is_plain and all(isinstance(x, _NUMBERS) for x in inputs):
+            is_test = all(signature.endswith(("?", "O")) for signature in ufunc.types)
+            return self._numbers.computed(ufunc, *inputs, is_guard=is_test)
         return getattr(ufunc, method)(*map(pinned, inputs), **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -173,7 +195,12 @@ class Variable:
     __hash__, __repr__, __format__, __round__, __divmod__ = map(_on_value, (hash, repr, format, round, divmod))
     __array__ = _on_value(np.array)
     __rdivmod__ = _on_value(lambda value, other: divmod(other, value))
-    __trunc__ = _on_value(int)
+    __trunc__, __floor__, __ceil__, __str__ = map(_on_value, (int, math.floor, math.ceil, str))
+    real, imag = (property(_arithmetic(operator.attrgetter(name))) for name in ("real", "imag"))
+
+    def _ruda_convert(self, kind: Callable[[Any], Any]) -> Any:
+        """For `ruda.core.numbers.converted`."""
+        return self._numbers.computed(kind, self) if self._numbers.is_open else kind(self._pinned())
 
 
 def pinned(x: Any) -> Any:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import enum
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
-from ruda.kernels.dsl._fingerprint import is_fixed
-from ruda.kernels.graph._arguments import Arguments, is_named_tuple
+from ruda.kernels.dsl._fingerprint import is_native, is_value, slots_of
+from ruda.kernels.graph._arguments import MAPPINGS, Arguments, is_tuple
 from ruda.kernels.graph._numbers import Numbers, Variable
 
 # From a graph's results, the call's arguments and its table of numbers, to a value.
@@ -20,12 +22,19 @@ Make: TypeAlias = Callable[[list[Tensor], Arguments, Sequence[Any]], Any]
 class Results:
     """Learns the form of values that a traced function has made. Their `tensors` become the results of the graph.
 
-    `tensors`, `containers` and `objects` are what the function was passed, in the order of `Arguments`. `unknown` names
-    a class of which no replay could make another instance.
+    `tensors`, `containers` and `objects` are what the function was passed, in the order of `Arguments`. `unknown`
+    describes a value that only the traced call can give, which it does as it is.
     """
 
-    def __init__(self, numbers: Numbers, tensors: list[Any], containers: list[Any], objects: list[Any]) -> None:
-        self._numbers = numbers
+    def __init__(
+        self,
+        numbers: Numbers,
+        is_captured: Callable[[Any], bool],
+        tensors: list[Any],
+        containers: list[Any],
+        objects: list[Any],
+    ) -> None:
+        self._numbers, self._is_captured = numbers, is_captured
         self._known: dict[int, Make] = {}
         self._open: set[int] = set()
         for field, values in (("given", tensors), ("containers", containers), ("objects", objects)):
@@ -35,40 +44,56 @@ class Results:
         self.unknown: str | None = None
 
     def learn(self, value: Any) -> Make:
+        cls: Any = type(value)
         if id(value) in self._known:
             return self._known[id(value)]
-        cls: Any = type(value)
-        if isinstance(value, Tensor):
+        if issubclass(cls, Tensor):
             at = len(self.tensors)
             self.tensors.append(value)
-            return self._known.setdefault(id(value), lambda results, *_: results[at])
+            return self._known.setdefault(id(value), lambda results, _, __: results[at])
         if cls is Variable:
             self.has_numbers, source = True, self._numbers.source(value)
             return lambda _, __, numbers: numbers[source]
-        if cls is np.ndarray and not value.dtype.hasobject:
-            kept = value.copy("K")
-            return lambda *_: kept.copy("K")
-        if id(value) not in self._open:
+        if not is_tuple(cls) and (is_value(value) or isinstance(value, type | enum.Enum | Runtime)):
+            return _constant(value)
+        is_captured = self._is_captured(value) and not is_tuple(cls)
+        if not (is_captured or id(value) in self._open):
             self._open.add(id(value))
             make = self._composite(value)
             self._open.remove(id(value))
             if make is not None:
                 return make
-            if is_fixed(value) and cls.__hash__ is not None:
-                return lambda *_: value
-        self.unknown = cls.__name__
-        return lambda *_: None
+        self.unknown = f"a {'captured ' * is_captured}{cls.__name__}"
+        return _constant(value)
 
     def _composite(self, value: Any) -> Make | None:
         cls: Any = type(value)
-        if cls in (tuple, list) or is_named_tuple(value):
+        if cls is list or is_tuple(cls):
             parts, assemble = list(map(self.learn, value)), getattr(cls, "_make", cls)
             return lambda *call: assemble([make(*call) for make in parts])
-        if cls in (dict, OrderedDict):
+        if cls in MAPPINGS:
             items = [(self.learn(name), self.learn(x)) for name, x in value.items()]
             return lambda *call: cls([(name(*call), make(*call)) for name, make in items])
+        if cls is np.ndarray and not value.dtype.hasobject:
+            kept = value.copy("K")
+            return lambda *_: kept.copy("K")
+        if cls is types.SimpleNamespace or not any(is_native(x) and x.__module__ != "typing" for x in cls.__mro__[:-1]):
+            names = [*getattr(value, "__dict__", ()), *(name for name in slots_of(cls) if hasattr(value, name))]
+            fields = [(name, self.learn(object.__getattribute__(value, name))) for name in names]
+            return lambda *call: _instance(cls, [(name, make(*call)) for name, make in fields])
         return None
 
 
 def _argument(field: str, at: int) -> Make:
     return lambda _, arguments, __: getattr(arguments, field)[at]
+
+
+def _constant(value: Any) -> Make:
+    return lambda *_: value
+
+
+def _instance(cls: Any, fields: list[tuple[str, Any]]) -> Any:
+    instance = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+    for name, value in fields:
+        object.__setattr__(instance, name, value)
+    return instance

@@ -19,7 +19,7 @@ from ruda.kernels._tensor.operator import Operator, symbolic
 from ruda.kernels._tensor.parameters import Parameter
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_fixed
-from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node
+from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node, has_checks
 from ruda.kernels.graph._numbers import Numbers
 from ruda.kernels.graph._planning import emit_node, outline, parts_of, untraced
 from ruda.kernels.graph._views import covers, nbytes
@@ -58,6 +58,10 @@ class Trace:
         self._inputs: dict[Array, None] = {}
         self._arrays: weakref.WeakKeyDictionary[Storage, Array] = weakref.WeakKeyDictionary()
         self._stand_ins: dict[Storage, Storage] = {}
+        # The last thing that the function was refused, even if it caught that.
+        self.refusal: TraceError | None = None
+        # Whether a tuner would have measured, had the tensors had values.
+        self.needs_values = False
 
     @staticmethod
     def current() -> Trace | None:
@@ -93,6 +97,23 @@ class Trace:
                 return function()
             finally:
                 del tracers[get_ident()]
+
+    def is_written(self, x: Tensor) -> bool:
+        """Whether the function has written to the memory of `x`."""
+        array = self._ref(x).array
+        return any(view.array is array for node in self._nodes for view in node.writes)
+
+    def has_effects(self) -> bool:
+        """Whether it has written to any memory that is not its own, or queued a check of values."""
+        return any(has_checks(node) or any(x.array in self._inputs for x in node.writes) for node in self._nodes)
+
+    def detach(self, results: Sequence[Tensor]) -> tuple[list[Tensor], list[weakref.ref[Storage]]]:
+        """The same results on other placeholders, and the function's own, which then live only if it has kept them."""
+        twins = {x: Placeholder(x.nbytes) for x in list(self._arrays) if isinstance(x, Placeholder)}
+        self._arrays.update({twin: self._arrays[x] for x, twin in twins.items()})
+        self._stand_ins = {storage: twins[x] for storage, x in self._stand_ins.items()}
+        detached = [Tensor._over(x.runtime, twins.get(x._storage, x._storage), x._meta) for x in results]
+        return detached, list(map(weakref.ref, twins))
 
     def finish(self, results: Sequence[Tensor]) -> Graph:
         """The graph that gives `results`, and writes what the function wrote."""

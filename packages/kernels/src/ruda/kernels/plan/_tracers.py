@@ -18,8 +18,9 @@ def current_tracer() -> Any:
 
 
 def refuse_if_traced(action: str) -> None:
-    if tracers and current_tracer() is not None:
-        raise TraceError(
+    if tracers and (trace := current_tracer()) is not None:
+        trace.refusal = TraceError(
             f"a jitted function cannot {action}, since it is recorded once and then replayed on other values. "
             "Return the tensor and do that outside, or choose on the device with prim.where"
         )
+        raise trace.refusal

@@ -15,6 +15,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels.dsl._structs import leaves
 from ruda.kernels.plan import plans
+from ruda.kernels.plan._tracers import current_tracer
 from ruda.kernels.tune import _store
 from ruda.kernels.tune._race import Race
 from ruda.kernels.tune._source import source_hash
@@ -116,7 +117,10 @@ class LocalTuner:
         if tunes or answer.is_unchecked:
             with _tuning:
                 if answer.entry is None and not answer.attempted:
-                    self._settle(answer, question, tunes)
+                    if (trace := current_tracer()) is not None:
+                        trace.needs_values = True  # So `jit` runs this call plainly, and records the next.
+                    else:
+                        self._settle(answer, question, tunes)
         entry = answer.entry
         chosen = self._choose(offered, None if entry is None else entry.winner, args)
         answer.given.add(chosen.name)

@@ -138,7 +138,7 @@ def _sought(a: Tensor, v: Any) -> Tensor:
     if isinstance(v, SCALARS) and not np.iscomplexobj(v) and a.dtype in FLOATS:
         with np.errstate(over="ignore"):
             v = np.asarray(v, float64).astype(a.dtype)
-    elif a.dtype == np.uint64 and type(v) is int and v >= 0:
+    elif a.dtype == np.uint64 and v.__class__ is int and v >= 0:
         dtype = a.dtype
     elif _outdoes_float32(a.dtype) and a.runtime.limits.float64:
         with contextlib.suppress(ValueError):  # The upload explains what is wrong with a ragged list.

@@ -1,0 +1,368 @@
+"""Finds all that a function can read besides its tensor and number arguments, and writes a guard on it.
+
+The walk goes from functions to the variables that they name, and from objects to the attributes that any function on
+the way names. It does not ask which object an attribute is taken from, or whether a branch runs.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import contextlib
+import dataclasses
+import enum
+import functools
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda.kernels._runtime.array import DeviceArray
+from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels.dsl._fingerprint import (
+    COLLECTIONS,
+    MOST_OBJECTS,
+    OpaqueError,
+    is_field,
+    is_native,
+    is_pure,
+    is_value,
+    slots_of,
+)
+from ruda.kernels.dsl._uses import Action, Use, uses
+from ruda.kernels.graph._arguments import is_foreign
+from ruda.kernels.graph._effects import Snapshot
+from ruda.kernels.graph._guard import MISSING, Guard, cell_contents
+
+# Host arrays are compared at each call.
+_MOST_ARRAY_BYTES = 2**26
+# These reach attributes that no code names.
+_REFLECTIVE = frozenset(
+    ("getattr", "setattr", "delattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__getattribute__")
+) | {"asdict", "astuple", "replace", "copy", "deepcopy"}
+_CONSTRUCTORS = frozenset(("__new__", "__init__", "__post_init__"))
+# Python calls any other special method without its name appearing in the code.
+_CALLED_BY_NAME = _CONSTRUCTORS | {"__eq__", "__repr__", "__del__", "__init_subclass__", "__annotate_func__"}
+_PLAIN_BASES = ("builtins", "types", "typing", "abc", "enum")
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+_MEMOIZED = type(functools.cache(len))
+_READ = (Action.READ,)
+
+
+class _Namespace(NamedTuple):
+    """`pending` has the expression and the value of each attribute that has not been visited."""
+
+    label: str
+    pending: dict[str, tuple[str, Any]]
+    is_wanted: Callable[[str, Any], bool]
+
+
+def _is_ours(module: Any) -> bool:
+    return str(module).partition(".")[0] == "ruda"
+
+
+def _may_be_users(value: Any) -> bool:
+    """Whether something that ruda's own code keeps may have come from a user. The rest is its caches."""
+    return callable(value) or isinstance(value, tuple | DeviceArray) or dataclasses.is_dataclass(value)
+
+
+class Captures:
+    """`guard` holds for as long as `roots` would steer a trace as now, and `snapshot` can undo what a call does.
+
+    It raises `OpaqueError` if they lead to state that cannot be seen, such as the clock's or an iterator's.
+    """
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.guard, self.snapshot = Guard(), Snapshot()
+        # Whether the code calls `type`, which would tell a stand-in from a number.
+        self.asks_types = False
+        self._seen: dict[int, tuple[str, Any]] = {}
+        self._places: set[str] = set()
+        self._actions: collections.defaultdict[str, set[Action]] = collections.defaultdict(set)
+        self._namespaces: list[_Namespace] = []
+        self._constructed: set[type] = set()
+        self._is_reflective = self._constructs_any = False
+        self._array_bytes = 0
+        try:
+            for at, root in enumerate(roots):
+                self._visit(f"roots[{at}]", root, type(root).__name__)
+            while self._visit_attributes():
+                pass
+        except RecursionError:
+            raise OpaqueError("too much to look through") from None
+        finally:
+            self._namespaces.clear()  # They refer to this, and a cycle would keep tensors alive.
+
+    def has(self, value: Any) -> bool:
+        """Whether this very object is one of the mutable ones that were found."""
+        return id(value) in self._seen
+
+    def _visit_attributes(self) -> bool:
+        """Visit those that are named by now, and say whether that found anything."""
+        before = len(self.guard), len(self._namespaces)
+        for label, pending, is_wanted in self._namespaces:
+            for name, (expression, value) in list(pending.items()):
+                actions = _READ if is_wanted(name, value) else self._actions.get(name)
+                if actions and not self._is_tally(value, actions):
+                    del pending[name]
+                    self._visit(expression, value, f"{label}.{name}")
+        return before != (len(self.guard), len(self._namespaces))
+
+    def _is_tally(self, value: Any, actions: Collection[Action]) -> bool:
+        """Whether the code only counts or logs its calls in `value`."""
+        (action, *others), cls = actions, type(value)
+        if action is Action.APPEND and cls is list and not others:
+            self.snapshot.add_log(value)
+            return True
+        if action is Action.COUNT_ITEM and isinstance(value, list | dict) and is_pure(cls.__module__):
+            return not others and all(type(x) is int for x in (value if cls is list else value.values()))
+        return action is Action.COUNT and cls is int and not others
+
+    def _visit(self, expression: str, value: Any, label: str, action: Action = Action.READ) -> None:
+        guard, cls = self.guard, type(value)
+        if len(guard) > MOST_OBJECTS:
+            raise OpaqueError("too much to look through")
+        if issubclass(cls, DeviceArray):
+            guard.require_tensor(expression, value, label)
+        elif issubclass(cls, type | enum.Enum | types.ModuleType | Runtime | logging.Logger) or value is MISSING:
+            guard.require_object(expression, value, label)
+            if isinstance(value, types.ModuleType):
+                self._module(value)
+            elif isinstance(value, type | enum.Enum) and action is not Action.TEST:
+                self._class(
+                    value if isinstance(value, type) else cls, label, value is not cls and action is Action.READ
+                )
+        elif is_value(value) and cls is not weakref.ref:
+            self._is_reflective |= cls.__name__ in _REFLECTIVE
+            guard.require_value(expression, value, label)
+        elif self._is_library_function(value):
+            guard.require_object(expression, value, label)
+        elif id(value) in self._seen:
+            guard.require(f"{expression} is {self._seen[id(value)][0]}", label)
+        else:
+            name = guard.variable(expression)
+            self._seen[id(value)] = name, value
+            guard.require_object(f"type({name})", cls, label)
+            self._parts(name, value, label)
+
+    def _is_library_function(self, value: Any) -> bool:
+        """Whether it is a function whose result depends on nothing but its arguments."""
+        if isinstance(value, types.FunctionType):
+            module = value.__globals__.get("__name__")
+            if value.__closure__ and "_ruda_fingerprint" not in vars(value):
+                return False
+        elif callable(value) and is_native(type(value)) and type(value) not in (*_WRAPPERS, weakref.ref):
+            if not isinstance(getattr(value, "__self__", None), types.ModuleType | None):
+                return False
+            module = getattr(value, "__module__", None)
+        else:
+            return False
+        name = getattr(value, "__name__", "")
+        self._is_reflective |= name in _REFLECTIVE and is_pure(module) and not str(module).startswith(("ruda", "numpy"))
+        return bool(name) and is_pure(module, name)
+
+    def _parts(self, name: str, value: Any, label: str) -> None:
+        cls = type(value)
+        if cls is types.FunctionType:
+            self._function(name, value)
+        elif cls in _WRAPPERS or issubclass(cls, functools.partial):
+            self._constructs_any |= cls is classmethod
+            for field in _WRAPPERS.get(cls, _WRAPPERS[functools.partial]):
+                self._visit(f"{name}.{field}", getattr(value, field), label)
+        elif cls is _MEMOIZED:
+            self.snapshot.add_memo(value, label)
+            self._visit(f"{name}.__wrapped__", value.__wrapped__, label)
+        elif cls is weakref.ref:
+            self._visit(f"{name}()", value(), label)
+        elif cls in (types.BuiltinMethodType, types.MethodWrapperType) and not isinstance(
+            value.__self__, types.ModuleType
+        ):
+            self.guard.require_value(f"{name}.__name__", value.__name__, label)
+            self._visit(f"{name}.__self__", value.__self__, label)
+        elif cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            self._array(name, value, label)
+        elif is_foreign(value):
+            raise OpaqueError(f"{label}, another library's array (wrap it with asarray first)")
+        else:
+            self._instance(name, value, label)
+
+    def _array(self, name: str, array: Any, label: str) -> None:
+        self._array_bytes += array.nbytes
+        if self._array_bytes > _MOST_ARRAY_BYTES:
+            raise OpaqueError(f"{label}, which is too much host memory to compare (upload it with asarray first)")
+        state = array.dtype, array.shape, array.strides, array.tobytes()
+        self.snapshot.add_array(array, state[-1])
+        present = f"({name}.dtype, {name}.shape, {name}.strides, {name}.tobytes())"
+        self.guard.require(f"{present} == {self.guard.constant(state)}", label)
+
+    def _function(self, name: str, function: types.FunctionType) -> None:
+        guard, label, module = self.guard, function.__qualname__, function.__globals__.get("__name__")
+        guard.require_object(f"{name}.__code__", function.__code__, label)
+        cells = function.__closure__ or ()
+        if is_pure(module, function.__name__):
+            for at, cell in enumerate(cells):
+                if _may_be_users(cell_contents(cell)) or not _is_ours(module):
+                    self._visit(f"cell_contents({name}.__closure__[{at}])", cell_contents(cell), label)
+            return
+        if str(module).startswith("numpy."):
+            raise OpaqueError(f"{module}.{label}")
+        for field in ("__defaults__", "__kwdefaults__"):
+            self._visit(f"{name}.{field}", getattr(function, field), f"a default of {label}")
+        self._own_attributes(name, function, label, lambda *_: False)
+        for use in uses(function.__code__):
+            self._use(name, function, use)
+
+    def _use(self, name: str, function: types.FunctionType, use: Use) -> None:
+        root, attributes, action = use.root, use.attributes, use.action
+        if use.is_import:
+            if root not in sys.modules:
+                raise OpaqueError(f"an import in {function.__qualname__}")
+            for module in (str(root), str(root).partition(".")[0]):
+                self._module(sys.modules[module])
+        elif isinstance(root, int):
+            cell, label = (function.__closure__ or ())[root], function.__code__.co_freevars[root]
+            self.snapshot.add_cell(cell)
+            value = cell_contents(cell)
+            place = f"{name}.__closure__[{root}]"
+            self._follow(f"cell_contents({place})" if value is MISSING else f"{place}.cell_contents", value, label, use)
+        elif root is None:
+            self._name(attributes, action)
+        else:
+            self.snapshot.add_variable(function.__globals__, root)
+            value = function.__globals__.get(root, default := vars(builtins).get(root, MISSING))
+            self._follow(f"{name}.__globals__.get({root!r}, {self.guard.constant(default)})", value, root, use)
+
+    def _follow(self, expression: str, value: Any, label: str, use: Use) -> None:
+        """Visit what a variable holds. Of a module, that is only the attribute which is taken from it."""
+        attributes = use.attributes
+        while isinstance(value, types.ModuleType) and attributes:
+            if expression not in self._places:
+                self._places.add(expression)
+                self.guard.require_object(expression, value, label)
+            module, (name, *rest) = value, attributes
+            value, label, attributes = getattr(module, name, MISSING), f"{label}.{name}", tuple(rest)
+            self.snapshot.add_variable(vars(module), name)
+            if module is sys and name in ("stdout", "stderr"):
+                return
+            is_constant = is_pure(module.__name__) and name not in vars(module)  # A lazy module is slow to ask.
+            holder = self.guard.constant(value if is_constant else module)
+            expression = holder if is_constant else f"getattr({holder}, {name!r}, missing)"
+        self._name(attributes, use.action)
+        action = Action.DOT if attributes else use.action
+        if value is type and action is Action.READ:
+            self.asks_types = self._constructs_any = True
+        if not self._is_tally(value, (action,)) and f"{expression} {action}" not in self._places:
+            self._places.add(f"{expression} {action}")
+            self._visit(expression, value, label, action)
+
+    def _name(self, attributes: Sequence[str], action: Action) -> None:
+        for at, name in enumerate(attributes, 1):
+            self._actions[name].add(action if at == len(attributes) else Action.DOT)
+        self._is_reflective |= "__dict__" in attributes or "__getattribute__" in attributes
+        if attributes and attributes[-1] == "__class__" and action is Action.READ:
+            self.asks_types = self._constructs_any = True
+
+    def _module(self, module: types.ModuleType) -> None:
+        """One that is used as a value, so that any attribute which the code names may be taken from it."""
+        if id(module) not in self._seen:
+            self._seen[id(module)] = name, _ = self.guard.constant(module), module
+            is_users = not is_pure(module.__name__)
+            if not is_users:
+                getattr(module, "random", None)  # NumPy imports it when it is first asked for.
+            self._own_attributes(name, module, module.__name__, self._any_name if is_users else lambda *_: False)
+
+    def _any_name(self, name: str, _: Any) -> bool:
+        return self._is_reflective and not name.startswith("__") and name != "_abc_impl"
+
+    def _own_attributes(self, name: str, owner: Any, label: str, is_wanted: Callable[[str, Any], bool]) -> None:
+        pending = {}
+        if hasattr(owner, "__dict__"):
+            names = self.guard.variable(f"{name}.__dict__")
+            pending = {
+                key: (f"{names}[{key!r}]", x) for key, x in vars(owner).items() if type(key) is str and not is_field(x)
+            }
+            if not (
+                _is_ours(type(owner).__module__) or (isinstance(owner, types.ModuleType) and is_pure(owner.__name__))
+            ):
+                self.guard.require_values(f"(*{names},)", tuple(vars(owner)), f"the attributes of {label}")
+                self.snapshot.add_attributes(owner)
+        for slot in slots_of(type(owner)):
+            pending[slot] = f"getattr({name}, {slot!r}, missing)", getattr(owner, slot, MISSING)
+            self.snapshot.add_slot(owner, slot)
+        self._namespaces.append(_Namespace(label, pending, is_wanted))
+
+    def _class(self, cls: type, label: str, is_constructed: bool) -> None:
+        self._is_reflective |= cls.__name__ in _REFLECTIVE and is_pure(cls.__module__)
+        for base in cls.__mro__:
+            if is_pure(base.__module__, base.__name__):
+                continue
+            if is_native(base) or base.__module__.startswith("numpy."):
+                raise OpaqueError(f"{label} ({base.__module__}.{base.__name__})")
+            self._constructed.update([base] * is_constructed)
+            if id(base) not in self._seen:
+                self._seen[id(base)] = name, _ = self.guard.constant(base), base
+                self._own_attributes(name, base, base.__name__, functools.partial(self._is_method_wanted, base, cls))
+                self._class(type(base), label, is_constructed=False)
+
+    def _is_method_wanted(self, base: type, cls: type, name: str, value: Any) -> bool:
+        if name in _CONSTRUCTORS:
+            return self._constructs_any or base in self._constructed
+        if name in ("__setattr__", "__delattr__") and dataclasses.is_dataclass(base):
+            return not base.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if name.startswith("__") and name.endswith("__"):
+            return (
+                name not in _CALLED_BY_NAME and not name.endswith("state__") and isinstance(value, types.FunctionType)
+            )
+        return name != "_abc_impl" and (self._is_reflective or _has_library_base(cls))
+
+    def _instance(self, name: str, value: Any, label: str) -> None:
+        cls = type(value)
+        collection = next(
+            (base for base in cls.__mro__ if base in COLLECTIONS or base is collections.OrderedDict), None
+        )
+        if collection is not None:
+            self._members(name, value, label, collection)
+        elif any(is_native(base) and base.__module__ not in ("typing", "types") for base in cls.__mro__[:-1]):
+            raise OpaqueError(f"{label} ({cls.__module__}.{cls.__name__})")
+        if _is_ours(cls.__module__):
+            self._own_attributes(name, value, label, lambda _, x: _may_be_users(x))
+        elif not is_native(cls) or cls is types.SimpleNamespace:
+            is_open = _has_library_base(cls)
+            self._own_attributes(name, value, label, lambda key, x: is_open or self._any_name(key, x))
+            self._class(cls, label, is_constructed=False)
+        if isinstance(value, collections.defaultdict):
+            self._visit(f"{name}.default_factory", value.default_factory, label)
+
+    def _members(self, name: str, value: Any, label: str, collection: Any) -> None:
+        """They are read as the built-in `collection` does it, whatever a subclass would make of them."""
+        guard = self.guard
+        with contextlib.suppress(AttributeError):
+            self.snapshot.add_container(value, collection)
+        for method in ("keys", "values") if hasattr(collection, "keys") else ("__iter__",):
+            members = tuple(getattr(collection, method)(value))
+            expression = f"(*{guard.constant(getattr(collection, method))}({name}),)"
+            if all(is_value(x) and not isinstance(x, enum.Enum) for x in members):
+                guard.require_values(expression, members, label)
+                continue
+            found = guard.variable(expression)
+            guard.require(f"len({found}) == {len(members)}", label)
+            keys = collection.keys(value) if method == "values" else range(len(members))
+            for at, (key, member) in enumerate(zip(keys, members, strict=True)):
+                self._visit(f"{found}[{at}]", member, f"{label}[{key if type(key) in (int, str) else at!r}]")
+
+
+def _has_library_base(cls: type) -> bool:
+    """Whether code that the walk does not enter may use any attribute of an instance."""
+    return any(is_pure(base.__module__) and base.__module__ not in _PLAIN_BASES for base in cls.__mro__)
