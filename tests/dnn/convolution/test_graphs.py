@@ -106,3 +106,15 @@ def test_only_zeros_around_an_image_that_nothing_else_needs_are_folded(function,
     expected = function(x, lambda x: F.conv2d(exact(x.numpy()), exact(weight.numpy()), **options))[0]
     assert_close(traced(x)[0], expected)
     assert count("pad", traced, x) == pads
+
+
+def test_max_pooling_finds_indices_only_if_they_are_used(rng):
+    x = normal(rng, 1, 8, 6, 7)
+    image, expected = on_device(x, LAST), F.max_pool2d(exact(x), 2, return_indices=True)
+    values, both = (
+        rk.jit(lambda x: dnn.max_pool2d_with_indices(x, 2)[0]),
+        rk.jit(lambda x: dnn.max_pool2d_with_indices(x, 2)),
+    )
+    assert_close(values(image), expected[0])
+    np.testing.assert_array_equal(both(image).indices.numpy(), expected[1])
+    assert (count("indices", values, image), count("indices", both, image)) == (0, 1)

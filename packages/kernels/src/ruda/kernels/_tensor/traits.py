@@ -32,6 +32,8 @@ class Traits:
     `padded` says what the result is, for a call that only pads an operand with constants. `with_padding` is given the
     name of an operand and such widths. It gives the options with which the operator adds those zeros itself, if any.
 
+    `first_alone` gives an operator, and its arguments, that computes the first of several results without the others.
+
     `joins` is for an operator with one result, and gives an axis for each of its weights. Calls that differ only in
     those can be one call, on the weights concatenated along those axes, whose result has theirs along its last axis.
 
@@ -43,5 +45,6 @@ class Traits:
     options: Callable[[Runtime, Arguments], Arguments] | None = None
     joins: Callable[[Runtime, Arguments], Mapping[str, int]] | None = None
     repeats: Callable[[Arguments], Mapping[str, int]] | None = None
+    first_alone: Callable[[Arguments], tuple[Any, Arguments]] | None = None
     padded: Callable[[Arguments], Padded | None] | None = None
     with_padding: Callable[[Arguments, str, Sequence[tuple[int, int]]], Arguments | None] | None = None

@@ -19,7 +19,9 @@ with_factors("leaky_relu", prim.leaky_relu, 1)
 
 
 def _clamped(x: Value, low: Any, high: Any) -> Any:
-    return where(x < low, low, where(x > high, high, x))
+    # In this form it is a CPU's own maximum and minimum.
+    raised = where(x < low, low, x)
+    return where(raised > high, high, raised)
 
 
 def _hardswish_gradient(grad: Value, x: Value) -> Value:

@@ -1,5 +1,6 @@
 """Max pooling."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ruda.core.arguments import PerAxis
@@ -8,7 +9,7 @@ from ruda.dnn._operands import check_image_grad, resized_like
 from ruda.dnn._pooling.api.checks import WindowOptions, slides
 from ruda.dnn._pooling.folds import Maximum
 from ruda.dnn._pooling.plan import emit_argmax, emit_argmax_backward, max_axes
-from ruda.kernels import Tensor, TensorLike, operator
+from ruda.kernels import Tensor, TensorLike, Traits, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import Covering, emit_separable
 
@@ -176,7 +177,12 @@ def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions) -> Ref:
     return out
 
 
-@operator
+def _without_indices(arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    kept = {name: arguments[name] for name in ("x", "rank", "window")}
+    return _pool.named(f"max_pool{arguments['rank']}d"), kept
+
+
+@operator(traits=Traits(first_alone=_without_indices))
 def _with_indices(plan: Builder, x: Ref, rank: int, window: WindowOptions, index_dtype: Any) -> list[Ref]:
     along = slides(plan.name, rank, x, window)
     return emit_argmax(plan, x, [slide.windows for slide in along], max_axes(along), index_dtype)

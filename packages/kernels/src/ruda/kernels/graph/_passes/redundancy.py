@@ -12,12 +12,26 @@ from ruda.kernels.graph._views import covers, same_steps
 from ruda.kernels.plan import Array, Ref
 
 
+def _trimmed(node: Node, needed: set[Array]) -> Node:
+    """Without the results that nothing needs, where it can leave them out."""
+    if isinstance(node, Map):
+        return node.keeping(lambda x: x.array in needed)
+    if (
+        isinstance(node, Apply)
+        and node.operator.traits.first_alone
+        and needed.isdisjoint(x.array for x in node.results[1:])
+    ):
+        operator, arguments = node.operator.traits.first_alone(node.arguments)
+        return dataclasses.replace(node, operator=operator, arguments=arguments, results=node.results[:1])
+    return node
+
+
 def drop_dead_work(graph: Graph) -> Graph:
     """Keep what the results, the written inputs and the checks of values depend on."""
     needed, kept = set(graph.visible), []
     for node in reversed(graph.nodes):
         if has_checks(node) or any(x.array in needed for x in node.writes):
-            kept.append(node.keeping(lambda x: x.array in needed) if isinstance(node, Map) else node)
+            kept.append(_trimmed(node, needed))
             needed.update(x.array for x in kept[-1].reads)
     return graph.with_nodes(kept[::-1])
 
