@@ -93,6 +93,7 @@ class Apply:
     is_fixed: bool = True
     prologue: Map | None = None
     epilogue: Map | None = None
+    caller: str = ""
 
     @property
     def names(self) -> tuple[str, ...]:

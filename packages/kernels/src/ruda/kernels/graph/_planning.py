@@ -248,7 +248,7 @@ def emit_node(builder: Builder, node: Map | Apply) -> None:
         if key:
             plans.add(key, found, found[0])
     plan: Plan = found[0]
-    rename = Renaming(plan.inputs, operands.views, operands.scalars)
+    rename = Renaming(plan.inputs, operands.views, operands.scalars, "" if isinstance(node, Map) else node.caller)
     results = () if isinstance(node, Map) else node.epilogue.writes if node.epilogue else node.results
     for inner, outer in zip(plan.results, results, strict=True):
         if inner.array not in plan.inputs:

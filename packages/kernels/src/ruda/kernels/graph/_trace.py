@@ -49,6 +49,8 @@ class Trace:
     def __init__(self, runtime: Runtime | None = None) -> None:
         self._runtime = runtime
         self.numbers = Numbers()
+        # What the errors from the device are to name for the next operators, if not those themselves.
+        self.caller = ""
         # The array of each argument, and the view that it had of it.
         self.arguments: list[Ref] = []
         self.captured: dict[Array, Storage] = {}
@@ -195,7 +197,7 @@ class Trace:
         for at, written in aliasing.overlaps(operator.name, canonical, targets, operator._in_place).items():
             refs[at] = self._copy(refs[at]) if written is None else refs[written]
         options = [value for each, value in given if each.is_option]
-        call = Apply(operator, symbolic(given, refs, self._scalar), is_fixed=is_fixed(options))
+        call = Apply(operator, symbolic(given, refs, self._scalar), is_fixed=is_fixed(options), caller=self.caller)
         nodes, call, returned = outline(runtime, call)
         for scalar in (x for node in nodes for x in node.scalars if x.source is not None):
             scalar.convert(self.numbers.values[scalar.source])  # type: ignore[index]

@@ -17,11 +17,15 @@ from ruda.kernels._runtime.tensor_maps import TensorMap
 
 
 class Check(NamedTuple):
-    """The error that a kernel's report becomes, and the arrays that it spoils though the kernel does not write them."""
+    """The error that a kernel's report becomes, and the arrays that it spoils though the kernel does not write them.
+
+    If there is a `caller`, the error names that in place of the operator.
+    """
 
     message: str
     kind: type[DeferredError]
     spoils: tuple[Array, ...]
+    caller: str = ""
 
 
 class Computed(NamedTuple):

@@ -187,6 +187,7 @@ class Executor:
         try:
             for slot, check, spoils in self._checks:
                 records.append(self.runtime._faults.open(check.message, check.kind))
+                records[-1].fault.operator = check.caller
                 storages[slot], starts[slot] = records[-1]._storage, records[-1]._offset
                 for each in spoils:
                     storages[each].faults = joined(storages[slot].faults, storages[each])

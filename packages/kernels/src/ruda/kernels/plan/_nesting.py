@@ -12,10 +12,13 @@ class Renaming:
 
     `operands` has a view for each of `inputs`, with the same layout up to a multiple of 16 in its offset. `scalars`
     has what stands for each `source`. Scratch, results and records become new arrays, and constants stay.
+    The checks of values get `caller`, if there is one.
     """
 
-    def __init__(self, inputs: Sequence[Array], operands: Sequence[Ref], scalars: Sequence[Scalar]) -> None:
-        self._scalars = scalars
+    def __init__(
+        self, inputs: Sequence[Array], operands: Sequence[Ref], scalars: Sequence[Scalar], caller: str = ""
+    ) -> None:
+        self._scalars, self._caller = scalars, caller
         # The outer array, and the bytes by which views move there.
         self._arrays = {
             array: (x.array, (x.offset - array.layout.offset) * x.dtype.itemsize)
@@ -29,6 +32,7 @@ class Renaming:
     def array(self, inner: Array) -> Array:
         if inner not in self._arrays:
             check = inner.check and inner.check._replace(spoils=tuple(map(self.array, inner.check.spoils)))
+            check = check._replace(caller=self._caller) if check and self._caller else check
             self.assign(inner, inner if inner.data is not None else Array(inner.layout, check=check))
         return self._arrays[inner][0]
 
