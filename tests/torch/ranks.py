@@ -15,12 +15,13 @@ def network(seed):
 
 distributed.init_process_group()
 rank, ranks = distributed.get_rank(), distributed.get_world_size()
-alone, batches = network(0), torch.randn(3, 8, 6)
+alone, batches = network(0), torch.randn(4, 8, 6)
 # Rank 0's weights must reach the others.
 shared = nn.parallel.DistributedDataParallel(network(rank).to("ruda"))
-for x in batches:
+compiled = torch.compile(shared)
+for x, model in zip(batches, (shared, shared, compiled, compiled), strict=True):
     alone(x).square().mean().backward()
-    shared(x[rank::ranks].to("ruda")).square().mean().backward()
+    model(x[rank::ranks].to("ruda")).square().mean().backward()
     for got, expected in zip(shared.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(got.grad.cpu(), expected.grad)
 gathered = torch.empty(ranks, device="ruda")

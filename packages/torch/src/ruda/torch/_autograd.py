@@ -6,10 +6,12 @@ import torch
 
 from ruda.torch._guard import held
 from ruda.torch._tensors import is_initialized
+from ruda.torch._tracing import hide_from_dynamo
 
 _run_backward = torch.autograd.graph._engine_run_backward
 
 
+@hide_from_dynamo
 def _backward(*args: Any, **kwargs: Any) -> Any:
     """PyTorch would have no thread for the device if any backward pass had run before our import."""
     if not is_initialized():

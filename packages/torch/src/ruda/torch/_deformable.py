@@ -10,6 +10,7 @@ from ruda.core import RudaError
 from ruda.torch._autocast import is_eligible
 from ruda.torch._errors import translated
 from ruda.torch._tensors import DEVICE, to_ruda, to_torch
+from ruda.torch._tracing import hide_from_dynamo
 
 
 def _ours(operands: Sequence[torch.Tensor | None]) -> list[Any]:
@@ -31,6 +32,7 @@ class _DeformConv2d(torch.autograd.Function):
         return None, *(None if each is None else to_torch(each) for each in gradients)
 
 
+@hide_from_dynamo
 def deform_conv2d(
     input: torch.Tensor,
     offset: torch.Tensor,

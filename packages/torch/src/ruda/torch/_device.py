@@ -15,6 +15,7 @@ from ruda.kernels.plan import Recording
 from ruda.torch._guard import Guard, answer_natively
 from ruda.torch._tensors import check_device, runtime
 from ruda.torch._tensors import is_initialized as is_initialized
+from ruda.torch._tracing import hide_from_dynamo
 
 _MASK = 2**64 - 1
 # Checkpointing restores the generator only if this is set.
@@ -42,14 +43,17 @@ def _drawn(generator: torch.Generator | None) -> int:
     return (_Generator.seed * 0xD1342543DE82EF95 + _Generator.draws * 0x9E3779B97F4A7C15) & _MASK
 
 
+@hide_from_dynamo
 def manual_seed(seed: int) -> None:
     _Generator.seed, _Generator.draws = int(seed) & _MASK, 0
 
 
+@hide_from_dynamo
 def seed() -> None:
     manual_seed(secrets.randbits(64))
 
 
+@hide_from_dynamo
 def initial_seed() -> int:
     return _Generator.seed
 
@@ -57,11 +61,13 @@ def initial_seed() -> int:
 manual_seed_all, seed_all = manual_seed, seed
 
 
+@hide_from_dynamo
 def get_rng_state(device: Any = None) -> torch.Tensor:
     state = (_Generator.draws << 64 | _Generator.seed).to_bytes(16, "little")
     return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
 
 
+@hide_from_dynamo
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     if (new_state.shape, new_state.dtype) != ((16,), torch.uint8):
         raise RuntimeError(f"set_rng_state: needs the 16 bytes of get_rng_state, got {tuple(new_state.shape)}")
@@ -76,6 +82,7 @@ def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
     set_rng_state(*new_states)
 
 
+@hide_from_dynamo
 def is_available() -> bool:
     try:
         runtime()
@@ -106,35 +113,43 @@ def device(device: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+@hide_from_dynamo
 def get_device_name(device: Any = None) -> str:
     return runtime().device.name
 
 
+@hide_from_dynamo
 def synchronize(device: Any = None) -> None:
     runtime().synchronize()
 
 
+@hide_from_dynamo
 def clear_errors() -> None:
     runtime().clear_errors()
 
 
+@hide_from_dynamo
 def empty_cache() -> None:
     runtime().empty_cache()
 
 
+@hide_from_dynamo
 def memory_allocated(device: Any = None) -> int:
     return runtime().stats().bytes_in_use
 
 
+@hide_from_dynamo
 def max_memory_allocated(device: Any = None) -> int:
     return runtime().stats().peak_bytes
 
 
+@hide_from_dynamo
 def memory_reserved(device: Any = None) -> int:
     stats = runtime().stats()
     return stats.bytes_in_use + stats.cached_bytes
 
 
+@hide_from_dynamo
 def reset_peak_memory_stats(device: Any = None) -> None:
     runtime().reset_peak()
 

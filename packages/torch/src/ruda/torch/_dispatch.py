@@ -19,7 +19,7 @@ from ruda.torch._errors import translated
 from ruda.torch._layouts import Rule, contiguous, in_order, like, written_in_order
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
-from ruda.torch._tracing import composition, trace_with_layouts
+from ruda.torch._tracing import composition, hide_from_dynamo, trace_with_layouts
 
 Kernel: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Any
@@ -69,7 +69,7 @@ def register(op: Operator, kernel: Kernel, key: str = KEY) -> None:
         KERNELS[op] = kernel
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _library(op.namespace).impl(op, kernel, key)
+        _library(op.namespace).impl(op, hide_from_dynamo(kernel), key)
 
 
 def _inputs(op: Operator) -> list[tuple[str, bool]]:

@@ -10,8 +10,10 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ruda.kernels.graph import Trace, TraceError
 from ruda.torch._dispatch import KEY, Kernel, Operator, functional_form, writing
 from ruda.torch._tensors import DEVICE
+from ruda.torch._tracing import hide_from_dynamo
 
 # Some decompositions lead back to their own operator, by way of a primitive.
 _MOST_REENTRIES = 2
@@ -52,6 +54,8 @@ def _on_cpu(op: Operator, args: Any, kwargs: Any) -> Any:
 
 def _missing(op: Operator, args: Any, kwargs: Any) -> Any:
     name = op._schema.name
+    if Trace.current():
+        raise TraceError(f"{name} is not implemented on the ruda device")
     if os.environ.get("RUDA_TORCH_FALLBACK") != "1":
         raise NotImplementedError(
             f"the operator {op.name()} is not implemented on the ruda device; "
@@ -63,6 +67,7 @@ def _missing(op: Operator, args: Any, kwargs: Any) -> Any:
     return _on_cpu(op, args, kwargs)
 
 
+@hide_from_dynamo
 def _fall_back(op: Operator, *args: Any, **kwargs: Any) -> Any:
     decomposition, active = _decomposition(op), _decomposing.operators
     if decomposition is None or active.count(op) >= _MOST_REENTRIES:

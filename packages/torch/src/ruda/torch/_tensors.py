@@ -109,6 +109,18 @@ def to_torch(x: Tensor) -> torch.Tensor:
     return new_tensor(storage_of(x), form_of(x.layout))
 
 
+def view_of(tensor: torch.Tensor, layout: Metadata) -> torch.Tensor:
+    """The storage of `tensor` at another layout. If the type is the same, autograd counts the writes to both as one."""
+    if TORCH_DTYPES[layout.dtype] == tensor.dtype:
+        return tensor.detach().as_strided(layout.shape, layout.strides, layout.offset)
+    return place(_empty_tensor((0,), TORCH_DTYPES[layout.dtype]), tensor.untyped_storage(), layout)
+
+
+def host_number(tensor: torch.Tensor) -> Any:
+    """The element of a 0-d tensor on the host. While a graph is recorded, that is a variable of its trace."""
+    return tensor._ruda_number if hasattr(tensor, "_ruda_number") else tensor.item()
+
+
 def raw(tensor: torch.Tensor) -> Tensor:
     """The elements as they are stored, whether or not PyTorch has marked them as conjugated or negated."""
     meta = Metadata(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), _DTYPES[tensor.dtype])  # type: ignore[arg-type]

@@ -1,9 +1,10 @@
 """What a kernel must know of PyTorch's tracers and transforms, whose tensors have no memory and symbolic sizes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -13,9 +14,21 @@ from ruda.core import Metadata
 from ruda.core.metadata import memory_order
 from ruda.torch._tensors import DEVICE
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _KEYS = torch._C.DispatchKey
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
+
+
+def hide_from_dynamo(function: F) -> F:
+    """Dynamo would compile our own Python, such as a kernel that runs at a graph break. This does not import it."""
+    inner: Any = getattr(function, "func", function)
+    if hasattr(inner, "__code__"):
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(inner.__code__, eval_frame._FrameExecStrategy(skip, skip))
+        inner.__dict__["_torchdynamo_disable"] = True
+    return function
 
 
 def _is_transformed() -> bool:

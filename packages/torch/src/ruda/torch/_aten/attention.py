@@ -15,7 +15,7 @@ from ruda.core.dtypes import bool_
 from ruda.torch._device import _next_seed
 from ruda.torch._dispatch import by_position, composite, define, rerouted
 from ruda.torch._replay import replayed
-from ruda.torch._tensors import to_ruda, to_torch
+from ruda.torch._tensors import host_number, to_ruda, to_torch
 from ruda.torch._tracing import are_plain, are_traceable, empty_in_order, is_unwatched, order_of
 
 _WIDEST_HEAD = 1024
@@ -120,7 +120,7 @@ def dropout_seed(x: torch.Tensor) -> torch.Tensor:
 def _options(mask: Any, dropout_p: float, seed: Any, is_causal: bool, scale: float | None) -> dict[str, Any]:
     mask = None if mask is None else to_ruda(mask)
     name = "attn_mask" if mask is not None and mask.dtype == bool_ else "attn_bias"
-    seed = int(seed) if dropout_p else 0
+    seed = host_number(seed) if dropout_p else 0
     return {name: mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "seed": seed}
 
 

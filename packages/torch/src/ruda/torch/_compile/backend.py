@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule
 
+from ruda.torch._compile.decompositions import FOR_CHANGING_FLOATS, keeping_kernels
 from ruda.torch._compile.nodes import is_on_device
+from ruda.torch._compile.partition import partitioned
 from ruda.torch._compile.program import Program
-from ruda.torch._compile.saved import partition
 
 
 def uses_device(module: GraphModule) -> bool:
@@ -24,12 +26,16 @@ def _for_inference(module: GraphModule, inputs: Sequence[Any]) -> Program:
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return aot_module_simplified(
-        module,
-        inputs,
-        fw_compiler=lambda graph, _: Program(graph, "forward"),
-        bw_compiler=lambda graph, _: Program(graph, "backward"),
-        inference_compiler=_for_inference,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # Compiled autograd passes lists.
+        return flatten_graph_inputs(module, inputs, compiled)
+    with keeping_kernels():
+        return aot_module_simplified(
+            module,
+            inputs,
+            fw_compiler=lambda graph, _: Program(graph, "forward"),  # type: ignore[arg-type]
+            bw_compiler=lambda graph, _: Program(graph, "backward"),  # type: ignore[arg-type]
+            inference_compiler=_for_inference,  # type: ignore[arg-type]
+            partition_fn=partitioned,
+            decompositions=FOR_CHANGING_FLOATS,
+            keep_inference_input_mutations=True,
+        )

@@ -12,8 +12,7 @@ from ruda.torch._tensors import DEVICE
 
 Values: TypeAlias = dict[Node, Any]
 
-_TAGS = torch.Tag
-_OWN_NAMESPACES = ("aten", "prims", "ruda")
+SEED = torch.ops.ruda.dropout_seed.default
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -31,24 +30,23 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def is_known(node: Node) -> bool:
-    """Whether it calls an operator or Python's arithmetic, which have no effect but those that they declare."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target.namespace in _OWN_NAMESPACES
-    return node.target is operator.getitem or isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def is_mutation(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
 
 
 def is_random(node: Node) -> bool:
-    return _TAGS.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
+def is_member(node: Node) -> bool:
+    """Whether it takes one of the results of a node that has several."""
+    return node.target is operator.getitem and len(node.all_input_nodes) == 1
 
 
 def evaluate(node: Node, values: Values) -> Any:
     function: Any = node.target
-    return function(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+    args = map_arg(node.args, values.__getitem__)
+    return function(*args, **map_arg(node.kwargs, values.__getitem__)) if node.kwargs else function(*args)
 
 
 def last_uses(needs: Sequence[Sequence[Node]], kept: Collection[Node]) -> list[list[Node]]:
@@ -61,9 +59,9 @@ def last_uses(needs: Sequence[Sequence[Node]], kept: Collection[Node]) -> list[l
 
 
 class Part:
-    """Some of a graph's nodes, which run in order. Calling it runs each as eager mode would.
+    """Some of a graph's nodes. A call runs each in turn, as eager mode would.
 
-    A call finds its `inputs` among the values, and adds its `outputs`, which are what other nodes use.
+    It finds its `inputs` among the values, and adds its `outputs`, which are what the other nodes use.
     """
 
     def __init__(self, nodes: Sequence[Node]) -> None:

@@ -1,50 +1,91 @@
-"""A run of nodes that is recorded once for each set of layouts that is worth it, and replayed."""
+"""Nodes that are recorded together, once for each set of layouts that is worth it, and then replayed."""
 
 import logging
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
 from torch.fx import Node
 
 from ruda.kernels.storage import ALIGNMENT_CLASSES
 from ruda.torch._compile.nodes import Part, Values, example, is_on_device
-from ruda.torch._compile.recording import Operands, Recorded
+from ruda.torch._compile.policy import Policy
+from ruda.torch._compile.recorded import Operands, Recorded, log
 from ruda.torch._tensors import DEVICE
 
-_log = logging.getLogger("ruda.compile")
-_MOST_RECORDINGS = 16
+_MOST_RECORDINGS = 32
+
+_offset = torch.Tensor.storage_offset
+_fp32_precision = torch._C._get_fp32_precision_getter
+
+
+class _Latest(NamedTuple):
+    """What the last replay was given. Comparing with it takes a tenth of the time that making a key does."""
+
+    recorded: Recorded
+    guards: Any
+    details: tuple[Any, ...]
 
 
 class Region(Part):
+    """Tensors on the host are uploaded at each call, but for 0-d ones, whose numbers become arguments of kernels."""
+
     def __init__(self, nodes: Sequence[Node], name: str, steady: Collection[Node]) -> None:
         super().__init__(nodes)
-        self._name, self._steady = name, steady
+        self._name, self._steady, self._policy = name, steady, Policy()
         tensors = [x for x in self.inputs if isinstance(example(x), torch.Tensor)]
+        on_host = [x for x in tensors if not is_on_device(example(x))]
         self._tensors = [x for x in tensors if is_on_device(example(x))]
-        self._uploads = [x for x in tensors if not is_on_device(example(x))]
-        self._others = [x for x in self.inputs if not isinstance(example(x), torch.Tensor)]
+        self._uploads = [x for x in on_host if example(x).ndim]
+        self._scalars = [x for x in on_host if not example(x).ndim]
+        self._numbers = [x for x in self.inputs if not isinstance(example(x), torch.Tensor)]
+        # The one that was used longest ago comes first.
         self._recordings: dict[Hashable, Recorded] = {}
+        self._latest: _Latest | None = None
 
     def __call__(self, values: Values) -> None:
-        tensors = [values[x] for x in self._tensors] + [values[x].to(DEVICE) for x in self._uploads]
+        self._policy.calls += 1
+        tensors = [*map(values.__getitem__, self._tensors), *[values[x].to(DEVICE) for x in self._uploads]]
         storages = [x.untyped_storage()._ruda for x in tensors]
-        offsets = [x.storage_offset() for x in tensors]
-        key = (
-            torch._C._get_fp32_precision_getter("cuda", "matmul"),
-            *[values[x] for x in self._others],
-            *[(x.shape, x.stride(), x.dtype) for x in tensors],
-            *[x % ALIGNMENT_CLASSES for x in offsets],
-        )
-        operands = Operands(tensors, storages, offsets)
-        results: Any = (found := self._recordings.get(key)) and found(operands)
+        operands = Operands(tensors, storages, [*map(_offset, tensors)], [values[x].item() for x in self._scalars])
+        # As text, a NaN equals itself and the zeros differ.
+        numbers = repr([values[x] for x in self._numbers])
+        settings = numbers, torch.get_default_dtype(), _fp32_precision("cuda", "matmul")
+        details, latest, results = (settings, operands.offsets, [x.nbytes for x in storages]), self._latest, None
+        if latest is not None and latest.details == details and latest.guards.check(*tensors):
+            results = latest.recorded(operands)
+        # A storage that was resized to nothing is for an eager operator to complain of.
+        elif any(x.numel() and not storage.nbytes for x, storage in zip(tensors, storages, strict=True)):
+            return super().__call__(values)
         if results is None:
-            given = dict(zip(self._tensors + self._uploads, tensors, strict=True))
-            found = Recorded(self, given, {x: values[x] for x in self._others}, self._steady)
-            if len(self._recordings) >= _MOST_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
-            self._recordings[key] = found
-            if _log.isEnabledFor(logging.INFO):
-                _log.info("recorded %d operators of a graph for %s: %s", len(self.nodes), self._name, found.explain())
-            results = found(operands)
-        values.update(zip(self.outputs, results, strict=True))
+            recorded, results = self._by_key(values, operands, settings)
+            if recorded is None or results is None:
+                return super().__call__(values)
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._latest = _Latest(recorded, guards, details)
+        return values.update(zip(self.outputs, results, strict=True))
+
+    def _by_key(self, values: Values, operands: Operands, settings: Hashable) -> tuple[Recorded | None, Any]:
+        """The recording that has served the call, which may be a new one, and its results."""
+        layouts = [(x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in operands.tensors]
+        key = settings, *layouts, *[offset % ALIGNMENT_CLASSES for offset in operands.offsets]
+        recorded = self._recordings.get(key)
+        if recorded is None or (results := recorded(operands)) is None:
+            if not self._policy.admits(key):
+                return None, None
+            recorded = self._record(values, operands)
+            results = recorded(operands)
+        self._recordings.pop(key, None)
+        self._recordings[key] = recorded
+        for oldest in list(self._recordings)[:-_MOST_RECORDINGS]:
+            self._recordings.pop(oldest, None)
+        return recorded, results
+
+    def _record(self, values: Values, operands: Operands) -> Recorded:
+        tensors = dict(zip(self._tensors + self._uploads, operands.tensors, strict=True))
+        scalars, numbers = ({x: values[x] for x in nodes} for nodes in (self._scalars, self._numbers))
+        recorded = Recorded(self, tensors, scalars, numbers, self._steady)
+        if log.isEnabledFor(logging.INFO):
+            log.info("%s graph, %d operators: %s", self._name, len(self.nodes), recorded.explain())
+        return recorded

@@ -1,0 +1,38 @@
+"""Divides a joint graph into its forward and backward passes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import default_partition, must_recompute
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ruda.torch._compile.nodes import is_random
+
+
+def _keep_only_the_mask(dropout: Node, members: dict[int, Node]) -> None:
+    """The result is computed from the input and the mask, which takes a byte for each element."""
+    x, p, is_training = dropout.args
+    if len(members) == 2 and isinstance(p, float) and p < 1 and is_training is not False:
+        with dropout.graph.inserting_after(max(members.values())):
+            scaled = dropout.graph.call_function(
+                torch.ops.aten.native_dropout_backward.default, (x, members[1], 1 / (1 - p))
+            )
+        result = members.pop(0)
+        scaled.meta = result.meta
+        result.replace_all_uses_with(scaled)
+        dropout.graph.erase_node(result)
+
+
+def partitioned(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    """The forward pass saves what eager mode would. A checkpoint saves its random draws too, and never repeats them."""
+    for node in [each for each in joint.graph.nodes if is_random(each) and must_recompute(each)]:
+        members = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        for member in members.values():
+            node.append(member)
+        if node.target is torch.ops.aten.native_dropout.default:
+            _keep_only_the_mask(node, members)
+        for each in (node, *members.values()):
+            each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, inputs, **options)
