@@ -18,7 +18,8 @@ from ruda.kernels.skeletons.map import emit_copy
 from ruda.kernels.storage import allocate, tensor_over
 from ruda.torch import _tensors
 from ruda.torch._aten.scalars import check_convertible
-from ruda.torch._dispatch import composite, native, operators, register, rerouted
+from ruda.torch._dispatch import by_position, composite, native, operators, register, rerouted
+from ruda.torch._replay import replayed
 from ruda.torch._tensors import DEVICE, ON_CPU, download, our_dtype, raw, runtime, to_ruda, to_torch, upload
 
 # The CPU's kernels for these touch only metadata.
@@ -180,23 +181,39 @@ def fill_out(out: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     return out.copy_(vector.view(out.shape))
 
 
-def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
-    if out.dtype == torch.int64:
+def _arange(start: Any, end: Any, step: Any, dtype: DType) -> torch.Tensor:
+    if dtype == int64:
         start, end, step = int(start), int(end), int(step)
-    elif step and not out.is_floating_point():
+    elif step and category(dtype) != 2:
         count, start, step = math.ceil((end - start) / step), int(start), int(step)
         end = start + count * step
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"arange: a step of {step} does not lead from {start} to {end}")
-    dtype = our_dtype(out.dtype)
     try:
         values = arange(start, end, step, dtype, runtime=runtime())
     except NumberOverflowError:  # PyTorch lets integers wrap around, and floats become infinite.
         wide = int64 if category(dtype) < 2 else float64 if runtime().limits.float64 else float32
         values = arange(start, end, step, wide, runtime=runtime()).astype(dtype)
-    return fill_out(out, to_torch(values))
+    return to_torch(values)
 
 
+def _arange_into(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    return fill_out(out, _arange(start, end, step, our_dtype(out.dtype)))
+
+
+def _new_arange(*arguments: Any) -> torch.Tensor:
+    """PyTorch's own allocates, resizes and copies, and a language model makes several ranges for each token."""
+    *numbers, dtype, layout, device, _ = arguments
+    if layout not in (None, torch.strided):
+        raise NotImplementedError(f"the ruda device has no {layout} tensors")
+    _tensors.check_device(device)
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    usual = torch.int64 if all(isinstance(x, int) for x in numbers) else torch.get_default_dtype()
+    return _arange(start, end, step, our_dtype(dtype or usual))
+
+
+for _op in operators("arange arange.start arange.start_step"):
+    register(_op, replayed(_op, by_position(_op, _new_arange)))
 register(torch.ops.aten.arange.start_out, _arange_into)
 register(torch.ops.aten.record_stream.default, lambda tensor, stream: None)
 
