@@ -147,6 +147,16 @@ def test_results_keep_the_heads_inside_the_positions_if_the_operands_do(key_batc
 
 
 @pytest.mark.large
+def test_a_mask_that_hides_all_of_some_blocks_and_nothing_of_others(rng):
+    joined, grad = normal(rng, 520, 3, 1, 16), normal(rng, 1, 520, 16)
+    queries, keys = np.ogrid[:520, :520]
+    mask = (keys <= queries + 9) & ((keys < 64) | (keys > 200)) & ((queries != 519) | (keys != 518))
+    found = passes(*(rk.asarray(joined)[:, part].swapaxes(0, 1) for part in range(3)), grad, attn_mask=mask)
+    for got, each in zip(found[:4], expected_passes(*joined.transpose(1, 2, 0, 3), grad, mask), strict=False):
+        assert_close(got, each)
+
+
+@pytest.mark.large
 def test_one_query_on_a_long_cache_splits_the_keys(rng, runtime):
     query, key, value = (normal(rng, *shape) for shape in shapes_of((), 2, 1, 1, 1500, 16))
     mask, operands = np.arange(1500) > 900, list(map(rk.asarray, (query, key, value)))

@@ -7,6 +7,7 @@ where `delta` is each row's sum of `dO * O`. One work-group writes each element,
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -207,9 +208,13 @@ class KeyGradients:
 
 @device
 def _key_block(
-    problem: BackwardProblem, ops: Any, batch: Index, targets: KeyGradients, dq_acc: Pointer | None = None
+    problem: BackwardProblem,
+    ops: Any,
+    batch: Index,
+    targets: KeyGradients,
+    dq_acc: Callable[[Index], Pointer] | None = None,
 ) -> None:
-    """Write dK and dV for the resident keys, and add those keys' terms of dQ to `dq_acc`."""
+    """Write dK and dV for the resident keys, and add those keys' terms of dQ to the rows `dq_acc(n)`."""
     dk_acc, dv_acc = [target and ops.accumulator(target.width) for target in (targets.dk, targets.dv)]
     k = None if dq_acc is None else ops.load_row_major(problem.key, batch)
 
@@ -244,9 +249,10 @@ def attention_dq_dk_dv(
 ) -> None:
     """For a CPU. A work-group takes all the blocks of keys in its split, and so can own a partial sum of dQ as well."""
     batch, split, _ = grid.shape.coordinates(group_id())
-    dq_acc = dq_partials.row(batch * grid.splits + split, 0)
-    for offset in range(0, problem.rows * dq_partials.width, tiling.lanes):
-        dq_acc.store(offset, constant(0, problem.dtype, tiling.lanes))
+    dq_acc = functools.partial(dq_partials.row, batch * grid.splits + split)
+    for row in range(problem.rows):
+        for d in range(0, dq_partials.width, tiling.lanes):
+            dq_acc(row).store(d, constant(0, problem.dtype, tiling.lanes))
     for start_m in range(split * tiling.block_m, problem.keys, grid.splits * tiling.block_m):
         _key_block(problem, tiling.start(problem.dtype, start_m, problem.keys), batch, targets, dq_acc)
 

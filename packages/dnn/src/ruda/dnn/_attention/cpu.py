@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ruda.core.dtypes import DType, float32, int32
+from ruda.core.dtypes import DType, bool_, float32, int32
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
 from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2
@@ -33,6 +33,9 @@ _LEAST_EXPONENT_CAP = -70
 # With two vectors each, these fill 12 registers.
 _TRANSPOSED_ROWS = 6
 _UNROLL = 4
+_MASK_LANES = 16
+# The hardware's prefetcher does not follow rows that lie pages apart, as those of one head of a projection do.
+_ROWS_AHEAD = 8
 
 _Product = Callable[[Value, Value], Value]
 
@@ -91,6 +94,21 @@ class CpuTileOps(TileOps):
         for n in range(whole, size):
             self._set_column(tile, n, gather(block.start + n))
         return lambda column: self._column(tile, column - block.start)
+
+    @device
+    def is_all_true(self, mask: Matrix, starts: Column, block: Block) -> Value | bool:
+        if not is_unit(mask.stride):
+            return False
+        size, found = self._size(block), constant(False, bool_)
+        if size >= _MASK_LANES:
+            every = constant(True, bool_, _MASK_LANES)
+            for n in range(0, size, _MASK_LANES):
+                column = mask.data + (block.start + minimum(n, size - _MASK_LANES))
+                for start in starts:
+                    for lane in unrolled(self.lanes):
+                        every &= column.load(start[lane], _MASK_LANES)
+            found = reduce_lanes(every, operator.and_)
+        return found
 
     @device
     def load(self, matrix: Matrix, batch: Index) -> Panel:
@@ -167,6 +185,9 @@ class CpuTileOps(TileOps):
         for n in range(0, self._size(block), step):
             rows = [streamed.matrix.data + streamed.starts[n + i] for i in unrolled(step)]
             acc = RegisterTile(step, self._vectors, self.dtype, self.lanes)
+            for row in rows if self._vectors > 1 else ():
+                for line in unrolled(0, head_dim, LINE_BYTES // self.dtype.itemsize):
+                    row.prefetch(_ROWS_AHEAD * streamed.matrix.offsets.rows.strides[0] + line)
             for d in range(0, head_dim - _UNROLL + 1, _UNROLL):
                 self._prefetch(streamed, n + d * step // head_dim, d * step % head_dim)
                 for i in unrolled(_UNROLL):
@@ -261,8 +282,10 @@ class CpuTileOps(TileOps):
         return Panel(panel, width)
 
     @device
-    def accumulate_transposed(self, acc: Pointer, tile: Pointer, resident: Panel, block: Block, scale: Value) -> None:
-        """Add `scale * tile.T @ resident` to the block's rows of `acc`, which are as wide as those of `resident`."""
+    def accumulate_transposed(
+        self, acc: Callable[[Index], Pointer], tile: Pointer, resident: Panel, block: Block, scale: Value
+    ) -> None:
+        """Add `scale * tile.T @ resident` to the block's rows `acc(n)`, which are as wide as those of `resident`."""
         block_m, lanes, size = self.block_m, self.lanes, self._size(block)
 
         def add_part(first_n: Index, d: Index, vectors: int) -> None:
@@ -283,9 +306,9 @@ class CpuTileOps(TileOps):
                 add_rows(minimum(self.end_m - self.start_m, block_m), masked_product)
             for i, n in enumerate(columns):
                 if first_n + i < size:
+                    target = acc(block.start + n) + d
                     for v in unrolled(vectors):
-                        offset = (block.start + n) * resident.width + d + v * lanes
-                        acc.store(offset, acc.load(offset, lanes) + product[i, v] * scale)
+                        target.store(v * lanes, target.load(v * lanes, lanes) + product[i, v] * scale)
 
         for first in range(0, size, _TRANSPOSED_ROWS):
             for start in range(0, resident.width - lanes, 2 * lanes):

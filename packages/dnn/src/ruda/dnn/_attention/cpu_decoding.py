@@ -38,8 +38,10 @@ class _Streamed(NamedTuple):
     upcoming: Matrix
     distance: int
 
-    def prefetch(self, n: Index, d: Index) -> None:
-        self.upcoming.row(self.batch, n + self.distance).prefetch(d)
+    def prefetch(self, start: Index, count: Index) -> None:
+        """`count` elements have been read from row `start` on. Memory is fastest if it is asked in order."""
+        n, d = divmod(count, self.matrix.width)
+        self.upcoming.row(self.batch, start + n + self.distance).prefetch(d)
 
 
 class CpuDecodingOps(TileOps):
@@ -117,10 +119,8 @@ class CpuDecodingOps(TileOps):
             for d in range(0, whole, lanes):
                 for i, elements in enumerate(transpose([key.load(d, lanes) for key in keys])):
                     add(d + i, elements)
-                # Each trip reads `lanes` vectors, and asks for as many of the values, in the order of memory.
                 for ahead in unrolled(0, lanes, 2):
-                    row, element = divmod((d + ahead) * lanes, width)
-                    streamed.prefetch(block.start + n + row, element)
+                    streamed.prefetch(block.start + n, (d + ahead) * lanes)
             for d in range(whole, width):
                 add(d, vector([key[d] for key in keys]))
             for m in unrolled(self.block_m):
@@ -159,7 +159,7 @@ class CpuDecodingOps(TileOps):
                     weights = [tile[m * self.block_n + n] for m in unrolled(self.block_m)]
                     add_outer(product, weights, [row.load(v * lanes, lanes) for v in unrolled(vectors)], times)
                     for v in unrolled(0, vectors, 2):
-                        streamed.prefetch(block.start + n, d + v * lanes)
+                        streamed.prefetch(block.start, d * self.block_n + (n * vectors + v) * lanes)
 
             add_rows(operator.mul)
             # A NaN or an infinity among the elements has reached every row, the masked ones too.

@@ -48,8 +48,18 @@ class _OnlineSoftmax:
     def scaled(self, score: Value) -> Value:
         return rounded_product(score, self._deferred_scale) if self._may_defer else score
 
+    @device
     def to_scores(self, tile: Any, block: Block) -> None:
         """Turn Q @ K.T into scores: apply the scale unless it is deferred, the soft cap, the bias and the mask."""
+        mask = self._problem.mask
+        if not self._may_defer:
+            self._adjust(tile, block)
+            return
+        self._scale_unless_deferred(tile, block)
+        if mask is not None and not self._ops.is_all_true(mask, [query.starts[0] for query in self._queries], block):
+            self._adjust(tile, block)
+
+    def _adjust(self, tile: Any, block: Block) -> None:
         problem, ops, queries = self._problem, self._ops, self._queries
         readers = [
             matrix and ops.column_reader(matrix, [query.starts[i] for query in queries], block)
@@ -61,10 +71,7 @@ class _OnlineSoftmax:
             elements = zip(qk, *columns, strict=True)
             return [[problem.score(x, mask, bias, not self._may_defer)[0] for x, mask, bias in elements]]
 
-        if self._may_defer:
-            self._scale_unless_deferred(tile, block)
-        if problem.has_masks or problem.softcap is not None:
-            ops.map_columns(to_score, block, tile)
+        ops.map_columns(to_score, block, tile)
 
     @device
     def _scale_unless_deferred(self, tile: Any, block: Block) -> None:

@@ -36,7 +36,7 @@ from ruda.kernels.skeletons.slicing import SPARE_BYTES
 # Work-groups for each compute unit, below which the keys are split, and the fewest keys that a split is worth.
 _GROUPS_PER_UNIT, _LEAST_KEYS = 2, 256
 _MOST_DQ_PARTIALS = 8
-_FEW_ROWS = 16
+_FEW_ROWS, _MANY_ROWS = 16, 512
 # A running sum over more keys than this would lose digits.
 _MOST_KEYS = 2**14
 
@@ -92,20 +92,21 @@ class _Pass:
         self._geometry, self._on_cpu = attention.geometry, plan.runtime.schedule == "cpu"
         factors = {name: x for name, x in attention.inputs.items() if name in ("q", "k", "v", "do")}
         elements = sum(x.size for x in factors.values())
-        factors = {name: self._readable(x, elements) for name, x in factors.items()}
+        factors = {name: self._readable(name, x, elements) for name, x in factors.items()}
         self._arrays = attention.inputs | attention.outputs | factors
         self._aligned = all(
             x.shape[-1] % 4 == 0 and (x.strides[-1] != 1 or is_aligned(x, x.ndim - 1, 4)) for x in factors.values()
         )
 
-    def _readable(self, x: Ref, elements: int) -> Ref:
+    def _readable(self, name: str, x: Ref, elements: int) -> Ref:
         """A factor of the products, or a copy if the kernels cannot read it. All the factors have `elements`."""
         geometry = self._geometry
         if self._on_cpu:
             # The kernel would widen a block of halves each time that it loads it. Once is faster, if there is room.
-            widens = geometry.rows > _FEW_ROWS and elements * geometry.acc_dtype.itemsize <= SPARE_BYTES
-            layout = dense(x.shape, geometry.acc_dtype if widens else x.dtype)
-            is_readable = layout.dtype == x.dtype and (x.strides[-1] == 1 or x.shape[-1] == 1)
+            has_room = elements * geometry.acc_dtype.itemsize <= SPARE_BYTES
+            layout = dense(x.shape, geometry.acc_dtype if geometry.rows > _FEW_ROWS and has_room else x.dtype)
+            packs = has_room and self._is_worth_packing(name, x)
+            is_readable = layout.dtype == x.dtype and not packs and (x.strides[-1] == 1 or x.shape[-1] == 1)
         else:
             layout = padded(x, range(x.ndim))
             is_readable = not self._config.tensor_cores or (x.strides[-1] == 1 and is_aligned(x, x.ndim - 1, 8))
@@ -114,6 +115,12 @@ class _Pass:
         copy = self._plan.empty(layout)._replace(shape=x.shape)
         emit_copy(self._plan, copy, x)
         return copy
+
+    def _is_worth_packing(self, name: str, x: Ref) -> bool:
+        """Rows that lie far apart crowd a few sets of a CPU's caches, so a copy pays if many blocks stream them."""
+        geometry, is_backward = self._geometry, self._attention.is_backward
+        streamed, resident = (("q", "do"), geometry.seqlen_k) if is_backward else (("k", "v"), geometry.rows)
+        return name in streamed and resident >= _MANY_ROWS and abs(x.strides[-2]) > x.shape[-1]
 
     def _packed(self, name: str) -> Ref:
         geometry, x = self._geometry, self._arrays[name]
@@ -320,13 +327,13 @@ class _Backward(_Pass):
         fitting = room // max(batches * geometry.rows * width * geometry.acc_dtype.itemsize, 1)
         most = max(min(ceil_div(geometry.seqlen_k, tiling.block_m), _MOST_DQ_PARTIALS, fitting), 1)
         splits = min(range(1, most + 1), key=lambda splits: ceil_div(batches * splits, units) * (1 / splits + 0.02))
-        partials, dq = self._partials(splits, width), self._packed("dq")
-        arguments = {
-            "problem": self._problem(),
-            "targets": self._key_targets(names),
-            "dq_partials": Matrix.of(partials),
-        }
-        self._launch(backward.attention_dq_dk_dv, tiling, (batches, splits, 1), 0, **arguments)
+        grid, dq = (batches, splits, 1), self._packed("dq")
+        arguments = {"problem": self._problem(), "targets": self._key_targets(names)}
+        if splits == 1 and (dq.shape[-1], dq.dtype) == (width, geometry.acc_dtype):
+            self._launch(backward.attention_dq_dk_dv, tiling, grid, dq_partials=Matrix.of(dq), **arguments)
+            return
+        partials = self._partials(splits, width)
+        self._launch(backward.attention_dq_dk_dv, tiling, grid, dq_partials=Matrix.of(partials), **arguments)
         terms = partials.view(dense((*dq.shape[:-3], splits, *dq.shape[-3:-1], width), geometry.acc_dtype))
         emit_sum(self._plan, terms._replace(shape=(*terms.shape[:-1], geometry.head_dim)), dq, [dq.ndim - 3])
 

@@ -107,6 +107,10 @@ class TileOps(ABC):
         """A function that reads column `n` of a mask or a bias, in which `rows` begin at the offsets `starts`."""
         return lambda n: [matrix.gather(start, minimum(n, block.end - 1)) for start in starts]
 
+    def is_all_true(self, mask: Matrix, starts: Column, block: Block) -> Value | bool:
+        """Whether a mask, in which `rows` begin at `starts`, hides nothing of a block. It may be False if unsure."""
+        return False
+
     @abstractmethod
     def load(self, matrix: Matrix, batch: Index) -> Any:
         """The resident rows of `matrix`. They are ready for `dot` once a streamed block has been loaded."""
