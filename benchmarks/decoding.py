@@ -124,7 +124,7 @@ def reading(module: Any, dtype: torch.dtype) -> float:
 def rows(setting: Setting) -> Iterator[Row]:
     importlib.import_module("ruda.torch")
     for dtype in (torch.float32, torch.bfloat16):
-        name = f"{SMOLLM2.name}, {str(dtype).removeprefix('torch.')}"
+        name = f"{SMOLLM2.name}, {str(dtype).removeprefix('torch.')}, tokens a second"
         if setting.pattern in name:
             module = rounded_model()
             ours = compiled(name, module, dtype).seconds_per_token
@@ -135,4 +135,4 @@ def rows(setting: Setting) -> Iterator[Row]:
             limit = reading(module, dtype)
             get_runtime().empty_cache()
             peer_times = {**row.peers, "reading the weights": limit}
-            yield dataclasses.replace(row, share=limit / row.ours, peers=peer_times, unit="tokens")
+            yield dataclasses.replace(row, share=limit / row.ours, peers=peer_times, as_rate=True)

@@ -55,7 +55,7 @@ class Workload(NamedTuple):
 class Row:
     """Times are in seconds. `ratio` is the peer's time over ours, and `share` is of the machine's limit.
 
-    `peer` is the fastest peer's time, and `peers` has each named one's. With a `unit`, a time is that for one of those.
+    `peer` is the fastest peer's time, and `peers` has each named one's. With `as_rate`, they are shown as rates.
     """
 
     group: str
@@ -65,7 +65,7 @@ class Row:
     ratio: float | None = None
     share: float | None = None
     peers: dict[str, float] = dataclasses.field(default_factory=dict)
-    unit: str | None = None
+    as_rate: bool = False
 
 
 class Limits(NamedTuple):

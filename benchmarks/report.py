@@ -30,22 +30,22 @@ _TITLES = {
 }
 
 
-def _duration(seconds: float | None, unit: str | None = None) -> str:
-    """A time, or with a `unit`, how many of those a second."""
+def _duration(seconds: float | None, as_rate: bool) -> str:
     if seconds is None:
         return ""
-    if unit:
-        return f"{1 / seconds:.1f} {unit}/s"
-    scale, symbol = (1, "s") if seconds >= 0.5 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {symbol}"
+    if as_rate:
+        return f"{1 / seconds:.1f}/s"
+    scale, unit = (1, "s") if seconds >= 0.5 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
 
 
 def cells(row: Row) -> tuple[str, ...]:
     """The columns of `HEADER`, and one more if the peers have names."""
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
     share = "" if row.share is None else f"{row.share:.0%}"
-    each = "; ".join(f"{name}: {_duration(seconds, row.unit)}" for name, seconds in row.peers.items())
-    return (row.name, _duration(row.ours, row.unit), _duration(row.peer, row.unit), ratio, share, *filter(None, [each]))
+    each = "; ".join(f"{name}: {_duration(seconds, row.as_rate)}" for name, seconds in row.peers.items())
+    ours, peer = (_duration(seconds, row.as_rate) for seconds in (row.ours, row.peer))
+    return (row.name, ours, peer, ratio, share, *([each] if each else []))
 
 
 def line(columns: Sequence[str]) -> str:
