@@ -266,6 +266,19 @@ def test_another_librarys_memory_is_read_and_written(runtime):
         assert got.tolist() == (host + 2 * np.arange(8)).tolist()
 
 
+@pytest.mark.opencl
+@pytest.mark.parametrize("flag", ["USE_HOST_PTR", "COPY_HOST_PTR"])
+def test_part_of_another_librarys_buffer_is_read_and_written(flag, runtime):
+    import pyopencl as cl
+    from pyopencl.array import Array
+
+    host = np.arange(1, 2049, dtype=np.float32)
+    whole = cl.Buffer(runtime.queue.context, getattr(cl.mem_flags, flag), hostbuf=host)
+    theirs = Array(runtime.queue, 8, np.float32, data=whole.get_sub_region(4096, 32))
+    call(compiled(planned(lambda plan, x, y: [add(plan, add(plan, x, y), y, out=x)], 8, 8)), rk.asarray(theirs), ramp())
+    assert theirs.get().tolist() == [1025 + 3 * value for value in range(8)]
+
+
 def test_each_kernel_has_its_own_local_memory_and_its_own_rule_for_denormals(runtime):
     def swapped_product(x, out):
         first, second = local_array(float32, 40), local_array(float32, 8)
@@ -318,9 +331,9 @@ def driver_launches(runtime, function, monkeypatch):
 
 
 @pytest.mark.opencl
-def test_pips_pocl_gets_one_launch(runtime, monkeypatch):
+def test_pocl_gets_one_launch(runtime, monkeypatch):
     replay, x = compiled(planned(chain, 8, 8)), ramp()
-    expected = 1 if pocl.is_pips(runtime._handle.platform.version) and runtime.schedule == "cpu" else 5
+    expected = 1 if pocl.has_known_calls(runtime._handle.platform.version) and runtime.schedule == "cpu" else 5
     assert driver_launches(runtime, lambda: call(replay, x, x), monkeypatch) == expected
 
 

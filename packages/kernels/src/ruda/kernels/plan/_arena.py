@@ -54,7 +54,8 @@ def assign(
     small arrays keeps reusing the same few bytes, which are in the cache.
     """
     arenas: list[_Buffer] = []
-    hosts = [(free, _Buffer(slot)) for slot, free in sorted(idle.items(), key=lambda item: item[1].last)]
+    # The one that is free longest comes first, so that it is the one that is reused.
+    hosts = [(free, _Buffer(slot)) for slot, free in sorted(idle.items(), key=lambda item: -item[1].last)]
 
     def place(array: Lifetime) -> tuple[int, int]:
         if arenas and (found := arenas[0].take(array, min(max(budget, arenas[0].size), most))):

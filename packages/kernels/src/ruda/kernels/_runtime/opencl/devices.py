@@ -117,14 +117,14 @@ def describe(handle: Any, index: int) -> Device:
     elif not handle.endian_little:
         reason = "it is big-endian, which ruda does not support"
     # An integrated GPU gives way to a discrete one, and pip's PoCL to the system's.
-    rank: int | None = 1 + int(is_fragile(handle) or (kind == "gpu" and _shares_host_memory(handle)))
+    rank: int | None = 1 + int(is_fragile(handle) or (kind == "gpu" and shares_host_memory(handle)))
     if "llvmpipe" in handle.name.lower():
         rank = None  # It silently ends loops after 65,535 trips.
     vendor = "PoCL" if handle.platform.name == pocl.PLATFORM else handle.platform.name.strip()
     return Device("opencl", index, handle.name.strip(), kind, f"{vendor} {handle.driver_version}", reason, rank)
 
 
-def _shares_host_memory(handle: Any) -> bool:
+def shares_host_memory(handle: Any) -> bool:
     try:
         return bool(handle.host_unified_memory)
     except pyopencl().Error:

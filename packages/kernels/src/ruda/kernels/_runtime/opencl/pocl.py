@@ -60,6 +60,12 @@ def is_pips(platform_version: str) -> bool:
     return _version(platform_version) == (3, 0) and "LLVM 14." in platform_version
 
 
+def has_known_calls(platform_version: str) -> bool:
+    """Whether the dispatcher has been checked against the way in which this version calls its kernels."""
+    # The compilers of 5.0 and 6.0 crash on it.
+    return is_pips(platform_version) or _version(platform_version) in ((3, 1), (7, 1))
+
+
 def child_environment() -> dict[str, str]:
     """For a Python that imports what this one does, even from folders that were added while it ran."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}

@@ -4,7 +4,7 @@ PoCL's workers fall asleep after each kernel, and are woken twice for the next, 
 them to queue it. That costs as much as a small layer of a model, and no setting or call of OpenCL avoids it. So the
 dispatcher of `_render.pocl_dispatcher` calls the kernels' machine code itself. This relies on three things that PoCL
 does not promise: its binaries hold a shared library, the work-group function in that has a known signature, and a
-buffer is mapped at the address that kernels see. Other builds than those on which this was checked get `BoundKernels`.
+buffer is mapped at the address that kernels see. Other versions than those on which this was checked get `BoundKernels`.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from ruda.kernels._render.names import entry_point
 from ruda.kernels._render.pocl_dispatcher import COUNTER_BYTES, DISPATCHER, MOST_PARAMETERS
 from ruda.kernels._runtime import scratch
 from ruda.kernels._runtime.commands import Command
-from ruda.kernels._runtime.opencl import pocl
+from ruda.kernels._runtime.opencl import devices, pocl
 from ruda.kernels._runtime.opencl.commands import BoundKernels
 from ruda.kernels._runtime.opencl.pocl_worker import variant
 
@@ -47,9 +47,10 @@ def can_dispatch(runtime: OpenCLRuntime, commands: Sequence[Command]) -> bool:
     functions = {command.program.function for command in commands}
     return (
         runtime._is_pocl_cpu
-        and pocl.is_pips(runtime._handle.platform.version)
+        and pocl.has_known_calls(runtime._handle.platform.version)
         and (sys.platform, platform.machine()) == ("linux", "x86_64")
         and runtime._context.num_devices == 1
+        and devices.shares_host_memory(runtime._handle)
         and all(each.group == (1, 1, 1) for each in functions)
         and all(len(each.pointers) + len(each.locals) + 2 <= MOST_PARAMETERS for each in functions)
     )
@@ -113,7 +114,7 @@ class DispatchedKernels(BoundKernels):
     def _prepare(self) -> None:
         programs = [command.program for command in self.commands]
         try:
-            if failure := self._runtime._retry(self._dispatcher):
+            if failure := self._runtime._finish(self._dispatcher):
                 raise DeviceError(failure.message)
             self._code = [_machine_code(each.handle.binary, entry_point(each.function.name)) for each in programs]
         except (DeviceError, OSError, ValueError, AttributeError) as error:
