@@ -14,6 +14,7 @@ from ruda.kernels.graph._inputs import Inputs
 from ruda.kernels.graph._lowering import lowered
 from ruda.kernels.graph._passes import optimized
 from ruda.kernels.graph._preparation import Preparation, Prepared, hoistable
+from ruda.kernels.graph._records import sharing_records
 from ruda.kernels.graph._trace import Trace
 from ruda.kernels.graph._views import nbytes
 from ruda.kernels.plan import Replay
@@ -34,7 +35,7 @@ class Compiled:
 
         groups = hoistable(whole, graph.steady)
         hoisted = {at for group in groups for at in group}
-        calls = tuple(call for at, call in enumerate(whole.calls) if at not in hoisted)
+        calls = sharing_records([call for at, call in enumerate(whole.calls) if at not in hoisted])
         needed = {x.array for x in (*whole.results, *(x for call in calls for x in call.refs))}
         slots = self._inputs.slots
         self._preparations = [Preparation(whole, [whole.calls[at] for at in each], slots, needed) for each in groups]
