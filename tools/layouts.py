@@ -103,7 +103,8 @@ class LayoutCheck(TorchDispatchMode):
             return op(*args, **arguments[1])
         result = self._checked(op, arguments)
         has_order = any(_is_on_device(x) and sum(n > 1 for n in x.shape) > 1 for x in leaves)
-        if self._rearranges and has_order and not (op.is_view or op._schema.is_mutable):
+        needs_memory = op.is_view or op._schema.is_mutable or "as_strided" in op.name()
+        if self._rearranges and has_order and not needs_memory:
             for arrange in _arrangements(random.Random(len(self.outcomes))):
                 with contextlib.suppress(RuntimeError):  # Some operators take only some layouts.
                     self._checked(op, tree_map_only(_is_on_device, arrange, arguments))

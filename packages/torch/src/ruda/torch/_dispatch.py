@@ -16,10 +16,10 @@ from ruda.kernels import Tensor
 from ruda.kernels.storage import checks_queued, name_checks, storage_of
 from ruda.torch import _device  # noqa: F401
 from ruda.torch._errors import translated
-from ruda.torch._layouts import Rule, contiguous, in_order, like, written_in_order
+from ruda.torch._layouts import ELEMENTWISE, Rule, contiguous, in_order, written_in_order
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
-from ruda.torch._tracing import composition, hide_from_dynamo, trace_with_layouts
+from ruda.torch._tracing import composition, correct_fakes, hide_from_dynamo, laid_out
 
 Kernel: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Any
@@ -34,7 +34,6 @@ _PASS_FLOATS = (
     "add.Tensor add.Scalar sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar addcmul addcdiv lerp.Scalar"
 )
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
-_LIKE_ALL = like()
 _OWN = torch.library.Library("ruda", "DEF")
 
 
@@ -230,13 +229,13 @@ def native(names: str, layout: Layout = contiguous, *, overrules_meta: bool = Fa
         for op in operators(names):
             _register_forms(op, _converting(op, function, layout), True)
             if overrules_meta and layout:
-                trace_with_layouts(op, layout if isinstance(layout, tuple) else [layout])
+                correct_fakes(op, functools.partial(laid_out, layout if isinstance(layout, tuple) else [layout]))
         return function
 
     return decorate
 
 
-def pointwise(names: str, layout: Rule = _LIKE_ALL) -> Callable[[F], F]:
+def pointwise(names: str, layout: Rule = ELEMENTWISE) -> Callable[[F], F]:
     """`native` for an elementwise function that takes `out=`, and so writes any layout, or in place, without a copy."""
 
     def decorate(function: F) -> F:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ruda.core import Metadata
 from ruda.core.arguments import broadcast_shapes
-from ruda.core.dtypes import float32
+from ruda.core.dtypes import category, compute_type, float32
 from ruda.core.metadata import channels_last_order, dense, expand, is_dense, memory_order
 from ruda.kernels import Tensor, empty, operator
 from ruda.kernels.plan import Builder, Ref
@@ -34,17 +34,28 @@ def image(*positions: int) -> Rule:
     return rule
 
 
-def like(*positions: int) -> Rule:
+def like(*positions: int, casts: bool = True) -> Rule:
     """The order of an elementwise result of the arguments at `positions`, or of all of them.
 
-    Those that do not broadcast to the result have no say, so the statistics beside it are contiguous.
+    Those that do not broadcast to the result have no say, so the statistics beside it are contiguous. Unless
+    `casts` is False, the meta kernel first casts them to the type that it computes in, which makes them dense.
     """
 
     def rule(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
         chosen = [arguments[at] for at in positions if isinstance(arguments[at], Tensor)] or arguments
-        return elementwise_order(shape, *[x.layout for x in chosen if isinstance(x, Tensor)])
+        layouts = [x.layout for x in chosen if isinstance(x, Tensor) and x.ndim]
+        return elementwise_order(shape, *(_cast(*layouts) if casts and len(layouts) > 1 else layouts))
 
     return rule
+
+
+ELEMENTWISE = like()
+
+
+@functools.lru_cache(maxsize=4096)
+def _cast(*operands: Metadata) -> Sequence[Metadata]:
+    wide = compute_type(max((x.dtype for x in operands), key=lambda dtype: (category(dtype), dtype.itemsize)))
+    return [x if x.dtype == wide else dense(x.shape, wide, elementwise_order(x.shape, x)) for x in operands]
 
 
 def _broadcast_strides(x: Metadata, shape: Shape) -> Shape | None:

@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._subclasses import fake_impls
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
@@ -17,6 +16,7 @@ from ruda.torch._tensors import DEVICE
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEYS = torch._C.DispatchKey
+_LIBRARY = torch.library.Library("aten", "FRAGMENT")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
 
@@ -78,37 +78,32 @@ def order_of(x: torch.Tensor) -> tuple[int, ...]:
     return memory_order(layout_of(x))
 
 
-def empty_in_order(like: torch.Tensor, shape: Sequence[int], order: Sequence[int], dtype: Any = None) -> torch.Tensor:
-    """A dense tensor on the device of `like`, by default of its type. `order` lists its axes, slowest first."""
+def empty_in_order(like: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    """A dense tensor of the type and on the device of `like`. `order` lists its axes, slowest first."""
     strides, step = [1] * len(shape), 1
     for axis in reversed(order):
         strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
-    return like.new_empty_strided(shape, strides, dtype=dtype)
+    return like.new_empty_strided(shape, strides)
 
 
-def trace_with_layouts(op: Any, rules: Sequence[Callable[..., Sequence[int]]]) -> None:
-    """Make the fake results of `op` on this device follow `rules`, one for each, in place of its meta kernel's strides.
+def correct_fakes(op: Any, correct: Callable[..., Any]) -> None:
+    """On this device, the fake results of `op` become `correct(results, *arguments)`."""
 
-    PyTorch has no way for a device to say so but this table, whose entries serve all devices.
-    """
-    usual = fake_impls.op_implementations_dict.get(op)
+    def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        results = mode.__torch_dispatch__(op, types, args, kwargs)
+        if results is NotImplemented or args[0].device.type != DEVICE.type:
+            return results
+        with mode:
+            return correct(results, *args)
 
-    def fake(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-        if args[0].fake_device.type != DEVICE.type:
-            return usual(mode, op, *args, **kwargs) if usual else NotImplemented
-        if usual:
-            results = usual(mode, op, *args, **kwargs)
-        else:
-            with in_kernel_invocation_manager(mode):
-                results = op(*args, **kwargs)
-        arguments = [layout_of(x) if isinstance(x, torch.Tensor) else x for x in args]
+    torch.library.register_torch_dispatch(op, FakeTensorMode, dispatch, lib=_LIBRARY)
 
-        def laid_out(x: Any, rule: Any) -> Any:
-            with mode:
-                return empty_in_order(args[0], x.shape, rule(layout_of(x).shape, arguments), x.dtype)
 
-        if isinstance(results, tuple):
-            return tuple(x if x is None else laid_out(x, rule) for x, rule in zip(results, rules, strict=True))
-        return laid_out(results, *rules)
+def laid_out(rules: Sequence[Callable[..., Sequence[int]]], results: Any, *args: Any) -> Any:
+    """Fake results like `results`, each in the order that its rule gives."""
+    arguments = [layout_of(x) if isinstance(x, torch.Tensor) else x for x in args]
 
-    fake_impls.op_implementations_dict[op] = fake
+    def one(x: Any, rule: Any) -> Any:
+        return x if x is None else empty_in_order(x, x.shape, rule(layout_of(x).shape, arguments))
+
+    return tuple(map(one, results, rules)) if isinstance(results, tuple) else one(results, *rules)

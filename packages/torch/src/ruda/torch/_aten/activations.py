@@ -43,15 +43,15 @@ formula("sigmoid_backward", lambda grad, y: grad * prim.conj((1 - y) * y), (2, 3
 formula("tanh_backward", lambda grad, y: grad * prim.conj(1 - y * y), (2, 3))
 formula("silu_backward", lambda grad, x: prim.silu_backward(x, grad))
 formula("mish_backward", _mish_gradient)
-formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL, led_by=[1])
-formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope), led_by=[1])
-formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad), led_by=[1])
+formula("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), REAL, layout=like(1))
+formula("leaky_relu_backward", lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope), layout=like(1))
+formula("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad), layout=like(1))
 formula("hardsigmoid", lambda x: _clamped(x + 3, 0, 6) / 6)
-formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0), led_by=[1])
+formula("hardsigmoid_backward", lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0), layout=like(1))
 formula("hardswish", lambda x: x * _clamped(x + 3, 0, 6) / 6)
-formula("hardswish_backward", _hardswish_gradient, led_by=[1])
+formula("hardswish_backward", _hardswish_gradient, layout=like(1))
 with_factors("elu", fused("elu", lambda x, alpha, scale, rate: scale * where(x > 0, x, alpha * expm1(x * rate))), 1)
-formula("elu_backward", _elu_gradient, led_by=[5])
+formula("elu_backward", _elu_gradient, layout=like(5))
 
 
 _threshold = fused("threshold", lambda x, threshold, value: where(x <= threshold, value, x), REAL)
@@ -71,7 +71,7 @@ def hardtanh(x: Tensor, low: Any, high: Any, out: Tensor | None = None) -> Any:
     return _hardtanh(x, as_element(low, x.dtype), as_element(high, x.dtype), out=out)
 
 
-@pointwise("hardshrink_backward softshrink_backward")
+@pointwise("hardshrink_backward softshrink_backward", like(casts=False))
 def shrink_backward(grad: Tensor, x: Tensor, width: float, out: Tensor | None = None) -> Any:
     """The CPU rounds `width` to the type of `x`."""
     return _shrink(grad, x, float(x.dtype.type(as_element(width, x.dtype))), out=out)

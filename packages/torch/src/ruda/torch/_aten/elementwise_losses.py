@@ -18,7 +18,7 @@ from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.widened import composed_in_float32
 from ruda.torch._dispatch import native, rerouted
 from ruda.torch._folds import Fold
-from ruda.torch._layouts import like
+from ruda.torch._layouts import ELEMENTWISE, like
 
 
 class _Loss:
@@ -78,15 +78,15 @@ _BINARY = _Loss(
     lambda x, target, weight: weight * (x - target) / maximum((1 - x) * x, 1e-12),
 )
 
-native("mse_loss", like())(_MSE.forward)
+native("mse_loss", ELEMENTWISE)(_MSE.forward)
 native("mse_loss_backward", like(1, 2))(_MSE.backward)
 native("smooth_l1_loss_backward", like(1, 2))(_SMOOTH_L1.backward)
-native("soft_margin_loss", like())(_SOFT_MARGIN.forward)
+native("soft_margin_loss", like(0))(_SOFT_MARGIN.forward)
 native("soft_margin_loss_backward", like(2, 0))(_SOFT_MARGIN.backward)
 native("huber_loss_backward", like(1, 2))(_HUBER.backward)
 
 
-@native("smooth_l1_loss", like())
+@native("smooth_l1_loss", ELEMENTWISE)
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
     if not beta >= 0:
         raise OptionError(f"beta must not be negative, got {beta}")
@@ -103,7 +103,7 @@ def l1_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
     return _composed_l1_loss(x, target, reduction)
 
 
-@native("huber_loss", like())
+@native("huber_loss", ELEMENTWISE)
 def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Any:
     if not delta > 0:
         raise OptionError(f"delta must be positive, got {delta}")
@@ -126,7 +126,7 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduc
     return _of_probabilities(_BINARY.forward(x, target, reduction, weights), x, target)
 
 
-@native("binary_cross_entropy_backward", like())
+@native("binary_cross_entropy_backward", ELEMENTWISE)
 def binary_cross_entropy_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
     weights = 1.0 if weight is None else weight
     return _of_probabilities(_BINARY.backward(grad, x, target, reduction, weights), x, target)

@@ -1,10 +1,11 @@
 """Elementwise operators as one kernel each, where PyTorch's decompositions would store several intermediates."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ruda import prim
-from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core import DTypeError, Metadata, OptionError, ShapeError
 from ruda.core.dtypes import COMPLEX_PART, FLOATS, compute_type
 from ruda.core.metadata import dense
 from ruda.kernels import Tensor, empty_like
@@ -14,7 +15,7 @@ from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._aten.scalars import limits
 from ruda.torch._dispatch import native, pointwise
-from ruda.torch._layouts import empty_tensor, image, like
+from ruda.torch._layouts import ELEMENTWISE, Shape, elementwise_order, empty_tensor, image, like
 
 
 def softplus(x: Value) -> Value:
@@ -23,6 +24,12 @@ def softplus(x: Value) -> Value:
 
 def _times_log(x: Value, y: Value, logarithm: Value) -> Value:
     return where((x == 0) & ~isnan(y), 0, x * logarithm)
+
+
+def _logarithm_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """The logarithm of `y` leads, and is dense even if `y` repeats."""
+    x, y = (each.layout if isinstance(each, Tensor) else Metadata((), ()) for each in arguments)
+    return elementwise_order(shape, dense(y.shape, y.dtype, elementwise_order(y.shape, y)), x)
 
 
 def _log_add_exp2(a: Any, b: Any) -> Any:
@@ -37,13 +44,13 @@ formula("softplus", lambda x, beta, threshold: where(x * beta > threshold, x, so
 formula(
     "softplus_backward",
     lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * prim.sigmoid(x * beta)),
-    led_by=[1],
+    layout=like(1),
 )
 formula("mish", lambda x: x * tanh(softplus(x)))
-formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), led_by=[1, 0], floats=True)
-formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), led_by=[1, 0], floats=True)
+formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), layout=_logarithm_order, floats=True)
+formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), layout=_logarithm_order, floats=True)
 formula("special_entr", lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))), floats=True)
-formula("logaddexp2", _log_add_exp2, led_by=[0])
+formula("logaddexp2", _log_add_exp2, layout=like(0))
 formula("sinc", _sinc, floats=True, on_complex=_sinc)
 formula("frac", lambda x: x - prim.trunc(x))
 
@@ -60,7 +67,7 @@ def softshrink(x: Tensor, width: float, out: Tensor | None = None) -> Any:
 _log_sigmoid = fused("log_sigmoid", lambda x: minimum(x, 0) - log1p(exp(-abs(x))))
 _log_sigmoid_gradient = fused("log_sigmoid_backward", lambda grad, x: grad * prim.sigmoid(-x))
 # The second result is room that the backward pass does not read.
-native("log_sigmoid_forward", like())(lambda x: (_log_sigmoid(x), empty_like(x)))
+native("log_sigmoid_forward", ELEMENTWISE)(lambda x: (_log_sigmoid(x), empty_like(x)))
 native("log_sigmoid_backward", like(0, 1))(lambda grad, x, saved: _log_sigmoid_gradient(grad, x))
 
 
@@ -126,7 +133,7 @@ _finite = fused(
 )
 
 
-@native("nan_to_num", like())
+@native("nan_to_num", ELEMENTWISE)
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Any:
     if x.dtype in COMPLEX_PART:
         return prim.complex(*(nan_to_num(part, nan, high, low) for part in (x.real, x.imag)))

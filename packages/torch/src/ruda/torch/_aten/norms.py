@@ -1,19 +1,21 @@
 """Norms and softmax."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from ruda import dnn, prim
 from ruda.core import ShapeError
-from ruda.core.dtypes import DType, compute_type, float32
+from ruda.core.dtypes import HALVES, DType, compute_type, float32
 from ruda.kernels import Tensor, empty, empty_like
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.reductions import axis_of, lifted
-from ruda.torch._dispatch import native
-from ruda.torch._layouts import contiguous, like
+from ruda.torch._dispatch import native, operators
+from ruda.torch._layouts import Shape, contiguous, like
+from ruda.torch._tracing import correct_fakes
 
 
 def _first_axis(x: Tensor, shape: list[int]) -> int:
@@ -31,13 +33,18 @@ def _bias_type(x: Tensor, weight: Tensor | None) -> DType:
     return compute_type(x.dtype) if weight is None else weight.dtype
 
 
+def _gradient_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """The meta kernels make contiguous float32 copies of halves."""
+    return (contiguous if arguments[0].dtype in HALVES else like(0, 1))(shape, arguments)
+
+
 @native("native_layer_norm")
 def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     output, mean, rstd = dnn.layer_norm_with_stats(x, weight, bias, axis=_first_axis(x, shape), eps=eps)
     return output, _broadcastable(mean, x), _broadcastable(rstd, x)
 
 
-@native("native_layer_norm_backward", like(0, 1))
+@native("native_layer_norm_backward", _gradient_order)
 def layer_norm_backward(
     grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, weight: Any, bias: Any, needs: list[bool]
 ) -> Any:
@@ -54,7 +61,7 @@ def rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> tup
     return output, _broadcastable(rstd, x)
 
 
-@native("_fused_rms_norm_backward", like(0, 1))
+@native("_fused_rms_norm_backward", _gradient_order)
 def rms_norm_backward(grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Any, needs: list[bool]) -> Any:
     axis = _first_axis(x, shape)
     return dnn.rms_norm_backward(x, weight, grad, rstd.reshape(x.shape[:axis]), axis=axis, needs=needs)
@@ -108,6 +115,29 @@ def batch_norm_backward(
     return dnn.batch_norm_backward(
         x, weight, grad, mean, rstd, training=training, needs=needs, bias_dtype=_bias_type(x, weight)
     )
+
+
+def _with_wide_statistics(results: Any, *arguments: Any) -> Any:
+    """The meta kernel rounds them to a half type, which would cost the gradients most of their digits."""
+    output, *statistics = results
+    return output, *(each.to(torch.promote_types(each.dtype, torch.float32)) for each in statistics)
+
+
+def _in_operands_types(gradients: Any, grad: Any, x: Any, mean: Any, rstd: Any, weight: Any, *sizes: Any) -> Any:
+    dtypes = x.dtype, *[mean.dtype if weight is None else weight.dtype] * 2
+    return tuple(each if each is None else each.to(dtype) for each, dtype in zip(gradients, dtypes, strict=True))
+
+
+def _without_statistics(results: Any, *arguments: Any) -> Any:
+    """In evaluation nothing reads them. The meta kernel leaves them empty only on the CPU."""
+    output, mean, rstd, *running = results
+    return results if arguments[5] else (output, mean.new_empty(0), rstd.new_empty(0), *running)
+
+
+correct_fakes(torch.ops.aten.native_group_norm.default, _with_wide_statistics)
+correct_fakes(torch.ops.aten.native_group_norm_backward.default, _in_operands_types)
+for _op in operators("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"):
+    correct_fakes(_op, _without_statistics)
 
 
 def _weight_axes(v: Tensor, dim: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native, pointwise
-from ruda.torch._layouts import Shape, like
+from ruda.torch._layouts import ELEMENTWISE, Rule, Shape, like
 from ruda.torch._replay import LARGEST_HALF
 
 _COMPARISONS = ("equal", "not_equal", "less", "greater")
@@ -87,22 +87,22 @@ def _narrowing(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _logical_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
     """Unless both are bool, each operand is first compared with zero, at the full shape."""
-    return (like() if result_type(*arguments) == bool_ else like(0))(shape, arguments)
+    return (ELEMENTWISE if result_type(*arguments) == bool_ else like(0))(shape, arguments)
 
 
 def _quotient_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
     """A quotient of floats that is rounded down follows its divisor."""
     a, b, mode = (*arguments, "floor")[:3]
-    return (like(1) if mode == "floor" and category(result_type(a, b)) > 1 else like())(shape, arguments)
+    return (like(1) if mode == "floor" and category(result_type(a, b)) > 1 else ELEMENTWISE)(shape, arguments)
 
 
-# These meta kernels are compositions, in which one step settles the layout.
-_LAYOUTS = {"copysign": like(1), "logaddexp": like(0)}
+# Most of these meta kernels are compositions, in which one step settles the layout.
+_LAYOUTS = {"copysign": like(1), "logaddexp": like(0), "where": like(casts=False)}
 _LAYOUTS |= {f"logical_{name}": _logical_order for name in ("and", "or", "xor")}
 
 for _theirs, _ours in _RENAMED.items():
     _function = _narrowing(getattr(prim, _ours)) if _ours.startswith(_COMPARISONS) else getattr(prim, _ours)
-    pointwise(_theirs, _LAYOUTS.get(_ours, like()))(_wrapping_around(_function))
+    pointwise(_theirs, _LAYOUTS.get(_ours, ELEMENTWISE))(_wrapping_around(_function))
 
 
 def fused(name: str, formula: Callable[..., Any], takes: tuple[int, ...] = FLOAT, **options: Any) -> Callable[..., Any]:
@@ -116,11 +116,10 @@ def formula(
     function: Callable[..., Any],
     takes: tuple[int, ...] = FLOAT,
     *,
-    led_by: Sequence[int] = (),
+    layout: Rule = ELEMENTWISE,
     **options: Any,
 ) -> None:
-    """The result is laid out like the operands at the positions `led_by`, or like all of them."""
-    pointwise(names, like(*led_by))(_wrapping_around(fused(names.split()[0], function, takes, **options)))
+    pointwise(names, layout)(_wrapping_around(fused(names.split()[0], function, takes, **options)))
 
 
 def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None:
@@ -242,7 +241,7 @@ def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     return _DIVISIONS[mode](a, b, out=out)
 
 
-@native("complex", like())
+@native("complex", ELEMENTWISE)
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
     if real.dtype not in FLOATS or imag.dtype != real.dtype:
         raise DTypeError(f"the parts must have one floating-point dtype, got {real.dtype} and {imag.dtype}")
@@ -288,7 +287,7 @@ def _sign(x: Value) -> Value:
 
 
 formula("sign sgn", _sign, (0, 1, 2), on_complex=prim.sign)
-formula("lerp.Tensor", lerp, (2, 3))
+formula("lerp.Tensor", lerp, (2, 3), layout=like(casts=False))
 with_factors("lerp.Scalar", fused("lerp", lerp, (2, 3)), 2)
 with_factors("addcmul", fused("addcmul", lambda x, a, b, value: x + value * a * b, NUMBERS), 3)
 with_factors("addcdiv", fused("addcdiv", lambda x, a, b, value: x + value * a / b, (2, 3)), 3)

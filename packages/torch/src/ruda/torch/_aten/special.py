@@ -13,7 +13,7 @@ from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, cos, erf, erfc, exp, log, log1p, sin, sqrt, where
 from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._dispatch import native
-from ruda.torch._layouts import like
+from ruda.torch._layouts import ELEMENTWISE
 
 # B2, B4, ... The asymptotic series are exact to float64 from `_FAR` on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
@@ -100,7 +100,7 @@ formula("special_i1e", lambda x: _bessel(1, True, x), floats=True)
 _POLYGAMMAS = [fused("polygamma", function, floats=True) for function in (_digamma, _trigamma)]
 
 
-@native("polygamma", like())
+@native("polygamma", ELEMENTWISE)
 def polygamma(order: int, x: Tensor) -> Any:
     if order not in (0, 1):
         raise NotImplementedError(f"aten::polygamma has only orders 0 and 1 on the ruda device, not {order}")
