@@ -89,6 +89,7 @@ def empty_in_order(like: torch.Tensor, shape: Sequence[int], order: Sequence[int
 def correct_fakes(op: Any, correct: Callable[..., Any]) -> None:
     """On this device, the fake results of `op` become `correct(results, *arguments)`."""
 
+    @hide_from_dynamo
     def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         results = mode.__torch_dispatch__(op, types, args, kwargs)
         if results is NotImplemented or args[0].device.type != DEVICE.type:

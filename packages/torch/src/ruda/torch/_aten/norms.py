@@ -1,7 +1,7 @@
 """Norms and softmax."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ruda.kernels import Tensor, empty, empty_like
 from ruda.kernels.dsl import Value
 from ruda.torch._aten.reductions import axis_of, lifted
 from ruda.torch._dispatch import native, operators
-from ruda.torch._layouts import Shape, contiguous, like
+from ruda.torch._layouts import Rule, contiguous, like
 from ruda.torch._tracing import correct_fakes
 
 
@@ -33,9 +33,13 @@ def _bias_type(x: Tensor, weight: Tensor | None) -> DType:
     return compute_type(x.dtype) if weight is None else weight.dtype
 
 
-def _gradient_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
-    """The meta kernels make contiguous float32 copies of halves."""
-    return (contiguous if arguments[0].dtype in HALVES else like(0, 1))(shape, arguments)
+def _like_unless_half(*positions: int) -> Rule:
+    """The meta kernels of these gradients begin with contiguous float32 copies of halves."""
+    usual = like(*positions)
+    return lambda shape, arguments: (contiguous if arguments[0].dtype in HALVES else usual)(shape, arguments)
+
+
+_GRADIENT = _like_unless_half(0, 1)
 
 
 @native("native_layer_norm")
@@ -44,7 +48,7 @@ def layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) 
     return output, _broadcastable(mean, x), _broadcastable(rstd, x)
 
 
-@native("native_layer_norm_backward", _gradient_order)
+@native("native_layer_norm_backward", (_GRADIENT, _GRADIENT, _like_unless_half(0)))
 def layer_norm_backward(
     grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, weight: Any, bias: Any, needs: list[bool]
 ) -> Any:
@@ -61,7 +65,7 @@ def rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> tup
     return output, _broadcastable(rstd, x)
 
 
-@native("_fused_rms_norm_backward", _gradient_order)
+@native("_fused_rms_norm_backward", _GRADIENT)
 def rms_norm_backward(grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Any, needs: list[bool]) -> Any:
     axis = _first_axis(x, shape)
     return dnn.rms_norm_backward(x, weight, grad, rstd.reshape(x.shape[:axis]), axis=axis, needs=needs)
@@ -72,7 +76,7 @@ def group_norm(x: Tensor, weight: Any, bias: Any, n: int, c: int, size: int, gro
     return dnn.group_norm_with_stats(x, weight, bias, groups=groups, eps=eps)
 
 
-@native("native_group_norm_backward", like(0, 1))
+@native("native_group_norm_backward", like(0))
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *sizes: Any) -> Any:
     *_, groups, needs = sizes
     return dnn.group_norm_backward(
