@@ -6,30 +6,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ruda.torch._compile.nodes import SEED, example, has_tag, is_member, is_on_device, is_random, tensors_in
-
-_NAMESPACES = ("aten", "prims", "ruda")
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+from ruda.torch._compile.nodes import (
+    SEED,
+    example,
+    has_tag,
+    is_known,
+    is_member,
+    is_mutation,
+    is_on_device,
+    is_operator,
+    is_random,
+    tensors_in,
+)
 
 
 class Group(NamedTuple):
     nodes: list[Node]
     is_recorded: bool
-
-
-def _is_operator(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload)
-
-
-def _is_known(node: Node) -> bool:
-    """Whether it has no effect but on the elements of tensors. A custom operator or a collective may have any."""
-    if _is_operator(node):
-        return node.target.namespace in _NAMESPACES and not has_tag(node, torch.Tag.inplace_view)  # type: ignore[union-attr]
-    return isinstance(example(node), _NUMBERS) and not isinstance(node.target, torch._ops.HigherOrderOperator)
-
-
-def _is_mutation(node: Node) -> bool:
-    return _is_operator(node) and node.target._schema.is_mutable  # type: ignore[union-attr]
 
 
 def _uses_device(node: Node) -> bool:
@@ -47,7 +40,7 @@ def _is_upload(node: Node) -> bool:
 def _may_be_recorded(node: Node) -> bool:
     """Whether it makes only tensors on the device, or else numbers that follow from shapes."""
     operands = [example(each) for each in node.all_input_nodes]
-    if not _is_known(node) or _is_upload(node) or has_tag(node, torch.Tag.data_dependent_output):
+    if not is_known(node) or _is_upload(node) or has_tag(node, torch.Tag.data_dependent_output):
         return False
     if any(isinstance(x, list | tuple) for x in operands):
         return False
@@ -65,7 +58,7 @@ def grouped(nodes: Iterable[Node], refused: Collection[Node] = ()) -> list[Group
         elif node not in refused and _may_be_recorded(node):
             recorded[node] = None
         else:
-            is_hosts = _is_upload(node) or (_is_known(node) and not (_uses_device(node) or _is_mutation(node)))
+            is_hosts = _is_upload(node) or (is_known(node) and not (_uses_device(node) or is_mutation(node)))
             if recorded and not (is_hosts and recorded.keys().isdisjoint(node.all_input_nodes)):
                 groups += Group([*eager], False), Group([*recorded], True)
                 eager, recorded = {}, {}
@@ -77,10 +70,10 @@ def merge_host_scalars(graph: Graph) -> None:
     """Compute each 0-d tensor on the host once. An optimiser's graph has the same few for each parameter."""
     earlier: dict[Any, Node] = {}
     for node in graph.nodes:
-        if _is_mutation(node):
+        if is_mutation(node):
             earlier.clear()
-        elif _is_operator(node) and _is_known(node) and not (_uses_device(node) or is_random(node)):
-            is_read_only = not any(user.op == "output" or _is_mutation(user) for user in node.users)
+        elif is_operator(node) and is_known(node) and not (_uses_device(node) or is_random(node)):
+            is_read_only = not any(user.op == "output" or is_mutation(user) for user in node.users)
             if getattr(example(node), "ndim", None) == 0 and is_read_only and not _is_viewed(node):
                 first = earlier.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
                 if first is not node:

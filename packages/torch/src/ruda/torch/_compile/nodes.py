@@ -13,6 +13,8 @@ from ruda.torch._tensors import DEVICE
 Values: TypeAlias = dict[Node, Any]
 
 SEED = torch.ops.ruda.dropout_seed.default
+_NAMESPACES = ("aten", "prims", "ruda")
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -41,6 +43,22 @@ def is_random(node: Node) -> bool:
 def is_member(node: Node) -> bool:
     """Whether it takes one of the results of a node that has several."""
     return node.target is operator.getitem and len(node.all_input_nodes) == 1
+
+
+def is_operator(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def is_known(node: Node) -> bool:
+    """Whether it has no effect but on the elements of tensors. A custom operator or a collective may have any."""
+    if is_operator(node):
+        return node.target.namespace in _NAMESPACES and not has_tag(node, torch.Tag.inplace_view)  # type: ignore[union-attr]
+    is_arithmetic = isinstance(example(node), _NUMBERS) and not isinstance(node.target, torch._ops.HigherOrderOperator)
+    return is_arithmetic or is_member(node)
+
+
+def is_mutation(node: Node) -> bool:
+    return is_operator(node) and node.target._schema.is_mutable  # type: ignore[union-attr]
 
 
 def evaluate(node: Node, values: Values) -> Any:

@@ -21,7 +21,8 @@ class Policy:
         self._paid_until = -_MOST_SAVED_UP * _CALLS_PER_RECORDING
         # By the hash of a key: how often it has missed, and at which call it last did.
         self._misses: dict[int, tuple[int, int]] = {}
-        self._is_first = True
+        # Whether the next call that misses is recorded, whatever it is.
+        self.admits_any = True
 
     def admits(self, key: Hashable) -> bool:
         """Whether to record a call for which there is no recording."""
@@ -29,8 +30,8 @@ class Policy:
         count, last = self._misses.pop(name, (0, self.calls))
         is_due = count >= _OFTEN or (count > 0 and self.calls - last <= _SOON)
         paid_until = max(self._paid_until, self.calls - _MOST_SAVED_UP * _CALLS_PER_RECORDING) + _CALLS_PER_RECORDING
-        if self._is_first or (is_due and paid_until <= self.calls):
-            self._paid_until, self._is_first = paid_until, False
+        if self.admits_any or (is_due and paid_until <= self.calls):
+            self._paid_until, self.admits_any = paid_until, False
             return True
         self._misses[name] = count + 1, self.calls
         if len(self._misses) > _MOST_REMEMBERED:

@@ -8,20 +8,33 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ruda.torch._compile.grouping import grouped, in_order, merge_host_scalars
-from ruda.torch._compile.nodes import Part, last_uses
+from ruda.torch._compile.nodes import Part, is_known, is_mutation, is_random, last_uses
 from ruda.torch._compile.recorded import UnrecordableError
 from ruda.torch._compile.region import Region
 from ruda.torch._tracing import hide_from_dynamo
 
 
+class DeclinedError(Exception):
+    """A call is not worth recording, and has had no effect. The caller is to run it in its own way."""
+
+
+def _has_effects(part: Part) -> bool:
+    return any(not is_known(node) or is_mutation(node) or is_random(node) for node in part.nodes)
+
+
 class Program:
-    """A function of the list of a graph's inputs, which it empties. Those at the positions `steady` seldom change."""
+    """A function of the list of a graph's inputs, which it empties. Those at the positions `steady` seldom change.
+
+    If it `may_decline`, it raises `DeclinedError` where its first region would run eagerly.
+    """
 
     _boxed_call = True
 
     @hide_from_dynamo
-    def __init__(self, module: GraphModule, name: str, steady: Collection[int] = ()) -> None:
-        graph, self._name = module.graph, name
+    def __init__(
+        self, module: GraphModule, name: str, steady: Collection[int] = (), *, may_decline: bool = False
+    ) -> None:
+        graph, self._name, self._may_decline = module.graph, name, may_decline
         merge_host_scalars(graph)
         self._arguments = list(graph.find_nodes(op="placeholder"))
         self._constants = {x: operator.attrgetter(x.target)(module) for x in graph.find_nodes(op="get_attr")}
@@ -49,13 +62,18 @@ class Program:
             while at < len(steps):
                 part, dead = steps[at]
                 try:
-                    part(values)
+                    is_done = isinstance(part, Region) and part.replay(values)
                 except UnrecordableError as error:
                     # The region has done nothing yet, so its parts take its place.
                     parts = [each for each, _ in steps]
                     parts[at : at + 1] = self._parts(part.nodes, [error.node])
                     steps = self._steps = self._with_last_uses(parts)
                     continue
+                if not is_done:
+                    is_first = isinstance(part, Region) and (at == 0 or (at == 1 and not _has_effects(steps[0][0])))
+                    if is_first and self._may_decline:
+                        raise DeclinedError
+                    part(values)
                 for node in dead:
                     del values[node]
                 at += 1

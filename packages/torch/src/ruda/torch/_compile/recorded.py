@@ -17,6 +17,7 @@ from ruda.kernels.graph import Compiled, Trace
 from ruda.kernels.storage import Storage, storage_of
 from ruda.torch import _device
 from ruda.torch._compile.nodes import SEED, Part, Values, evaluate
+from ruda.torch._compile.saved import takes_any_layout
 from ruda.torch._errors import translated
 from ruda.torch._tensors import our_dtype, raw, runtime, to_torch, view_of
 
@@ -31,6 +32,10 @@ class UnrecordableError(Exception):
     def __init__(self, node: Node) -> None:
         super().__init__(node.name)
         self.node = node
+
+
+class UntunedError(Exception):
+    """A tuner would measure its choices, if the tensors had values."""
 
 
 class Operands(NamedTuple):
@@ -81,7 +86,9 @@ class Recorded:
     The part's inputs are `tensors` on the device, `scalars`, which are 0-d tensors on the host, and fixed `numbers`.
     """
 
-    def __init__(self, part: Part, tensors: Values, scalars: Values, numbers: Values, steady: Collection[Node]) -> None:
+    def __init__(
+        self, part: Part, tensors: Values, scalars: Values, numbers: Values, steady: Collection[Node], *, may_tune: bool
+    ) -> None:
         trace, values, self._seeds = Trace(runtime()), numbers.copy(), _Seeds()
         owners: dict[Storage, torch.Tensor] = {}
         # AOTAutograd watches a first call through a dispatch mode, which would be shown the stand-ins.
@@ -89,17 +96,25 @@ class Recorded:
             for node, x in tensors.items():
                 stand_in = _tensor_on(owners, trace.argument(raw(x), is_steady=node in steady))
                 values[node] = _marked(stand_in, x.is_conj(), x.is_neg())
-            trace.run(functools.partial(self._run, trace, part, scalars, values))
+            state = _device.get_rng_state()
+            try:
+                trace.run(functools.partial(self._run, trace, part, scalars, values))
+                if may_tune and trace.needs_values:
+                    raise UntunedError
+            except (UnrecordableError, UntunedError):
+                _device.set_rng_state(state)
+                raise
         given = [values[node] for node in tensors]
         positions = {storage_of(raw(x)): at for at, x in reversed(list(enumerate(given)))}
-        results: list[Tensor] = []
+        results: dict[Node, Tensor] = {}
         self._makers = [self._maker(node, values[node], given, positions, results) for node in part.outputs]
-        self._compiled = Compiled(trace, results)
+        own = set(part.nodes)
+        loose = [at for at, node in enumerate(results) if takes_any_layout(node, own)]
+        self._compiled = Compiled(trace, list(results.values()), loose=loose)
 
     def _run(self, trace: Trace, part: Part, scalars: Values, values: Values) -> None:
         for node, x in scalars.items():
             values[node] = _scalar(trace.variable(x.item()), x.dtype)
-        state = _device.get_rng_state()
         for node in part.nodes:
             trace.caller = f"{node.target} on ruda"
             try:
@@ -107,13 +122,14 @@ class Recorded:
                     values[node] = _scalar(trace.draw(functools.partial(self._seeds.draw, node)), torch.int64)
                 else:
                     values[node] = evaluate(node, values)
+                if trace.refusal:
+                    raise trace.refusal
             except Exception as error:
                 log.info("%s runs eagerly, since it raised %r", node.target, error)
-                _device.set_rng_state(state)
                 raise UnrecordableError(node) from None
 
     def _maker(
-        self, node: Node, x: Any, given: list[torch.Tensor], positions: dict[Storage, int], results: list[Tensor]
+        self, node: Node, x: Any, given: list[torch.Tensor], positions: dict[Storage, int], results: dict[Node, Tensor]
     ) -> Callable[[Operands, list[torch.Tensor]], Any]:
         """How a call gets an output, from its operands and its `results`, to which this adds what is new memory."""
         seeds = self._seeds
@@ -126,7 +142,7 @@ class Recorded:
         ours, marks = raw(x), (x.is_conj(), x.is_neg())
         if (source := positions.get(storage_of(ours))) is None:
             at = len(results)
-            results.append(ours)
+            results[node] = ours
             return (lambda _, made: _marked(made[at], *marks)) if any(marks) else (lambda _, made: made[at])
         layout, traced = ours.layout, raw(given[source]).layout
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from ruda.kernels.storage import ALIGNMENT_CLASSES
 from ruda.torch._compile.nodes import Part, Values, example, is_on_device
 from ruda.torch._compile.policy import Policy
-from ruda.torch._compile.recorded import Operands, Recorded, log
+from ruda.torch._compile.recorded import Operands, Recorded, UntunedError, log
 from ruda.torch._tensors import DEVICE
 
 _MOST_RECORDINGS = 32
@@ -43,8 +43,11 @@ class Region(Part):
         # The one that was used longest ago comes first.
         self._recordings: dict[Hashable, Recorded] = {}
         self._latest: _Latest | None = None
+        # Whether the last attempt to record gave way to an eager call, in which the tuners could measure.
+        self._has_tuned = False
 
-    def __call__(self, values: Values) -> None:
+    def replay(self, values: Values) -> bool:
+        """Do what a call does, and say so; or else do nothing, and leave these inputs to run eagerly."""
         self._policy.calls += 1
         tensors = [*map(values.__getitem__, self._tensors), *[values[x].to(DEVICE) for x in self._uploads]]
         storages = [x.untyped_storage()._ruda for x in tensors]
@@ -57,14 +60,15 @@ class Region(Part):
             results = latest.recorded(operands)
         # A storage that was resized to nothing is for an eager operator to complain of.
         elif any(x.numel() and not storage.nbytes for x, storage in zip(tensors, storages, strict=True)):
-            return super().__call__(values)
+            return False
         if results is None:
             recorded, results = self._by_key(values, operands, settings)
             if recorded is None or results is None:
-                return super().__call__(values)
+                return False
             guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._latest = _Latest(recorded, guards, details)
-        return values.update(zip(self.outputs, results, strict=True))
+        values.update(zip(self.outputs, results, strict=True))
+        return True
 
     def _by_key(self, values: Values, operands: Operands, settings: Hashable) -> tuple[Recorded | None, Any]:
         """The recording that has served the call, which may be a new one, and its results."""
@@ -72,9 +76,8 @@ class Region(Part):
         key = settings, *layouts, *[offset % ALIGNMENT_CLASSES for offset in operands.offsets]
         recorded = self._recordings.get(key)
         if recorded is None or (results := recorded(operands)) is None:
-            if not self._policy.admits(key):
+            if not self._policy.admits(key) or (recorded := self._record(values, operands)) is None:
                 return None, None
-            recorded = self._record(values, operands)
             results = recorded(operands)
         self._recordings.pop(key, None)
         self._recordings[key] = recorded
@@ -82,10 +85,15 @@ class Region(Part):
             self._recordings.pop(oldest, None)
         return recorded, results
 
-    def _record(self, values: Values, operands: Operands) -> Recorded:
+    def _record(self, values: Values, operands: Operands) -> Recorded | None:
         tensors = dict(zip(self._tensors + self._uploads, operands.tensors, strict=True))
         scalars, numbers = ({x: values[x] for x in nodes} for nodes in (self._scalars, self._numbers))
-        recorded = Recorded(self, tensors, scalars, numbers, self._steady)
+        may_tune, self._has_tuned = not self._has_tuned, False
+        try:
+            recorded = Recorded(self, tensors, scalars, numbers, self._steady, may_tune=may_tune)
+        except UntunedError:
+            self._has_tuned = self._policy.admits_any = True
+            return None
         if log.isEnabledFor(logging.INFO):
             log.info("%s graph, %d operators: %s", self._name, len(self.nodes), recorded.explain())
         return recorded

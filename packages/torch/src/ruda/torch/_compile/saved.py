@@ -7,6 +7,7 @@ import torch
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
 
+from ruda.torch._compile.checkpoints import save_draws
 from ruda.torch._compile.nodes import is_known
 
 _ANY_LAYOUT = "ruda_any_layout"
@@ -21,6 +22,7 @@ def _sees_strides(node: Node) -> bool:
 
 def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[GraphModule, ...]:
     """The forward and the backward graph. If the latter can take any layouts, what is saved for it is marked."""
+    save_draws(joint)
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     calls = [node for node in backward.graph.nodes if node.op == "call_function"]
     if all(is_known(node) and not _sees_strides(node) for node in calls):

@@ -1,10 +1,9 @@
-"""Divides a joint graph into its forward and backward passes."""
+"""Lets a checkpoint's backward pass see the random numbers of its forward pass."""
 
 import operator
-from typing import Any
 
 import torch
-from torch._functorch.partitioners import default_partition, must_recompute
+from torch._functorch.partitioners import must_recompute
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -25,8 +24,8 @@ def _keep_only_the_mask(dropout: Node, members: dict[int, Node]) -> None:
         dropout.graph.erase_node(result)
 
 
-def partitioned(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    """The forward pass saves what eager mode would. A checkpoint saves its random draws too, and never repeats them."""
+def save_draws(joint: GraphModule) -> None:
+    """Mark them to be saved. PyTorch would draw them again, from the state of a generator that it knows."""
     for node in [each for each in joint.graph.nodes if is_random(each) and must_recompute(each)]:
         members = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         for member in members.values():
@@ -35,4 +34,3 @@ def partitioned(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphM
             _keep_only_the_mask(node, members)
         for each in (node, *members.values()):
             each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(joint, inputs, **options)
