@@ -20,6 +20,7 @@ from ruda.kernels.plan import Builder, Executor, Recording, Ref, Replay, Scalar
 from ruda.kernels.skeletons import report
 from ruda.kernels.storage import storage_of, tensor_over
 from tests.kernels.test_backlog import gate  # noqa: F401 (a fixture)
+from tests.support.processes import script
 from tests.support.runtimes import twin
 
 ONE, GIVEN = Scalar.of(1.0, float32), Scalar(float32, 0)
@@ -421,6 +422,18 @@ def test_a_failed_compile_gives_no_number_until_it_is_mended(gate):  # noqa: F81
         assert values(call(replay, x, x)[0]) == [6 * value for value in range(8)]
     with pytest.raises(KernelError, match="broken"):
         call(replay, lost, x)[0].numpy()
+
+
+@pytest.mark.opencl
+def test_a_process_may_exit_while_replays_run():
+    code = """
+        from tests.kernels.test_replay import call, chain, compiled, planned, ramp
+        replay, x = compiled(planned(chain, 2**20, 2**20)), ramp(2**20)
+        print(call(replay, x, x)[0][1].item())
+        for _ in range(4):
+            call(replay, x, x)
+    """
+    assert script(code) == "6.0"
 
 
 @pytest.mark.large

@@ -4,7 +4,7 @@ PoCL's workers fall asleep after each kernel, and are woken twice for the next, 
 them to queue it. That costs as much as a small layer of a model, and no setting or call of OpenCL avoids it. So the
 dispatcher of `_render.pocl_dispatcher` calls the kernels' machine code itself. This relies on three things that PoCL
 does not promise: its binaries hold a shared library, the work-group function in that has a known signature, and a
-buffer is mapped at the address that kernels see. Other versions than those on which this was checked get `BoundKernels`.
+buffer is mapped at the address that kernels see. Versions on which this has not been checked get `BoundKernels`.
 """
 
 from __future__ import annotations
