@@ -6,7 +6,7 @@ The graphs of `torch.compile` have `view`s that are valid only for the strides o
 import collections
 import contextlib
 import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -89,7 +89,7 @@ class LayoutCheck(TorchDispatchMode):
         self.outcomes: list[tuple[str, str]] = []
         self._rearranges, self._repeats = rearranges, repeats
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
-        self._counts: collections.Counter[Hashable] = collections.Counter()
+        self._counts: collections.Counter[Any] = collections.Counter()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = args, kwargs or {}

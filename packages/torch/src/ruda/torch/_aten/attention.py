@@ -151,7 +151,7 @@ def _laid_out_as(x: torch.Tensor, result: torch.Tensor | None) -> torch.Tensor:
     if result is None or result.shape == x.shape:
         out = torch.empty_like(x)
     else:
-        out = empty_in_order(x, result.shape, sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+        out = empty_in_order(x, result.shape, sorted(range(x.ndim), key=lambda axis: -x.stride()[axis]))
     return out.zero_() if result is None else out.copy_(result)
 
 
