@@ -56,6 +56,8 @@ def test_any_geometry_and_layout(problem, layouts, prepared, residual, rng):
     ("x_shape", "weight_shape", "options"),
     [
         ((2, 3, 45, 39), (64, 3, 7, 7), {"stride": 2, "padding": 3, "prepared": True}),
+        ((2, 3, 50, 67), (230, 3, 12, 16), {"stride": (12, 16), "layouts": (FIRST, FIRST)}),
+        ((2, 3, 45, 59), (64, 3, 5, 5), {"stride": 2, "padding": 3, "prepared": True, "residual": LAST}),
         ((2, 136, 14, 14), (192, 136, 3, 3), {"padding": 1, "residual": LAST, "strategy": "implicit_gemm"}),
         ((1, 200, 7, 7), (192, 200, 3, 3), {"padding": 1, "prepared": True, "strategy": "implicit_gemm"}),
         ((2, 800, 9, 9), (130, 800, 1, 1), {"stride": 2, "prepared": True, "residual": FIRST}),

@@ -91,7 +91,9 @@ def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None
         _cpu_stems.emit(plan, problem)
         return
     is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
-    if not is_read_well and _is_worth_padding(plan.runtime, problem):
+    if problem.products >= _LEAST_STEM_PRODUCTS and _stems.is_patch_embedding(problem):
+        problem = _stems.emit_patches(plan, problem)
+    elif not is_read_well and _is_worth_padding(plan.runtime, problem):
         filters = problem.filters if problem.panels else _stems.with_channels_last(plan, problem.filters)
         if filters != problem.filters:
             emit_copy(plan, filters, problem.filters)

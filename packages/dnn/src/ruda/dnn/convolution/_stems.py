@@ -4,13 +4,16 @@ In a channels-last image that is padded in memory, the taps along the width and 
 layer is a correlation whose kernel is 1 wide, over a view with that many more channels, in which neighbours overlap.
 """
 
+import math
+
 from ruda.core import Metadata
 from ruda.core.dtypes import compute_type
-from ruda.core.metadata import channels_last_order, dense, narrow
+from ruda.core.metadata import channels_last_order, dense, is_dense, narrow
 from ruda.dnn.convolution._problems import STILL, Correlation
 from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.map import emit_copy, emit_fill
+from ruda.kernels.skeletons.gemm import Slide
+from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill
 
 _MOST_CHANNELS = 8
 
@@ -69,4 +72,30 @@ def emit_merged(plan: Builder, problem: Correlation) -> Correlation:
         filters=filters._replace(shape=merged.shape, strides=merged.strides),
         slides=(*problem.slides[:-1], STILL),
         panels=panels,
+    )
+
+
+def is_patch_embedding(problem: Correlation) -> bool:
+    """Whether the windows of a planar stem lie side by side, so that a matrix of them is no larger than the image."""
+    filters, source = problem.filters, problem.source
+    each = zip(problem.slides, problem.kernel, source.shape[2:], problem.out.shape[2:], strict=True)
+    is_tiled = all(slide == Slide(k, 0, 1) and k * outputs <= inputs for slide, k, inputs, outputs in each)
+    has_rows = source.strides[-1] == 1 and problem.panels is None and is_dense(filters, range(filters.ndim))
+    is_narrow = filters.shape[0] == 1 and filters.shape[2] <= _MOST_CHANNELS and problem.kernel[-1] > 1
+    return is_tiled and has_rows and is_narrow and not problem.transposed
+
+
+def emit_patches(plan: Builder, problem: Correlation) -> Correlation:
+    """Copy each window into one run, and give the same work as a pointwise layer."""
+    source, kernel, (samples, _, *sizes) = problem.source, problem.kernel, problem.out.shape
+    sample, channel, *steps = source.strides
+    shape = (samples, *sizes, source.shape[1], *kernel)
+    windows = source._replace(shape=shape, strides=(sample, *map(int.__mul__, steps, kernel), channel, *steps))
+    terms, rank = math.prod(problem.filters.shape[2:]), len(kernel)
+    image = dense((samples, terms, *sizes), source.dtype, channels_last_order(source.ndim))
+    filters = dense((1, problem.filters.shape[1], terms, *[1] * rank), problem.filters.dtype)
+    return problem._replace(
+        source=copied(plan, windows, order=range(len(shape))).view(image),
+        filters=problem.filters._replace(shape=filters.shape, strides=filters.strides),
+        slides=(STILL,) * rank,
     )
