@@ -63,6 +63,17 @@ def test_prepared_winograd_in_many_blocks_keeps_outliers_in_their_windows(tile, 
     assert_within_windows(result, expected, magnitudes)
 
 
+@pytest.mark.cuda
+def test_tensor_cores_take_an_epilogue_and_keep_their_copy_of_the_filters(rng):
+    x, weight, residual = (normal(rng, *n, dtype=float16) for n in [(1, 136, 4, 5), (136, 136, 3, 3), (1, 136, 4, 5)])
+    image, filters, addend = on_device(x, LAST), rk.asarray(weight), on_device(residual, LAST)
+    strategy = dnn.Strategy(dnn.ConvAlgorithm.SIMPLE_SYNC_CYCLIC, dnn.TileKind.CMMA)
+    traced = rk.jit(lambda x: prim.relu(dnn.conv2d(x, filters, padding=1, strategy=strategy)) + addend)
+    assert_close(traced(image), F.conv2d(exact(x), exact(weight), padding=1).relu() + exact(residual), float16)
+    assert count("gemm_tensor", traced, image) == 1
+    assert count("map_", traced, image) == 0
+
+
 def test_images_stay_channels_last_between_layers_and_stencils_stay_planar(rng):
     x, first, second, stencil = (normal(rng, *n) for n in [(1, 16, 6, 7), (16, 16, 2, 2), (16, 16, 2, 2), (2, 2, 3, 3)])
     image, weights = rk.asarray(x), [rk.asarray(each) for each in (first, second, stencil)]

@@ -105,6 +105,7 @@ def _emit(problem: GemmProblem, recipe: Recipe, plan: Builder) -> None:
     assert not isinstance(staging, str)
     for side in staging.copied:
         emit_copy(plan, staging.factors[side], problem.factors[side])
+        plan.prepare(staging.factors[side])
     problem.emit(plan, staging.factors, recipe)
 
 

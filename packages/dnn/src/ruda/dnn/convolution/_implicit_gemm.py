@@ -97,6 +97,7 @@ def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None
         filters = problem.filters if problem.panels else _stems.with_channels_last(plan, problem.filters)
         if filters != problem.filters:
             emit_copy(plan, filters, problem.filters)
+            plan.prepare(filters)
         problem = _stems.emit_merged(plan, problem._replace(filters=filters))
     elif _is_worth_transposing(plan.runtime, problem):
         problem = problem._replace(source=_emit_channels_last(plan, problem.source))
