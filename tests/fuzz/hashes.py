@@ -96,7 +96,7 @@ class Machine:
             self.view(x)[...] = _mix(digest, _positions(x.shape))
 
     def _apply(self, node):
-        self._check_overlaps([x for x in node.reads if x not in node.updated], node.writes)
+        self._check_overlaps([x for x in node.reads if x not in node.updated], {*node.writes} - {*node.spoiled})
         if node.prologue:
             self._map(node.prologue)
         traits, runtime = node.operator.traits, self._graph.runtime

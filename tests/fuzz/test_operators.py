@@ -7,23 +7,45 @@ import numpy as np
 import pytest
 
 from ruda.core import float32, float64
-from ruda.kernels import asarray, empty
+from ruda.kernels import asarray, empty, jit
+from ruda.kernels.graph import TraceError
 from tests.fuzz import elementwise, fourier, images, layers, primitives, products  # noqa: F401
 from tests.fuzz.trial import CASES, DOUBLES, Trial, agree
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")]
 
 
+# The shapes of their results depend on values.
+_READ_VALUES = ("nonzero", "compress", "bincount", "index", "index_put", "index_add")
+
+
+def plainly(operator):
+    return operator
+
+
+def jitted(operator):
+    def call(*args, **kwargs):
+        try:
+            return jit(operator)(*args, **kwargs)
+        except TraceError:
+            assert operator.__name__ in _READ_VALUES
+            return operator(*args, **kwargs)
+
+    return call
+
+
+@pytest.mark.parametrize("wrap", [plainly, jitted])
 @pytest.mark.parametrize("operator", CASES)
-def test_an_operator_agrees_with_its_reference(operator, trials):
+def test_an_operator_agrees_with_its_reference(operator, wrap, trials, caplog):
     for number in trials(1):
-        trial = Trial(operator, number)
+        trial = Trial(operator, number, wrap)
         try:
             CASES[operator](trial, trial.name)
         except Exception as error:
             error.add_note("\n".join([f"--fuzz 1 --fuzz-from {number}", *(text for _, text in trial.calls)]))
             raise
         assert any(called is trial.operator for called, _ in trial.calls)
+        assert "is not replayed" not in caplog.text
 
 
 @pytest.mark.parametrize("package", ["prim", "dnn", "dnn.convolution", "fft"])

@@ -53,7 +53,9 @@ def at_least_single(dtype):
 
 
 class Trial:
-    def __init__(self, operator, number):
+    def __init__(self, operator, number, wrap=lambda operator: operator):
+        """Each call goes through what `wrap` makes of its operator."""
+        self._wrap = wrap
         package, _, self.name = operator.rpartition(".")
         self.operator = getattr(importlib.import_module(f"ruda.{package}"), self.name)
         self.rng = np.random.default_rng([zlib.crc32(operator.encode()), number])
@@ -191,7 +193,7 @@ class Trial:
         runtime = get_runtime()
         runtime.reset_peak()
         before = runtime.stats()
-        result = operator(*args, **kwargs)
+        result = self._wrap(operator)(*args, **kwargs)
         after, operands, results = runtime.stats(), _nbytes([*args, *kwargs.values()]), _nbytes(result)
         scratch = after.peak_bytes - before.bytes_in_use - results
         # A race between candidates holds copies of everything.

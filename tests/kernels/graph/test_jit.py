@@ -277,6 +277,19 @@ def test_the_cache_is_bounded(monkeypatch, x):
 
 
 @pytest.mark.host
+def test_old_copies_of_a_captured_host_array_are_bounded(monkeypatch, runtime, x):
+    monkeypatch.setattr(_cache, "MOST_BYTES", 5 * HOST.nbytes)
+    host, used = HOST.copy(), []
+    function = jit(lambda x: x * host + 1.0)
+    for _ in range(5):
+        host += 1
+        assert_same(function(x), HOST * host + 1)
+        gc.collect()
+        used.append(runtime.stats().bytes_in_use)
+    assert used[0] < used[1] == used[-1]
+
+
+@pytest.mark.host
 def test_dropping_the_function_frees_its_memory(runtime, x):
     gc.collect()
     before = runtime.stats().bytes_in_use

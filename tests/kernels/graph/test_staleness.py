@@ -18,6 +18,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from ruda import dnn, prim
 from ruda.kernels import asarray, empty_like, jit
@@ -220,6 +221,18 @@ def another_jitted_function():
 
 
 @way_to_change
+def jitted_special_method():
+    class Layer:
+        gain = 2.0
+
+        @jit
+        def __call__(self):
+            return self.gain
+
+    return Layer(), setter(Layer, "gain")
+
+
+@way_to_change
 def weak_reference():
     config = dataclasses.make_dataclass("Config", ["gain"], frozen=True)(2.0)
     reference = weakref.ref(config)
@@ -324,8 +337,8 @@ def test_counting_and_logging_calls_does_not_defeat_the_cache(x, capsys):
         n += 1
         CALLS = CALLS + 1
         count[0] += 1
-        counts["calls"] += 1
-        log.append((x.shape, math.pi))
+        counts["calls"] = counts["calls"] + 1
+        log.append([float, math.pi])
         log.append(a)
         print("recording", x, file=sys.stderr)
         logging.getLogger("test").debug("recording")
@@ -335,7 +348,7 @@ def test_counting_and_logging_calls_does_not_defeat_the_cache(x, capsys):
     with pytest.warns(UserWarning, match="recording"):
         assert launches(function, x, 2.0) == 1
     assert_same(function(x, 3.0), HOST * 3 + 1)
-    assert (n, CALLS - before, count, counts, log) == (1, 1, [1], {"calls": 1}, [((8,), math.pi), 2.0])
+    assert (n, CALLS - before, count, counts, log) == (1, 1, [1], {"calls": 1}, [[float, math.pi], 2.0])
     assert type(log[1]) is float
     assert capsys.readouterr().err.count("recording") == 1
 
@@ -433,6 +446,7 @@ def _imported_inside():
         itertools.count().__next__,
         functools.partial(next, (n for n in range(99))),
         _imported_inside,
+        lambda: torch.rand(()),
     ],
 )
 def test_what_cannot_be_seen_is_never_frozen(source, x, caplog):

@@ -60,6 +60,7 @@ _UNSPELLED = frozenset(("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "NOT_TAKE
 _CHAIN = re.compile("ga*|a+|[GAmM=]")
 _COUNT = re.compile(r"1\+(G|wA|[lg]A)")
 _COUNT_ITEM = re.compile(r"[1csgl]yyx1\+wwX")
+_COUNT_ITEM_AT_LENGTH = re.compile(r"[1cs]x1\+([gl]a*)[1cs]X")
 _CALL_WITH_NAME = re.compile("[lg]a*s[1csgl]?!")
 _TESTED = re.compile("[lg]a*([gat]+)!")
 _CLASS_OF = re.compile("[lg]a*!a")
@@ -129,6 +130,11 @@ class _Spelling:
                 return Action.COUNT
         if (count := _COUNT_ITEM.match(text, end)) and self._is_straight(count):
             return Action.COUNT_ITEM
+        if (count := _COUNT_ITEM_AT_LENGTH.match(text, end)) and self._is_straight(count):
+            first, last = count.span(1)
+            if [x.argval for x in steps[first : last + 1]] == [x.argval for x in steps[end + first - last : end + 1]]:
+                self._counted.add(first + (text[first] == "l"))
+                return Action.COUNT_ITEM
         if name == "append" and end - start > 1:
             return Action.APPEND
         is_class_only = (

@@ -6,13 +6,15 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from ruda.kernels.graph._arguments import Arguments
-from ruda.kernels.graph._attempt import UNFIT, Recorded
+from ruda.kernels.graph._attempt import UNFIT, Attempt, Recorded
 
 MOST_RECORDINGS = 128
+# For their copies of the host's data.
+MOST_BYTES = 2**28
 # After so many calls in a row that nothing fitted, recording costs more than it saves, and is tried ever more seldom.
 _PATIENCE = 8
 
@@ -22,17 +24,17 @@ _clock = itertools.count(1).__next__
 class _Entry:
     """`held` has the recording, and with it the memory that it captures, until a guarded tensor is dropped."""
 
-    __slots__ = ("_callbacks", "changed", "fixed", "held", "integers", "is_proven", "used")
+    __slots__ = ("_callbacks", "changed", "fixed", "held", "integers", "is_proven", "nbytes", "used")
 
-    def __init__(
-        self, call: Arguments, recorded: Recorded, changed: Callable[[Any], Any], tensors: Sequence[weakref.ref[Any]]
-    ) -> None:
-        self.changed, self.integers, self.held = changed, call.integers, {0: recorded}
+    def __init__(self, attempt: Attempt, recorded: Recorded) -> None:
+        call, guard = attempt.call, attempt.captures.guard
+        self.changed, self.integers, self.held = attempt.changed, call.integers, {0: recorded}
+        self.nbytes = guard.array_bytes + attempt.trace.uploaded_bytes
         self.fixed = [(at, x) for at, x in enumerate(call.integers) if at not in recorded.varying]
         self.used, self.is_proven = _clock(), False
         # A callback that is written in Python would swallow Ctrl-C.
         release = functools.partial(self.held.pop, 0)
-        self._callbacks = [weakref.ref(x, release) for reference in tensors if (x := reference()) is not None]
+        self._callbacks = [weakref.ref(x, release) for reference in guard.tensors if (x := reference()) is not None]
 
 
 class RecordingCache:
@@ -66,16 +68,16 @@ class RecordingCache:
         earlier = (entry.integers for entry in self._entries.get(call.key, ()))
         return {at for integers in earlier for at, x in enumerate(integers) if x != call.integers[at]}
 
-    def add(
-        self, call: Arguments, recorded: Recorded, changed: Callable[[Any], Any], tensors: Sequence[weakref.ref[Any]]
-    ) -> None:
-        """Keep a recording for as long as `changed` finds nothing, and `tensors` live."""
+    def add(self, attempt: Attempt, recorded: Recorded) -> None:
         with self._lock:
             live = [(key, x) for key, entries in self._entries.items() for x in entries if x.held]
-            live.append((call.key, _Entry(call, recorded, changed, tensors)))
-            kept: dict[Hashable, tuple[_Entry, ...]] = {}
-            for key, entry in sorted(live, key=lambda pair: -pair[1].used)[:MOST_RECORDINGS]:
-                kept[key] = (*kept.get(key, ()), entry)
+            live.sort(key=lambda pair: -pair[1].used)
+            newest = _Entry(attempt, recorded)
+            kept: dict[Hashable, tuple[_Entry, ...]] = {attempt.call.key: (newest,)}
+            room = MOST_BYTES - newest.nbytes
+            for key, entry in live[: MOST_RECORDINGS - 1]:
+                if entry.nbytes <= max(room, 0):
+                    kept[key], room = (*kept.get(key, ()), entry), room - entry.nbytes
             self._entries = kept
 
     def missed(self, call: Arguments, count: int = 1) -> int:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
-import dataclasses
 import enum
 import functools
 import logging
@@ -37,27 +36,21 @@ from ruda.kernels.dsl._uses import Action, Use, uses
 from ruda.kernels.graph._arguments import is_foreign
 from ruda.kernels.graph._effects import Snapshot
 from ruda.kernels.graph._guard import MISSING, Guard, cell_contents
+from ruda.kernels.graph._libraries import (
+    CONSTRUCTORS,
+    MEMOIZED,
+    WRAPPERS,
+    has_library_base,
+    is_bound,
+    is_called_unnamed,
+    is_library_function,
+    is_ours,
+    is_reflective,
+    may_be_users,
+)
 
 # Host arrays are compared at each call.
 _MOST_ARRAY_BYTES = 2**26
-# These reach attributes that no code names.
-_REFLECTIVE = frozenset(
-    ("getattr", "setattr", "delattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__getattribute__")
-) | {"asdict", "astuple", "replace", "copy", "deepcopy"}
-_CONSTRUCTORS = frozenset(("__new__", "__init__", "__post_init__"))
-# Python calls any other special method without its name appearing in the code.
-_CALLED_BY_NAME = _CONSTRUCTORS | {"__eq__", "__repr__", "__del__", "__init_subclass__", "__annotate_func__"}
-_PLAIN_BASES = ("builtins", "types", "typing", "abc", "enum")
-_WRAPPERS: dict[Any, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
-_MEMOIZED = type(functools.cache(len))
 _READ = (Action.READ,)
 
 
@@ -67,15 +60,6 @@ class _Namespace(NamedTuple):
     label: str
     pending: dict[str, tuple[str, Any]]
     is_wanted: Callable[[str, Any], bool]
-
-
-def _is_ours(module: Any) -> bool:
-    return str(module).partition(".")[0] == "ruda"
-
-
-def _may_be_users(value: Any) -> bool:
-    """Whether something that ruda's own code keeps may have come from a user. The rest is its caches."""
-    return callable(value) or isinstance(value, tuple | DeviceArray) or dataclasses.is_dataclass(value)
 
 
 class Captures:
@@ -94,7 +78,6 @@ class Captures:
         self._namespaces: list[_Namespace] = []
         self._constructed: set[type] = set()
         self._is_reflective = self._constructs_any = False
-        self._array_bytes = 0
         try:
             for at, root in enumerate(roots):
                 self._visit(f"roots[{at}]", root, type(root).__name__)
@@ -134,6 +117,7 @@ class Captures:
         guard, cls = self.guard, type(value)
         if len(guard) > MOST_OBJECTS:
             raise OpaqueError("too much to look through")
+        self._is_reflective |= is_reflective(value)
         if issubclass(cls, DeviceArray):
             guard.require_tensor(expression, value, label)
         elif issubclass(cls, type | enum.Enum | types.ModuleType | Runtime | logging.Logger) or value is MISSING:
@@ -144,10 +128,9 @@ class Captures:
                 self._class(
                     value if isinstance(value, type) else cls, label, value is not cls and action is Action.READ
                 )
-        elif is_value(value) and cls is not weakref.ref:
-            self._is_reflective |= cls.__name__ in _REFLECTIVE
+        elif is_value(value):
             guard.require_value(expression, value, label)
-        elif self._is_library_function(value):
+        elif is_library_function(value):
             guard.require_object(expression, value, label)
         elif id(value) in self._seen:
             guard.require(f"{expression} is {self._seen[id(value)][0]}", label)
@@ -157,38 +140,20 @@ class Captures:
             guard.require_object(f"type({name})", cls, label)
             self._parts(name, value, label)
 
-    def _is_library_function(self, value: Any) -> bool:
-        """Whether it is a function whose result depends on nothing but its arguments."""
-        if isinstance(value, types.FunctionType):
-            module = value.__globals__.get("__name__")
-            if value.__closure__ and "_ruda_fingerprint" not in vars(value):
-                return False
-        elif callable(value) and is_native(type(value)) and type(value) not in (*_WRAPPERS, weakref.ref):
-            if not isinstance(getattr(value, "__self__", None), types.ModuleType | None):
-                return False
-            module = getattr(value, "__module__", None)
-        else:
-            return False
-        name = getattr(value, "__name__", "")
-        self._is_reflective |= name in _REFLECTIVE and is_pure(module) and not str(module).startswith(("ruda", "numpy"))
-        return bool(name) and is_pure(module, name)
-
     def _parts(self, name: str, value: Any, label: str) -> None:
         cls = type(value)
         if cls is types.FunctionType:
             self._function(name, value)
-        elif cls in _WRAPPERS or issubclass(cls, functools.partial):
+        elif cls in WRAPPERS or issubclass(cls, functools.partial):
             self._constructs_any |= cls is classmethod
-            for field in _WRAPPERS.get(cls, _WRAPPERS[functools.partial]):
+            for field in WRAPPERS.get(cls, WRAPPERS[functools.partial]):
                 self._visit(f"{name}.{field}", getattr(value, field), label)
-        elif cls is _MEMOIZED:
+        elif cls is MEMOIZED:
             self.snapshot.add_memo(value, label)
             self._visit(f"{name}.__wrapped__", value.__wrapped__, label)
         elif cls is weakref.ref:
             self._visit(f"{name}()", value(), label)
-        elif cls in (types.BuiltinMethodType, types.MethodWrapperType) and not isinstance(
-            value.__self__, types.ModuleType
-        ):
+        elif is_bound(value):
             self.guard.require_value(f"{name}.__name__", value.__name__, label)
             self._visit(f"{name}.__self__", value.__self__, label)
         elif cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
@@ -199,8 +164,8 @@ class Captures:
             self._instance(name, value, label)
 
     def _array(self, name: str, array: Any, label: str) -> None:
-        self._array_bytes += array.nbytes
-        if self._array_bytes > _MOST_ARRAY_BYTES:
+        self.guard.array_bytes += array.nbytes
+        if self.guard.array_bytes > _MOST_ARRAY_BYTES:
             raise OpaqueError(f"{label}, which is too much host memory to compare (upload it with asarray first)")
         state = array.dtype, array.shape, array.strides, array.tobytes()
         self.snapshot.add_array(array, state[-1])
@@ -213,7 +178,7 @@ class Captures:
         cells = function.__closure__ or ()
         if is_pure(module, function.__name__):
             for at, cell in enumerate(cells):
-                if _may_be_users(cell_contents(cell)) or not _is_ours(module):
+                if may_be_users(cell_contents(cell)) or not is_ours(module):
                     self._visit(f"cell_contents({name}.__closure__[{at}])", cell_contents(cell), label)
             return
         if str(module).startswith("numpy."):
@@ -293,9 +258,11 @@ class Captures:
             pending = {
                 key: (f"{names}[{key!r}]", x) for key, x in vars(owner).items() if type(key) is str and not is_field(x)
             }
-            if not (
-                _is_ours(type(owner).__module__) or (isinstance(owner, types.ModuleType) and is_pure(owner.__name__))
-            ):
+            is_library = (
+                is_pure(owner.__name__) if isinstance(owner, types.ModuleType) else is_ours(type(owner).__module__)
+            )
+            # A library's caches come and go, but a user may add to what a decorator has made of a function.
+            if not is_library or "__wrapped__" in pending:
                 self.guard.require_values(f"(*{names},)", tuple(vars(owner)), f"the attributes of {label}")
                 self.snapshot.add_attributes(owner)
         for slot in slots_of(type(owner)):
@@ -304,7 +271,6 @@ class Captures:
         self._namespaces.append(_Namespace(label, pending, is_wanted))
 
     def _class(self, cls: type, label: str, is_constructed: bool) -> None:
-        self._is_reflective |= cls.__name__ in _REFLECTIVE and is_pure(cls.__module__)
         for base in cls.__mro__:
             if is_pure(base.__module__, base.__name__):
                 continue
@@ -317,15 +283,11 @@ class Captures:
                 self._class(type(base), label, is_constructed=False)
 
     def _is_method_wanted(self, base: type, cls: type, name: str, value: Any) -> bool:
-        if name in _CONSTRUCTORS:
+        if name in CONSTRUCTORS:
             return self._constructs_any or base in self._constructed
-        if name in ("__setattr__", "__delattr__") and dataclasses.is_dataclass(base):
-            return not base.__dataclass_params__.frozen  # type: ignore[attr-defined]
         if name.startswith("__") and name.endswith("__"):
-            return (
-                name not in _CALLED_BY_NAME and not name.endswith("state__") and isinstance(value, types.FunctionType)
-            )
-        return name != "_abc_impl" and (self._is_reflective or _has_library_base(cls))
+            return is_called_unnamed(base, name, value)
+        return name != "_abc_impl" and (self._is_reflective or has_library_base(cls))
 
     def _instance(self, name: str, value: Any, label: str) -> None:
         cls = type(value)
@@ -336,10 +298,10 @@ class Captures:
             self._members(name, value, label, collection)
         elif any(is_native(base) and base.__module__ not in ("typing", "types") for base in cls.__mro__[:-1]):
             raise OpaqueError(f"{label} ({cls.__module__}.{cls.__name__})")
-        if _is_ours(cls.__module__):
-            self._own_attributes(name, value, label, lambda _, x: _may_be_users(x))
+        if is_ours(cls.__module__):
+            self._own_attributes(name, value, label, lambda _, x: may_be_users(x))
         elif not is_native(cls) or cls is types.SimpleNamespace:
-            is_open = _has_library_base(cls)
+            is_open = has_library_base(cls)
             self._own_attributes(name, value, label, lambda key, x: is_open or self._any_name(key, x))
             self._class(cls, label, is_constructed=False)
         if isinstance(value, collections.defaultdict):
@@ -361,8 +323,3 @@ class Captures:
             keys = collection.keys(value) if method == "values" else range(len(members))
             for at, (key, member) in enumerate(zip(keys, members, strict=True)):
                 self._visit(f"{found}[{at}]", member, f"{label}[{key if type(key) in (int, str) else at!r}]")
-
-
-def _has_library_base(cls: type) -> bool:
-    """Whether code that the walk does not enter may use any attribute of an instance."""
-    return any(is_pure(base.__module__) and base.__module__ not in _PLAIN_BASES for base in cls.__mro__)

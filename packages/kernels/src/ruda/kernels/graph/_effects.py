@@ -29,6 +29,15 @@ def differ(a: Any, b: Any) -> bool:
     return len(a) != len(b) or not all(map(operator.is_, _flat(a), _flat(b)))
 
 
+def _is_note(entry: Any) -> bool:
+    """Whether it holds no tensor, array or other object."""
+    return (
+        all(map(_is_note, _flat(entry)))
+        if isinstance(entry, tuple | list | dict)
+        else isinstance(entry, type) or is_value(entry)
+    )
+
+
 def _set(owner: Any, name: str, value: Any) -> None:
     kind: Any = type if isinstance(owner, type) else object
     if value is not MISSING:
@@ -91,7 +100,7 @@ class Snapshot:
 
     def unguarded_change(self) -> str | None:
         """Where something has been kept that is more than a note of the call."""
-        if any(not is_value(entry) for log, length in self._logs.values() for entry in log[length:]):
+        if not all(_is_note(log[length:]) for log, length in self._logs.values()):
             return "a list that it appends to"
         return next(
             (f"the cache of {label}" for f, misses, label in self._memos if f.cache_info().misses > misses), None

@@ -40,6 +40,7 @@ class Guard:
         self._lines: list[str] = []
         self._scope: dict[str, Any] = {"missing": MISSING, "is_same": _is_same, "are_same": _are_same}
         self._scope["cell_contents"] = cell_contents
+        self.array_bytes = 0
         self.tensors: list[weakref.ref[Any]] = []
 
     def __len__(self) -> int:

@@ -23,18 +23,19 @@ from ruda.kernels.plan._tracers import TraceError, tracers
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+_NEVER_BOUND = (staticmethod, types.MethodType, functools.partial)
 
 
 class Jitted(Generic[P, R]):
     """What `jit` makes of a function."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal")
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal", "_uploads")
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._cache = function, RecordingCache()
-        # Whether the function has to see the very numbers and host arrays that it is passed, and no stand-ins.
-        self._is_literal = False
+        # Whether the function can do with tensors for host arrays, and whether it must see its numbers themselves.
+        self._uploads, self._is_literal = True, False
         self._has_warned = False
 
     @overload
@@ -42,8 +43,8 @@ class Jitted(Generic[P, R]):
     @overload
     def __get__(self: Jitted[Concatenate[Any, Q], R], instance: object, owner: Any = None) -> Jitted[Q, R]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        is_method = instance is not None and isinstance(self._function, types.FunctionType | Jitted)
-        return _Method(self, instance) if is_method else self
+        binds = hasattr(type(self._function), "__get__") and type(self._function) not in _NEVER_BOUND
+        return _Method(self, instance) if binds and instance is not None else self
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by its name, as any function is. Recordings never are."""
@@ -55,7 +56,7 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if (tracers or recordings) and (threading.get_ident() in tracers or threading.get_ident() in recordings):
             return self._function(*args, **kwargs)
-        call = Arguments(self._function, args, kwargs, not self._is_literal)
+        call = Arguments(self._function, args, kwargs, self._uploads)
         result = self._cache.replay(call)
         if result is UNFIT and (misses := self._cache.missed(call)):
             result = self._record(call, is_first=misses == 1)
@@ -69,7 +70,7 @@ class Jitted(Generic[P, R]):
         It traces the function and compiles its kernels, but runs none of them, and undoes what it did in Python.
         """
         try:
-            attempt = self._attempt(Arguments(self._function, args, kwargs, not self._is_literal))
+            attempt = self._attempt(Arguments(self._function, args, kwargs, self._uploads))
         except _Unseen as unseen:
             return f"runs without jit, since {unseen}"
         try:
@@ -82,16 +83,17 @@ class Jitted(Generic[P, R]):
 
     def _attempt(self, call: Arguments) -> Attempt:
         """Trace the call. If the stand-ins for numbers or host arrays may have been in the way, do so without them."""
-        attempt = self._traced(call, self._is_literal)
+        attempt, uploads, is_literal = self._traced(call, self._is_literal), self._uploads, self._is_literal
+        if call.uploaded and (attempt.error is not None or attempt.needs_originals):
+            attempt.undo()
+            call, uploads = Arguments(self._function, call.args, call.kwargs, uploads=False), False
+            attempt = self._traced(call, is_literal)
         is_type_error = isinstance(attempt.error, TypeError | RudaError) and not isinstance(attempt.error, TraceError)
-        has_stumbled = attempt.error is not None and (
-            call.uploaded or (is_type_error and attempt.trace.numbers.given_any)
-        )
-        if self._is_literal or not (has_stumbled or (call.uploaded and attempt.needs_originals)):
-            return attempt
-        attempt.undo()
-        attempt = self._traced(Arguments(self._function, call.args, call.kwargs, uploads=False), is_literal=True)
-        self._is_literal = attempt.error is None
+        if is_type_error and attempt.trace.numbers.given_any and not is_literal:
+            attempt.undo()
+            attempt = self._traced(call, is_literal := True)
+        if attempt.error is None:
+            self._uploads, self._is_literal = uploads, is_literal
         return attempt
 
     def _traced(self, call: Arguments, is_literal: bool) -> Attempt:
@@ -125,7 +127,7 @@ class Jitted(Generic[P, R]):
         if error is not None:
             raise error
         if attempt.obstacle is None:
-            self._cache.add(attempt.call, recorded, attempt.changed, attempt.captures.guard.tensors)
+            self._cache.add(attempt, recorded)
         else:
             # A cache that is filled at the first call is no obstacle at the second.
             self._refuse(call, attempt.obstacle, is_final=not is_first)

@@ -118,7 +118,10 @@ class Numbers:
 
 def _arithmetic(function: Callable[..., Any], is_reflected: bool = False, is_guard: bool = False) -> Any:
     def method(self: Variable, *others: Any) -> Any:
-        if any(isinstance(other, DeviceArray) or hasattr(type(other), "__torch_function__") for other in others):
+        if any(
+            isinstance(other, DeviceArray | str | None) or hasattr(type(other), "__torch_function__")
+            for other in others
+        ):
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
         if self._numbers.is_open and all(isinstance(other, _NUMBERS) for other in others):

@@ -64,6 +64,7 @@ class Trace:
         self.refusal: TraceError | None = None
         # Whether a tuner would have measured, had the tensors had values.
         self.needs_values = False
+        self.uploaded_bytes = 0
 
     @staticmethod
     def current() -> Trace | None:
@@ -175,6 +176,7 @@ class Trace:
 
     def uploaded(self, x: Tensor) -> Tensor:
         """Each call gets its own copy of data from the host, which it may write or return."""
+        self.uploaded_bytes += x._storage.nbytes
         copy = self._copy(self._ref(self._canonical(x)))
         return Tensor._over(x.runtime, self._storage(copy.array), Metadata(*copy))
 
