@@ -254,6 +254,20 @@ def test_each_layout_has_a_recording(x):
     assert len(calls) == 4
 
 
+def test_a_view_beyond_an_argument_must_lie_in_its_memory(x):
+    function = jit(lambda x: x.as_strided((8,), (1,)) * 2.0 + 1.0)
+    assert_same(function(x[:4]), HOST * 2 + 1)
+    with pytest.raises(ShapeError, match="as_strided"):
+        function(asarray(HOST[:4]))
+
+
+def test_an_operator_whose_kernel_is_given_more_than_its_operand_is_replayed(x):
+    function, calls = counted(fft.fft)
+    for _ in range(2):
+        np.testing.assert_allclose(function(x).numpy(), np.fft.fft(HOST), atol=1e-5)
+    assert len(calls) == 1
+
+
 def test_arguments_are_written_even_if_they_alias():
     def function(a, b):
         a *= 2.0

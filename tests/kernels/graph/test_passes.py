@@ -117,4 +117,6 @@ def test_convolutions_take_in_padding_norm_activation_and_residual_and_keep_the_
     y = layers.batch_norm(layers.conv2d(exact(x), exact(weight), padding=1), exact(mean), exact(variance)).relu()
     assert_close(got := block(x), layers.conv2d(y, exact(weight), padding=1) + y)
     assert got.strides == (576, 36, 6, 1)
-    assert all("conv2d" in names or set(names) == {"layout change"} for names in fused(block, x))
+    assert ["conv2d", "batch_norm", "relu"] in (launched := fused(block, x))
+    assert all("conv2d" in names or "layout change" in names for names in launched)
+    assert sum("layout change" in names for names in launched) == 2

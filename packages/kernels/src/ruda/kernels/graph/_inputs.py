@@ -36,7 +36,8 @@ class Inputs:
         for x in trace.arguments:
             given.setdefault(x.array, []).append(x)
         used: dict[Array, list[Ref]] = {array: views.copy() for array, views in given.items()}
-        for x in (*plan.results, *(x for call in plan.calls for x in call.refs)):
+        # Not the launches' views, which may claim more than their kernels read.
+        for x in (*plan.results, *(x for node in trace.nodes for x in (*node.reads, *node.writes))):
             used.get(x.array, []).append(x)
         # Where the function looks beyond an argument's elements, or at wider ones, its layout does not say enough.
         self._unusual = [(self.slots[x], *_span(views)) for x, views in used.items() if _span(views) != _span(given[x])]

@@ -54,7 +54,7 @@ class Trace:
         # The array of each argument, and the view that it had of it.
         self.arguments: list[Ref] = []
         self.captured: dict[Array, Storage] = {}
-        self._nodes: list[Node] = []
+        self.nodes: list[Node] = []
         self._volatile: list[_Volatile] = []
         self._steady: set[Array] = set()
         self._inputs: dict[Array, None] = {}
@@ -104,11 +104,11 @@ class Trace:
     def is_written(self, x: Tensor) -> bool:
         """Whether the function has written to the memory of `x`."""
         array = self._ref(x).array
-        return any(view.array is array for node in self._nodes for view in node.writes)
+        return any(view.array is array for node in self.nodes for view in node.writes)
 
     def has_effects(self) -> bool:
         """Whether it has written to any memory that is not its own, or queued a check of values."""
-        return any(has_checks(node) or any(x.array in self._inputs for x in node.writes) for node in self._nodes)
+        return any(has_checks(node) or any(x.array in self._inputs for x in node.writes) for node in self.nodes)
 
     def detach(self, results: Sequence[Tensor]) -> tuple[list[Tensor], list[weakref.ref[Storage]]]:
         """The same results on other placeholders, and the function's own, which then live only if it has kept them."""
@@ -120,7 +120,7 @@ class Trace:
 
     def finish(self, results: Sequence[Tensor]) -> Graph:
         """The graph that gives `results`, and writes what the function wrote."""
-        refs, nodes = tuple(self._ref(self._canonical(x)) for x in results), self._nodes.copy()
+        refs, nodes = tuple(self._ref(self._canonical(x)) for x in results), self.nodes.copy()
         for span, call, form, launches in reversed(self._volatile):
             if form is None or _current_form(call) != form:
                 nodes[span] = launches
@@ -165,7 +165,7 @@ class Trace:
     def _copy(self, x: Ref) -> Ref:
         copy = Ref.new(dense(x.shape, x.dtype, memory_order(x)))
         if x.size:
-            self._nodes.append(Map.copy("copy", copy, x))
+            self.nodes.append(Map.copy("copy", copy, x))
         return copy
 
     # The rest is what the layers below call, in place of doing the work.
@@ -183,7 +183,7 @@ class Trace:
     def launch(self, name: str, plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         self._check_runtime(plan.runtime)
         rename = Renaming(plan.inputs, [self._ref(self._canonical(x)) for x in tensors], [*map(self._scalar, numbers)])
-        self._nodes += [Launch((name,), call._rebound(rename.ref, rename.scalar)) for call in plan.calls]
+        self.nodes += [Launch((name,), call._rebound(rename.ref, rename.scalar)) for call in plan.calls]
 
     def apply(
         self,
@@ -208,7 +208,7 @@ class Trace:
             nodes = [self._with_new_arrays(nodes[0], storages)]
         if not call.is_fixed:
             self._keep_launches(runtime, call, nodes)
-        self._nodes += nodes
+        self.nodes += nodes
 
         def tensor(ref: Ref) -> Tensor:
             if ref.array not in storages:
@@ -236,7 +236,7 @@ class Trace:
         builder = Builder(runtime, call.operator.name)
         for node in nodes:
             emit_node(builder, node)
-        span = slice(len(self._nodes), len(self._nodes) + len(nodes))
+        span = slice(len(self.nodes), len(self.nodes) + len(nodes))
         launches: list[Node] = list(map(Launch, itertools.repeat(call.names), builder.calls))
         self._volatile.append(_Volatile(span, call, _current_form(call), launches))
 
