@@ -65,7 +65,7 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Ahead:
-    """What the inner loop prefetches, one line a step, where the hardware's prefetcher falls behind.
+    """What the inner loop prefetches, where the hardware's prefetcher falls behind.
 
     With `weights`, that is the next block of a right operand that is packed already. Otherwise it is the
     next tile's rows, which start `distance` after this one's and are covered at `pace` elements a step.
@@ -150,17 +150,19 @@ def accumulate(
     upcoming: Pointer | None,
     pace: Index,
 ) -> None:
-    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step, or at most a cache line.
+    """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step, as far as that keeps up.
 
     It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
     """
     length, at_once = length.astype(np.int64), 4 if tile.rows * tile.vectors <= 16 else 2
-    whole = length & -at_once
+    whole, line = length & -at_once, LINE_BYTES // panel.dtype.itemsize
+    # A narrow tile has few FMAs to hide a prefetch behind, and little to fetch.
+    steps_per_line = 2 if tile.width <= line else 1
     for k in range(0, whole, at_once):
         here, columns = [run + k * step for run in runs], panel + k * tile.width
         for i in unrolled(at_once):
-            if upcoming is not None:
-                (upcoming + k * pace).prefetch(i * LINE_BYTES // panel.dtype.itemsize)
+            if upcoming is not None and i % steps_per_line == 0:
+                (upcoming + k * pace).prefetch(i // steps_per_line * line)
             _accumulate(sums, tile, here, i * step, columns + i * tile.width)
     for k in range(whole, length):
         _accumulate(sums, tile, runs, k * step, panel + k * tile.width)
