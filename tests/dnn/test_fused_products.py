@@ -76,6 +76,8 @@ def steady_product(plan: Builder, a: Ref, b: Ref) -> tuple[Ref, int]:
     [
         ((23, 37), (37, 45), "reversed_axes", float32),
         ((3, 17, 19), (3, 19, 33), "contiguous", float32),
+        ((14, 37), (37, 45), "reversed_axes", float32),
+        pytest.param((9, 2**17), (2**17, 16), "contiguous", float32, marks=pytest.mark.large),
         ((30, 41), (41, 45), "reversed_axes", bfloat16),
         pytest.param((50, 2500), (2500, 141), "reversed_axes", float32, marks=pytest.mark.large),
     ],

@@ -97,8 +97,12 @@ class Blocks:
 
 
 class _Rows(NamedTuple):
-    """Where one register tile's rows are: at offsets that a table lists for each tap, or side by side."""
+    """Where a register tile's rows are: at offsets that a table lists for each tap, or side by side.
 
+    Those from `count` on are past the end of the product.
+    """
+
+    count: Value
     data: Pointer
     step: Index
     table: Pointer | None = None
@@ -193,7 +197,11 @@ def _multiply(
                 upcoming = weights + to_next_block if ahead.weights else runs[0] + ahead.distance
             else:
                 upcoming = where(ahead.weights, weights + to_next_block, runs[0] + ahead.distance)
-            accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
+            # Beside prepared weights the rows are often few, and a last tile that is half empty then counts.
+            if ahead.weights is not False and rows.count <= tile.rows // 2:
+                accumulate(sums, tile, runs[: tile.rows // 2], rows.step, weights, k_block.length, upcoming, ahead.pace)
+            else:
+                accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
     return sums
 
 
@@ -299,13 +307,13 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
         for row in range(first_row, last_row, tile.rows):
             if blocks.left is None:
                 _list_runs(product, tile, batch, row, k_block, table)
-                rows = _Rows(left.data, left.step, table, zeros)
+                rows = _Rows(last_row - row, left.data, left.step, table, zeros)
             else:
                 within = (row - first_row) % tile.staged_rows
                 if within == 0:
                     lines = row, minimum(row + tile.staged_rows, last_row)
                     blocks.left.pack(left, batch, lines, k_block, staged, tile.staged_rows, tile.lanes)
-                rows = _Rows(staged + within, tile.staged_rows)
+                rows = _Rows(last_row - row, staged + within, tile.staged_rows)
 
             # Each row of tiles fetches its share of the next block, so that memory is busy all the time.
             share = (row - first_row) // tile.rows * k_block.length * (blocks.ahead.pace if blocks.ahead else 0)

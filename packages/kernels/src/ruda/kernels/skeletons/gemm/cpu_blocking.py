@@ -24,10 +24,7 @@ from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
-_TILES = {
-    32: ((6, 4, 1.0), (5, 4, 0.97), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)),
-    16: ((6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.6)),
-}
+_TILES = {32: ((6, 4, 1.0), (8, 3, 0.96), (8, 2, 0.9), (8, 1, 0.6)), 16: ((6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.6))}
 # PoCL's local memory is one core's L2. Using more than this gains nothing.
 _MOST_SCRATCH = 2**20
 _MOST_TAPS = 64
@@ -50,17 +47,16 @@ _SCATTER_COST = 64
 _LAUNCH_COST, _MERGE_COST = 2**20, 32
 
 
-def choose_tile(runtime: Runtime, dtype: DType, columns: int, rows: int = 0, width: int = 0) -> Tile:
-    """The tile that wastes least at the edges, of a given `width` if the panels exist already.
+def choose_tile(runtime: Runtime, dtype: DType, columns: int, width: int = 0) -> Tile:
+    """The tile that wastes least at the right edge, of a given `width` if the panels exist already.
 
-    Only then do the `rows` count too: prepared weights meet few sizes, so that causes few compiles.
+    The rows do not count, so that they change neither the kernel nor the panels.
     """
     lanes = cpu_lanes(runtime, dtype)
 
     def cost(entry: tuple[int, int, float]) -> tuple[bool, float]:
-        height, vectors, speed = entry
-        area = (round_up(rows, height) if rows else 1) * round_up(columns, vectors * lanes)
-        return vectors * lanes != width, area / speed
+        _, vectors, speed = entry
+        return vectors * lanes != width, round_up(columns, vectors * lanes) / speed
 
     height, vectors, _ = min(_TILES[runtime.limits.vector_registers], key=cost)
     return Tile(height, vectors, lanes)
@@ -180,7 +176,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
     batches, rows, columns, k = product.sizes()
     run = on_host(product.run)
-    tile, most_k = choose_tile(runtime, dtype, columns, rows if right.panel else 0, right.panel), _MOST_K
+    tile, most_k = choose_tile(runtime, dtype, columns, right.panel), _MOST_K
     if tiling is not None:
         tile, most_k = tilings(runtime, dtype)[tiling]
     scratch = _scratch(runtime, tile, dtype)
@@ -209,9 +205,11 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
     most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
     tasks = list(_tasks(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums))
-    if product.taps == 1 and not right.panel and not padded:
+    if product.taps == 1 and not padded:
         fewest = parts_for_accuracy(product, _MOST_BLOCKS * run_block)
-        more = [cores * ceil_div(fewest, cores) << n for n in range(4)]
+        # Tasks on panels cost little however narrow they are, so only a lack of tiles calls for more parts.
+        has_enough = right.panel and batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.width) >= 4 * cores
+        more = [] if has_enough else [cores * ceil_div(fewest, cores) << n for n in range(4)]
         splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
         tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
     task = min(tasks, key=seconds)

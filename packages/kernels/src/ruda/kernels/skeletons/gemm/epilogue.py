@@ -11,7 +11,7 @@ from ruda.kernels.dsl.arguments import ref_of
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, load_lanes, store_lanes
 from ruda.kernels.skeletons.map import unchanged
 
-_SHORT_FORMULA = 6
+_SHORT_FORMULA = 16
 
 
 @dataclass(frozen=True)
