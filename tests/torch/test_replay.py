@@ -231,3 +231,24 @@ def test_threads_record_only_their_own_work():
             assert all(pool.map(work, [11, 11, 12, 13]))
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        ((5,), None),
+        ((0,), None),
+        ((2, 5.0), None),
+        ((9, 2, -3), None),
+        ((1, 2, 0.25), torch.float16),
+        ((4,), torch.int32),
+    ],
+)
+def test_a_range_is_one_launch_and_new_memory_each_time(numbers, dtype, runtime):
+    expected = torch.arange(*numbers, dtype=dtype)
+    for _ in range(4):
+        before = runtime.stats().launches
+        found = torch.arange(*numbers, dtype=dtype, device="ruda")
+        assert runtime.stats().launches - before <= 1
+        torch.testing.assert_close(found.cpu(), expected)
+        found.zero_()
