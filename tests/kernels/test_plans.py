@@ -442,3 +442,19 @@ def test_the_manuals_operators_work_as_a_package_outside_the_repository(tmp_path
     run = python("-c", PROGRAM, tmp_path)
     assert run.returncode == 0, run.stderr
     assert "unit_length: x must be a float array, got int64" in run.stdout
+
+
+def test_the_stride_of_a_batch_of_one_needs_no_plan_of_its_own():
+    planned = []
+
+    @operator
+    def copy(plan: Builder, x: Ref) -> Ref:
+        planned.append(x.shape)
+        out = plan.empty_like(x)
+        emit_copy(plan, out, x)
+        return out
+
+    for length in range(2, 6):
+        tokens = np.arange(length, dtype=np.float32)[None]
+        assert copy(rk.asarray(tokens)[:, :2]).numpy().tolist() == [[0, 1]]
+    assert planned == [(1, 2)]

@@ -28,6 +28,17 @@ R = TypeVar("R")
 _Several: TypeAlias = Sequence[Ref | None] | None
 
 
+def _as_planned(layout: Metadata) -> Metadata:
+    """With the stride that a batch of one would have if it were dense. Its own is never used.
+
+    So the last token of a sequence that grows, `tokens[:, -1:]`, needs no new plan for each length.
+    """
+    if layout.ndim < 2 or layout.shape[0] != 1:
+        return layout
+    inner = (n * abs(stride) for n, stride in zip(layout.shape, layout.strides, strict=True) if n > 1)
+    return layout._replace(strides=(max(inner, default=1), *layout.strides[1:]))
+
+
 class _Planned:
     """An executor, and how its results become what the operator returns."""
 
@@ -147,9 +158,12 @@ class Operator(Generic[R]):
             key += changes.items()
         planned = plans.get(tuple(key)) if is_keyed else None
         if planned is None:
-            planned = self._plan(runtime, tensors, changes or {}, list(zip(parameters, values, strict=True)))
-            if is_keyed:
-                plans.add(tuple(key), planned, planned.executor.plan)
+            shared = tuple([_as_planned(x) if type(x) is Metadata else x for x in key])
+            planned = plans.get(shared) if is_keyed else None
+            if planned is None:
+                planned = self._plan(runtime, tensors, changes or {}, list(zip(parameters, values, strict=True)))
+            for each in {shared, tuple(key)} if is_keyed else ():
+                plans.add(each, planned, planned.executor.plan)
         if numbers:
             numbers = planned.executor.convert(numbers)
         for at in targets:
@@ -195,7 +209,7 @@ class Operator(Generic[R]):
     def _plan(
         self, runtime: Runtime, tensors: list[Tensor], changes: dict[int, Any], given: list[tuple[Parameter, Any]]
     ) -> _Planned:
-        builder, inputs = Builder(runtime, self.name), [Ref.new(x._layout) for x in tensors]
+        builder, inputs = Builder(runtime, self.name), [Ref.new(_as_planned(x._layout)) for x in tensors]
         operands = inputs.copy()
         for at, written in changes.items():
             operands[at] = copied(builder, inputs[at]) if written is None else inputs[written]
