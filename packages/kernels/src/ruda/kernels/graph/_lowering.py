@@ -18,6 +18,8 @@ def lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]]
             builder._add(node.call)
         else:
             emit_node(builder, node)
+        # The kernels compile while the next nodes are planned.
+        graph.runtime._load_all([call.kernel for call in builder.calls[len(names) :]])
         names += [node.names] * (len(builder.calls) - len(names))
         if not graph.varying.isdisjoint(x.source for x in node.scalars):
             builder._steady.difference_update(x.array for x in node.writes)
