@@ -82,18 +82,18 @@ def test_inputs_are_mutated_through_views():
     check(function, (4, 8), (4, 8))
 
 
-def test_inputs_may_begin_to_overlap():
+@pytest.mark.parametrize("starts", [[(0, 32), (0, 0), (0, 16), (32, 0)], [(16, 0), (0, 16), (0, 32)]], ids=str)
+def test_a_written_input_may_overlap_another_differently_at_each_call(starts):
     def function(x, y):
         x.add_(1)
         return x * y
 
     compiled = torch.compile(function)
-    for first, second in [(0, 0), (0, 16), (16, 0), (32, 0), (0, 0)]:
+    for first, second in starts:
         ours, theirs = moved(torch.randn(64))
         got, expected = (f(x[first:][:32], x[second:][:32]) for f, x in ((compiled, ours), (function, theirs)))
         assert_near(got, expected)
         assert_near(ours, theirs)
-        torch.compiler.reset()
 
 
 def test_outputs_alias_what_they_do_in_eager_mode():

@@ -1,10 +1,12 @@
 """From Dynamo's graph, by way of AOTAutograd, to a `Program` for each of its graphs of ATen operators."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule
@@ -20,33 +22,62 @@ def uses_device(module: GraphModule) -> bool:
     return any(is_on_device(node.meta.get("example_value")) for graph in graphs for node in graph.nodes)
 
 
-def compiled(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A function that does what `module` does."""
-    if any(isinstance(x, list | tuple | dict) for x in inputs):  # Compiled autograd passes lists.
-        return flatten_graph_inputs(module, inputs, compiled)
-    # A subgraph, such as a checkpoint's, is not quite eager mode when Dynamo's graph runs it.
-    may_decline = isinstance(module, GraphModule) and not any(isinstance(x, GraphModule) for x in module.children())
+def _functional(module: GraphModule, inputs: Sequence[Any], may_decline: bool) -> tuple[Callable[..., Any], list[Any]]:
+    """AOTAutograd's function for `module`, and what that has found out about each of its inputs."""
+    findings: list[Any] = []
 
-    def for_inference(graph: GraphModule, inputs: Sequence[Any]) -> Program:
-        """Parameters and buffers are steady only here: in training, a step follows each call."""
+    def first(graph: GraphModule, name: str) -> Program:
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        return Program(graph, "inference", set(metadata.static_input_indices), may_decline=may_decline)
+        findings[:] = metadata.input_info
+        # Parameters and buffers are steady only in inference: in training, a step follows each call.
+        steady = set(metadata.static_input_indices if name == "inference" else ())
+        return Program(graph, name, steady, may_decline=may_decline)
 
-    compilers: dict[str, Any] = {
-        "fw_compiler": lambda graph, _: Program(graph, "forward", may_decline=may_decline),
+    options: dict[str, Any] = {
+        "inference_compiler": lambda graph, _: first(graph, "inference"),
+        "fw_compiler": lambda graph, _: first(graph, "forward"),
         "bw_compiler": lambda graph, _: Program(graph, "backward"),
-        "inference_compiler": for_inference,
         "partition_fn": partition,
+        "decompositions": FOR_CHANGING_FLOATS,
     }
     with keeping_kernels():
-        recorded = aot_module_simplified(
-            module, inputs, decompositions=FOR_CHANGING_FLOATS, keep_inference_input_mutations=True, **compilers
-        )
+        return aot_module_simplified(module, inputs, keep_inference_input_mutations=True, **options), findings
+
+
+def _overlap(tensors: list[torch.Tensor], written: Sequence[int]) -> bool:
+    """Whether a tensor at one of the positions `written` may share elements with another."""
+    storages = [*map(torch.Tensor.untyped_storage, tensors)]
+    if len(set(storages)) == len(storages):
+        return False
+    sharing = defaultdict(list)
+    for at, storage in enumerate(storages):
+        sharing[storage].append(at)
+    groups = [sharing[storage] for storage in {storages[at] for at in written} if len(sharing[storage]) > 1]
+    return any(compute_overlapping_tensors([tensors[at] for at in group], symbolic=False) for group in groups)
+
+
+def compiled(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A function that does what `module` does.
+
+    `module` has the calls of eager mode, so it serves the shapes that are not recorded. It also serves where an input
+    that is written overlaps another: AOTAutograd takes them to lie as they did at first, and has no guard for that.
+    """
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # Compiled autograd passes lists.
+        return flatten_graph_inputs(module, inputs, compiled)
+    # A subgraph, such as a checkpoint's, does not quite run as in eager mode.
+    if not isinstance(module, GraphModule) or any(isinstance(x, GraphModule) for x in module.children()):
+        return _functional(module, inputs, False)[0]
+    functional, findings = _functional(module, inputs, True)
+    if len(findings) < len(inputs):  # It has merged the inputs that overlap.
+        return module.forward
+    # A tensor subclass is several inputs, and has no storage of its own.
+    positions = [at for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
+    written = [n for n, at in enumerate(positions) if len(findings) == len(inputs) and findings[at].mutates_data]
 
     def run(*arguments: Any) -> Any:
-        # Dynamo's graph has the calls of eager mode. AOTAutograd's has more, and copies in place of updates.
-        with contextlib.suppress(DeclinedError):
-            return recorded(*arguments)
+        if not (written and _overlap([*map(arguments.__getitem__, positions)], written)):
+            with contextlib.suppress(DeclinedError):
+                return functional(*arguments)
         return module.forward(*arguments)
 
-    return run if may_decline else recorded
+    return run

@@ -1,6 +1,7 @@
 """Nodes that are recorded together, once for each set of layouts that is worth it, and then replayed."""
 
 import logging
+import operator
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from ruda.torch._tensors import DEVICE
 
 _MOST_RECORDINGS = 32
 
-_offset = torch.Tensor.storage_offset
+_offset, _storage = torch.Tensor.storage_offset, torch.Tensor.untyped_storage
+_memory, _nbytes = operator.attrgetter("_ruda"), operator.attrgetter("nbytes")
 _fp32_precision = torch._C._get_fp32_precision_getter
 
 
@@ -50,12 +52,12 @@ class Region(Part):
         """Do what a call does, and say so; or else do nothing, and leave these inputs to run eagerly."""
         self._policy.calls += 1
         tensors = [*map(values.__getitem__, self._tensors), *[values[x].to(DEVICE) for x in self._uploads]]
-        storages = [x.untyped_storage()._ruda for x in tensors]
+        storages = [*map(_memory, map(_storage, tensors))]
         operands = Operands(tensors, storages, [*map(_offset, tensors)], [values[x].item() for x in self._scalars])
         # As text, a NaN equals itself and the zeros differ.
         numbers = repr([values[x] for x in self._numbers])
         settings = numbers, torch.get_default_dtype(), _fp32_precision("cuda", "matmul")
-        details, latest, results = (settings, operands.offsets, [x.nbytes for x in storages]), self._latest, None
+        details, latest, results = (settings, operands.offsets, [*map(_nbytes, storages)]), self._latest, None
         if latest is not None and latest.details == details and latest.guards.check(*tensors):
             results = latest.recorded(operands)
         # A storage that was resized to nothing is for an eager operator to complain of.
