@@ -353,6 +353,19 @@ def test_counting_and_logging_calls_does_not_defeat_the_cache(x, capsys):
     assert capsys.readouterr().err.count("recording") == 1
 
 
+def test_a_counter_that_becomes_a_tensor_is_written(x):
+    state = types.SimpleNamespace(n=0)
+
+    @jit
+    def count():
+        state.n += 1
+
+    count()
+    state.n = x
+    assert launches(count) == 1
+    assert_same(x, HOST + 2)
+
+
 class Stateful:
     def __init__(self):
         self.h, self.t, self.n, self.kept, self.host = asarray(HOST), 0.0, 0, [], np.zeros(2)

@@ -98,20 +98,26 @@ class Captures:
         for label, pending, is_wanted in self._namespaces:
             for name, (expression, value) in list(pending.items()):
                 actions = _READ if is_wanted(name, value) else self._actions.get(name)
-                if actions and not self._is_tally(value, actions):
+                if actions and not self._is_tally(expression, value, actions):
                     del pending[name]
                     self._visit(expression, value, f"{label}.{name}")
         return before != (len(self.guard), len(self._namespaces))
 
-    def _is_tally(self, value: Any, actions: Collection[Action]) -> bool:
-        """Whether the code only counts or logs its calls in `value`."""
+    def _is_tally(self, expression: str, value: Any, actions: Collection[Action]) -> bool:
+        """Whether the code only counts or logs its calls in `value`. If so, only its class is guarded."""
         (action, *others), cls = actions, type(value)
-        if action is Action.APPEND and cls is list and not others:
-            self.snapshot.add_log(value)
-            return True
         if action is Action.COUNT_ITEM and isinstance(value, list | dict) and is_pure(cls.__module__):
-            return not others and all(type(x) is int for x in (value if cls is list else value.values()))
-        return action is Action.COUNT and cls is int and not others
+            is_tally = all(type(x) is int for x in (value if isinstance(value, list) else value.values()))
+        else:
+            is_tally = (action, cls) in ((Action.APPEND, list), (Action.COUNT, int))
+        if others or not is_tally:
+            return False
+        if action is Action.APPEND:
+            self.snapshot.add_log(value)
+        if (present := f"type({expression})") not in self._places:
+            self._places.add(present)
+            self.guard.require_object(present, cls, "a counter or a log")
+        return True
 
     def _visit(self, expression: str, value: Any, label: str, action: Action = Action.READ) -> None:
         guard, cls = self.guard, type(value)
@@ -228,7 +234,7 @@ class Captures:
         action = Action.DOT if attributes else use.action
         if value is type and action is Action.READ:
             self.asks_types = self._constructs_any = True
-        if not self._is_tally(value, (action,)) and f"{expression} {action}" not in self._places:
+        if not self._is_tally(expression, value, (action,)) and f"{expression} {action}" not in self._places:
             self._places.add(f"{expression} {action}")
             self._visit(expression, value, label, action)
 

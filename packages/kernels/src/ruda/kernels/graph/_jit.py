@@ -62,7 +62,7 @@ class Jitted(Generic[P, R]):
             result = self._record(call, is_first=misses == 1)
         elif result is UNFIT:
             self._note("what it reads or is passed has kept changing")
-        return self._function(*args, **kwargs) if result is UNFIT else result  # type: ignore[no-any-return]
+        return self._function(*args, **kwargs) if result is UNFIT else result
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """The launches of a call with these arguments, what each has fused, and the scratch memory.
