@@ -17,6 +17,7 @@ from ruda.dnn.convolution._direct import plan as direct
 from ruda.dnn.convolution._phases import count_phases, emit_without_products
 from ruda.dnn.convolution._problems import Correlation, WeightGradient
 from ruda.dnn.convolution._tensor_cores import CorrelationGemm, WeightGradientGemm, suits
+from ruda.dnn.convolution._winograd import cpu_weights
 from ruda.dnn.convolution._winograd import plan as winograd
 from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder
@@ -199,8 +200,9 @@ def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method)
     """Write `problem.out`. A forced strategy that cannot is a `ConvSetupError`."""
     strategy = method.strategy
     check_tensor_cores(plan, method, problem.source.dtype, problem.out.shape[0])
-    if strategy in ("winograd", "col2im"):
-        _refuse(plan.name, strategy, 'a weight gradient has only "direct", "implicit_gemm" and the tensor cores')
+    if strategy == "col2im":
+        others = 'a weight gradient has only "direct", "implicit_gemm", "winograd" and the tensor cores'
+        _refuse(plan.name, strategy, others)
     if not (problem.forward().products and problem.source.size):
         emit_fill(plan, problem.out, 0)
         return
@@ -210,5 +212,11 @@ def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method)
     if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
         offered["direct"] = functools.partial(direct.emit_weight_gradient, problem=problem)
     offered |= _by_tiling(plan.runtime, multiply, problem.dtype)
-    best = str(strategy) if method.is_forced else "direct" if is_narrow else "implicit_gemm"
-    _emit_chosen(plan, problem, offered, best, method)
+    best = "direct" if is_narrow else "implicit_gemm"
+    if (reason := cpu_weights.refusal(plan.runtime, problem)) is None:
+        offered["winograd"] = functools.partial(cpu_weights.emit, problem=problem)
+        if cpu_weights.relative_cost(plan.runtime, problem) < _WINOGRAD_BELOW:
+            best = "winograd"
+    elif strategy == "winograd":
+        _refuse(plan.name, strategy, reason)
+    _emit_chosen(plan, problem, offered, str(strategy) if method.is_forced else best, method)

@@ -10,6 +10,7 @@ The error is estimated from the sums' spectrum, and from the *peak*, a bound on 
 is infinite or NaN is never reached, which covers overflow in the transforms too.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,6 +65,11 @@ def spectrum_share(terms: int, dtype: DType) -> Value:
 def limit(spectrum: Value, peak: Value, share: Value) -> Value:
     """`spectrum` is what `Transform.to_bounds` makes of the sums' magnitudes, for one quad."""
     return share * spectrum + _PEAK_SHARE * peak
+
+
+def floor_terms(terms: int) -> int:
+    """How many of a window's terms a floor that counts in full may take."""
+    return math.ceil(_TIGHT_SHARE * terms)
 
 
 def reaches(lower_bound: Value, limit: Value) -> Value:

@@ -99,6 +99,28 @@ class Transform(NamedTuple):
         weights = np.abs([self._interpolation(i) for i in range(self.outputs)]).reshape(self.pairs, 2, -1).max(axis=1)
         return [_combine(each, [magnitudes[0], *sums, magnitudes[-1]]) for each in weights]
 
+    def of_gradients(self, gradients: Sequence[Value]) -> list[Value]:
+        """The transpose of `to_outputs`, for three taps."""
+        at_zero, *at_pairs, _ = zip(*map(self._interpolation, range(self.outputs)), strict=True)
+        spectrum = [_combine(at_zero, gradients)]
+        for weights in at_pairs:
+            spectrum += _at_both_signs(1, *(_combine(weights[parity::2], gradients[parity::2]) for parity in (0, 1)))
+        return [*spectrum, gradients[-1]]
+
+    def to_taps(self, spectrum: Sequence[Value]) -> list[Value]:
+        """The transpose of `of_filter`, for three taps."""
+        points, pairs = _PAIRS[self.outputs], list(zip(spectrum[1:-1:2], spectrum[2:-1:2], strict=True))
+        sums = [a + b for a, b in pairs]
+        return [
+            sum(sums, spectrum[0]),
+            _combine(points, [a - b for a, b in pairs]),
+            _combine([1, *(p * p for p in points)], [spectrum[-1], *sums]),
+        ]
+
+    def to_tap_bound(self, magnitudes: Sequence[Value]) -> Value:
+        """The most that `to_taps` could make of a spectrum with these magnitudes."""
+        return _combine([1, *(max(p * p, 1) for p in _PAIRS[self.outputs] for _ in range(2)), 1], magnitudes)
+
     def shared(self, inputs: Sequence[Value]) -> list[Value]:
         """For each pair of outputs, the sum of the inputs that both read."""
         if self.outputs == 1:
