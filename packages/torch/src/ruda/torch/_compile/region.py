@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 from torch.fx import Node
 
 from ruda.kernels.storage import ALIGNMENT_CLASSES
@@ -17,7 +17,8 @@ from ruda.torch._tensors import DEVICE
 
 _MOST_RECORDINGS = 32
 
-_offset, _storage = torch.Tensor.storage_offset, torch.Tensor.untyped_storage
+_offset: Any = torch.Tensor.storage_offset
+_storage = torch.Tensor.untyped_storage
 _memory, _nbytes = operator.attrgetter("_ruda"), operator.attrgetter("nbytes")
 _fp32_precision = torch._C._get_fp32_precision_getter
 
@@ -80,7 +81,9 @@ class Region(Part):
         if recorded is None or (results := recorded(operands)) is None:
             if not self._policy.admits(key) or (recorded := self._record(values, operands)) is None:
                 return None, None
-            results = recorded(operands)
+            # Only this call may be its first, which takes the numbers and the seeds of the trace.
+            if (results := recorded(operands)) is None:
+                return None, None
         self._recordings.pop(key, None)
         self._recordings[key] = recorded
         for oldest in list(self._recordings)[:-_MOST_RECORDINGS]:
