@@ -55,7 +55,12 @@ ELEMENTWISE = like()
 @functools.lru_cache(maxsize=4096)
 def _cast(*operands: Metadata) -> Sequence[Metadata]:
     wide = compute_type(max((x.dtype for x in operands), key=lambda dtype: (category(dtype), dtype.itemsize)))
-    return [x if x.dtype == wide else dense(x.shape, wide, elementwise_order(x.shape, x)) for x in operands]
+    return [x if x.dtype == wide else densified(x) for x in operands]
+
+
+def densified(x: Metadata) -> Metadata:
+    """The layout of an elementwise result of `x` alone."""
+    return dense(x.shape, x.dtype, elementwise_order(x.shape, x))
 
 
 def _broadcast_strides(x: Metadata, shape: Shape) -> Shape | None:

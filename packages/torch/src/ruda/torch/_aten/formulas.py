@@ -15,7 +15,7 @@ from ruda.torch._aten.pointwise import formula, fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._aten.scalars import limits
 from ruda.torch._dispatch import native, pointwise
-from ruda.torch._layouts import ELEMENTWISE, Shape, elementwise_order, empty_tensor, image, like
+from ruda.torch._layouts import ELEMENTWISE, Shape, densified, elementwise_order, empty_tensor, image, like
 
 
 def softplus(x: Value) -> Value:
@@ -29,7 +29,7 @@ def _times_log(x: Value, y: Value, logarithm: Value) -> Value:
 def _logarithm_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
     """The logarithm of `y` leads, and is dense even if `y` repeats."""
     x, y = (each.layout if isinstance(each, Tensor) else Metadata((), ()) for each in arguments)
-    return elementwise_order(shape, dense(y.shape, y.dtype, elementwise_order(y.shape, y)), x)
+    return elementwise_order(shape, densified(y), x)
 
 
 def _log_add_exp2(a: Any, b: Any) -> Any:

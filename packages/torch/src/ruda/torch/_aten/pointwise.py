@@ -15,7 +15,7 @@ from ruda.kernels.storage import shares_memory
 from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.scalars import check_convertible
 from ruda.torch._dispatch import native, pointwise
-from ruda.torch._layouts import ELEMENTWISE, Rule, Shape, like
+from ruda.torch._layouts import ELEMENTWISE, Rule, Shape, densified, elementwise_order, like
 from ruda.torch._replay import LARGEST_HALF
 
 _COMPARISONS = ("equal", "not_equal", "less", "greater")
@@ -241,7 +241,12 @@ def div(a: Any, b: Any, mode: str | None, out: Tensor | None = None) -> Any:
     return _DIVISIONS[mode](a, b, out=out)
 
 
-@native("complex", ELEMENTWISE)
+def _parts_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """Each part is first cast to the complex type."""
+    return elementwise_order(shape, *(densified(x.layout) for x in arguments))
+
+
+@native("complex", _parts_order)
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
     if real.dtype not in FLOATS or imag.dtype != real.dtype:
         raise DTypeError(f"the parts must have one floating-point dtype, got {real.dtype} and {imag.dtype}")
@@ -291,4 +296,9 @@ formula("lerp.Tensor", lerp, (2, 3), layout=like(casts=False))
 with_factors("lerp.Scalar", fused("lerp", lerp, (2, 3)), 2)
 with_factors("addcmul", fused("addcmul", lambda x, a, b, value: x + value * a * b, NUMBERS), 3)
 with_factors("addcdiv", fused("addcdiv", lambda x, a, b, value: x + value * a / b, (2, 3)), 3)
-formula("polar", lambda size, angle: prim.complex(size * prim.cos(angle), size * prim.sin(angle)), gives="complex")
+formula(
+    "polar",
+    lambda size, angle: prim.complex(size * prim.cos(angle), size * prim.sin(angle)),
+    layout=_parts_order,
+    gives="complex",
+)
