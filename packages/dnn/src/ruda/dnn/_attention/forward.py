@@ -132,11 +132,11 @@ def _store_stats(ops: TileOps, stats: Matrix, batch: Index, columns: list[Column
 
 
 @device
-def _is_hidden(problem: AttentionProblem, ops: TileOps, batch: Index, start_n: Value, end: Value) -> Value:
+def _is_hidden(problem: AttentionProblem, ops: TileOps, batch: Index, start_n: Index, end: Value) -> Value:
     """Whether the mask and the bias keep all of the work-group's rows from a block of keys."""
     seen, previous = constant(0, int32), problem.query_row(batch, ops.start_m)
     for m in range(ops.start_m, minimum(ops.start_m + ops.block_m, ops.end_m)):
-        query = problem.query_row(batch, m)
+        query = problem.query_row(batch, ops.clamp(m))
         if (m == ops.start_m) | query.has_other_masks(previous):
             for key in range(start_n + local_id(), minimum(start_n + ops.block_n, end), group_size()):
                 if problem.lets_see(query, key):

@@ -328,7 +328,7 @@ class _Backward(_Pass):
         most = max(min(ceil_div(geometry.seqlen_k, tiling.block_m), _MOST_DQ_PARTIALS, fitting), 1)
         splits = min(range(1, most + 1), key=lambda splits: ceil_div(batches * splits, units) * (1 / splits + 0.02))
         grid, dq = (batches, splits, 1), self._packed("dq")
-        arguments = {"problem": self._problem(), "targets": self._key_targets(names)}
+        arguments: dict[str, Any] = {"problem": self._problem(), "targets": self._key_targets(names)}
         if splits == 1 and (dq.shape[-1], dq.dtype) == (width, geometry.acc_dtype):
             self._launch(backward.attention_dq_dk_dv, tiling, grid, dq_partials=Matrix.of(dq), **arguments)
             return

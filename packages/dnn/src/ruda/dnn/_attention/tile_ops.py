@@ -26,7 +26,7 @@ MASKED = -0.0
 
 def is_masked(p: Value) -> Value:
     bits = 8 * p.dtype.itemsize
-    return bitcast(p, int32 if bits == 32 else int64) == -(2 ** (bits - 1))
+    return as_value(bitcast(p, int32 if bits == 32 else int64) == -(2 ** (bits - 1)))
 
 
 def masked_product(p: Value, element: Value) -> Value:

@@ -72,7 +72,7 @@ def _clear(tile: _Tile, sums: Pointer, width: Value) -> None:
 
 
 @device
-def _stage(product: Product, tile: _Tile, batch: Value, first: Value, length: Value, staged: Pointer) -> None:
+def _stage(product: Product, tile: _Tile, batch: Value, first: Index, length: Value, staged: Pointer) -> None:
     """Copy a K block of the left operand, which makes it contiguous and widens its halves."""
     step = product.left.step
     whole = length - length % tile.lanes if is_unit(step) else 0
@@ -94,7 +94,7 @@ def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, a
         max(LINE_BYTES // columns[0].dtype.itemsize, lanes),
     )
 
-    def add(k: Value) -> None:
+    def add(k: Index) -> None:
         values = [column.load(k, lanes) for column in columns]
         for r, c in cells:
             sums[r, c] += staged.load(r * tile.pitch + k, lanes) * values[c]

@@ -23,7 +23,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.arguments import size
-from ruda.kernels.dsl.intrinsics import WARP
+from ruda.kernels.dsl.intrinsics import WARP, as_value
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import (
     GPU_ACCESS_BYTES,
@@ -93,7 +93,7 @@ def gemm_dots_gpu(product: Product, tile: _Tile, team: Divisor, blocks: Divisor,
             partials[(r * tile.columns + c) * pitch + local_id()] = sums[r, c]
     barrier()
     for output in range(local_id(), product.rows * width, group_size()):
-        row, within = divmod(output, width)
+        row, within = divmod(as_value(output), width)
         owner, part = divmod(within, tile.columns)
         if block * width + within < product.columns:
             start = partials + ((row * tile.columns + part) * pitch + owner * team.size)
@@ -125,7 +125,7 @@ def gemm_rows_gpu(product: Product, tile: _Tile, across: Divisor, blocks: Diviso
         partials[r * threads + local_id()] = sum(others, own)
         barrier()
     for output in range(local_id(), product.rows * width, threads):
-        row, within = divmod(output, width)
+        row, within = divmod(as_value(output), width)
         if block * width + within < product.columns:
             total = _sum(partials + (row * threads + within), deep // lanes, width)
             product.epilogue.finish(batch, row, block * width + within, total)
