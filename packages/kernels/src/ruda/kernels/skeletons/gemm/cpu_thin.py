@@ -29,11 +29,13 @@ from ruda.kernels.skeletons.streams import LINE_BYTES
 # What is used again at every step should stay in L1: a block of the left operand, or the sums.
 _RESIDENT_BYTES = 24 * 2**10
 # A task reads at least this much, so that its streams are long, and there are at most so many for each core.
-_LEAST_TASK_BYTES, _TASKS_PER_CORE = 2**18, 8
+_LEAST_TASK_BYTES, _TASKS_PER_CORE = 2**20, 8
 # Sums are taken in blocks of this many steps, and then over the blocks, so that rounding errors grow slowly.
 _BLOCK = 256
 # The streams of a matrix that is contiguous along K, and of one that is contiguous along N.
 _K_STREAMS, _N_STREAMS = 4, 8
+# One row prefetches this many elements ahead. Several take K in shorter blocks, and prefetch the next column's.
+_AHEAD = 384
 
 
 class _Tile(NamedTuple):
@@ -86,7 +88,7 @@ def _stage(product: Product, tile: _Tile, batch: Value, first: Index, length: Va
 
 @device
 def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, ahead: Value) -> RegisterTile:
-    """The dot product of each staged row with each of `columns`. Their successors lie `ahead` of them."""
+    """The dot product of each staged row with each of `columns`. It may prefetch so far `ahead`."""
     lanes, dtype = tile.lanes, staged.dtype
     cells = [(r, c) for r in unrolled(tile.rows) for c in unrolled(tile.streams)]
     sums, span = (
@@ -102,8 +104,8 @@ def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, a
     length = length.astype(int64)
     lines, whole = length & -span, length & -lanes
     for k in range(0, lines, span):
-        # With several rows, the arithmetic hides the loads from the hardware's prefetcher for too long.
-        for column in columns if tile.rows > 1 else ():
+        # With several rows, or halves to widen, too few loads are in flight for the hardware's prefetcher alone.
+        for column in columns if tile.rows > 1 or columns[0].dtype != dtype else ():
             (column + ahead).prefetch(k)
         for within in unrolled(0, span, lanes):
             add(k + within)
@@ -200,7 +202,8 @@ def emit(plan: Builder, thin: ThinProduct) -> bool:
     if is_k_major:
         chosen, streams = gemm_dots_cpu, min((limits.vector_registers - _K_STREAMS) // rows, _K_STREAMS)
         block_k = round_up(ceil_div(k, ceil_div(k, capacity)), lanes)
-        options = {"block_k": size(block_k), "ahead": index(product.right.line_stride())}
+        ahead = product.right.line_stride() if rows > 1 else _AHEAD
+        options = {"block_k": size(block_k), "ahead": index(ahead)}
     else:
         chosen, streams, options = gemm_rows_cpu, _N_STREAMS, {}
     plan.launch(
