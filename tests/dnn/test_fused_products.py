@@ -1,15 +1,17 @@
 """What a graph asks of a product: an epilogue, and weights that are packed once."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 
+from ruda import dnn, prim
 from ruda.core import bfloat16, float16, float32
 from ruda.core.metadata import expand
 from ruda.dnn._matmul import api
-from ruda.kernels import dsl, operator
+from ruda.kernels import dsl, jit, operator
 from ruda.kernels.dsl.arguments import pointer, scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.axes import Axes
@@ -108,3 +110,13 @@ def test_panels_hold_each_taps_runs_with_the_lines_side_by_side(rng):
     lines = normal(rng, 2, 21, 3, 11)
     found = panels_of(lines).numpy().transpose(0, 1, 4, 2, 3).reshape(2, 32, 3, 11)
     np.testing.assert_array_equal(found[:, :21], lines)
+
+
+@pytest.mark.cuda
+def test_tensor_cores_fuse_a_map(rng):
+    a, b = normal(rng, 128, 256, dtype=float16) / float16.type(16), normal(rng, 256, 136, dtype=float16)
+    scale, residual = normal(rng, 136), normal(rng, 128, 136, dtype=float16)
+    mapped = jit(lambda a, b, scale, residual: prim.tanh(dnn.matmul(a, b, out_dtype=float32) * scale) + residual)
+    expected = torch.tanh(exact(a) @ exact(b) * exact(scale)) + exact(residual)
+    assert_close(mapped(a, b, scale, residual), expected)
+    assert re.search("gemm_tensor +matmul . multiply . tanh . add", mapped.explain(a, b, scale, residual))
