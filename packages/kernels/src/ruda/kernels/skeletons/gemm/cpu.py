@@ -99,10 +99,10 @@ class Blocks:
 class _Rows(NamedTuple):
     """Where a register tile's rows are: at offsets that a table lists for each tap, or side by side.
 
-    Those from `count` on are past the end of the product.
+    Only the first `remaining` are within the product.
     """
 
-    count: Value
+    remaining: Value
     data: Pointer
     step: Index
     table: Pointer | None = None
@@ -198,7 +198,7 @@ def _multiply(
             else:
                 upcoming = where(ahead.weights, weights + to_next_block, runs[0] + ahead.distance)
             # Beside prepared weights the rows are often few, and a last tile that is half empty then counts.
-            if ahead.weights is not False and rows.count <= tile.rows // 2:
+            if ahead.weights is not False and rows.remaining <= tile.rows // 2:
                 accumulate(sums, tile, runs[: tile.rows // 2], rows.step, weights, k_block.length, upcoming, ahead.pace)
             else:
                 accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
