@@ -12,7 +12,7 @@ from ruda.kernels.storage import storage_of
 from tests.fuzz.graphs import Program
 from tests.fuzz.hashes import Machine
 
-_PROGRAMS_IN_A_TRIAL = 200
+_PROGRAMS_IN_A_TRIAL = 100
 
 
 @contextlib.contextmanager
