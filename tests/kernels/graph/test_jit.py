@@ -208,6 +208,38 @@ def test_a_float_that_steers_python_is_never_frozen(x, use):
         assert_close(function(x, a), HOST * use(a) + a)
 
 
+def test_a_number_that_raised_an_error_which_was_caught_is_never_frozen(x):
+    @jit
+    def inverse(a):
+        try:
+            return 1 / a
+        except ZeroDivisionError:
+            return 0.0
+
+    assert [inverse(a) for a in (0.0, 2.0, 0.0)] == [0, 0.5, 0]
+    below = jit(lambda x, a: x < a)
+    for a in (1e300, 2.5, 1e300):
+        assert_same(below(x, a), HOST.astype(float) < a)
+
+
+def test_a_spoiled_tensor_spoils_the_results_until_it_is_overwritten(x):
+    def spoil():
+        require(lambda v: v < 0, x, message="not negative", spoils=[x])
+        with pytest.raises(RuntimeError, match="not negative"):
+            synchronize()
+
+    @jit
+    def reset(x):
+        x[...] = 1.0
+
+    for _ in range(2):
+        spoil()
+        with pytest.raises(RuntimeError, match="not negative"):
+            affine(x).numpy()
+        reset(x)
+        assert_same(affine(x), HOST * 0 + 3)
+
+
 def test_other_numbers_are_told_apart(x):
     function = jit(lambda a: full(2, a))
     for a in (1, True, 1.0, -0.0, 0.0, 2, math.nan, np.float64(3), 1j, 3):

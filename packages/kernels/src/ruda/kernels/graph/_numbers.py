@@ -15,6 +15,11 @@ from ruda.kernels._runtime.array import DeviceArray
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
+def _text(number: Any) -> str:
+    """As text, a NaN equals itself and the zeros differ."""
+    return hex(number) if type(number) is int else repr(number)
+
+
 class _Step(NamedTuple):
     """The number at `index` is `function` of those at `operands`."""
 
@@ -49,7 +54,7 @@ class Numbers:
             if number._numbers is self:
                 return number._index
             number = number._pinned()
-        key = type(number), hex(number) if type(number) is int else repr(number)
+        key = type(number), _text(number)
         if key not in self._constants:
             self._constants[key] = len(self.values)
             self.values.append(number)
@@ -70,7 +75,7 @@ class Numbers:
     def computed(self, function: Callable[..., Any], *operands: Any, is_guard: bool = False) -> Any:
         """`function(*operands)`, computed anew for each call. Without operands it is a draw."""
         sources = tuple(map(self.source, operands))
-        value = function(*(self.values[source] for source in sources))
+        value = self.tried(function, *sources)
         step = _Step(len(self.values), function, sources, is_guard)
         if sources and self._drawn.isdisjoint(sources):
             self._steps.append(step)
@@ -79,6 +84,15 @@ class Numbers:
             self._drawn_steps.append(step)
         variable = self._variable(value)
         return value if is_guard else variable
+
+    def tried(self, function: Callable[..., Any], *sources: int) -> Any:
+        """`function` of the traced values. If it raises, they are pinned, since the caller may catch that and go on."""
+        try:
+            return function(*(self.values[source] for source in sources))
+        except Exception:
+            for source in self._varying.intersection(sources):
+                self.computed(_text, Variable(self, source), is_guard=True)
+            raise
 
     def _variable(self, value: Any) -> Variable:
         self._varying.add(len(self.values))
@@ -157,7 +171,7 @@ class Variable:
 
     def _pinned(self) -> Any:
         if self._numbers.is_open:
-            self._numbers.computed(repr, self, is_guard=True)  # As text, a NaN equals itself and the zeros differ.
+            self._numbers.computed(_text, self, is_guard=True)
         return self._numbers.values[self._index]
 
     tolist = _pinned

@@ -202,7 +202,7 @@ class Trace:
         call = Apply(operator, symbolic(given, refs, self._scalar), is_fixed=is_fixed(options), caller=self.caller)
         nodes, call, returned = outline(runtime, call)
         for scalar in (x for node in nodes for x in node.scalars if x.source is not None):
-            scalar.convert(self.numbers.values[scalar.source])  # type: ignore[index]
+            self.numbers.tried(scalar.convert, scalar.source)  # type: ignore[arg-type]
         storages = {ref.array: x._storage for ref, x in zip(refs, canonical, strict=True) if ref == self._ref(x)}
         if len(nodes) == 1 and isinstance(nodes[0], Map):
             nodes = [self._with_new_arrays(nodes[0], storages)]
