@@ -65,6 +65,8 @@ class Compiled:
             if values is self._numbers.values:
                 raise
             return None
+        if self._inputs.overwritten:
+            self._inputs.mend(inputs)
         if self._preparations:
             inputs = inputs + self._prepared(inputs, starts)
             starts = starts and starts + [0] * len(self._kept)

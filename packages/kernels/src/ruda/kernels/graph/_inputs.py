@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ruda.core.metadata import extent
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
-from ruda.kernels._runtime.pool import Storage
+from ruda.kernels._runtime.pool import NO_FAULTS, Storage
 from ruda.kernels.graph._trace import Trace
+from ruda.kernels.graph._views import nbytes
 from ruda.kernels.plan import Array, Plan, Ref
 
 
@@ -41,6 +42,19 @@ class Inputs:
             used.get(x.array, []).append(x)
         # Where the function looks beyond an argument's elements, or at wider ones, its layout does not say enough.
         self._unusual = [(self.slots[x], *_span(views)) for x, views in used.items() if _span(views) != _span(given[x])]
+        # The slots that the function begins by overwriting, and with how many bytes.
+        self.overwritten: list[tuple[int, int]] = []
+        unused = set(plan.inputs)
+        for node in trace.nodes:
+            unused.difference_update(x.array for x in node.reads)
+            self.overwritten += [(self.slots[x.array], nbytes(x)) for x in node.writes if x.array in unused]
+            unused.difference_update(x.array for x in node.writes)
+
+    def mend(self, inputs: list[Storage]) -> None:
+        """As in an assignment, a bad value no longer matters in a storage that is about to be overwritten whole."""
+        for slot, size in self.overwritten:
+            if inputs[slot].faults and inputs[slot].nbytes == size:
+                inputs[slot].faults = NO_FAULTS
 
     def bound(self, storages: list[Storage], offsets: list[int]) -> tuple[list[Storage], list[int] | None] | None:
         """The storage of each slot, and the bytes by which the arguments have moved in them, if any has."""
