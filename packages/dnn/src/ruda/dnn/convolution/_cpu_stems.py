@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ruda.core.dtypes import int32, int64
+from ruda.core.dtypes import compute_type, int32, int64
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._direct.cpu_planes import in_vectors
 from ruda.dnn.convolution._direct.walk import Axis, reach_of
@@ -125,7 +125,7 @@ class _Stem:
 
 @kernel(distinct_buffers=True)
 def stem_cpu(stem: _Stem, items: Shape, count: Value, share: Value, capacity: int) -> None:
-    tile, dtype, out = stem.tile, stem.panels.dtype, stem.result.out
+    tile, dtype, out = stem.tile, compute_type(stem.panels.dtype), stem.result.out
     copy, sums = local_array(dtype, capacity + tile.lanes), local_array(dtype, tile.rows * tile.width)
     offsets = local_array(int32, _MOST_TERMS)
     stem.list_terms(offsets)

@@ -17,6 +17,7 @@ from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, RegisterTile, Value, device, group_id, kernel, maximum, minimum, unrolled
 from ruda.kernels.dsl.arguments import size
+from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, cpu_lanes, cpu_share
 from ruda.kernels.skeletons.streams import LINE_BYTES
@@ -55,7 +56,7 @@ class _Depthwise:
         taps = [weights.load(k * self.filters.strides[-1], self.lanes) for k in unrolled(strip.kernel)]
         for distance, uses in strip.reads:
             if self.margin <= distance <= last - self.margin or is_within(first + distance, self.across.inputs):
-                value = inputs.load(distance * self.source.strides[-1].astype(int64), self.lanes)
+                value = inputs.load(distance * as_value(self.source.strides[-1]).astype(int64), self.lanes)
                 for output, tap in uses:
                     sums[output, 0] += value * taps[tap]
 

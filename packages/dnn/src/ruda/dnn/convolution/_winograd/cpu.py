@@ -43,12 +43,12 @@ from ruda.kernels.skeletons.streams import LINE_BYTES
 
 
 class Products(NamedTuple):
-    """For one point: `count` channels of some tiles' spectra, in runs `pitch` apart, of a panel's, and their sums."""
+    """For one point: `channels` of some tiles' spectra, in runs `pitch` apart, of a panel's, and their sums."""
 
     runs: Pointer
     pitch: Value
     panel: Pointer
-    count: Value
+    channels: Value
     sums: Pointer
     is_first: Value | bool
 
@@ -61,7 +61,7 @@ class Products(NamedTuple):
             slot.prefetch(at)
         spill_registers()
         totals = RegisterTile(tile.rows, tile.vectors, slot.dtype, tile.lanes)
-        accumulate(totals, tile, runs, 1, self.panel, self.count, upcoming, pace)
+        accumulate(totals, tile, runs, 1, self.panel, self.channels, upcoming, pace)
         if not self.is_first:
             for r, v, at in cells:
                 totals[r, v] += slot.load(at, tile.lanes)

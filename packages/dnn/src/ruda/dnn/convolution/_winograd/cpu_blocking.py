@@ -239,7 +239,7 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
             per_launch * shares,
             1,
             20.0 * workspace.size,
-            tiles=tiles,
+            tiles=tiles.without_epilogue(),
             spectra=spectra,
             room=chosen.room._replace(tiles=0, floors=0),
             lanes=chosen.tile.lanes,

@@ -101,7 +101,7 @@ def _multiply(products: Products, tile: Tile, tiles: Value, tasks: Tasks, upcomi
         else:
             products.add(tile._replace(rows=TALL), row, filters, tasks.pace)
             row += TALL
-        filters, source = filters + products.count * tasks.pace, source + tasks.ahead
+        filters, source = filters + products.channels * tasks.pace, source + tasks.ahead
 
 
 @kernel(distinct_buffers=True)
@@ -129,14 +129,14 @@ def winograd_prepared_cpu(
             (block, runs, weights), is_last = blocks(point, step), step + 1 == spectra.steps
             _, next_runs, next_weights = blocks(where(is_last, point + 1, point), where(is_last, 0, step + 1))
             for number in range(panels):
-                target, panel = sums + (number * tiles.points + point) * sum_pitch, weights + number * panel_pitch
-                upcoming = where(number + 1 < panels, panel + panel_pitch, next_weights)
-                products = Products(runs, spectra.channels, panel, block.count, target, step == 0)
+                target, of_panel = sums + (number * tiles.points + point) * sum_pitch, weights + number * panel_pitch
+                upcoming = where(number + 1 < panels, of_panel + panel_pitch, next_weights)
+                products = Products(runs, spectra.channels, of_panel, block.count, target, step == 0)
                 _multiply(products, tile, unit.count, tasks, (upcoming, next_runs + number * source_share))
     for number in range(panels):
         panel, extremes = filters.panel(first + number), filters.extremes(unit.group, first + number)
         doubts = Doubts(tiles, spectra, unit, panel, extremes, share, listed, RegisterTile(1, 1, int32))
-        of_panel = sums + number * tiles.points * sum_pitch
+        finished = sums + number * tiles.points * sum_pitch
         for at in range(unit.count):
-            transform_back(doubts, at, of_panel + at * tile.width, sum_pitch, halfway)
-        doubts.compute_directly(of_panel)
+            transform_back(doubts, at, finished + at * tile.width, sum_pitch, halfway)
+        doubts.compute_directly(finished)

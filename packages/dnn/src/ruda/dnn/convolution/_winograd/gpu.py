@@ -204,7 +204,7 @@ def emit(plan: Builder, problem: Correlation, tile: int) -> None:
     launch(winograd_filters_gpu, filters, filters=view, transforms=(tiles.down, tiles.across))
     plan.prepare(filters)
     for _, number in plan.slices(ceil_div(sizes.tiles, chunk)):
-        of_chunk = {"tiles": tiles, "chunk": scalar(number), "chunk_tiles": size(chunk)}
-        launch(winograd_source_gpu, source, **of_chunk)
+        of_chunk = {"chunk": scalar(number), "chunk_tiles": size(chunk)}
+        launch(winograd_source_gpu, source, tiles=tiles.without_epilogue(), **of_chunk)
         emit_gemm(plan, product)
-        launch(winograd_result_gpu, sums, filters=view, share=share, **of_chunk)
+        launch(winograd_result_gpu, sums, tiles=tiles, filters=view, share=share, **of_chunk)

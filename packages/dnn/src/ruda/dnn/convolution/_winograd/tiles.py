@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ruda.core.dtypes import bool_
@@ -13,6 +13,7 @@ from ruda.dnn.convolution._winograd.transforms import Transform
 from ruda.kernels.dsl import Value, constant
 from ruda.kernels.dsl.arguments import index, reach, size
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape
+from ruda.kernels.skeletons.map import unchanged
 
 
 def transforms_of(problem: Correlation, tile: int) -> list[Transform]:
@@ -100,6 +101,10 @@ class Tiles:
             outputs=size(sizes.outputs),
             reach=reach(sum(span * max(abs(step), 1) for span, step in zip(spans, source.strides[2:], strict=True))),
         )
+
+    def without_epilogue(self) -> Tiles:
+        """For a kernel that only reads the source, so that it is compiled once for all epilogues."""
+        return replace(self, result=Result(self.result.out, (), unchanged))
 
     @property
     def down(self) -> Transform:
