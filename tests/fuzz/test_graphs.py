@@ -7,6 +7,7 @@ import pytest
 
 from ruda.kernels import asarray, jit
 from ruda.kernels.graph import Trace
+from ruda.kernels.graph._nodes import Graph
 from ruda.kernels.graph._passes import optimized
 from ruda.kernels.storage import storage_of
 from tests.fuzz.graphs import Program
@@ -57,11 +58,11 @@ def test_the_passes_keep_what_flows_where(trials):
 
 
 @pytest.mark.host
-def test_the_comparison_can_fail():
-    graph = optimized(traced(Program(0, length=20)))
-    for nodes in (graph.nodes[:-1], graph.nodes[::-1]):
-        with pytest.raises(AssertionError):
-            assert_equivalent(graph, graph.with_nodes(nodes))
+def test_passes_that_overlook_writes_are_caught(monkeypatch):
+    monkeypatch.setattr(Graph, "is_written", lambda *_: False)
+    with pytest.raises(AssertionError):
+        for number in range(_PROGRAMS_IN_A_TRIAL):
+            assert_equivalent(graph := traced(Program(number, length=20)), optimized(graph))
 
 
 def _calls(program, wrap):
@@ -92,7 +93,7 @@ def assert_alike(program):
 
 @pytest.mark.large
 def test_a_program_gives_the_same_under_jit(trials, caplog):
-    for number in trials(2):
+    for number in trials(3):
         with reporting(number, program := Program(number, length=10)):
             assert_alike(program)
             assert not caplog.records
