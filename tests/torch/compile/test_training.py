@@ -84,3 +84,22 @@ def test_a_compiled_step_follows_its_schedule_without_new_graphs_or_recordings(n
         assert_near(p, q)
     assert counts[2] == counts[-1]
     assert recordings or "fused" in name
+
+
+@pytest.mark.large
+def test_gradients_take_the_place_of_activations_unless_the_graph_is_retained():
+    ours, theirs = twins(nn.Sequential(*(x for _ in range(6) for x in (nn.Linear(512, 512, bias=False), nn.Tanh()))))
+    x, compiled, peaks = torch.randn(512, 512), torch.compile(ours), []
+    for model in (ours, compiled, compiled):
+        ours.zero_grad()
+        torch.ruda.reset_peak_memory_stats()
+        model(x.to("ruda")).sum().backward()
+        peaks.append(torch.ruda.max_memory_allocated())
+    # Scratch is held for the whole pass, which costs one activation here. Keeping the others would cost five more.
+    assert max(peaks) <= peaks[0] + x.nbytes
+
+    loss = compiled(x.to("ruda")).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    (3 * theirs(x.double()).sum()).backward()
+    assert_near(ours[0].weight.grad, theirs[0].weight.grad)

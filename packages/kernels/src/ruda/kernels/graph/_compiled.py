@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ruda.core import NumberOverflowError
@@ -25,9 +25,13 @@ class Compiled:
 
     The first call must be the one that was traced. The results at the positions `loose` may come with other strides
     than they were traced with. `names` has the operators behind each launch of `executor`.
+
+    The memory of the arguments at the positions `donated` is reused during a call, if the caller lets go of it.
     """
 
-    def __init__(self, trace: Trace, results: Sequence[Tensor], *, loose: Collection[int] = ()) -> None:
+    def __init__(
+        self, trace: Trace, results: Sequence[Tensor], *, loose: Collection[int] = (), donated: Collection[int] = ()
+    ) -> None:
         graph = optimized(dataclasses.replace(trace.finish(results), loose=frozenset(loose)))
         whole, names = lowered(graph, trace.numbers)
         self._numbers, self._inputs = trace.numbers, Inputs(trace, whole)
@@ -46,13 +50,21 @@ class Compiled:
 
         self.names = [each for at, each in enumerate(names) if at not in hoisted]
         self._prepared_names = [names[at] for at in sorted(hoisted)]
-        self.executor = Replay(whole._replace(inputs=whole.inputs + self._kept, calls=calls))
+        plan = whole._replace(inputs=whole.inputs + self._kept, calls=calls)
+        self.executor = Replay(plan, {slots[trace.arguments[at].array] for at in donated})
 
-    def __call__(self, storages: list[Storage], offsets: list[int], numbers: Sequence[Any] = ()) -> list[Tensor] | None:
+    def __call__(
+        self,
+        storages: list[Storage],
+        offsets: list[int],
+        numbers: Sequence[Any] = (),
+        let_go: Callable[[], object] | None = None,
+    ) -> list[Tensor] | None:
         """Queue the work and give the results, or else do nothing and give None: this call needs a trace of its own.
 
         The lists have an entry for each `Trace.argument`, and `numbers` one of the same type for each `Trace.variable`.
         The caller answers for the runtime, and for the arguments' layouts up to a multiple of 16 in the offset.
+        Once the work is sure to be queued, `let_go` is called to drop the caller's references to donated arguments.
         """
         bound = self._inputs.bound(storages, offsets)
         values = None if bound is None else self._numbers.evaluate(numbers)
@@ -68,8 +80,10 @@ class Compiled:
         if self._inputs.overwritten:
             self._inputs.mend(inputs)
         if self._preparations:
-            inputs = inputs + self._prepared(inputs, starts)
+            inputs += self._prepared(inputs, starts)
             starts = starts and starts + [0] * len(self._kept)
+        if let_go is not None:
+            let_go()
         storages, results = executor.run(inputs, starts, converted), []
         for at in executor.results:
             has_moved = starts is not None and at.slot < len(starts)

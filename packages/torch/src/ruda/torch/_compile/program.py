@@ -49,6 +49,10 @@ class Program:
     def _with_last_uses(self, parts: Sequence[Part]) -> list[tuple[Part, list[Node]]]:
         """Each part, and the values to drop after it. The last part's go when the call returns."""
         dead = last_uses([part.inputs for part in parts], {x for x in self._results if isinstance(x, Node)})
+        for part, each in zip(parts, dead, strict=True):
+            if isinstance(part, Region) and self._name == "backward":
+                # What the forward graph has made lives only here, and the gradients can take its place.
+                part.donated = {x for x in each if not x.name.startswith("primals")}
         return [(part, [] if part is parts[-1] else each) for part, each in zip(parts, dead, strict=True)]
 
     @hide_from_dynamo

@@ -16,7 +16,7 @@ from ruda.kernels import Tensor, full
 from ruda.kernels.graph import Compiled, Trace
 from ruda.kernels.storage import Storage, storage_of
 from ruda.torch import _device
-from ruda.torch._compile.nodes import SEED, Part, Values, evaluate
+from ruda.torch._compile.nodes import SEED, Part, Values, evaluate, is_on_device
 from ruda.torch._compile.saved import takes_any_layout
 from ruda.torch._errors import translated
 from ruda.torch._tensors import our_dtype, raw, runtime, to_torch, view_of
@@ -45,6 +45,8 @@ class Operands(NamedTuple):
     storages: list[Storage]
     offsets: list[int]
     numbers: list[Any]
+    # Drops every reference to the tensors at some positions.
+    let_go: Callable[[Collection[int]], None]
 
 
 class _Seeds(threading.local):
@@ -84,10 +86,19 @@ class Recorded:
     """What a part does to tensors with the layouts of these. The first call must be with these very operands.
 
     The part's inputs are `tensors` on the device, `scalars`, which are 0-d tensors on the host, and fixed `numbers`.
+    Nothing needs the `donated` ones after a call.
     """
 
     def __init__(
-        self, part: Part, tensors: Values, scalars: Values, numbers: Values, steady: Collection[Node], *, may_tune: bool
+        self,
+        part: Part,
+        tensors: Values,
+        scalars: Values,
+        numbers: Values,
+        steady: Collection[Node],
+        *,
+        donated: Collection[Node],
+        may_tune: bool,
     ) -> None:
         trace, values, self._seeds = Trace(runtime()), numbers.copy(), _Seeds()
         owners: dict[Storage, torch.Tensor] = {}
@@ -110,7 +121,9 @@ class Recorded:
         self._makers = [self._maker(node, values[node], given, positions, results) for node in part.outputs]
         own = set(part.nodes)
         loose = [at for at, node in enumerate(results) if takes_any_layout(node, own)]
-        self._compiled = Compiled(trace, list(results.values()), loose=loose)
+        kept = {storage_of(raw(values[node])) for node in part.outputs if is_on_device(values[node])}
+        self._donated = [at for at, x in enumerate(tensors) if x in donated and storage_of(raw(given[at])) not in kept]
+        self._compiled = Compiled(trace, list(results.values()), loose=loose, donated=self._donated)
 
     def _run(self, trace: Trace, part: Part, scalars: Values, values: Values) -> None:
         for node, x in scalars.items():
@@ -154,8 +167,9 @@ class Recorded:
 
     def __call__(self, operands: Operands) -> list[Any] | None:
         """Queue the work and give the part's outputs, or else do nothing: the operands overlap in another way."""
+        let_go = functools.partial(operands.let_go, self._donated) if self._donated else None
         try:
-            results = self._compiled(operands.storages, operands.offsets, operands.numbers)
+            results = self._compiled(operands.storages, operands.offsets, operands.numbers, let_go)
         except RudaError as error:
             raise translated("a compiled graph", error) from error
         if results is None:

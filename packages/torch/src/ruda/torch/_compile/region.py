@@ -43,6 +43,8 @@ class Region(Part):
         self._uploads = [x for x in on_host if example(x).ndim]
         self._scalars = [x for x in on_host if not example(x).ndim]
         self._numbers = [x for x in self.inputs if not isinstance(example(x), torch.Tensor)]
+        # The inputs that nothing needs after a call, and whose memory it may reuse.
+        self.donated: Collection[Node] = ()
         # The one that was used longest ago comes first.
         self._recordings: dict[Hashable, Recorded] = {}
         self._latest: _Latest | None = None
@@ -54,7 +56,13 @@ class Region(Part):
         self._policy.calls += 1
         tensors = [*map(values.__getitem__, self._tensors), *[values[x].to(DEVICE) for x in self._uploads]]
         storages = [*map(_memory, map(_storage, tensors))]
-        operands = Operands(tensors, storages, [*map(_offset, tensors)], [values[x].item() for x in self._scalars])
+
+        def let_go(positions: Collection[int]) -> None:
+            for at in positions:
+                tensors[at] = storages[at] = values[self._tensors[at]] = None
+
+        scalars = [values[x].item() for x in self._scalars]
+        operands = Operands(tensors, storages, [*map(_offset, tensors)], scalars, let_go)
         # As text, a NaN equals itself and the zeros differ.
         numbers = repr([values[x] for x in self._numbers])
         settings = numbers, torch.get_default_dtype(), _fp32_precision("cuda", "matmul")
@@ -65,10 +73,10 @@ class Region(Part):
         elif any(x.numel() and not storage.nbytes for x, storage in zip(tensors, storages, strict=True)):
             return False
         if results is None:
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             recorded, results = self._by_key(values, operands, settings)
             if recorded is None or results is None:
                 return False
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._latest = _Latest(recorded, guards, details)
         values.update(zip(self.outputs, results, strict=True))
         return True
@@ -95,7 +103,7 @@ class Region(Part):
         scalars, numbers = ({x: values[x] for x in nodes} for nodes in (self._scalars, self._numbers))
         may_tune, self._has_tuned = not self._has_tuned, False
         try:
-            recorded = Recorded(self, tensors, scalars, numbers, self._steady, may_tune=may_tune)
+            recorded = Recorded(self, tensors, scalars, numbers, self._steady, donated=self.donated, may_tune=may_tune)
         except UntunedError:
             self._has_tuned = self._policy.admits_any = True
             return None
