@@ -120,3 +120,25 @@ def test_convolutions_take_in_padding_norm_activation_and_residual_and_keep_the_
     assert ["conv2d", "batch_norm", "relu"] in (launched := fused(block, x))
     assert all("conv2d" in names or "layout change" in names for names in launched)
     assert sum("layout change" in names for names in launched) == 2
+
+
+def test_a_norm_that_trains_takes_in_the_residual_and_the_activation(rng):
+    x, running = normal(rng, 2, 5, 3, 16), [np.zeros(16, "f4"), np.ones(16, "f4")]
+    mean, variance = map(asarray, running)
+
+    @jit
+    def block(x, momentum):
+        x = x.permute(0, 3, 1, 2)
+        return prim.relu(
+            dnn.batch_norm(x, running_mean=mean, running_var=variance, training=True, momentum=momentum) + x
+        )
+
+    expected = [exact(each) for each in running]
+    for momentum in (0.1, 0.3):
+        x += 1
+        image = exact(x).permute(0, 3, 1, 2)
+        y = torch.nn.functional.batch_norm(image, *expected, training=True, momentum=momentum)
+        assert_close(block(x, momentum), (y + image).relu())
+        assert_close(mean, expected[0])
+        assert_close(variance, expected[1])
+    assert ["batch_norm", "add", "relu"] in fused(block, x, 0.1)

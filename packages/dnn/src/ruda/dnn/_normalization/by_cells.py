@@ -13,9 +13,10 @@ from ruda.dnn._normalization.problem import Backward, Forward, NormProblem
 from ruda.dnn._normalization.running import affine
 from ruda.dnn._normalization.statistics import about_mean, gain_for, mean_error, reciprocal_spread
 from ruda.dnn._normalization.sums import emit_broadcast_fold, emit_sums
+from ruda.kernels import operator
 from ruda.kernels.dsl import Value, device, sqrt, where
-from ruda.kernels.dsl.arguments import fixed
-from ruda.kernels.plan import Builder, Ref
+from ruda.kernels.dsl.arguments import fixed, scalar
+from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons import Elements, Row, emit_rows
 from ruda.kernels.skeletons.fold import Moments, State
 from ruda.kernels.skeletons.map import emit_map, unchanged
@@ -97,20 +98,39 @@ class _FromMoments:
         row.rewrite(coefficients)
 
 
-def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Value) -> None:
-    x, within = operands.x, norm.within_cells
+@operator
+def _coefficients(
+    plan: Builder,
+    x: Ref,
+    weight: Ref | None,
+    bias: Ref | None,
+    out_mean: Out | None,
+    out_rstd: Out | None,
+    out_variance: Out | None,
+    eps: Scalar,
+    norm: NormProblem,
+) -> list[Ref]:
+    """Write the statistics, and give each cell's centre, scale and shift."""
+    within = norm.within_cells
     first, moments = narrow(x, within, [range(1)] * len(within)), _cells(plan, norm, "squares", "distance")
     reducer = Moments((norm.dtype,) * 3, (0, 0, 0), norm.dtype)
     emit_broadcast_fold(plan, reducer, [x, first], list(moments.values()), within)
 
     cells = _cells(plan, norm, "spread", "distance")
     outputs = {f"out_{name}": each for name, each in cells.items()}
-    emit_rows(plan, _Spread(eps), {"x": x, "first": first, **moments, **outputs}, within)
+    emit_rows(plan, _Spread(scalar(eps)), {"x": x, "first": first, **moments, **outputs}, within)
 
     coefficients = _cells(plan, norm, "out_centre", "out_scale", "out_shift")
-    small = operands._asdict() | {"x": None, "out": None}
-    emit_rows(plan, _FromMoments(eps), {**cells, "first": first, **small, **coefficients}, _MEMBERS)
-    _emit_apply(plan, norm, affine, operands.out, [x, *coefficients.values()])
+    small = {"weight": weight, "bias": bias, "out_mean": out_mean, "out_rstd": out_rstd, "out_variance": out_variance}
+    emit_rows(plan, _FromMoments(scalar(eps)), {**cells, "first": first, **small, **coefficients}, _MEMBERS)
+    return list(coefficients.values())
+
+
+def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Scalar) -> None:
+    """A graph can fuse the map with the activation that follows."""
+    given = {name: x for name, x in operands._asdict().items() if name != "out"}
+    coefficients = _coefficients.emit_apart(plan, **given, eps=eps, norm=norm)
+    _emit_apply(plan, norm, affine, operands.out, [operands.x, *coefficients])
 
 
 def _cell_terms(x: Value, grad: Value, centre: Value) -> State:

@@ -7,7 +7,8 @@ from ruda.dnn._normalization.problem import Backward, Forward, NormProblem
 from ruda.dnn._normalization.statistics import about_mean, about_zero, mean_error, reciprocal_spread, within_range
 from ruda.dnn._normalization.sums import emit_sums
 from ruda.kernels.dsl import Value, constant, device, where
-from ruda.kernels.plan import Builder
+from ruda.kernels.dsl.arguments import scalar
+from ruda.kernels.plan import Builder, Scalar
 from ruda.kernels.skeletons import State
 from ruda.kernels.skeletons.rows import Elements, Row, can_tally, emit_rows
 
@@ -46,8 +47,8 @@ class _Scale:
         row.rewrite(lambda at: {"out": weighted(at.x * gain * rstd, at)})
 
 
-def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Value) -> None:
-    program = _Centre(eps) if norm.is_centred else _Scale(eps)
+def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Scalar) -> None:
+    program = _Centre(scalar(eps)) if norm.is_centred else _Scale(scalar(eps))
     emit_rows(plan, program, operands._asdict(), norm.reduced, folds=1 + norm.is_centred)
 
 

@@ -1,7 +1,5 @@
 """Makes room for a norm's results, and chooses the form that computes them."""
 
-from dataclasses import dataclass
-
 from ruda.core.dtypes import DType
 from ruda.core.metadata import dense, memory_order, subscript
 from ruda.dnn._normalization import by_cells, by_rows, cpu, gpu
@@ -9,7 +7,6 @@ from ruda.dnn._normalization.problem import Backward, Forward, NormProblem
 from ruda.dnn._normalization.running import Parameters, affine, scale_of
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl.arguments import fixed, scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import emit_map
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO
@@ -37,17 +34,14 @@ def emit_forward(plan: Builder, norm: NormProblem, operands: Forward, eps: Scala
     """Normalise `x` with its own statistics."""
     operands = Forward(**norm.views(operands._asdict()))
     form = by_rows if _suits_rows(plan.runtime, norm, operands.x) else by_cells
-    form.emit_forward(plan, norm, operands, scalar(eps.to(norm.dtype, plan.name)))
+    form.emit_forward(plan, norm, operands, eps.to(norm.dtype, plan.name))
 
 
-@dataclass(frozen=True)
-class _MovingAverages:
-    momentum: Value
-    unbiasing: Value
-
-    def __call__(self, old_mean: Value, old_variance: Value, mean: Value, variance: Value) -> tuple[Value, Value]:
-        stays = 1 - self.momentum
-        return stays * old_mean + self.momentum * mean, stays * old_variance + self.momentum * self.unbiasing * variance
+def _moving_averages(
+    old_mean: Value, old_variance: Value, mean: Value, variance: Value, momentum: Value, unbiasing: Value
+) -> tuple[Value, Value]:
+    stays = 1 - momentum
+    return stays * old_mean + momentum * mean, stays * old_variance + momentum * unbiasing * variance
 
 
 def emit_training(
@@ -57,8 +51,8 @@ def emit_training(
     mean, variance = operands.out_mean or plan.empty(norm.statistic), plan.empty(norm.statistic)
     emit_forward(plan, norm, operands._replace(out_mean=mean, out_variance=variance), eps)
     count = norm.count(norm.reduced)
-    update = _MovingAverages(scalar(momentum.to(norm.dtype, plan.name)), fixed(count / (count - 1), norm.dtype))
-    emit_map(plan, update, running, [*running, mean, variance])
+    factors = momentum.to(norm.dtype, plan.name), Scalar.of(count / (count - 1), norm.dtype)
+    emit_map(plan, _moving_averages, running, [*running, mean, variance, *factors])
 
 
 def _normalized(x: Value, mean: Value, variance: Value, weight: Value, bias: Value, eps: Value) -> Value:

@@ -101,6 +101,13 @@ class Operator(Generic[R]):
         renamed = self._renamed
         return renamed.get(name) or renamed.setdefault(name, Operator(self.emit, name, self._in_place, self.traits))
 
+    def emit_apart(self, plan: Builder, **arguments: Any) -> list[Ref]:
+        """`emit`, in the body of another operator. This one must give a list of `Ref`s, and check no values.
+
+        If that body adds only such calls and maps, a graph sees each by itself, and can fuse the maps with others.
+        """
+        return plan.note_call(self.named(plan.name), arguments) if plan.is_dry else self.emit(plan, **arguments)
+
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         # This is the whole of a warm call, so it is one function, without comprehensions.
         form = (len(args), *kwargs) if kwargs else len(args)

@@ -75,14 +75,20 @@ def _finish(builder: Builder, operands: _Operands, returned: Any) -> Plan:
     return builder.finish(operands.stand_ins, [x if x.array.data is None else copied(builder, x) for x in refs])
 
 
+class _NotedMap(NamedTuple):
+    formula: Any
+    outputs: Sequence[Ref]
+    inputs: Sequence[Any]
+
+
 class _Probe(Builder):
-    """A dry builder: it keeps the maps that it is given, and only notes that there is anything else."""
+    """A dry builder: it keeps the maps and the calls that it is given, and only notes that there is anything else."""
 
     is_dry = True
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         super().__init__(runtime, name)
-        self.maps: list[tuple[Any, Sequence[Ref], Sequence[Any]]] = []
+        self.steps: list[_NotedMap | Apply] = []
         self.checks: list[Ref] = []
         self.launches: list[dict[str, Any]] = []
         self.is_opaque = self.has_skipped = False
@@ -112,7 +118,13 @@ class _Probe(Builder):
         # A formula that brings run-time arguments of its own has operands which no pass would see.
         self.is_opaque |= any(isinstance(x, Value | Pointer) for x in leaves(formula))
         if outputs[0].size:
-            self.maps.append((formula, outputs, inputs))
+            self.steps.append(_NotedMap(formula, outputs, inputs))
+
+    def note_call(self, operator: Any, arguments: dict[str, Any]) -> list[Ref]:
+        _, call, _ = outline(self.runtime, Apply(operator, arguments, is_fixed=False))
+        assert not call.has_checks
+        self.steps.append(call)
+        return list(call.results)
 
 
 class _Outline(NamedTuple):
@@ -133,11 +145,19 @@ def _map_node(node: Apply, rename: Renaming, formula: Any, outputs: Sequence[Ref
     return Map(node.names, tuple(canonical(rename.ref(x)) for x in outputs), values, node.is_fixed)
 
 
+def _step_node(node: Apply, rename: Renaming, step: _NotedMap | Apply) -> Node:
+    if isinstance(step, _NotedMap):
+        return _map_node(node, rename, *step)
+    arguments = step.arguments_with(lambda x: rename.ref(x) if isinstance(x, Ref) else rename.scalar(x))
+    results = tuple(map(rename.ref, step.results))
+    return Apply(step.operator, arguments, results, is_fixed=node.is_fixed, caller=node.caller)
+
+
 def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
     """For a call that has no results yet: the nodes that do its work, the call with its results, and what it returns.
 
-    The views in the last are not the graph's; they only show where the results go. The nodes are maps if the body adds
-    nothing else, and otherwise the call itself.
+    The views in the last are not the graph's; they only show where the results go. The nodes are the body's maps, and
+    the calls that it keeps apart, if it adds nothing else. Otherwise they are the call itself.
     """
     operands = _Operands(node.updated)
     arguments = node.arguments_with(operands)
@@ -153,7 +173,7 @@ def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
     results, checks = tuple(map(rename.ref, found.plan.results)), [x.array.check for x in found.probe.checks]
     spoiled = tuple(rename.ref(Ref.of(array)) for check in checks if check for array in check.spoils)
     call = dataclasses.replace(node, results=results, has_checks=bool(checks), spoiled=spoiled)
-    nodes: list[Node] = [call] if found.probe.is_opaque else [_map_node(node, rename, *x) for x in found.probe.maps]
+    nodes: list[Node] = [call] if found.probe.is_opaque else [_step_node(node, rename, x) for x in found.probe.steps]
     return nodes, call, found.returned
 
 
@@ -216,7 +236,8 @@ def takes_prologue(runtime: Runtime, node: Apply) -> bool:
     with untraced():
         returned = node.operator.emit(probe, **_arguments(node, operands)[0])
     pointers = [[ref_of(x) for x in leaves(list(each.values())) if isinstance(x, Pointer)] for each in probe.launches]
-    views = (*parts_of(returned), *(x for *_, inputs in probe.maps for x in inputs), *itertools.chain(*pointers))
+    noted = [step.operands if isinstance(step, Apply) else step.inputs for step in probe.steps]
+    views = (*parts_of(returned), *itertools.chain(*noted, *pointers))
     if probe.has_skipped or any(isinstance(x, Ref) and x.array.computed for x in views):
         return False
     return sum(any(x.array is operands.stand_ins[0].array for x in each) for each in pointers) == 1

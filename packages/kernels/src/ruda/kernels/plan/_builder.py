@@ -194,6 +194,10 @@ class Builder:
         """Tell a dry builder of a map, in place of its launch."""
         raise NotImplementedError
 
+    def note_call(self, operator: Any, arguments: dict[str, Any]) -> list[Ref]:
+        """Tell a dry builder of a call of another operator, in place of its launches. It gives the results."""
+        raise NotImplementedError
+
     def skip(self) -> None:
         """Tell a dry builder that there would be launches here."""
         raise NotImplementedError
