@@ -29,6 +29,8 @@ def _functional(module: GraphModule, inputs: Sequence[Any], may_decline: bool) -
     def first(graph: GraphModule, name: str) -> Program:
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         findings[:] = metadata.input_info
+        # A saved tensor's memory is reused only once nothing refers to it, so there is no need to refuse retain_graph.
+        metadata.bw_donated_idxs = []
         # Parameters and buffers are steady only in inference: in training, a step follows each call.
         steady = set(metadata.static_input_indices if name == "inference" else ())
         return Program(graph, name, steady, may_decline=may_decline)
