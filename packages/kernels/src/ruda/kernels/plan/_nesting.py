@@ -16,7 +16,7 @@ class Renaming:
     """
 
     def __init__(
-        self, inputs: Sequence[Array], operands: Sequence[Ref], scalars: Sequence[Scalar], caller: str = ""
+        self, inputs: Sequence[Array], operands: Sequence[Ref], scalars: Sequence[Scalar] = (), caller: str = ""
     ) -> None:
         self._scalars, self._caller = scalars, caller
         # The outer array, and the bytes by which views move there.

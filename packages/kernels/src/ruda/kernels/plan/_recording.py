@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -12,6 +13,7 @@ from ruda.kernels._runtime.array import DeviceArray
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels.plan._data import Array, Call, Plan, Ref, Scalar
+from ruda.kernels.plan._nesting import Renaming
 
 R = TypeVar("R")
 
@@ -71,8 +73,13 @@ class Recording:
         """The plan that gives `results`, or None if the function did more than a plan can, or ignored a variable."""
         if not self._is_faithful or self._unseen or any(x._storage not in self._arrays for x in results):
             return None
-        refs = tuple(_moved(x._meta, self._arrays[x._storage][0], -self._arrays[x._storage][1]) for x in results)
+        refs = tuple(self._ref(x._storage, x._meta) for x in results)
         return Plan(self._runtime, self._inputs, refs, tuple(self._calls), tuple(self._unused))
+
+    def _ref(self, storage: Storage, view: Metadata, start: int = 0) -> Ref:
+        """`view` of `storage`, `start` elements further on, as a view of its array."""
+        array, origin = self._arrays[storage]
+        return Ref.of(array, view).shifted(start - origin // view.dtype.itemsize)
 
     def _allocated(self, x: DeviceArray) -> None:
         self._arrays[x._storage] = Array(x._layout), 0
@@ -83,10 +90,16 @@ class Recording:
             self._is_faithful = False
         if not self._is_faithful:
             return
-        renamed = self._renamed(plan, storages, starts)
-
-        def ref(old: Ref) -> Ref:
-            return _moved(old, *renamed[old.array])
+        layouts = [array.layout for array in plan.inputs]
+        operands = list(map(self._ref, storages, layouts, starts or itertools.repeat(0)))
+        # The alignment of wider elements depends on more of an input's offset than the plan knows.
+        if any(x.dtype.itemsize > x.array.layout.dtype.itemsize and x.array in self._inputs for x in operands):
+            self._is_faithful = False
+        rename = Renaming(plan.inputs, operands)
+        made = {x.array for x in plan.results if x.array.data is None}.difference(plan.inputs)
+        for array, storage in zip(plan.arrays(), storages, strict=True):
+            if array in made:
+                self._arrays[storage] = rename.array(array), 0
 
         def scalar(old: Scalar) -> Scalar:
             if old.source is None:
@@ -97,34 +110,5 @@ class Recording:
                     return old._replace(source=source)
             return Scalar.of(old.convert(numbers[old.source]), old.dtype)
 
-        self._calls += [call._rebound(ref, scalar) for call in plan.calls]
+        self._calls += [call._rebound(rename.ref, scalar) for call in plan.calls]
         self._unused += map(scalar, plan.unused)
-
-    def _renamed(
-        self, plan: Plan, storages: Sequence[Any], starts: Sequence[int] | None
-    ) -> dict[Array, tuple[Array, int]]:
-        """For each array of `plan`, that of the recording, and the bytes by which its views move there."""
-        renamed: dict[Array, tuple[Array, int]] = {}
-        results = {ref.array for ref in plan.results}
-        for slot, old in enumerate(plan.arrays()):
-            if slot < len(plan.inputs):
-                (array, origin), unit = self._arrays[storages[slot]], old.layout.dtype.itemsize
-                renamed[old] = array, (starts[slot] * unit if starts else 0) - origin
-                # The alignment of wider elements depends on more of an input's offset than the plan knows.
-                if unit > array.layout.dtype.itemsize and array in self._inputs:
-                    self._is_faithful = False
-            elif old.data is not None:
-                renamed[old] = old, 0
-            else:
-                renamed[old] = Array(old.layout), 0
-                if old in results:
-                    self._arrays[storages[slot]] = renamed[old]
-        for old in renamed:
-            if old.check:
-                spoils = tuple(renamed[each][0] for each in old.check.spoils)
-                renamed[old] = Array(old.layout, check=old.check._replace(spoils=spoils)), 0
-        return renamed
-
-
-def _moved(view: Metadata, array: Array, nbytes: int) -> Ref:
-    return Ref.of(array, Metadata(view.shape, view.strides, view.offset + nbytes // view.dtype.itemsize, view.dtype))
