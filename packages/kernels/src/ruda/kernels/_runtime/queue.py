@@ -136,11 +136,18 @@ class Queue(Compiler):
             self._pass_checkpoint()
 
     def _is_behind(self, storages: Sequence[Storage | None]) -> bool:
-        """Whether a launch would have to join the backlog, or one that was to write any of `storages` has failed."""
+        """Whether a launch on `storages` would have to join the backlog, or be refused."""
+        if State.is_over:
+            process.leave()
         self._send_backlog(_MOST_WAITING)
-        if self._backlog or not self._writers:
-            return bool(self._backlog)
-        return any(id(storage.buffer) in self._writers for storage in storages if storage is not None)
+        return bool(self._backlog) or self._has_lost(storages)
+
+    def _has_lost(self, storages: Sequence[Storage | None]) -> bool:
+        """Whether a launch that was to write any of `storages` has failed."""
+        if not self._writers:
+            return False
+        with self._launch_lock:
+            return any(each.failure for each in self._last_writers([x.buffer for x in storages if x is not None]))
 
     def _launch_list(self, commands: CommandList, buffers: Sequence[Any], arguments: Sequence[bytes]) -> None:
         """Queue a list that `is_ready`. Unless the queue has just been asked whether it `_is_behind`, this may wait."""

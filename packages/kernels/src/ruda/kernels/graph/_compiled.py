@@ -97,10 +97,13 @@ class Compiled:
         state = [x.version for x in sources if x.loan is None], starts and [starts[slot] for slot in self._sources]
         last, references = self._last
         found = [reference() for reference in references]
-        if state != last or len(state[0]) < len(sources) or None in found:
-            found = [each.refreshed(inputs, starts or [0] * len(inputs)) for each in self._preparations]
-            self._last = state, [weakref.ref(each) for each in found if each]
-        return [storage for each in found if each for storage in each.storages]
+        storages = [storage for each in found if each for storage in each.storages]
+        is_unchanged = state == last and len(state[0]) == len(sources) and None not in found
+        if is_unchanged and not self.executor.runtime._has_lost(storages):
+            return storages
+        refreshed = [each.refreshed(inputs, starts or [0] * len(inputs)) for each in self._preparations]
+        self._last = state, list(map(weakref.ref, refreshed))
+        return [storage for each in refreshed for storage in each.storages]
 
     def explain(self) -> str:
         """The launches of a warm call, with the operators that each does, and the memory that they take."""

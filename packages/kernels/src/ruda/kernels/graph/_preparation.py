@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from ruda.kernels._runtime.pool import Storage
@@ -65,7 +65,9 @@ def hoistable(plan: Plan, steady: Collection[Array]) -> list[list[int]]:
     leader = {at: at for at in hoisted}
 
     def find(at: int) -> int:
-        return at if leader[at] == at else find(leader[at])
+        while leader[at] != at:
+            at = leader[at]
+        return at
 
     first: dict[Array, int] = {}
     for at in hoisted:
@@ -93,6 +95,12 @@ class Prepared:
 _shared: weakref.WeakValueDictionary[Hashable, Prepared] = weakref.WeakValueDictionary()
 
 
+def _form(call: Call, names: Mapping[Array, Hashable]) -> Hashable:
+    """What two launches that compute the same have in common. 0.0 and -0.0 are equal, but their texts are not."""
+    views = ((names[x.array], x[:]) for x in call.refs)
+    return call.kernel, call.grid, *views, *(repr(x.value) for x in call.scalars)
+
+
 class Preparation:
     """A plan of its own for `calls`, from the graph's inputs that they read to the arrays that are `needed`."""
 
@@ -105,15 +113,7 @@ class Preparation:
         names = {
             x: x if x.data is not None else (at, x in slots or x.layout, x in needed) for at, x in enumerate(arrays)
         }
-        self._key = tuple(
-            (
-                call.kernel,
-                call.grid,
-                *((names[x.array], x[:]) for x in call.refs),
-                *(repr(x.value) for x in call.scalars),
-            )
-            for call in calls
-        )
+        self._key = whole.runtime, *(_form(call, names) for call in calls)
         # Each is held for as long as both this graph and its first source live.
         self._held: weakref.WeakKeyDictionary[Any, Prepared] = weakref.WeakKeyDictionary()
 
@@ -124,7 +124,8 @@ class Preparation:
         self._held[sources[0] if sources else self] = prepared
         versions = [x.version for x in sources]
         # Another library's writes are not counted.
-        if versions != prepared.versions or any(x.loan is not None for x in sources):
+        is_stale = versions != prepared.versions or any(x.loan is not None for x in sources)
+        if is_stale or self._executor.runtime._has_lost(prepared.storages):
             storages = self._executor.run(sources, offsets, ())
             prepared.storages, prepared.versions = [storages[at.slot] for at in self._executor.results], versions
         return prepared
