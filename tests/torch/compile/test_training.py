@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn import functional
+from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.modules import assert_near, twins
@@ -71,7 +72,10 @@ OPTIMIZERS = {
 def test_a_compiled_step_follows_its_schedule_without_new_graphs_or_recordings(name, recordings):
     ours, theirs = twins(nn.Linear(8, 8))
     optimizers = [OPTIMIZERS[name](model.parameters()) for model in (ours, theirs)]
-    schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.8) for each in optimizers]
+    # This one changes the momentum too.
+    schedules = [
+        OneCycleLR(each, 0.1, 20) if name in ("AdamW", "SGD") else ExponentialLR(each, 0.8) for each in optimizers
+    ]
     step, counts = torch.compile(optimizers[0].step), []
     for _ in range(6):
         for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):

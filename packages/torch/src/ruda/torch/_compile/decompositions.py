@@ -80,6 +80,16 @@ def _spelled_out(formula: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return results if is_listed else results[0]
 
 
+def _filled(x: torch.Tensor, value: Any, **options: Any) -> Any:
+    if not (_is_changing(value) and (options.get("dtype") or x.dtype) in (torch.float32, torch.float64)):
+        return NotImplemented
+    return torch.ones_like(x, **options) * value
+
+
+def _powers(base: Any, exponents: list[torch.Tensor]) -> Any:
+    return _spelled_out(lambda x, base: (x.new_ones(()) * base) ** x, exponents, base)
+
+
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "add.Tensor _foreach_add.List _foreach_add.Scalar _foreach_add.ScalarList": (
         lambda x, y, alpha=None: x + (y if alpha is None else y * alpha)
@@ -96,4 +106,4 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 # Dynamo compiles again for each value of a float, such as a learning rate, unless only + - * and / of tensors take it.
 FOR_CHANGING_FLOATS: dict[Operator, Kernel] = {
     op: functools.partial(_spelled_out, formula) for names, formula in _FORMULAS.items() for op in operators(names)
-}
+} | {torch.ops.aten.full_like.default: _filled, torch.ops.aten._foreach_pow.ScalarAndTensor: _powers}
