@@ -60,9 +60,13 @@ def test_the_passes_keep_what_flows_where(trials):
 @pytest.mark.host
 def test_passes_that_overlook_writes_are_caught(monkeypatch):
     monkeypatch.setattr(Graph, "is_written", lambda *_: False)
-    with pytest.raises(AssertionError):
+
+    def fuzz():
         for number in range(_PROGRAMS_IN_A_TRIAL):
             assert_equivalent(graph := traced(Program(number, length=20)), optimized(graph))
+
+    with pytest.raises(AssertionError):
+        fuzz()
 
 
 def _calls(program, wrap):
