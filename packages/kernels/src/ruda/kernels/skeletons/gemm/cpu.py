@@ -82,7 +82,7 @@ class Blocks:
 
     Either is a Python int if it is the whole; `run` is then short enough to unroll. An operand with no packer is
     read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch is a batch
-    of the output.
+    of the output. The `grid` has the blocks of columns outermost, unless it goes `by_rows`.
     """
 
     grid: Shape
@@ -94,6 +94,7 @@ class Blocks:
     right: Packer | TransposingPacker | None
     ahead: Ahead | None
     part: Value | None
+    by_rows: Value
 
 
 class _Rows(NamedTuple):
@@ -260,7 +261,8 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     left: Any = product.left
     right: Any = product.right
     dtype = product.dtype
-    plane, column_block, row_block = blocks.grid.coordinates(group_id())
+    plane, outer, inner = blocks.grid.coordinates(group_id())
+    row_block, column_block = where(blocks.by_rows, outer, inner), where(blocks.by_rows, inner, outer)
     batch: Index = plane
     begin: Index = 0
     end = product.run

@@ -36,6 +36,8 @@ _SHORT_RUN, _LONG_RUN = 4, 256
 # With no more rows than this, waiting for the weights to come from memory is a large part of the time.
 _FEW_ROWS = 200
 _LONGEST_DIRECT_STEP = 32
+# The most elements of a right operand that every core reads, and the cost of a block of rows that two cores share.
+_MOST_SHARED, _UNEVEN = 2**18, 1.1
 # Panels of so many elements are kept, however small the weights are.
 _SMALL_PANELS = 2**16
 
@@ -212,7 +214,11 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         more = [] if has_enough else [cores * ceil_div(fewest, cores) << n for n in range(4)]
         splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
         tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
-    task = min(tasks, key=seconds)
+    # Where the rows outweigh a small right operand, each core keeps to its own, which the last layer left in its cache.
+    by_rows = reads_right and columns * k <= min(rows * (columns + run), _MOST_SHARED)
+    task = min(
+        tasks, key=lambda task: seconds(task) * (_UNEVEN if by_rows and ceil_div(rows, task.rows) % cores else 1)
+    )
     log.debug("gemm %s: %s, %s, blocks of K %d x %d", product.sizes(), tile, task, taps, run_block)
 
     whole, split, parts = product, None, 1
@@ -221,7 +227,8 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         parts, run_block = ceil_div(run, part), even_blocks(part, run_block, tile.lanes)
         split = Split.of(plan, product, parts, part)
         product = replace(product, epilogue=Epilogue(split.partials))
-    grid = parts * batches, ceil_div(columns, task.columns), ceil_div(rows, task.rows)
+    counts = ceil_div(rows, task.rows), ceil_div(columns, task.columns)
+    grid = parts * batches, *(counts if by_rows else counts[::-1])
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
     blocks = Blocks(
         Shape.of(grid),
@@ -232,6 +239,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
         ahead=_ahead(product, tile, run_block, task.rows, (reads_left, reads_right)),
+        by_rows=fixed(by_rows, bool_),
         part=None if split is None else split.k_per_part,
     )
     zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None
