@@ -109,6 +109,25 @@ def test_outputs_alias_what_they_do_in_eager_mode():
         assert [*map(got_at.index, got_at)] == [*map(expected_at.index, expected_at)]
 
 
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_views_hold_where_a_kernel_lays_its_result_out_otherwise_than_was_traced(is_recorded, monkeypatch):
+    from ruda.torch._compile import grouping
+    from ruda.torch._dispatch import KERNELS
+
+    def function(x):
+        y = x.cosh()
+        return (x * 2).cosh()[1:].view(-1) + 1, (x / 2).cosh()[1].as_strided((2, 2), (1, 3)) + 1, y, y.view(-1)
+
+    def transposed(x):
+        return KERNELS[torch.ops.aten.cosh.default](x.T.contiguous()).T
+
+    if not is_recorded:
+        monkeypatch.setattr(grouping, "_may_be_recorded", lambda node: False)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cosh", transposed, "PrivateUse1", allow_override=True)
+        check(function, (4, 8), fullgraph=True)
+
+
 def test_conjugated_views_pass_in_and_out():
     def function(x):
         return (x * 2).conj(), x + 1

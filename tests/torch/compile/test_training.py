@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.modules import assert_near, twins
+from tests.support.modules import assert_near, moved, twins
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore")]
 
@@ -57,6 +57,18 @@ def test_the_backward_pass_sees_the_draws_of_its_own_forward_pass(block, is_chec
     torch.testing.assert_close(*runs)
     assert not torch.equal(runs[1][1][0], runs[1][2][0])
     assert len(recordings) == 2
+
+
+def test_a_checkpoint_may_surround_a_compiled_function_whose_shapes_change():
+    def block(x):
+        return (x.sin() * x).cos()
+
+    compiled = torch.compile(block, dynamic=True)
+    for size in (4, 5, 6):
+        (ours,), (theirs,) = ([x.requires_grad_() for x in side] for side in moved([torch.randn(size, 8)]))
+        checkpoint(compiled, ours, use_reentrant=False).backward(ours.detach())
+        block(theirs).backward(theirs.detach())
+        assert_near(ours.grad, theirs.grad)
 
 
 OPTIMIZERS = {

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from ruda.torch._compile.decompositions import FOR_CHANGING_FLOATS, keeping_kernels
 from ruda.torch._compile.nodes import is_on_device
 from ruda.torch._compile.program import DeclinedError, Program
-from ruda.torch._compile.saved import partition
+from ruda.torch._compile.strides import partition
 
 
 def uses_device(module: GraphModule) -> bool:

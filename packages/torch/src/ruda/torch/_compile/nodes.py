@@ -8,11 +8,16 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ruda.core import Metadata
+from ruda.core.metadata import is_dense
 from ruda.torch._tensors import DEVICE
+from ruda.torch._tracing import empty_in_order
 
 Values: TypeAlias = dict[Node, Any]
 
 SEED = torch.ops.ruda.dropout_seed.default
+# Under this key, a node's `meta` may have the order that its result must have: the axes, slowest first.
+ORDER = "ruda_order"
 _NAMESPACES = ("aten", "prims", "ruda")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
@@ -64,7 +69,10 @@ def is_mutation(node: Node) -> bool:
 def evaluate(node: Node, values: Values) -> Any:
     function: Any = node.target
     args = map_arg(node.args, values.__getitem__)
-    return function(*args, **map_arg(node.kwargs, values.__getitem__)) if node.kwargs else function(*args)
+    x = function(*args, **map_arg(node.kwargs, values.__getitem__)) if node.kwargs else function(*args)
+    if (order := node.meta.get(ORDER)) is None or x is None or is_dense(Metadata(tuple(x.shape), x.stride()), order):
+        return x
+    return empty_in_order(x, x.shape, order).copy_(x)
 
 
 def last_uses(needs: Sequence[Sequence[Node]], kept: Collection[Node]) -> list[list[Node]]:

@@ -11,6 +11,7 @@ from ruda.torch._compile.grouping import grouped, in_order, merge_host_scalars
 from ruda.torch._compile.nodes import Part, is_known, is_mutation, is_random, last_uses
 from ruda.torch._compile.recorded import UnrecordableError
 from ruda.torch._compile.region import Region
+from ruda.torch._compile.strides import pin_orders
 from ruda.torch._tracing import hide_from_dynamo
 
 
@@ -20,6 +21,11 @@ class DeclinedError(Exception):
 
 def _has_effects(part: Part) -> bool:
     return any(not is_known(node) or is_mutation(node) or is_random(node) for node in part.nodes)
+
+
+def _is_saving_watched() -> bool:
+    """A checkpoint around the compiled function calls it again, and expects it to save the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 class Program:
@@ -36,6 +42,8 @@ class Program:
     ) -> None:
         graph, self._name, self._may_decline = module.graph, name, may_decline
         merge_host_scalars(graph)
+        # Autograd takes gradients in any layout.
+        pin_orders(graph, with_results=name != "backward")
         self._arguments = list(graph.find_nodes(op="placeholder"))
         self._constants = {x: operator.attrgetter(x.target)(module) for x in graph.find_nodes(op="get_attr")}
         self._steady = {*(x for at, x in enumerate(self._arguments) if at in steady), *self._constants}
@@ -75,7 +83,7 @@ class Program:
                     continue
                 if not is_done:
                     is_first = isinstance(part, Region) and (at == 0 or (at == 1 and not _has_effects(steps[0][0])))
-                    if is_first and self._may_decline:
+                    if is_first and self._may_decline and not _is_saving_watched():
                         raise DeclinedError
                     part(values)
                 for node in dead:
