@@ -128,6 +128,12 @@ def test_views_hold_where_a_kernel_lays_its_result_out_otherwise_than_was_traced
         check(function, (4, 8), fullgraph=True)
 
 
+def test_as_strided_counts_from_the_start_of_the_storage_wherever_an_input_lies():
+    compiled, x = torch.compile(lambda x: x.as_strided((2,), (1,), 3) * 2), torch.arange(64.0, device="ruda")
+    for start in (0, 16, 16, 32, 0):
+        assert compiled(x[start : start + 8]).tolist() == [6, 8]
+
+
 def test_conjugated_views_pass_in_and_out():
     def function(x):
         return (x * 2).conj(), x + 1

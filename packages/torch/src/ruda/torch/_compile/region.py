@@ -43,6 +43,8 @@ class Region(Part):
         self._uploads = [x for x in on_host if example(x).ndim]
         self._scalars = [x for x in on_host if not example(x).ndim]
         self._numbers = [x for x in self.inputs if not isinstance(example(x), torch.Tensor)]
+        # `as_strided` counts from the start of the storage, so a recording of it holds only where its inputs then lay.
+        self._sees_offsets = any(getattr(x.target, "_opname", "").startswith("as_strided") for x in nodes)
         # The inputs that nothing needs after a call, and whose memory it may reuse.
         self.donated: Collection[Node] = ()
         # The one that was used longest ago comes first.
@@ -84,7 +86,7 @@ class Region(Part):
     def _by_key(self, values: Values, operands: Operands, settings: Hashable) -> tuple[Recorded | None, Any]:
         """The recording that has served the call, which may be a new one, and its results."""
         layouts = [(x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in operands.tensors]
-        key = settings, *layouts, *[offset % ALIGNMENT_CLASSES for offset in operands.offsets]
+        key = settings, *layouts, *[at if self._sees_offsets else at % ALIGNMENT_CLASSES for at in operands.offsets]
         recorded = self._recordings.get(key)
         if recorded is None or (results := recorded(operands)) is None:
             if not self._policy.admits(key) or (recorded := self._record(values, operands)) is None:
