@@ -17,6 +17,8 @@ from ruda.kernels._runtime.opencl import pocl, pocl_commands
 from ruda.kernels.dsl import global_id, kernel, local_array
 from ruda.kernels.dsl.arguments import pointer, scalar, size
 from ruda.kernels.plan import Builder, Executor, Recording, Ref, Replay, Scalar
+from ruda.kernels.plan._arena import Lifetime
+from ruda.kernels.plan._stages import divide
 from ruda.kernels.skeletons import report
 from ruda.kernels.storage import storage_of, tensor_over
 from tests.kernels.test_backlog import gate  # noqa: F401 (a fixture)
@@ -103,7 +105,8 @@ def peak_of(runtime, function):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_plan_gives_what_numpy_does(seed, runtime):
+def test_a_random_plan_gives_what_numpy_does(seed, runtime, monkeypatch):
+    monkeypatch.setattr("ruda.kernels.plan._stages._LEAST_SAVING", 1 if seed > 1 else 2**20)
     rng = np.random.default_rng(seed)
     # Every other plan needs several arenas.
     device = twin(runtime, allocation_bytes=1024) if seed % 2 else runtime
@@ -155,12 +158,46 @@ def test_a_plan_may_launch_nothing():
     assert values(call(Replay(planned(lambda plan, x: [x], 8)), x)[0]) == values(x)
 
 
-def test_scratch_is_shared_and_goes_back_to_the_pool(runtime):
-    plan, x = planned(functools.partial(chain, steps=20), 256, 256), ramp(256)
+@pytest.mark.parametrize("steps", [20, 41])
+def test_scratch_is_shared_and_goes_back_to_the_pool(steps, runtime):
+    plan, x = planned(functools.partial(chain, steps=steps), 256, 256), ramp(256)
     replay, before = compiled(plan), runtime.stats().bytes_in_use
     assert replay.scratch_bytes <= 2 * 1024
     assert peak_of(runtime, lambda: call(replay, x, x)) <= peak_of(runtime, lambda: call(Executor(plan), x, x))
     assert runtime.stats().bytes_in_use == before
+
+
+def test_a_late_result_does_not_add_to_early_scratch(runtime, monkeypatch):
+    def hourglass(plan, x):
+        for length in (1024, 128, 128, 768):
+            x = add(plan, x, x, length=length)
+        return [x]
+
+    monkeypatch.setattr("ruda.kernels.plan._stages._LEAST_SAVING", 1)
+    replay, x, results = compiled(planned(hourglass, 8)), ramp(), []
+    assert peak_of(runtime, lambda: results.extend(call(replay, x))) == 4 * (1024 + 128)
+    assert values(results[0]) == [16 * value for value in range(8)] * 96
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_arrays_that_live_together_never_share_a_byte(seed, monkeypatch):
+    monkeypatch.setattr("ruda.kernels.plan._stages._LEAST_SAVING", 1)
+    rng, count, arrays = np.random.default_rng(seed), 100, {}
+    for slot in range(80):
+        first = int(rng.integers(count))
+        last = min(first + int(rng.geometric(0.15)), count - 1)
+        ends = [(-1, last), (first, count), (first, last)][min(slot % 8, 2)]
+        arrays[slot] = Lifetime(256 * int(rng.integers(1, 20)), *ends)
+    sizes = {slot: x.nbytes for slot, x in arrays.items() if x.first < 0}
+    for stage in divide(arrays, count, first_slot=80, most=2**13):
+        sizes.update(stage.fresh)
+        assert sum(sizes.values()) == stage.nbytes
+        for time in stage.span:
+            live = [(*stage.places.get(at, (at, 0)), x.nbytes) for at, x in arrays.items() if x.first <= time <= x.last]
+            assert all(offset + nbytes <= sizes[buffer] for buffer, offset, nbytes in live)
+            assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(sorted(live)))
+        sizes = {slot: nbytes for slot, nbytes in sizes.items() if slot not in stage.dead}
+    assert sizes.keys() == {slot for slot, x in arrays.items() if x.last == count}
 
 
 def test_results_hold_scratch_until_they_are_written(runtime):
@@ -177,7 +214,7 @@ def test_results_hold_scratch_until_they_are_written(runtime):
 
 @pytest.mark.parametrize("make", [Executor, compiled])
 def test_donated_inputs_make_room_for_results(make, runtime, monkeypatch):
-    monkeypatch.setattr("ruda.kernels.plan._replay._LEAST_RELEASE", 1)
+    monkeypatch.setattr("ruda.kernels.plan._stages._LEAST_SAVING", 1)
     plan = planned(lambda plan, *saved: [add(plan, add(plan, x, x), x) for x in saved], *[256] * 16)
     replay, inputs, found = make(plan, donated=range(16)), [storage_of(ramp(256, n)) for n in range(16)], []
     assert peak_of(runtime, lambda: found.extend(replay.run(inputs, None, []))) <= 3 * 1024

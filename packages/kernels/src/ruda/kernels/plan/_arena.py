@@ -1,11 +1,13 @@
 """Assigns scratch to offsets in a few buffers, so that arrays whose lifetimes do not meet share memory."""
 
-import bisect
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 # That of a CUDA allocation, and of 16 of the widest elements.
 _ALIGNMENT = 256
+# Arrays are listed by the periods of so many launches in which they live, so a long plan takes linear time.
+_PERIOD = 32
 
 
 class Lifetime(NamedTuple):
@@ -15,18 +17,21 @@ class Lifetime(NamedTuple):
     first: int
     last: int
 
+    def periods(self) -> range:
+        return range(self.first // _PERIOD, self.last // _PERIOD + 1)
+
 
 class _Buffer:
     """`size` is the end of the last of its arrays."""
 
     def __init__(self, slot: int) -> None:
         self.slot, self.size = slot, 0
-        self._arrays: list[tuple[int, int, int, int]] = []
+        self._arrays: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
 
     def lowest_gap(self, array: Lifetime) -> int:
         """The least offset at which `array` meets no other."""
         offset, (nbytes, its_first, its_last) = 0, array
-        for begin, end, first, last in self._arrays:
+        for begin, end, first, last in sorted({x for period in array.periods() for x in self._arrays[period]}):
             if begin >= offset + nbytes:
                 break
             if end > offset and first <= its_last and its_first <= last:
@@ -37,7 +42,8 @@ class _Buffer:
         """This buffer's slot and the offset of `array`, if that fits in the first `room` bytes."""
         if (end := (offset := self.lowest_gap(array)) + array.nbytes) > room:
             return None
-        bisect.insort(self._arrays, (offset, end, array.first, array.last))
+        for period in array.periods():
+            self._arrays[period].append((offset, end, array.first, array.last))
         self.size = max(self.size, end)
         return self.slot, offset
 
@@ -51,7 +57,8 @@ def assign(
     go to the `idle` buffers, which exist anyway and are free for a time.
 
     The largest array is placed first, which leaves few gaps. Each gets the lowest offset that is free, so that a run of
-    small arrays keeps reusing the same few bytes, which are in the cache.
+    small arrays keeps reusing the same few bytes, which are in the cache. Of equal ones the latest goes first,
+    since it has the fewest idle buffers to choose from.
     """
     arenas: list[_Buffer] = []
     # The one that is free longest comes first, so that it is the one that is reused.
@@ -71,5 +78,6 @@ def assign(
         arenas[-1].take(array, array.nbytes)
         return arenas[-1].slot, 0
 
-    places = {slot: place(scratch[slot]) for slot in sorted(scratch, key=lambda slot: -scratch[slot].nbytes)}
+    order = sorted(scratch, key=lambda slot: (scratch[slot].nbytes, scratch[slot].last), reverse=True)
+    places = {slot: place(scratch[slot]) for slot in order}
     return places, [arena.size for arena in arenas]

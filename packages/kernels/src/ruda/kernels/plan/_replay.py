@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,23 +10,18 @@ from ruda.core.metadata import extent
 from ruda.kernels._runtime.commands import Command, changed
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage
-from ruda.kernels.plan import _arena
 from ruda.kernels.plan._arena import Lifetime
 from ruda.kernels.plan._data import Plan, Ref
 from ruda.kernels.plan._executor import Executor, Launch, Located
-
-# Donated inputs are released in about so many parts, of at least so many bytes.
-_MOST_STAGES, _LEAST_RELEASE = 8, 2**20
+from ruda.kernels.plan._stages import divide
 
 
-class _Stage:
-    """Launches that are queued together. `fresh` is the memory to allocate before them, and `dead` is free after."""
+class _Bound:
+    """The launches of a stage as a command list, which takes the buffers of `slots`."""
 
     def __init__(self, runtime: Runtime, launches: Sequence[Launch], movable: Collection[int]) -> None:
         """Only the slots in `movable` have starts that differ from call to call."""
         self._launches = launches
-        self.fresh: list[tuple[int, int]] = []
-        self.dead: list[int] = []
         users = defaultdict(list)
         for position, launch in enumerate(launches):
             for slot in launch.slots:
@@ -66,13 +60,15 @@ class Replay(Executor):
     def __init__(self, plan: Plan, donated: Collection[int] = ()) -> None:
         super().__init__(plan, donated)
         self._slot_count = len(plan.inputs) + len(self._others)
-        spans = self._stage_spans()
-        places, self._arenas = self._assign_scratch(spans)
-        self.scratch_bytes = sum(self._arenas)
-        self._stages: list[_Stage] = []
+        most = self.runtime.limits.allocation_bytes
+        self._stages = divide(self._lifetimes(), len(plan.calls), first_slot=self._slot_count, most=most)
+        self.scratch_bytes = max(stage.scratch_bytes for stage in self._stages)
+        self._bound: list[_Bound] = []
         if len(plan.calls) < self.runtime._shortest_list:
             return
         self._is_plain = False  # Every call goes through `_launch_all`.
+        places = {slot: place for stage in self._stages for slot, place in stage.places.items()}
+        self._arena_count = len({x for stage in self._stages for x in stage.dead if x >= self._slot_count})
 
         def locate(ref: Ref) -> Located:
             at = self._locate(ref)
@@ -84,27 +80,20 @@ class Replay(Executor):
         records = [slot for slot, *_ in self._checks]
         movable = {*range(len(plan.inputs)), *records}
         launches = self._bound_launches(locate)
-        self._stages = [_Stage(self.runtime, launches[span.start : span.stop], movable) for span in spans]
-        for stage, span in zip(self._stages, spans, strict=True):
-            for launch in self._launches[span.start : span.stop]:
-                stage.fresh += [(slot, nbytes) for slot, nbytes in launch.fresh if slot not in places]
-                stage.dead += [slot for slot in launch.dead if slot not in places]
+        self._bound = [_Bound(self.runtime, launches[x.span.start : x.span.stop], movable) for x in self._stages]
 
         constants = [slot for slot, storage in enumerate(self._others, len(plan.inputs)) if storage is not None]
         self._sources = [*range(len(plan.inputs)), *constants, *records]
         self._dependencies = self._find_dependencies(places)
 
-    def _stage_spans(self) -> list[range]:
-        """One stage, unless results can be allocated later and take the place of donated inputs."""
-        results, sizes = {at.slot for at in self.results}, self._donated_bytes()
-        allocating = [t for t, x in enumerate(self._launches) if any(slot in results for slot, _ in x.fresh)]
-        least, released, bounds = max(sum(sizes.values()) // _MOST_STAGES, _LEAST_RELEASE), 0, [0]
-        for time, launch in enumerate(self._launches[: max(allocating, default=0)]):
-            released += sum(sizes.get(slot, 0) for slot in launch.dead)
-            if released >= least:
-                bounds.append(time + 1)
-                released = 0
-        return [range(*pair) for pair in itertools.pairwise([*bounds, len(self._launches)]) if pair[0] < pair[1]]
+    def _lifetimes(self) -> dict[int, Lifetime]:
+        """Those of the donated inputs and of all that the launches allocate, as `divide` takes them."""
+        last = {slot: time for time, launch in enumerate(self._launches) for slot in launch.dead}
+        found = {slot: Lifetime(nbytes, -1, last[slot]) for slot, nbytes in self._donated_bytes().items()}
+        for time, launch in enumerate(self._launches):
+            for slot, nbytes in launch.fresh:
+                found[slot] = Lifetime(nbytes, time, last.get(slot, len(self._launches)))
+        return found
 
     def _donated_bytes(self) -> dict[int, int]:
         """Their layouts do not tell, so each counts as large as its widest view."""
@@ -114,31 +103,6 @@ class Replay(Executor):
                 low, high = extent(ref)
                 sizes[slot] = max(sizes[slot], (high - low) * ref.dtype.itemsize)
         return sizes
-
-    def _assign_scratch(self, spans: list[range]) -> tuple[dict[int, tuple[int, int]], list[int]]:
-        """A result is allocated with its stage, so until its first launch it can hold scratch."""
-        donated = self._donated_bytes()
-        last = {slot: time for time, launch in enumerate(self._launches) for slot in launch.dead}
-        scratch: dict[int, Lifetime] = {}
-        idle: dict[int, Lifetime] = {}
-        # Beyond the inputs: what an `Executor` holds, and what a replay holds besides its arenas.
-        live = peak = held = most_held = 0
-        sizes = donated.copy()
-        for span in spans:
-            for time in span:
-                for slot, nbytes in self._launches[time].fresh:
-                    sizes[slot] = nbytes
-                    live += nbytes
-                    if slot in last:
-                        scratch[slot] = Lifetime(nbytes, time, last[slot])
-                    else:
-                        idle[slot] = Lifetime(nbytes, span.start, time - 1)
-                        held += nbytes
-                peak, most_held = max(peak, live), max(most_held, held)
-                live -= sum(sizes[slot] for slot in self._launches[time].dead)
-            held -= sum(nbytes for slot, nbytes in donated.items() if last[slot] in span)
-        most = self.runtime.limits.allocation_bytes
-        return _arena.assign(scratch, idle, first_slot=self._slot_count, budget=peak - most_held, most=most)
 
     def _find_dependencies(self, scratch: Collection[int]) -> dict[int, int]:
         """For each array that a call may spoil and that outlasts it, a bit for each slot whose faults reach it."""
@@ -183,9 +147,9 @@ class Replay(Executor):
         return found
 
     def _can_send_lists(self, storages: list[Any]) -> bool:
-        if not self._stages or self.runtime._is_behind(storages):
+        if not self._bound or self.runtime._is_behind(storages):
             return False
-        return all(stage.commands.is_ready() for stage in self._stages)
+        return all(bound.commands.is_ready() for bound in self._bound)
 
     def _launch_all(self, storages: list[Any], starts: list[int], numbers: Sequence[Any]) -> None:
         runtime = self.runtime
@@ -197,16 +161,16 @@ class Replay(Executor):
         carriers = [slot for slot in special if storages[slot].faults]
         faults = self._faults_by_slot(storages, carriers) if carriers else {}
         try:
-            storages += map(runtime._new_storage, self._arenas)
-            starts += [0] * len(self._arenas)
-            for stage in self._stages:
+            storages += [None] * self._arena_count
+            starts += [0] * self._arena_count
+            for stage, bound in zip(self._stages, self._bound, strict=True):
                 for slot, nbytes in stage.fresh:
                     storages[slot] = runtime._new_storage(nbytes)
                 _spoil(storages, faults)
-                arguments = stage.arguments(storages, starts, numbers)
+                arguments = bound.arguments(storages, starts, numbers)
                 for loan in loans:
                     loan.before()
-                runtime._launch_list(stage.commands, [storages[slot].buffer for slot in stage.slots], arguments)
+                runtime._launch_list(bound.commands, [storages[slot].buffer for slot in bound.slots], arguments)
                 for loan in loans:
                     loan.after()
                 for slot in stage.dead:
