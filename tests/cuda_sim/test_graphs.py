@@ -1,6 +1,7 @@
 """What a replay asks of the CUDA driver."""
 
 import ctypes
+import functools
 import gc
 from typing import NamedTuple
 
@@ -77,6 +78,17 @@ def test_a_replay_runs_on_its_runtimes_stream(runtime):
         other = rk.runtime_for(driver.Stream(flags=1))  # The default stream does not wait for this one.
     x = ramp().to(other)
     assert values(call(compiled(planned(chain, 8, 8, runtime=other)), x, x)[0]) == [6 * value for value in range(8)]
+
+
+@pytest.mark.parametrize("name", ["cuGraphAddKernelNode", "cuGraphInstantiate", "cuGraphExecKernelNodeSetParams"])
+def test_launches_go_one_by_one_if_the_driver_refuses_a_graph(name, monkeypatch):
+    from cuda.bindings import driver
+
+    monkeypatch.setattr(driver, name, lambda *_: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,))
+    replay, x = compiled(planned(functools.partial(chain, a=GIVEN), 8, 8)), ramp()
+    for number in range(3):
+        assert values(call(replay, x, x, numbers=[number])[0]) == [(1 + 5 * number) * value for value in range(8)]
+    assert counted(lambda: call(replay, x, x, numbers=[1.0]))[:2] == (5, 0)
 
 
 def test_graphs_do_not_pile_up():

@@ -387,6 +387,19 @@ def test_kernels_that_cannot_be_loaded_for_the_dispatcher_are_launched(runtime, 
 
 
 @pytest.mark.opencl
+def test_a_replay_needs_no_dispatcher(runtime):
+    def refusing(build):
+        if build.printer.function.name == "dispatcher":
+            raise KernelError("broken")
+        return type(other)._begin(other, build)
+
+    other = twin(runtime)
+    other._begin = refusing
+    x = ramp().to(other)
+    assert values(call(compiled(planned(chain, 8, 8, runtime=other)), x, x)[0]) == [6 * value for value in range(8)]
+
+
+@pytest.mark.opencl
 def test_memory_that_is_dropped_lasts_as_long_as_the_replay_that_reads_it(runtime):
     import pyopencl as cl
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ruda.core import DeviceError, OutOfMemoryError
+from ruda.kernels._log import log
 from ruda.kernels._render.names import entry_point
 from ruda.kernels._runtime.commands import Command, CommandList, changed
 from ruda.kernels._runtime.compiler import Program
@@ -18,9 +19,8 @@ from ruda.kernels._runtime.cuda.context import Buffer
 if TYPE_CHECKING:
     from ruda.kernels._runtime.cuda.runtime import CudaRuntime
 
-# The driver's numbers: for the entries of a launch's `extra`, and for the default stream that waits for the others.
+# The driver's numbers for the entries of a launch's `extra`.
 _END, _BUFFER_POINTER, _BUFFER_SIZE = 0, 1, 2
-_LEGACY_STREAM = 1
 
 
 @functools.cache
@@ -32,7 +32,10 @@ def _library() -> Any:
 
 def _call(name: str, *arguments: Any) -> Any:
     """The result of a function of the driver, if it has one."""
-    status, *results = getattr(_library(), name)(*arguments)
+    try:
+        status, *results = getattr(_library(), name)(*arguments)
+    except RuntimeError as error:  # The driver is older than the function.
+        raise DeviceError(f"{name} failed while replaying launches: {error}") from error
     if status:
         is_memory = status == _library().CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise (OutOfMemoryError if is_memory else DeviceError)(f"{name} failed while replaying launches: {status.name}")
@@ -72,7 +75,7 @@ class CudaGraph(CommandList):
     """A chain of kernel nodes, of which only those whose parameters have changed are updated before a launch.
 
     The nodes are added one by one, since the default stream cannot be captured. An update does not reach the launches
-    that are already queued.
+    that are already queued. If the driver refuses to make or update the graph, the launches are sent one by one.
     """
 
     def __init__(self, runtime: CudaRuntime, commands: Sequence[Command]) -> None:
@@ -84,6 +87,7 @@ class CudaGraph(CommandList):
                 self._users[slot].append(position)
         self._nodes: list[_Node] = []
         self._executable: Any = None
+        self._is_refused = False
         self._bound: tuple[Sequence[int] | None, Sequence[bytes] | None] = None, None
 
     def _parameters(self, position: int, buffers: Sequence[Buffer], arguments: Sequence[bytes]) -> bytes:
@@ -108,20 +112,33 @@ class CudaGraph(CommandList):
         owned.insert(0, ("cuGraphExecDestroy", executable := _call("cuGraphInstantiate", graph, 0)))
         self._nodes, self._executable = nodes, executable
 
-    def send(self, buffers: Sequence[Buffer], arguments: Sequence[bytes]) -> None:
-        addresses, stream = [buffer.address for buffer in buffers], self._runtime._stream
+    def _update(self, buffers: Sequence[Buffer], arguments: Sequence[bytes]) -> None:
+        addresses = [buffer.address for buffer in buffers]
         # If Ctrl-C cuts this short, nothing counts as set.
         (old_addresses, old_arguments), self._bound = self._bound, (None, None)
+        if self._executable is None:
+            self._instantiate(buffers, arguments)
+        else:
+            stale = set(changed(old_arguments, arguments))
+            for slot in changed(old_addresses, addresses):
+                stale.update(self._users[slot])
+            for position in stale:
+                node = self._nodes[position]
+                node.parameters.raw = self._parameters(position, buffers, arguments)
+                _call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.described)
+        self._bound = addresses, arguments
+
+    def send(self, buffers: Sequence[Buffer], arguments: Sequence[bytes]) -> None:
+        if self._is_refused:
+            super().send(buffers, arguments)
+            return
         with self._runtime._doing("replaying launches"):
-            if self._executable is None:
-                self._instantiate(buffers, arguments)
+            try:
+                self._update(buffers, arguments)
+            except (DeviceError, OutOfMemoryError) as error:
+                # If the context itself has failed, these launches raise that.
+                super().send(buffers, arguments)
+                self._is_refused = True
+                log.warning("replaying one launch at a time, which is slower: %s", error)
             else:
-                stale = set(changed(old_arguments, arguments))
-                for slot in changed(old_addresses, addresses):
-                    stale.update(self._users[slot])
-                for position in stale:
-                    node = self._nodes[position]
-                    node.parameters.raw = self._parameters(position, buffers, arguments)
-                    _call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.described)
-            self._bound = addresses, arguments
-            _call("cuGraphLaunch", self._executable, _LEGACY_STREAM if stream is None else int(stream.handle))
+                _call("cuGraphLaunch", self._executable, self._runtime._stream_number)

@@ -15,15 +15,13 @@ from ruda.core.dtypes import bfloat16
 from ruda.core.metadata import dense, extent, is_dense
 from ruda.kernels._runtime.cuda import devices
 from ruda.kernels._runtime.cuda.context import Buffer, Context, primary
-from ruda.kernels._runtime.cuda.runtime import CudaRuntime
+from ruda.kernels._runtime.cuda.runtime import DEFAULT_STREAM, CudaRuntime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.loan import Loan, layout_in_elements, strides_in_bytes
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._runtime.tensor_maps import libcuda
 
-# How both the driver and the array interface name the default stream.
-_DEFAULT_STREAM = 1
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9
 _EVENT_WITHOUT_TIMING = 2
 # A borrowed buffer starts at a multiple of this many bytes, so that a tensor's offset shows its alignment.
@@ -40,16 +38,12 @@ def _call(name: str, *args: Any) -> None:
         raise DeviceError(f"{name} failed with CUDA error {status}; is the memory or the stream still alive?")
 
 
-def _stream_number(runtime: CudaRuntime) -> int:
-    return _DEFAULT_STREAM if runtime._stream is None else int(runtime._stream.handle)
-
-
 class _StreamLoan(Loan):
     """The other library works on another stream, so each side waits for the other around our work."""
 
     def __init__(self, owner: object, runtime: CudaRuntime, stream: int) -> None:
         super().__init__(owner)
-        self._runtime, self._ours, self._theirs = runtime, _stream_number(runtime), stream
+        self._runtime, self._ours, self._theirs = runtime, runtime._stream_number, stream
 
     def _order(self, first: int, then: int) -> None:
         with self._runtime._doing("ordering two streams"), _raw_event() as event:
@@ -75,7 +69,7 @@ def _raw_event() -> Iterator[ctypes.c_void_p]:
 
 
 def _loan(owner: object, runtime: CudaRuntime, stream: int) -> Loan:
-    return Loan(owner) if stream == _stream_number(runtime) else _StreamLoan(owner, runtime, stream)
+    return Loan(owner) if stream == runtime._stream_number else _StreamLoan(owner, runtime, stream)
 
 
 def _require_driver(what: str) -> None:
@@ -158,7 +152,7 @@ def borrow(data: Any, preferred: Runtime | None, operator: str) -> tuple[Runtime
     base = low - low % _ALIGNMENT
     storage = Storage(Buffer(runtime.context, base, []), high - base)
     # PyTorch and PyCUDA name no stream, although they may well have work on the default one.
-    storage.loan = _loan(data, runtime, interface.get("stream") or _DEFAULT_STREAM)
+    storage.loan = _loan(data, runtime, interface.get("stream") or DEFAULT_STREAM)
     storage.loan.start, storage.loan.read_only = low - base, read_only
     return runtime, storage, meta._replace(offset=(address - base) // dtype.itemsize)
 
@@ -171,9 +165,9 @@ def _share(runtime: CudaRuntime, storage: Storage) -> None:
     """Order `storage` with the default stream from now on, for consumers that ignore the one we name."""
     runtime._check_exported(storage)
     if storage.loan is None:
-        storage.loan = _loan(None, runtime, _DEFAULT_STREAM)
+        storage.loan = _loan(None, runtime, DEFAULT_STREAM)
     storage.loan.before()
-    _loan(None, runtime, _DEFAULT_STREAM).after()
+    _loan(None, runtime, DEFAULT_STREAM).after()
 
 
 def array_interface(runtime: CudaRuntime, storage: Storage, meta: Metadata) -> dict[str, Any]:
@@ -184,7 +178,7 @@ def array_interface(runtime: CudaRuntime, storage: Storage, meta: Metadata) -> d
         "strides": None if is_dense(meta) else strides_in_bytes(meta),
         "typestr": meta.dtype.str,
         "data": (_address(storage, meta), storage.loan is not None and storage.loan.read_only),
-        "stream": _stream_number(runtime),
+        "stream": runtime._stream_number,
     }
 
 

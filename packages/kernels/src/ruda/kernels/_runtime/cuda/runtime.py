@@ -24,6 +24,9 @@ from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.process import claim_driver
 from ruda.kernels._runtime.tensor_maps import MAP_BYTES, TensorMap, encoder
 
+# How both the driver and the array interface name the default stream.
+DEFAULT_STREAM = 1
+
 _address_of = attrgetter("address")
 
 
@@ -67,6 +70,7 @@ class CudaRuntime(Runtime):
     def __init__(self, context: Context, stream: Any = None) -> None:
         self._driver = devices.driver()
         self.context, self._stream = context, stream
+        self._stream_number = DEFAULT_STREAM if stream is None else int(stream.handle)
         self._push, self._pop = context.handle.push, self._driver.Context.pop
         self._architecture = devices.architecture(context.index)
         device = devices.describe(context.index)

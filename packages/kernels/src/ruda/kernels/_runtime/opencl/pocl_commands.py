@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ruda.core import DeviceError
+from ruda.core import RudaError
 from ruda.kernels._log import log
 from ruda.kernels._render.names import entry_point
 from ruda.kernels._render.pocl_dispatcher import COUNTER_BYTES, DISPATCHER, MOST_PARAMETERS
@@ -105,19 +105,23 @@ class DispatchedKernels(BoundKernels):
 
     def __init__(self, runtime: OpenCLRuntime, commands: Sequence[Command]) -> None:
         super().__init__(runtime, commands)
-        self._dispatcher = runtime._program(DISPATCHER)
+        # It compiles beside the other kernels. If it cannot, `_prepare` says so.
+        with contextlib.suppress(RudaError):
+            runtime._program(DISPATCHER)
         self._groups = max(runtime._drawing_groups(command.grid) for command in commands)
         self._counters = bytes(COUNTER_BYTES * (self._groups + 1))
+        self._dispatcher: Any = None
         self._code: list[int] = []
         self._table: Any = None
 
     def _prepare(self) -> None:
         programs = [command.program for command in self.commands]
         try:
+            self._dispatcher = self._runtime._program(DISPATCHER)
             if failure := self._runtime._finish(self._dispatcher):
-                raise DeviceError(failure.message)
+                raise failure.error()
             self._code = [_machine_code(each.handle.binary, entry_point(each.function.name)) for each in programs]
-        except (DeviceError, OSError, ValueError, AttributeError) as error:
+        except (RudaError, OSError, ValueError, AttributeError) as error:
             log.warning("replaying one launch at a time, which is slower: %s", error)
 
     def _new_buffer(self, contents: bytes | array[int]) -> Any:
