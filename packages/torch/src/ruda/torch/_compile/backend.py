@@ -25,9 +25,12 @@ def uses_device(module: GraphModule) -> bool:
 def _functional(module: GraphModule, inputs: Sequence[Any], may_decline: bool) -> tuple[Callable[..., Any], list[Any]]:
     """AOTAutograd's function for `module`, and what that has found out about each of its inputs."""
     findings: list[Any] = []
+    context: Any = torch._guards.TracingContext.get()
+    # Under DDP, `module` is one bucket's share of a graph. These would ask for a first call with fake results.
+    context.fakify_first_call, context.ddp_optimizer_ctx = False, None
 
     def first(graph: GraphModule, name: str) -> Program:
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        metadata = context.fw_metadata
         findings[:] = metadata.input_info
         # A saved tensor's memory is reused only once nothing refers to it, so there is no need to refuse retain_graph.
         metadata.bw_donated_idxs = []
