@@ -187,6 +187,9 @@ class OpenCLPrinter(Printer):
         cast = f"(__{pointer.type.space} half *)" if pointer.type.dtype == dt.float16 else ""
         return [f"{cast}({start}{f' + {piece.start}' if piece.start else ''})" for piece in pieces]
 
+    def _accessed_pieces(self, pointer: Node, type: Type) -> list[range]:
+        return self._pieces(type.lanes, type.dtype)
+
     def _accessor(self, verb: str, pointer: Node, piece: Type, aligned: bool) -> str:
         lanes, value = piece.lanes, self.type_name(piece)
         name, address = f"v{verb}{lanes}", self.type_name(pointer.type)
@@ -201,7 +204,7 @@ class OpenCLPrinter(Printer):
         (pointer, index), type = node.args, node.type
         if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, node.attr)):
             return text
-        pieces = self._pieces(type.lanes, type.dtype)
+        pieces = self._accessed_pieces(pointer, type)
         function = self._accessor("load", pointer, Type(type.dtype, len(pieces[0])), node.attr)
         return self._join(type, [f"{function}(0, {at})" for at in self._addresses(pointer, index, pieces)])
 
@@ -209,7 +212,7 @@ class OpenCLPrinter(Printer):
         type = value.type
         if pointer.type.dtype != dt.float16 and (text := self.vector_at(pointer, index, type, aligned)):
             return f"{text} = {self.text(value)}"
-        pieces = self._pieces(type.lanes, type.dtype)
+        pieces = self._accessed_pieces(pointer, type)
         function = self._accessor("store", pointer, Type(type.dtype, len(pieces[0])), aligned)
         pairs = zip(self._split(self.text(value), type, pieces), self._addresses(pointer, index, pieces), strict=True)
         return "; ".join(f"{function}({part}, 0, {at})" for part, at in pairs)

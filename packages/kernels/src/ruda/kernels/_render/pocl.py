@@ -8,6 +8,13 @@ from ruda.kernels._render.printer import Lane
 _AVX512 = 'target("avx512f,avx512vl,avx512bw,avx512dq"), min_vector_width(512)'
 # PoCL inlines built-ins only into a kernel itself. In the body each is a call, which spills every register.
 _INSTRUCTIONS = frozenset(("fabs", "copysign", "sqrt", "fma", "rint", "floor", "ceil", "trunc"))
+# Those for AVX-512 take every lane. Stores round to nearest.
+_CONVERSIONS = {
+    ("load", 8): "__builtin_ia32_vcvtph2ps256(%s)",
+    ("load", 16): "__builtin_ia32_vcvtph2ps512_mask(%s, (float16)0, 0xFFFF, 4)",
+    ("store", 8): "%s = __builtin_ia32_vcvtps2ph256(value, 0)",
+    ("store", 16): "%s = __builtin_ia32_vcvtps2ph512_mask(value, 0, (short16)0, 0xFFFF)",
+}
 _HALVES = """\
 #if defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
 #define %s
@@ -156,17 +163,21 @@ class PoclCpuPrinter(OpenCLPrinter):
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"
 
+    def _accessed_pieces(self, pointer: Node, type: Type) -> list[range]:
+        """Halves are taken in the widest pieces that one instruction converts."""
+        width = 16 if _AVX512 in self._attributes else 8
+        if pointer.type.dtype != float16 or type.lanes < width:
+            return super()._accessed_pieces(pointer, type)
+        return [range(start, start + width) for start in range(0, type.lanes, width)]
+
     def _accessor(self, verb: str, pointer: Node, piece: Type, aligned: bool) -> str:
-        builtin = super()._accessor(verb, pointer, piece, aligned)
-        if pointer.type.dtype != float16 or piece.lanes != 8:
+        builtin, space, lanes = super()._accessor(verb, pointer, piece, aligned), pointer.type.space, piece.lanes
+        if pointer.type.dtype != float16 or (verb, lanes) not in _CONVERSIONS:
             return builtin
-        name, bits = f"ruda_{builtin}_{pointer.type.space}", f"*(__{pointer.type.space} unaligned_short8 *)(at)"
-        self._unaligned["unaligned_short8"] = Type(int16, 8)
-        parameters, direct = {
-            "load": ("zero, at", f"__builtin_ia32_vcvtph2ps256({bits})"),
-            "store": ("value, zero, at", f"{bits} = __builtin_ia32_vcvtps2ph256(value, 0)"),
-        }[verb]
-        self._macros[name] = _HALVES % (f"{name}({parameters}) {direct}", f"{name} {builtin}")
+        name, parameters = f"ruda_{builtin}_{space}", "zero, at" if verb == "load" else "value, zero, at"
+        self._unaligned[f"unaligned_short{lanes}"] = Type(int16, lanes)
+        direct = f"{name}({parameters}) " + _CONVERSIONS[verb, lanes] % f"*(__{space} unaligned_short{lanes} *)(at)"
+        self._macros[name] = f"#define {direct}\n" if lanes == 16 else _HALVES % (direct, f"{name} {builtin}")
         return name
 
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:

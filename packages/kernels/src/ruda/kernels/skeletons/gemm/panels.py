@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ruda.core.dtypes import DType
+from ruda.core.dtypes import DType, float16
 from ruda.core.metadata import dense
 from ruda.kernels.dsl import Pointer, Value, constant, global_id, group_id, kernel, minimum
 from ruda.kernels.dsl.arguments import index, on_host, pointer, size
@@ -81,11 +81,15 @@ def panel_view(packed: Ref) -> Strided:
 
 
 def with_prepared_panels(plan: Builder, product: Product, width: int) -> Product:
-    """`product` on panels of its right operand, which are kept from call to call. Halves stay halves."""
+    """`product` on panels of its right operand, which are kept from call to call.
+
+    Halves stay halves, but for float16 in short vectors, which the inner loop could widen only by calling a built-in.
+    """
     view, (batches, _, columns, _) = product.right, product.sizes()
     assert isinstance(view, Strided)
     is_shared = not any(map(on_host, view.batch.strides))
     sizes = 1 if is_shared else batches, columns, product.taps, on_host(product.run)
-    packed = emit_panels(plan, view, sizes, width, view.data.dtype)
+    widens = view.data.dtype == float16 and cpu_lanes(plan.runtime, float16) < 8
+    packed = emit_panels(plan, view, sizes, width, product.dtype if widens else view.data.dtype)
     plan.prepare(packed)
     return replace(product, right=panel_view(packed))
