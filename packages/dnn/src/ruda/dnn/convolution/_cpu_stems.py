@@ -45,6 +45,8 @@ _MOST_WEIGHTS = 2**15
 # In shorter stretches, too much of the last register tile would be idle.
 _LEAST_STRETCH = 24
 _LEAST_TASK_PRODUCTS = 2**17
+# Numbers of filters such as 24 and 40 are stored in halves of the widest vectors.
+_LEAST_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class _Stem:
     """The copy is `[row of taps][plane][column][channel]`, in lines of `pitch`. A column has `pixel` channels.
 
     `terms` are `[row of taps][column of taps][channel]`, as the `panels` are, and are added `at_once`. A stretch has
-    up to `stretch` outputs, whose first terms are `step` apart.
+    up to `stretch` outputs, whose first terms are `step` apart. The filters are a multiple of `lanes`.
     """
 
     source: Image
@@ -71,6 +73,7 @@ class _Stem:
     pitch: Value
     stretch: Value
     filters: Value
+    lanes: int
     reach: Value
 
     @device
@@ -140,9 +143,9 @@ def stem_cpu(stem: _Stem, items: Shape, count: Value, share: Value, capacity: in
                 for at in unrolled(0, tile.rows * tile.width, LINE_BYTES // upcoming.dtype.itemsize):
                     upcoming.prefetch(at)
                 stem.multiply(copy + (x - first) * stem.step, offsets, stem.panels + channel * stem.count, sums)
-                for v in range(0, minimum(tile.width, stem.filters - channel), tile.lanes):
+                for v in range(0, minimum(tile.width, stem.filters - channel), stem.lanes):
                     for r in range(rows):
-                        stem.result.finish([sample, channel + v, y, x + r], sums.load(r * tile.width + v, tile.lanes))
+                        stem.result.finish([sample, channel + v, y, x + r], sums.load(r * tile.width + v, stem.lanes))
 
 
 def _capacity(runtime: Runtime, problem: Correlation) -> int:
@@ -167,7 +170,7 @@ def takes(runtime: Runtime, problem: Correlation) -> bool:
     if runtime.schedule != "cpu" or problem.transposed or groups > 1 or inputs > _MOST_CHANNELS or len(taps) > 2:
         return False
     has_lines = source.strides[-1] == 1 or (source.strides[1], source.strides[-1]) == (1, inputs)
-    has_vectors = out.strides[1] == 1 and outputs % cpu_lanes(runtime, problem.dtype) == 0
+    has_vectors = out.strides[1] == 1 and outputs % min(cpu_lanes(runtime, problem.dtype), _LEAST_LANES) == 0
     is_small = inputs * math.prod(taps) <= _MOST_TERMS and problem.filters.size <= _MOST_WEIGHTS
     is_long = min(out.shape[-1], _longest_stretch(runtime, problem)) >= _LEAST_STRETCH
     return has_lines and has_vectors and is_small and is_long and taps[-1] > 1
@@ -203,6 +206,7 @@ def emit(plan: Builder, problem: Correlation) -> None:
         pitch=size(((stretch - 1) * stride + (taps[1] - 1) * dilation + 1) * pixel),
         stretch=size(stretch),
         filters=size(outputs),
+        lanes=math.gcd(outputs, tile.lanes),
         reach=reach_of(problem),
     )
     items = samples, sizes[0], ceil_div(sizes[1], stretch)

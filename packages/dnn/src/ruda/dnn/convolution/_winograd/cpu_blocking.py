@@ -101,7 +101,9 @@ def _transforming(runtime: Runtime, problem: Correlation, sizes: Sizes) -> Itera
 def _prepared(runtime: Runtime, problem: Correlation, sizes: Sizes) -> Iterator[tuple[float, _Blocks]]:
     """The same for `winograd_prepared_cpu`. The width of its panels depends on the filters alone."""
     lanes, k = cpu_lanes(runtime, problem.dtype), sizes.layers * sizes.inputs
-    tile = Tile(TALL, 4 if runtime.limits.vector_registers > 16 and sizes.outputs > 2 * lanes else 2, lanes)
+    tile = choose_tile(runtime, problem.dtype, sizes.outputs)._replace(rows=TALL)
+    if runtime.limits.vector_registers <= 16:
+        tile = tile._replace(vectors=2)
     elements = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES) // problem.dtype.itemsize
     # The sums leave room in the cache for what streams through it.
     pairs = (elements * 5 // 8 // sizes.points - SKEW) // tile.width
