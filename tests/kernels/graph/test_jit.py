@@ -16,7 +16,7 @@ import pytest
 from ruda import dnn, fft, prim
 from ruda.core import NumberOverflowError, OptionError, RudaError, ShapeError
 from ruda.kernels import Runtime, Tensor, asarray, empty_like, full, jit, require, synchronize, zeros
-from ruda.kernels.graph import _cache
+from ruda.kernels.graph._jit import cache
 from ruda.kernels.tune import LocalTuner
 from tests.support import tuning
 from tests.support.arrays import assert_close, assert_same, normal
@@ -315,7 +315,7 @@ def test_arguments_are_written_even_if_they_alias():
 
 @pytest.mark.host
 def test_the_cache_is_bounded(monkeypatch, x):
-    monkeypatch.setattr(_cache, "MOST_RECORDINGS", 3)
+    monkeypatch.setattr(cache, "MOST_RECORDINGS", 3)
     function, calls = counted(lambda x: x[::-1])
     for n in (1, 2, 3, 1, 4, 1, 3, 2):
         function(x[:n])
@@ -324,7 +324,7 @@ def test_the_cache_is_bounded(monkeypatch, x):
 
 @pytest.mark.host
 def test_old_copies_of_a_captured_host_array_are_bounded(monkeypatch, runtime, x):
-    monkeypatch.setattr(_cache, "MOST_BYTES", 5 * HOST.nbytes)
+    monkeypatch.setattr(cache, "MOST_BYTES", 5 * HOST.nbytes)
     host, used = HOST.copy(), []
     function = jit(lambda x: x * host + 1.0)
     for _ in range(5):

@@ -24,7 +24,7 @@ from ruda.kernels._tensor.creation import (
 from ruda.kernels._tensor.operator import Operator, operator
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels._tensor.traits import Padded, Traits
-from ruda.kernels.graph._jit import jit
+from ruda.kernels.graph._jit.jitted import jit
 
 __all__ = [
     "Device",

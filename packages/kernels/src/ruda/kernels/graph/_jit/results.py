@@ -12,7 +12,7 @@ import numpy as np
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import is_native, is_value, slots_of
-from ruda.kernels.graph._arguments import MAPPINGS, Arguments, is_tuple
+from ruda.kernels.graph._jit.arguments import MAPPINGS, Arguments, is_tuple
 from ruda.kernels.graph._numbers import Numbers, Variable
 
 # From a graph's results, the call's arguments and its table of numbers, to a value.

@@ -16,7 +16,7 @@ import numpy as np
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import is_value
-from ruda.kernels.graph._guard import MISSING, cell_contents
+from ruda.kernels.graph._jit.guard import MISSING, cell_contents
 from ruda.kernels.graph._numbers import Variable, pinned
 
 

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from ruda.kernels.graph._arguments import Arguments
-from ruda.kernels.graph._attempt import UNFIT, Attempt, Recorded
+from ruda.kernels.graph._jit.arguments import Arguments
+from ruda.kernels.graph._jit.attempt import UNFIT, Attempt, Recorded
 
 MOST_RECORDINGS = 128
 # For their copies of the host's data.

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ruda.kernels._tensor.tensor import Tensor
-from ruda.kernels.graph._arguments import Arguments, contents_of, refill
-from ruda.kernels.graph._captures import Captures
 from ruda.kernels.graph._compiled import Compiled
-from ruda.kernels.graph._effects import become, differ, replace_variables, surviving_tensors
+from ruda.kernels.graph._jit.arguments import Arguments, contents_of, refill
+from ruda.kernels.graph._jit.captures import Captures
+from ruda.kernels.graph._jit.effects import become, differ, replace_variables, surviving_tensors
+from ruda.kernels.graph._jit.results import Make, Results
 from ruda.kernels.graph._numbers import Numbers, pinned
-from ruda.kernels.graph._results import Make, Results
 from ruda.kernels.graph._trace import Trace
 
 # What a call gives if it has done nothing, since the recording does not fit it.

@@ -13,10 +13,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from ruda.core import OptionError, RudaError
 from ruda.kernels._log import log
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_pure
-from ruda.kernels.graph._arguments import Arguments
-from ruda.kernels.graph._attempt import UNFIT, Attempt
-from ruda.kernels.graph._cache import RecordingCache
-from ruda.kernels.graph._captures import Captures
+from ruda.kernels.graph._jit.arguments import Arguments
+from ruda.kernels.graph._jit.attempt import UNFIT, Attempt
+from ruda.kernels.graph._jit.cache import RecordingCache
+from ruda.kernels.graph._jit.captures import Captures
 from ruda.kernels.plan._recording import recordings
 from ruda.kernels.plan._tracers import TraceError, tracers
 

@@ -33,10 +33,10 @@ from ruda.kernels.dsl._fingerprint import (
     slots_of,
 )
 from ruda.kernels.dsl._uses import Action, Use, uses
-from ruda.kernels.graph._arguments import is_foreign
-from ruda.kernels.graph._effects import Snapshot
-from ruda.kernels.graph._guard import MISSING, Guard, cell_contents
-from ruda.kernels.graph._libraries import (
+from ruda.kernels.graph._jit.arguments import is_foreign
+from ruda.kernels.graph._jit.effects import Snapshot
+from ruda.kernels.graph._jit.guard import MISSING, Guard, cell_contents
+from ruda.kernels.graph._jit.libraries import (
     CONSTRUCTORS,
     MEMOIZED,
     WRAPPERS,
