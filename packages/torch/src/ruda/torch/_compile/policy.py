@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-# A recording costs the host about as much as five eager calls with new shapes. One in so many calls adds a tenth.
+# A recording costs the host as much as some tens of eager calls, which later replays must win back.
 _CALLS_PER_RECORDING = 50
 _MOST_SAVED_UP = 8
 # Layouts that come back within so many calls are those of a loop. Others must first have come so many times.
@@ -21,8 +21,7 @@ class Policy:
         self._paid_until = -_MOST_SAVED_UP * _CALLS_PER_RECORDING
         # By the hash of a key: how often it has missed, and at which call it last did.
         self._misses: dict[int, tuple[int, int]] = {}
-        # Whether the next call that misses is recorded, whatever it is.
-        self.admits_any = True
+        self._is_first = True
 
     def admits(self, key: Hashable) -> bool:
         """Whether to record a call for which there is no recording."""
@@ -30,8 +29,8 @@ class Policy:
         count, last = self._misses.pop(name, (0, self.calls))
         is_due = count >= _OFTEN or (count > 0 and self.calls - last <= _SOON)
         paid_until = max(self._paid_until, self.calls - _MOST_SAVED_UP * _CALLS_PER_RECORDING) + _CALLS_PER_RECORDING
-        if self.admits_any or (is_due and paid_until <= self.calls):
-            self._paid_until, self.admits_any = paid_until, False
+        if self._is_first or (is_due and paid_until <= self.calls):
+            self._paid_until, self._is_first = paid_until, False
             return True
         self._misses[name] = count + 1, self.calls
         if len(self._misses) > _MOST_REMEMBERED:

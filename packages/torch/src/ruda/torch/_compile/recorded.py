@@ -34,10 +34,6 @@ class UnrecordableError(Exception):
         self.node = node
 
 
-class UntunedError(Exception):
-    """A tuner would measure its choices, if the tensors had values."""
-
-
 class Operands(NamedTuple):
     """A call's tensors on the device, where their elements are, and the numbers in its 0-d tensors on the host."""
 
@@ -98,7 +94,6 @@ class Recorded:
         steady: Collection[Node],
         *,
         donated: Collection[Node],
-        may_tune: bool,
     ) -> None:
         trace, values, self._seeds = Trace(runtime()), numbers.copy(), _Seeds()
         owners: dict[Storage, torch.Tensor] = {}
@@ -110,9 +105,7 @@ class Recorded:
             state = _device.get_rng_state()
             try:
                 trace.run(functools.partial(self._run, trace, part, scalars, values))
-                if may_tune and trace.needs_values:
-                    raise UntunedError
-            except (UnrecordableError, UntunedError):
+            except UnrecordableError:
                 _device.set_rng_state(state)
                 raise
         given = [values[node] for node in tensors]

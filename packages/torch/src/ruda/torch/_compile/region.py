@@ -12,7 +12,7 @@ from torch.fx import Node
 from ruda.kernels.storage import ALIGNMENT_CLASSES
 from ruda.torch._compile.nodes import Part, Values, example, is_on_device
 from ruda.torch._compile.policy import Policy
-from ruda.torch._compile.recorded import Operands, Recorded, UntunedError, log
+from ruda.torch._compile.recorded import Operands, Recorded, log
 from ruda.torch._tensors import DEVICE
 
 _MOST_RECORDINGS = 32
@@ -50,8 +50,6 @@ class Region(Part):
         # The one that was used longest ago comes first.
         self._recordings: dict[Hashable, Recorded] = {}
         self._latest: _Latest | None = None
-        # Whether the last attempt to record gave way to an eager call, in which the tuners could measure.
-        self._has_tuned = False
 
     def replay(self, values: Values) -> bool:
         """Do what a call does, and say so; or else do nothing, and leave these inputs to run eagerly."""
@@ -89,8 +87,9 @@ class Region(Part):
         key = settings, *layouts, *[at if self._sees_offsets else at % ALIGNMENT_CLASSES for at in operands.offsets]
         recorded = self._recordings.get(key)
         if recorded is None or (results := recorded(operands)) is None:
-            if not self._policy.admits(key) or (recorded := self._record(values, operands)) is None:
+            if not self._policy.admits(key):
                 return None, None
+            recorded = self._record(values, operands)
             # Only this call may be its first, which takes the numbers and the seeds of the trace.
             if (results := recorded(operands)) is None:
                 return None, None
@@ -100,15 +99,10 @@ class Region(Part):
             self._recordings.pop(oldest, None)
         return recorded, results
 
-    def _record(self, values: Values, operands: Operands) -> Recorded | None:
+    def _record(self, values: Values, operands: Operands) -> Recorded:
         tensors = dict(zip(self._tensors + self._uploads, operands.tensors, strict=True))
         scalars, numbers = ({x: values[x] for x in nodes} for nodes in (self._scalars, self._numbers))
-        may_tune, self._has_tuned = not self._has_tuned, False
-        try:
-            recorded = Recorded(self, tensors, scalars, numbers, self._steady, donated=self.donated, may_tune=may_tune)
-        except UntunedError:
-            self._has_tuned = self._policy.admits_any = True
-            return None
+        recorded = Recorded(self, tensors, scalars, numbers, self._steady, donated=self.donated)
         if log.isEnabledFor(logging.INFO):
             log.info("%s graph, %d operators: %s", self._name, len(self.nodes), recorded.explain())
         return recorded
