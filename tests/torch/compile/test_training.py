@@ -59,6 +59,20 @@ def test_the_backward_pass_sees_the_draws_of_its_own_forward_pass(block, is_chec
     assert len(recordings) == 2
 
 
+def test_a_graph_with_a_checkpoint_may_write_an_input_that_overlaps_another():
+    def function(a, b, weight):
+        a.mul_(2)
+        return checkpoint(drop, b * weight, use_reentrant=False)
+
+    weight, runs = torch.randn(32, device="ruda", requires_grad=True), []
+    for each in (function, torch.compile(function, fullgraph=True)):
+        torch.manual_seed(1)
+        inputs = [(torch.randn(64, device="ruda"), start) for start in (32, 16)]
+        results = [each(x[:32], x[start : start + 32], weight) for x, start in inputs]
+        runs.append([(y, *torch.autograd.grad(y.sum(), weight)) for y in results])
+    torch.testing.assert_close(*runs)
+
+
 def test_a_checkpoint_may_surround_a_compiled_function_whose_shapes_change():
     def block(x):
         return (x.sin() * x).cos()

@@ -11,6 +11,7 @@ from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule
 
+from ruda.torch._compile.checkpoints import restore_checkpoints
 from ruda.torch._compile.decompositions import FOR_CHANGING_FLOATS, keeping_kernels
 from ruda.torch._compile.nodes import is_on_device
 from ruda.torch._compile.program import DeclinedError, Program
@@ -69,10 +70,12 @@ def compiled(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # Compiled autograd passes lists.
         return flatten_graph_inputs(module, inputs, compiled)
-    # A subgraph, such as a checkpoint's, does not quite run as in eager mode.
-    if not isinstance(module, GraphModule) or any(isinstance(x, GraphModule) for x in module.children()):
+    if not isinstance(module, GraphModule):
         return _functional(module, inputs, False)[0]
-    functional, findings = _functional(module, inputs, True)
+    # A subgraph does not quite run as in eager mode, so a change of shapes is not reason enough.
+    is_flat = not any(isinstance(x, GraphModule) for x in module.children())
+    functional, findings = _functional(module, inputs, is_flat)
+    restore_checkpoints(module)
     if len(findings) < len(inputs):  # It has merged the inputs that overlap.
         return module.forward
     # A tensor subclass is several inputs, and has no storage of its own.

@@ -1,11 +1,13 @@
 """Lets a checkpoint's backward pass see the random numbers of its forward pass."""
 
 import operator
+from typing import Any
 
 import torch
 from torch._functorch.partitioners import must_recompute
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from ruda.torch._compile.nodes import is_random
 
@@ -34,3 +36,16 @@ def save_draws(joint: GraphModule) -> None:
             _keep_only_the_mask(node, members)
         for each in (node, *members.values()):
             each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _checkpointed(function: GraphModule, *args: Any, **options: Any) -> Any:
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+def restore_checkpoints(module: GraphModule) -> None:
+    """Make Dynamo's graph fit to run. Its checkpoints are meant for tracing, and would draw other numbers."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+                node.target = _checkpointed
+                each.recompile()
