@@ -63,6 +63,17 @@ def test_prepared_winograd_in_many_blocks_keeps_outliers_in_their_windows(tile, 
     assert_within_windows(result, expected, magnitudes)
 
 
+def test_prepared_winograd_in_one_dimension_keeps_outliers_in_their_windows(rng, monkeypatch):
+    monkeypatch.setattr(winograd, "TILES", (4,))
+    plans.clear()
+    x, weight = normal(rng, 1, 8, 40), normal(rng, 16, 8, 3)
+    x[0, 1, 2], x[0, 5, 13], x[0, 0, 30] = np.nan, 1e20, np.inf
+    filters = rk.asarray(weight)
+    result = rk.jit(lambda x: dnn.conv1d(x, filters, strategy="winograd"))(on_device(x, LAST))
+    plans.clear()
+    assert_within_windows(result, *(convolve(f(exact(x)), f(exact(weight))) for f in (lambda v: v, abs)))
+
+
 @pytest.mark.cuda
 def test_tensor_cores_take_an_epilogue_and_keep_their_copy_of_the_filters(rng):
     x, weight, residual = (normal(rng, *n, dtype=float16) for n in [(1, 136, 4, 5), (136, 136, 3, 3), (1, 136, 4, 5)])

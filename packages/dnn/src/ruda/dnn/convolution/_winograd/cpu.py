@@ -108,7 +108,7 @@ def winograd_cpu(
     dtype = spectra.data.dtype
     weight_pitch, sum_pitch = room.channels * tile.width + SKEW, room.tiles * tile.width + SKEW
     weights, sums = local_array(dtype, tiles.points * weight_pitch), local_array(dtype, tiles.points * sum_pitch)
-    packed = local_array(dtype, max(tiles.taps * room.channels, 2 * tiles.points) * tile.width)
+    packed = local_array(dtype, max(tiles.taps * room.channels, Halfway.lines(tiles)) * tile.width)
 
     slot, panel_number = grid.coordinates(group_id())
     unit, column = spectra.unit(tiles, slot), as_value(panel_number * tile.width)

@@ -71,7 +71,8 @@ def _room(runtime: Runtime, problem: Correlation, sizes: Sizes, tile: Tile) -> R
     budget, itemsize = min(runtime.limits.local_bytes, _MOST_LOCAL_BYTES), problem.dtype.itemsize
     lines = (budget // itemsize * 15 // 16 - sizes.points * 2 * SKEW) // tile.width
     channels = max(min(lines // 2 // sizes.points, _MOST_CHANNELS) // tile.lanes, 1) * tile.lanes
-    fitting = (lines - channels * sizes.points - max(channels * sizes.taps, 2 * sizes.points)) // sizes.points
+    packed = max(channels * sizes.taps, 2 * sizes.points + sizes.quads)
+    fitting = (lines - channels * sizes.points - packed) // sizes.points
     tiles = min(fitting, budget // 64 // _LIST_BYTES, 256) // tile.rows * tile.rows
     floors = min(budget * 3 // 64 // itemsize // tile.width - 3, _MOST_FLOOR_CHANNELS)
     return Room(channels, tiles, floors) if min(tiles, floors) > 0 else None

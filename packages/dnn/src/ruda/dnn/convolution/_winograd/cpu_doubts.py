@@ -30,6 +30,11 @@ class Halfway(NamedTuple):
     columns: int
     width: int
 
+    @staticmethod
+    def lines(tiles: Tiles) -> int:
+        """It takes this many times a panel's width."""
+        return (tiles.down.outputs + tiles.down.pairs) * tiles.across.points + tiles.quads
+
     def row(self, row: Index, first: Index, lanes: int) -> list[Value]:
         start = self.data + (row * self.columns * self.width + first)
         return [start.load(column * self.width, lanes) for column in range(self.columns)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ruda.core.dtypes import int32, uint16
 from ruda.dnn.convolution._winograd.cpu import Products, transform_back
-from ruda.dnn.convolution._winograd.cpu_doubts import Doubts
+from ruda.dnn.convolution._winograd.cpu_doubts import Doubts, Halfway
 from ruda.dnn.convolution._winograd.cpu_spectra import SKEW, Channels, Extremes, Panel, Spectra, transform_filters
 from ruda.dnn.convolution._winograd.tiles import Tiles
 from ruda.dnn.convolution._winograd.transforms import Transform
@@ -110,7 +110,8 @@ def winograd_prepared_cpu(
 ) -> None:
     dtype, tile = spectra.data.dtype, filters.tile
     sums = local_array(dtype, tiles.points * (tasks.room * tile.width + SKEW))
-    halfway, listed = local_array(dtype, 2 * tiles.points * tile.width), local_array(uint16, tasks.room * tiles.area)
+    halfway = local_array(dtype, Halfway.lines(tiles) * tile.width)
+    listed = local_array(uint16, tasks.room * tiles.area)
     slot, part = grid.coordinates(group_id())
     unit, first = spectra.unit(tiles, slot), part * tasks.panels
     panels = where(unit.count > 0, minimum(tasks.panels, filters.panels.size - first), 0)
