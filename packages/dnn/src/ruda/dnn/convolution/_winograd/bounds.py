@@ -72,6 +72,11 @@ def floor_terms(terms: int) -> int:
     return math.ceil(_TIGHT_SHARE * terms)
 
 
+def tight_limit(limit: Value) -> Value:
+    """What a floor of more terms than that must reach, in place of the `limit`."""
+    return limit * (1 / _TIGHT_SHARE)
+
+
 def reaches(lower_bound: Value, limit: Value) -> Value:
     """`lower_bound >= limit`, as a difference, because two infinities compare equal."""
     return lower_bound - limit >= 0

@@ -45,7 +45,7 @@ class Runs:
     count: Value
     length: Value
     stride: Value
-    # The most that a floor may take.
+    # The most that a floor may take and still count in full.
     in_floor: Value
 
     @staticmethod
@@ -98,11 +98,15 @@ class Windows:
         for r, v, at in self._cells():
             limit = limits.load(at, tile.lanes)
             margins[r, v] = where(bounds.reaches(bounds.own_floor(values.load(at, tile.lanes)), limit), 0, -limit)
-        is_met, left, run = constant(False, bool_), runs.in_floor, runs.count // 2
-        while ~is_met & (left > 0):
+        is_met, taken, run = constant(False, bool_), constant(0, runs.count.dtype), runs.count // 2
+        while ~is_met & (taken < runs.count):
+            if taken == runs.in_floor:
+                for r, v, at in self._cells():
+                    limit = limits.load(at, tile.lanes)
+                    margins[r, v] += where(margins[r, v] >= 0, 0, limit - bounds.tight_limit(limit))
             self._add_run(margins, run, tap, abs)
             are_met = functools.reduce(operator.and_, [margins[r, v] >= 0 for r, v, _ in self._cells()])
-            is_met, left, run = reduce_lanes(are_met, operator.and_), left - 1, run + runs.stride
+            is_met, taken, run = reduce_lanes(are_met, operator.and_), taken + 1, run + runs.stride
             run = where(run < runs.count, run, run - runs.count)
         return is_met
 

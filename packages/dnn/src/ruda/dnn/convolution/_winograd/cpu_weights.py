@@ -49,7 +49,7 @@ _BLOCK_CHANNELS = 32
 _SLICE_BYTES, _FEWEST_TILES, _MOST_TILES = 2**22, 64, 128
 _MOST_BYTES, _MOST_SLICES = 2**25, 2**10
 # In vector multiply-adds: a vector of either image's spectra; all that follows a vector of sums; and a launch.
-_SPECTRUM_COST, _SUM_COST, _LAUNCH_COST = 24, 24, 2**17
+_SPECTRUM_COST, _SUM_COST, _LAUNCH_COST = 20, 20, 2**16
 
 
 @dataclass(frozen=True)
