@@ -97,6 +97,19 @@ def _transform_back(tiles: Tiles, sums: Pointer, tile: Tile) -> tuple[list[Value
 
 
 @device
+def _find_taps(
+    tiles: Tiles, sums: Pointer, peaks: tuple[Pointer, Pointer], share: Value, taps: Pointer, tile: Tile
+) -> None:
+    """Write one register tile's taps and limits, as `Windows.mend` takes them. `peaks` are of filters and channels."""
+    for r in range(tile.rows):
+        for c in range(0, tile.width, tile.lanes):
+            values, spectrum = _transform_back(tiles, sums + (r * (tiles.points + 1) * tile.width + c), tile)
+            limit = bounds.limit(spectrum, peaks[0][r] * peaks[1].load(c, tile.lanes), share)
+            for tap, value in enumerate([*values, limit]):
+                taps.store((tap * tile.rows + r) * tile.width + c, value)
+
+
+@device
 def _store(filters: _Filters, taps: Pointer, pitch: int, corner: list[Index], stale: Value, tile: Tile) -> None:
     """Store a panel's channels of one filter, but for the first `stale`. `taps` are `pitch` apart."""
     out, side = filters.out, min(tile.lanes, 8)
@@ -140,7 +153,7 @@ def winograd_weights_cpu(
     top, left = down * block, across * block
     bottom, right = minimum(top + block, of_grad.count), minimum(left + block, of_source.count)
 
-    def sums_of(i: Value, j: Value) -> Pointer:
+    def sums_of(i: Index, j: Index) -> Pointer:
         return sums + ((i - top) * block + j - left) * (tile.width * step)
 
     for point in range(tiles.points):
@@ -156,12 +169,7 @@ def winograd_weights_cpu(
             output, channel = of_grad.first_channel(i), of_source.first_channel(j)
             pair = (group * of_grad.count + i) * of_source.count + j
             for row in range(0, tile.width, tile.rows):
-                for r in range(tile.rows):
-                    for c in range(0, tile.width, tile.lanes):
-                        values, spectrum = _transform_back(tiles, sums_of(i, j) + ((row + r) * step + c), tile)
-                        peak = peaks[tile.width + row + r] * peaks.load(c, tile.lanes)
-                        for tap, value in enumerate([*values, bounds.limit(spectrum, peak, share)]):
-                            taps.store(tap * cells + r * tile.width + c, value)
+                _find_taps(tiles, sums_of(i, j) + row * step, (peaks + tile.width + row, peaks), share, taps, tile)
                 start = (pair * tile.width + row) * (tiles.taps + 1) * tile.width
                 if part.number > 0:
                     for at in range(0, (tiles.taps + 1) * cells, tile.lanes):
