@@ -169,8 +169,8 @@ class Operator(Generic[R]):
             planned = plans.get(shared) if is_keyed else None
             if planned is None:
                 planned = self._plan(runtime, tensors, changes or {}, list(zip(parameters, values, strict=True)))
-            for each in {shared, tuple(key)} if is_keyed else ():
-                plans.add(each, planned, planned.executor.plan)
+            for alias in {shared, tuple(key)} if is_keyed else ():
+                plans.add(alias, planned, planned.executor.plan)
         if numbers:
             numbers = planned.executor.convert(numbers)
         for at in targets:
