@@ -15,7 +15,7 @@ from ruda.torch._compile.checkpoints import restore_checkpoints
 from ruda.torch._compile.decompositions import FOR_CHANGING_FLOATS, keeping_kernels
 from ruda.torch._compile.nodes import is_on_device
 from ruda.torch._compile.program import DeclinedError, Program
-from ruda.torch._compile.strides import partition
+from ruda.torch._compile.saved import partition
 
 
 def uses_device(module: GraphModule) -> bool:

@@ -11,6 +11,7 @@ from ruda.torch._compile.grouping import grouped, in_order, merge_host_scalars
 from ruda.torch._compile.nodes import Part, is_known, is_mutation, is_random, last_uses
 from ruda.torch._compile.recorded import UnrecordableError
 from ruda.torch._compile.region import Region
+from ruda.torch._compile.saved import is_borrowed
 from ruda.torch._compile.strides import pin_orders
 from ruda.torch._tracing import hide_from_dynamo
 
@@ -60,7 +61,7 @@ class Program:
         for part, each in zip(parts, dead, strict=True):
             if isinstance(part, Region) and self._name == "backward":
                 # What the forward graph has made lives only here, and the gradients can take its place.
-                part.donated = {x for x in each if not x.name.startswith("primals")}
+                part.donated = {x for x in each if not is_borrowed(x)}
         return [(part, [] if part is parts[-1] else each) for part, each in zip(parts, dead, strict=True)]
 
     @hide_from_dynamo

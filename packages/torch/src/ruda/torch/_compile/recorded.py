@@ -17,7 +17,7 @@ from ruda.kernels.graph import Compiled, Trace
 from ruda.kernels.storage import Storage, storage_of
 from ruda.torch import _device
 from ruda.torch._compile.nodes import SEED, Part, Values, evaluate, is_on_device
-from ruda.torch._compile.strides import takes_any_layout
+from ruda.torch._compile.saved import takes_any_layout
 from ruda.torch._errors import translated
 from ruda.torch._tensors import our_dtype, raw, runtime, to_torch, view_of
 
