@@ -94,6 +94,17 @@ def test_results_that_are_laid_out_anew_keep_their_values(function):
     assert_near(gradient, exact)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64], ids=str)
+def test_a_repeated_operand_has_a_say_in_the_order_only_where_the_meta_kernel_casts_it(dtype):
+    y = torch.ones(5, 4, dtype=dtype, device="ruda").T
+    x = y[:1, :1].expand(4, 5)
+    with layouts.LayoutCheck() as check:
+        x.atan2(y), x / y, x.addcmul(y, y)
+        if dtype.is_floating_point:
+            x.lerp(y, 0.5), x.addcdiv(y, y)
+    assert not differences(check)
+
+
 def test_an_elementwise_result_is_written_in_its_order_at_once():
     from ruda.torch._tensors import runtime
 
@@ -106,6 +117,14 @@ def test_an_elementwise_result_is_written_in_its_order_at_once():
 def test_nonzero_is_laid_out_as_on_the_cpu():
     x = torch.eye(3)
     torch.testing.assert_close(x.to("ruda").nonzero().cpu(), x.nonzero(), check_stride=True)
+
+
+def test_nonzero_static_is_laid_out_as_its_meta_kernel_says():
+    x = torch.eye(3).flip(0)
+    with layouts.LayoutCheck() as check:
+        found = x.to("ruda").nonzero_static(size=4)
+    assert not differences(check)
+    assert torch.equal(found.cpu(), x.nonzero_static(size=4))
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])

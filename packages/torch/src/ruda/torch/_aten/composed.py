@@ -43,7 +43,7 @@ def zeros(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) ->
 @composite("nonzero_static")
 def nonzero_static(x: torch.Tensor, size: int, fill: int) -> torch.Tensor:
     found = x.nonzero()[:size]
-    return torch.cat([found, found.new_full((size - len(found), x.ndim), fill)])
+    return torch.cat([found.T, found.new_full((x.ndim, size - len(found)), fill)], 1).T
 
 
 def _quantile(op: Operator, x: torch.Tensor, q: torch.Tensor, dim: int | None, keepdim: bool, method: str) -> Any:

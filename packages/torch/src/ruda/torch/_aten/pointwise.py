@@ -96,8 +96,17 @@ def _quotient_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
     return (like(1) if mode == "floor" and category(result_type(a, b)) > 1 else ELEMENTWISE)(shape, arguments)
 
 
+def _floating_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
+    """Of a function that gives floats. Integers are cast, which makes them dense, even if all have one type."""
+    layouts = [x.layout for x in arguments if isinstance(x, Tensor) and x.ndim]
+    if len(layouts) < 2 or any(category(x.dtype) > 1 for x in layouts):
+        return ELEMENTWISE(shape, arguments)
+    return elementwise_order(shape, *map(densified, layouts))
+
+
 # Most of these meta kernels are compositions, in which one step settles the layout.
 _LAYOUTS = {"copysign": like(1), "logaddexp": like(0), "where": like(casts=False)}
+_LAYOUTS |= dict.fromkeys(("atan2", "divide"), _floating_order)
 _LAYOUTS |= {f"logical_{name}": _logical_order for name in ("and", "or", "xor")}
 
 for _theirs, _ours in _RENAMED.items():
@@ -132,7 +141,7 @@ def with_factors(names: str, function: Callable[..., Any], tensors: int) -> None
             numbers = tuple(as_element(n, compute_type(result_type(*given))) for n in numbers)
         return function(*given, *numbers, out=out)
 
-    pointwise(names)(run)
+    pointwise(names, like(casts=False))(run)
 
 
 def _clamping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
