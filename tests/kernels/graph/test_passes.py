@@ -142,3 +142,25 @@ def test_a_norm_that_trains_takes_in_the_residual_and_the_activation(rng):
         assert_close(mean, expected[0])
         assert_close(variance, expected[1])
     assert ["batch_norm", "add", "relu"] in fused(block, x, 0.1)
+
+
+def test_an_operator_with_a_prologue_keeps_all_its_results(x):
+    function = jit(lambda x: dnn.layer_norm_with_stats(x + x * x))
+    assert fused(function, x) == [["multiply", "add", "layer_norm_with_stats"]]
+    wanted = torch.native_layer_norm(exact(x) + exact(x) ** 2, (8,), None, None, 1e-5)
+    for got, expected in zip(function(x), wanted, strict=True):
+        assert_close(got, expected.reshape(got.shape))
+
+
+@pytest.mark.parametrize("cuts", [(np.s_[:, :4], np.s_[:, 4:]), (np.s_[::2], np.s_[1::2])])
+def test_interleaved_halves_are_updated_from_each_other_in_one_launch(x, cuts):
+    def step(u):
+        position, velocity = (u[cut] for cut in cuts)
+        position += 0.5 * velocity
+        velocity -= position
+
+    tensor = asarray(x)
+    assert launches(jit(step), tensor) == 1
+    step(x)
+    step(x)
+    assert_close(tensor, x)

@@ -33,17 +33,25 @@ def is_apart(a: Ref, b: Ref) -> bool:
     if a.array is not b.array:
         return True
     (low, high), (other_low, other_high) = ([end * x.dtype.itemsize for end in extent(x)] for x in (a, b))
-    return high <= other_low or other_high <= low
+    if high <= other_low or other_high <= low:
+        return True
+    is_alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+    return is_alike and _is_nested(Metadata((2, *a.shape), (b.offset - a.offset, *a.strides)))
+
+
+def _is_nested(x: Metadata) -> bool:
+    """Whether each stride reaches past all the smaller ones, so that no element comes twice."""
+    reach = 0
+    for stride, n in sorted((abs(stride), n) for n, stride in zip(x.shape, x.strides, strict=True) if n > 1):
+        if stride <= reach:
+            return False
+        reach += stride * (n - 1)
+    return True
 
 
 def is_one_to_one(view: Metadata, base: Metadata) -> bool:
     """Whether a view that lies within `base` has each of its elements once."""
-    reach = 0
-    for stride, n in sorted((abs(stride), n) for n, stride in zip(view.shape, view.strides, strict=True) if n > 1):
-        if stride <= reach:
-            return False
-        reach += stride * (n - 1)
-    return view.size == base.size
+    return _is_nested(view) and view.size == base.size
 
 
 def finer_shape(view: Metadata, base: Metadata) -> tuple[int, ...]:
