@@ -133,6 +133,59 @@ def test_a_list_or_a_dict_that_is_passed_is_updated(x):
     assert (state["t"], len(calls)) == (1.5, 1)
 
 
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_dataclass_is_taken_apart(x, slots):
+    @dataclasses.dataclass(frozen=True, slots=slots)
+    class State:
+        u: Tensor
+        t: float
+
+    def advance(state, output):
+        output.scaled, output.factor = state.u * output.factor + 1.0, output.factor + 1
+        return dataclasses.replace(state, u=output.scaled, t=state.t + 0.5)
+
+    (advance, calls), state, output, expected = counted(advance), State(x, 0.0), Output(-x, 2.0), HOST
+    for factor in (2, 3, 4):
+        output.scaled = -x
+        state, expected = advance(state, output), expected * factor + 1
+        assert state.u is output.scaled
+        assert_same(state.u, expected)
+    assert (type(state), state.t, output.factor, len(calls)) == (State, 1.5, 5.0, 1)
+
+
+def test_a_dataclass_that_is_a_model_or_is_captured_or_holds_a_generator_stays_whole(x):
+    @dataclasses.dataclass(eq=False)
+    class Layer:
+        table: Tensor
+        rng: Any = None
+
+        @jit
+        def forward(self, x):
+            return x + prim.cumsum(self.table)
+
+    layer = Layer(x.copy())
+    for function, arguments in [
+        (layer.forward, (x,)),
+        (jit(lambda given, x: given is layer and x + prim.cumsum(given.table)), (layer, x)),
+        (jit(lambda given, x: x + prim.cumsum(given.table)), (Layer(x.copy(), np.random.default_rng()), x)),
+    ]:
+        assert_same(function(*arguments), HOST + HOST.cumsum())
+        assert launches(function, *arguments) == 1
+
+
+@pytest.mark.parametrize("base", [Pair, Output])
+def test_what_the_methods_of_an_argument_capture_is_followed(x, base):
+    class Gained(base):
+        __slots__ = ()
+
+        def gain(self):
+            return gain
+
+    function = jit(lambda x, given: x * given.gain() + 1.0)
+    for gain in (2.0, 3.0):
+        assert_same(function(x, Gained(x, 0.0)), HOST * gain + 1)
+
+
 def test_host_arrays_are_uploaded_at_each_call():
     function, calls = counted(lambda x: prim.multiply(x, 2.0) + 1.0)
     host = HOST.copy()
@@ -206,6 +259,18 @@ def test_a_float_that_steers_python_is_never_frozen(x, use):
     function = jit(lambda x, a: x * float(use(a)) + a)
     for a in (0.5, 2.25, 0.5, 3.0):
         assert_close(function(x, a), HOST * use(a) + a)
+
+
+def test_asking_for_the_class_of_something_else_pins_no_number(x):
+    def step(pair):
+        if not isinstance(pair, Pair):
+            raise TypeError(type(pair))
+        return type(pair)(pair.first * pair.second + 1.0, None)
+
+    step, calls = counted(step)
+    for a in (2.0, 3.0):
+        assert_same(step(Pair(x, a)).first, HOST * a + 1)
+    assert len(calls) == 1
 
 
 def test_a_number_that_raised_an_error_which_was_caught_is_never_frozen(x):

@@ -9,6 +9,7 @@ import gc
 import itertools
 import logging
 import math
+import pathlib
 import random
 import sys
 import time
@@ -318,10 +319,10 @@ def test_a_recording_keeps_neither_an_old_weight_nor_its_model_alive(rng, runtim
 
 
 def test_equal_objects_share_a_recording(x):
-    config, calls = dataclasses.make_dataclass("Config", ["gain", "act"]), []
+    config, calls = types.SimpleNamespace, []
     function = jit(lambda x, config: calls.append(1) or config.act(x * config.gain))
     for gain in (2.0, 3.0, 2.0, 3.0):
-        assert_same(function(x, config(gain, lambda y: y + 1.0)), HOST * gain + 1)
+        assert_same(function(x, config(gain=gain, act=lambda y: y + 1.0)), HOST * gain + 1)
     assert len(calls) == 2
 
 
@@ -468,6 +469,46 @@ def test_what_cannot_be_seen_is_never_frozen(source, x, caplog):
     (record,) = caplog.records
     assert "cannot be seen" in record.message
     assert function.explain(x).startswith("runs without jit, since it may use")
+
+
+def test_what_cannot_be_seen_matters_only_on_a_line_that_runs(x, caplog):
+    def noise(source):
+        return source.rng.random()
+
+    def function(x, way):
+        counts[0] += 1
+        if way == "attribute":
+            x = x + noise(model)
+        if way == "alias":
+            x = x + sources[0]()
+        if way == "swallowed":
+            with contextlib.suppress(BaseException):
+                x = x + again[0][0]()
+        if way == "clock":
+            pathlib.Path("log").write_text(time.ctime())
+        return x * 2.0 + 1.0
+
+    model = types.SimpleNamespace(rng=np.random.default_rng(0))
+    again, counts = [sources := [model.rng.random]], [0]
+    function, tracer = jit(function), sys.gettrace()
+    assert (launches(function, x, None), counts, caplog.records) == (1, [1], [])
+    for at, draw in enumerate(np.random.default_rng(0).random(9)):
+        assert_close(function(x, ("attribute", "alias", "swallowed")[at % 3]), (HOST + draw) * 2 + 1)
+    assert counts == [10]
+    assert f"test_staleness.py:{noise.__code__.co_firstlineno + 1}" in caplog.text
+    assert sys.gettrace() is tracer
+
+
+def test_a_kernel_that_draws_a_number_is_never_frozen(x):
+    counter = itertools.count()
+
+    @kernel
+    def shift(x, out):
+        if global_id(0) < 8:
+            out[global_id(0)] = x[global_id(0)] + float(next(counter))
+
+    function, out = jit(lambda x, out: shift.launch(x, out, grid=8, group=1)), empty_like(x)
+    assert len({function(x, out) or out.numpy().tobytes() for _ in range(2)}) == 2
 
 
 def test_recording_stops_while_nothing_is_replayed_and_then_resumes(x, caplog):

@@ -34,22 +34,9 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 COLLECTIONS = (tuple, list, dict, set, frozenset, bytearray, collections.deque, types.MappingProxyType)
 # Their functions depend only on what they are given, except for those of these names.
 _PURE_PACKAGES = (
-    frozenset(
-        (
-            "ruda",
-            "builtins",
-            "math",
-            "cmath",
-            "operator",
-            "functools",
-            "itertools",
-            "collections",
-            "dataclasses",
-            "enum",
-        )
-    )
-    | {"abc", "typing", "numbers", "fractions", "numpy", "ml_dtypes"}
-    | {"contextlib", "copy", "heapq", "bisect", "string", "re", "logging", "warnings"}
+    *("ruda", "numpy", "ml_dtypes", "builtins", "math", "cmath", "operator", "functools", "itertools", "collections"),
+    *("dataclasses", "enum", "abc", "typing", "numbers", "fractions", "contextlib", "copy", "heapq", "bisect"),
+    *("string", "re", "logging", "warnings"),
 )
 _IMPURE_NAMES = frozenset(("eval", "exec", "globals", "locals", "input", "__import__", "open"))
 _READS_FILES = frozenset(("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap"))

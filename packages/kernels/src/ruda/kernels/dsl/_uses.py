@@ -7,7 +7,7 @@ import enum
 import functools
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 
@@ -18,6 +18,8 @@ class Action(enum.Enum):
     DOT = enum.auto()
     # Only as the class in an `isinstance`.
     TEST = enum.auto()
+    # Only for the class of something that is no number, as in `type(self)` and `type(x)(...)`.
+    CLASS_OF = enum.auto()
     # These three are whole statements, which read nothing out: `n += 1`, `counts[key] += 1` and `log.append(...)`.
     COUNT = enum.auto()
     COUNT_ITEM = enum.auto()
@@ -57,6 +59,7 @@ _LETTERS = {
     "BUILD_TUPLE": "t",
 }
 _UNSPELLED = frozenset(("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "NOT_TAKEN"))
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _CHAIN = re.compile("ga*|a+|[GAmM=]")
 _COUNT = re.compile(r"1\+(G|wA|[lg]A)")
 _COUNT_ITEM = re.compile(r"[1csgl]yyx1\+wwX")
@@ -92,30 +95,33 @@ class _Spelling:
         self._tested: set[int] = set()
         self._counted: set[int] = set()
 
-    def uses(self) -> Iterator[tuple[bool, Use]]:
-        """Each comes with whether its root is a cell, which is still given by its name."""
+    def uses(self) -> Iterator[tuple[bool, Use, set[int]]]:
+        """Each comes with whether its root is a cell, which is still given by its name, and with its lines."""
+        for found in _CHAIN.finditer(self._text):
+            chain = self._steps[found.start() : found.end()]
+            lines = {step.positions.lineno for step in chain if step.positions and step.positions.lineno}
+            for use in self._uses_of_chain(*found.span()):
+                yield use.root is not None and "DEREF" in chain[0].opname, use, lines
+
+    def _uses_of_chain(self, start: int, end: int) -> Iterator[Use]:
         steps, text = self._steps, self._text
-        for found in _CHAIN.finditer(text):
-            start, end = found.span()
-            letter, names = text[start], [step.argval for step in steps[start:end]]
-            if letter == "m":
-                yield False, Use("" if steps[start - 2].argval else names[0], (), Action.READ, is_import=True)
-            elif letter == "M":
-                yield False, Use(None, ("__dict__",), Action.READ)
-            elif letter == "=":
-                if text[start - 1] not in "1cs" and steps[start].argval not in ("<", "<=", ">", ">="):
-                    yield False, Use(None, ("__eq__",), Action.READ)
-            elif start in self._counted:
-                continue
-            elif names[0] in ("getattr", "hasattr") and (call := _CALL_WITH_NAME.match(text, end)):
-                yield False, Use(None, (steps[text.index("s", call.start())].argval,), Action.READ)
-            else:
-                action = Action.STORE if letter in "GA" else self._action(start, end)
-                names = names[:-1] if action is Action.APPEND else names
-                root = names.pop(0) if letter in "gG" else None
-                yield "DEREF" in steps[start].opname, Use(root, tuple(names), action)
-                if action is Action.APPEND:
-                    yield False, Use(None, ("append",), Action.READ)
+        letter, names = text[start], [step.argval for step in steps[start:end]]
+        if letter == "m":
+            yield Use("" if steps[start - 2].argval else names[0], (), Action.READ, is_import=True)
+        elif letter == "M":
+            yield Use(None, ("__dict__",), Action.READ)
+        elif letter == "=":
+            if text[start - 1] not in "1cs" and steps[start].argval not in ("<", "<=", ">", ">="):
+                yield Use(None, ("__eq__",), Action.READ)
+        elif names[0] in ("getattr", "hasattr") and (call := _CALL_WITH_NAME.match(text, end)):
+            yield Use(None, (steps[text.index("s", call.start())].argval,), Action.READ)
+        elif start not in self._counted:
+            action = Action.STORE if letter in "GA" else self._action(start, end)
+            names = names[:-1] if action is Action.APPEND else names
+            root = names.pop(0) if letter in "gG" else None
+            yield Use(root, tuple(names), action)
+            if action is Action.APPEND:
+                yield Use(None, ("append",), Action.READ)
 
     def _action(self, start: int, end: int) -> Action:
         """What is done to the value that these instructions load."""
@@ -142,13 +148,23 @@ class _Spelling:
         )
         if is_class_only or text.startswith(("ya", "A"), end) or (name == "__class__" and text[start] == "g"):
             return Action.DOT
+        if name == "type" and ((steps[end].argval == "self" and text[end + 1] == "!") or self._calls_from(start) > 1):
+            return Action.CLASS_OF
         return Action.TEST if start in self._tested else Action.READ
+
+    def _calls_from(self, start: int) -> int:
+        """How many calls begin, in the source, where an instruction does. Two do in `f(x)(y)`."""
+        first, *others = (
+            step.positions and (step.positions.lineno, step.positions.col_offset)
+            for step in (self._steps[start], *(x for x in self._steps[start:] if x.opname in _CALLS))
+        )
+        return others.count(first) if first and None not in first else 0
 
     def _is_straight(self, statement: re.Match[str]) -> bool:
         return not any(step.is_jump_target for step in self._steps[slice(*statement.span())])
 
 
-def _named(code: types.CodeType) -> Iterator[tuple[bool, Use]]:
+def _named(code: types.CodeType) -> Iterator[tuple[bool, Use, set[int]]]:
     yield from _Spelling(code).uses()
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -156,11 +172,11 @@ def _named(code: types.CodeType) -> Iterator[tuple[bool, Use]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def uses(code: types.CodeType) -> tuple[Use, ...]:
-    """Those of `code` and of the functions that it defines. Comparing objects counts as reading `__eq__`."""
-    found: dict[Use, None] = {}
-    for is_cell, use in _named(code):
+def uses(code: types.CodeType) -> Mapping[Use, set[int]]:
+    """Those of `code` and of the functions that it defines, with their lines. To compare is to read `__eq__`."""
+    found: dict[Use, set[int]] = {}
+    for is_cell, use, lines in _named(code):
         if is_cell:
             use = use._replace(root=code.co_freevars.index(use.root) if use.root in code.co_freevars else None)
-        found[use] = None
-    return tuple(found)
+        found.setdefault(use, set()).update(lines)
+    return found

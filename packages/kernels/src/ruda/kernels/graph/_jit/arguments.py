@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections import OrderedDict
@@ -17,6 +18,8 @@ from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.selection import runtime_in_use
 from ruda.kernels._tensor.host import upload
 from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels.dsl._fingerprint import is_native, slots_of
+from ruda.kernels.graph._jit.libraries import is_ours
 from ruda.kernels.graph._numbers import pinned
 
 _FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex64, np.complex128))
@@ -29,6 +32,18 @@ MAPPINGS = (dict, OrderedDict)
 def is_tuple(cls: Any) -> bool:
     """Whether a class is `tuple`, or a named tuple with no other state."""
     return cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make") and not cls.__dictoffset__)
+
+
+def is_transparent(cls: Any) -> bool:
+    """Whether all the state of an instance is in its attributes."""
+    return not any(is_native(x) and x.__module__ != "typing" for x in cls.__mro__[:-1])
+
+
+@functools.lru_cache(maxsize=1024)
+def is_record(cls: Any) -> bool:
+    """Whether a class is a user's dataclass that only holds data. One that can be called is a model."""
+    is_active = any("__call__" in vars(x) or "__del__" in vars(x) for x in cls.__mro__)
+    return dataclasses.is_dataclass(cls) and is_transparent(cls) and not (is_active or is_ours(cls.__module__))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,17 +75,20 @@ class Arguments:
     """The leaves of one call, in order. Calls with equal keys differ only in those.
 
     `numbers` are the floats. `given` has what the caller passed for each of `tensors`, of which those at `uploaded`
-    were host arrays. `containers` are the lists and dicts. `objects` are the function itself and all the rest, which
-    is passed as it is; without `uploads`, that includes host arrays.
+    were host arrays. `containers` are the lists, dicts and records. `objects` are the function itself, the classes of
+    records and named tuples, and all the rest, which is passed as it is. That includes the records whose classes are
+    kept `whole`, and without `uploads` the host arrays.
     """
 
     __slots__ = (
         *("args", "kwargs", "key", "given", "tensors", "storages", "offsets", "uploaded"),
-        *("numbers", "integers", "objects", "containers", "_seen", "_uploads"),
+        *("numbers", "integers", "objects", "containers", "uploads", "_whole", "_seen"),
     )
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], uploads: bool) -> None:
-        self.args, self.kwargs, self._uploads = args, kwargs, uploads
+    def __init__(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], uploads: bool, whole: Collection[type]
+    ) -> None:
+        self.args, self.kwargs, self.uploads, self._whole = args, kwargs, uploads, whole
         self.given: list[Any] = []
         self.tensors: list[Tensor] = self.given
         self.storages: list[Any] = []
@@ -107,6 +125,8 @@ class Arguments:
                 key += cls, value
             elif is_tuple(cls):
                 key += cls, len(value)
+                if cls is not tuple:
+                    self._add_class(cls, key)
                 self._add(value, key)
             elif id(value) in seen:
                 key += id, seen[id(value)]
@@ -116,8 +136,14 @@ class Arguments:
                 seen[id(value)] = len(key)
                 self._add_mutable(value, key)
 
+    def _add_class(self, cls: type, key: list[Any]) -> None:
+        """The function may use its methods, and what those capture."""
+        if id(cls) not in self._seen:
+            self._seen[id(cls)] = -len(key)
+            self.objects.append(cls)
+
     def _add_mutable(self, value: Any, key: list[Any]) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         if cls is list:
             key += cls, len(value)
             self.containers.append(value)
@@ -126,10 +152,16 @@ class Arguments:
             key += cls, tuple(value), tuple(map(type, value))
             self.containers.append(value)
             self._add(value.values(), key)
-        elif issubclass(cls, Tensor) or is_foreign(value) or (self._uploads and _is_host_array(value)):
+        elif issubclass(cls, Tensor) or is_foreign(value) or (self.uploads and _is_host_array(value)):
             key.append(cls)
             self.given.append(value)
             self.tensors = []
+        elif is_record(cls) and cls not in self._whole:
+            attributes = contents_of(value)
+            key += cls, tuple(attributes)
+            self.containers.append(value)
+            self._add_class(cls, key)
+            self._add(attributes.values(), key)
         else:
             key.append(object)
             self.objects.append(value)
@@ -151,7 +183,7 @@ class Arguments:
         `numbers` replace the floats, and after those the integers whose positions are in `varying`.
         """
         copies = {id(x): new for x, new in zip(self.given, tensors, strict=True)}
-        copies |= {id(x): type(x)() for x in self.containers}
+        copies |= {id(x): blank(type(x)) for x in self.containers}
         floats, integers, positions = iter(numbers), iter(numbers[len(self.numbers) :]), itertools.count()
         values = _replaced(
             (self.args, (*self.kwargs.values(),)),
@@ -176,13 +208,35 @@ def _replaced(value: Any, copies: dict[int, Any], unfilled: set[int], number: Ca
     return copies.get(id(value), value)
 
 
+def blank(cls: Any) -> Any:
+    """An instance with no members or attributes."""
+    return object.__new__(cls) if is_transparent(cls) else cls()
+
+
+_slots_of = functools.lru_cache(maxsize=1024)(slots_of)
+
+
 def contents_of(container: Any, change: Callable[[Any], Any] = lambda x: x) -> Any:
-    """A shallow copy of a list or a dict, with `change(member)` for each member."""
-    if isinstance(container, list):
+    """A list of a list's members, or a dict of a dict's or of an object's attributes, with `change` made to each."""
+    cls: Any = type(container)
+    if cls is list:
         return list(map(change, container))
+    if cls not in MAPPINGS:
+        slots = {name: getattr(container, name) for name in _slots_of(cls) if hasattr(container, name)}
+        container = vars(container) | slots if cls.__dictoffset__ else slots
     return {name: change(value) for name, value in container.items()}
 
 
-def refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+def refill(container: Any, contents: Any) -> Any:
+    """`container`, now with these `contents_of`."""
+    if type(container) is list:
+        container[:] = contents
+    elif type(container) in MAPPINGS:
+        container.clear()
+        container.update(contents)
+    else:
+        for name in contents_of(container).keys() - contents.keys():
+            object.__delattr__(container, name)
+        for name, value in contents.items():
+            object.__setattr__(container, name, value)
+    return container

@@ -12,6 +12,7 @@ from ruda.kernels.graph._jit.arguments import Arguments, contents_of, refill
 from ruda.kernels.graph._jit.captures import Captures
 from ruda.kernels.graph._jit.effects import become, differ, replace_variables, surviving_tensors
 from ruda.kernels.graph._jit.results import Make, Results
+from ruda.kernels.graph._jit.tripwires import call_unless_at
 from ruda.kernels.graph._numbers import Numbers, pinned
 from ruda.kernels.graph._trace import Trace
 
@@ -20,7 +21,7 @@ UNFIT: Any = object()
 
 
 class Recorded(NamedTuple):
-    """`varying` are the positions of the integers that are variables, and `updates` what goes into lists and dicts."""
+    """`varying` are the positions of the integers that are variables, and `updates` what goes into the containers."""
 
     compiled: Compiled
     make: Make
@@ -44,6 +45,7 @@ class Attempt:
     """Runs a function on stand-ins. Then it has an `error` that it raised, or else maybe an `obstacle` to replaying it.
 
     `varying` are the integers that become variables. With `is_literal`, the function sees every number itself.
+    It raises `Tripped`, with all undone, at a line that uses what cannot be seen or that could tell a stand-in.
     """
 
     def __init__(
@@ -60,11 +62,12 @@ class Attempt:
         self.obstacle: str | None = None
         tensors = list(map(trace.argument, call.tensors))
         numbers = list(map(trace.variable, call.numbers + [call.integers[at] for at in self._varying]))
-        numbers = list(map(pinned, numbers)) if is_literal or captures.asks_types else numbers
+        numbers = list(map(pinned, numbers)) if is_literal else numbers
+        lines = {*captures.unseen, *(captures.asking_types if numbers and not is_literal else ())}
         args, kwargs, containers = call.replaced(tensors, numbers, self._varying)
         before, returned = list(map(contents_of, containers)), None
         try:
-            returned = trace.run(lambda: function(*args, **kwargs))
+            returned = trace.run(lambda: call_unless_at(lines, lambda: function(*args, **kwargs)))
             # Had it caught this, it would go another way than it does without `jit`.
             self.error = trace.refusal
         except Exception as error:
@@ -74,7 +77,7 @@ class Attempt:
             raise
         results = Results(trace.numbers, captures.has, tensors, containers, call.objects)
         self._make = results.learn(returned)
-        changed = [at for at, old in enumerate(before) if differ(containers[at], old)]
+        changed = [at for at, old in enumerate(before) if differ(contents_of(containers[at]), old)]
         self._updates = [(at, results.learn(contents_of(containers[at]))) for at in changed]
         self._has_numbers = results.has_numbers
         self.changed = captures.guard.compiled()
@@ -83,9 +86,9 @@ class Attempt:
         elif results.unknown:
             self.obstacle = f"it returns {results.unknown}, which a replay could not"
         # The function had a copy of these, where the plain one shares them with the caller.
-        self.needs_originals = any(captures.has(call.containers[at]) for at in changed) or any(
-            trace.is_written(tensors[at]) for at in call.uploaded
-        )
+        shared = call.containers if state else [call.containers[at] for at in changed]
+        is_upload_written = any(trace.is_written(tensors[at]) for at in call.uploaded)
+        self.needs_originals = is_upload_written or any(map(captures.has, shared))
         self._results, self._placeholders = trace.detach(results.tensors)
 
     def undo(self) -> None:

@@ -1,7 +1,8 @@
 """Finds all that a function can read besides its tensor and number arguments, and writes a guard on it.
 
 The walk goes from functions to the variables that they name, and from objects to the attributes that any function on
-the way names. It does not ask which object an attribute is taken from, or whether a branch runs.
+the way names. It does not ask which object an attribute is taken from, or whether a branch runs. Where it comes
+to state that cannot be seen, it notes the lines that lead there, and the trace shows whether one of them runs.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
+import dataclasses
 import enum
 import functools
+import itertools
 import logging
 import sys
 import types
@@ -43,46 +46,65 @@ from ruda.kernels.graph._jit.libraries import (
     has_library_base,
     is_bound,
     is_called_unnamed,
+    is_installed,
     is_library_function,
     is_ours,
     is_reflective,
     may_be_users,
+    package_of,
 )
+from ruda.kernels.graph._jit.tripwires import Line
 
 # Host arrays are compared at each call.
 _MOST_ARRAY_BYTES = 2**26
+_TALLIES = (list, dict, collections.defaultdict, collections.Counter)
 _READ = (Action.READ,)
 
 
 class _Namespace(NamedTuple):
-    """`pending` has the expression and the value of each attribute that has not been visited."""
+    """`pending` has the expression and the value of each attribute that has not been visited.
+
+    `unseen` has the value of each that leads to state which cannot be seen, and what that is.
+    """
 
     label: str
     pending: dict[str, tuple[str, Any]]
+    unseen: dict[str, tuple[Any, str]]
     is_wanted: Callable[[str, Any], bool]
 
 
 class Captures:
     """`guard` holds for as long as `roots` would steer a trace as now, and `snapshot` can undo what a call does.
 
-    It raises `OpaqueError` if they lead to state that cannot be seen, such as the clock's or an iterator's.
+    That is, if the trace comes to none of the `unseen` lines, which use state that cannot be seen, such as the clock's
+    or an iterator's. It raises `OpaqueError` if no line answers for such state. The lines that are `asking_types`
+    could tell a stand-in from a number.
     """
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self.guard, self.snapshot = Guard(), Snapshot()
-        # Whether the code calls `type`, which would tell a stand-in from a number.
-        self.asks_types = False
+        self.unseen: dict[Line, str] = {}
+        self.asking_types: set[Line] = set()
+        self._package = package_of(getattr(roots[0], "__module__", None))
         self._seen: dict[int, tuple[str, Any]] = {}
-        self._places: set[str] = set()
+        self._places: dict[str, None] = {}
+        # What is done to the attributes of each name, and where.
         self._actions: collections.defaultdict[str, set[Action]] = collections.defaultdict(set)
+        self._lines: collections.defaultdict[str, set[Line]] = collections.defaultdict(set)
         self._namespaces: list[_Namespace] = []
         self._constructed: set[type] = set()
         self._is_reflective = self._constructs_any = False
+        self._visits = itertools.count()
         try:
             for at, root in enumerate(roots):
                 self._visit(f"roots[{at}]", root, type(root).__name__)
             while self._visit_attributes():
                 pass
+            for namespace in self._namespaces:
+                for name, (value, what) in namespace.unseen.items():
+                    if namespace.is_wanted(name, value):
+                        raise OpaqueError(what)
+                    self.unseen |= dict.fromkeys(self._lines[name], what)
         except RecursionError:
             raise OpaqueError("too much to look through") from None
         finally:
@@ -95,18 +117,40 @@ class Captures:
     def _visit_attributes(self) -> bool:
         """Visit those that are named by now, and say whether that found anything."""
         before = len(self.guard), len(self._namespaces)
-        for label, pending, is_wanted in self._namespaces:
+        for label, pending, unseen, is_wanted in self._namespaces:
             for name, (expression, value) in list(pending.items()):
                 actions = _READ if is_wanted(name, value) else self._actions.get(name)
                 if actions and not self._is_tally(expression, value, actions):
                     del pending[name]
-                    self._visit(expression, value, f"{label}.{name}")
+                    if what := self._tried(self._visit, expression, value, f"{label}.{name}"):
+                        unseen[name] = value, what
         return before != (len(self.guard), len(self._namespaces))
+
+    def _tried(self, visit: Callable[..., None], *arguments: Any) -> str | None:
+        """If the visit comes to state that cannot be seen, what that is. Any other way there must then find it too."""
+        statements, namespaces, seen, places = map(len, (self.guard, self._namespaces, self._seen, self._places))
+        is_reflective = self._is_reflective
+        try:
+            visit(*arguments)
+        except OpaqueError as error:
+            self.guard.truncate(statements)
+            del self._namespaces[namespaces:]
+            while len(self._seen) > seen:
+                self._seen.popitem()
+            while len(self._places) > places:
+                self._places.popitem()
+            self._is_reflective = is_reflective
+            return str(error)
+        return None
+
+    def _is_new(self, place: str) -> bool:
+        is_new, self._places[place] = place not in self._places, None
+        return is_new
 
     def _is_tally(self, expression: str, value: Any, actions: Collection[Action]) -> bool:
         """Whether the code only counts or logs its calls in `value`. If so, only its class is guarded."""
         (action, *others), cls = actions, type(value)
-        if action is Action.COUNT_ITEM and isinstance(value, list | dict) and is_pure(cls.__module__):
+        if action is Action.COUNT_ITEM and cls in _TALLIES:
             is_tally = all(type(x) is int for x in (value if isinstance(value, list) else value.values()))
         else:
             is_tally = (action, cls) in ((Action.APPEND, list), (Action.COUNT, int))
@@ -114,16 +158,18 @@ class Captures:
             return False
         if action is Action.APPEND:
             self.snapshot.add_log(value)
-        if (present := f"type({expression})") not in self._places:
-            self._places.add(present)
+        elif action is Action.COUNT_ITEM:
+            self.snapshot.add_container(value, list if isinstance(value, list) else dict)
+        if self._is_new(present := f"type({expression})"):
             self.guard.require_object(present, cls, "a counter or a log")
         return True
 
     def _visit(self, expression: str, value: Any, label: str, action: Action = Action.READ) -> None:
         guard, cls = self.guard, type(value)
-        if len(guard) > MOST_OBJECTS:
-            raise OpaqueError("too much to look through")
+        if next(self._visits) > MOST_OBJECTS:
+            raise RecursionError  # No one line answers for this.
         self._is_reflective |= is_reflective(value)
+        self._constructs_any |= value is dataclasses.replace
         if issubclass(cls, DeviceArray):
             guard.require_tensor(expression, value, label)
         elif issubclass(cls, type | enum.Enum | types.ModuleType | Runtime | logging.Logger) or value is MISSING:
@@ -131,9 +177,8 @@ class Captures:
             if isinstance(value, types.ModuleType):
                 self._module(value)
             elif isinstance(value, type | enum.Enum) and action is not Action.TEST:
-                self._class(
-                    value if isinstance(value, type) else cls, label, value is not cls and action is Action.READ
-                )
+                is_constructed = value is not cls and action in (Action.READ, Action.CLASS_OF)
+                self._class(value if isinstance(value, type) else cls, label, is_constructed)
         elif is_value(value):
             guard.require_value(expression, value, label)
         elif is_library_function(value):
@@ -192,11 +237,17 @@ class Captures:
         for field in ("__defaults__", "__kwdefaults__"):
             self._visit(f"{name}.{field}", getattr(function, field), f"a default of {label}")
         self._own_attributes(name, function, label, lambda *_: False)
-        for use in uses(function.__code__):
-            self._use(name, function, use)
+        # One such line rules out the whole of another package's function, since the rest may be too much to guard.
+        is_users = package_of(module) == self._package or not is_installed(function.__code__)
+        for use, numbers in uses(function.__code__).items():
+            lines = {(function.__code__.co_filename, number) for number in numbers}
+            if what := self._tried(self._use, name, function, use, lines):
+                if not is_users:
+                    raise OpaqueError(what)
+                self.unseen |= dict.fromkeys(lines, what)
 
-    def _use(self, name: str, function: types.FunctionType, use: Use) -> None:
-        root, attributes, action = use.root, use.attributes, use.action
+    def _use(self, name: str, function: types.FunctionType, use: Use, lines: set[Line]) -> None:
+        root = use.root
         if use.is_import:
             if root not in sys.modules:
                 raise OpaqueError(f"an import in {function.__qualname__}")
@@ -207,20 +258,20 @@ class Captures:
             self.snapshot.add_cell(cell)
             value = cell_contents(cell)
             place = f"{name}.__closure__[{root}]"
-            self._follow(f"cell_contents({place})" if value is MISSING else f"{place}.cell_contents", value, label, use)
+            expression = f"cell_contents({place})" if value is MISSING else f"{place}.cell_contents"
+            self._follow(expression, value, label, use, lines)
         elif root is None:
-            self._name(attributes, action)
+            self._name(use.attributes, use.action, lines)
         else:
             self.snapshot.add_variable(function.__globals__, root)
             value = function.__globals__.get(root, default := vars(builtins).get(root, MISSING))
-            self._follow(f"{name}.__globals__.get({root!r}, {self.guard.constant(default)})", value, root, use)
+            self._follow(f"{name}.__globals__.get({root!r}, {self.guard.constant(default)})", value, root, use, lines)
 
-    def _follow(self, expression: str, value: Any, label: str, use: Use) -> None:
+    def _follow(self, expression: str, value: Any, label: str, use: Use, lines: set[Line]) -> None:
         """Visit what a variable holds. Of a module, that is only the attribute which is taken from it."""
         attributes = use.attributes
         while isinstance(value, types.ModuleType) and attributes:
-            if expression not in self._places:
-                self._places.add(expression)
+            if self._is_new(expression):
                 self.guard.require_object(expression, value, label)
             module, (name, *rest) = value, attributes
             value, label, attributes = getattr(module, name, MISSING), f"{label}.{name}", tuple(rest)
@@ -230,20 +281,22 @@ class Captures:
             is_constant = is_pure(module.__name__) and name not in vars(module)  # A lazy module is slow to ask.
             holder = self.guard.constant(value if is_constant else module)
             expression = holder if is_constant else f"getattr({holder}, {name!r}, missing)"
-        self._name(attributes, use.action)
+        self._name(attributes, use.action, lines)
         action = Action.DOT if attributes else use.action
-        if value is type and action is Action.READ:
-            self.asks_types = self._constructs_any = True
-        if not self._is_tally(expression, value, (action,)) and f"{expression} {action}" not in self._places:
-            self._places.add(f"{expression} {action}")
+        if value is type and action in (Action.READ, Action.CLASS_OF):
+            self._constructs_any = True
+            self.asking_types.update(lines if action is Action.READ else ())
+        if not self._is_tally(expression, value, (action,)) and self._is_new(f"{expression} {action}"):
             self._visit(expression, value, label, action)
 
-    def _name(self, attributes: Sequence[str], action: Action) -> None:
+    def _name(self, attributes: Sequence[str], action: Action, lines: set[Line]) -> None:
         for at, name in enumerate(attributes, 1):
+            self._lines[name] |= lines
             self._actions[name].add(action if at == len(attributes) else Action.DOT)
         self._is_reflective |= "__dict__" in attributes or "__getattribute__" in attributes
         if attributes and attributes[-1] == "__class__" and action is Action.READ:
-            self.asks_types = self._constructs_any = True
+            self._constructs_any = True
+            self.asking_types |= lines
 
     def _module(self, module: types.ModuleType) -> None:
         """One that is used as a value, so that any attribute which the code names may be taken from it."""
@@ -274,7 +327,10 @@ class Captures:
         for slot in slots_of(type(owner)):
             pending[slot] = f"getattr({name}, {slot!r}, missing)", getattr(owner, slot, MISSING)
             self.snapshot.add_slot(owner, slot)
-        self._namespaces.append(_Namespace(label, pending, is_wanted))
+        self._namespaces.append(_Namespace(label, pending, {}, is_wanted))
+        # At once, so that the line which has led here answers for them.
+        for key in [key for key, (_, value) in pending.items() if is_wanted(key, value)]:
+            self._visit(*pending.pop(key), f"{label}.{key}")
 
     def _class(self, cls: type, label: str, is_constructed: bool) -> None:
         for base in cls.__mro__:

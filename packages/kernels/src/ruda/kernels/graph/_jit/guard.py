@@ -46,6 +46,9 @@ class Guard:
     def __len__(self) -> int:
         return len(self._lines)
 
+    def truncate(self, length: int) -> None:
+        del self._lines[length:]
+
     def constant(self, value: Any) -> str:
         name = f"c{len(self._scope)}"
         self._scope[name] = value

@@ -13,29 +13,33 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from ruda.core import OptionError, RudaError
 from ruda.kernels._log import log
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_pure
-from ruda.kernels.graph._jit.arguments import Arguments
+from ruda.kernels.graph._jit.arguments import Arguments, is_record
 from ruda.kernels.graph._jit.attempt import UNFIT, Attempt
 from ruda.kernels.graph._jit.cache import RecordingCache
 from ruda.kernels.graph._jit.captures import Captures
+from ruda.kernels.graph._jit.tripwires import Tripped
 from ruda.kernels.plan._recording import recordings
 from ruda.kernels.plan._tracers import TraceError, tracers
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+_UNSEEN = "it may use {}, whose changes cannot be seen"
 _NEVER_BOUND = (staticmethod, types.MethodType, functools.partial)
 
 
 class Jitted(Generic[P, R]):
     """What `jit` makes of a function."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal", "_uploads")
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal", "_uploads", "_whole")
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._cache = function, RecordingCache()
         # Whether the function can do with tensors for host arrays, and whether it must see its numbers themselves.
         self._uploads, self._is_literal = True, False
+        # The dataclasses that are not taken apart.
+        self._whole: set[type] = set()
         self._has_warned = False
 
     @overload
@@ -44,7 +48,10 @@ class Jitted(Generic[P, R]):
     def __get__(self: Jitted[Concatenate[Any, Q], R], instance: object, owner: Any = None) -> Jitted[Q, R]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = hasattr(type(self._function), "__get__") and type(self._function) not in _NEVER_BOUND
-        return _Method(self, instance) if binds and instance is not None else self
+        if not binds or instance is None:
+            return self
+        self._whole.add(type(instance))
+        return _Method(self, instance)
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by its name, as any function is. Recordings never are."""
@@ -56,7 +63,7 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if (tracers or recordings) and (threading.get_ident() in tracers or threading.get_ident() in recordings):
             return self._function(*args, **kwargs)
-        call = Arguments(self._function, args, kwargs, self._uploads)
+        call = Arguments(self._function, args, kwargs, self._uploads, self._whole)
         result = self._cache.replay(call)
         if result is UNFIT and (misses := self._cache.missed(call)):
             result = self._record(call, is_first=misses == 1)
@@ -70,9 +77,9 @@ class Jitted(Generic[P, R]):
         It traces the function and compiles its kernels, but runs none of them, and undoes what it did in Python.
         """
         try:
-            attempt = self._attempt(Arguments(self._function, args, kwargs, self._uploads))
-        except _Unseen as unseen:
-            return f"runs without jit, since {unseen}"
+            attempt = self._attempt(Arguments(self._function, args, kwargs, self._uploads, self._whole))
+        except OpaqueError as unseen:
+            return f"runs without jit, since {_UNSEEN.format(unseen)}"
         try:
             if attempt.error is not None:
                 raise _located(attempt.error)
@@ -82,33 +89,51 @@ class Jitted(Generic[P, R]):
             attempt.undo()
 
     def _attempt(self, call: Arguments) -> Attempt:
-        """Trace the call. If the stand-ins for numbers or host arrays may have been in the way, do so without them."""
-        attempt, uploads, is_literal = self._traced(call, self._is_literal), self._uploads, self._is_literal
-        if call.uploaded and (attempt.error is not None or attempt.needs_originals):
+        """Trace the call. If the stand-ins for numbers or host arrays may have been in the way, do so without them.
+
+        It raises `OpaqueError` if the function depends on something that no guard can watch.
+        """
+        attempt = self._traced(call, self._is_literal)
+        if attempt.call.uploaded and (attempt.error is not None or attempt.needs_originals):
             attempt.undo()
-            call, uploads = Arguments(self._function, call.args, call.kwargs, uploads=False), False
-            attempt = self._traced(call, is_literal)
+            attempt = self._traced(self._again(call, uploads=False), self._is_literal)
+        is_literal = self._is_literal
         is_type_error = isinstance(attempt.error, TypeError | RudaError) and not isinstance(attempt.error, TraceError)
         if is_type_error and attempt.trace.numbers.given_any and not is_literal:
             attempt.undo()
-            attempt = self._traced(call, is_literal := True)
+            attempt = self._traced(attempt.call, is_literal := True)
         if attempt.error is None:
-            self._uploads, self._is_literal = uploads, is_literal
+            self._uploads, self._is_literal = attempt.call.uploads, is_literal
         return attempt
 
+    def _again(self, call: Arguments, uploads: bool) -> Arguments:
+        return Arguments(self._function, call.args, call.kwargs, uploads, self._whole)
+
     def _traced(self, call: Arguments, is_literal: bool) -> Attempt:
+        """A record stays whole if the function captures it too, or if it may hold what only some lines use."""
+        records = [x for x in call.containers if is_record(type(x))]
         try:
             captures = Captures(call.objects)
-        except OpaqueError as error:
-            raise _Unseen(f"it may use {error}, whose changes cannot be seen") from None
-        return Attempt(self._function, call, captures, () if is_literal else self._cache.varying(call), is_literal)
+            records = list(filter(captures.has, records))
+        except OpaqueError:
+            if not records:
+                raise
+        if records:
+            self._whole.update(map(type, records))
+            return self._traced(self._again(call, call.uploads), is_literal)
+        try:
+            return Attempt(self._function, call, captures, () if is_literal else self._cache.varying(call), is_literal)
+        except Tripped as tripped:
+            if tripped.line in captures.unseen:
+                raise OpaqueError("{} at {}:{}".format(captures.unseen[tripped.line], *tripped.line)) from None
+        return self._traced(call, is_literal=True)
 
     def _record(self, call: Arguments, is_first: bool) -> Any:
         """Make the call through a new recording, which is kept if it can be replayed. UNFIT if nothing was done."""
         try:
             attempt = self._attempt(call)
-        except _Unseen as unseen:
-            return self._refuse(call, str(unseen))
+        except OpaqueError as unseen:
+            return self._refuse(call, _UNSEEN.format(unseen))
         error, result = attempt.error, UNFIT
         try:
             if error is not None:
@@ -145,10 +170,6 @@ class Jitted(Generic[P, R]):
         elif not self._has_warned:
             self._has_warned = True
             log.warning("jit: %s is not replayed, and so is no faster, since %s", name, reason)
-
-
-class _Unseen(Exception):
-    """The function depends on something that no guard can watch."""
 
 
 class _Method(functools.partial[Any]):

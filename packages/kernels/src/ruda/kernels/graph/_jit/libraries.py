@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sysconfig
 import types
 import weakref
 from typing import Any
@@ -31,11 +32,21 @@ _REFLECTIVE = {
     "copy": ("copy", "deepcopy", "replace"),
 }
 _CALLED_BY_NAME = CONSTRUCTORS | {"__eq__", "__repr__", "__del__", "__init_subclass__", "__getstate__", "__setstate__"}
+_STANDARD_LIBRARY = "<frozen ", sysconfig.get_path("stdlib")
 _PLAIN_BASES = ("builtins", "types", "typing", "abc", "enum")
 
 
+def package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
 def is_ours(module: Any) -> bool:
-    return str(module).partition(".")[0] == "ruda"
+    return package_of(module) == "ruda"
+
+
+def is_installed(code: types.CodeType) -> bool:
+    """Whether it is Python's own, or part of an installed package."""
+    return code.co_filename.startswith(_STANDARD_LIBRARY) or "-packages" in code.co_filename
 
 
 def may_be_users(value: Any) -> bool:

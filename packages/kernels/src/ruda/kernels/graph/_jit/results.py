@@ -11,8 +11,8 @@ import numpy as np
 
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
-from ruda.kernels.dsl._fingerprint import is_native, is_value, slots_of
-from ruda.kernels.graph._jit.arguments import MAPPINGS, Arguments, is_tuple
+from ruda.kernels.dsl._fingerprint import is_value
+from ruda.kernels.graph._jit.arguments import MAPPINGS, Arguments, blank, contents_of, is_transparent, is_tuple, refill
 from ruda.kernels.graph._numbers import Numbers, Variable
 
 # From a graph's results, the call's arguments and its table of numbers, to a value.
@@ -71,16 +71,12 @@ class Results:
         if cls is list or is_tuple(cls):
             parts, assemble = list(map(self.learn, value)), getattr(cls, "_make", cls)
             return lambda *call: assemble([make(*call) for make in parts])
-        if cls in MAPPINGS:
-            items = [(self.learn(name), self.learn(x)) for name, x in value.items()]
-            return lambda *call: cls([(name(*call), make(*call)) for name, make in items])
+        if cls in (*MAPPINGS, types.SimpleNamespace) or is_transparent(cls):
+            items = [(self.learn(name), self.learn(x)) for name, x in contents_of(value).items()]
+            return lambda *call: refill(blank(cls), {name(*call): make(*call) for name, make in items})
         if cls is np.ndarray and not value.dtype.hasobject:
             kept = value.copy("K")
             return lambda *_: kept.copy("K")
-        if cls is types.SimpleNamespace or not any(is_native(x) and x.__module__ != "typing" for x in cls.__mro__[:-1]):
-            names = [*getattr(value, "__dict__", ()), *(name for name in slots_of(cls) if hasattr(value, name))]
-            fields = [(name, self.learn(object.__getattribute__(value, name))) for name in names]
-            return lambda *call: _instance(cls, [(name, make(*call)) for name, make in fields])
         return None
 
 
@@ -90,10 +86,3 @@ def _argument(field: str, at: int) -> Make:
 
 def _constant(value: Any) -> Make:
     return lambda *_: value
-
-
-def _instance(cls: Any, fields: list[tuple[str, Any]]) -> Any:
-    instance = cls() if cls is types.SimpleNamespace else object.__new__(cls)
-    for name, value in fields:
-        object.__setattr__(instance, name, value)
-    return instance
