@@ -153,6 +153,10 @@ def _on_value(function: Callable[..., Any]) -> Any:
     return lambda self, *others, **options: function(self._pinned(), *others, **options)
 
 
+def _each(method: Callable[[Any], Any], *functions: Any) -> list[Any]:
+    return list(map(method, functions))
+
+
 class Variable:
     """Stands in for a Python number while a function is traced, and passes `isinstance` as that number.
 
@@ -204,15 +208,15 @@ class Variable:
     __xor__, __rxor__ = _both_ways(operator.xor)
     __lshift__, __rlshift__ = _both_ways(operator.lshift)
     __rshift__, __rrshift__ = _both_ways(operator.rshift)
-    __neg__, __pos__, __abs__, __invert__ = map(_arithmetic, (operator.neg, operator.pos, abs, operator.invert))
+    __neg__, __pos__, __abs__, __invert__ = _each(_arithmetic, operator.neg, operator.pos, abs, operator.invert)
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __bool__ = (
         _arithmetic(getattr(operator, name), is_guard=True) for name in ("lt", "le", "gt", "ge", "eq", "ne", "truth")
     )
-    __float__, __int__, __complex__, __index__ = map(_on_value, (float, int, complex, operator.index))
-    __hash__, __repr__, __format__, __round__, __divmod__ = map(_on_value, (hash, repr, format, round, divmod))
+    __float__, __int__, __complex__, __index__ = _each(_on_value, float, int, complex, operator.index)
+    __hash__, __repr__, __format__, __round__, __divmod__ = _each(_on_value, hash, repr, format, round, divmod)
     __array__ = _on_value(np.array)
     __rdivmod__ = _on_value(lambda value, other: divmod(other, value))
-    __trunc__, __floor__, __ceil__, __str__ = map(_on_value, (int, math.floor, math.ceil, str))
+    __trunc__, __floor__, __ceil__, __str__ = _each(_on_value, int, math.floor, math.ceil, str)
     real, imag = (property(_arithmetic(operator.attrgetter(name))) for name in ("real", "imag"))
 
     def _ruda_convert(self, kind: Callable[[Any], Any]) -> Any:

@@ -112,6 +112,7 @@ class Trace:
 
     def detach(self, results: Sequence[Tensor]) -> tuple[list[Tensor], list[weakref.ref[Storage]]]:
         """The same results on other placeholders, and the function's own, which then live only if it has kept them."""
+        twins: dict[Storage, Storage]
         twins = {x: Placeholder(x.nbytes) for x in list(self._arrays) if isinstance(x, Placeholder)}
         self._arrays.update({twin: self._arrays[x] for x, twin in twins.items()})
         self._stand_ins = {storage: twins[x] for storage, x in self._stand_ins.items()}

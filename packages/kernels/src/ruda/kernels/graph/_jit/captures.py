@@ -128,8 +128,8 @@ class Captures:
 
     def _tried(self, visit: Callable[..., None], *arguments: Any) -> str | None:
         """If the visit comes to state that cannot be seen, what that is. Any other way there must then find it too."""
-        statements, namespaces, seen, places = map(len, (self.guard, self._namespaces, self._seen, self._places))
-        is_reflective = self._is_reflective
+        statements, namespaces, is_reflective = len(self.guard), len(self._namespaces), self._is_reflective
+        seen, places = len(self._seen), len(self._places)
         try:
             visit(*arguments)
         except OpaqueError as error:

@@ -87,7 +87,7 @@ class Snapshot:
 
     def add_array(self, array: Any, data: bytes) -> None:
         old = np.frombuffer(data, array.dtype).reshape(array.shape)
-        self._undo.append(lambda: array.tobytes() == data or np.copyto(array, old))
+        self._undo.append(lambda: None if array.tobytes() == data else np.copyto(array, old))
 
     def add_log(self, log: list[Any]) -> None:
         if id(log) not in self._logs:

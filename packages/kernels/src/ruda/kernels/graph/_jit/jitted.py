@@ -111,7 +111,7 @@ class Jitted(Generic[P, R]):
 
     def _traced(self, call: Arguments, is_literal: bool) -> Attempt:
         """A record stays whole if the function captures it too, or if it may hold what only some lines use."""
-        records = [x for x in call.containers if is_record(type(x))]
+        records = [x for x in call.containers if is_record(x.__class__)]
         try:
             captures = Captures(call.objects)
             records = list(filter(captures.has, records))
