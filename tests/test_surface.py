@@ -47,6 +47,7 @@ LOWER_LEVEL = [
     "kernels.dsl.ptx",
     "kernels.dsl.teams",
     "kernels.elementwise",
+    "kernels.graph",
     "kernels.storage",
 ]
 
