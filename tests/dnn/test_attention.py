@@ -135,6 +135,7 @@ def test_batch_axes_broadcast(rng):
 @pytest.mark.parametrize("key_batch", [2, 1])
 def test_results_keep_the_heads_inside_the_positions_if_the_operands_do(key_batch, rng, monkeypatch):
     monkeypatch.setattr("ruda.dnn._attention.plan.SPARE_BYTES", 0)
+    monkeypatch.setattr("ruda.dnn._attention.backward_plan.SPARE_BYTES", 0)
     joined, grad = normal(rng, 2, 21, 3, 4, 16), normal(rng, 2, 4, 21, 16)
 
     def split(x):
@@ -356,6 +357,7 @@ def test_scratch_is_no_copy_of_a_long_cache(query, key, dtype, runtime):
 @pytest.mark.large
 def test_broadcast_keys_and_values_are_summed_in_place_when_memory_is_short(rng, monkeypatch):
     monkeypatch.setattr("ruda.dnn._attention.plan.SPARE_BYTES", 0)
+    monkeypatch.setattr("ruda.dnn._attention.backward_plan.SPARE_BYTES", 0)
     check(rng, [(3, 4, 21, 16), (2, 33, 16), (3, 1, 33, 16)], is_causal=True)
 
 

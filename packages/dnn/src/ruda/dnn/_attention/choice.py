@@ -5,8 +5,9 @@ import functools
 from ruda.core.dtypes import float64
 from ruda.core.metadata import dense
 from ruda.dnn._attention import tilings
+from ruda.dnn._attention.backward_plan import BackwardPass
 from ruda.dnn._attention.geometry import Geometry
-from ruda.dnn._attention.plan import Attention, Config, Options
+from ruda.dnn._attention.plan import Attention, Config, ForwardPass, Options
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import emit_fill
 from ruda.kernels.tune import Choice, LocalTuner, is_trusted, layout_class, select, size_class
@@ -49,7 +50,10 @@ def _with_heads_of_zeros(plan: Builder, attention: Attention) -> Attention:
 
 
 def _choice(attention: Attention, configs: dict[str, Config]) -> Choice:
-    candidates = {name: functools.partial(attention.emit, config=config) for name, config in configs.items()}
+    def emit(plan: Builder, config: Config) -> None:
+        (BackwardPass if attention.is_backward else ForwardPass)(plan, attention, config).emit()
+
+    candidates = {name: functools.partial(emit, config=config) for name, config in configs.items()}
     return Choice(candidates, list(attention.inputs.values()), list(attention.outputs.values()))
 
 
