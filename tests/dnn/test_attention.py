@@ -314,6 +314,13 @@ def test_masked_keys_and_empty_rows_may_hold_anything(as_bias, rng):
         assert_close(got, each)
 
 
+@pytest.mark.host
+def test_the_lowest_finite_bias_does_not_hide_a_nan():
+    ones, bias = np.ones((2, 1), float32), np.array([[0, np.finfo(float32).min]], float32)
+    output = dnn.attention(ones[:1], ones, np.array([[1], [np.nan]], float32), attn_bias=bias)
+    assert np.isnan(output.numpy()).all()
+
+
 @pytest.mark.large
 def test_an_infinite_value_gives_infinity(rng):
     query, key, value = (normal(rng, 2, 70, 32) for _ in range(3))

@@ -53,6 +53,12 @@ def test_attention_for_one_query(rng):
     assert_close(dnn.attention(*factors, mask), references.attention(*map(exact, factors), mask, None))
 
 
+@pytest.mark.usefixtures("_other_processor")
+def test_attention_with_ragged_blocks_of_queries_and_keys(rng):
+    factors, mask = [normal(rng, 2, length, 22) for length in (70, 101, 101)], np.arange(101) < 90
+    assert_close(dnn.attention(*factors, mask), references.attention(*map(exact, factors), mask, None))
+
+
 def test_avx512_converts_halves_without_calls(runtime):
     """A call in the inner loop would spill every sum. The kernel is only compiled, so any x86 processor will do."""
     if not (runtime._is_pocl_cpu and platform.machine() == "x86_64"):

@@ -147,7 +147,7 @@ def attention_dq(problem: BackwardProblem, tiling: Tiling, grid: Grid, dq: Matri
     """A work-group keeps a block of Q and dO, and streams K and V."""
     batch, _, m_block = grid.shape.coordinates(group_id())
     start_m = (grid.m_blocks - 1 - m_block) * tiling.block_m
-    ops = tiling.start(problem.dtype, start_m, problem.rows)
+    ops = tiling.start(problem.dtype, start_m, problem.rows, descending=True)
     queries = [_load_query(problem, batch, ops.clamp(m)) for m in ops.rows]
     begin, end = 0 * start_m, problem.last_key(ops.clamp(start_m + tiling.block_m - 1)) + 1
 
@@ -157,7 +157,7 @@ def attention_dq(problem: BackwardProblem, tiling: Tiling, grid: Grid, dq: Matri
     q, do, acc = ops.load(problem.query, batch), ops.load(problem.grad, batch), ops.accumulator(dq.width)
     load_block = ops.stream([problem.key, problem.value], batch, begin, end)
     for start_n in range(begin, end, tiling.block_n):
-        is_edge = start_n + tiling.block_n - 1 > problem.last_key(start_m)
+        is_edge = ops.last_column(start_n, end) > problem.last_key(start_m)
         block = Block(start_n, end, problem.has_masks or is_edge)
         k, v = load_block(block)
         p, ds = ops.dot(q, k, block), ops.dot(do, v, block)
@@ -188,7 +188,7 @@ def _stream_queries(
     load_block = ops.stream([problem.query, problem.grad], batch, as_value(begin), end)
     last_key = ops.clamp(ops.start_m + ops.block_m - 1)
     for start_n in range(begin, end, ops.block_n):
-        is_edge = (last_key > problem.last_key(start_n)) | (start_n + ops.block_n > end)
+        is_edge = (last_key > problem.last_key(start_n)) | (ops.last_column(start_n, end) >= end)
         block = Block(start_n, end, problem.has_masks or is_edge)
         streamed = load_block(block)
         tiles = [ops.dot(*factors, block) for factors in zip(resident, streamed, strict=False)]

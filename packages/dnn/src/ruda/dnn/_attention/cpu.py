@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType, bool_, float32, int32
+from ruda.dnn._attention.cpu_sums import Product, add_outer, clear, column_runs
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
 from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2
@@ -25,6 +25,7 @@ from ruda.kernels.dsl import (
     unrolled,
 )
 from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.dsl.intrinsics import spill_registers
 from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, power_of_two_below, round_up, transpose
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
@@ -37,14 +38,12 @@ _MASK_LANES = 16
 # The hardware's prefetcher does not follow rows that lie pages apart, as those of one head of a projection do.
 _ROWS_AHEAD = 8
 
-_Product = Callable[[Value, Value], Value]
-
 
 class _Streamed(NamedTuple):
-    """`starts` holds the offset of each row of the block. `prefetch` has matrices to ask for, from an offset on."""
+    """`row(n)` is row `n` of the block. `prefetch` has matrices to ask for, from an offset on."""
 
     matrix: Matrix
-    starts: Pointer
+    row: Callable[[Index], Pointer]
     prefetch: list[tuple[Matrix, Value]]
 
 
@@ -62,18 +61,28 @@ class CpuTileOps(TileOps):
         super().__init__(tiling, dtype, start_m, end_m)
         self._vectors = self.block_m // self.lanes
         # The columns of a product that are kept in registers at once.
-        self._step = 4 if self._vectors > 1 else 8
+        self._step = {1: 8, 2: 6}.get(self._vectors, 4)
         self.rows = [start_m + v * self.lanes + lane_numbers(self.lanes) for v in range(self._vectors)]
 
     def exp2(self, x: Value, rounding: Value | None = None) -> Value:
         return flushed_exp2(x) if rounding is None or x.dtype != float32 else flushed_exp2(x, _least_exponent(rounding))
 
+    def last_column(self, start: Index, end: Value) -> Index:
+        return minimum(start + self.block_n, end) - 1
+
+    def _prefetch_next(self, matrix: Matrix, rows: Sequence[Pointer], d: Index) -> None:
+        """Ask for element `d` of the rows that take the place of these in the next block of resident ones."""
+        for row in rows:
+            row.prefetch(d + self.to_next_rows * matrix.offsets.rows.strides[0])
+
     def _column(self, memory: Pointer, n: Index) -> Column:
-        return [memory.load(n * self.block_m + v * self.lanes, self.lanes, aligned=True) for v in range(self._vectors)]
+        start = memory + n * self.block_m
+        return [start.load(v * self.lanes, self.lanes, aligned=True) for v in range(self._vectors)]
 
     def _set_column(self, memory: Pointer, n: Index, column: Sequence[Value]) -> None:
+        start = memory + n * self.block_m
         for v, value in enumerate(column):
-            memory.store(n * self.block_m + v * self.lanes, constant(value, self.dtype, self.lanes), aligned=True)
+            start.store(v * self.lanes, constant(value, self.dtype, self.lanes), aligned=True)
 
     def _size(self, block: Block) -> Value:
         return minimum(block.end - block.start, self.block_n)
@@ -118,7 +127,8 @@ class CpuTileOps(TileOps):
             rows = [matrix.row(batch, self.clamp(self.start_m + m + lane)) for lane in unrolled(lanes)]
             for d in range(0, whole, lanes):
                 for i, value in enumerate(transpose([row.load(d, lanes) for row in rows])):
-                    panel.store((d + i) * block_m + m, value, aligned=True)
+                    (panel + (d * block_m + m)).store(i * block_m, value, aligned=True)
+                self._prefetch_next(matrix, rows, d)
             for d in range(whole, matrix.width):
                 for lane, row in enumerate(rows):
                     panel[d * block_m + m + lane] = row[d]
@@ -127,33 +137,38 @@ class CpuTileOps(TileOps):
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
-        streamed = [_Streamed(matrix, local_array(self.end_m.dtype, self.block_n), []) for matrix in matrices]
-        load_block = self._locate if matrices[0].data.dtype == self.dtype else self._widen
-        return lambda block: load_block(streamed, batch, block)
+        if matrices[0].data.dtype != self.dtype:
+            return lambda block: [self._widen(matrix, batch, block) for matrix in matrices]
+        return lambda block: self._in_place(matrices, batch, block)
 
     @device
-    def _widen(self, streamed: list[_Streamed], batch: Index, block: Block) -> list[_Streamed]:
+    def _widen(self, matrix: Matrix, batch: Index, block: Block) -> _Streamed:
         """The block's halves, as floats in local memory."""
-        size = self._size(block)
-        copies = [local_array(self.dtype, self.block_n * each.matrix.width) for each in streamed]
-        for (matrix, starts, _), copy in zip(streamed, copies, strict=True):
-            lanes = min(self.lanes, power_of_two_below(matrix.width))
-            for n in range(self.block_n):
-                starts[n] = minimum(n, size - 1) * matrix.width
-            for n in range(size):
-                row = matrix.row(batch, block.start + n)
-                for start in unrolled(0, matrix.width, lanes):
-                    d = min(start, matrix.width - lanes)
-                    copy.store(n * matrix.width + d, row.load(d, lanes))
-                    row.prefetch(d + self.block_n * matrix.offsets.rows.strides[0])
-        return [x._replace(matrix=replace(x.matrix, data=copy)) for x, copy in zip(streamed, copies, strict=True)]
+        width, lanes = matrix.width, min(self.lanes, power_of_two_below(matrix.width))
+        copy = local_array(self.dtype, self.block_n * width)
+        for n in range(self._size(block)):
+            row = matrix.row(batch, block.start + n)
+            for start in unrolled(0, width, lanes):
+                d = min(start, width - lanes)
+                copy.store(n * width + d, row.load(d, lanes))
+                row.prefetch(d + self.block_n * matrix.offsets.rows.strides[0])
+        return _Streamed(matrix, lambda n: copy + n * width, [])
 
     @device
-    def _locate(self, streamed: list[_Streamed], batch: Index, block: Block) -> list[_Streamed]:
+    def _locate(self, matrix: Matrix, batch: Index, block: Block) -> Callable[[Index], Pointer]:
+        """The rows of packed heads are not evenly spaced, so their offsets are found once, and kept in a table."""
+        strides = matrix.offsets.rows.strides
+        if len(strides) == 1:
+            first = matrix.row(batch, block.start)
+            return lambda n: first + n * strides[0]
+        starts = local_array(self.end_m.dtype, self.block_n)
+        for n in range(self._size(block)):
+            starts[n] = matrix.offsets.start(batch, block.start + n)
+        return lambda n: matrix.data + starts[n]
+
+    def _in_place(self, matrices: Sequence[Matrix], batch: Index, block: Block) -> list[_Streamed]:
         """The block, to be read where it lies."""
-        for n in range(self.block_n):
-            for matrix, starts, _ in streamed:
-                starts[n] = matrix.offsets.start(batch, minimum(block.start + n, block.end - 1))
+        streamed = [_Streamed(matrix, self._locate(matrix, batch, block), []) for matrix in matrices]
         if self._vectors > 1:
             return streamed
         # With so few rows, memory sets the pace. Each product asks for what the next one reads.
@@ -181,25 +196,28 @@ class CpuTileOps(TileOps):
 
     @device
     def dot(self, resident: Panel, streamed: _Streamed, block: Block) -> Pointer:
-        tile, step, head_dim = local_array(self.dtype, self.block_n * self.block_m), self._step, resident.width
-        for n in range(0, self._size(block), step):
-            rows = [streamed.matrix.data + streamed.starts[n + i] for i in unrolled(step)]
+        step, head_dim, size = self._step, resident.width, self._size(block)
+        tile = local_array(self.dtype, round_up(self.block_n, step) * self.block_m)
+        for n in range(0, size, step):
+            rows = [streamed.row(minimum(n + i, size - 1)) for i in unrolled(step)]
             acc = RegisterTile(step, self._vectors, self.dtype, self.lanes)
             for row in rows if self._vectors > 1 else ():
                 for line in unrolled(0, head_dim, LINE_BYTES // self.dtype.itemsize):
-                    row.prefetch(_ROWS_AHEAD * streamed.matrix.offsets.rows.strides[0] + line)
+                    (row + _ROWS_AHEAD * streamed.matrix.offsets.rows.strides[0]).prefetch(line)
             for d in range(0, head_dim - _UNROLL + 1, _UNROLL):
                 self._prefetch(streamed, n + d * step // head_dim, d * step % head_dim)
+                here, columns = [row + d for row in rows], resident.data + d * self.block_m
                 for i in unrolled(_UNROLL):
-                    add_outer(acc, [row[d + i] for row in rows], self._column(resident.data, d + i))
+                    add_outer(acc, [row[i] for row in here], self._column(columns, i))
             for d in unrolled(head_dim // _UNROLL * _UNROLL, head_dim):
                 add_outer(acc, [row[d] for row in rows], self._column(resident.data, d))
             for i in unrolled(step):
-                self._set_column(tile, n + i, [acc[i, v] for v in unrolled(self._vectors)])
+                self._set_column(tile + n * self.block_m, i, [acc[i, v] for v in unrolled(self._vectors)])
         return tile
 
     @device
     def map_columns(self, visit: Callable[..., Sequence[Column] | None], block: Block, *tiles: Pointer) -> None:
+        spill_registers()
         for n in range(self._size(block)):
             columns = visit(block.start + n, *[self._column(tile, n) for tile in tiles])
             for tile, column in zip(tiles, columns or (), strict=False):
@@ -219,18 +237,17 @@ class CpuTileOps(TileOps):
         self, acc: Panel, tile: Pointer, streamed: _Streamed, block: Block, alpha: Column | None = None
     ) -> None:
         def add_columns(d: Index, count: int) -> None:
-            product, source = RegisterTile(count, self._vectors, self.dtype, self.lanes), streamed.matrix.data + d
-            size = self._size(block)
+            product, size = RegisterTile(count, self._vectors, self.dtype, self.lanes), self._size(block)
 
-            def add_row(n: Index, times: _Product = operator.mul) -> None:
-                row = source + streamed.starts[n]
-                add_outer(product, [row[i] for i in unrolled(count)], self._column(tile, n), times)
+            def add_row(n: Index, ahead: int = 0, times: Product = operator.mul) -> None:
+                row, weights = streamed.row(n + ahead) + d, self._column(tile + n * self.block_m, ahead)
+                add_outer(product, [row[i] for i in unrolled(count)], weights, times)
 
             for n in range(0, size - _UNROLL + 1, _UNROLL):
                 read = d * self.block_n + n * self._step
                 self._prefetch(streamed, read // acc.width, read % acc.width)
                 for ahead in unrolled(_UNROLL):
-                    add_row(n + ahead)
+                    add_row(n, ahead)
             for n in range(size // _UNROLL * _UNROLL, size):
                 add_row(n)
             # A NaN or an infinity among the elements has reached every lane, the masked ones too.
@@ -239,17 +256,16 @@ class CpuTileOps(TileOps):
             ):
                 clear(product)
                 for n in range(size):
-                    add_row(n, lambda element, p: masked_product(p, element))
+                    add_row(n, 0, lambda element, p: masked_product(p, element))
+            columns = acc.data + d * self.block_m
             for i in unrolled(count):
-                before = self._column(acc.data, d + i)
+                before = self._column(columns, i)
                 after = [(old if alpha is None else old * alpha[v]) + product[i, v] for v, old in enumerate(before)]
-                self._set_column(acc.data, d + i, after)
+                self._set_column(columns, i, after)
 
-        whole = acc.width // self._step * self._step
-        for first in range(0, whole, self._step):
-            add_columns(first, self._step)
-        if whole < acc.width:
-            add_columns(whole, acc.width - whole)
+        for start, stop, columns in column_runs(acc.width, self._step):
+            for first in range(start, stop, columns):
+                add_columns(first, columns)
 
     @device
     def store(self, acc: Panel, factors: Column, target: Matrix, batch: Index) -> None:
@@ -261,9 +277,11 @@ class CpuTileOps(TileOps):
             rows = [target.row(batch, self.clamp(self.start_m + m + lane)) for lane in unrolled(lanes)]
             whole, scale = acc.width // lanes * lanes, scales.load(m, lanes, aligned=True)
             for d in range(0, whole, lanes):
-                square = [acc.data.load((d + i) * block_m + m, lanes, aligned=True) * scale for i in unrolled(lanes)]
+                corner = acc.data + (d * block_m + m)
+                square = [corner.load(i * block_m, lanes, aligned=True) * scale for i in unrolled(lanes)]
                 for row, value in zip(rows, transpose(square), strict=True):
                     row.store(d, value)
+                self._prefetch_next(target, rows, d)
             for d in range(whole, acc.width):
                 for lane, row in enumerate(rows):
                     row[d] = acc.data[d * block_m + m + lane] * scale[lane]
@@ -289,24 +307,24 @@ class CpuTileOps(TileOps):
         block_m, lanes, size = self.block_m, self.lanes, self._size(block)
 
         def add_part(first_n: Index, d: Index, vectors: int) -> None:
-            columns = [minimum(first_n + i, size - 1) for i in unrolled(_TRANSPOSED_ROWS)]
+            columns = [tile + minimum(first_n + i, size - 1) * block_m for i in unrolled(_TRANSPOSED_ROWS)]
             product = RegisterTile(_TRANSPOSED_ROWS, vectors, self.dtype, lanes)
 
-            def add_rows(count: Index, times: _Product) -> None:
-                for m in range(count):
+            def add_rows(times: Product) -> None:
+                for m in range(minimum(self.end_m - self.start_m, block_m)):
                     source = resident.data + (m * resident.width + d)
                     row = [source.load(v * lanes, lanes, aligned=True) for v in unrolled(vectors)]
-                    add_outer(product, [tile[n * block_m + m] for n in columns], row, times)
+                    add_outer(product, [column[m] for column in columns], row, times)
 
-            add_rows(block_m, operator.mul)
+            add_rows(operator.mul)
             if block.may_be_masked and not is_finite(
                 reduce_lanes(product[0, 0] + product[0, vectors - 1], operator.add)
             ):
                 clear(product)
-                add_rows(minimum(self.end_m - self.start_m, block_m), masked_product)
-            for i, n in enumerate(columns):
+                add_rows(masked_product)
+            for i in unrolled(_TRANSPOSED_ROWS):
                 if first_n + i < size:
-                    target = acc(block.start + n) + d
+                    target = acc(block.start + first_n + i) + d
                     for v in unrolled(vectors):
                         target.store(v * lanes, target.load(v * lanes, lanes) + product[i, v] * scale)
 
@@ -321,17 +339,3 @@ def _least_exponent(rounding: Value) -> Value:
     """Gradients that are as large as the data, about 1, have a `rounding` error near 2^-18."""
     exponent = (bitcast(rounding, int32) >> 23 & 0xFF) - 127
     return minimum(maximum(LEAST_EXPONENT - 18 - exponent, LEAST_EXPONENT), _LEAST_EXPONENT_CAP).astype(float32)
-
-
-def clear(acc: RegisterTile) -> None:
-    for row in range(acc.rows):
-        for v in range(acc.vectors):
-            acc[row, v] = 0
-
-
-def add_outer(
-    acc: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], times: _Product = operator.mul
-) -> None:
-    for row, scalar in enumerate(scalars):
-        for v, value in enumerate(vectors):
-            acc[row, v] += times(scalar, value)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType
-from ruda.dnn._attention.cpu import Panel, add_outer, clear
+from ruda.dnn._attention.cpu import Panel
+from ruda.dnn._attention.cpu_sums import add_outer, clear
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
 from ruda.dnn._floats import flushed_exp2

@@ -94,29 +94,33 @@ class _OnlineSoftmax:
         """Update the row maxima and sums, and turn the scores into P. Give `alpha`, which rescales the accumulator."""
         problem, ops, row_max, row_sum = self._problem, self._ops, self.row_max, self.row_sum
         old_max, block_sum = column_of(row_max), ops.per_row(0)
-
-        def weight(score: Value, shift: Value) -> Value:
-            return ops.exp2((self.scaled(score) - shift) * LOG2_E)
+        # A finite bias times `LOG2_E` may overflow to the `-inf` that marks a hidden key, so that factor then waits.
+        early, late = (LOG2_E, 1.0) if problem.bias is None else (1.0, LOG2_E)
 
         def update_max(_: Value, scores: Column) -> None:
             for r, score in enumerate(scores):
                 row_max[r, 0] = ops.maximum(row_max[r, 0], score)
 
-        def exponentiate(key: Value, scores: Column) -> list[Column]:
-            weights = list(map(weight, scores, shifts))
+        def shifted(scores: Column) -> Column:
+            return [(self.scaled(score) - shift) * early for score, shift in zip(scores, shifts, strict=True)]
+
+        def exponentiate(key: Value, exponents: Column) -> list[Column]:
+            weights = [ops.exp2(x * late) for x in exponents]
             for r, p in enumerate(weights):
                 block_sum[r, 0] += p
             kept = [problem.dropped(p, query, key) for p, query in zip(weights, self._queries, strict=True)]
             if problem.has_masks:
-                kept = [where(score == -math.inf, MASKED, p) for score, p in zip(scores, kept, strict=True)]
+                kept = [where(x == -math.inf, MASKED, p) for x, p in zip(exponents, kept, strict=True)]
             return [kept]
 
         ops.map_columns(update_max, block, tile)
         new_max = ops.all_reduce(ops.maximum, column_of(row_max))
         # A row that has seen nothing yet must not subtract one infinity from another.
         shifts = [where(largest == -math.inf, 0, self.scaled(largest)) for largest in new_max]
+        # In one loop, the shifts and the constants of `exp2` would not fit a CPU's registers.
+        ops.map_columns(lambda _, scores: [shifted(scores)], block, tile)
         ops.map_columns(exponentiate, block, tile)
-        alpha = list(map(weight, old_max, shifts))
+        alpha = [ops.exp2(x * late) for x in shifted(old_max)]
         for r, largest in enumerate(new_max):
             row_max[r, 0], row_sum[r, 0] = largest, row_sum[r, 0] * alpha[r] + block_sum[r, 0]
         return alpha
@@ -170,7 +174,7 @@ def attention_forward(
     batch, split, m_block = grid.shape.coordinates(group_id())
     # Under a causal mask the last rows have the most work, so they start first.
     start_m = (grid.m_blocks - 1 - m_block) * tiling.block_m
-    ops = tiling.start(problem.dtype, start_m, problem.rows)
+    ops = tiling.start(problem.dtype, start_m, problem.rows, descending=True)
     queries = [problem.query_row(batch, ops.clamp(m)) for m in ops.rows]
     begin = split * grid.split_size
     end = minimum(begin + grid.split_size, problem.last_key(ops.clamp(start_m + tiling.block_m - 1)) + 1)
@@ -182,7 +186,7 @@ def attention_forward(
     for start_n in range(begin, end, tiling.block_n):
         if skips and not ops.pipelined and _is_hidden(problem, ops, batch, start_n, end):
             continue
-        is_edge = start_n + tiling.block_n - 1 > problem.last_key(start_m)
+        is_edge = ops.last_column(start_n, end) > problem.last_key(start_m)
         block = Block(start_n, end, problem.has_masks or is_edge)
         k, v = load_block(block)
         tile = ops.dot(q, k, block)

@@ -54,9 +54,14 @@ class Tiling(NamedTuple):
     aligned: bool = False
     half: DType | None = None
 
-    def start(self, dtype: DType, start_m: Index, end_m: Value) -> TileOps:
-        """The operations of the work-group whose rows begin at `start_m`, in matrices of `end_m` rows."""
-        return self.ops(self, dtype, as_value(start_m), end_m)
+    def start(self, dtype: DType, start_m: Index, end_m: Value, descending: bool = False) -> TileOps:
+        """The operations of the work-group whose rows begin at `start_m`, in matrices of `end_m` rows.
+
+        If the blocks of rows are taken in `descending` order, the next is the one above.
+        """
+        ops = self.ops(self, dtype, as_value(start_m), end_m)
+        ops.to_next_rows = -self.block_m if descending else self.block_m
+        return ops
 
 
 class Block(NamedTuple):
@@ -74,10 +79,12 @@ class TileOps(ABC):
     """`rows` has the indices of this thread's rows of a tile, each a scalar or a vector of `lanes`.
 
     Rows from `end_m` on do not exist, and repeat the last that does. Operations that are `pipelined` load a block
-    ahead, so a loop can leave out only the blocks at its ends.
+    ahead, so a loop can leave out only the blocks at its ends. The resident rows that are likely to be wanted next lie
+    `to_next_rows` further on.
     """
 
     rows: Column
+    to_next_rows: int
     pipelined = False
 
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
@@ -87,6 +94,10 @@ class TileOps(ABC):
     def clamp(self, m: Index) -> Value:
         """Row `m` if it exists, and else the last."""
         return minimum(m, self.end_m - 1)
+
+    def last_column(self, start: Index, end: Value) -> Index:
+        """The last column that a tile has for the block from `start` on. It may be one that does not exist."""
+        return start + self.block_n - 1
 
     def per_row(self, fill: float) -> RegisterTile:
         """A variable for each of `rows`."""

@@ -66,8 +66,11 @@ def _for_decoding(runtime: Runtime, geometry: Geometry) -> list[Tiling]:
 
 
 def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
-    """Three vectors by four columns fill 16 registers. A few rows take one vector, by eight."""
-    lanes, most = cpu_lanes(runtime, geometry.dtype), 3 if runtime.limits.vector_registers < 32 else 4
+    """Two vectors by six columns fill 16 registers, and pad the rows less than three by four, which do too.
+
+    With 32 registers, four vectors by four columns lead. A few rows take one vector, by eight.
+    """
+    lanes = cpu_lanes(runtime, geometry.dtype)
     kept = sum(round_up(width, lanes) for width in (*footprint.resident, *footprint.accumulators)) + 1
     widened = sum(geometry.head_dims) * (geometry.dtype in HALVES)
 
@@ -83,7 +86,9 @@ def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list
         return []
     if footprint.m <= lanes:
         return that_fit((1, 64), (1, 128), (1, 32))
-    return that_fit((most, 64), (1, 64), (most, 128), (2, 64), (most, 32))
+    if runtime.limits.vector_registers < 32:
+        return that_fit((2, 96), (3, 64), (1, 64), (2, 192), (2, 48))
+    return that_fit((4, 64), (1, 64), (4, 128), (2, 96), (4, 32))
 
 
 def _for_gpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
