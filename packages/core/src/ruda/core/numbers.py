@@ -18,7 +18,7 @@ T = TypeVar("T")
 def converted(kind: Callable[[Any], T], number: Any) -> T:
     """`kind(number)`, for a `kind` such as `float`. Under `jit`, another number then needs no new recording."""
     cls = type(number)
-    return number._ruda_convert(kind) if cls is not kind and hasattr(cls, "_ruda_convert") else kind(number)  # type: ignore[no-any-return]
+    return number._ruda_convert(kind) if cls is not kind and hasattr(cls, "_ruda_convert") else kind(number)
 
 
 def ends_of(dtype: DType) -> tuple[Any, Any]:

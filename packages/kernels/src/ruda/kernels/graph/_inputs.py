@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ruda.core.metadata import extent
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
@@ -24,15 +25,13 @@ class Inputs:
     def __init__(self, trace: Trace, plan: Plan) -> None:
         self._runtime = plan.runtime
         self.slots = {array: slot for slot, array in enumerate(plan.inputs)}
-        self._captured = [trace.captured.get(array) for array in plan.inputs]
+        self._captured: list[Any] = [trace.captured.get(array) for array in plan.inputs]
         self._arguments = [(self.slots[x.array], x.offset, x.dtype.itemsize) for x in trace.arguments]
         self._offsets = [x.offset for x in trace.arguments]
-        self._is_one_each = [slot for slot, *_ in self._arguments] == list(range(len(self._arguments))) and not any(
-            self._captured[: len(self._arguments)]
-        )
-        self._written = sorted(
-            {self.slots[x.array] for call in plan.calls for x in call.writes if x.array in self.slots}
-        )
+        count, written = len(self._arguments), {x.array for call in plan.calls for x in call.writes}
+        is_in_order = [slot for slot, *_ in self._arguments] == list(range(count))
+        self._is_one_each = is_in_order and not any(self._captured[:count])
+        self._written = [slot for array, slot in self.slots.items() if array in written]
         given: dict[Array, list[Ref]] = {}
         for x in trace.arguments:
             given.setdefault(x.array, []).append(x)
@@ -58,11 +57,10 @@ class Inputs:
 
     def bound(self, storages: list[Storage], offsets: list[int]) -> tuple[list[Storage], list[int] | None] | None:
         """The storage of each slot, and the bytes by which the arguments have moved in them, if any has."""
-        inputs: list[Storage]
         if self._is_one_each and offsets == self._offsets:
-            inputs, starts = storages + self._captured[len(storages) :], None  # type: ignore[operator, assignment]
+            inputs, starts = storages + self._captured[len(storages) :], None
         else:
-            inputs, starts = self._captured.copy(), [0] * len(self._captured)  # type: ignore[assignment]
+            inputs, starts = self._captured.copy(), [0] * len(self._captured)
             for storage, offset, (slot, traced, itemsize) in zip(storages, offsets, self._arguments, strict=True):
                 start = (offset - traced) * itemsize
                 if inputs[slot] is not None and (inputs[slot] is not storage or starts[slot] != start):
