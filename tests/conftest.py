@@ -34,7 +34,7 @@ ENVIRONMENTS = {
     "install": Environment("opencl", {"install"}, 1),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
-# These run the same tests of the GPU schedule, each in its own way.
+# These can run the same tests of the GPU schedule, each in its own way, and so divide them.
 SHARING = ("cuda-compile", "oclgrind", "cuda-sim")
 MARKERS = {
     "host": "does not depend on the back end or the schedule, so it runs once",
@@ -60,7 +60,7 @@ def pytest_addoption(parser):
     parser.addoption("--every-architecture", action="store_true", help="in cuda-compile, for each variant of a kernel")
     parser.addoption("--fuzz", type=int, metavar="N", help="run the fuzzers in any environment, N trials for each test")
     parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of the first trial")
-    parser.addoption("--share-out", action="store_true", help=f"run each test in only one of {', '.join(SHARING)}")
+    parser.addoption("--whole", action="store_true", help=f"also the tests that {', '.join(SHARING)} leave to another")
     parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
 
 
@@ -111,7 +111,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--fuzz"):
         elsewhere -= {"fuzz"}
     left_out = {item for item in items if any(marker.name in elsewhere for marker in item.iter_markers())}
-    if config.getoption("--share-out") and (name := config.getoption("--environment")) in SHARING:
+    if not config.getoption("--whole") and (name := config.getoption("--environment")) in SHARING:
         left_out |= {item for item in items if sharer(item) not in (name, None)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -10,12 +10,9 @@ import runpy
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# CI has 45 minutes. A machine that needs longer than this for the CPU's tests would not finish the rest in full.
-_SLOW_SECONDS = 11 * 60
 
 
 def _has_gpu() -> bool:
@@ -47,12 +44,7 @@ def _run(environments: list[str]) -> int:
             background.enter_context(
                 subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
             )
-        began, rest = time.monotonic(), environments.index("opencl") + 1
-        status = subprocess.call([*tox, ",".join(environments[:rest])], cwd=ROOT)
-        share_out = ["--", "--share-out"] if os.environ.get("CI") and time.monotonic() - began > _SLOW_SECONDS else []
-        if share_out:
-            print("This machine is slow, so cuda-compile, oclgrind and cuda-sim share out their tests.", flush=True)
-        return subprocess.call([*tox, ",".join(environments[rest:]), *share_out], cwd=ROOT) or status
+        return subprocess.call([*tox, ",".join(environments)], cwd=ROOT)
 
 
 def main() -> int:

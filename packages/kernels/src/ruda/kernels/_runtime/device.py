@@ -34,7 +34,11 @@ class Device:
 
 @dataclass(frozen=True)
 class Limits:
-    """The properties that schedules adapt to. `capability` is CUDA's, such as 86 for 8.6, or 0 without CUDA."""
+    """The properties that schedules adapt to. `capability` is CUDA's, such as 86 for 8.6, or 0 without CUDA.
+
+    `item_registers` is how many 32-bit registers a GPU's work-item should keep to. `sub_group_items` is how many items
+    of an OpenCL work-group can exchange values without local memory, or 0 if none can.
+    """
 
     compute_units: int
     vector_bytes: int
@@ -47,3 +51,5 @@ class Limits:
     memory_bytes: int
     float64: bool
     capability: int = 0
+    item_registers: int = 255
+    sub_group_items: int = 0
