@@ -99,7 +99,9 @@ class OpenCLRuntime(Runtime):
         process.claim_driver()
         cl, handle = devices.pyopencl(), devices.handles()[index]
         try:
-            queue = cl.CommandQueue(cl.Context([handle]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+            # On Intel's CPU runtime a queue does not keep its context alive.
+            context = cl.Context([handle])
+            queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         except cl.Error as error:
             raise DeviceError(f"opencl:{index} ({handle.name}) cannot be opened: {error}") from error
         return cls(queue, devices.describe(handle, index), vector_bytes)
