@@ -9,13 +9,13 @@ from tests.support.processes import python, script
 pytestmark = pytest.mark.host
 
 
-def test_a_missing_operator_is_named():
-    with pytest.raises(NotImplementedError, match=r"aten::geqrf .* RUDA_TORCH_FALLBACK=1"):
+def test_a_missing_operator_is_named(monkeypatch):
+    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "0")
+    with pytest.raises(NotImplementedError, match=r"aten::geqrf .* RUDA_TORCH_FALLBACK=0"):
         torch.geqrf(torch.eye(3, device="ruda"))
 
 
-def test_the_fallback_runs_on_the_cpu_and_warns_once(monkeypatch):
-    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "1")
+def test_the_fallback_runs_on_the_cpu_and_warns_once():
     x = torch.randn(3, 3)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -176,8 +176,7 @@ def test_a_custom_operator_runs_once_a_call(recordings):
     assert (seen.count("ruda"), len(recordings)) == (3, 2)
 
 
-def test_an_operator_without_a_kernel_falls_back_at_each_call(monkeypatch):
-    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "1")
+def test_an_operator_without_a_kernel_falls_back_at_each_call():
     check(lambda x: chain(torch.special.airy_ai(chain(x))), (4, 8), fullgraph=True)
 
 

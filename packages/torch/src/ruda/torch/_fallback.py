@@ -1,4 +1,4 @@
-"""An operator without a kernel gets PyTorch's decomposition, else the CPU if that is allowed, else an error."""
+"""An operator without a kernel gets PyTorch's decomposition, or else runs on the CPU."""
 
 import functools
 import os
@@ -56,10 +56,10 @@ def _missing(op: Operator, args: Any, kwargs: Any) -> Any:
     name = op._schema.name
     if Trace.current():
         raise TraceError(f"{name} is not implemented on the ruda device")
-    if os.environ.get("RUDA_TORCH_FALLBACK") != "1":
+    if os.environ.get("RUDA_TORCH_FALLBACK") == "0":
         raise NotImplementedError(
-            f"the operator {op.name()} is not implemented on the ruda device; "
-            "set RUDA_TORCH_FALLBACK=1 to run it on the CPU"
+            f"the operator {op.name()} is not implemented on the ruda device, "
+            "and RUDA_TORCH_FALLBACK=0 keeps it from running on the CPU"
         )
     if name not in _warned:
         _warned.add(name)
