@@ -29,6 +29,7 @@ ENVIRONMENTS = {
     "opencl": Environment("opencl", {"host", "large", "threads", "model", "opencl", "fuzz"}, 8),
     "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 6),
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 6),
+    "gpu-compilers": Environment("opencl", {"gpu_compilers"}, 1),
     "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 6, "Simulated"),
     "install": Environment("opencl", {"install"}, 1),
@@ -49,6 +50,7 @@ MARKERS = {
     "hardware": "needs a real NVIDIA GPU",
     "install": "installs ruda into a new virtual environment",
     "nvrtc": "inspects what NVRTC makes",
+    "gpu_compilers": "inspects what AMD's and Intel's GPU compilers make",
     "oclgrind": "is about Oclgrind",
     "simulator": "is about the simulated CUDA driver",
 }

@@ -20,11 +20,17 @@ def _has_gpu() -> bool:
     return tool is not None and b"GPU " in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout
 
 
+def _has_gpu_compilers() -> bool:
+    libraries = Path(os.environ.get("ROCM_DEVICE_LIB_PATH", ROOT / ".venv-rocm/lib/amdgcn/bitcode"))
+    return libraries.is_dir() and all(map(shutil.which, ("clang-19", "ocloc")))
+
+
 def lacking() -> dict[str, str]:
     """What each environment that cannot run here needs."""
     needs = {
         "oclgrind": None if shutil.which("oclgrind") else "Oclgrind (the Debian package oclgrind)",
         "cuda-compile": "NVRTC, which NVIDIA does not build for macOS" if sys.platform == "darwin" else None,
+        "gpu-compilers": None if _has_gpu_compilers() else "clang-19, ocloc and ROCm's device libraries (see .ci/run)",
         "cuda-sim": runpy.run_path(str(ROOT / "tests/cuda_sim/run.py"))["missing"](),
         "install": None if shutil.which("git") else "git",
         "cuda": None if _has_gpu() else "an NVIDIA GPU",

@@ -18,10 +18,10 @@ def twin(runtime, schedule=None, **limits):
 
 
 class Planner(Runtime):
-    """Plans as for an H100 and records the kernels, without memory to run them on."""
+    """Plans as for an H100, or for other `limits`, and records the kernels, without memory to run them on."""
 
-    def __init__(self, schedule, capability=90):
-        super().__init__(Device("planner", 0, "H100", "gpu"), dataclasses.replace(H100, capability=capability))
+    def __init__(self, schedule, capability=90, limits=H100):
+        super().__init__(Device("planner", 0, "H100", "gpu"), dataclasses.replace(limits, capability=capability))
         self.schedule, self.functions = schedule, []
 
     def _printer(self, function):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruda.kernels._runtime import scratch
 from ruda.kernels._runtime.device import Device, Kind, Limits
-from ruda.kernels._runtime.opencl import pocl, pocl_target
+from ruda.kernels._runtime.opencl import intel, pocl, pocl_target
 from ruda.kernels._runtime.process import claim_driver
 
 _INSTALL = (
@@ -136,11 +136,17 @@ def native_vector_bytes(handle: Any) -> int:
     return min(max(4 * int(handle.native_vector_width_float), 16), 64) if is_cpu else 16
 
 
+def _item_registers(handle: Any) -> int:
+    """OpenCL has no query for it. Intel's and Apple's GPUs have 128, which also leaves a GPU of AMD's enough waves."""
+    is_ample = "cl_nv_device_attribute_query" in handle.extensions.split() or handle.type == pyopencl().device_type.CPU
+    return 255 if is_ample else 128
+
+
 def limits(handle: Any, vector_bytes: int) -> Limits:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
     x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
     return Limits(
-        compute_units=handle.max_compute_units,
+        compute_units=max(handle.max_compute_units // intel.units_per_core(handle), 1),
         vector_bytes=vector_bytes,
         vector_registers=16 if is_x86 and vector_bytes < 64 else 32,
         group_items=handle.max_work_group_size,
@@ -150,4 +156,5 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         allocation_bytes=handle.max_mem_alloc_size,
         memory_bytes=handle.global_mem_size,
         float64="cl_khr_fp64" in handle.extensions.split(),
+        item_registers=_item_registers(handle),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -23,7 +24,7 @@ from ruda.kernels._runtime import cache, process, scratch
 from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
-from ruda.kernels._runtime.opencl import devices, huge_pages, pocl, pocl_compiler
+from ruda.kernels._runtime.opencl import devices, huge_pages, intel, pocl, pocl_compiler
 from ruda.kernels._runtime.opencl.commands import BoundKernels
 from ruda.kernels._runtime.opencl.pocl_commands import DispatchedKernels, Pins, can_dispatch
 from ruda.kernels._runtime.opencl.pocl_worker import Request
@@ -219,11 +220,19 @@ class OpenCLRuntime(Runtime):
         return None if self._handle.platform.name == "Oclgrind" else functools.partial(self._built, function, source)
 
     def _built(self, function: Function, code: str | bytes) -> Any:
-        """A program of the driver's, from a source or a binary."""
+        """A program of the driver's, from a source or a binary. One that spills gets more registers, if it can."""
+        build = functools.partial(devices.program, self._context, self._handle, code)
         try:
-            return devices.program(self._context, self._handle, code, self._options(function))
+            program = build(self._options(function))
         except self._cl.Error as error:
             raise self._refusal(function, error) from error
+        if isinstance(code, str) and intel.has_large_register_file(self._handle):
+            # With half the threads, a core may not hold the largest work-groups.
+            has_room = 4 * math.prod(function.group) <= self.limits.group_items
+            with contextlib.suppress(self._cl.Error):
+                if has_room and intel.spills(program, self._handle):
+                    return build([*self._options(function), intel.LARGE_REGISTER_FILE])
+        return program
 
     def _refusal(self, function: Function, error: Exception) -> KernelError:
         said = "\n".join([str(error), *getattr(error, "__notes__", ())])
