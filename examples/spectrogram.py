@@ -106,7 +106,8 @@ def spectrogram(signal: cl.array.Array, window: int, width: int) -> cl.array.Arr
 
 def draw(sound: Path, picture: Path, window: int, width: int, overwrite: bool = False) -> str:
     rate, signal = read(sound)
-    queue = cl.CommandQueue(cl.Context([rk.get_runtime("opencl").queue.device]))  # type: ignore[attr-defined]
+    context = cl.Context([rk.get_runtime("opencl").queue.device])  # type: ignore[attr-defined]
+    queue = cl.CommandQueue(context)
     image = Image.fromarray(spectrogram(cl.array.to_device(queue, signal), window, width).get())
     shades = np.linspace(0, len(_COLOURS) - 1, 256)
     image.putpalette(

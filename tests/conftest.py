@@ -52,6 +52,7 @@ MARKERS = {
     "nvrtc": "inspects what NVRTC makes",
     "gpu_compilers": "inspects what AMD's and Intel's GPU compilers make",
     "oclgrind": "is about Oclgrind",
+    "drivers": "is about the faults of drivers that only the environments named for them have",
     "simulator": "is about the simulated CUDA driver",
 }
 

@@ -218,7 +218,8 @@ def test_two_runtimes_work_side_by_side(warm):
         import pyopencl as cl
         from concurrent.futures import ThreadPoolExecutor
         first = rk.get_runtime()
-        second = rk.runtime_for(cl.CommandQueue(cl.Context([first.queue.device])))
+        context = cl.Context([first.queue.device])
+        second = rk.runtime_for(cl.CommandQueue(context))
         with ThreadPoolExecutor(2) as threads:
             a, b = threads.map(lambda runtime: [work(seed, runtime) for seed in range(30)][-1], (first, second))
         try:

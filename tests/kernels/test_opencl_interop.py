@@ -21,8 +21,13 @@ def cl():
 
 
 @pytest.fixture(scope="module")
-def queue(cl):
-    return cl.CommandQueue(cl.Context([rk.get_runtime().queue.device]))
+def context(cl):
+    return cl.Context([rk.get_runtime().queue.device])
+
+
+@pytest.fixture(scope="module")
+def queue(cl, context):
+    return cl.CommandQueue(context)
 
 
 def test_an_array_is_shared_both_ways_on_its_own_queue(cl, queue):

@@ -5,6 +5,8 @@ import platform
 import threading
 from typing import Any
 
+from ruda.kernels._render import OpenCLPrinter
+from ruda.kernels._render.barrier_guards import IntelCpuPrinter, Pocl7Printer
 from ruda.kernels._runtime import scratch
 from ruda.kernels._runtime.device import Device, Kind, Limits
 from ruda.kernels._runtime.opencl import intel, pocl, pocl_target
@@ -100,6 +102,14 @@ def is_pocl_cpu(handle: Any) -> bool:
 
 def is_fragile(handle: Any) -> bool:
     return is_pocl_cpu(handle) and pocl.is_fragile(handle.platform.version)
+
+
+def dialect(handle: Any) -> type[OpenCLPrinter]:
+    """The printer that avoids what this driver's compiler gets wrong."""
+    if is_pocl_cpu(handle) and pocl.repeats_loads(handle.platform.version):
+        return Pocl7Printer
+    is_intel_cpu = handle.platform.name.startswith("Intel") and handle.type & pyopencl().device_type.CPU
+    return IntelCpuPrinter if is_intel_cpu else OpenCLPrinter
 
 
 def identity(handle: Any) -> str:

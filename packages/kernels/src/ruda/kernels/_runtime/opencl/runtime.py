@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ruda.core import DeviceError, KernelError, OutOfMemoryError
 from ruda.kernels._ir import Function, Triple
-from ruda.kernels._render import OpenCLPrinter, PoclCpuPrinter
+from ruda.kernels._render import PoclCpuPrinter
 from ruda.kernels._render.pocl import COUNTER_PITCH
 from ruda.kernels._render.pocl_dispatcher import DISPATCHER, DispatcherPrinter
 from ruda.kernels._render.printer import Printer
@@ -74,6 +74,7 @@ class OpenCLRuntime(Runtime):
         # An old PoCL may compile for AVX2 but link built-ins that take their arguments in AVX-512 registers.
         self._builtin_bytes = min(vector_bytes, 32) if devices.is_fragile(queue.device) else 128
         self._skips_header = self._is_pocl_cpu and pocl.is_pips(queue.device.platform.version)
+        self._dialect = devices.dialect(queue.device)
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, devices.limits(queue.device, vector_bytes))
@@ -188,7 +189,7 @@ class OpenCLRuntime(Runtime):
             return DispatcherPrinter(self._handle.local_mem_size, self._skips_header)
         if self._is_pocl_cpu and function.group == (1, 1, 1):
             return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
-        return OpenCLPrinter(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
+        return self._dialect(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
 
     @functools.cached_property
     def _tickets(self) -> Any:
