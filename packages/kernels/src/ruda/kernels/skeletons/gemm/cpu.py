@@ -23,7 +23,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.intrinsics import as_value, spill_registers, unrolled_if_known
-from ruda.kernels.skeletons.axes import Index, Shape, lane_numbers
+from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, lane_numbers
 from ruda.kernels.skeletons.gemm.cpu_packing import KBlock, Packer
 from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.product import Product
@@ -82,7 +82,8 @@ class Blocks:
 
     Either is a Python int if it is the whole; `run` is then short enough to unroll. An operand with no packer is
     read where it is. With a `part`, a work-group takes that much of the run, and each part of each batch is a batch
-    of the output. The `grid` has the blocks of columns outermost, unless it goes `by_rows`.
+    of the output. The `grid` has the blocks of columns outermost, unless it goes `by_rows`. Without `ahead`, the inner
+    loop prefetches so many `fetched` operands, the left one first, whose lines must be adjacent.
     """
 
     grid: Shape
@@ -95,6 +96,7 @@ class Blocks:
     ahead: Ahead | None
     part: Value | None
     by_rows: Value
+    fetched: int
 
 
 class _Rows(NamedTuple):
@@ -154,9 +156,11 @@ def accumulate(
     length: Value,
     upcoming: Pointer | None,
     pace: Index,
+    is_strided: bool = False,
 ) -> None:
     """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step, as far as that keeps up.
 
+    The prefetches cover a stretch of memory or, if it `is_strided`, one cache line at each step.
     It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
     """
     length, at_once = length.astype(np.int64), 4 if tile.rows * tile.vectors <= 16 else 2
@@ -166,7 +170,9 @@ def accumulate(
     for k in range(0, whole, at_once):
         here, columns = [run + k * step for run in runs], panel + k * tile.width
         for i in unrolled(at_once):
-            if upcoming is not None and i % steps_per_line == 0:
+            if upcoming is not None and is_strided:
+                upcoming.prefetch((k + i) * pace)
+            elif upcoming is not None and i % steps_per_line == 0:
                 (upcoming + k * pace).prefetch(i // steps_per_line * line)
             _accumulate(sums, tile, here, i * step, columns + i * tile.width)
     for k in range(whole, length):
@@ -182,6 +188,7 @@ def _multiply(
     k_block: KBlock,
     ahead: Ahead | None,
     to_next_block: Index,
+    strip: tuple[Pointer, Index] | None,
 ) -> RegisterTile:
     spill_registers()
     sums = RegisterTile(tile.rows, tile.vectors, compute_type(panel.dtype), tile.lanes)
@@ -192,7 +199,7 @@ def _multiply(
             for k in unrolled(k_block.length):
                 _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
         elif ahead is None:
-            accumulate(sums, tile, runs, rows.step, weights, k_block.length, None, 0)
+            accumulate(sums, tile, runs, rows.step, weights, k_block.length, *(strip or (None, 0)), is_strided=True)
         else:
             if isinstance(ahead.weights, bool):
                 upcoming = weights + to_next_block if ahead.weights else runs[0] + ahead.distance
@@ -254,6 +261,38 @@ def _retire(
             slot.store(at, sums[r, v])
         if is_last:
             _finish(product, tile, batch, row, column, slot)
+
+
+def _next_strip(
+    product: Product,
+    tile: Tile,
+    blocks: Blocks,
+    batch: Index,
+    corner: tuple[Index, Index],
+    tile_at: tuple[Index, Index],
+    k_block: KBlock,
+) -> tuple[Pointer, Index]:
+    """Where the strip starts that a tile prefetches, one cache line wide and a block of K long, and its step.
+
+    The first tiles of a stage of rows take the left operand's next stage. The others take the right one's next block.
+    """
+    left: Any = product.left
+    right: Any = product.right
+    (first_row, first_column), (row, column), height = corner, tile_at, tile.staged_rows
+    line, next_k = LINE_BYTES // left.data.dtype.itemsize, k_block.first + k_block.length
+    stage, within = divmod(as_value(row - first_row), height)
+    across, left_strips = blocks.columns // tile.width, ceil_div(height, line)
+    number = within // tile.rows * across + (column - first_column) // tile.width
+    following = first_row + (stage + 1) * height
+    is_last = following >= minimum(first_row + blocks.rows, product.rows)
+    first = left.locate(batch, where(is_last, first_row, following)) + where(is_last, next_k, k_block.first) * left.step
+    start, step = left.data + (first + number * line), where(number < left_strips, left.step, 0)
+    if blocks.fetched == 1:
+        return start, step
+    spare = (stage * (height // tile.rows * across - left_strips) + number - left_strips) * line
+    takes_right = (number >= left_strips) & (spare < blocks.columns)
+    right_start = right.data + (right.locate(batch, as_value(first_column)) + spare + next_k * right.step)
+    return where(takes_right, right_start, start), where(takes_right, right.step, step)
 
 
 @kernel(distinct_buffers=True)
@@ -325,7 +364,9 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                     for r in unrolled(tile.rows):
                         for c in unrolled(0, tile.width, LINE_BYTES // dtype.itemsize):
                             product.epilogue.prefetch(plane, row + r, column + c)
-                sums = _multiply(tile, rows, panel, tap_pitch, k_block, blocks.ahead, to_next_block + share)
+                corner, tile_at = (first_row, first_column), (row, column)
+                strip = _next_strip(product, tile, blocks, batch, corner, tile_at, k_block) if blocks.fetched else None
+                sums = _multiply(tile, rows, panel, tap_pitch, k_block, blocks.ahead, to_next_block + share, strip)
                 _retire(product, tile, plane, row, column, sums, slot, block == 0, is_last)
                 panel += panel_pitch
                 slot += where(tap_blocks * run_blocks > 1, tile.rows * tile.width, 0)

@@ -116,6 +116,16 @@ def _ahead(product: Product, tile: Tile, run_block: int, task_rows: int, reads: 
     return Ahead(fixed(False, bool_) if has_choice else False, index(distance), index(pace))
 
 
+def _fetched(product: Product) -> int:
+    """How many operands are prefetched in strips. Those are stored with K outermost, as a weight gradient's are."""
+    left, right = (
+        isinstance(x, Strided) and x.line_stride() == 1 < on_host(x.step) for x in (product.left, product.right)
+    )
+    if not left or product.taps > 1:
+        return 0
+    return 2 if right and product.left.data.dtype == product.right.data.dtype else 1
+
+
 class _Task(NamedTuple):
     """A work-group's rows and columns, and into how many parts K is split."""
 
@@ -230,6 +240,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     counts = ceil_div(rows, task.rows), ceil_div(columns, task.columns)
     grid = parts * batches, *(counts if by_rows else counts[::-1])
     is_short = product.taps > 1 and 0 < run == run_block <= _SHORT_RUN
+    fetched = 0 if reads_right else _fetched(product)
     blocks = Blocks(
         Shape.of(grid),
         size(task.rows),
@@ -238,8 +249,9 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         run if is_short else size(run_block),
         left=None if reads_left else _packer(left, product, tile.lanes),
         right=None if reads_right else _packer(right, product, tile.lanes),
-        ahead=_ahead(product, tile, run_block, task.rows, (reads_left, reads_right)),
+        ahead=None if fetched else _ahead(product, tile, run_block, task.rows, (reads_left, reads_right)),
         by_rows=fixed(by_rows, bool_),
+        fetched=fetched,
         part=None if split is None else split.k_per_part,
     )
     zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None
