@@ -1,7 +1,7 @@
 """Run ruda's tests and benchmarks on this machine's GPU within a time budget, and write one report.
 
 It works offline, from a checkout, without installing ruda. It needs numpy, ml_dtypes, lazy-loader, platformdirs,
-pytest, hypothesis and torch, and either pyopencl, or pycuda with cuda-bindings and NVRTC.
+wrapt, pytest, hypothesis and torch, and either pyopencl, or pycuda with cuda-bindings and NVRTC.
 """
 
 import argparse
