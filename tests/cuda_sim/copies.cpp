@@ -40,6 +40,7 @@ void land_chunks(Operands o) {
 // What the driver's opaque 128 bytes hold here. For im2col, `box` is channels by pixels.
 struct Map {
   const char *data;
+  uint64_t flags;
   uint64_t strides[4];
   uint32_t sizes[5];
   uint16_t box[5];
@@ -47,6 +48,14 @@ struct Map {
   uint8_t steps[3], rank, itemsize, is_swizzled, is_im2col;
 };
 static_assert(sizeof(Map) <= sizeof(CUtensorMap));
+// Bit 85 of a map. Like the drivers up to CUDA 13.1, this one always sets it, and like Blackwell it then fails.
+constexpr uint64_t kLargeArray = 1 << 21, kLargeArrayBytes = 128 << 10;
+
+uint64_t span(const Map &map) {
+  uint64_t bytes = uint64_t(map.sizes[0]) * map.itemsize;
+  for (int axis = 1; axis < map.rank; axis++) bytes += (map.sizes[axis] - 1) * map.strides[axis - 1];
+  return bytes;
+}
 
 struct Box {
   Map map;
@@ -109,6 +118,7 @@ void start_box(Operands o, int rank, bool is_im2col) {
   const Map &map = box.map;
   if (o.at<uint64_t>(1) % 64 || box.target % 128) fail(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned tensor map or box");
   if (map.rank != rank || map.is_im2col != is_im2col) fail(CUDA_ERROR_ILLEGAL_INSTRUCTION, "a tensor map of another kind");
+  if (map.flags != kLargeArray * (span(map) >= kLargeArrayBytes)) fail(CUDA_ERROR_ILLEGAL_ADDRESS, "bit 85 of a tensor map is wrong");
   for (int axis = 0; axis < rank; axis++) box.start[axis] = o.at<int>(2 + axis);
   if (box.start[0] * map.itemsize % 16) fail(CUDA_ERROR_ILLEGAL_INSTRUCTION, "a box that starts between chunks");
   for (int axis = 0; is_im2col && axis < rank - 2; axis++) {
@@ -139,6 +149,7 @@ void try_wait(Operands o) {
 CUresult encode(CUtensorMap *target, Map map, CUtensorMapDataType type, const cuuint64_t *sizes, const cuuint64_t *strides,
                 CUtensorMapSwizzle swizzle, bool is_valid) {
   map.itemsize = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : type == CU_TENSOR_MAP_DATA_TYPE_UINT32 ? 4 : 0;
+  map.flags = kLargeArray;
   map.is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B;
   const unsigned row = map.box[0] * map.itemsize;
   is_valid &= map.itemsize && uintptr_t(target) % 64 == 0 && uintptr_t(map.data) % 16 == 0 && row % 16 == 0;

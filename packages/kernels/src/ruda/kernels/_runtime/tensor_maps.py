@@ -15,6 +15,9 @@ _ALIGNMENT = 64
 # The driver's numbers: unsigned integers by their size, a swizzle of 128 bytes, and fetches of 128 into the L2 cache.
 _TYPES, _SWIZZLE, _PROMOTION = {2: 1, 4: 2}, 3, 2
 _REMEMBERED_ADDRESSES = 64
+# Drivers up to CUDA 13.1 set bit 85 of a map even for an array under 128 KiB, and Blackwell then reads out of bounds.
+# Hopper ignores that bit.
+_LAST_FAULTY_DRIVER, _LARGE_ARRAY_BIT, _LARGE_ARRAY_BYTES = 13010, 85, 2**17
 
 
 class Windows(NamedTuple):
@@ -61,6 +64,13 @@ def _listed(kind: Any, numbers: Sequence[int]) -> Any:
     return (kind * len(numbers))(*numbers)
 
 
+def _needs_mending(description: TensorMap) -> bool:
+    version = ctypes.c_int()
+    libcuda().cuDriverGetVersion(ctypes.byref(version))
+    last = sum((size - 1) * stride for size, stride in zip(description.sizes, (1, *description.strides), strict=True))
+    return version.value <= _LAST_FAULTY_DRIVER and (last + 1) * description.itemsize < _LARGE_ARRAY_BYTES
+
+
 def encoder(description: TensorMap, context: Any) -> Callable[[int], bytes]:
     """Gives the map of the array at an address. The pool hands out few addresses, so the maps are remembered."""
     itemsize, sizes, strides, box, swizzled, windows = description
@@ -72,6 +82,7 @@ def encoder(description: TensorMap, context: Any) -> Callable[[int], bytes]:
         entry = "cuTensorMapEncodeIm2col"
         corners = [_listed(ctypes.c_int, corner) for corner in (windows.lower, windows.upper)]
         geometry += [*corners, *box, _listed(ctypes.c_uint32, (1, *windows.steps, 1))]
+    kept_bits = ~(_needs_mending(description) << _LARGE_ARRAY_BIT)
 
     @functools.lru_cache(maxsize=_REMEMBERED_ADDRESSES)
     def encode(address: int) -> bytes:
@@ -82,6 +93,7 @@ def encoder(description: TensorMap, context: Any) -> Callable[[int], bytes]:
             status = getattr(libcuda(), entry)(*head, *geometry, 0, _SWIZZLE * swizzled, _PROMOTION, 0)
         if status:
             raise DeviceError(f"{entry} failed with status {status} for {description}")
-        return memory.raw[start : start + MAP_BYTES]
+        encoded = int.from_bytes(memory.raw[start : start + MAP_BYTES], "little")
+        return (encoded & kept_bits).to_bytes(MAP_BYTES, "little")
 
     return encode
