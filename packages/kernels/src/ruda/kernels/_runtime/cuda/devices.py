@@ -8,7 +8,12 @@ from ruda.kernels._runtime.cuda import nvrtc
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.process import claim_driver
 
-_INSTALL = 'run pip install ".[cuda]" in ruda\'s source folder'
+# The oldest architecture for which each NVRTC that has an extra compiles.
+_OLDEST_FOR_13, _OLDEST_FOR_12 = 75, 50
+
+
+def _install(extra: str) -> str:
+    return f'run pip install ".[{extra}]" in ruda\'s source folder'
 
 
 @functools.cache
@@ -25,7 +30,7 @@ def driver() -> Any:
 def missing() -> str | None:
     """Why no CUDA device can even be listed."""
     if importlib.util.find_spec("pycuda") is None:
-        return f"PyCUDA is not installed; for an NVIDIA GPU, {_INSTALL}"
+        return f"PyCUDA is not installed; for an NVIDIA GPU, {_install('cuda')}"
     try:
         if driver().Device.count():
             return None
@@ -36,27 +41,30 @@ def missing() -> str | None:
     return "the NVIDIA driver offers no device; check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
-def _cannot_compile(capability: tuple[int, int]) -> str | None:
+def _cannot_compile(capability: tuple[int, int], driver_major: int) -> str | None:
+    number = 10 * capability[0] + capability[1]
+    if number < _OLDEST_FOR_12:
+        return f"sm_{number} is too old for CUDA 12; use this card through OpenCL"
+    if driver_major < 12:
+        return f"the driver supports only CUDA {driver_major}; update it, or use this card through OpenCL"
+    fix = _install("cuda12" if number < _OLDEST_FOR_13 or driver_major < 13 else "cuda")
     try:
-        version, supported = nvrtc.version(), nvrtc.architectures()
+        (major, minor), supported = nvrtc.version(), nvrtc.architectures()
     except (ImportError, OSError, RuntimeError) as error:
-        return f"NVRTC is missing ({str(error).splitlines()[0]}); {_INSTALL}"
-    number, driver_major = 10 * capability[0] + capability[1], driver().get_driver_version() // 1000
-    if driver_major < version[0]:
-        return (
-            f"the driver supports CUDA {driver_major} but NVRTC is {version[0]}; update the driver, "
-            f"or install cuda-bindings and NVRTC {driver_major}"
-        )
+        return f"NVRTC is missing ({str(error).splitlines()[0]}); {fix}"
+    if driver_major < major:
+        return f"the driver supports CUDA {driver_major} but NVRTC is {major}; {fix}"
     if number not in supported:
-        age = "an older" if number < min(supported) else "a newer"
-        return f"NVRTC {version[0]}.{version[1]} cannot compile for sm_{number}; install {age} one, or use OpenCL"
+        fix = fix if number < min(supported) else "install a newer one, or use this card through OpenCL"
+        return f"NVRTC {major}.{minor} cannot compile for sm_{number}; {fix}"
     return None
 
 
 def describe(index: int) -> Device:
     handle, version = driver().Device(index), driver().get_driver_version()
     name = f"CUDA {version // 1000}.{version % 1000 // 10}"
-    return Device("cuda", index, handle.name(), "gpu", name, _cannot_compile(handle.compute_capability()))
+    reason = _cannot_compile(handle.compute_capability(), version // 1000)
+    return Device("cuda", index, handle.name(), "gpu", name, reason)
 
 
 def discover() -> list[Device]:
