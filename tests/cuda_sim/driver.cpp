@@ -29,6 +29,7 @@ struct CUstream_st {
   bool blocking;
   std::deque<Task> pending = {};
   size_t done = 0;
+  bool is_destroyed = false;
   Mark end() { return {this, done + pending.size()}; }
 };
 struct CUctx_st {
@@ -55,7 +56,7 @@ thread_local struct { CUcontext entries[64]; int depth; } stack;
 sim::Fault &fault = *new sim::Fault;
 sim::Order order = sim::Order::alternating;
 int live_allocations = 0;
-struct Counts { int kernel_launches, graph_launches, node_updates, live_graphs; } counts;
+struct Counts { int kernel_launches, graph_launches, node_updates, live_graphs, context_waits; } counts;
 
 CUcontext current() { return stack.depth ? stack.entries[stack.depth - 1] : nullptr; }
 
@@ -84,6 +85,7 @@ CUresult finish_context() {
 CUresult enqueue(CUstream handle, std::function<void()> work, std::vector<Mark> after = {}) {
   CUstream stream = resolve(handle);
   CUcontext context = stream->context;
+  if (stream->is_destroyed) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
   if (context != current()) return CUDA_ERROR_INVALID_HANDLE;
   // The default stream and the blocking streams wait for each other.
   if (stream == &context->legacy) {
@@ -212,7 +214,7 @@ CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *, unsigned, CUdevice
 CUresult cuCtxDetach(CUcontext context) { return cuCtxPopCurrent(&context); }
 CUresult cuCtxGetCurrent(CUcontext *context) { GIVE(context, current()); }
 CUresult cuCtxGetDevice(CUdevice *device) { IN_CONTEXT; GIVE(device, current()->device); }
-CUresult cuCtxSynchronize() { IN_CONTEXT; return finish_context(); }
+CUresult cuCtxSynchronize() { IN_CONTEXT; return counts.context_waits++, finish_context(); }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
   IN_CONTEXT;
@@ -248,7 +250,8 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   current()->streams.push_back(new CUstream_st{current(), !(flags & CU_STREAM_NON_BLOCKING)});
   GIVE(stream, current()->streams.back());
 }
-CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+// Its work still runs. The real driver may crash if it is given the stream again.
+CUresult cuStreamDestroy(CUstream stream) { LOCKED; GIVE(&stream->is_destroyed, true); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { GIVE(context, resolve(stream)->context); }
 CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; return finish(resolve(stream)->end()); }
 CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }

@@ -36,8 +36,8 @@ def missing():
     return None if version and int(version[1]) // 1000 == 13 else "the headers of CUDA 13 (set CUDA_ROOT)"
 
 
-def build_driver(home):
-    """Every entry point that the driver does not simulate is there too, and answers "not supported"."""
+def link_driver(home, sources):
+    """A `libcuda.so` in which every entry point that `sources` lack is there too, and answers "not supported"."""
     include = f"-I{cuda_root() / 'include'}"
     headers = ["cuda.h", *(["cudaProfiler.h"] * (cuda_root() / "include/cudaProfiler.h").exists())]
     declared = subprocess.check_output(["g++", "-E", "-xc++", include, *(f"-include{h}" for h in headers), os.devnull])
@@ -54,29 +54,34 @@ def build_driver(home):
         "-fPIC",
         "-Wl,-Bsymbolic-functions",
     ]
-    sources = [*sorted(HERE.glob("*.cpp")), stubs]
-    subprocess.check_call(["g++", *flags, include, *sources, "-Wl,-soname,libcuda.so.1", "-o", home / "libcuda.so"])
+    output = ["-Wl,-soname,libcuda.so.1", "-o", home / "libcuda.so"]
+    subprocess.check_call(["g++", *flags, include, *sources, stubs, *output])
+
+
+def build_driver(home):
+    link_driver(home, sorted(HERE.glob("*.cpp")))
     (home / "sitecustomize.py").write_text(SITECUSTOMIZE)
     (home / "libcuda.so.1").symlink_to("libcuda.so")
 
 
-def build_pycuda(target, driver_home):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
+def build_pycuda(python, command, driver_home, optimisation):
+    """Runs pip's `command`, such as "install" and its options, on PyCUDA's source."""
+    pip = [python, "-m", "pip", "--quiet"]
     alone = ["--no-deps", "--no-build-isolation"]
     with tempfile.TemporaryDirectory() as work:
         subprocess.check_call([*pip, "download", *alone, "--no-binary=pycuda", f"pycuda=={PYCUDA}", "-d", work])
         with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
             archive.extractall(work, filter="data")
         source = Path(work, f"pycuda-{PYCUDA}")
-        # Without optimisation it builds in a third of the time, and nothing here is timed.
         settings = {
             "CUDA_ROOT": str(cuda_root()),
             "CUDADRV_LIB_DIR": [str(driver_home)],
             "CUDA_ENABLE_CURAND": False,
-            "CXXFLAGS": ["-O0", "-g0"],
+            "CXXFLAGS": [optimisation, "-g0"],
+            "LDFLAGS": ["-s"],
         }
         (source / "siteconf.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
-        subprocess.check_call([*pip, "install", *alone, "--target", target, source])
+        subprocess.check_call([*pip, *command, *alone, source])
 
 
 @contextlib.contextmanager
@@ -105,7 +110,8 @@ def main(command):
             build_driver(home)
         if not (pycuda / "pycuda").exists():
             print("Building PyCUDA, which takes a minute or two...", flush=True)
-            build_pycuda(pycuda, home)
+            # Without optimisation it builds in a third of the time, and nothing here is timed.
+            build_pycuda(sys.executable, ["install", "--target", pycuda], home, "-O0")
         if not (cutlass / "cutlass_library").exists():
             install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", cutlass]
             subprocess.check_call([sys.executable, "-m", "pip", *install, f"nvidia-cutlass=={CUTLASS}"])

@@ -1,11 +1,8 @@
 """What a replay asks of the CUDA driver."""
 
-import ctypes
 import functools
 import gc
-from typing import NamedTuple
 
-import numpy as np
 import pytest
 
 import ruda.kernels as rk
@@ -16,24 +13,9 @@ from ruda.kernels.plan import Recording
 from tests.dnn.test_tensor_cores import TMA, WGMMA
 from tests.kernels.test_replay import GIVEN, add, call, chain, compiled, planned, ramp, values
 from tests.support.arrays import assert_close, normal
+from tests.support.simulator import counted
 
 pytestmark = pytest.mark.simulator
-
-
-class Counts(NamedTuple):
-    kernel_launches: int
-    graph_launches: int
-    node_updates: int
-    live_graphs: int
-
-
-def counted(function):
-    """How much each of the driver's counts rises during `function`."""
-    before, after, read = (ctypes.c_int * 4)(), (ctypes.c_int * 4)(), ctypes.CDLL("libcuda.so.1").simCounts
-    read(before)
-    function()
-    read(after)
-    return Counts(*np.subtract(after, before).tolist())
 
 
 def test_a_replay_is_one_launch_that_updates_only_what_has_changed():
@@ -43,10 +25,10 @@ def test_a_replay_is_one_launch_that_updates_only_what_has_changed():
 
     replay, x, y, out = compiled(planned(function, 8, 8, 8)), ramp(), ramp(), ramp()
     assert counted(lambda: call(replay, x, y, out, numbers=[1.0]))[:3] == (0, 1, 0)
-    assert counted(lambda: call(replay, x, y, out, numbers=[1.0])) == (0, 1, 0, 0)
-    assert counted(lambda: call(replay, x, y, out, numbers=[2.0])) == (0, 1, 1, 0)
+    assert counted(lambda: call(replay, x, y, out, numbers=[1.0])) == (0, 1, 0, 0, 0)
+    assert counted(lambda: call(replay, x, y, out, numbers=[2.0])) == (0, 1, 1, 0, 0)
     other = ramp(first=1)
-    assert counted(lambda: call(replay, other, y, out, numbers=[3.0])) == (0, 1, 2, 0)
+    assert counted(lambda: call(replay, other, y, out, numbers=[3.0])) == (0, 1, 2, 0, 0)
     assert values(out) == [3 * (7 * value + 1) + 2 * value for value in range(8)]
 
 

@@ -143,3 +143,24 @@ def test_pytorch_tensors_are_shared_both_ways(runtime):
     tensor += 1
     np.testing.assert_array_equal(peer.cpu(), HOST.T * 2 + 1)
     np.testing.assert_array_equal(torch.as_tensor(tensor * 2, device=peer.device).cpu(), HOST.T * 4 + 2)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_real_side_streams_are_followed(name, runtime):
+    library = pytest.importorskip(name)
+    if name == "torch" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    side = library.cuda.Stream() if name == "torch" else library.cuda.Stream(non_blocking=True)
+    # Each step is long enough for an unordered one to overtake it.
+    for where in (runtime, rk.runtime_for(side)):
+        with rk.use(where), torch.cuda.stream(side) if name == "torch" else side:
+            array = library.from_dlpack(ours := rk.zeros(2**27))
+            theirs = array + 1
+            borrowed = rk.asarray(theirs)
+            for _ in range(20):
+                array += theirs
+                ours += 1
+                borrowed += 0
+                theirs *= 1
+            assert (float(array.min()), float(array.max())) == (40, 40)

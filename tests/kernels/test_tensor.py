@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 import ruda.kernels as rk
 from ruda import core
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.kernels import asarray
+from ruda.kernels import asarray, from_dlpack
 from tests.support.arrays import LAYOUTS, assert_same, is_channels_last, layouts, normal, on_device, seeds
 
 REAL = [getattr(core, name) for name in core.__all__ if isinstance(getattr(core, name), np.dtype)]
@@ -49,6 +49,32 @@ def test_an_upload_is_a_copy_that_keeps_the_order_of_axes():
 def test_dlpack_objects_are_read(name):
     peer = torch.arange(6).reshape(2, 3).to(getattr(torch, name)).T
     assert_same(asarray(peer), peer.float().numpy().astype(name))
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "bool"])
+def test_dlpack_takes_copies_to_the_host(name):
+    host = np.arange(6).reshape(2, 3).T.astype(name)
+    tensor = from_dlpack(torch.from_dlpack(asarray(host).__dlpack__(dl_device=(1, 0))))
+    assert_same(tensor, host)
+    assert from_dlpack(tensor, copy=False) is tensor
+    if name != "bfloat16":
+        np.testing.assert_array_equal(np.from_dlpack(tensor, device="cpu"), host, strict=True)
+
+
+@pytest.mark.host
+def test_dlpack_refuses_what_it_cannot_do():
+    read_only = np.broadcast_to(np.float32(1), (2,))
+    assert_same(from_dlpack(read_only), read_only)
+    with pytest.raises(BufferError, match="copy is False"):
+        from_dlpack(read_only, copy=False)
+    with pytest.raises(AttributeError, match="a list lacks __dlpack__"):
+        from_dlpack([1.0])
+    with pytest.raises(DTypeError, match="resolve_neg"):
+        from_dlpack(torch.tensor([1j]).conj().imag)
+    with pytest.raises(BufferError, match='device="cpu"'):
+        np.from_dlpack(asarray(read_only))
+    with pytest.raises(BufferError, match="only as a copy"):
+        np.from_dlpack(asarray(read_only), device="cpu", copy=False)
 
 
 @settings(max_examples=3 * settings().max_examples)

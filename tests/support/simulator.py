@@ -1,11 +1,30 @@
 """What the simulated CUDA driver tells tests."""
 
 import ctypes
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import ruda.kernels as rk
 from ruda.core import DeviceError
+
+
+class Counts(NamedTuple):
+    kernel_launches: int
+    graph_launches: int
+    node_updates: int
+    live_graphs: int
+    context_waits: int
+
+
+def counted(function):
+    """How much each of the driver's counts rises during `function`."""
+    before, after, read = (ctypes.c_int * 5)(), (ctypes.c_int * 5)(), ctypes.CDLL("libcuda.so.1").simCounts
+    read(before)
+    function()
+    read(after)
+    return Counts(*np.subtract(after, before).tolist())
 
 
 def fault_of(action):

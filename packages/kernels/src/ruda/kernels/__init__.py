@@ -21,6 +21,7 @@ from ruda.kernels._tensor.creation import (
     zeros,
     zeros_like,
 )
+from ruda.kernels._tensor.exchange import from_dlpack
 from ruda.kernels._tensor.operator import Operator, operator
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels._tensor.traits import Padded, Traits
@@ -41,6 +42,7 @@ __all__ = [
     "devices",
     "empty",
     "empty_like",
+    "from_dlpack",
     "full",
     "full_like",
     "get_runtime",

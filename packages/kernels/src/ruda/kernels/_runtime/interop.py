@@ -6,8 +6,11 @@ import sys
 from typing import Any, cast
 
 from ruda.core import DeviceError, Metadata
+from ruda.kernels._runtime import dlpack
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import Storage
+
+_CUDA_MEMORY = dlpack.CUDA, dlpack.CUDA_MANAGED
 
 
 def _is_a(data: object, library: str, name: str) -> bool:
@@ -20,14 +23,20 @@ def module(backend: str) -> Any:
 
 
 def runtime_for(queue: Any) -> Runtime:
-    """The one runtime that works on the caller's in-order `pyopencl.CommandQueue` or PyCUDA `Stream`."""
-    if _is_a(queue, "pyopencl", "CommandQueue"):
-        backend = "opencl"
-    elif _is_a(queue, "pycuda.driver", "Stream"):
-        backend = "cuda"
-    else:
-        raise DeviceError(f"runtime_for: needs a pyopencl.CommandQueue or a pycuda.driver.Stream, got {queue!r}")
-    return cast(Runtime, module(backend).runtime_for(queue))
+    """The one runtime that works on the caller's in-order `pyopencl.CommandQueue`, or CUDA stream.
+
+    The stream may be PyCUDA's, PyTorch's, CuPy's, or anything with `__cuda_stream__`.
+    """
+    return cast(Runtime, module("opencl" if _is_a(queue, "pyopencl", "CommandQueue") else "cuda").runtime_for(queue))
+
+
+def has_current_stream(data: Any) -> bool:
+    """Whether `data` is an array of a library that tells which stream it works on."""
+    return _is_a(data, "torch", "Tensor") or _is_a(data, "cupy", "ndarray")
+
+
+def offers_cuda_dlpack(data: Any) -> bool:
+    return hasattr(type(data), "__dlpack_device__") and data.__dlpack_device__()[0] in _CUDA_MEMORY
 
 
 def has_own_queue(data: Any) -> bool:
@@ -39,8 +48,8 @@ def backend_of(data: object) -> str | None:
     if _is_a(data, "pyopencl.array", "Array"):
         return "opencl"
     try:
-        return "cuda" if hasattr(data, "__cuda_array_interface__") else None
-    except (RuntimeError, TypeError) as error:
+        return "cuda" if offers_cuda_dlpack(data) or hasattr(data, "__cuda_array_interface__") else None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise DeviceError(f"this {type(data).__name__} does not share its memory: {error}") from error
 
 

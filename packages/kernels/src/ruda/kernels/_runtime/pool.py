@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 NO_FAULTS: frozenset[Fault] = frozenset()
 _SMALLEST = 512
 _PRECISION_BITS = 5
+# So many buffers or bytes that were lent are worth a wait for the whole device.
+_MOST_PARKED, _MOST_PARKED_BYTES = 64, 2**26
 
 next_version = itertools.count().__next__
 
@@ -89,6 +91,10 @@ class Pool:
         self._give_back = self._returns.append
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         self._in_use = self._peak = self._cached = self._most_ever = 0
+        # The buffers that are lent, and with their sizes those that have come back, which count as cached.
+        self._lent: dict[_Lease, Any] = {}
+        self._parked: list[tuple[int, Any]] = []
+        self._wait_for_others = wait
 
     def take(self, nbytes: int) -> Storage:
         size, returns = _size_class(nbytes), self._returns
@@ -101,6 +107,8 @@ class Pool:
             else:
                 if returns:
                     self._collect()
+                if self._parked and not self._free.get(size):
+                    self._unpark_if_due()
                 if free := self._free.get(size):
                     buffer = free.pop()
                     self._cached -= size
@@ -126,7 +134,25 @@ class Pool:
             if lease.buffer is not None:
                 self._cached += lease.size
                 self._free[lease.size].append(lease.buffer)
+            elif lease in self._lent:
+                self._cached += lease.size
+                self._parked += [(lease.size, self._lent[lease])]
+                del self._lent[lease]
             self._leases.discard(lease)
+
+    def lend(self, storage: Storage, wait_for_others: Callable[[], None]) -> None:
+        """Another library may drop `storage` with work on it still queued, so it is reused only after that wait."""
+        with self._lock:
+            self._wait_for_others = wait_for_others
+            if (lease := storage._lease) is not None and lease.buffer is not None:
+                self._lent[lease], lease.buffer = lease.buffer, None
+
+    def _unpark_if_due(self) -> None:
+        if len(self._parked) >= _MOST_PARKED or sum(size for size, _ in self._parked) >= _MOST_PARKED_BYTES:
+            self._wait_for_others()
+            parked, self._parked = self._parked, []
+            for size, buffer in parked:
+                self._free[size].append(buffer)
 
     def _fresh(self, size: int) -> Any:
         limits = self._limits
@@ -159,7 +185,10 @@ class Pool:
             self._collect()
             # The driver would hold them until the queued work is done, out of our count.
             self._wait()
+            if self._parked:
+                self._wait_for_others()
             self._free.clear()
+            self._parked.clear()
             self._cached = 0
 
     def buffers_in_use(self) -> list[Any]:

@@ -48,8 +48,8 @@ def asarray(data: TensorLike, dtype: Any = None, *, runtime: Where = None) -> Te
     """A tensor with the values of `data`: a tensor, an array, a number or nested lists.
 
     Host data is copied. It keeps its dtype, except that Python floats become float32, and the order of its
-    axes in memory. A tensor is returned as it is, and a PyOpenCL, PyCUDA or
-    `__cuda_array_interface__` array is wrapped without a copy, unless another `dtype` or `runtime` is asked for.
+    axes in memory. A tensor is returned as it is, and a PyOpenCL array, or a CUDA array with `__dlpack__` or
+    `__cuda_array_interface__`, is wrapped without a copy, unless another `dtype` or `runtime` is asked for.
 
     >>> asarray([[1.0, 2.0], [3.0, 4.0]]).dtype
     dtype('float32')

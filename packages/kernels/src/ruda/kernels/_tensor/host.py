@@ -1,6 +1,5 @@
 """Uploads host data of any kind, in one piece."""
 
-import ctypes
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,34 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ruda.core import DeviceError, DTypeError, Metadata, OutOfMemoryError, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bfloat16, bool_, category, int64
+from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bool_, category, int64
 from ruda.core.metadata import dense, memory_order
 from ruda.core.numbers import check_fits, does_not_fit, scalar_converter
+from ruda.kernels._runtime import dlpack
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.plan import Recording
 from ruda.kernels.plan._tracers import current_tracer, tracers
-
-_DLPACK_HOST_DEVICES = (1, 3)
-_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
-# In a DLTensor, the type code follows a pointer, a device (two ints) and a rank.
-_DLPACK_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
-
-
-class _WithoutBfloat16:
-    """Presents a DLPack producer's bfloat16, which NumPy refuses, as uint16."""
-
-    def __init__(self, producer: Any) -> None:
-        self.producer, self.was_bfloat16 = producer, False
-
-    def __dlpack__(self, **_: Any) -> Any:
-        capsule = self.producer.__dlpack__()
-        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        code = ctypes.c_uint8.from_address(tensor + _DLPACK_CODE_OFFSET)
-        if code.value == _DLPACK_BFLOAT:
-            code.value, self.was_bfloat16 = _DLPACK_UINT, True
-        return capsule
 
 
 class _Doubles(list[Any]):
@@ -44,14 +23,12 @@ class _Doubles(list[Any]):
 
 
 def _from_dlpack(data: Any, what: str) -> NDArray[Any]:
-    if data.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+    if data.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
         raise DeviceError(f"{what} is on another library's device; move it to the CPU first")
-    adapter: Any = _WithoutBfloat16(data)
     try:
-        array = np.from_dlpack(adapter)
+        return dlpack.import_host(data)
     except (BufferError, RuntimeError) as error:
         raise DTypeError(f"{what} cannot be read through DLPack: {error}") from error
-    return array.view(bfloat16) if adapter.was_bfloat16 else array
 
 
 def _is_double(data: Any) -> bool:

@@ -292,12 +292,12 @@ class Tensor(DeviceArray):
         target = get_runtime(runtime)
         return self if target is self._runtime else host.upload(self.numpy(), None, target, "to", "the tensor")
 
-    def _exported(self, backend: str, form: str, error: type[Exception], name: str) -> Any:
+    def _exported(self, backend: str, form: str, error: type[Exception], name: str, *options: Any) -> Any:
         if self._runtime.device.backend != backend:
             raise error(f'{name}: this tensor is on {self._runtime}; move it with .to("{backend}") first')
         refuse_if_traced("share a tensor with another library")
         Recording.abandon()
-        return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta)
+        return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta, *options)
 
     def to_pyopencl(self) -> Any:
         """A `pyopencl.array.Array` on the same memory and the same queue."""
@@ -310,6 +310,20 @@ class Tensor(DeviceArray):
     @property
     def __cuda_array_interface__(self) -> Any:
         return self._exported("cuda", "array_interface", AttributeError, "__cuda_array_interface__")
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A DLPack capsule of a CUDA tensor, which `stream` may use at once, or of any tensor's copy on the host."""
+        return exchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.device_of(self)
 
     def __copy__(self) -> Tensor:
         return self.copy()
@@ -343,4 +357,4 @@ class Tensor(DeviceArray):
 
 
 # These make tensors, so they import this module in turn.
-from ruda.kernels._tensor import copying, creation, elementwise, host, operations  # noqa: E402
+from ruda.kernels._tensor import copying, creation, elementwise, exchange, host, operations  # noqa: E402

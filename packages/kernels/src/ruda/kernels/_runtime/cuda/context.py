@@ -23,8 +23,8 @@ _primaries: dict[int, Context] = {}
 class Context:
     """`with context:` makes it current on this thread."""
 
-    def __init__(self, handle: Any, index: int) -> None:
-        self.handle, self.index = handle, index
+    def __init__(self, handle: Any, index: int, is_primary: bool = False) -> None:
+        self.handle, self.index, self.is_primary = handle, index, is_primary
         self.events: dict[weakref.ref[Event], Any] = {}
         self.idle_events: deque[weakref.ref[Event]] = deque()
         # What each graph owns, with the function that destroys it. That is done when the next graph is made.
@@ -51,7 +51,7 @@ def primary(index: int) -> Context:
     """The context that PyTorch, CuPy and CUDA's runtime also use. It is kept for the life of the process."""
     with _lock:
         if index not in _primaries:
-            _primaries[index] = Context(driver().Device(index).retain_primary_context(), index)
+            _primaries[index] = Context(driver().Device(index).retain_primary_context(), index, is_primary=True)
             atexit.register(_unwind, _primaries[index], os.getpid())
         return _primaries[index]
 

@@ -35,14 +35,14 @@ def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(_library(), name)(*arguments)
     except RuntimeError as error:  # The driver is older than the function.
-        raise DeviceError(f"{name} failed while replaying launches: {error}") from error
+        raise DeviceError(f"{name} failed: {error}") from error
     if status:
         is_memory = status == _library().CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise (OutOfMemoryError if is_memory else DeviceError)(f"{name} failed while replaying launches: {status.name}")
+        raise (OutOfMemoryError if is_memory else DeviceError)(f"{name} failed: {status.name}")
     return results[0] if results else None
 
 
-def _function(program: Program) -> Any:
+def function_of(program: Program) -> Any:
     """The kernel in a module of its own, which stays loaded. PyCUDA does not show the handle of the one that it has."""
     compiled = program.handle
     if not compiled.for_graphs:
@@ -55,19 +55,26 @@ def _function(program: Program) -> Any:
     return compiled.for_graphs[0]
 
 
+class Parameters:
+    """A kernel's parameters in one `buffer`, and the `extra` of a launch that points at it."""
+
+    def __init__(self, parameters: bytes) -> None:
+        self.buffer = ctypes.create_string_buffer(parameters, len(parameters))
+        self._size = ctypes.c_size_t(len(parameters))
+        pointer, size = ctypes.addressof(self.buffer), ctypes.addressof(self._size)
+        self.extra = (ctypes.c_size_t * 5)(_BUFFER_POINTER, pointer, _BUFFER_SIZE, size, _END)
+
+
 class _Node:
     """`described` points at `parameters`, which the driver copies whenever it is given that."""
 
     def __init__(self, command: Command, parameters: bytes) -> None:
-        self.parameters = ctypes.create_string_buffer(parameters, len(parameters))
-        self._size = ctypes.c_size_t(len(parameters))
-        pointer, size = ctypes.addressof(self.parameters), ctypes.addressof(self._size)
-        self._extra = (ctypes.c_size_t * 5)(_BUFFER_POINTER, pointer, _BUFFER_SIZE, size, _END)
+        self.parameters = Parameters(parameters)
         self.described = described = _library().CUDA_KERNEL_NODE_PARAMS()
-        described.func, described.sharedMemBytes = _function(command.program), command.program.handle.shared_bytes
+        described.func, described.sharedMemBytes = function_of(command.program), command.program.handle.shared_bytes
         described.gridDimX, described.gridDimY, described.gridDimZ = command.grid
         described.blockDimX, described.blockDimY, described.blockDimZ = command.program.function.group
-        described.extra = ctypes.addressof(self._extra)
+        described.extra = ctypes.addressof(self.parameters.extra)
         self.handle: Any = None
 
 
@@ -124,7 +131,7 @@ class CudaGraph(CommandList):
                 stale.update(self._users[slot])
             for position in stale:
                 node = self._nodes[position]
-                node.parameters.raw = self._parameters(position, buffers, arguments)
+                node.parameters.buffer.raw = self._parameters(position, buffers, arguments)
                 _call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.described)
         self._bound = addresses, arguments
 

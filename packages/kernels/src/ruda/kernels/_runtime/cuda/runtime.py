@@ -19,13 +19,11 @@ from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.cuda import devices, nvrtc
 from ruda.kernels._runtime.cuda.context import Buffer, Context, Event, primary
 from ruda.kernels._runtime.cuda.graph import CudaGraph
+from ruda.kernels._runtime.cuda.streams import DEFAULT_STREAM
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.process import claim_driver
 from ruda.kernels._runtime.tensor_maps import MAP_BYTES, TensorMap, encoder
-
-# How both the driver and the array interface name the default stream.
-DEFAULT_STREAM = 1
 
 _address_of = attrgetter("address")
 
@@ -200,6 +198,11 @@ class CudaRuntime(Runtime):
         with self._doing("running a kernel"):
             awaited = event or self._record()
             awaited.handle.synchronize()
+
+    def _wait_for_all_streams(self) -> None:
+        self._drain()
+        with self._doing("waiting for other libraries' work"):
+            self._driver.Context.synchronize()
 
     def _seconds_between(self, start: Event, end: Event) -> float:
         with self._doing("timing"):
