@@ -53,6 +53,7 @@ MARKERS = {
     "gpu_compilers": "inspects what AMD's and Intel's GPU compilers make",
     "oclgrind": "is about Oclgrind",
     "drivers": "is about the faults of drivers that only the environments named for them have",
+    "sub_groups": "needs an OpenCL driver whose sub-groups can have any size",
     "simulator": "is about the simulated CUDA driver",
 }
 

@@ -25,6 +25,12 @@ extern "C" __attribute__((weak, visibility("hidden"))) char __start_sim_shared[]
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
+inline __attribute__((noinline, no_sanitize("kernel-address"))) void sim_store_unchecked(unsigned *at, unsigned value) {
+  *at = value;
+}
+// Nothing interrupts a fiber here. It is checked as a read, so it races with plain stores and not with its like.
+__forceinline__ void atomicAdd(unsigned *shared, unsigned value) { sim_store_unchecked(shared, *shared + value); }
+
 template <typename T> __forceinline__ T __shfl_xor_sync(unsigned members, T value, int mask) {
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);

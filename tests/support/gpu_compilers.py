@@ -119,6 +119,8 @@ def runtime_on(target):
         max_compute_units=gpu.compute_units,
         max_work_group_size=gpu.group_items,
         max_work_item_sizes=[1024 if target.startswith("gfx") else gpu.group_items] * 3,
+        wavefront_width_amd=32,
+        max_num_sub_groups=gpu.group_items // 8,
         local_mem_size=2**16,
         global_mem_size=gpu.memory_gib << 30,
         max_mem_alloc_size=gpu.allocation_gib << 30,

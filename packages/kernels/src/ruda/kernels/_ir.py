@@ -12,6 +12,8 @@ from ruda.core.dtypes import DType, bool_
 
 Space = Literal["global", "local"]
 Triple = tuple[int, int, int]
+# What a block of a portable node asks of its target: to be CUDA, or to shuffle among so many neighbouring items.
+Need = Literal["cuda"] | int
 
 
 class Type(NamedTuple):
@@ -56,6 +58,7 @@ EFFECTS = frozenset(
         "assign",
         "store",
         "stream",
+        "increment",
         "prefetch",
         "spill",
         "barrier",
@@ -101,11 +104,12 @@ class Node:
     Effects:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)  spill()
         stream(pointer, i, a, wanted)  barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
+        increment(pointer, i), which is atomic and on local memory
         instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:
         if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll)): body
         forever: body                  scope: body, which a "leave" jump ends
-        portable: one block for CUDA, and one for the rest
+        portable(; a Need for each block): alternatives, of which the last needs nothing
     """
 
     op: str
@@ -147,6 +151,11 @@ class Function:
     body: Block
     distinct_buffers: bool
     flush_denormals: bool
+
+    @functools.cached_property
+    def shuffles(self) -> bool:
+        """Whether items exchange values through shuffles, on a target that has them."""
+        return any(node.op == "warp_xor" for node in walk(self.body))
 
     @functools.cached_property
     def written(self) -> tuple[int, ...]:

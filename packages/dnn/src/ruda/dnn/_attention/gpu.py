@@ -25,6 +25,8 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.dsl.intrinsics import by_shuffles
+from ruda.kernels.dsl.teams import shuffled_total
 from ruda.kernels.skeletons.axes import Index, ceil_div, is_unit
 
 TEAM, QUAD = 8, 4
@@ -125,6 +127,12 @@ class GpuTileOps(StagingTileOps):
                     tile[r, c] = value
 
     def all_reduce(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
+        def shuffled(width: int) -> Column:
+            return [shuffled_total(value, op, width) for value in column]
+
+        return by_shuffles(TEAM, column, shuffled, lambda: self._all_reduce_in_memory(op, column))
+
+    def _all_reduce_in_memory(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
         barrier()
         for m, value in zip(self._tile_rows, column, strict=True):
             self._left[m * TEAM + self._member] = value

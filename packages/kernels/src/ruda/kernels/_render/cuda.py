@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ruda.core import dtypes as dt
 from ruda.core.dtypes import DType
-from ruda.kernels._ir import Node, Type
+from ruda.kernels._ir import Block, Node, Type
 from ruda.kernels._render import ptx
 from ruda.kernels._render.printer import Lane, Printer
 
@@ -60,7 +60,6 @@ class CudaPrinter(Printer):
     BARRIER = "__syncthreads();"
     LOCAL = "__shared__"
     LONG_SUFFIX = "LL"
-    WARP_SHUFFLES = True
     # The compiler would add an offset again at every access, in 64 bits.
     OFFSET_POINTERS = True
 
@@ -81,6 +80,12 @@ class CudaPrinter(Printer):
             f'extern "C" __global__ void __launch_bounds__({self._bounds()}) {self.entry}(\n'
             f"    {parameters}) {{\n{self.local_arrays()}{self.body()}\n}}\n"
         )
+
+    def alternatives(self, node: Node) -> dict[str, Block]:
+        return {"": node.blocks[0]}
+
+    def increment(self, pointer: Node, index: Node) -> str:
+        return f"atomicAdd({self.address(pointer, index)}, 1U)"
 
     def _has(self, op: str) -> bool:
         return any(node.op == op for node in self.usage.live)

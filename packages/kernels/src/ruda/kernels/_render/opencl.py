@@ -2,9 +2,11 @@
 
 from typing import ClassVar
 
+from ruda.core import KernelError
 from ruda.core import dtypes as dt
 from ruda.core.dtypes import SIGNED, DType
-from ruda.kernels._ir import COMPARISONS, Function, Node, Type
+from ruda.kernels._ir import COMPARISONS, Block, Function, Node, Type, walk
+from ruda.kernels._render import sub_groups
 from ruda.kernels._render.printer import Lane, Printer
 
 _IDS = {"local_id": "get_local_id", "group_id": "get_group_id", "group_count": "get_num_groups"}
@@ -19,6 +21,7 @@ class OpenCLPrinter(Printer):
 
     Built-in functions are called on at most `builtin_bytes` at a time. Without `unrolls`, no loop is unrolled.
     With `declares`, the source declares the built-ins that it calls, and so compiles without the standard header.
+    Shuffles span at most `sub_group_items`.
     """
 
     TYPES: ClassVar[dict[DType, str]] = {
@@ -39,10 +42,24 @@ class OpenCLPrinter(Printer):
     LONG_SUFFIX = "L"
 
     def __init__(
-        self, function: Function, builtin_bytes: int = 128, unrolls: bool = True, declares: bool = False
+        self,
+        function: Function,
+        builtin_bytes: int = 128,
+        unrolls: bool = True,
+        declares: bool = False,
+        sub_group_items: int = 0,
     ) -> None:
+        # Some drivers end a sub-group with each row of a work-group that has several.
+        self._sub_group_items = sub_group_items if function.group[1:] == (1, 1) else 0
         super().__init__(function)
         self._builtin_bytes, self._unrolls, self._declares = builtin_bytes, unrolls, declares
+        # For each operation that runs only where items can shuffle, among how many.
+        self._widths = {
+            inner: width
+            for node in self.usage.nodes
+            if node.op == "portable" and (width := self._width(node))
+            for inner in (node, *walk(node.blocks[node.attr.index(width)]))
+        }
         self._prototypes: dict[str, None] = {}
         self._builtin("void", "barrier", ["uint"], "convergent")
 
@@ -51,13 +68,37 @@ class OpenCLPrinter(Printer):
         self._prototypes[f"{result} __attribute__(({listed})) {name}({', '.join(parameters)});\n"] = None
         return name
 
+    def _width(self, portable: Node) -> int:
+        return int(next(need for need in portable.attr if need != "cuda" and need <= self._sub_group_items))
+
+    def alternatives(self, node: Node) -> dict[str, Block]:
+        if not (width := self._width(node)):
+            return {"": node.blocks[-1]}
+        return {f"if (ruda_shuffles({width}))": node.blocks[node.attr.index(width)], "else": node.blocks[-1]}
+
+    def increment(self, pointer: Node, index: Node) -> str:
+        return f"{self._builtin('uint', 'atomic_inc', ['volatile __local uint *'])}({self.address(pointer, index)})"
+
+    def _shuffle_xor(self, node: Node) -> str:
+        """Every driver's shuffle takes a 32-bit word, so other types travel as one or two of those."""
+        if node.attr >= self._widths.get(node, 0):
+            raise KernelError(f"{self.function.name}: outside by_shuffles, only CUDA has shuffle_xor")
+        name, size, text = self.type_name(node.type), node.type.dtype.itemsize, self.operand(node.args[0])
+        if size < 4:
+            return f"({name})ruda_shuffle_xor((uint){text}, {node.attr})"
+        if size == 4:
+            return f"as_{name}(ruda_shuffle_xor(as_uint({text}), {node.attr}))"
+        words = self.temporary(Type(dt.uint32, 2), f"as_uint2({text})")
+        return f"as_{name}((uint2)({', '.join(f'ruda_shuffle_xor({words}.s{i}, {node.attr})' for i in (0, 1))}))"
+
     def loop_pragma(self, unroll: bool) -> str | None:
         return super().loop_pragma(unroll) if self._unrolls else "#pragma nounroll"
 
     def preamble(self) -> str:
         """It depends on the body, so that is printed first."""
         doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if self.uses(dt.float64) else ""
-        return f"{doubles}{''.join(self._prototypes) * self._declares}{self.argument_struct()}\n"
+        shuffles = sub_groups.PRELUDE * bool(self._widths)
+        return f"{doubles}{shuffles}{''.join(self._prototypes) * self._declares}{self.argument_struct()}\n"
 
     def signature(self) -> str:
         size = ", ".join(map(str, self.function.group))
@@ -134,6 +175,8 @@ class OpenCLPrinter(Printer):
                 return self.name(args[0])
             case "id":
                 return f"({name}){self.id(*node.attr)}"
+            case "warp_xor":
+                return self._shuffle_xor(node)
             case "bitcast":
                 return f"as_{name}({self.text(args[0])})"
             case "cast" if type.lanes == 1:
@@ -152,6 +195,9 @@ class OpenCLPrinter(Printer):
                 return self.load(node)
 
     def id(self, kind: str, axis: int) -> str:
+        if kind == "local_id" and self._widths:
+            # The remainder changes nothing, and tells the compiler the range.
+            return f"(ruda_local_id() % {self.function.group[0]}U)"
         return f"{self._builtin('size_t', _IDS[kind], ['uint'], 'const')}({axis})"
 
     def shuffle(self, node: Node) -> str:

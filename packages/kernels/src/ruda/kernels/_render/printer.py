@@ -26,14 +26,13 @@ class Printer(ABC):
     BARRIER: ClassVar[str]
     LOCAL: ClassVar[str]
     LONG_SUFFIX: ClassVar[str]
-    WARP_SHUFFLES: ClassVar[bool] = False
     # Whether the launch adds the offsets to the pointers, and the kernel ignores them.
     OFFSET_POINTERS: ClassVar[bool] = False
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.entry = entry_point(function.name)
-        self.usage = Usage(function.body, self.WARP_SHUFFLES)
+        self.usage = Usage(function.body, lambda node: self.alternatives(node).values())
         self.locals = [array for array in function.locals if array in self.usage.live]
         self._names = Names()
         self._identifiers: dict[Node, str] = {}
@@ -56,6 +55,13 @@ class Printer(ABC):
 
     @abstractmethod
     def float_from_bits(self, bits: int) -> str: ...
+
+    @abstractmethod
+    def increment(self, pointer: Node, index: Node) -> str: ...
+
+    @abstractmethod
+    def alternatives(self, node: Node) -> dict[str, Block]:
+        """The blocks of a portable node that are printed, each after the C that leads into it."""
 
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
         return self.store(pointer, index, value, False)
@@ -163,6 +169,8 @@ class Printer(ABC):
                 self.line(f"{self.store(args[0], args[1], args[2], node.attr)};")
             case "stream":
                 self.line(f"{self.stream(*args)};")
+            case "increment":
+                self.line(f"{self.increment(*args)};")
             case "prefetch":
                 if hint := self.prefetch(self.address(*args)):
                     self.line(hint)
@@ -186,7 +194,8 @@ class Printer(ABC):
             case "forever":
                 self._nested("for (;;)", node.blocks[0])
             case "portable":
-                self._nested("", self.usage.blocks(node)[0])
+                for head, block in self.alternatives(node).items():
+                    self._nested(head, block)
             case "scope":
                 self._nested("", node.blocks[0], f"}} {self.name(node)}_end:;")
             case "jump":

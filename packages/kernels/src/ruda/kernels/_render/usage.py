@@ -1,7 +1,7 @@
 """Which operations of a kernel are needed, and which can be printed inside the expression that uses them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ruda.kernels._ir import EFFECTS, Block, Node
 
@@ -9,17 +9,14 @@ _MAX_DEPTH = 12
 
 
 class Usage:
-    def __init__(self, body: Block, warp_shuffles: bool) -> None:
-        self._warp_shuffles = warp_shuffles
+    def __init__(self, body: Block, printed: Callable[[Node], Iterable[Block]]) -> None:
+        """`printed` gives the blocks of a portable node that the target takes."""
+        self._printed = printed
         # Two operations have the same stretch if they are in one block with no effect between them.
         self._stretch: dict[Node, tuple[Block, int]] = {}
         self.nodes = list(self._walk(body))
         self.live = self._find_live()
         self.inlined = self._find_inlined()
-
-    def blocks(self, node: Node) -> tuple[Block, ...]:
-        """The blocks of `node` that this target runs."""
-        return (node.blocks[not self._warp_shuffles],) if node.op == "portable" else node.blocks
 
     def _walk(self, block: Block) -> Iterator[Node]:
         effects = 0
@@ -27,7 +24,7 @@ class Usage:
             self._stretch[node] = block, effects
             effects += node.op in EFFECTS
             yield node
-            for inner in self.blocks(node):
+            for inner in self._printed(node) if node.op == "portable" else node.blocks:
                 yield from self._walk(inner)
 
     def _find_live(self) -> set[Node]:

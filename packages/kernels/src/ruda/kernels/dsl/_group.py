@@ -1,18 +1,22 @@
 """A work-item's index in the grid, and what the items of a work-group do together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ruda.core import KernelError
 from ruda.core.dtypes import int32
-from ruda.kernels._ir import Block, Type
+from ruda.kernels._ir import Need, Type
 from ruda.kernels.dsl._functions import reduce_lanes
 from ruda.kernels.dsl._memory import local_array
+from ruda.kernels.dsl._portable import portable
 from ruda.kernels.dsl._rewrite import device
 from ruda.kernels.dsl._trace import current, here
 from ruda.kernels.dsl._values import Value, literal
 
 WARP = 32
+# Shuffles are traced for a warp, which AMD's waves hold too, and for the narrowest sub-groups of Intel's GPUs.
+_WIDTHS = (WARP, 8)
 
 Combine = Callable[[Value, Value], Value]
 
@@ -58,11 +62,26 @@ def barrier() -> None:
 
 
 def shuffle_xor(value: Value, mask: int) -> Value:
-    """The scalar `value` of the thread whose lane in the warp is this one's `^ mask`: CUDA's `__shfl_xor_sync`.
+    """The scalar `value` of the item whose index in the group is this one's `^ mask`.
 
-    Only for kernels that run through CUDA. Every thread of the warp must get here.
+    On OpenCL it must be inside `by_shuffles`, with a `mask` below the width. Every item of the warp must get here.
     """
     return Value(current().emit("warp_xor", value._node.type, value._node, attr=mask))
+
+
+def by_shuffles(
+    team: int, like: Sequence[Value], shuffled: Callable[[int], Sequence[Value]], plain: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """What `shuffled(width)` gives on a device that can shuffle among `width` items, and otherwise `plain()`.
+
+    `width` is a power of two that is at most `team`, and the results have the types of `like`. Every item of the group
+    must get here.
+    """
+    if team == 1 or math.prod(current().group) % WARP:
+        return list(plain())
+    widths = (min(width, 1 << (team.bit_length() - 1)) for width in _WIDTHS)
+    methods: dict[Need, Callable[[], Sequence[Value]]] = {width: partial(shuffled, width) for width in widths}
+    return portable([value._node.type for value in like], {**methods, 0: plain})
 
 
 def group_reduce(value: Value, op: Combine) -> Value:
@@ -71,20 +90,16 @@ def group_reduce(value: Value, op: Combine) -> Value:
     `op` must be associative and commutative. The order is fixed, so results repeat. Every item must
     get here.
     """
-    trace = current()
-    value, items = reduce_lanes(value, op), math.prod(trace.group)
+    value, items = reduce_lanes(value, op), math.prod(current().group)
     if items == 1:
         return value
     item = (local_id(2) * group_size(1) + local_id(1)) * group_size(0) + local_id(0)
-    if items % WARP:
-        return _through_local_memory(value, op, item, items)
-    result = trace.emit("variable", value._node.type)
-    blocks = Block(), Block()
-    for block, method in zip(blocks, (_through_shuffles, _through_local_memory), strict=True):
-        with trace.inside(block):
-            trace.effect("assign", result, method(value, op, item, items).astype(value.dtype)._node)
-    trace.effect("portable", blocks=blocks)
-    return Value(trace.emit("read", result.type, result))
+    return by_shuffles(
+        items,
+        [value],
+        lambda width: [_through_shuffles(value, op, item, items, width)],
+        lambda: [_through_local_memory(value, op, item, items)],
+    )[0]
 
 
 @device
@@ -103,16 +118,28 @@ def _through_local_memory(value: Value, op: Combine, item: Value, items: int) ->
     return total
 
 
+def _butterfly(value: Value, op: Combine, width: int) -> Value:
+    for level in reversed(range(width.bit_length() - 1)):
+        value = op(value, shuffle_xor(value, 1 << level))
+    return value
+
+
 @device
-def _through_shuffles(value: Value, op: Combine, item: Value, items: int) -> Value:
-    for mask in (16, 8, 4, 2, 1):
-        value = op(value, shuffle_xor(value, mask))
-    partials = local_array(value.dtype, items // WARP)
-    if item % WARP == 0:
-        partials[item // WARP] = value
+def _through_shuffles(value: Value, op: Combine, item: Value, items: int, width: int) -> Value:
+    count, value = items // width, _butterfly(value, op, width)
+    partials = local_array(value.dtype, count + 1)
+    if item % width == 0:
+        partials[item // width] = value
     barrier()
-    total = partials[0]
-    for warp in tuple(range(1, items // WARP)):
-        total = op(total, partials[warp])
+    # Many partial results are shared among the lanes, and few are read by each.
+    lanes = width if count > width and count % width == 0 else 1
+    own = partials + item % lanes if lanes > 1 else partials
+    total = own[0]
+    for i in tuple(range(lanes, count, lanes)):
+        total = op(total, own[i])
+    if lanes > 1:
+        total = _butterfly(total, op, lanes)
+        if item == 0:
+            partials[count] = total
     barrier()
-    return total
+    return partials[count] if lanes > 1 else total

@@ -175,6 +175,13 @@ def local_array(dtype: Any, length: int) -> Pointer:
     return Pointer(node)
 
 
+def increment(counts: Pointer, index: Operand) -> None:
+    """Add one to a uint32 in local memory, atomically. It gives nothing, so the items' order cannot show."""
+    if counts._node.type != Type(uint32, 1, "local"):
+        raise KernelError(f"increment needs a pointer to local uint32, not a {counts._node.type}")
+    current().effect("increment", counts._node, _position(index))
+
+
 def spill_registers() -> None:
     """Hint that a loop which needs every vector register of a CPU follows.
 

@@ -3,8 +3,8 @@
 from ruda.kernels.dsl._control import compiler_unrolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._group import WARP, shuffle_xor
-from ruda.kernels.dsl._memory import narrowed_for, recast, spill_registers
+from ruda.kernels.dsl._group import WARP, by_shuffles, shuffle_xor
+from ruda.kernels.dsl._memory import increment, narrowed_for, recast, spill_registers
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
 
 __all__ = [
@@ -12,8 +12,10 @@ __all__ = [
     "as_value",
     "assume_nonnegative",
     "binary",
+    "by_shuffles",
     "call",
     "compiler_unrolled",
+    "increment",
     "known",
     "narrowed_for",
     "polynomial",

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda.core.dtypes import DType, uint32, uint64
-from ruda.kernels._ir import Address, Block, Instruction, Node, Type
+from ruda.kernels._ir import Address, Instruction, Node, Type
+from ruda.kernels.dsl._portable import portable
 from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import Value
 
@@ -67,10 +68,4 @@ def tensor_map(slot: int) -> Value:
 
 def on_cuda(type: Type, there: Callable[[], Value], elsewhere: Callable[[], Value]) -> Value:
     """Both are traced, and each target is given its own."""
-    trace = current()
-    result, blocks = trace.emit("variable", type), (Block(), Block())
-    for block, method in zip(blocks, (there, elsewhere), strict=True):
-        with trace.inside(block):
-            trace.effect("assign", result, method().astype(type.dtype)._node)
-    trace.effect("portable", blocks=blocks)
-    return Value(trace.emit("read", type, result))
+    return portable([type], {"cuda": lambda: [there()], 0: lambda: [elsewhere()]})[0]

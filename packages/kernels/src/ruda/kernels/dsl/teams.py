@@ -1,23 +1,22 @@
-"""Scans across the items of a work-group, or of teams of neighbouring items in it."""
+"""Scans and reductions across the items of a work-group, or of teams of neighbouring items in it."""
 
-import operator
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import islice
 from typing import TypeAlias
 
-from ruda.kernels._ir import Block, Node
-from ruda.kernels.dsl._control import unrolled
 from ruda.kernels.dsl._functions import constant, where
-from ruda.kernels.dsl._group import WARP, barrier, group_size, local_id, shuffle_xor
+from ruda.kernels.dsl._group import barrier, by_shuffles, group_size, local_id, shuffle_xor
 from ruda.kernels.dsl._memory import local_array
 from ruda.kernels.dsl._rewrite import device
-from ruda.kernels.dsl._trace import current
 from ruda.kernels.dsl._values import Value
 
 # One value, or several that are combined together, such as the parts of a complex number.
 Element: TypeAlias = tuple[Value, ...]
 Join: TypeAlias = Callable[[Element, Element], Element]
 Scanned: TypeAlias = list[tuple[Element, Element]]
+
+# A larger team that has no shuffles goes through local memory in two rounds.
+_MOST_IN_ONE_ROUND = 16
 
 
 def either(condition: Value | bool, a: Element, b: Element) -> Element:
@@ -27,26 +26,40 @@ def either(condition: Value | bool, a: Element, b: Element) -> Element:
 def team_scan(elements: Sequence[Element], op: Join, identity: Element, team: int) -> Scanned:
     """For each element, what the team's earlier items hold together, and what the whole team does.
 
-    A team is a power of two of items, at most a warp. `op` need not commute. Every item of the group must get here.
+    A team is a power of two of items. `op` need not commute. Every item of the group must get here.
     """
-    trace = current()
+    alone = [(identity, element) for element in elements]
     if team == 1:
-        return [(identity, element) for element in elements]
-    if group_size() % WARP:
-        return _through_local_memory(elements, op, identity, team)
-    results = [[[trace.emit("variable", part._node.type) for part in identity] for _ in range(2)] for _ in elements]
-    blocks = Block(), Block()
-    for block, method in zip(blocks, (_through_shuffles, _through_local_memory), strict=True):
-        with trace.inside(block):
-            for variables, found in zip(results, method(elements, op, identity, team), strict=True):
-                for variable, part in zip(chain(*variables), chain(*found), strict=True):
-                    trace.effect("assign", variable, part._node)
-    trace.effect("portable", blocks=blocks)
+        return alone
 
-    def read(variables: list[Node]) -> Element:
-        return tuple(Value(trace.emit("read", variable.type, variable)) for variable in variables)
+    def shuffled(width: int) -> list[Value]:
+        found = _through_shuffles(elements, op, identity, width)
+        if width < team:
+            found = _through_local_memory(found, op, identity, width, team)
+            # In a loop, the next scan reuses that memory.
+            barrier()
+        return _flat(found)
 
-    return [(read(before), read(total)) for before, total in results]
+    def plain() -> list[Value]:
+        part = team if team <= _MOST_IN_ONE_ROUND else 1 << team.bit_length() // 2
+        found = _through_local_memory(alone, op, identity, 1, part)
+        if part < team:
+            # Each round's barrier also keeps the next scan from the other round's memory.
+            return _flat(_through_local_memory(found, op, identity, part, team))
+        barrier()
+        return _flat(found)
+
+    parts = iter(by_shuffles(team, [*identity] * 2 * len(elements), shuffled, plain))
+    return [(tuple(islice(parts, len(identity))), tuple(islice(parts, len(identity)))) for _ in elements]
+
+
+def shuffled_total(value: Value, op: Callable[[Value, Value], Value], width: int) -> Value:
+    """Inside `by_shuffles`: `value` combined over `width` neighbours, all of which get the same bits."""
+    return _through_shuffles([(value,)], lambda a, b: (op(a[0], b[0]),), (value,), width)[0][1][0]
+
+
+def _flat(found: Scanned) -> list[Value]:
+    return [part for before, total in found for part in (*before, *total)]
 
 
 def _through_shuffles(elements: Sequence[Element], op: Join, identity: Element, team: int) -> Scanned:
@@ -63,36 +76,27 @@ def _through_shuffles(elements: Sequence[Element], op: Join, identity: Element, 
 
 
 @device
-def _through_local_memory(elements: Sequence[Element], op: Join, identity: Element, team: int) -> Scanned:
-    item = local_id()
-    shared = [[local_array(part.dtype, group_size()) for part in element] for element in elements]
-    for arrays, element in zip(shared, elements, strict=True):
-        for memory, part in zip(arrays, element, strict=True):
-            memory[item] = part
+def _through_local_memory(found: Scanned, op: Join, identity: Element, part: int, team: int) -> Scanned:
+    """Extend the scans of each `part` of a team to all of it."""
+    own, parts = local_id() // part, team // part
+    shared = [[local_array(x.dtype, group_size() // part) for x in total] for _, total in found]
+    if part == 1 or local_id() % part == 0:
+        for arrays, (_, total) in zip(shared, found, strict=True):
+            for memory, x in zip(arrays, total, strict=True):
+                memory[own] = x
     barrier()
-    befores = totals = [identity] * len(elements)
-    for other in range(item - item % team, item - item % team + team):
-        befores = [either(other == item, total, before) for before, total in zip(befores, totals, strict=True)]
+    befores = totals = [identity] * len(found)
+    for i in range(parts):
+        other = own - own % parts + i
+        befores = [either(other == own, total, before) for before, total in zip(befores, totals, strict=True)]
         totals = [op(total, tuple(m[other] for m in arrays)) for total, arrays in zip(totals, shared, strict=True)]
-    # In a loop, the next scan reuses this memory.
-    barrier()
+    if part > 1:
+        befores = [op(before, within) for before, (within, _) in zip(befores, found, strict=True)]
     return list(zip(befores, totals, strict=True))
 
 
-@device
 def group_prefix_sum(count: Value) -> tuple[Value, Value]:
     """The sum of `count` over the earlier items of the group, and over all of them. Every item must get here."""
-    team, zero = min(group_size(), WARP), constant(0, count.dtype)
-    (((before,), (total,)),) = team_scan([(count,)], lambda a, b: tuple(map(operator.add, a, b)), (zero,), team)
-    if group_size() == team:
-        return before, total
-    totals, own = local_array(count.dtype, group_size() // team), local_id() // team
-    if local_id() % team == 0:
-        totals[own] = total
-    barrier()
-    total = zero
-    for other in unrolled(group_size() // team):
-        before += where(other < own, totals[other], 0)
-        total += totals[other]
-    barrier()
+    zero = constant(0, count.dtype)
+    (((before,), (total,)),) = team_scan([(count,)], lambda a, b: (a[0] + b[0],), (zero,), group_size())
     return before, total

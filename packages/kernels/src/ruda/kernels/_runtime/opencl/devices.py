@@ -17,6 +17,8 @@ _INSTALL = (
     f'pip install ".[cpu]" in ruda\'s source folder, or the system package ({pocl.SYSTEM_PACKAGE})'
 )
 _UNLIMITED = 2**31 - 1
+# Drivers that allow smaller sub-groups seldom choose them.
+_USUAL_SUB_GROUP = 8
 
 
 @functools.cache
@@ -152,6 +154,28 @@ def _item_registers(handle: Any) -> int:
     return 255 if is_ample else 128
 
 
+def sub_group_items(handle: Any) -> int:
+    """The size of the device's smallest sub-groups, if their items can shuffle. PoCL's would do it with barriers."""
+    cl, extensions = pyopencl(), handle.extensions.split()
+    if is_pocl_cpu(handle):
+        return 0
+    if "cl_amd_device_attribute_query" in extensions and handle.type & cl.device_type.GPU:
+        return int(handle.wavefront_width_amd)
+    if "cl_intel_subgroups" not in extensions and "cl_khr_subgroup_shuffle" not in extensions:
+        return 0
+    try:
+        return max(int(handle.max_work_group_size // handle.max_num_sub_groups), _USUAL_SUB_GROUP)
+    except (cl.Error, ZeroDivisionError):
+        return _USUAL_SUB_GROUP
+
+
+def shuffle_standard(handle: Any) -> str:
+    """The version of OpenCL C in which the device's shuffles are declared. Khronos's are not in 1.2."""
+    extensions, major = handle.extensions.split(), handle.version.split()[1][0]
+    is_khronos = "cl_khr_subgroup_shuffle" in extensions and "cl_intel_subgroups" not in extensions
+    return "1.2" if not is_khronos or major == "1" else "2.0" if major == "2" else "3.0"
+
+
 def limits(handle: Any, vector_bytes: int) -> Limits:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
     x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
@@ -167,4 +191,5 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         memory_bytes=handle.global_mem_size,
         float64="cl_khr_fp64" in handle.extensions.split(),
         item_registers=_item_registers(handle),
+        sub_group_items=sub_group_items(handle),
     )

@@ -189,7 +189,10 @@ class OpenCLRuntime(Runtime):
             return DispatcherPrinter(self._handle.local_mem_size, self._skips_header)
         if self._is_pocl_cpu and function.group == (1, 1, 1):
             return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
-        return self._dialect(function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header)
+        settings = function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header
+        printer = self._dialect(*settings, sub_group_items=self.limits.sub_group_items)
+        # A kernel that may shuffle declares the local memory of both its ways.
+        return printer if sum(printer.local_sizes()) <= self.limits.local_bytes else self._dialect(*settings)
 
     @functools.cached_property
     def _tickets(self) -> Any:
@@ -198,7 +201,8 @@ class OpenCLRuntime(Runtime):
         return self._cl.Buffer(self._context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=zeros)
 
     def _options(self, function: Function) -> list[str]:
-        options = ["-cl-std=CL1.2", "-w"]
+        shuffles = self.limits.sub_group_items and function.shuffles
+        options = [f"-cl-std=CL{devices.shuffle_standard(self._handle) if shuffles else '1.2'}", "-w"]
         if self._skips_header:
             options.append(pocl.SKIP_HEADER)
         if function.flush_denormals and self.device.kind == "cpu":

@@ -1,4 +1,4 @@
-"""Folds on a GPU. A team of threads shares each part, and merges its states through local memory.
+"""Folds on a GPU. A team of threads shares each part, and merges its states through shuffles or local memory.
 
 A team's size is an argument, so that one kernel serves rows of every length.
 """
@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ruda.core.dtypes import bool_, int32
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
+    Pointer,
     Value,
     barrier,
     device,
@@ -24,6 +26,8 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.dsl.intrinsics import by_shuffles, shuffle_xor
+from ruda.kernels.dsl.teams import either
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, power_of_two_below, round_up
 from ruda.kernels.skeletons.fold.problem import Cut, FoldProblem, Stage
@@ -73,12 +77,15 @@ class _Teams:
         return part * self.share, where(is_active, minimum((part + 1) * self.share, self.terms), 0)
 
 
+def _shared(problem: FoldProblem, lanes: int) -> list[Pointer]:
+    return [local_array(dtype, group_size() * lanes) for dtype in problem.reducer.types]
+
+
 @device
-def _merge_team(problem: FoldProblem, teams: _Teams, state: State) -> State:
-    """The first member gets the state of all. Each of the others writes once, so one barrier a level is enough."""
+def _merge_team(problem: FoldProblem, teams: _Teams, state: State, shared: list[Pointer], left: int = 1) -> State:
+    """The first `left` members get the states of all. Each of the others writes once, so one barrier a level does."""
     lanes, member = state[0].lanes, teams.member
-    shared = [local_array(dtype, group_size() * lanes) for dtype in problem.reducer.types]
-    for level in range(teams.bits):
+    for level in range(teams.bits - (left.bit_length() - 1)):
         half = teams.size >> (level + 1)
         if member >= half and member < 2 * half:
             for array, value in zip(shared, state, strict=True):
@@ -89,6 +96,16 @@ def _merge_team(problem: FoldProblem, teams: _Teams, state: State) -> State:
                 array.load((local_id() + (half << teams.gap)) * lanes, lanes, aligned=lanes > 1) for array in shared
             )
             state = problem.merge([state, other], False)
+    return state
+
+
+@device
+def _merge_shuffling(problem: FoldProblem, teams: _Teams, state: State, shared: list[Pointer], width: int) -> State:
+    """`_merge_team` for members that are neighbours, in the same order."""
+    state = _merge_team(problem, teams, state, shared, width)
+    for level in reversed(unrolled(width.bit_length() - 1)):
+        other = tuple(shuffle_xor(value, 1 << level) for value in state)
+        state = either(level < teams.bits, problem.merge([state, other], False), state)
     return state
 
 
@@ -145,9 +162,10 @@ def fold_along_gpu(
             state = _walk(
                 problem, state, kept, head + teams.member * lanes, tail, teams.size * lanes, True, lanes, True
             )
-    state = _merge_team(problem, teams, state)
+    merging = problem, teams, state, _shared(problem, 1)
+    merged = by_shuffles(group_size(), state, partial(_merge_shuffling, *merging), partial(_merge_team, *merging))
     if teams.member == 0 and part < parts:
-        problem.write(kept, part, state)
+        problem.write(kept, part, tuple(merged))
 
 
 @kernel(distinct_buffers=True)
@@ -162,7 +180,7 @@ def fold_across_gpu(
         state = _walk(problem, state, kept, first + teams.member, stop, teams.size, False, lanes, True)
     else:
         state = _walk(problem, state, kept, first + teams.member, stop, teams.size, False, lanes, False)
-    state = _merge_team(problem, teams, state)
+    state = _merge_team(problem, teams, state, _shared(problem, lanes))
     if teams.member == 0 and part < parts:
         problem.write(kept, part, state)
 
