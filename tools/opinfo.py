@@ -2,6 +2,7 @@
 
 With `--layouts` it runs no kernel, and compares each dispatched operator's results with those of PyTorch's meta kernel.
 It needs expecttest. Each worker is a process, so that a crash costs only the operator that caused it.
+With `--results`, each operator's counts are kept in a folder, so a run can be resumed, or repeated for some names.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import importlib
 import itertools
 import json
+import logging
 import random
 import re
 import subprocess
@@ -35,17 +37,21 @@ _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _HEADING = """# PyTorch's operators on the ruda device
 
 `python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s
-OpInfo database on the CPU and on the device, in float32 or else the operator's first type, without the CPU fallback. A
-sample *agrees* if its results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4,
-plus twice the CPU's own distance from float64. Of random and uninitialised results, only the shapes and types are
-compared. Each sample runs three times on the device, and the last results, which come from a recorded plan, must also
-agree with the first. A sample is *refused* if it raises an error.
+OpInfo database on the CPU and on the device, in float32 or else the operator's first type. A sample *agrees* if its
+results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4, plus twice the CPU's
+own distance from float64. Of random and uninitialised results, only the shapes and types are compared. Each sample runs
+three times on the device, and the last results, which come from a recorded plan, must also agree with the first. A
+sample is *refused* if it raises an error.
 
-Of {total} samples, {agrees} agree, {refused} are refused and {differs} differ.
+Of {total} samples, {agrees} agree ({share:.1%}), {refused} are refused and {differs} differ. Those that agree are
+counted by [where they ran](pytorch.md#operators-on-the-host): {device} wholly on the device, {lapack} with a
+factorisation in the host's LAPACK, and {cpu} with an operator that fell back to the CPU.
 
-| Operator | Samples | Agree | Refused | Differ |
-|---|---:|---:|---:|---:|
+| Operator | Samples | Device | LAPACK | CPU | Refused | Differ |
+|---|---:|---:|---:|---:|---:|---:|
 """
+# A sample that agrees is counted under the last of these that it has used.
+PLACES = ("device", "lapack", "cpu")
 
 
 def database() -> dict[str, Any]:
@@ -147,8 +153,27 @@ def _samples(info: Any, dtype: torch.dtype | None) -> Iterator[Any]:
     yield from info.sample_inputs("cpu", dtype, requires_grad=differentiable)
 
 
+@contextlib.contextmanager
+def _places() -> Iterator[set[str]]:
+    """Those of `PLACES` in which operators run meanwhile."""
+    places, log = {"device"}, logging.getLogger("ruda.host")
+    level = log.level
+
+    def note(record: Any) -> bool:
+        places.add(record.place)
+        return False
+
+    log.setLevel(logging.DEBUG)
+    log.addFilter(note)
+    try:
+        yield places
+    finally:
+        log.removeFilter(note)
+        log.setLevel(level)
+
+
 def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator[tuple[str, str]]:
-    """For each sample that the CPU takes: "agrees", "refused" or "differs", and why."""
+    """For each sample that the CPU takes: one of `PLACES` if it agrees, or "refused" or "differs", and why."""
     for sample in _samples(info, dtype):
         try:
             expected = _results(info, sample, "cpu")
@@ -156,7 +181,8 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
             continue
         try:
             # The kernel runs, then it is recorded, and then the recorded plan runs.
-            runs = [_results(info, sample, "ruda") for _ in range(3)]
+            with _places() as places:
+                runs = [_results(info, sample, "ruda") for _ in range(3)]
         except Exception as error:
             yield "refused", f"{type(error).__name__}: {error}"
             continue
@@ -168,7 +194,7 @@ def outcomes(name: str, info: Any, dtype: torch.dtype | None = None) -> Iterator
         if difference:
             with contextlib.suppress(RuntimeError):  # The operator may have no float64 form.
                 difference = _difference(got, expected, is_repeatable, _rounding(info, sample, expected))
-        yield ("differs", f"{difference} {sample.summary()}") if difference else ("agrees", "")
+        yield ("differs", f"{difference} {sample.summary()}") if difference else (max(places, key=PLACES.index), "")
 
 
 def _long_axes(sample: Any) -> int:
@@ -199,13 +225,15 @@ def _work(args: argparse.Namespace) -> None:
             print(json.dumps([name, collections.Counter(kind for kind, _ in found), reasons]), flush=True)
 
 
-def _supervise(names: list[str], options: list[str]) -> dict[str, dict[str, int]]:
+def _supervise(names: list[str], options: list[str], results: Path | None) -> dict[str, dict[str, int]]:
     counts: dict[str, dict[str, int]] = {}
     while left := [name for name in names if name not in counts]:
         command = [sys.executable, __file__, *options, "--worker", "--", *left]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
             for line in worker.stdout or ():
                 name, counts[name], reasons = json.loads(line)
+                if results:
+                    (results / f"{name}.json").write_text(line, encoding="utf-8")
                 for kind, reason in reasons.items():
                     print(f"{name}: {counts[name][kind]} {kind}: {reason}", flush=True)
         if crashed := next((name for name in left if name not in counts), None):
@@ -214,14 +242,18 @@ def _supervise(names: list[str], options: list[str]) -> dict[str, dict[str, int]
     return counts
 
 
+def _kept(results: Path | None) -> dict[str, dict[str, int]]:
+    return dict(json.loads(path.read_bytes())[:2] for path in (results.glob("*.json") if results else ()))
+
+
 def page(counts: dict[str, dict[str, int]]) -> str:
-    kinds = ("agrees", "refused", "differs")
+    kinds = (*PLACES, "refused", "differs")
     rows = {name: [found.get(kind, 0) for kind in kinds] for name, found in sorted(counts.items()) if found}
     totals = {kind: sum(row[place] for row in rows.values()) for place, kind in enumerate(kinds)}
+    total, agrees = sum(totals.values()), sum(totals[place] for place in PLACES)
+    version, share = torch.__version__.split("+")[0], agrees / max(total, 1)
     lines = (f"| `{name}` | {sum(row)} | {' | '.join(str(n or '') for n in row)} |\n" for name, row in rows.items())
-    return _HEADING.format(version=torch.__version__.split("+")[0], total=sum(totals.values()), **totals) + "".join(
-        lines
-    )
+    return _HEADING.format(version=version, total=total, agrees=agrees, share=share, **totals) + "".join(lines)
 
 
 def main() -> None:
@@ -232,21 +264,25 @@ def main() -> None:
     parser.add_argument("--samples", type=int, metavar="N", help="at most so many for each operator")
     parser.add_argument("--jobs", type=int, default=2, help="how many workers run at once")
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the page")
+    parser.add_argument("--results", type=Path, metavar="FOLDER", help="run only what is named or is not yet kept here")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.dtype and not isinstance(getattr(torch, args.dtype, None), torch.dtype):
         parser.error(f"PyTorch has no dtype {args.dtype!r}")
-    if args.output and (args.layouts or args.samples):
-        parser.error("the page counts the values of all samples, so --output goes with neither --layouts nor --samples")
+    if (args.output or args.results) and (args.layouts or args.samples):
+        parser.error("--output and --results count all samples' values, and go with neither --layouts nor --samples")
     if unknown := sorted(set(args.names) - set(database())):
         parser.error(f"PyTorch's tests have no operator {unknown[0]!r}")
     if args.worker:
         return _work(args)
-    names, options = args.names or list(database()), ["--layouts"] * args.layouts
+    if results := args.results and args.results / (args.dtype or "float32"):
+        results.mkdir(parents=True, exist_ok=True)
+    kept = _kept(results)
+    names, options = args.names or [name for name in database() if name not in kept], ["--layouts"] * args.layouts
     options += [f"--{name}={value}" for name in ("dtype", "samples") if (value := getattr(args, name))]
     with ThreadPoolExecutor(args.jobs) as pool:
-        shares = pool.map(lambda job: _supervise(names[job :: args.jobs], options), range(args.jobs))
-        counts = {name: found for share in shares for name, found in share.items()}
+        shares = pool.map(lambda job: _supervise(names[job :: args.jobs], options, results), range(args.jobs))
+        counts = kept | {name: found for share in shares for name, found in share.items()}
     if args.layouts:
         totals = sum(map(collections.Counter, counts.values()), collections.Counter[str]())
         print(f"Of {totals.total()} calls, {totals['differs']} differ from their meta kernel's.")
