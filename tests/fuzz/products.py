@@ -56,6 +56,20 @@ def gemm(trial, name):
     agree(trial.call(a, b, c, alpha=alpha, beta=beta), expected, dtype, floor=trial.sum_of(k))
 
 
+@covers("dnn", "solve_triangular")
+def solve_triangular(trial, name):
+    dtype, (n, k) = trial.choice(FLOATS), trial.shape(2, 5 * trial.budget)
+    n, batch = min(n, 300), trial.shape(trial.integer(0, 2), 12)
+    options = {option: trial.chance() for option in ("upper", "left", "unitriangular")}
+    # The diagonal dominates, so the solution is well conditioned. What must not be read is NaN.
+    a = wide(trial.array((*trial.broadcastable(batch), n, n), dtype)) / (4 * n + 1)
+    a = (a + np.diag(trial.rng.choice([-2, 1, 1.5], n))).astype(dtype)
+    is_read = np.tri(n, k=-options["unitriangular"], dtype=bool)
+    b = trial.array((*trial.broadcastable(batch), *((n, k) if options["left"] else (k, n))), dtype)
+    got = trial.call(np.where(is_read.T if options["upper"] else is_read, a, np.nan).astype(dtype), b, **options)
+    agree(got, torch.linalg.solve_triangular(exact(a), exact(b), **options), dtype)
+
+
 @covers("dnn", "linear linear_backward")
 def linear(trial, name):
     dtype, (*batch, k, n) = trial.choice(FLOATS), trial.shape(trial.integer(2, 4), 30 * trial.budget)

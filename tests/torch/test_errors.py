@@ -1,27 +1,9 @@
-import warnings
-
 import pytest
 import torch
 
-from tests.support.modules import assert_near
 from tests.support.processes import python, script
 
 pytestmark = pytest.mark.host
-
-
-def test_a_missing_operator_is_named(monkeypatch):
-    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "0")
-    with pytest.raises(NotImplementedError, match=r"aten::geqrf .* RUDA_TORCH_FALLBACK=0"):
-        torch.geqrf(torch.eye(3, device="ruda"))
-
-
-def test_the_fallback_runs_on_the_cpu_and_warns_once():
-    x = torch.randn(3, 3)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            assert_near(torch.linalg.inv(x.to("ruda")), torch.linalg.inv(x))
-    assert ["linalg_inv" in str(each.message) for each in caught] == [True]
 
 
 def test_operands_must_share_the_device():

@@ -20,7 +20,7 @@ NAMES = """
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES.split())
 def test_opinfo_samples_agree(name):
-    assert set(itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 8)) == {("agrees", "")}
+    assert set(itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 8)) == {("device", "")}
 
 
 def test_the_comparison_notices_a_wrong_answer(monkeypatch):

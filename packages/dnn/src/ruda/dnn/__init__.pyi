@@ -64,6 +64,7 @@ from ._pooling.api.maximum import (
 )
 from ._softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from ._softmax.cross_entropy import cross_entropy, cross_entropy_backward
+from ._triangular.api import solve_triangular
 from .convolution._api import conv1d, conv2d, conv3d
 from .convolution._api_backward import (
     conv1d_weight_backward,
@@ -181,4 +182,5 @@ __all__ = [
     "rms_norm_with_stats",
     "softmax",
     "softmax_backward",
+    "solve_triangular",
 ]

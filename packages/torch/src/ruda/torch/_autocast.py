@@ -26,6 +26,14 @@ _IN_FLOAT32 = """
     renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan trapezoid trapz
     triplet_margin_loss
 """
+# Factorisations and solvers, as under the CPU's autocast.
+_IN_FLOAT32 += """
+    cholesky cholesky_inverse cholesky_solve geqrf inverse linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det
+    linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex
+    linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matrix_rank linalg_pinv linalg_qr
+    linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv
+    linalg_tensorsolve logdet lu_solve orgqr ormqr pinverse qr svd triangular_solve
+"""
 _IN_WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot grid_sampler index_copy index_put linalg_cross scatter_add tensordot vdot
 """

@@ -16,6 +16,7 @@ from ruda.kernels import Tensor
 from ruda.kernels.storage import checks_queued, name_checks, storage_of
 from ruda.torch import _device  # noqa: F401
 from ruda.torch._errors import translated
+from ruda.torch._host import or_on_host
 from ruda.torch._layouts import ELEMENTWISE, Rule, contiguous, in_order, written_in_order
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
@@ -133,17 +134,18 @@ def by_position(op: Operator, function: Kernel) -> Kernel:
 
 
 def _register_forms(op: Operator, kernel: Kernel, is_replayed: bool, in_place: Kernel | None = None) -> None:
-    def warm(kernel: Kernel) -> Kernel:
+    def warm(form: Operator, kernel: Kernel) -> Kernel:
+        either = or_on_host(form, kernel) if op.namespace == "aten" else kernel
         if not is_replayed or torch.Tag.nondeterministic_seeded in op.tags:
-            return kernel
+            return either
         passes_floats = op.name().removeprefix("aten::") in _PASS_FLOATS.split()
-        return replayed(op, kernel, passes_floats=passes_floats, reads_target=kernel is in_place)
+        return replayed(op, either, passes_floats=passes_floats, reads_target=kernel is in_place)
 
-    register(op, warm(kernel))
+    register(op, warm(op, kernel))
     name = op._opname
     for other in (*overloads(name), *overloads(name.replace("__", "__i", 1) if name[-1] == "_" else f"{name}_")):
         if other not in KERNELS and functional_form(other) is op and not has_kernel(other, "CompositeImplicitAutograd"):
-            register(other, warm(in_place if in_place and not _outs(other) else writing(other, kernel)))
+            register(other, warm(other, in_place if in_place and not _outs(other) else writing(other, kernel)))
 
 
 def composite(names: str, *, is_replayed: bool = False) -> Callable[[F], F]:

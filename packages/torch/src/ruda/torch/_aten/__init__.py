@@ -13,6 +13,7 @@ from ruda.torch._aten import (  # noqa: F401
     fourier,
     images,
     indexing,
+    linalg,
     losses,
     margin_losses,
     membership,

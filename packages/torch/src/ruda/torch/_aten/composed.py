@@ -35,6 +35,22 @@ def renorm(x: torch.Tensor, p: float, dim: int, most: float) -> torch.Tensor:
     return out
 
 
+@composite("embedding_renorm_")
+def renorm_rows(table: torch.Tensor, indices: torch.Tensor, most: float, p: float) -> torch.Tensor:
+    """A repeated index writes the same row again."""
+    indices = indices.flatten().long()
+    rows = table[indices]
+    norms = torch.linalg.vector_norm(rows, p, 1, True, dtype=torch.promote_types(table.dtype, torch.float32))
+    return table.index_put_((indices,), (rows * torch.where(norms > most, most / (norms + 1e-7), 1.0)).to(table.dtype))
+
+
+@composite("kaiser_window kaiser_window.periodic kaiser_window.beta")
+def kaiser_window(*arguments: Any) -> torch.Tensor:
+    """PyTorch's own calls a kernel that no device can register. A window is made once, so the host computes it."""
+    *shape, dtype, layout, device, _ = arguments
+    return torch.kaiser_window(*shape, dtype=dtype, layout=layout, device="cpu").to(device)
+
+
 @composite("_efficientzerotensor")
 def zeros(size: list[int], dtype: Any, layout: Any, device: Any, pinned: Any) -> torch.Tensor:
     return torch.zeros(size, dtype=dtype, device=device)

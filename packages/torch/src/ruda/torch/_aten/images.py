@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ruda import dnn, prim
-from ruda.core import OptionError
+from ruda.core import OptionError, UnsupportedError
 from ruda.core.dtypes import FLOATS, HALVES, float32
 from ruda.core.metadata import image_like
 from ruda.kernels import Tensor, arange, operator
@@ -120,7 +120,7 @@ def _factors(shape: Sequence[int], size: list[int], align_corners: bool, scales:
     if align_corners or not any(scales):
         return None
     if not all(scales) or [math.floor(n * scale) for n, scale in zip(shape[2:], scales, strict=True)] != size:
-        raise NotImplementedError(f"on the ruda device, the scales {scales} must give the output size {size}")
+        raise UnsupportedError(f"the scales {scales} must give the output size {size}")
     return scales
 
 

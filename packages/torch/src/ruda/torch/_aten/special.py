@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ruda import prim
+from ruda.core import UnsupportedError
 from ruda.core.dtypes import float64
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, cos, erf, erfc, exp, log, log1p, sin, sqrt, where
@@ -103,5 +104,5 @@ _POLYGAMMAS = [fused("polygamma", function, floats=True) for function in (_digam
 @native("polygamma", ELEMENTWISE)
 def polygamma(order: int, x: Tensor) -> Any:
     if order not in (0, 1):
-        raise NotImplementedError(f"aten::polygamma has only orders 0 and 1 on the ruda device, not {order}")
+        raise UnsupportedError(f"the order must be 0 or 1, got {order}")
     return _POLYGAMMAS[order](x)

@@ -16,7 +16,7 @@ from ruda.torch._tracing import composition
 _NAMES = """
     affine_grid_generator bartlett_window bilinear binary_cross_entropy_with_logits blackman_window corrcoef
     cosine_embedding_loss cov cumulative_trapezoid dist _euclidean_dist gradient hamming_window hann_window
-    hinge_embedding_loss kaiser_window kl_div ldexp margin_ranking_loss mvlgamma nanmean poisson_nll_loss
+    hinge_embedding_loss kl_div ldexp margin_ranking_loss mvlgamma nanmean poisson_nll_loss
     special_ndtr trapezoid trapz triplet_margin_loss _weight_norm
 """
 # These have kernels, but PyTorch's formulas for their gradients take several steps, or start from the rounded result.
