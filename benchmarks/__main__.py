@@ -27,6 +27,7 @@ from benchmarks import (
     dispatch,
     eager,
     fft,
+    headline,
     indexing,
     matmul,
     norms,
@@ -42,7 +43,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.limits import measure_limits
-from benchmarks.method import ROUNDS, Limits, Row, Setting, Workload, measure
+from benchmarks.method import ROUNDS, Limits, Row, Setting, Workload, failures, measure_each
 from ruda.core import DeviceError, RudaError
 from ruda.kernels import Runtime, get_runtime, use
 from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
@@ -55,6 +56,7 @@ def _joined(*parts: Workloads) -> Workloads:
 
 
 _SECTIONS: dict[str, dict[str, Workloads]] = {
+    "headline": {"headline": headline.workloads},
     "matmul": {"matmul": matmul.workloads},
     "conv": {"conv": conv.workloads(conv.LAYERS)},
     "dgrad": {"dgrad": conv.workloads(conv.LAYERS, "x")},
@@ -77,33 +79,37 @@ _SELF_TIMED = {"decoding": decoding.rows, "start": start.rows}
 # These time the host, and have no workloads.
 _HOST = {"dispatch": dispatch.rows, "overhead": overhead.rows}
 _GROUPS = [*_SECTIONS, *_SELF_TIMED, *_HOST]
+# The headline repeats rows of the others.
+_USUAL_GROUPS = [group for group in _GROUPS if group != "headline"]
 # Measuring the machine's limits takes seconds, and these have no use for them.
 _WITHOUT_LIMITS = {"eager", "compiled", "training", *_SELF_TIMED}
 
 
-def _settings() -> list[Setting]:
+def _settings(only: str | None) -> list[Setting]:
     device = get_runtime().device
-    if device.kind == "cpu":
-        return [Setting(torch.device("cpu"))]
-    if not torch.cuda.is_available():
-        print("PyTorch sees no GPU, so the peer runs on the CPU.")
-        return [Setting(torch.device("cpu"))]
+    on_cpu = device.kind == "cpu" or not torch.cuda.is_available()
+    dtypes = [getattr(torch, only)] if only else [torch.float32] if on_cpu else [torch.bfloat16, torch.float32]
+    if on_cpu:
+        if device.kind != "cpu":
+            print("PyTorch sees no GPU, so the peer runs on the CPU.")
+        return [Setting(torch.device("cpu"), dtype) for dtype in dtypes]
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     same_name = names.index(device.name) if device.name in names else 0
     peer = torch.device("cuda", (device.index or 0) if device.backend == "cuda" else same_name)
-    return [Setting(peer, dtype, scale=16) for dtype in (torch.float32, torch.bfloat16)]
+    return [Setting(peer, dtype, scale=16) for dtype in dtypes]
 
 
-def _sections(groups: list[str], limits: Limits | None, pattern: str, rounds: int) -> Iterator[Iterator[Row]]:
-    settings = [setting._replace(pattern=pattern, rounds=rounds) for setting in _settings()]
+def _sections(groups: list[str], limits: Limits | None, args: argparse.Namespace) -> Iterator[Iterator[Row]]:
+    pattern, rounds = args.k, args.rounds
+    settings = [setting._replace(pattern=pattern, rounds=rounds) for setting in _settings(args.dtype)]
     for setting in settings:
         suffix = ", bfloat16" * (setting.dtype == torch.bfloat16)
         for group in groups:
             for title, make in _SECTIONS.get(group, {}).items():
-                yield (measure(title + suffix, w, limits, rounds) for w in make(setting) if pattern in w.name)
-    yield from (rows(settings[0]) for group, rows in _SELF_TIMED.items() if group in groups)
+                yield measure_each(title + suffix, (w for w in make(setting) if pattern in w.name), limits, rounds)
+    yield from (rows(settings[-1]) for group, rows in _SELF_TIMED.items() if group in groups)
     yield from (rows() for group, rows in _HOST.items() if group in groups)
 
 
@@ -111,6 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="default: both on a GPU, or else float32")
     parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help=f"of each side (default: {ROUNDS})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
@@ -133,14 +140,14 @@ def _narrowed() -> Runtime:
 
 def _run(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    runtime, groups = get_runtime(), args.groups or _GROUPS
+    runtime, groups = get_runtime(), args.groups or _USUAL_GROUPS
     limits = None if _WITHOUT_LIMITS.issuperset(groups) else measure_limits()
     machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
     print(f"{machine}; PyTorch {torch.__version__}")
     if limits:
         print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s copying")
     rows: list[Row] = []
-    for section in _sections(groups, limits, args.k, args.rounds):
+    for section in _sections(groups, limits, args):
         first = len(rows)
         for row in section:
             if len(rows) == first:
@@ -155,6 +162,8 @@ def _run(args: argparse.Namespace) -> None:
             print(report.summary(rows[first:]))
     if args.chart:
         report.chart(rows, machine, args.chart)
+    if failures:
+        sys.exit(f"benchmarks: these failed: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from benchmarks import llama_cpp, models
-from benchmarks.method import Row, Setting, Timer, check, compare, pause, seconds
+from benchmarks.method import Row, Setting, Timer, carrying_on, check, compare, pause, seconds
 from ruda import prim
 from ruda.kernels import asarray, get_runtime, synchronize
 
@@ -125,7 +125,9 @@ def rows(setting: Setting) -> Iterator[Row]:
     importlib.import_module("ruda.torch")
     for dtype in (torch.float32, torch.bfloat16):
         name = f"{SMOLLM2.name}, {str(dtype).removeprefix('torch.')}, tokens a second"
-        if setting.pattern in name:
+        if setting.pattern not in name:
+            continue
+        with carrying_on(name):
             module = rounded_model()
             ours = compiled(name, module, dtype).seconds_per_token
             with torch.inference_mode():

@@ -1,16 +1,18 @@
 """How one workload is timed: alternately with its peer, since the machine's speed drifts."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ruda.core import bfloat16, float32
+from ruda.core import DeviceError, bfloat16, float32
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 
 ROUNDS = 7
@@ -20,6 +22,13 @@ _TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.bfloat16: 3e-2}
 
 # Times one side once, and returns the seconds.
 Timer = Callable[[], float]
+
+# The names of what has failed so far in this run.
+failures: list[str] = []
+
+
+class WrongResultError(Exception):
+    pass
 
 
 class Setting(NamedTuple):
@@ -78,10 +87,7 @@ def _shares_memory_with(tensor: torch.Tensor) -> bool:
 
 
 def upload(tensor: torch.Tensor) -> Tensor:
-    if not _shares_memory_with(tensor):
-        return asarray(tensor.cpu())
-    # The CUDA array interface has no bfloat16.
-    return asarray(tensor.float()).astype(bfloat16) if tensor.dtype == torch.bfloat16 else asarray(tensor).copy()
+    return asarray(tensor).copy() if _shares_memory_with(tensor) else asarray(tensor.cpu())
 
 
 def _download(tensor: Tensor | torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
@@ -137,11 +143,26 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
 
 
 def check(name: str, result: Tensor | torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> None:
-    """Stops the run unless `result` is `expected`, to the precision of `dtype`, which by default is that one's."""
+    """Raises unless `result` is `expected`, to the precision of `dtype`, which by default is that one's."""
     reference = expected.to(torch.promote_types(expected.dtype, torch.float64))
     error = float((_download(result, expected).to(reference.dtype) - reference).norm() / reference.norm())
     if not error <= _TOLERANCE.get(dtype or expected.dtype, 0):
-        raise SystemExit(f"{name}: the result differs from PyTorch's by {error:.1e}")
+        raise WrongResultError(f"{name}: the result differs from PyTorch's by {error:.1e}")
+
+
+@contextlib.contextmanager
+def carrying_on(name: str) -> Iterator[None]:
+    """Reports a failure, after which the run goes on unless the device is lost."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(name)
+        detail = "" if isinstance(error, WrongResultError) else "".join(traceback.format_tb(error.__traceback__, -3))
+        print(f"FAILED {name}\n{detail}{type(error).__name__}: {error}", flush=True)
+        try:
+            get_runtime()._wait(None)
+        except DeviceError as loss:
+            raise SystemExit(f"benchmarks: {loss}") from None
 
 
 def row_of(group: str, name: str, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> Row:
@@ -177,3 +198,10 @@ def measure(group: str, workload: Workload, limits: Limits | None, rounds: int =
     ideal = max(workload.flops / limits.flops, workload.bytes / limits.bandwidth) if limits else 0
     get_runtime().empty_cache()
     return dataclasses.replace(row, share=ideal / row.ours or None)
+
+
+def measure_each(group: str, workloads: Iterable[Workload], limits: Limits | None, rounds: int) -> Iterator[Row]:
+    with carrying_on(f"the rest of {group}"):
+        for workload in workloads:
+            with carrying_on(f"{group}: {workload.name}"):
+                yield measure(group, workload, limits, rounds)
