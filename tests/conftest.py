@@ -65,23 +65,11 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, metavar="N", help="run the fuzzers in any environment, N trials for each test")
     parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of the first trial")
     parser.addoption("--whole", action="store_true", help=f"also the tests that {', '.join(SHARING)} leave to another")
-    parser.addoption("--report-failures-at-once", action="store_true", help="for a run that may be cut short")
-
-
-class FailurePrinter:
-    def __init__(self, config):
-        self.config = config
-
-    def pytest_runtest_logreport(self, report):
-        if report.failed:
-            self.config.get_terminal_writer().write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
 
 
 def pytest_configure(config):
     for marker, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
-    if config.getoption("--report-failures-at-once") and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(FailurePrinter(config))
     environment = ENVIRONMENTS[config.getoption("--environment")]
     os.environ.setdefault("RUDA_RUNTIME", environment.backend)
     if hasattr(config, "workerinput"):

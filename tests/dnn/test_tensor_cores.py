@@ -172,6 +172,20 @@ def test_a_card_without_hoppers_instructions_takes_mma(rng, runtime, caplog):
     assert (": mma async strided" if capability >= 80 else ": cmma sync cyclic") in caplog.text
 
 
+@pytest.mark.host
+def test_wgmma_can_be_withheld(monkeypatch):
+    def kinds(**options):
+        return {each.tile_kind for each in tensor.strategies(Planner("gpu"), float16, "strict", **options)}
+
+    monkeypatch.setenv("RUDA_WGMMA", "1")
+    assert kinds() == set(TileKind)
+    monkeypatch.setenv("RUDA_WGMMA", "0")
+    assert (kinds(), kinds(unasked=False)) == ({CMMA, MMA}, set(TileKind))
+    monkeypatch.setenv("RUDA_WGMMA", "off")
+    with pytest.raises(OptionError, match="RUDA_WGMMA must be"):
+        kinds()
+
+
 def images(dtype=bfloat16, size=8, groups=1):
     return rk.empty((1, 16, size, size), dtype), rk.empty((16, 16 // groups, 3, 3), dtype)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+
+from ruda.core import OptionError
 from ruda.core.dtypes import HALVES, DType, float16, float32
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl.arguments import on_host
@@ -67,11 +70,20 @@ def device_refusal(runtime: Runtime, strategy: Strategy, dtype: DType, precision
     return None
 
 
+def is_offered(strategy: Strategy, capability: int) -> bool:
+    """Whether a device that has this strategy may take it without being forced to."""
+    setting = os.environ.get("RUDA_WGMMA", "").strip()
+    if setting not in ("", "0", "1"):
+        raise OptionError(f"RUDA_WGMMA must be 0, 1 or unset, got {setting!r}")
+    is_withheld = setting == "0" and strategy.tile_kind is TileKind.WGMMA
+    return not is_withheld and (not strategy.is_tma or capability in _TMA_HAS_RUN_ON)
+
+
 def strategies(runtime: Runtime, dtype: DType, precision: str, unasked: bool = True) -> list[Strategy]:
     """Those that the device has, the most promising first. With `unasked`, only those that need not be forced."""
     every = (Strategy(algorithm, kind) for kind, algorithms in _PAIRS.items() for algorithm in algorithms)
     usable = (each for each in every if device_refusal(runtime, each, dtype, precision) is None)
-    return [each for each in usable if not (unasked and each.is_tma) or runtime.limits.capability in _TMA_HAS_RUN_ON]
+    return [each for each in usable if not unasked or is_offered(each, runtime.limits.capability)]
 
 
 def _shared_bytes(recipe: Recipe, itemsize: int) -> int:
