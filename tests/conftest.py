@@ -12,7 +12,7 @@ import pytest
 
 from ruda.kernels import Runtime, get_runtime
 from ruda.kernels._runtime import pool, workers
-from tests.support import nvrtc
+from tests.support import nvrtc, single_precision
 from tests.support.runtimes import Planner
 
 
@@ -30,6 +30,9 @@ ENVIRONMENTS = {
     "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 6),
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 6),
     "gpu-compilers": Environment("opencl", {"gpu_compilers"}, 1),
+    "intel-cpu": Environment("opencl", {"large", "threads", "drivers", "fuzz"}, 6, "Intel(R) OpenCL"),
+    "no-float64": Environment("opencl", {"large", "threads", "fuzz"}, 6),
+    "pocl-7": Environment("opencl", {"large", "threads", "drivers"}, 6, "PoCL 7"),
     "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 6, "Simulated"),
     "install": Environment("opencl", {"install"}, 1),
@@ -42,6 +45,7 @@ MARKERS = {
     "large": "too much work for Oclgrind, which interprets kernels",
     "slow": "takes many gigabytes, so it runs only with -m slow",
     "threads": "uses a queue from several threads, which crashes Oclgrind",
+    "float64": "needs float64 on the device, as does a case with such a type among its parameters",
     "model": "runs a pretrained model, which it downloads",
     "fuzz": "tries random problems: a few in the opencl environment, and with --fuzz many in any",
     "gpu_schedule": "is about the GPU schedule alone",
@@ -52,8 +56,8 @@ MARKERS = {
     "nvrtc": "inspects what NVRTC makes",
     "gpu_compilers": "inspects what AMD's and Intel's GPU compilers make",
     "oclgrind": "is about Oclgrind",
-    "drivers": "is about the faults of drivers that only the environments named for them have",
     "sub_groups": "needs an OpenCL driver whose sub-groups can have any size",
+    "drivers": "is about a fault of Intel's CPU runtime or of PoCL 7",
     "simulator": "is about the simulated CUDA driver",
 }
 
@@ -72,6 +76,8 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{marker}: {meaning}")
     environment = ENVIRONMENTS[config.getoption("--environment")]
     os.environ.setdefault("RUDA_RUNTIME", environment.backend)
+    if config.getoption("--environment") == "no-float64":
+        single_precision.take_float64_away(pytest.MonkeyPatch())
     if hasattr(config, "workerinput"):
         # pytest-xdist's workers already fill the cores.
         share = max(workers.jobs() // config.workerinput["workercount"], 1)
@@ -91,13 +97,13 @@ def pytest_configure(config):
 
 def sharer(item):
     """The cases of a test stay together, since they have kernels in common."""
-    markers = {marker.name for marker in item.iter_markers()} & MARKERS.keys()
+    markers = {marker.name for marker in item.iter_markers()} & MARKERS.keys() - {"float64"}
     able = [name for name in SHARING if markers <= ENVIRONMENTS[name].runs]
     return able[zlib.crc32(item.nodeid.partition("[")[0].encode()) % len(able)] if able else None
 
 
 def pytest_collection_modifyitems(config, items):
-    elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs
+    elsewhere = MARKERS.keys() - ENVIRONMENTS[config.getoption("--environment")].runs - {"float64"}
     if "slow" in config.getoption("markexpr"):
         elsewhere -= {"slow"}
     if config.getoption("--fuzz"):
@@ -107,6 +113,13 @@ def pytest_collection_modifyitems(config, items):
         left_out |= {item for item in items if sharer(item) not in (name, None)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    needs_float64 = item.get_closest_marker("float64") or single_precision.names_doubles(parameters)
+    if needs_float64 and not get_runtime().limits.float64:
+        pytest.skip("the device has no float64")
 
 
 def pytest_collection_finish():
@@ -120,7 +133,7 @@ def environment(request):
     """An environment fails, rather than skips, without its back end."""
     name = request.config.getoption("--environment")
     device = get_runtime().device
-    assert ENVIRONMENTS[name].device in device.name, f"{name} is running on {device.name}"
+    assert ENVIRONMENTS[name].device in f"{device.name} {device.driver}", f"{name} is running on {device}"
     assert name != "cuda" or "Simulated" not in device.name
     return name
 

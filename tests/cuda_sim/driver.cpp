@@ -290,6 +290,13 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   if (strcmp(name, module->function.kernel->name)) return CUDA_ERROR_NOT_FOUND;
   GIVE(function, &module->function);
 }
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function) {
+  IN_CONTEXT;
+  const sim::Kernel &kernel = *function->kernel;
+  if (which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) GIVE(value, kernel.most_threads);
+  if (which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) GIVE(value, kernel.shared_end - kernel.shared_begin);
+  return CUDA_ERROR_INVALID_VALUE;
+}
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > sim::kSharedBytes)
     return CUDA_ERROR_INVALID_VALUE;

@@ -11,6 +11,7 @@ import torch
 from ruda.core import bfloat16, complex64, complex128, float16, float32, float64
 from ruda.kernels import Tensor, asarray, get_runtime
 from tests.support.arrays import TOLERANCE, assert_same, exact
+from tests.support.single_precision import supported
 
 CASES = {}
 FLOATS = (float32, float32, float32, float16, bfloat16, float64)
@@ -71,7 +72,8 @@ class Trial:
         return bool(self.rng.random() < probability)
 
     def choice(self, options):
-        return list(options)[self.integer(0, len(options) - 1)]
+        chosen = list(options)[self.integer(0, len(options) - 1)]
+        return supported(chosen) if isinstance(chosen, np.dtype) else chosen
 
     def integer(self, low, high):
         return int(self.rng.integers(low, high + 1))

@@ -31,6 +31,7 @@ class Gate:
     def __init__(self, runtime):
         self.runtime, self.open, self.is_broken, self.inside = runtime, threading.Event(), False, threading.Semaphore(0)
         self._job_for, runtime._compile_job = runtime._compile_job, self._job
+        runtime._sure_group_items = runtime.limits.group_items
 
     def _job(self, printer, source):
         job, is_broken = self._job_for(printer, source), self.is_broken

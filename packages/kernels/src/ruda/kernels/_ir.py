@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ruda.core.dtypes import DType, bool_
+from ruda.core.dtypes import DType, bool_, int32
 
 Space = Literal["global", "local"]
 Triple = tuple[int, int, int]
@@ -140,7 +140,8 @@ class Function:
     """A traced kernel.
 
     It is called with one buffer for each of `pointers`, then one struct by value: an int64 offset for
-    each pointer, then `scalars`.
+    each pointer, then `scalars`. With a `split_axis`, a launch has only a range of the grid along that axis, and the
+    last two scalars are the first work-group of that range and the size of the whole grid.
     """
 
     name: str
@@ -151,6 +152,13 @@ class Function:
     body: Block
     distinct_buffers: bool
     flush_denormals: bool
+    split_axis: int | None = None
+
+    @functools.cached_property
+    def for_ranges(self) -> tuple[Function, ...]:
+        """This kernel with each `split_axis`."""
+        scalars = [*self.scalars, Node("parameter", Type(int32)), Node("parameter", Type(int32))]
+        return tuple(replace(self, scalars=scalars, split_axis=axis) for axis in range(3))
 
     @functools.cached_property
     def shuffles(self) -> bool:

@@ -161,7 +161,9 @@ class Pass:
     ) -> None:
         """`grid` counts the batches, the splits of the streamed rows, and the blocks of the resident ones."""
         geometry = self._geometry
-        work = 8.0 * geometry.batches * (geometry.rows + 16) * geometry.seqlen_k * sum(geometry.head_dims)
+        # A backward pass has up to twice the products of the forward one, which tensor cores do 16 times as fast.
+        cost = 8.0 if self._runtime.schedule == "cpu" else 2.0 if tiling.half is None else 2.0 / 16
+        work = cost * geometry.batches * (geometry.rows + 16) * geometry.seqlen_k * sum(geometry.head_dims)
         described = Grid(Shape.of(grid), size(grid[1]), size(split_size), size(grid[2]))
         self._plan.launch(kernel, math.prod(grid), tiling.threads, work, tiling=tiling, grid=described, **arguments)
 

@@ -13,7 +13,7 @@ from ruda.core.dtypes import DType
 from ruda.fft._lengths import radices
 from ruda.kernels import Runtime
 from ruda.kernels.dsl.intrinsics import WARP
-from ruda.kernels.skeletons.axes import ceil_div, gpu_group, power_of_two_below
+from ruda.kernels.skeletons.axes import ceil_div, gpu_group, gpu_local_bytes, power_of_two_below
 
 LARGEST_RADIX = 13
 _MOST_THREADS = 512
@@ -131,4 +131,4 @@ def shape_block(
     needed = max(ceil_div(lines * length // stage.radix, max(held // stage.radix, 1)) for stage in stages)
     threads = min(ceil_div(needed, WARP) * WARP, gpu_group(runtime, _MOST_THREADS))
     block = Block(length, lines, threads, tuple(stages))
-    return _with_gaps(block, _BANKS_BYTES // point, runtime.limits.local_bytes // point)
+    return _with_gaps(block, _BANKS_BYTES // point, gpu_local_bytes(runtime) // point)

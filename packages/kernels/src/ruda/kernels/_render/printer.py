@@ -261,6 +261,10 @@ class Printer(ABC):
             return self.scale(node, lane)
         if op == "offset":
             return self.address(*node.args)
+        if op == "id" and node.attr[0] != "local_id" and node.attr[1] == self.function.split_axis:
+            first, count = (f"arguments.scalar{len(self.function.scalars) - back}" for back in (2, 1))
+            whole = f"{first} + {self.special(node, lane)}" if node.attr[0] == "group_id" else count
+            return f"({self.TYPES[dtype]})({whole})"
         return self.special(node, lane)
 
     def scale(self, node: Node, lane: Lane) -> str:

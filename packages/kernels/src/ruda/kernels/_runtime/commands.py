@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,14 +60,39 @@ class CommandList:
 
     def send_timed(self, buffers: Sequence[Any], arguments: Sequence[bytes]) -> Callable[[], list[float]]:
         """`send`. Once the queue has finished, the result gives the seconds that each launch took, or NaN."""
-        queue = self._queue
-        events = [queue._event()]
+        queue, events, times = self._queue, [], []
+        has_timestamps, began = queue._clock.is_trusted, time.perf_counter()
+
+        def mark() -> None:
+            events.append(queue._event())
+            if not has_timestamps:
+                queue._wait_behind(events[-1], self.work)
+                times.append(time.perf_counter())
+
+        mark()
         for (program, grid, slots, _), packed in zip(self.commands, arguments, strict=True):
             queue._enqueue(program, grid, [buffers[slot] for slot in slots], packed)
-            events.append(queue._event())
+            mark()
 
         def seconds() -> list[float]:
-            measured = itertools.starmap(queue._seconds_between, itertools.pairwise(events))
-            return [math.nan if each is None else each for each in measured]
+            if not has_timestamps:
+                return [end - start for start, end in itertools.pairwise(times)]
+            return queue._clock.spans(events, time.perf_counter() - began) or [math.nan] * len(arguments)
 
         return seconds
+
+
+class Chain(CommandList):
+    """Lists that take the same buffers, and are sent one after another."""
+
+    def __init__(self, queue: Queue, lists: Sequence[CommandList]) -> None:
+        super().__init__(queue, [command for each in lists for command in each.commands])
+        self._lists = lists
+
+    def is_ready(self) -> bool:
+        return all(each.is_ready() for each in self._lists)
+
+    def send(self, buffers: Sequence[Any], arguments: Sequence[bytes]) -> None:
+        remaining = iter(arguments)
+        for each in self._lists:
+            each.send(buffers, list(itertools.islice(remaining, len(each.commands))))

@@ -1,9 +1,14 @@
 """What is known about a device, before and after it is opened."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["gpu", "cpu", "other", "none"]
+
+# The multiply-adds that a core of an integrated GPU does in half a second: 64 lanes at 1 GHz, busy 40% of the time.
+# A display's watchdog resets a GPU that is held for two seconds.
+CORE_LAUNCH_WORK = 1.25e10
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Limits:
     `item_registers` is how many 32-bit registers a GPU's work-item should keep to. `sub_group_items` is how many items
     of an OpenCL work-group are expected to exchange values without local memory, or 0 if none can. A kernel that the
     driver gives smaller sub-groups notices, and uses local memory.
+
+    `launch_work` is the most `work` that one launch should have, or one list of launches.
     """
 
     compute_units: int
@@ -54,3 +61,4 @@ class Limits:
     capability: int = 0
     item_registers: int = 255
     sub_group_items: int = 0
+    launch_work: float = math.inf

@@ -121,15 +121,14 @@ class Runtime(Queue):
         self._faults.clear()
 
     def time(self, call: Callable[[], object]) -> float:
-        """The seconds that the device takes over the work that `call` queues, measured by events."""
+        """The seconds that the device takes over the work that `call` queues: by events, or else by the wall clock."""
         self.synchronize()
         began, start = time.perf_counter(), self._event()
         call()
         self._send_backlog()
         end = self._event()
         self.synchronize()
-        seconds = self._seconds_between(start, end)
-        return time.perf_counter() - began if seconds is None else seconds
+        return self._clock.seconds(start, end, time.perf_counter() - began)
 
     def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
         """The name of each kernel that `call` launches, in order, and the seconds that it takes on the device."""

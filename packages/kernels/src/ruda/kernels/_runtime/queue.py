@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from ruda.kernels._ir import Triple
 from ruda.kernels._runtime import process
+from ruda.kernels._runtime.clock import Clock
 from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.compiler import Compiler, Program
 from ruda.kernels._runtime.device import Device, Limits
@@ -62,6 +63,7 @@ class Queue(Compiler):
     def __init__(self, device: Device, limits: Limits) -> None:
         super().__init__(device, limits)
         self._checkpoint: Any = None
+        self._clock = Clock(self)
         self._queued_work = 0.0
         self._launches = 0
         self._backlog: deque[_Waiting] = deque()

@@ -168,7 +168,8 @@ class Operator(Generic[R]):
             shared = tuple([_as_planned(x) if type(x) is Metadata else x for x in key])
             planned = plans.get(shared) if is_keyed else None
             if planned is None:
-                planned = self._plan(runtime, tensors, changes or {}, list(zip(parameters, values, strict=True)))
+                given = list(zip(parameters, values, strict=True))
+                planned = runtime._fitted(functools.partial(self._plan, runtime, tensors, changes or {}, given))
             for alias in {shared, tuple(key)} if is_keyed else ():
                 plans.add(alias, planned, planned.executor.plan)
         if numbers:

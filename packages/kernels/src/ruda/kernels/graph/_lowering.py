@@ -6,11 +6,16 @@ from ruda.kernels.graph._nodes import Graph, Launch
 from ruda.kernels.graph._numbers import Numbers
 from ruda.kernels.graph._planning import emit_node
 from ruda.kernels.plan import Builder, Plan, Ref, Scalar
+from ruda.kernels.plan._splitting import split
 
 
 def lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]]]:
     """The plan, in which only the numbers that vary have a source, and the operators behind each of its calls."""
-    builder = Builder(graph.runtime, "jit")
+    return graph.runtime._fitted(lambda: _lowered(graph, numbers))
+
+
+def _lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]]]:
+    builder, kernels = Builder(graph.runtime, "jit"), []
     builder._steady = {array for array in graph.steady if not graph.writers[array]}
     names: list[tuple[str, ...]] = []
     for node in graph.nodes:
@@ -19,10 +24,13 @@ def lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]]
         else:
             emit_node(builder, node)
         # The kernels compile while the next nodes are planned.
-        graph.runtime._load_all([call.kernel for call in builder.calls[len(names) :]])
+        for call in builder.calls[len(names) :]:
+            kernels.append(split(call, graph.runtime.limits)[0].kernel)
+            graph.runtime._program(kernels[-1])
         names += [node.names] * (len(builder.calls) - len(names))
         if not graph.varying.isdisjoint(x.source for x in node.scalars):
             builder._steady.difference_update(x.array for x in node.writes)
+    graph.runtime._load_all(kernels)
 
     def settled(x: Scalar) -> Scalar:
         is_constant = x.source is not None and x.source not in graph.varying

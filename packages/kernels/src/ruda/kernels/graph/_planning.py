@@ -259,7 +259,7 @@ def emit_node(builder: Builder, node: Map | Apply) -> None:
     operands = _Operands(node.writes if isinstance(node, Map) else node.updated)
     body, form = _map_body(node, operands) if isinstance(node, Map) else _apply_body(node, operands)
     steady = [not is_map and builder.is_steady(x) for x in operands.views]
-    key = node.is_fixed and (Plan, builder.runtime, form, *operands.key, *steady)
+    key = node.is_fixed and (Plan, builder.runtime, builder.runtime.limits, form, *operands.key, *steady)
     if (found := plans.get(key)) is None:
         own = Builder(builder.runtime, node.names[0] if isinstance(node, Map) else node.operator.name)
         own._steady = {x.array for x, is_steady in zip(operands.stand_ins, steady, strict=True) if is_steady}

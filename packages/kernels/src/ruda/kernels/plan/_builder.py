@@ -130,7 +130,9 @@ class Builder:
     def launch(
         self, kernel: _Kernel, grid: int | Sequence[int], group: int | Sequence[int], work: float, /, **arguments: Any
     ) -> None:
-        """Add `grid` work-groups of `group` items. `work` is a rough count of operations.
+        """Add `grid` work-groups of `group` items. `work` is a rough count of multiply-adds.
+
+        On a GPU, a launch with much work is split, so its work-groups must not wait for one another.
 
         Run-time arguments are made with `ruda.kernels.dsl.arguments`. Anything else is a compile-time constant.
         """

@@ -136,7 +136,7 @@ class Scalar(NamedTuple):
 class Call(NamedTuple):
     """One launch of a traced kernel: a view for each of its pointers, and its scalars.
 
-    `work` is a rough count of operations, which only decides how the launch is sent and waited for.
+    `work` is a rough count of multiply-adds, which decides how the launch is split, sent and waited for.
     """
 
     kernel: Function

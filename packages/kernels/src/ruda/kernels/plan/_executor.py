@@ -15,6 +15,7 @@ from ruda.kernels._runtime.interface import Program
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage, next_version
 from ruda.kernels.plan._data import Array, Call, Check, Plan, Ref, Scalar
 from ruda.kernels.plan._recording import Recording, recordings
+from ruda.kernels.plan._splitting import held_work, split
 
 _STRUCT_CODES = {"b1": "?", "f4": "f", "f8": "d"} | {
     f"{kind}{size}": code
@@ -44,6 +45,7 @@ class Launch:
         self, call: Call, program: Program, locate: Callable[[Ref], Located], numbers: dict[Scalar, int]
     ) -> None:
         self.program, self.grid, self.work = program, program.grid(call.grid), call.work
+        self.held_work = held_work(call)
         pointers = [locate(ref) for ref in call.refs]
         self._pointers = [(field, at.slot, at.unit, at.view.dtype.itemsize) for field, at in enumerate(pointers)]
         self.slots = [pointer.slot for pointer in pointers]
@@ -128,7 +130,7 @@ class Executor:
 
     def _bound_launches(self, locate: Callable[[Ref], Located]) -> list[Launch]:
         """The plan's calls, with their views where `locate` puts them."""
-        calls = self.plan.calls
+        calls = [part for call in self.plan.calls for part in split(call, self.runtime.limits)]
         programs = self.runtime._load_all([call.kernel for call in calls])
         launches = [Launch(*pair, locate, self._given) for pair in zip(calls, programs, strict=True)]
         for call, launch in zip(calls, launches, strict=True):

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ruda.core.metadata import extent
-from ruda.kernels._runtime.commands import Command, changed
+from ruda.kernels._runtime.commands import Chain, Command, changed
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage
 from ruda.kernels.plan._arena import Lifetime
 from ruda.kernels.plan._data import Plan, Ref
 from ruda.kernels.plan._executor import Executor, Launch, Located
 from ruda.kernels.plan._stages import divide
+
+
+def _submissions(launches: Sequence[Launch], most_work: float) -> Iterator[slice]:
+    """A driver may run a whole command list without a pause, so that has no more work than a launch may."""
+    first, work = 0, 0.0
+    for position, launch in enumerate(launches):
+        if work and work + launch.held_work > most_work:
+            yield slice(first, position)
+            first, work = position, 0.0
+        work += launch.held_work
+    yield slice(first, None)
 
 
 class _Bound:
@@ -29,7 +40,8 @@ class _Bound:
         self.slots = list(users)
         index = {slot: position for position, slot in enumerate(self.slots)}
         commands = [Command(x.program, x.grid, [index[slot] for slot in x.slots], x.work) for x in launches]
-        self.commands = runtime._command_list(commands)
+        lists = [runtime._command_list(commands[span]) for span in _submissions(launches, runtime.limits.launch_work)]
+        self.commands = lists[0] if len(lists) == 1 else Chain(runtime, lists)
         self._movable = [slot for slot in users if slot in movable]
         self._users = [users[slot] for slot in self._movable]
         self._varying = [position for position, launch in enumerate(launches) if launch.usual is None]
@@ -61,10 +73,10 @@ class Replay(Executor):
         super().__init__(plan, donated)
         self._slot_count = len(plan.inputs) + len(self._others)
         most = self.runtime.limits.allocation_bytes
-        self._stages = divide(self._lifetimes(), len(plan.calls), first_slot=self._slot_count, most=most)
+        self._stages = divide(self._lifetimes(), len(self._launches), first_slot=self._slot_count, most=most)
         self.scratch_bytes = max(stage.scratch_bytes for stage in self._stages)
         self._bound: list[_Bound] = []
-        if len(plan.calls) < self.runtime._shortest_list:
+        if len(self._launches) < self.runtime._shortest_list:
             return
         self._is_plain = False  # Every call goes through `_launch_all`.
         places = {slot: place for stage in self._stages for slot, place in stage.places.items()}

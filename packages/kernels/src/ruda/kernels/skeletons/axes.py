@@ -62,6 +62,11 @@ def gpu_group(runtime: Runtime, wanted: int = 256) -> int:
     return min(wanted, power_of_two_below(min(runtime.limits.group_items, runtime.limits.group_shape[0])))
 
 
+def gpu_local_bytes(runtime: Runtime) -> int:
+    """The local memory that a work-group may plan with. Arrays are aligned, and a driver may add a few bytes."""
+    return runtime.limits.local_bytes - 256
+
+
 def stride_of(stride: int) -> Index:
     """Strides of 0 and 1 choose other instructions, so they are compiled in."""
     return stride if stride in (0, 1) else index(stride)

@@ -5,7 +5,7 @@ import importlib.util
 from typing import Any
 
 from ruda.kernels._runtime.cuda import nvrtc
-from ruda.kernels._runtime.device import Device, Limits
+from ruda.kernels._runtime.device import CORE_LAUNCH_WORK, Device, Limits
 from ruda.kernels._runtime.process import claim_driver
 
 # The oldest architecture for which each NVRTC that has an extra compiles.
@@ -99,4 +99,5 @@ def limits(index: int) -> Limits:
         memory_bytes=handle.total_memory(),
         float64=True,
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        launch_work=attribute("MULTIPROCESSOR_COUNT") * CORE_LAUNCH_WORK,
     )

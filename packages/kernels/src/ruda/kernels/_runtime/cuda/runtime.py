@@ -16,6 +16,7 @@ from ruda.kernels._ir import Function, Triple
 from ruda.kernels._render import CudaPrinter
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime.commands import Command, CommandList
+from ruda.kernels._runtime.compiler import KernelLimits
 from ruda.kernels._runtime.cuda import devices, nvrtc
 from ruda.kernels._runtime.cuda.context import Buffer, Context, Event, primary
 from ruda.kernels._runtime.cuda.graph import CudaGraph
@@ -156,6 +157,11 @@ class CudaRuntime(Runtime):
         itemsizes = [node.type.dtype.itemsize for node in printer.function.pointers]
         no_offsets = bytes(addresses.size)
         return _Compiled([function], cubin, shared_bytes, addresses, no_offsets, itemsizes, map_bytes, maps_at, [])
+
+    def _kernel_limits(self, handle: _Compiled) -> KernelLimits:
+        get, names = handle.function[0].get_attribute, self._driver.function_attribute
+        with self._doing("asking for a kernel's limits"):
+            return KernelLimits(get(names.MAX_THREADS_PER_BLOCK), get(names.SHARED_SIZE_BYTES) + handle.shared_bytes)
 
     def _map_encoder(self, description: TensorMap) -> Callable[[Buffer, int], bytes]:
         encode = encoder(description, self.context)

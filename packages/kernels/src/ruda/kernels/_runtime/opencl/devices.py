@@ -1,6 +1,7 @@
 """Finds OpenCL devices and reads their properties."""
 
 import functools
+import math
 import platform
 import threading
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ruda.kernels._render import OpenCLPrinter
 from ruda.kernels._render.barrier_guards import IntelCpuPrinter, Pocl7Printer
 from ruda.kernels._runtime import scratch
-from ruda.kernels._runtime.device import Device, Kind, Limits
+from ruda.kernels._runtime.device import CORE_LAUNCH_WORK, Device, Kind, Limits
 from ruda.kernels._runtime.opencl import intel, pocl, pocl_target
 from ruda.kernels._runtime.process import claim_driver
 
@@ -19,6 +20,7 @@ _INSTALL = (
 _UNLIMITED = 2**31 - 1
 # Drivers that allow smaller sub-groups seldom choose them.
 _USUAL_SUB_GROUP = 8
+_AMD, _INTEL, _NVIDIA = 0x1002, 0x8086, 0x10DE
 
 
 @functools.cache
@@ -176,11 +178,26 @@ def shuffle_standard(handle: Any) -> str:
     return "1.2" if not is_khronos or major == "1" else "2.0" if major == "2" else "3.0"
 
 
+def sure_group_items(handle: Any) -> int:
+    """These vendors' compilers spill registers to fit a kernel to its work-group. Others may lower its limit."""
+    return 256 if handle.type & pyopencl().device_type.GPU and handle.vendor_id in (_AMD, _INTEL, _NVIDIA) else 1
+
+
+def kernel_limits(kernel: Any, handle: Any) -> tuple[int, int]:
+    """A built kernel's largest work-group, and the bytes of local memory that it takes."""
+    names = pyopencl().kernel_work_group_info
+    items, local_bytes = (kernel.get_work_group_info(x, handle) for x in (names.WORK_GROUP_SIZE, names.LOCAL_MEM_SIZE))
+    # NVIDIA's driver says 256 of kernels that it runs in larger groups.
+    return handle.max_work_group_size if handle.vendor_id == _NVIDIA and items == 256 else items, local_bytes
+
+
 def limits(handle: Any, vector_bytes: int) -> Limits:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
     x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
+    cores = max(handle.max_compute_units // intel.units_per_core(handle), 1)
+    is_cpu = handle.type & pyopencl().device_type.CPU
     return Limits(
-        compute_units=max(handle.max_compute_units // intel.units_per_core(handle), 1),
+        compute_units=cores,
         vector_bytes=vector_bytes,
         vector_registers=16 if is_x86 and vector_bytes < 64 else 32,
         group_items=handle.max_work_group_size,
@@ -192,4 +209,5 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         float64="cl_khr_fp64" in handle.extensions.split(),
         item_registers=_item_registers(handle),
         sub_group_items=sub_group_items(handle),
+        launch_work=math.inf if is_cpu else cores * CORE_LAUNCH_WORK,
     )

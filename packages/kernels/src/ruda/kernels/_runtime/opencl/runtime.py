@@ -22,6 +22,7 @@ from ruda.kernels._render.pocl_dispatcher import DISPATCHER, DispatcherPrinter
 from ruda.kernels._render.printer import Printer
 from ruda.kernels._runtime import cache, process, scratch
 from ruda.kernels._runtime.commands import Command, CommandList
+from ruda.kernels._runtime.compiler import KernelLimits
 from ruda.kernels._runtime.device import Device
 from ruda.kernels._runtime.interface import API_VERSION, Program, Runtime
 from ruda.kernels._runtime.opencl import devices, huge_pages, intel, pocl, pocl_compiler
@@ -75,6 +76,7 @@ class OpenCLRuntime(Runtime):
         self._builtin_bytes = min(vector_bytes, 32) if devices.is_fragile(queue.device) else 128
         self._skips_header = self._is_pocl_cpu and pocl.is_pips(queue.device.platform.version)
         self._dialect = devices.dialect(queue.device)
+        self._sure_group_items = devices.sure_group_items(queue.device)
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, devices.limits(queue.device, vector_bytes))
@@ -256,6 +258,11 @@ class OpenCLRuntime(Runtime):
         except self._cl.Error as error:
             raise self._refusal(function, error) from error
 
+    def _kernel_limits(self, handle: _Compiled) -> KernelLimits | None:
+        if self._is_pocl_cpu and handle.group == (1, 1, 1):
+            return None
+        return KernelLimits(*devices.kernel_limits(handle.kernel, self._handle))
+
     def _with_own_kernel(self, compiled: _Compiled) -> _Compiled:
         """`compiled` with a new kernel object, whose last arguments are set: its local arrays, and the tickets."""
         kernel = devices.kernel(compiled.program, compiled.entry)
@@ -367,4 +374,7 @@ class OpenCLRuntime(Runtime):
     def _seconds_between(self, start: Any, end: Any) -> float | None:
         if not self._queue.properties & self._cl.command_queue_properties.PROFILING_ENABLE:
             return None
-        return float(end.profile.end - start.profile.end) * 1e-9
+        try:
+            return float(end.profile.end - start.profile.end) * 1e-9
+        except self._cl.Error:  # Not every driver stamps a marker.
+            return None

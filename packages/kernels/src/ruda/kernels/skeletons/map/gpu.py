@@ -111,7 +111,7 @@ def _emit_tiles(plan: Builder, operands: Operands) -> bool:
     """False if no tile fits the device."""
     group, (*_, rows, columns) = axes.gpu_group(plan.runtime), operands.shape
     for side in _TILE_SIDES:
-        fits = side * (side + 2) * operands.staged_bytes <= plan.runtime.limits.local_bytes and side <= group
+        fits = side * (side + 2) * operands.staged_bytes <= axes.gpu_local_bytes(plan.runtime) and side <= group
         if fits and (side == _TILE_SIDES[-1] or min(rows, columns) > side * 3 // 4):
             tiles = operands.size // (rows * columns), ceil_div(rows, side), ceil_div(columns, side)
             arguments = operands.in_tiles(tiles) | dict(side=side, lanes=min(side * side // group, _MOST_LANES))

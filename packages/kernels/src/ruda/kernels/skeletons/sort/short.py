@@ -213,8 +213,11 @@ def sort_short_gpu(problem: _SortProblem, entries: int) -> None:
 def longest(runtime: Runtime, dtype: DType) -> int:
     """The longest row, or part of one, that fits."""
     key_bytes = key_type(dtype).itemsize
-    entry = 2 * axes.cpu_lanes(runtime, key_type(dtype)) * key_bytes if runtime.schedule == "cpu" else key_bytes + 4
-    return min(axes.power_of_two_below(runtime.limits.local_bytes // entry), _LONGEST)
+    if runtime.schedule == "cpu":
+        room = runtime.limits.local_bytes // (2 * axes.cpu_lanes(runtime, key_type(dtype)) * key_bytes)
+    else:
+        room = axes.gpu_local_bytes(runtime) // (key_bytes + 4)
+    return min(axes.power_of_two_below(room), _LONGEST)
 
 
 def sifted_part(runtime: Runtime, x: Metadata, kept: int) -> int | None:

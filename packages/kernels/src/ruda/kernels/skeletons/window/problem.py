@@ -52,7 +52,7 @@ class WindowProblem(NamedTuple):
 
     @property
     def work(self) -> float:
-        return 100.0 * (self.inputs[0].size + self.outputs[0].size) + self.taps * self.outputs[0].size
+        return 100.0 * (self.inputs[0].size + self.outputs[0].size) + 8.0 * self.taps * self.outputs[0].size
 
     def stencil(self, lanes: int, aligned: bool = False, ahead: int = 0) -> Stencil:
         """The description that a kernel takes, for vectors of `lanes` channels. It prefetches so far `ahead`."""
