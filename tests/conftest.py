@@ -35,6 +35,7 @@ ENVIRONMENTS = {
     "pocl-7": Environment("opencl", {"large", "threads", "drivers"}, 6, "PoCL 7"),
     "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 6, "Simulated"),
+    "torch-newest": Environment("opencl", {"host", "large", "threads", "torchvision"}, 6),
     "install": Environment("opencl", {"install"}, 1),
     "cuda": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "hardware"}, 12),
 }
@@ -53,6 +54,7 @@ MARKERS = {
     "cuda": "is about the CUDA back end",
     "hardware": "needs a real NVIDIA GPU",
     "install": "installs ruda into a new virtual environment",
+    "torchvision": "needs torchvision, which only the newest PyTorch's environment has",
     "nvrtc": "inspects what NVRTC makes",
     "gpu_compilers": "inspects what AMD's and Intel's GPU compilers make",
     "oclgrind": "is about Oclgrind",

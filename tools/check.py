@@ -11,8 +11,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+NEWEST = "torch-newest"
 
 
 def _has_gpu() -> bool:
@@ -40,6 +42,7 @@ def lacking() -> dict[str, str]:
 
 def _run(environments: list[str]) -> int:
     tox = [sys.executable, "-m", "tox", "run", "-e"]
+    quietly: dict[str, Any] = {"cwd": ROOT, "stdout": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
     with contextlib.ExitStack() as background:
         if "cuda-sim" in environments:
             if status := subprocess.call([*tox, "cuda-sim", "--notest"], cwd=ROOT):
@@ -47,10 +50,11 @@ def _run(environments: list[str]) -> int:
             # PyCUDA builds on one core, so it does that beside the others. If it fails, cuda-sim says why.
             command = [str(ROOT / ".tox/shared/bin/python"), "tests/cuda_sim/run.py", "true"]
             variables = {**os.environ, "CUDA_SIM_BUILD": str(ROOT / ".tox/cuda-sim-build")}
-            background.enter_context(
-                subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
-            )
-        return subprocess.call([*tox, ",".join(environments)], cwd=ROOT)
+            background.enter_context(subprocess.Popen(command, env=variables, **quietly))
+        # So does the installation of a second PyTorch, whose tests then find their kernels compiled.
+        background.enter_context(subprocess.Popen([*tox, NEWEST, "--notest"], **quietly))
+        status = subprocess.call([*tox, ",".join(name for name in environments if name != NEWEST)], cwd=ROOT)
+    return subprocess.call([*tox, NEWEST], cwd=ROOT) or status
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.processes import python, script
+from tests.support.processes import script
 
 pytestmark = pytest.mark.host
 
@@ -124,8 +124,3 @@ def test_a_bad_value_spoils_the_result_until_the_errors_are_cleared(call):
             spoiled.cpu()
     torch.ruda.clear_errors()
     assert spoiled.cpu().dtype == spoiled.dtype
-
-
-def test_another_version_of_pytorch_is_refused():
-    run = python("-c", "import torch; torch.__version__ = '2.9.1+cpu'; import ruda.torch")
-    assert "ImportError: ruda.torch supports PyTorch 2.13, but this is 2.9.1+cpu" in run.stderr

@@ -9,6 +9,7 @@ from ruda.core.metadata import dense
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.faults import DeferredError, Fault
 from ruda.kernels._runtime.interface import Runtime
+from ruda.kernels._runtime.marks import Mark
 from ruda.kernels._runtime.pool import Storage
 from ruda.kernels._tensor import host
 from ruda.kernels._tensor.aliasing import shares_memory
@@ -17,6 +18,7 @@ from ruda.kernels._tensor.tensor import Tensor
 __all__ = [
     "ALIGNMENT_CLASSES",
     "DeferredError",
+    "Mark",
     "Storage",
     "allocate",
     "checks_queued",

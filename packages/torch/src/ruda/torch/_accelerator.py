@@ -1,34 +1,50 @@
 """What PyTorch asks of its current accelerator, which our device becomes even in a program that never uses it."""
 
+import sys
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ruda.torch import _device
-from ruda.torch._dispatch import register
-from ruda.torch._tensors import runtime
+from ruda.torch._tensors import DEVICE, TORCH_DTYPES, runtime
 
 
-def _memory_stats(index: int) -> dict[str, Any]:
-    allocated = {"current": _device.memory_allocated(), "peak": _device.max_memory_allocated()}
-    return {"allocated_bytes": {"all": allocated}, "reserved_bytes": {"all": {"current": _device.memory_reserved()}}}
-
-
-def _memory_info(index: int) -> tuple[int, int]:
-    total = runtime().limits.memory_bytes
-    return total - _device.memory_reserved(), total
+def _capability(index: int) -> dict[str, Any]:
+    lacking = () if runtime().limits.float64 else (torch.float64, torch.complex128)
+    return {"supported_dtypes": {dtype for dtype in TORCH_DTYPES.values() if dtype not in lacking}}
 
 
 for _name, _function in {
     "isAllocatorInitialized": _device.is_initialized,
     "emptyCache": _device.empty_cache,
-    "getDeviceStats": _memory_stats,
-    "getMemoryInfo": _memory_info,
+    "emptyHostCache": lambda: None,
+    "getDefaultGenerator": lambda index: _device.default_generators[0],
+    "getDeviceCapability": _capability,
+    "getDeviceStats": _device.memory_stats_as_nested_dict,
+    "getMemoryInfo": _device.mem_get_info,
+    "getStream": _device.current_stream,
     "resetPeakStats": _device.reset_peak_memory_stats,
-    "resetAccumulatedStats": lambda index: None,
+    "resetAccumulatedStats": _device.reset_accumulated_memory_stats,
     "synchronizeDevice": _device.synchronize,
 }.items():
     setattr(torch._C, f"_accelerator_{_name}", _function)
 
-# The device's copies need no pinning.
-register(torch.ops.aten._pin_memory.default, lambda self, device=None: self.clone(), "CPU")
+_data_parallel: Any = sys.modules[torch.nn.DataParallel.__module__]
+_available_type, _forward = _data_parallel._get_available_device_type, torch.nn.DataParallel.forward
+
+
+def _type_to_spread_over() -> str | None:
+    """DataParallel would move a model from the CPU to our one device. With none, it leaves the model where it is."""
+    return None if (kind := _available_type()) == DEVICE.type else kind
+
+
+def _forward_on_either(self: Any, *inputs: Any, **kwargs: Any) -> Any:
+    """As on one GPU, a model on the device takes its inputs from anywhere."""
+    if not self.device_ids and getattr(next(self.module.parameters(), None), "device", None) == DEVICE:
+        inputs, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), (inputs, kwargs))
+    return _forward(self, *inputs, **kwargs)
+
+
+_data_parallel._get_available_device_type = _type_to_spread_over
+torch.nn.DataParallel.forward = _forward_on_either  # type: ignore[method-assign]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import secrets
 import sys
 from typing import Any
 
@@ -12,50 +11,42 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from ruda.core import DeviceError
 from ruda.kernels.graph import Trace
 from ruda.kernels.plan import Recording
-from ruda.torch._guard import Guard, answer_natively
-from ruda.torch._tensors import check_device, runtime
+from ruda.torch import _generators, _streams
+from ruda.torch._guard import Guard
+from ruda.torch._memory import *  # noqa: F403
+from ruda.torch._native import answer_for_the_guard
 from ruda.torch._tensors import is_initialized as is_initialized
+from ruda.torch._tensors import runtime
 from ruda.torch._tracing import hide_from_dynamo
 
-_MASK = 2**64 - 1
+Event, Stream, OutOfMemoryError = _streams.CudaStyleEvent, _streams.Stream, torch.OutOfMemoryError
+current_stream = default_stream = _streams.current_stream
+set_stream, stream, synchronize, set_device = _streams.set_stream, _streams.stream, _streams.synchronize, _streams.check
+default_generators = (_generators.default,)
 # Checkpointing restores the generator only if this is set.
 _initialized = True
-
-
-class _Generator:
-    """Each draw gets a stream of its own, named by the seed and the number of draws before it."""
-
-    seed = torch.initial_seed()
-    draws = 0
 
 
 def _next_seed(generator: torch.Generator | None = None) -> int:
     """In a trace it is a variable, which each replay draws anew."""
     Recording.abandon()
-    draw = functools.partial(_drawn, generator)
+    draw = functools.partial(_generators.drawn, generator)
     return trace.draw(draw) if (trace := Trace.current()) else draw()
-
-
-def _drawn(generator: torch.Generator | None) -> int:
-    if generator is not None:
-        return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
-    _Generator.draws += 1
-    return (_Generator.seed * 0xD1342543DE82EF95 + _Generator.draws * 0x9E3779B97F4A7C15) & _MASK
 
 
 @hide_from_dynamo
 def manual_seed(seed: int) -> None:
-    _Generator.seed, _Generator.draws = int(seed) & _MASK, 0
+    _generators.default.manual_seed(int(seed) % 2**64)
 
 
 @hide_from_dynamo
 def seed() -> None:
-    manual_seed(secrets.randbits(64))
+    _generators.default.seed()
 
 
 @hide_from_dynamo
 def initial_seed() -> int:
-    return _Generator.seed
+    return _generators.default.initial_seed()
 
 
 manual_seed_all, seed_all = manual_seed, seed
@@ -63,15 +54,12 @@ manual_seed_all, seed_all = manual_seed, seed
 
 @hide_from_dynamo
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    state = (_Generator.draws << 64 | _Generator.seed).to_bytes(16, "little")
-    return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+    return _generators.default.get_state()
 
 
 @hide_from_dynamo
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    if (new_state.shape, new_state.dtype) != ((16,), torch.uint8):
-        raise RuntimeError(f"set_rng_state: needs the 16 bytes of get_rng_state, got {tuple(new_state.shape)}")
-    _Generator.draws, _Generator.seed = divmod(int.from_bytes(bytes(new_state.tolist()), "little"), 2**64)
+    _generators.default.set_state(new_state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -103,9 +91,8 @@ def current_device() -> int:
     return 0
 
 
-def set_device(device: Any) -> None:
-    if device is not None and device != -1:
-        check_device(torch.device("ruda", device) if isinstance(device, int) else torch.device(device))
+def init() -> None:
+    runtime()
 
 
 def device(device: Any) -> contextlib.AbstractContextManager[None]:
@@ -114,44 +101,8 @@ def device(device: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @hide_from_dynamo
-def get_device_name(device: Any = None) -> str:
-    return runtime().device.name
-
-
-@hide_from_dynamo
-def synchronize(device: Any = None) -> None:
-    runtime().synchronize()
-
-
-@hide_from_dynamo
 def clear_errors() -> None:
     runtime().clear_errors()
-
-
-@hide_from_dynamo
-def empty_cache() -> None:
-    runtime().empty_cache()
-
-
-@hide_from_dynamo
-def memory_allocated(device: Any = None) -> int:
-    return runtime().stats().bytes_in_use
-
-
-@hide_from_dynamo
-def max_memory_allocated(device: Any = None) -> int:
-    return runtime().stats().peak_bytes
-
-
-@hide_from_dynamo
-def memory_reserved(device: Any = None) -> int:
-    stats = runtime().stats()
-    return stats.bytes_in_use + stats.cached_bytes
-
-
-@hide_from_dynamo
-def reset_peak_memory_stats(device: Any = None) -> None:
-    runtime().reset_peak()
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -163,4 +114,4 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 _setup_privateuseone_for_python_backend(backend_module=sys.modules[__name__], device_guard=Guard())
-answer_natively()
+answer_for_the_guard()

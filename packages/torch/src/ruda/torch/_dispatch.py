@@ -19,6 +19,7 @@ from ruda.torch._errors import translated
 from ruda.torch._host import or_on_host
 from ruda.torch._layouts import ELEMENTWISE, Rule, contiguous, in_order, written_in_order
 from ruda.torch._replay import replayed
+from ruda.torch._requirement import RELEASE
 from ruda.torch._tensors import our_dtype, runtime, to_ruda, to_torch, upload
 from ruda.torch._tracing import composition, correct_fakes, hide_from_dynamo, laid_out
 
@@ -50,11 +51,18 @@ def overloads(name: str, namespace: str = "aten") -> Iterator[Operator]:
 
 
 def operators(names: str) -> Iterator[Operator]:
-    """Each name is ATen's, unless it starts with another namespace and `::`."""
+    """Each name is ATen's, unless it starts with another namespace and `::`.
+
+    One that another release of PyTorch lacks is left out. On the release that the names were taken from, it is a typo.
+    """
     for name in names.split():
         namespace, _, name = name.rpartition("::")
         packet, _, overload = name.partition(".")
-        yield getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
+        try:
+            yield getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
+        except AttributeError:
+            if RELEASE == (2, 13):
+                raise
 
 
 def define(schema: str, fake: Kernel, tags: Sequence[torch.Tag] = ()) -> Operator:
@@ -69,7 +77,7 @@ def register(op: Operator, kernel: Kernel, key: str = KEY) -> None:
         KERNELS[op] = kernel
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _library(op.namespace).impl(op, hide_from_dynamo(kernel), key)
+        _library(op.namespace).impl(op, hide_from_dynamo(kernel), key, allow_override=True)
 
 
 def _inputs(op: Operator) -> list[tuple[str, bool]]:

@@ -17,15 +17,15 @@ _COLLECTIVES = """
 """
 
 
-def _admit_the_host(group: Any) -> None:
-    """A group made without naming a back end has gloo for our device alone."""
-    if group._device_types == [torch.device(DEVICE.type)]:
-        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, group._get_backend(DEVICE))
+def _serve_both(self: Any, configure: Any, *args: Any, **kwargs: Any) -> None:
+    """Gloo serves the CPU and our device alike. A group that names no back end would have it for the device alone."""
+    configure(self, *args, **kwargs)
+    if set(self.device_backend_map.values()) == {"gloo"}:
+        self.device_backend_map = {"cpu": "gloo", **self.device_backend_map, DEVICE.type: "gloo"}
 
 
 def _through_host(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """It waits, because the copy back cannot be left for later."""
-    _admit_the_host(torch.distributed.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject))))
     host = tree_map_only(torch.Tensor, lambda x: x.detach().cpu().contiguous(), args)
     result = op(*host, **kwargs)
     work = result[-1] if isinstance(result, tuple) else result
@@ -41,6 +41,8 @@ def _through_host(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
 if torch.distributed.is_available():
     torch.distributed.Backend.default_device_backend_map[DEVICE.type] = "gloo"
+    _Config: Any = torch.distributed.BackendConfig
+    _Config.__init__ = functools.partialmethod(_serve_both, _Config.__init__)
     for _name in _COLLECTIVES.split():
         for _op in overloads(_name, "c10d"):
             register(_op, functools.partial(_through_host, _op))

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from ruda.core import Metadata
 from ruda.core.metadata import memory_order
+from ruda.torch._requirement import RELEASE
 from ruda.torch._tensors import DEVICE
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,11 +67,18 @@ def composition(op: Any) -> Callable[..., Any]:
     return composed
 
 
+def example_of(size: Any) -> int:
+    """The value that a symbolic size had when it was traced, or a guess if it depends on data. It adds no guard."""
+    from torch.fx.experimental import symbolic_shapes  # It imports SymPy, which is slow.
+
+    if RELEASE < (2, 12):
+        return symbolic_shapes.size_hint(size, fallback=8192)  # type: ignore[attr-defined, no-any-return]
+    return symbolic_shapes.optimization_hint(size)
+
+
 def layout_of(x: torch.Tensor) -> Metadata:
     """The shape and the strides. Symbolic ones have their example's values, which tell the order of the axes."""
-    from torch.fx.experimental.symbolic_shapes import optimization_hint  # It imports SymPy, which is slow.
-
-    return Metadata(tuple(map(optimization_hint, x.shape)), tuple(map(optimization_hint, x.stride())))
+    return Metadata(tuple(map(example_of, x.shape)), tuple(map(example_of, x.stride())))
 
 
 def order_of(x: torch.Tensor) -> tuple[int, ...]:

@@ -43,6 +43,7 @@ class Stats:
     compiles: int
     launches: int
     tunings: int
+    peak_reserved_bytes: int = 0
 
 
 def _schedule(device: Device) -> str:
@@ -100,7 +101,7 @@ class Runtime(Queue):
     def stats(self) -> Stats:
         with self._launch_lock:
             launches = self._launches + sum(each.program is not None for each in self._backlog)
-        return Stats(*self._pool.usage(), self._compiles, launches, self._tunings)
+        return Stats(*self._pool.usage(), self._compiles, launches, self._tunings, self._pool.peak_reserved())
 
     def reset_peak(self) -> None:
         """Restart `peak_bytes` from the bytes now in use."""

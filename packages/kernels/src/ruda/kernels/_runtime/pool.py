@@ -90,7 +90,7 @@ class Pool:
         self._returns: deque[_Lease] = deque()
         self._give_back = self._returns.append
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
-        self._in_use = self._peak = self._cached = self._most_ever = 0
+        self._in_use = self._peak = self._cached = self._most_ever = self._peak_reserved = 0
         # The buffers that are lent, and with their sizes those that have come back, which count as cached.
         self._lent: dict[_Lease, Any] = {}
         self._parked: list[tuple[int, Any]] = []
@@ -177,6 +177,7 @@ class Pool:
                 f"cannot allocate {_readable(size)}: tensors hold {_readable(self._in_use)} "
                 f"of the device's {_readable(limits.memory_bytes)}"
             )
+        self._peak_reserved = max(self._peak_reserved, self._in_use + self._cached + size)
         return buffer
 
     def release(self) -> None:
@@ -197,7 +198,11 @@ class Pool:
     def reset_peak(self) -> None:
         with self._lock:
             self._collect()
-            self._peak = self._in_use
+            self._peak, self._peak_reserved = self._in_use, self._in_use + self._cached
+
+    def peak_reserved(self) -> int:
+        """The most bytes that were in use or cached at once."""
+        return self._peak_reserved
 
     def usage(self) -> tuple[int, int, int]:
         """The bytes in use, their peak, and the bytes cached."""

@@ -19,6 +19,7 @@ from ruda.torch import _device
 from ruda.torch._compile.nodes import SEED, Part, Values, evaluate, is_on_device
 from ruda.torch._compile.saved import takes_any_layout
 from ruda.torch._errors import translated
+from ruda.torch._generators import drawn
 from ruda.torch._tensors import our_dtype, raw, runtime, to_torch, view_of
 
 log = logging.getLogger("ruda.compile")
@@ -52,7 +53,7 @@ class _Seeds(threading.local):
         self.drawn: dict[Node, int] = {}
 
     def draw(self, node: Node) -> int:
-        self.drawn[node] = seed = _device._drawn(None) >> 1
+        self.drawn[node] = seed = drawn(None) >> 1
         return seed
 
 

@@ -1,0 +1,28 @@
+"""Pinned memory. The device's copies gain nothing from it, so it is ordinary memory that says that it is pinned."""
+
+from typing import Any
+
+import torch
+
+from ruda.torch._dispatch import register
+from ruda.torch._native import is_allocated_by, supply_pinned_allocator
+
+_ALLOCATOR = supply_pinned_allocator()
+_IS_PINNED = torch.ops.aten.is_pinned.default
+
+
+def _is_pinned(self: torch.Tensor, device: Any = None) -> bool:
+    if torch.cuda.is_initialized():  # PyTorch's factories prefer CUDA's allocator, though its query prefers ours.
+        return bool(_IS_PINNED._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, self, torch.device("cuda")))
+    return is_allocated_by(self.untyped_storage(), _ALLOCATOR)
+
+
+def _pinned(self: torch.Tensor, device: Any = None) -> torch.Tensor:
+    if _ALLOCATOR is None:
+        return self.clone()
+    # An expanded tensor's strides cannot be kept.
+    return torch.empty_like(self, pin_memory=True).copy_(self)
+
+
+register(_IS_PINNED, _is_pinned, "CPU")
+register(torch.ops.aten._pin_memory.default, _pinned, "CPU")
