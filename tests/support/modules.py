@@ -45,3 +45,13 @@ def check_step(module, *args, tolerance=2e-4, **kwargs):
         assert_near(ours.get_parameter(name).grad, expected, tolerance, name, floor)
     for name, expected in theirs.named_buffers():
         assert_near(ours.get_buffer(name), expected.double(), tolerance, name, 1e-2)
+
+
+def check_with_gradients(function, *tensors):
+    ours, theirs = ([x.requires_grad_() for x in side] for side in moved(tensors))
+    got, expected = function(*ours), function(*theirs)
+    assert_near(got, expected)
+    grad = torch.randn(expected.shape)
+    torch.autograd.backward([got, expected], [grad.to(got), grad.to(expected)])
+    for mine, other in zip(ours, theirs, strict=True):
+        assert_near(mine.grad, other.grad)

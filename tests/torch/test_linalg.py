@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import distributions, nn
 
-from tests.support.modules import assert_near, check_step, moved, twins
+from tests.support.modules import assert_near, check_step, check_with_gradients, twins
 
 pytestmark = pytest.mark.host
 
@@ -26,16 +26,6 @@ def on_host(caplog):
 def positive_definite(*shape):
     x = torch.randn(*shape, shape[-1])
     return x @ x.mT + torch.eye(shape[-1])
-
-
-def check_with_gradients(function, *tensors):
-    ours, theirs = ([x.requires_grad_() for x in side] for side in moved(tensors))
-    got, expected = function(*ours), function(*theirs)
-    assert_near(got, expected)
-    grad = torch.randn(expected.shape)
-    torch.autograd.backward([got, expected], [grad.to(got), grad.to(expected)])
-    for mine, other in zip(ours, theirs, strict=True):
-        assert_near(mine.grad, other.grad)
 
 
 @pytest.mark.filterwarnings("error")

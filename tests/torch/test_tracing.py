@@ -105,10 +105,3 @@ def test_atens_fused_attention_gives_the_log_of_each_sum_and_serves_transforms()
     assert_near(log_sums, (exact @ exact.mT / 8**0.5).logsumexp(-1))
     gradient = torch.func.grad(lambda x: self_attention(x).square().sum())
     assert_near(gradient(x.to("ruda")), gradient(x.double()))
-
-
-def test_fused_attention_refuses_a_second_derivative():
-    x = torch.randn(3, 5, 32, device="ruda", requires_grad=True)
-    (gradient,) = torch.autograd.grad(self_attention(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="sdpa_kernel"):
-        gradient.sum().backward()

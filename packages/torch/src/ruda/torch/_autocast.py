@@ -47,7 +47,7 @@ def _widest(operands: Sequence[torch.Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (x.dtype for x in operands))
 
 
-def _run(op: Operator, choose: Callable[[Sequence[torch.Tensor]], torch.dtype], *args: Any, **kwargs: Any) -> Any:
+def run_in(op: Operator, choose: Callable[[Sequence[torch.Tensor]], torch.dtype], *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
         if operands := list(filter(is_eligible, tree_leaves((args, kwargs)))):
             dtype = choose(operands)
@@ -59,7 +59,7 @@ def _cast(names: str, choose: Callable[[Sequence[torch.Tensor]], torch.dtype]) -
     for name in names.split():
         for op in overloads(name):
             if not op._schema.is_mutable:
-                register(op, functools.partial(_run, op, choose), f"Autocast{KEY}")
+                register(op, functools.partial(run_in, op, choose), f"Autocast{KEY}")
 
 
 _cast(_IN_HALF, lambda operands: torch.get_autocast_dtype(DEVICE.type))

@@ -56,6 +56,21 @@ def are_traceable(*tensors: torch.Tensor) -> bool:
     return not _is_transformed() and all(type(x) in _TRACEABLE and x.device == DEVICE for x in tensors)
 
 
+def is_differentiated_once(*tensors: torch.Tensor) -> bool:
+    """Whether the transforms are `vmap`s and at most one `grad`, and beneath them lie plain tensors that need none."""
+    functorch: Any = torch._C._functorch
+    # While an operator runs, the transform that it is in is still on the stack.
+    kinds = [each.key() for each in functorch.get_interpreter_stack()]
+    if [kind for kind in kinds if kind != functorch.TransformType.Vmap] not in ([], [functorch.TransformType.Grad]):
+        return False
+    for x in tensors:
+        while functorch.is_functorch_wrapped_tensor(x):
+            x = functorch.get_unwrapped(x)
+        if x.requires_grad or type(x) not in _PLAIN:
+            return False
+    return True
+
+
 def composition(op: Any) -> Callable[..., Any]:
     """PyTorch's own composition of `op`. A tracer has some in Python, which keep sizes symbolic."""
 

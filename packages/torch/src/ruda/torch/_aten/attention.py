@@ -5,6 +5,7 @@ ATen's fused operator saves one float32 for each row, the log of its sum, in whi
 knows only that one: `torch.func`'s transforms, and tensor subclasses.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from torch.autograd import forward_ad
 
 from ruda import dnn
 from ruda.core.dtypes import bool_
+from ruda.torch._aten import attention_transforms as transforms
 from ruda.torch._device import _next_seed
-from ruda.torch._dispatch import by_position, composite, define, rerouted
+from ruda.torch._dispatch import by_position, composite, define, operators, rerouted
 from ruda.torch._replay import replayed
 from ruda.torch._tensors import host_number, to_ruda, to_torch
-from ruda.torch._tracing import are_plain, are_traceable, empty_in_order, is_unwatched, order_of
+from ruda.torch._tracing import are_plain, are_traceable, empty_in_order, is_differentiated_once, is_unwatched, order_of
 
-_WIDEST_HEAD = 1024
 _FUSED = "_scaled_dot_product_fused_attention_overrideable"
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
 _OPTIONS = "float dropout_p, Tensor? seed, bool is_causal, float? scale"
@@ -58,10 +59,6 @@ def _differentiate(ctx: Any, grad: torch.Tensor | None, _: None) -> tuple[torch.
     return *_BACKWARD(*operands, grad, output, stats, *options), None, None, None, None
 
 
-def _refuse(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError("fused attention has no second derivative; select the math back end with sdpa_kernel")
-
-
 _SEED = define(
     "dropout_seed(Tensor x) -> Tensor",
     lambda x: torch.empty((), dtype=torch.int64, device="cpu"),
@@ -74,7 +71,13 @@ _BACKWARD = define(
     _fake_gradients,
 )
 torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save)
-torch.library.register_autograd(_BACKWARD, _refuse)
+torch.library.register_autograd(
+    _BACKWARD, transforms.second_derivative, setup_context=transforms.save_for_second_derivative
+)
+for _op, _rule in zip(
+    operators(f"{_FUSED} {_FUSED}_backward"), (transforms.mapped_forward, transforms.mapped_backward), strict=True
+):
+    torch.library.register_vmap(_op, functools.partial(_rule, _op))
 
 
 @rerouted("scaled_dot_product_attention")
@@ -88,9 +91,15 @@ def scaled_dot_product_attention(
     scale: float | None,
     is_grouped: bool,
 ) -> Any:
-    """Left alone, PyTorch would build the matrix of scores. It still does if only its math back end is enabled."""
+    """Left alone, PyTorch would build the matrix of scores.
+
+    It still does if only its math back end is enabled, in forward mode, and under a transform with dropout or with
+    room for a second derivative.
+    """
     operands = query, key, value
-    fits = all(x.ndim > 1 and x.numel() and x.shape[-1] <= _WIDEST_HEAD and x.is_floating_point() for x in operands)
+    fits = all(
+        x.ndim > 1 and x.numel() and x.shape[-1] <= transforms.WIDEST_HEAD and x.is_floating_point() for x in operands
+    )
     is_allowed = torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()
     if not (fits and (is_allowed or torch._C._get_overrideable_sdp_enabled()) and dropout_p < 1):
         return None
@@ -106,6 +115,8 @@ def scaled_dot_product_attention(
     elif are_traceable(*tensors):
         seed = _SEED(query.detach()) if dropout_p else None
         output = _FORWARD(query, key, value, mask, dropout_p, seed, is_causal, scale)[0]
+    elif torch._C._are_functorch_transforms_active() and (dropout_p or not is_differentiated_once(*tensors)):
+        return None
     else:
         output = getattr(torch.ops.aten, _FUSED)(query, key, value, mask, dropout_p, is_causal, scale=scale)[0]
     return output if max(x.ndim for x in operands) > 2 else output[0]

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ruda import dnn
 from ruda.core import Metadata, ShapeError
 from ruda.core.metadata import channels_last_order, is_channels_last
 from ruda.kernels import Tensor
 from ruda.torch._aten.products import precision
-from ruda.torch._dispatch import native
+from ruda.torch._dispatch import KERNELS, native, register
 from ruda.torch._layouts import Rule, Shape, contiguous, image
 from ruda.torch._tensors import as_image, is_torch_channels_last
 
@@ -57,6 +59,15 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: An
         getattr(dnn, f"{name}_weight_backward")(x, weight, grad, **options) if needs[1] else None,
         dnn.conv_bias_backward(grad) if needs[2] else None,
     )
+
+
+def _convolution_or_traced(*arguments: Any) -> Any:
+    """`torch.jit.trace` does not record `convolution`, but the `_convolution` that PyTorch's own kernel calls."""
+    return torch._convolution(*arguments, False, False, False, False) if _is_tracing() else _untraced(*arguments)
+
+
+_untraced, _is_tracing = KERNELS[torch.ops.aten.convolution.default], torch._C._is_tracing
+register(torch.ops.aten.convolution.default, _convolution_or_traced)
 
 
 @native("convolution_overrideable", image(0, 1))

@@ -5,11 +5,15 @@ For half types, the sums of the gates and all that is saved for the backward pas
 
 from typing import Any
 
+import torch
+from torch.autograd import forward_ad
+
 from ruda import prim
 from ruda.core.dtypes import compute_type
 from ruda.kernels import Tensor, empty
 from ruda.kernels.dsl import Value, tanh
-from ruda.torch._dispatch import native
+from ruda.torch._dispatch import KERNELS, KEY, Kernel, native, operators, register
+from ruda.torch._tracing import are_plain, is_unwatched
 
 
 def _split(x: Tensor, parts: int) -> tuple[Tensor, ...]:
@@ -106,3 +110,37 @@ def gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Any,
     state_grad, *_ = _gru_gradients(grad, *_split(saved, 5), out=(_new(grad), *_split(inputs, 3), *_split(hidden, 3)))
     grads, bias_grads = zip(*(_narrowed(each, grad, has_bias) for each in (inputs, hidden)), strict=True)
     return *grads, state_grad, *bias_grads
+
+
+def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x if bias is None else x + bias
+
+
+def _unfused_lstm(inputs: Any, hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
+    entry, forget, candidate, exit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + entry.sigmoid() * candidate.tanh()
+    return exit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _unfused_gru(inputs: Any, hidden: Any, state: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    pairs = zip(_biased(inputs, input_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1), strict=True)
+    reset, update, (given, recalled) = pairs
+    candidate = (given + torch.add(*reset).sigmoid() * recalled).tanh()
+    return candidate + torch.add(*update).sigmoid() * (state - candidate), candidate
+
+
+def _add_forward_mode(name: str, unfused: Kernel) -> None:
+    """PyTorch has no forward derivative for the fused cells, so `unfused` stands in. Nothing reads its last result."""
+    (op,) = operators(name)
+
+    def at_autograd(*args: Any) -> Any:
+        if is_unwatched(*args) and are_plain(*args[:3]):
+            return KERNELS[op](*args)
+        return unfused(*args) if forward_ad._current_level >= 0 else op._op_dk(torch._C.DispatchKey.Autograd, *args)
+
+    register(op, at_autograd, f"Autograd{KEY}")
+
+
+_add_forward_mode("_thnn_fused_lstm_cell", _unfused_lstm)
+_add_forward_mode("_thnn_fused_gru_cell", _unfused_gru)

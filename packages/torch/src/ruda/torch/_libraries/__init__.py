@@ -7,5 +7,6 @@ from ruda.torch._libraries import (  # noqa: F401
     lightning,
     safetensors,
     sentence_transformers,
+    torchvision,
     transformers,
 )
