@@ -65,6 +65,16 @@ def test_an_operator_that_does_not_commute(rng, shape, axis, exclusive, reverse)
     assert_same(prim.scan(maps, compose, 1 << 16, axis, exclusive=exclusive, reverse=reverse), expected)
 
 
+@pytest.mark.gpu_schedule
+@pytest.mark.parametrize(("length", "launches"), [(8001, 1), (600_001, 2)])
+def test_a_gpu_scans_one_long_line_in_order_in_at_most_two_launches(runtime, rng, length, launches):
+    x = np.where(rng.random(length) < 30 / length, rng.integers(1, 99, length), 0).astype(np.int32)
+    latest = np.maximum.accumulate(np.where(x != 0, np.arange(x.size), 0))
+    with use(twin(runtime, compute_units=132)) as gpu:
+        assert_same(prim.scan(x, lambda a, b: where(b != 0, b, a), 0), x[latest])
+        assert gpu.stats().launches == launches
+
+
 @pytest.mark.host
 def test_chunks_of_one_long_line_keep_their_order(rng):
     x = np.where(rng.random(600_001) < 1e-5, rng.integers(1, 99, 600_001), 0).astype(np.int32)

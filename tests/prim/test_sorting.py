@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError, bfloat16
-from ruda.kernels import asarray, zeros
+from ruda.kernels import asarray, use, zeros
 from tests.support.arrays import assert_same, layouts, on_device, seeds
+from tests.support.runtimes import twin
 
 SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
 
@@ -54,9 +55,21 @@ def test_long_rows(rng, shape, dtype):
     check(keys(rng, shape, dtype), descending=dtype == np.int32)
 
 
+@pytest.mark.gpu_schedule
+@pytest.mark.parametrize(("units", "length", "launches"), [(1, 50_001, 8), (132, 200_001, 12)])
+def test_a_gpu_takes_two_launches_for_each_byte_or_with_many_chunks_three(runtime, rng, units, length, launches):
+    x = rng.integers(0, 2**32, length, np.uint32)
+    x[::3] = rng.choice([0, 2**32 - 1, 255], x[::3].size)
+    with use(twin(runtime, compute_units=units)) as gpu:
+        assert_same(prim.argsort(x), np.argsort(x, kind="stable"))
+        assert gpu.stats().launches == launches
+
+
 @pytest.mark.oclgrind
-def test_a_radix_sort_is_free_of_races(rng):
-    check(keys(rng, 2100, np.int8))
+def test_a_radix_sort_is_free_of_races(runtime, rng):
+    """Rows are so many that a work-group takes several tiles."""
+    with use(twin(runtime, compute_units=1)):
+        check(keys(rng, (6, 2200), np.int8))
 
 
 @pytest.mark.large

@@ -1,7 +1,9 @@
 """The scan skeleton: the running combination of each line of an array, in linear work.
 
 When there are too few lines to fill the device, they are cut into chunks. One kernel finds each chunk's total, a
-smaller scan turns those into what precedes each chunk, and another kernel scans the chunks from there.
+smaller scan turns those into what precedes each chunk, and another kernel scans the chunks from there. Along a
+GPU's lines that kernel combines the earlier totals itself, so there are two launches. One would need each work-group to
+wait for those before it, which OpenCL does not promise to run meanwhile.
 """
 
 import operator
@@ -37,11 +39,14 @@ def _emit(plan: Builder, scan: Scan) -> None:
     seeds: list[Ref] = []
     if chunk < scan.length:
         last = scan.x.ndim - 1
-        order = None if spread.along else (last, *range(last))
+        order = None if spread.along or schedule is gpu else (last, *range(last))
         layout = dense((*scan.x.shape[:-1], ceil_div(scan.length, chunk)), monoid.dtype, order)
         totals, seeds = ([plan.empty(layout) for _ in monoid.identity] for _ in range(2))
         schedule.emit(plan, scan, scan.problem(spread.along, chunk, totals=totals), spread)
-        emit_scan(plan, monoid._replace(parts=None, shortcut=None), totals, seeds, last, exclusive=True)
+        if spread.along and schedule is gpu:
+            seeds = totals
+        else:
+            emit_scan(plan, monoid._replace(parts=None, shortcut=None), totals, seeds, last, exclusive=True)
     schedule.emit(plan, scan, scan.problem(spread.along, chunk, seeds=seeds), spread)
 
 

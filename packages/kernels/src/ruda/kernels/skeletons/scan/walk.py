@@ -85,8 +85,8 @@ class Carry(NamedTuple):
 class ScanProblem:
     """Lines of `length` elements, cut into chunks of `chunk`.
 
-    With `only_totals`, `out` has an element for each chunk, and so has `seeds`, which is what precedes each.
-    Those are states. If it `encodes`, `x` and any other `out` are not.
+    With `only_totals`, `out` has an element for each chunk, and so has `seeds`, which is what precedes each or,
+    along a GPU's lines, its total. Those are states. If it `encodes`, `x` and any other `out` are not.
     """
 
     op: Join

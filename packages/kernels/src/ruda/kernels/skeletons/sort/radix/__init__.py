@@ -29,7 +29,7 @@ def emit_radix(plan: Builder, sort: Sort, bits: int) -> None:
     runtime, (x, values, indices, descending) = plan.runtime, sort
     (rows, length), is_cpu = x.shape, runtime.schedule == "cpu"
     counter = int32 if length < 2**31 else int64
-    tiling = cpu.tiling(runtime, x) if is_cpu else gpu.tiling(runtime, x, counter, indices is not None)
+    tiling = (cpu if is_cpu else gpu).tiling(runtime, x)
     passes, chunks = ceil_div(bits, tiling.digit_bits), ceil_div(length, tiling.chunk)
     packs = is_cpu and indices is not None and passes > 1 and x.dtype.itemsize <= 4 and counter == int32
     key_layout, held_layout = dense(x.shape, uint64 if packs else as_bits(x).dtype), dense(x.shape, counter)
@@ -61,8 +61,12 @@ def emit_radix(plan: Builder, sort: Sort, bits: int) -> None:
             digits=1 << tiling.digit_bits,
         )
         plan.launch(cpu.count_digits_cpu if is_cpu else gpu.count_digits_gpu, *grid, step=step, **constants)
-        emit_scan(plan, addition(counter), counts, starts, 1, exclusive=True)
-        step, target, positions = replace(step, counts=pointer(starts)), pointer(keys[side]), None
+        if is_cpu:
+            emit_scan(plan, addition(counter), counts, starts, 1, exclusive=True)
+            step = replace(step, counts=pointer(starts))
+        else:
+            gpu.emit_sums(plan, counts, tiling.group)
+        target, positions = pointer(keys[side]), None
         if indices is not None and held:
             flags = (fixed(flag, bool_) for flag in (not number, is_last, values is not None or not is_last))
             positions = Positions(pointer(held[1 - side]), pointer(held[side]), pointer(indices), *flags)

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    """`counts` has the shape `[rows, digits, chunks]`. An element that is wider than a key ends with one."""
+    """On a CPU, `counts` has the shape `[rows, digits, chunks]`. An element that is wider than a key ends with one."""
 
     order: Order
     x: Pointer
