@@ -11,6 +11,7 @@ from ruda.kernels._runtime.faults import DeferredError, Fault
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.marks import Mark
 from ruda.kernels._runtime.pool import Storage
+from ruda.kernels._runtime.profiling import timed_launches
 from ruda.kernels._tensor import host
 from ruda.kernels._tensor.aliasing import shares_memory
 from ruda.kernels._tensor.tensor import Tensor
@@ -26,6 +27,7 @@ __all__ = [
     "shares_memory",
     "storage_of",
     "tensor_over",
+    "timed_launches",
 ]
 
 

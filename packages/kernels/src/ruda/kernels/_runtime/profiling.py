@@ -1,13 +1,17 @@
 """Times each launch that a thread makes."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from ruda.kernels._ir import Triple
 from ruda.kernels._runtime.commands import Command, CommandList
 from ruda.kernels._runtime.compiler import Program
 from ruda.kernels._runtime.queue import Queue
+
+# Gives the name and the seconds of each of some launches, once they are done.
+Timings: TypeAlias = Callable[[], list[tuple[str, float]]]
 
 _lock = threading.RLock()
 
@@ -23,14 +27,20 @@ class _Timed(CommandList):
     def send(self, buffers: Sequence[Any], arguments: Sequence[bytes]) -> None:
         self.seconds = self._other.send_timed(buffers, arguments)
 
+    def timings(self) -> list[tuple[str, float]]:
+        pairs = zip(self.commands, self.seconds(), strict=False)
+        return [(command.program.function.name, seconds) for command, seconds in pairs]
 
-def timings(queue: Queue, call: Callable[[], object]) -> list[tuple[str, float]]:
-    """Run `call` and wait for its launches: the name and the seconds of each."""
-    thread, sent = threading.get_ident(), []
+
+@contextlib.contextmanager
+def timed_launches(queue: Queue, listen: Callable[[Timings], object]) -> Iterator[None]:
+    """In here, `listen` hears of this thread's launches as they are queued. Leaving waits for them."""
+    thread = threading.get_ident()
 
     def timed_list(commands: CommandList, buffers: Sequence[Any], arguments: Sequence[bytes]) -> None:
         if threading.get_ident() == thread:
-            sent.append(commands := _Timed(commands))
+            commands = _Timed(commands)
+            listen(commands.timings)
         launch_list(commands, buffers, arguments)
 
     def timed_launch(
@@ -49,11 +59,17 @@ def timings(queue: Queue, call: Callable[[], object]) -> list[tuple[str, float]]
         outer = {name: vars(queue)[name] for name in shadows if name in vars(queue)}
         try:
             vars(queue).update(shadows)
-            call()
+            yield
         finally:
             for name in shadows:
                 vars(queue).pop(name, None)
             vars(queue).update(outer)
     queue._drain()
-    pairs = (pair for each in sent for pair in zip(each.commands, each.seconds(), strict=False))
-    return [(command.program.function.name, seconds) for command, seconds in pairs]
+
+
+def timings(queue: Queue, call: Callable[[], object]) -> list[tuple[str, float]]:
+    """Run `call` and wait for its launches: the name and the seconds of each."""
+    sent: list[Timings] = []
+    with timed_launches(queue, sent.append):
+        call()
+    return [pair for each in sent for pair in each()]
