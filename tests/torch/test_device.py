@@ -180,7 +180,7 @@ def test_a_newer_release_gets_a_warning_and_a_check_and_its_memory_is_left_alone
         x = torch.ones(3, device="ruda", requires_grad=True)
         (x * x).sum().backward()
         print(x.grad.tolist(), ruda.torch._native._library.cache_info().misses)
-        ruda.torch._tensors._restrided = lambda tensor, *layout: tensor
+        ruda.torch._tensors.restrided = lambda tensor, *layout: tensor
         try:
             importlib.reload(ruda.torch._self_check)
         except ImportError as error:

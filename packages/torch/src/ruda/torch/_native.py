@@ -1,7 +1,7 @@
 """All that reaches into the memory of PyTorch's C++ objects, where a device written in Python has no hook.
 
-No extension module of ours could do it instead, since ruda is pure Python. It happens only on Linux, and only with the
-releases whose layouts are known.
+No extension module of ours could do it instead, since ruda is pure Python. It happens only with the releases whose
+layouts are known, and virtual tables are changed only on Linux.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ruda.torch._requirement import IS_KNOWN
+from ruda.torch._requirement import IS_KNOWN, RELEASE
 
 _IS_POSSIBLE = IS_KNOWN and sys.platform == "linux"
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
@@ -32,6 +32,8 @@ _MOST_METHODS = 32
 _HEADER = 2
 # A StorageImpl has the address of its allocator among its first words.
 _STORAGE_WORDS = 10
+# After its virtual table and its counts of references, it has five words for its data pointer and its size.
+_DATA_OFFSET, _Data = 16, ctypes.c_uint64 * 5
 
 
 @functools.cache
@@ -92,3 +94,12 @@ def supply_pinned_allocator() -> int | None:
 
 def is_allocated_by(storage: torch.UntypedStorage, allocator: int | None) -> bool:
     return allocator is not None and allocator in (ctypes.c_uint64 * _STORAGE_WORDS).from_address(storage._cdata)[:]
+
+
+def _swap_in_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    first, second = _Data.from_address(a._cdata + _DATA_OFFSET), _Data.from_address(b._cdata + _DATA_OFFSET)
+    first[:], second[:] = second[:], first[:]
+
+
+# Exchanges the addresses and the sizes of two storages. PyTorch 2.11 has no method for that.
+swap_data: Any = _swap_in_memory if RELEASE == (2, 11) else torch.UntypedStorage._swap_data_ptr_  # type: ignore[attr-defined]

@@ -16,6 +16,7 @@ from ruda.core.dtypes import DType
 from ruda.core.metadata import channels_last_order, dense, is_channels_last, is_dense
 from ruda.kernels import Runtime, Tensor, asarray, get_runtime
 from ruda.kernels.storage import Storage, allocate, storage_of, tensor_over
+from ruda.torch._native import swap_data
 
 DEVICE = torch.device("ruda", 0)
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -28,7 +29,7 @@ _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _empty_tensor = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
-_restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Libraries find shared weights by comparing ranges of addresses. These are 64 GiB apart, and no process maps them.
 _ADDRESSES = itertools.chain.from_iterable(itertools.repeat(range(2**60, 2**60 + 2**62, 2**36)))
 
@@ -67,8 +68,8 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     kept = dense((min(old.nbytes, nbytes),), dtypes.uint8)
     tensor_over(runtime(), new, kept)[...] = tensor_over(runtime(), old, kept)
     # PyTorch exchanges only equal sizes, or with an empty storage.
-    storage._swap_data_ptr_(_storage_at(0, DEVICE, 0))
-    storage._swap_data_ptr_(torch_storage(new))
+    swap_data(storage, _storage_at(0, DEVICE, 0))
+    swap_data(storage, torch_storage(new))
     storage._ruda = new
 
 
@@ -99,9 +100,9 @@ def new_tensor(memory: Storage, form: Form) -> torch.Tensor:
     shape, dtype, strides, offset = form
     tensor: torch.Tensor = _empty_tensor(shape if strides is None else (0,), dtype)
     storage: Any = tensor.untyped_storage()
-    storage._swap_data_ptr_(_storage_at(next(_ADDRESSES), DEVICE, memory.nbytes))
+    swap_data(storage, _storage_at(next(_ADDRESSES), DEVICE, memory.nbytes))
     storage._ruda = memory
-    return tensor if strides is None else _restrided(tensor, shape, strides, offset)
+    return tensor if strides is None else restrided(tensor, shape, strides, offset)
 
 
 def to_torch(x: Tensor) -> torch.Tensor:
