@@ -5,6 +5,7 @@ run ruda's operators, later calls run the recorded plan on the operands' storage
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class _Replay(NamedTuple):
 
 
 def _describe(
-    values: Iterable[Any], key: list[Any], storages: list[Storage], starts: list[int], numbers: list[Any]
+    values: Iterable[Any], key: list[Any], storages: list[Storage], starts: list[int], numbers: list[Any], most: float
 ) -> bool:
     """Add the arguments to the lists, and say whether a plan can serve them. It raises for another device's tensor."""
     for x in values:
@@ -62,27 +63,33 @@ def _describe(
         elif kind is float or kind is int:
             key.append(kind)
             numbers.append(x)
-        elif kind is not list or len(x) > _MOST_LISTED:
+        elif kind is not list or len(x) > most:
             return False
         elif not x or type(x[0]) is int:
             key.append(tuple(x))
         else:
             key.append(len(x))
-            if not _describe(x, key, storages, starts, numbers):
+            if not _describe(x, key, storages, starts, numbers, most):
                 return False
     return True
 
 
 def replayed(
-    op: Any, kernel: Callable[..., Any], *, passes_floats: bool = False, reads_target: bool = False
+    op: Any,
+    kernel: Callable[..., Any],
+    *,
+    passes_floats: bool = False,
+    reads_target: bool = False,
+    takes_lists: bool = False,
 ) -> Callable[..., Any]:
     """`kernel`, a function of PyTorch's tensors, with the warm path before it. Errors name `op`.
 
     What it does may depend on its arguments' metadata, the default dtype and the precision of products. It must call
     `Recording.abandon` if it depends on more, or has an effect beyond the elements of tensors.
     `passes_floats` promises that it treats alike all floats but 0 and 1 that fit a half, and `reads_target` that it
-    reads whatever it writes.
+    reads whatever it writes. One that `takes_lists` of any length treats all floats alike.
     """
+    most = math.inf if takes_lists else _MOST_LISTED
 
     def run(*args: Any, **kwargs: Any) -> Any:
         # This is the whole of a warm call, so it has loops in place of comprehensions, and few calls.
@@ -95,22 +102,23 @@ def replayed(
             key += kwargs
             values += tuple(kwargs.values())
         try:
-            is_plain = _describe(values, key, storages, starts, numbers)
+            is_plain = _describe(values, key, storages, starts, numbers, most)
         except (AttributeError, RuntimeError):
             is_plain = False
         if not is_plain or Trace.current():
             return kernel(*args, **kwargs)
         length, variables = len(key), []
         for x in numbers:
-            if passes_floats and type(x) is float and 0 < abs(x) <= LARGEST_HALF and x != 1:
+            if type(x) is float and (takes_lists or (passes_floats and 0 < abs(x) <= LARGEST_HALF and x != 1)):
                 key.append(None)
                 variables.append(x)
             else:
                 key.append(x or repr(x))  # The two zeros are equal.
         if len(storages) > 1 and len(set(storages)) < len(storages):
-            for storage, start in zip(storages, starts):  # noqa: B905
-                first = storages.index(storage)
-                key += first, start - starts[first]
+            firsts: dict[Storage, int] = {}
+            for at, storage in enumerate(storages):
+                first = firsts.setdefault(storage, at)
+                key += first, starts[at] - starts[first]
         replay = plans.get(tuple(key))
         if replay is None:
             if not _is_due(key, length):
@@ -173,7 +181,7 @@ def _record(
         is_unmoved = [(storage_of(x), x.layout) for x in inputs] == [(storage_of(x), x.layout) for x in after]
         if is_unmoved and len({*map(storage_of, outputs)} - {*map(storage_of, inputs)}) == len(outputs):
             plan = recording.finish(outputs)
-    if plan is None or len(plan.calls) > _MOST_LAUNCHES:
+    if plan is None or len(plan.calls) > max(_MOST_LAUNCHES, len(operands)):
         _sightings.setdefault(key[0], {})[key[1]] = False
     else:
         plans.add(key[0] + key[1], _replay_of(plan, returned, positions, reads_target), plan)

@@ -45,7 +45,8 @@ class Limits:
     of an OpenCL work-group are expected to exchange values without local memory, or 0 if none can. A kernel that the
     driver gives smaller sub-groups notices, and uses local memory.
 
-    `launch_work` is the most `work` that one launch should have, or one list of launches.
+    `launch_work` is the most `work` that one launch should have, or one list of launches. `argument_bytes` is what
+    the parameters of a kernel may take together.
     """
 
     compute_units: int
@@ -62,3 +63,4 @@ class Limits:
     item_registers: int = 255
     sub_group_items: int = 0
     launch_work: float = math.inf
+    argument_bytes: int = 1024

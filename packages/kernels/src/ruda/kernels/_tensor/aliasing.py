@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from ruda.core import Metadata, OptionError, ShapeError
 from ruda.core.metadata import extent, overlaps_itself
-from ruda.kernels._runtime.pool import NO_FAULTS, Placeholder
+from ruda.kernels._runtime.pool import NO_FAULTS, Placeholder, Storage
 from ruda.kernels._tensor.parameters import Parameter
 from ruda.kernels._tensor.tensor import Tensor
 
+_FEW = 8
 _overlaps_itself = functools.lru_cache(maxsize=4096)(overlaps_itself)
 
 
@@ -69,12 +71,18 @@ def overlaps(
     maps to that one's position.
     """
     changes: dict[int, int | None] = {}
+    # Among long lists, a target is compared only with the tensors on its own storage.
+    sharing: defaultdict[Storage, list[tuple[int, Tensor]]] | None = None
+    if len(targets) > _FEW and all(x._storage.loan is None for x in tensors):
+        sharing = defaultdict(list)
+        for other, x in enumerate(tensors):
+            sharing[x._storage].append((other, x))
     for written in targets:
         target = tensors[written]
         storage = target._storage
         if storage.loan is not None or _overlaps_itself(target._layout):
             check_writable(target, operator)
-        for other, x in enumerate(tensors):
+        for other, x in enumerate(tensors) if sharing is None else sharing[storage]:
             if other == written or (x._storage is not storage and storage.loan is None and x._storage.loan is None):
                 continue
             if other in targets:

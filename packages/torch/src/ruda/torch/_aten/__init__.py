@@ -9,6 +9,7 @@ from ruda.torch._aten import (  # noqa: F401
     distances,
     elementwise_losses,
     embeddings,
+    foreach,
     formulas,
     fourier,
     images,

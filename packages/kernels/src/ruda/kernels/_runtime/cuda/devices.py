@@ -98,6 +98,7 @@ def limits(index: int) -> Limits:
         allocation_bytes=handle.total_memory(),
         memory_bytes=handle.total_memory(),
         float64=True,
+        argument_bytes=4096,
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         launch_work=attribute("MULTIPROCESSOR_COUNT") * CORE_LAUNCH_WORK,
     )

@@ -191,6 +191,11 @@ def kernel_limits(kernel: Any, handle: Any) -> tuple[int, int]:
     return handle.max_work_group_size if handle.vendor_id == _NVIDIA and items == 256 else items, local_bytes
 
 
+def _argument_bytes(handle: Any) -> int:
+    """PoCL reports the least that OpenCL allows for a CPU, where it passes arguments in memory and has no limit."""
+    return 2048 if is_pocl_cpu(handle) else int(min(handle.max_parameter_size, 4096))
+
+
 def limits(handle: Any, vector_bytes: int) -> Limits:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
     x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
@@ -207,6 +212,7 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         allocation_bytes=handle.max_mem_alloc_size,
         memory_bytes=handle.global_mem_size,
         float64="cl_khr_fp64" in handle.extensions.split(),
+        argument_bytes=_argument_bytes(handle),
         item_registers=_item_registers(handle),
         sub_group_items=sub_group_items(handle),
         launch_work=math.inf if is_cpu else cores * CORE_LAUNCH_WORK,
