@@ -38,13 +38,14 @@ def convolution(direction, layout, dtype, inputs=128, outputs=128, size=28, kern
         gradient(x, weight, image(32, outputs, size // stride, size // stride), **options)
 
 
-def attention(direction, dtype, width, queries=2048, group=1):
+def attention(direction, dtype, width, queries=2048, group=1, masked=False):
     """Whether it is causal is an argument of the same kernels."""
     q, kv = rk.empty((4, 8 * group, queries, width), dtype), rk.empty((4, 8, 2048, width), dtype)
+    options = {"attn_mask": rk.empty((queries, 2048), bool)} if masked else {}
     if direction == "forward":
-        dnn.attention(q, kv, kv)
+        dnn.attention(q, kv, kv, **options)
     else:
-        dnn.attention_backward(q, kv, kv, q, q, rk.empty((*q.shape[:-1], 2)))
+        dnn.attention_backward(q, kv, kv, q, q, rk.empty((*q.shape[:-1], 2)), **options)
 
 
 def _workloads(dtype):
@@ -68,6 +69,10 @@ def _workloads(dtype):
     for width in (64, 128):
         for direction in ("forward", "backward"):
             yield f"attention {width} {direction}", functools.partial(attention, direction, dtype, width)
+            yield (
+                f"masked attention {width} {direction}",
+                functools.partial(attention, direction, dtype, width, group=4, masked=True),
+            )
         for group in (1, 4, 8):
             yield f"decoding {width} by {group}", functools.partial(attention, "forward", dtype, width, 1, group)
 

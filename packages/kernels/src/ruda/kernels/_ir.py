@@ -99,15 +99,17 @@ class Node:
         cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)  permute(a, b, lanes)
         scale(a, n, product): the given product of a and 2 ** n, for which a target may have one instruction
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
+        recast(pointer)  from_half(bits)
     Values that only CUDA has:
-        recast(pointer)  shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
+        shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
     Effects:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)  spill()
-        stream(pointer, i, a, wanted)  barrier(; location)  jump(; ("break" | "continue" | "return" | "leave", target))
+        stream(pointer, i, a, wanted)  barrier([is_local]; location)
+        jump(; ("break" | "continue" | "return" | "leave", target))
         increment(pointer, i), which is atomic and on local memory
         instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:
-        if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll)): body
+        if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll or None)): body
         forever: body                  scope: body, which a "leave" jump ends
         portable(; a Need for each block): alternatives, of which the last needs nothing
     """

@@ -123,6 +123,7 @@ class _OnlineSoftmax:
         alpha = [ops.exp2(x * late) for x in shifted(old_max)]
         for r, largest in enumerate(new_max):
             row_max[r, 0], row_sum[r, 0] = largest, row_sum[r, 0] * alpha[r] + block_sum[r, 0]
+        ops.compute_now(column_of(row_sum))
         return alpha
 
 

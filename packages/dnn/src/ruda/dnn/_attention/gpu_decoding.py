@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from ruda.core.dtypes import DType
 from ruda.dnn._attention.gpu import BLOCK_K, PITCH, QUAD, TEAM, Rows, StagingTileOps
 from ruda.dnn._attention.problem import Matrix
-from ruda.dnn._attention.tile_ops import Block, Column, Tiling, column_of, is_masked
+from ruda.dnn._attention.tile_ops import Block, Column, Tiling, column_of, masked_product
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
     Value,
-    barrier,
     constant,
     device,
     local_array,
@@ -22,16 +24,21 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.skeletons.axes import Index, ceil_div, round_up
+from ruda.kernels.dsl.complex import is_finite
+from ruda.kernels.dsl.intrinsics import local_barrier, rolled
+from ruda.kernels.skeletons.axes import Index, ceil_div, power_of_two_below, round_up
+
+# A thread has this many of its loads of V in flight.
+_LOADS_AT_ONCE = 4
 
 
 def local_elements(tiling: Tiling, head_dim: int) -> int:
     """The size of the local memory that a work-group needs."""
-    return tiling.block_n * (PITCH + 1) + tiling.block_m * (tiling.block_n + round_up(head_dim, BLOCK_K))
+    return tiling.block_n * PITCH + tiling.block_m * round_up(head_dim, BLOCK_K)
 
 
 class GpuDecodingOps(StagingTileOps):
-    """Teams read whole rows of K and V. K is transposed through local memory, and V stays in the registers it came to.
+    """K is transposed through local memory. The threads `across` read a row of V, which stays in their registers.
 
     A score is summed in the order that `GpuTileOps` has, so the backward pass finds the same bits.
     """
@@ -41,9 +48,10 @@ class GpuDecodingOps(StagingTileOps):
         assert self.block_n == tiling.threads
         assert self.block_m <= min(TEAM, self._teams)
         self.rows = [start_m + m for m in range(self.block_m)]
-        self._staged = local_array(dtype, self.block_n * PITCH)
-        self._tile = local_array(dtype, self.block_m * self.block_n)
-        self._partials = local_array(dtype, self.block_n)
+        self._across, self._deep = tiling.across, tiling.threads // tiling.across
+        # Once K has been used, the tile and the partial results of `all_reduce` take its place.
+        self._staged = self._tile = local_array(dtype, self.block_n * PITCH)
+        self._partials = self._tile + self.block_m * self.block_n
 
     @device
     def load(self, matrix: Matrix, batch: Index) -> Pointer:
@@ -61,14 +69,13 @@ class GpuDecodingOps(StagingTileOps):
 
     @device
     def dot(self, resident: Pointer, streamed: Rows, block: Block) -> RegisterTile:
-        tile, quads, width = self.zeros(), self._fetch(streamed, 0), streamed.matrix.width
-        for start_k in range(0, width, BLOCK_K):
-            barrier()
-            self._stage(quads, self._staged)
-            if start_k + BLOCK_K < width:
-                quads = self._fetch(streamed, start_k + BLOCK_K)
-            barrier()
-            for k in range(0, BLOCK_K, QUAD):
+        tile, width = self.zeros(), streamed.matrix.width
+        for start_k in rolled(0, width, BLOCK_K):
+            quads = self._fetch(streamed, start_k)
+            local_barrier()
+            self._stage(streamed.matrix, quads, self._staged)
+            local_barrier()
+            for k in rolled(0, BLOCK_K, QUAD, strictly=not self._unroll):
                 b = self._staged.load(local_id() * PITCH + k, QUAD, aligned=True)
                 for m in unrolled(self.block_m):
                     a = resident.load((start_k + k) * self.block_m + m * QUAD, QUAD, aligned=True)
@@ -83,10 +90,10 @@ class GpuDecodingOps(StagingTileOps):
 
     def _share(self, column: Column) -> None:
         """Put each thread's column in local memory."""
-        barrier()
+        local_barrier()
         for m, value in enumerate(column):
             self._tile[m * self.block_n + local_id()] = value
-        barrier()
+        local_barrier()
 
     def all_reduce(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
         """A team combines a row to eight values, which every thread then reads."""
@@ -100,40 +107,62 @@ class GpuDecodingOps(StagingTileOps):
         self._share(column)
         own = self._tile + (self._team % self.block_m * self.block_n + self._member * QUAD)
         self._partials[local_id()] = combined(own, range(0, self.block_n, BLOCK_K))
-        barrier()
+        local_barrier()
         return [combined(self._partials, range(m * TEAM, (m + 1) * TEAM, QUAD)) for m in range(self.block_m)]
 
     def is_leader(self) -> Value:
         return local_id() == 0
 
     def accumulator(self, head_dim: int) -> RegisterTile:
-        """Each team sums its own keys."""
-        return RegisterTile(self.block_m, ceil_div(head_dim, BLOCK_K), self.dtype, QUAD)
+        """Each line of threads across sums its own keys."""
+        return RegisterTile(self.block_m, ceil_div(head_dim, self._across * QUAD), self.dtype, QUAD)
 
+    @device
     def accumulate(
         self, acc: RegisterTile, tile: RegisterTile, streamed: Rows, block: Block, alpha: Column | None = None
     ) -> None:
         self._share(column_of(tile))
-        cells = [(m, part) for m in range(self.block_m) for part in range(acc.vectors)]
+        cells = [(m, part) for m in unrolled(self.block_m) for part in unrolled(acc.vectors)]
         for m, part in cells:
             acc[m, part] *= 1 if alpha is None else alpha[m]
-        for i, start in enumerate(streamed.starts):
-            quads = [self._fetch(streamed._replace(starts=[start]), part * BLOCK_K)[0] for part in range(acc.vectors)]
-            weights = [self._tile[m * self.block_n + self._team + i * self._teams] for m in range(self.block_m)]
-            for m, part in cells:
-                acc[m, part] = where(is_masked(weights[m]), acc[m, part], acc[m, part] + weights[m] * quads[part])
+        matrix, (line, column) = streamed.matrix, divmod(local_id(), self._across)
+        ds = [(part * self._across + column) * QUAD for part in unrolled(acc.vectors)]
+        is_inside, keys = matrix.width % (self._across * QUAD) == 0, power_of_two_below(_LOADS_AT_ONCE // acc.vectors)
+        for first in rolled(line * keys, self.block_n, self._deep * keys):
+            rows = [minimum(block.start + first + i, block.end - 1) for i in unrolled(keys)]
+            starts = [matrix.offsets.start(streamed.batch, row) for row in rows]
+            fetched = [[self._read(matrix, start, d, is_inside) for d in ds] for start in starts]
+            quads = [[self._converted(matrix, quad) for quad in row] for row in fetched]
+            # A NaN or an infinity must not reach the rows that it is hidden from.
+            if self.block_m > 1 and is_finite(
+                reduce_lanes(functools.reduce(operator.add, chain(*quads)), operator.add)
+            ):
+                self._add_products(acc, first, quads, operator.mul)
+            else:
+                self._add_products(acc, first, quads, masked_product)
+
+    def _add_products(
+        self, acc: RegisterTile, first: Value, quads: list[list[Value]], multiply: Callable[[Value, Value], Value]
+    ) -> None:
+        """Add the terms of the keys from `first` on, whose parts of V are `quads`."""
+        for m in range(self.block_m):
+            weights = self._tile.load(m * self.block_n + first, len(quads), aligned=len(quads) > 1)
+            for i, row in enumerate(quads):
+                for part, quad in enumerate(row):
+                    acc[m, part] += multiply(weights[i], quad)
 
     @device
     def store(self, acc: RegisterTile, factors: Column, target: Matrix, batch: Index) -> None:
+        width = self._across * QUAD
         for part in unrolled(acc.vectors):
-            barrier()
+            local_barrier()
             for m, factor in enumerate(factors):
                 self._staged.store((m * self.block_n + local_id()) * QUAD, acc[m, part] * factor, aligned=True)
-            barrier()
-            for slot in range(local_id(), self.block_m * BLOCK_K, self.block_n):
-                row, k = divmod(slot, BLOCK_K)
+            local_barrier()
+            for slot in rolled(local_id(), self.block_m * width, self.block_n):
+                row, d = divmod(slot, width)
                 total = constant(0, self.dtype)
-                for team in range(self._teams):
-                    total += self._staged[row * self.block_n * QUAD + team * BLOCK_K + k]
-                if (self.start_m + row < self.end_m) & (part * BLOCK_K + k < target.width):
-                    target.row(batch, self.start_m + row)[part * BLOCK_K + k] = total
+                for line in range(self._deep):
+                    total += self._staged[row * self.block_n * QUAD + line * width + d]
+                if (self.start_m + row < self.end_m) & (part * width + d < target.width):
+                    target.row(batch, self.start_m + row)[part * width + d] = total

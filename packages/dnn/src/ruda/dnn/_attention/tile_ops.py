@@ -43,7 +43,8 @@ class Tiling(NamedTuple):
     """A work-group of `threads` computes tiles of `block_m` by `block_n` with `ops`.
 
     The rest concern one kind of `ops` each: the `lanes` of a CPU's vector; whether a GPU can load each four adjacent
-    elements as one `aligned` vector; and the `half` type that tensor cores multiply.
+    elements as one `aligned` vector; how many of its threads lie `across` a row; whether it has the registers to
+    `unroll` its inner loops; and the `half` type that tensor cores multiply.
     """
 
     ops: type[TileOps]
@@ -52,6 +53,8 @@ class Tiling(NamedTuple):
     block_n: int
     lanes: int = 1
     aligned: bool = False
+    across: int = 8
+    unroll: bool = False
     half: DType | None = None
 
     def start(self, dtype: DType, start_m: Index, end_m: Value, descending: bool = False) -> TileOps:
@@ -113,6 +116,9 @@ class TileOps(ABC):
     def maximum(self, a: Value, b: Value) -> Value:
         """If one is NaN, either may be the result."""
         return where(a > b, a, b)
+
+    def compute_now(self, sums: Column) -> None:  # noqa: B027
+        """Hint that these `sums`, which are not negative, are not to wait until they are used."""
 
     def column_reader(self, matrix: Matrix, starts: Column, block: Block) -> Callable[[Index], Column]:
         """A function that reads column `n` of a mask or a bias, in which `rows` begin at the offsets `starts`."""

@@ -9,21 +9,36 @@ from ruda.dnn._attention import gpu_decoding
 from ruda.dnn._attention.cpu import CpuTileOps
 from ruda.dnn._attention.cpu_decoding import CpuDecodingOps
 from ruda.dnn._attention.geometry import Geometry
-from ruda.dnn._attention.gpu import TEAM, GpuTileOps, local_elements
+from ruda.dnn._attention.gpu import BLOCK_K, QUAD, TEAM, GpuTileOps, local_elements
 from ruda.dnn._attention.gpu_decoding import GpuDecodingOps
 from ruda.dnn._attention.tensor_cores import MmaTileOps, shared_bytes
 from ruda.dnn._attention.tile_ops import Tiling
 from ruda.kernels import Runtime
-from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, round_up
+from ruda.kernels.dsl.intrinsics import WARP
+from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, power_of_two_below, round_up
 
 _MOST_MMA_HEAD_DIM = 256
 # The floats that a thread may keep in accumulators and tiles, leaving room for fragments and addresses.
 _MMA_REGISTERS, _GPU_REGISTERS = 160, 128
+# What a thread of `GpuTileOps` needs besides, for each row and once. They are from AMD's and Intel's compilers.
+_ROW_REGISTERS, _THREAD_REGISTERS = 10, 24
 # The shared memory of the warps' `group_reduce`s.
 _REDUCTION_BYTES = 256
 # Each of these numbers of rows has a decoding kernel of its own, which serves fewer rows too.
 _DECODING_ROWS = 1, 4, 8
 _DECODING_REGISTERS = 64
+# A thread's rows, the threads across, `block_n` and the threads. Those lead that do most for each load of local memory.
+_GPU_SHAPES = [
+    (4, 8, 64, 128),
+    (4, 16, 64, 256),
+    (4, 8, 32, 128),
+    (2, 8, 64, 128),
+    (2, 16, 64, 256),
+    (2, 8, 32, 128),
+    (1, 16, 64, 256),
+    (1, 8, 32, 128),
+    (1, 8, 16, 128),
+]
 
 
 class Footprint(NamedTuple):
@@ -58,11 +73,17 @@ def _for_decoding(runtime: Runtime, geometry: Geometry) -> list[Tiling]:
         lanes = cpu_lanes(runtime, geometry.dtype)
         fits = block_m < lanes and block_m * (sum(geometry.head_dims) + 64) * itemsize <= room
         return [Tiling(CpuDecodingOps, 1, block_m, 64, lanes=lanes)] if fits else []
-    if block_m * geometry.head_dim_v // TEAM * itemsize // 4 > _DECODING_REGISTERS:
+    across = min(max(power_of_two_below(2 * ceil_div(geometry.head_dim_v, QUAD) - 1), TEAM), WARP)
+    if block_m * ceil_div(geometry.head_dim_v, across * QUAD) * itemsize > _DECODING_REGISTERS:
         return []
     sizes = [threads for threads in (256, 128, 64) if threads <= gpu_group(runtime, 1024 // itemsize)]
-    found = [Tiling(GpuDecodingOps, threads, block_m, threads) for threads in sizes]
+    found = [Tiling(GpuDecodingOps, n, block_m, n, across=across, unroll=_is_ample(runtime)) for n in sizes]
     return [each for each in found if gpu_decoding.local_elements(each, geometry.head_dim) * itemsize <= room]
+
+
+def _is_ample(runtime: Runtime) -> bool:
+    """Whether registers are so many that a compiler may spend them as it likes."""
+    return runtime.limits.item_registers >= 255
 
 
 def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
@@ -92,15 +113,27 @@ def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list
 
 
 def _for_gpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
-    """The smallest is taken even if it seems not to fit."""
-    threads, itemsize, found = gpu_group(runtime, 128), geometry.acc_dtype.itemsize, []
-    for rows, block_n in ((4, 64), (2, 64), (2, 32), (1, 32), (1, 16)):
-        tiling = Tiling(GpuTileOps, threads, rows * threads // TEAM, block_n)
-        registers = rows * (sum(footprint.accumulators) + footprint.tiles * block_n) // TEAM * itemsize // 4
-        fits = local_elements(tiling) * itemsize + 256 <= runtime.limits.local_bytes
-        if fits and registers <= _GPU_REGISTERS and (rows <= 2 or footprint.m > tiling.block_m // 2):
-            found.append(tiling)
-    return found or [tiling]
+    """The smallest is taken even if it seems not to fit.
+
+    A compute unit has about a quarter as much local memory as registers. Beyond its share, a thread would idle others.
+    """
+    limits, itemsize, found = runtime.limits, geometry.acc_dtype.itemsize, {}
+    for rows, across, block_n, wanted in _GPU_SHAPES:
+        threads = gpu_group(runtime, wanted)
+        tiling = Tiling(
+            GpuTileOps, threads, rows * threads // across, block_n, across=across, unroll=_is_ample(runtime)
+        )
+        widths = [round_up(width, across * QUAD) for width in footprint.accumulators]
+        sums = rows * (sum(widths) + footprint.tiles * block_n) // across * itemsize // 4
+        registers = sums + (rows * _ROW_REGISTERS * itemsize // 4) + _THREAD_REGISTERS
+        local = local_elements(tiling) * itemsize
+        fits = local + 256 <= limits.local_bytes and local <= threads * limits.item_registers * itemsize // 4
+        is_filled = (across == TEAM or max(geometry.head_dims) > BLOCK_K) and (
+            rows <= 2 or footprint.m > tiling.block_m // 2
+        )
+        if fits and is_filled and sums <= _GPU_REGISTERS and registers <= limits.item_registers:
+            found.setdefault((tiling.block_m, block_n), tiling)
+    return list(found.values()) or [tiling]
 
 
 def _for_tensor_cores(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:

@@ -57,7 +57,7 @@ class CudaPrinter(Printer):
         dt.float32: "float",
         dt.float64: "double",
     }
-    BARRIER = "__syncthreads();"
+    BARRIER = LOCAL_BARRIER = "__syncthreads();"
     LOCAL = "__shared__"
     LONG_SUFFIX = "LL"
     # The compiler would add an offset again at every access, in 64 bits.
@@ -193,8 +193,8 @@ class CudaPrinter(Printer):
                 return f"{node.attr}{'f' * (dtype == dt.float32)}({', '.join(self.operand(a, lane) for a in args)})"
             case "warp_xor":
                 return f"({self.TYPES[dtype]})__shfl_xor_sync(0xffffffffU, +{self.operand(args[0])}, {node.attr})"
-            case "recast":
-                return f"({self.type_name(node.type)}){self.operand(args[0])}"
+            case "from_half":
+                return f"ruda_from_half({self.operand(args[0])})"
             case "shared_address":
                 return f"(unsigned)__cvta_generic_to_shared({self.text(args[0])})"
             case "tensor_map":

@@ -38,6 +38,7 @@ class OpenCLPrinter(Printer):
         dt.float64: "double",
     }
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+    LOCAL_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
     LOCAL = "__local"
     LONG_SUFFIX = "L"
 
@@ -91,7 +92,7 @@ class OpenCLPrinter(Printer):
         words = self.temporary(Type(dt.uint32, 2), f"as_uint2({text})")
         return f"as_{name}((uint2)({', '.join(f'ruda_shuffle_xor({words}.s{i}, {node.attr})' for i in (0, 1))}))"
 
-    def loop_pragma(self, unroll: bool) -> str | None:
+    def loop_pragma(self, unroll: bool | None) -> str | None:
         return super().loop_pragma(unroll) if self._unrolls else "#pragma nounroll"
 
     def preamble(self) -> str:
@@ -183,6 +184,9 @@ class OpenCLPrinter(Printer):
                 return f"({name}){self.operand(args[0])}"
             case "cast":
                 return self.convert(self.text(args[0]), args[0].type, type.dtype)
+            case "from_half":
+                function = self._builtin("float", "vload_half", ["size_t", "const __private half *"])
+                return f"{function}(0, (const __private half *)&{self.temporary(args[0].type, self.text(args[0]))})"
             case "select":
                 return self._select(node)
             case "call":

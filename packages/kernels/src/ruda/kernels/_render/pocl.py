@@ -113,7 +113,7 @@ class PoclCpuPrinter(OpenCLPrinter):
     def local_arguments(self) -> list[int]:
         return self.local_sizes()
 
-    def loop_pragma(self, unroll: bool) -> str | None:
+    def loop_pragma(self, unroll: bool | None) -> str | None:
         # Kernels spell out their own vectors and unrolling. LLVM's only makes them slow to compile.
         return "#pragma clang loop unroll(disable) vectorize(disable) interleave(disable)"
 

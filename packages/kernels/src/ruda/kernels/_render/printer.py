@@ -24,6 +24,7 @@ Lane = int | None
 class Printer(ABC):
     TYPES: ClassVar[dict[DType, str]]
     BARRIER: ClassVar[str]
+    LOCAL_BARRIER: ClassVar[str]
     LOCAL: ClassVar[str]
     LONG_SUFFIX: ClassVar[str]
     # Whether the launch adds the offsets to the pointers, and the kernel ignores them.
@@ -75,8 +76,8 @@ class Printer(ABC):
     def instruction(self, node: Node) -> None:
         raise KernelError(f"{self.function.name}: only CUDA has {node.attr.name}")
 
-    def loop_pragma(self, unroll: bool) -> str | None:
-        return "#pragma unroll" if unroll else None
+    def loop_pragma(self, unroll: bool | None) -> str | None:
+        return None if unroll is None else "#pragma unroll" if unroll else "#pragma unroll 1"
 
     def local_sizes(self) -> list[int]:
         """The bytes that each local array takes, with its alignment."""
@@ -181,7 +182,7 @@ class Printer(ABC):
                 self.instruction(node)
             case "barrier":
                 if self.function.group != (1, 1, 1):
-                    self.line(self.BARRIER)
+                    self.line(self.LOCAL_BARRIER if args else self.BARRIER)
             case "if":
                 has_else = any(inner in self.usage.live for inner in node.blocks[1].nodes)
                 self._nested(f"if ({self.text(args[0])})", node.blocks[0], "" if has_else else "}")
@@ -265,6 +266,8 @@ class Printer(ABC):
             first, count = (f"arguments.scalar{len(self.function.scalars) - back}" for back in (2, 1))
             whole = f"{first} + {self.special(node, lane)}" if node.attr[0] == "group_id" else count
             return f"({self.TYPES[dtype]})({whole})"
+        if op == "recast":
+            return f"({self.type_name(node.type)}){self.operand(node.args[0])}"
         return self.special(node, lane)
 
     def scale(self, node: Node, lane: Lane) -> str:

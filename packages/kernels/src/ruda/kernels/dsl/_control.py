@@ -282,7 +282,7 @@ class Branch(_Region):
 class RunTimeRange:
     """What `range(...)` means at the head of a `for` in device code."""
 
-    def __init__(self, *bounds: Any, unroll: bool = False) -> None:
+    def __init__(self, *bounds: Any, unroll: bool | None = None) -> None:
         self.unroll = unroll
         if not 1 <= len(bounds) <= 3:
             raise KernelError(f"range() takes 1 to 3 arguments, got {len(bounds)}")
@@ -300,6 +300,11 @@ class RunTimeRange:
 def compiler_unrolled(count: int) -> Iterable[Value]:
     """A run-time loop that a GPU's compiler unrolls. It is traced once, and stays a loop on a CPU."""
     return cast(Iterable[Value], RunTimeRange(count, unroll=True))
+
+
+def rolled(*bounds: Value | int, strictly: bool = True) -> Iterable[Value]:
+    """A run-time loop. If `strictly`, no compiler unrolls it, and so fills registers with the loads of many trips."""
+    return cast(Iterable[Value], RunTimeRange(*bounds, unroll=False if strictly else None))
 
 
 def unrolled_if_known(count: Value | int) -> Iterable[Value | int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ruda.core import KernelError
-from ruda.core.dtypes import int32
+from ruda.core.dtypes import bool_, int32
 from ruda.kernels._ir import Need, Type
 from ruda.kernels.dsl._functions import reduce_lanes
 from ruda.kernels.dsl._memory import local_array
@@ -59,6 +59,11 @@ def global_id(axis: int = 0) -> Value:
 def barrier() -> None:
     """Wait for the whole work-group, and see what it wrote. Every item must get here."""
     current().effect("barrier", attr=here())
+
+
+def local_barrier() -> None:
+    """As `barrier`, but for local memory alone. So it need not wait for loads from global memory."""
+    current().effect("barrier", literal(True, bool_)._node, attr=here())
 
 
 def shuffle_xor(value: Value, mask: int) -> Value:

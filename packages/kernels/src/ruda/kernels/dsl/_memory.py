@@ -161,7 +161,7 @@ class Pointer:
 
 
 def recast(pointer: Pointer, dtype: DType) -> Pointer:
-    """The same address, for elements of another type. Only CUDA has this."""
+    """The same address, for elements of another type."""
     return Pointer(current().emit("recast", pointer._node.type._replace(dtype=dtype), pointer._node))
 
 

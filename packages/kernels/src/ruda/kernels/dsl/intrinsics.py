@@ -1,14 +1,16 @@
 """The lower level of the kernel language, for authors of skeletons and of numerical formulas."""
 
-from ruda.kernels.dsl._control import compiler_unrolled, unrolled_if_known
+from ruda.kernels.dsl._control import compiler_unrolled, rolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._group import WARP, by_shuffles, shuffle_xor
+from ruda.kernels.dsl._group import WARP, by_shuffles, local_barrier, shuffle_xor
 from ruda.kernels.dsl._memory import increment, narrowed_for, recast, spill_registers
+from ruda.kernels.dsl._raw import Raw
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
 
 __all__ = [
     "WARP",
+    "Raw",
     "as_value",
     "assume_nonnegative",
     "binary",
@@ -17,9 +19,11 @@ __all__ = [
     "compiler_unrolled",
     "increment",
     "known",
+    "local_barrier",
     "narrowed_for",
     "polynomial",
     "recast",
+    "rolled",
     "shuffle_xor",
     "spill_registers",
     "unrolled_if_known",

@@ -12,7 +12,7 @@ from ruda.core.dtypes import DType, compute_type, int32, uint32, uint64
 from ruda.core.metadata import merge_axes, select_axes
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.dsl import Pointer, Value, constant, shuffle, vector
+from ruda.kernels.dsl import Pointer, Value, constant, group_size, shuffle, vector
 from ruda.kernels.dsl.arguments import fixed, index, on_host, size
 from ruda.kernels.dsl.intrinsics import as_value, assume_nonnegative
 
@@ -114,10 +114,14 @@ class Divisor:
     def divmod(self, flat: Index) -> tuple[Value, Value]:
         """`flat` must not be negative."""
         flat = as_value(flat)
-        if flat.dtype == self.size.dtype == int32:
+        if not flat.dtype == self.size.dtype == int32:
+            quotient = assume_nonnegative(flat) // self.size
+        elif group_size() == 1:
             quotient = ((flat.astype(uint32).astype(uint64) * self.magic) >> self.shift).astype(int32)
         else:
-            quotient = assume_nonnegative(flat) // self.size
+            # A GPU has the high word of a product at once. Intel's would take two branches to shift 64 bits.
+            high = ((flat.astype(uint32) << 1).astype(uint64) * self.magic >> 32).astype(uint32)
+            quotient = (high >> (self.shift - 31)).astype(int32)
         return assume_nonnegative(quotient), assume_nonnegative(flat - quotient * self.size)
 
 

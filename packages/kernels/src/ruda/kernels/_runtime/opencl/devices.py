@@ -151,9 +151,15 @@ def native_vector_bytes(handle: Any) -> int:
 
 
 def _item_registers(handle: Any) -> int:
-    """OpenCL has no query for it. Intel's and Apple's GPUs have 128, which also leaves a GPU of AMD's enough waves."""
-    is_ample = "cl_nv_device_attribute_query" in handle.extensions.split() or handle.type == pyopencl().device_type.CPU
-    return 255 if is_ample else 128
+    """OpenCL has no query for it, but a driver's extensions tell whose design the GPU is."""
+    extensions = handle.extensions.split()
+    if "cl_nv_device_attribute_query" in extensions or handle.type == pyopencl().device_type.CPU:
+        return 255
+    if "cl_amd_device_attribute_query" in extensions:
+        # These leave room for six waves of 32 items on a SIMD unit, or for two of 64.
+        return 160 if handle.wavefront_width_amd == 32 else 128
+    # Intel's and Apple's have 128. Intel's also keeps in them what is the same for all items.
+    return 112
 
 
 def sub_group_items(handle: Any) -> int:

@@ -10,7 +10,6 @@ from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
     Value,
-    barrier,
     constant,
     device,
     group_id,
@@ -20,8 +19,9 @@ from ruda.kernels.dsl import (
     minimum,
     shuffle,
     unrolled,
+    where,
 )
-from ruda.kernels.dsl.intrinsics import compiler_unrolled
+from ruda.kernels.dsl.intrinsics import Raw, compiler_unrolled, local_barrier
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split
@@ -53,10 +53,26 @@ class Tile(NamedTuple):
 
 
 class Access(NamedTuple):
-    """How an operand is read: neighbouring threads and `lanes` go across its lines, or along its runs."""
+    """How an operand is read: neighbouring threads and `lanes` go across its lines, or along its runs.
+
+    If it is `branchless`, a thread reads the operand's first element in place of a zero, and replaces it later.
+    """
 
     along_lines: bool
     lanes: int
+    branchless: bool
+
+
+class _Fetched(NamedTuple):
+    raw: Value
+    wanted: Value | bool
+
+
+class Runs(NamedTuple):
+    """The `length` of a product's runs. If they are `whole_tiles` of K, a tile has one tap, which is found once."""
+
+    length: Divisor
+    whole_tiles: bool
 
 
 @dataclass(frozen=True)
@@ -93,29 +109,46 @@ class _Loader:
             active=True if across * deep == tile.threads else thread < across * deep,
         )
 
+    @property
+    def _raw(self) -> Raw:
+        return Raw(self.view.data.dtype, self.access.lanes)
+
     @device
-    def _read(self, product: Product, runs: Divisor, located: Any, k: Value, end: Value) -> Value:
-        view, lanes = self.view, self.access.lanes
-        if isinstance(view, Transposed):
-            offset, inside = view.element(located, k)
-        else:
-            tap, within = (0, k) if product.taps == 1 else runs.divmod(k)
+    def _read(self, offsets: list[Value], wanted: Value) -> list[_Fetched]:
+        if self.access.branchless:
+            return [_Fetched(self._raw.load(self.view.data, where(wanted, offset, 0)), wanted) for offset in offsets]
+        values = RegisterTile(len(offsets), 1, self._raw.zeros().dtype, self._raw.zeros().lanes)
+        if wanted & self.active:
+            for i, offset in enumerate(offsets):
+                values[i, 0] = self._raw.load(self.view.data, offset)
+        return [_Fetched(values[i, 0], True) for i in unrolled(len(offsets))]
+
+    def _fetch_line(self, product: Product, runs: Runs, located: Any, first: Index, end: Value) -> list[_Fetched]:
+        view, values = self.view, []
+        if runs.whole_tiles and not isinstance(view, Transposed):
+            tap, within = runs.length.divmod(first)
             offset, inside = view.run(located, tap)
-            offset += within * view.step
-        value = constant(0, product.dtype, lanes)
-        if inside & (k < end) & self.active:
-            value = view.data.load(offset, lanes, aligned=lanes > 1)
-        return value
+            return self._read([offset + (within + k) * view.step for k in self.ks], inside & (first < end))
+        for k in (first + k for k in self.ks):
+            if isinstance(view, Transposed):
+                offset, inside = view.element(located, k)
+            else:
+                tap, within = (0, k) if product.taps == 1 else runs.length.divmod(k)
+                offset, inside = view.run(located, tap)
+                offset += within * view.step
+            values += self._read([offset], inside & (k < end))
+        return values
 
-    def fetch(self, product: Product, runs: Divisor, first: Index, end: Value) -> list[Value]:
-        """This thread's part of the K tile at K = `first`, with zeros for padding and from `end` on."""
-        return [self._read(product, runs, located, first + k, end) for k in self.ks for _, located in self.lines]
+    def fetch(self, product: Product, runs: Runs, first: Index, end: Value) -> list[_Fetched]:
+        """This thread's part of the K tile at K = `first`, raw, with zeros for padding and from `end` on."""
+        return [value for _, located in self.lines for value in self._fetch_line(product, runs, located, first, end)]
 
     @device
-    def deposit(self, values: list[Value], k_tile: Pointer) -> None:
-        slots = [k * self.pitch + line for k in self.ks for line, _ in self.lines]
+    def deposit(self, fetched: list[_Fetched], k_tile: Pointer) -> None:
+        slots = [k * self.pitch + line for line, _ in self.lines for k in self.ks]
         if self.active:
-            for slot, value in zip(slots, values, strict=True):
+            for slot, (raw, wanted) in zip(slots, fetched, strict=True):
+                value = self._raw.converted(where(wanted, raw, 0) if self.access.branchless else raw)
                 if not self.access.along_lines:
                     for lane in unrolled(value.lanes):
                         k_tile[slot + lane * self.pitch] = value[lane]
@@ -156,7 +189,7 @@ def gemm_gpu(
     product: Product,
     tile: Tile,
     grid: Shape,
-    runs: Divisor,
+    runs: Runs,
     accesses: tuple[Access, Access],
     aligned: bool,
     split: Split | None,
@@ -171,22 +204,29 @@ def gemm_gpu(
     right = _Loader.of(product.right, accesses[1], tile, batch, first_column, product.columns, tile.columns)
     left_size, right_size = tile.block_k * left.pitch, tile.block_k * right.pitch
     lefts, rights = local_array(product.dtype, 2 * left_size), local_array(product.dtype, 2 * right_size)
-    left.deposit(left.fetch(product, runs, begin, end), lefts)
-    right.deposit(right.fetch(product, runs, begin, end), rights)
-    barrier()
+    next_left, next_right = [loader.fetch(product, runs, begin, end) for loader in (left, right)]
 
     row, column = _thread_origin(tile)
     sums = RegisterTile(tile.thread_rows, tile.thread_columns // QUAD, product.dtype, QUAD)
-    stage = 0
-    for first in range(begin, end, tile.block_k):
-        # The next K tiles travel to registers during the arithmetic, and then go to the idle buffers.
-        next_left = left.fetch(product, runs, first + tile.block_k, end)
-        next_right = right.fetch(product, runs, first + tile.block_k, end)
-        _accumulate(sums, tile, lefts + (stage * left_size + row), rights + (stage * right_size + column))
-        stage ^= 1
+    stage, first = 0, begin
+    # If this loop could be skipped, Intel's compiler would convert all the sums to halves at once, and spill them.
+    while True:
+        # Slower threads may still be reading the other buffers.
         left.deposit(next_left, lefts + stage * left_size)
         right.deposit(next_right, rights + stage * right_size)
-        barrier()
+        first += tile.block_k
+        # The next K tiles travel to registers during the arithmetic. A compiler would move their loads to after it,
+        # but for a branch or a barrier between the two.
+        if not accesses[0].branchless:
+            local_barrier()
+        next_left, next_right = [loader.fetch(product, runs, first, end) for loader in (left, right)]
+        if accesses[0].branchless:
+            local_barrier()
+        # This comes last. LLVM would move it past a later branch, and so keep a whole K tile in registers.
+        _accumulate(sums, tile, lefts + (stage * left_size + row), rights + (stage * right_size + column))
+        stage ^= 1
+        if first >= end:
+            break
 
     # Rows rotate through the top of the tile, which costs nothing once the loop is unrolled.
     for r in compiler_unrolled(tile.thread_rows):
