@@ -112,6 +112,7 @@ def runtime_on(target):
     handle = SimpleNamespace(
         name=gpu.name,
         type=cl.device_type.GPU,
+        vendor_id=0x1002 if target.startswith("gfx") else 0x8086,
         version="OpenCL 2.0",
         driver_version="0",
         platform=SimpleNamespace(name=target, version="OpenCL 2.1"),
