@@ -1,6 +1,7 @@
 """Each family of kernels, forced, on the problems that take its different paths."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from ruda.dnn.convolution._winograd import plan as winograd
 from ruda.kernels.plan import plans
 from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
 from tests.support.convolutions import FIRST, LAST, PASSES, Problem, convolve, problems
-from tests.support.runtimes import Planner, twin
+from tests.support.runtimes import H100, Planner, twin
 
 few = settings(max_examples=settings().max_examples // 2)
 three_layouts = st.tuples(layouts, layouts, layouts)
@@ -86,7 +87,7 @@ def test_winograd_takes_any_layout_padding_and_dilation(problem, which, layouts,
 def test_winograd_in_many_blocks_and_chunks(tile, which, layout, dtype, rng, monkeypatch):
     monkeypatch.setattr(winograd, "TILES", (tile,))
     monkeypatch.setattr(cpu_blocking, "_LAUNCH_BYTES", 1)
-    monkeypatch.setattr(gpu, "_CHUNK_BYTES", 2**22)
+    monkeypatch.setattr(gpu, "_MOST_CHUNK_BYTES", 2**22)
     problem = Problem((3, 2 * 139, 26, 31), (2 * 70, 139, 3, 3), {"padding": 1, "groups": 2})
     problem.check(rng, which, "winograd", (layout,) * 3, dtype)
 
@@ -156,6 +157,16 @@ def test_other_processors(runtime, vector_bytes, registers, rng):
         Problem((2, 35, 9, 11), (70, 35, 3, 3), {"padding": 1}).check(rng, "forward", "winograd")
         Problem((2, 35, 9, 11), (70, 35, 3, 3), {"padding": 1}).check(rng, "weight")
         Problem((2, 72, 9, 11), (72, 8, 3, 3), {"groups": 9}).check(rng, "weight")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("cache_mib", "launches"), [(4, 6), (60, 10)])
+def test_winograd_on_a_gpu_has_chunks_that_fill_its_cache_or_else_the_workspace(cache_mib, launches):
+    with rk.use(Planner("gpu", 0, replace(H100, compute_units=30, cache_bytes=cache_mib << 20))) as planner:
+        x, weight = rk.empty((32, 256, 28, 28)), rk.empty((256, 256, 3, 3))
+        out = dnn.conv2d(x, weight, padding=1, strategy="winograd")
+    assert planner.stats().launches == launches
+    assert planner.stats().peak_bytes < 2 * 4 * (x.size + weight.size + out.size) + 2**26
 
 
 @pytest.mark.host

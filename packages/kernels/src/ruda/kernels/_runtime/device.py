@@ -46,7 +46,8 @@ class Limits:
     driver gives smaller sub-groups notices, and uses local memory.
 
     `launch_work` is the most `work` that one launch should have, or one list of launches. `argument_bytes` is what
-    the parameters of a kernel may take together.
+    the parameters of a kernel may take together. `cache_bytes` is about what a GPU's last level of cache holds, or 0
+    if that is unknown.
     """
 
     compute_units: int
@@ -64,3 +65,4 @@ class Limits:
     sub_group_items: int = 0
     launch_work: float = math.inf
     argument_bytes: int = 1024
+    cache_bytes: int = 0

@@ -101,4 +101,5 @@ def limits(index: int) -> Limits:
         argument_bytes=4096,
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         launch_work=attribute("MULTIPROCESSOR_COUNT") * CORE_LAUNCH_WORK,
+        cache_bytes=attribute("L2_CACHE_SIZE"),
     )

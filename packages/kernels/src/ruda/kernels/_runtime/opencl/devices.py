@@ -184,6 +184,12 @@ def shuffle_standard(handle: Any) -> str:
     return "1.2" if not is_khronos or major == "1" else "2.0" if major == "2" else "3.0"
 
 
+def _cache_bytes(handle: Any) -> int:
+    """AMD's drivers leave out the Infinity Cache, of which cards with waves of 32 have about 2 MiB for each unit."""
+    is_rdna = handle.vendor_id == _AMD and sub_group_items(handle) == 32 and not shares_host_memory(handle)
+    return int(handle.max_compute_units * 2**21 if is_rdna else handle.global_mem_cache_size)
+
+
 def sure_group_items(handle: Any) -> int:
     """These vendors' compilers spill registers to fit a kernel to its work-group. Others may lower its limit."""
     return 256 if handle.type & pyopencl().device_type.GPU and handle.vendor_id in (_AMD, _INTEL, _NVIDIA) else 1
@@ -222,4 +228,5 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         item_registers=_item_registers(handle),
         sub_group_items=sub_group_items(handle),
         launch_work=math.inf if is_cpu else cores * CORE_LAUNCH_WORK,
+        cache_bytes=0 if is_cpu else _cache_bytes(handle),
     )
