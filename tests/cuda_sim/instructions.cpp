@@ -36,6 +36,11 @@ Twin warp_twin(const Name &name) {
   if (name[0] == "popc") return [](Operands o) { o.at(0) = __builtin_popcount(o.at(1)); };
   if (name[0] == "cvt" && name.has("rna") && name.has("tf32"))
     return [](Operands o) { o.at(0) = (o.at(1) >> 23 & 0xff) == 0xff ? o.at(1) : (o.at(1) + 0x1000) & ~0x1fffu; };
+  if (name[0] == "cvt" && name.has("rn") && name.has("tf32"))
+    return [](Operands o) {
+      const uint32_t bits = o.at(1);
+      o.at(0) = (bits >> 23 & 0xff) == 0xff ? bits : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
+    };
   if (name[0] == "ex2") return [](Operands o) { o.at<float>(0) = o.at<float>(1) < -126 ? 0 : exp2f(o.at<float>(1)); };
   if (name[0] == "cvt" && (name.has("f16x2") || name.has("bf16x2")))
     return [is_brain = name.has("bf16x2")](Operands o) { o.at(0) = narrowed(o.at(1), is_brain) << 16 | narrowed(o.at(2), is_brain); };

@@ -20,6 +20,10 @@ def product(order, dtype, rows=4096, columns=4096, k=4096):
     dnn.matmul(a, b)
 
 
+def layer(dtype, columns=3072):
+    dnn.linear(rk.empty((4096, 768), dtype), rk.empty((columns, 768), dtype), rk.empty(columns), activation="gelu")
+
+
 def convolution(direction, layout, dtype, inputs=128, outputs=128, size=28, kernel=3, stride=1, groups=1):
     def image(*shape):
         batch, channels, *plane = shape
@@ -53,6 +57,8 @@ def _workloads(dtype):
         yield f"product {order}", functools.partial(product, order, dtype)
     yield "product odd", functools.partial(product, "NN", dtype, 4001, 4001, 4001)
     yield "product small", functools.partial(product, "NT", dtype, 192, 320, 1024)
+    yield "linear", functools.partial(layer, dtype)
+    yield "linear odd", functools.partial(layer, dtype, 50257)
     for rows, order in ((1, "NT"), (8, "NT"), (8, "NN")):
         yield f"product {order} of {rows} rows", functools.partial(product, order, dtype, rows)
     layers = {
@@ -62,10 +68,10 @@ def _workloads(dtype):
         "7x7/2": {"inputs": 3, "outputs": 64, "size": 224, "kernel": 7, "stride": 2},
         "depthwise": {"groups": 128},
     }
-    for (layer, options), layout, direction in itertools.product(
+    for (name, options), layout, direction in itertools.product(
         layers.items(), ("NCHW", "NHWC"), ("forward", "dx", "dw")
     ):
-        yield f"conv {layer} {layout} {direction}", functools.partial(convolution, direction, layout, dtype, **options)
+        yield f"conv {name} {layout} {direction}", functools.partial(convolution, direction, layout, dtype, **options)
     for width in (64, 128):
         for direction in ("forward", "backward"):
             yield f"attention {width} {direction}", functools.partial(attention, direction, dtype, width)

@@ -61,6 +61,7 @@ EFFECTS = frozenset(
         "increment",
         "prefetch",
         "spill",
+        "residents",
         "barrier",
         "if",
         "for",
@@ -107,6 +108,7 @@ class Node:
         stream(pointer, i, a, wanted)  barrier([is_local]; location)
         jump(; ("break" | "continue" | "return" | "leave", target))
         increment(pointer, i), which is atomic and on local memory
+        residents(; count), a hint
         instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:
         if(condition): then, else      for(start, stop, step; (counter, descending or None, unroll or None)): body

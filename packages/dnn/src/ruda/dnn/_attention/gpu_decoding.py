@@ -25,11 +25,11 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.complex import is_finite
-from ruda.kernels.dsl.intrinsics import local_barrier, rolled
+from ruda.kernels.dsl.intrinsics import leave_room_for, local_barrier, rolled
 from ruda.kernels.skeletons.axes import Index, ceil_div, power_of_two_below, round_up
 
-# A thread has this many of its loads of V in flight.
-_LOADS_AT_ONCE = 4
+# A thread has this much of V in flight.
+_BYTES_AT_ONCE = 64
 
 
 def local_elements(tiling: Tiling, head_dim: int) -> int:
@@ -115,7 +115,11 @@ class GpuDecodingOps(StagingTileOps):
 
     def accumulator(self, head_dim: int) -> RegisterTile:
         """Each line of threads across sums its own keys."""
-        return RegisterTile(self.block_m, ceil_div(head_dim, self._across * QUAD), self.dtype, QUAD)
+        parts = ceil_div(head_dim, self._across * QUAD)
+        if self.block_n == 256 and self.block_m * parts * self.dtype.itemsize <= 16:
+            # Each then has 128 registers. One loads while the other computes.
+            leave_room_for(2)
+        return RegisterTile(self.block_m, parts, self.dtype, QUAD)
 
     @device
     def accumulate(
@@ -127,7 +131,10 @@ class GpuDecodingOps(StagingTileOps):
             acc[m, part] *= 1 if alpha is None else alpha[m]
         matrix, (line, column) = streamed.matrix, divmod(local_id(), self._across)
         ds = [(part * self._across + column) * QUAD for part in unrolled(acc.vectors)]
-        is_inside, keys = matrix.width % (self._across * QUAD) == 0, power_of_two_below(_LOADS_AT_ONCE // acc.vectors)
+        is_inside = matrix.width % (self._across * QUAD) == 0
+        # Many rows leave no registers for more than four vectors, once those are converted.
+        itemsize = (matrix.data.dtype if self.block_m < TEAM else self.dtype).itemsize
+        keys = power_of_two_below(_BYTES_AT_ONCE // (acc.vectors * QUAD * itemsize))
         for first in rolled(line * keys, self.block_n, self._deep * keys):
             rows = [minimum(block.start + first + i, block.end - 1) for i in unrolled(keys)]
             starts = [matrix.offsets.start(streamed.batch, row) for row in rows]

@@ -117,6 +117,8 @@ class CudaPrinter(Printer):
     def _bounds(self) -> str:
         """Left to itself, ptxas spills part of a large register tile to fit a second large block."""
         threads = math.prod(self.function.group)
+        if hint := next((node for node in self.usage.nodes if node.op == "residents"), None):
+            return f"{threads}, {hint.attr}"
         held = sum(node.type.lanes for node in self.usage.live if node.op == "variable")
         return f"{threads}, 1" if threads >= 256 and held >= 64 else f"{threads}"
 

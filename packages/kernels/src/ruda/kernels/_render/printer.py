@@ -178,6 +178,8 @@ class Printer(ABC):
             case "spill":
                 if hint := self.spill():
                     self.line(hint)
+            case "residents":
+                pass
             case "instruction":
                 self.instruction(node)
             case "barrier":

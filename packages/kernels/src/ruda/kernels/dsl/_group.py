@@ -66,6 +66,11 @@ def local_barrier() -> None:
     current().effect("barrier", literal(True, bool_)._node, attr=here())
 
 
+def leave_room_for(groups: int) -> None:
+    """Have CUDA's compiler take so few registers that a multiprocessor holds this many work-groups."""
+    current().effect("residents", attr=groups)
+
+
 def shuffle_xor(value: Value, mask: int) -> Value:
     """The scalar `value` of the item whose index in the group is this one's `^ mask`.
 

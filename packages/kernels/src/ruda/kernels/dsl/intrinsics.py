@@ -3,7 +3,7 @@
 from ruda.kernels.dsl._control import compiler_unrolled, rolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
-from ruda.kernels.dsl._group import WARP, by_shuffles, local_barrier, shuffle_xor
+from ruda.kernels.dsl._group import WARP, by_shuffles, leave_room_for, local_barrier, shuffle_xor
 from ruda.kernels.dsl._memory import increment, narrowed_for, recast, spill_registers
 from ruda.kernels.dsl._raw import Raw
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
@@ -19,6 +19,7 @@ __all__ = [
     "compiler_unrolled",
     "increment",
     "known",
+    "leave_room_for",
     "local_barrier",
     "narrowed_for",
     "polynomial",

@@ -21,7 +21,7 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.intrinsics import Raw, compiler_unrolled, local_barrier
+from ruda.kernels.dsl.intrinsics import Raw, compiler_unrolled, leave_room_for, local_barrier
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split
@@ -194,6 +194,9 @@ def gemm_gpu(
     aligned: bool,
     split: Split | None,
 ) -> None:
+    if tile.threads == 256 and product.dtype.itemsize == 4 and aligned and min(each.lanes for each in accesses) >= QUAD:
+        # Each then has 128 registers, which is enough unless it gathers. One computes while the other is at a barrier.
+        leave_room_for(2)
     part, batch, row_block, column_block = grid.coordinates(group_id())
     first_row, first_column = row_block * tile.rows, column_block * tile.columns
     begin, end = constant(0, int32), product.run * product.taps

@@ -38,6 +38,7 @@ _WARPGROUP_SHAPES = [
 _WARP_SHAPES = [(128, 128, 2, 2, 3), (128, 64, 2, 2, 3), (64, 128, 2, 2, 3), (64, 64, 2, 2, 4)]
 # A K tile on its way through registers leaves room for half as many sums.
 _SYNC_SHAPES = [(128, 128, 2, 4, 2), (64, 64, 2, 2, 2)]
+_AMPLE_SHARED_BYTES = 2**17
 # Tensor cores may truncate as they add, so their running sums are kept shorter than the plain kernel's.
 _MOST_SPLIT_K, _LEAST_SPLIT_K_TILES = 2**14, 4
 # A fault in a TMA kernel can hang where another would fail its check. So those are chosen unasked only on the compute
@@ -95,8 +96,13 @@ def recipes(runtime: Runtime, strategy: Strategy, dtype: DType) -> list[Recipe]:
     is_warpgroups = strategy.tile_kind is TileKind.WGMMA
     found = []
     shapes = _WARPGROUP_SHAPES if is_warpgroups else _SYNC_SHAPES if strategy.is_sync else _WARP_SHAPES
+    # Ties go to even in one instruction, from the cards on that can do it. Away from zero takes them two.
+    rounding = "rn" if runtime.limits.capability >= 90 else "rna"
     for rows, columns, down, across, most in shapes:
-        each = (Recipe(strategy, rows, columns, down, across, stages) for stages in range(most, 1, -1))
+        if (rows, columns) == (128, 128) and runtime.limits.local_bytes < _AMPLE_SHARED_BYTES:
+            # This work-group has a multiprocessor to itself, whose schedulers need two warps each to hide a wait.
+            across = 8 // down
+        each = (Recipe(strategy, rows, columns, down, across, stages, rounding) for stages in range(most, 1, -1))
         found += [recipe for recipe in each if _shared_bytes(recipe, dtype.itemsize) < runtime.limits.local_bytes][:1]
     return list(dict.fromkeys(found))
 

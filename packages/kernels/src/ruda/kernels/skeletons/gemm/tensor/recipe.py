@@ -12,7 +12,10 @@ BARRIER_BYTES = 8
 
 
 class Recipe(NamedTuple):
-    """A work-group of `down` by `across` warps owns `rows` by `columns` sums, and has room for `stages` K tiles."""
+    """A work-group of `down` by `across` warps owns `rows` by `columns` sums, and has room for `stages` K tiles.
+
+    `rounding` is PTX's mode for narrowing singles to TF32.
+    """
 
     strategy: Strategy
     rows: int
@@ -20,6 +23,7 @@ class Recipe(NamedTuple):
     down: int
     across: int
     stages: int
+    rounding: str = "rna"
 
     def __str__(self) -> str:
         return f"{self.strategy} {self.rows}x{self.columns}x{self.stages}"

@@ -22,11 +22,11 @@ def _registers(count: int) -> list[Register]:
     return [Register() for _ in range(count)]
 
 
-def _rounded(values: list[Value]) -> list[Value]:
+def _rounded(values: list[Value], recipe: Recipe) -> list[Value]:
     """Left alone, the tensor cores would truncate singles."""
     results = _registers(len(values))
     for result, value in zip(results, values, strict=True):
-        instruction("cvt.rna.tf32.f32", result, value)
+        instruction(f"cvt.{recipe.rounding}.tf32.f32", result, value)
     return [result.value for result in results]
 
 
@@ -92,7 +92,7 @@ class Fragments(Tile):
         name = f"wmma.load.{'ab'[side]}.sync.aligned.{self._layout(side)}.{self._shape}.shared.{TYPE_NAMES[self.dtype]}"
         instruction(name, fragment, Address(address), layout.pitch // layout.itemsize)
         values = [register.value for register in fragment]
-        return _rounded(values) if self.dtype == float32 else values
+        return _rounded(values, self.recipe) if self.dtype == float32 else values
 
     def _multiply(self, block: list[Register], row: list[Value], column: list[Value]) -> None:
         operands = "" if self.dtype == float16 else f".{TYPE_NAMES[self.dtype]}" * 2
@@ -115,9 +115,11 @@ class Matrices(Tile):
         if layout.along_lines and self.dtype == float32:
             start = recast(k_tile + layout.at(first + lane // 4, lane % 4), uint32)
             quarters = (fragments.quarter(side, number) for number in range(4))
-            return _rounded([start[layout.moved(0, lines + 8 * half, k + 4 * deep) // 4] for half, deep in quarters])
+            return _rounded(
+                [start[layout.moved(0, lines + 8 * half, k + 4 * deep) // 4] for half, deep in quarters], self.recipe
+            )
         values = fragments.load(layout, k_tile, side, lane, first, lines, k)
-        return _rounded(values) if self.dtype == float32 else values
+        return _rounded(values, self.recipe) if self.dtype == float32 else values
 
     def _multiply(self, block: list[Register], row: list[Value], column: list[Value]) -> None:
         fragments.multiply(block, row, column, self.dtype)
