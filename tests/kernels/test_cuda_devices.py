@@ -11,7 +11,7 @@ ARCHITECTURES = {12: [50, 61, 70, 75, 90, 120], 13: [75, 90, 120]}
 @pytest.mark.parametrize(
     ("capability", "driver", "installed", "fix"),
     [
-        ((6, 1), 13, 13, '".[cuda12]"'),
+        ((6, 1), 13, 13, 'uninstall nvidia-cuda-nvrtc, and then pip install ".[cuda12]"'),
         ((7, 0), 13, None, '".[cuda12]"'),
         ((9, 0), 12, 13, '".[cuda12]"'),
         ((9, 0), 13, None, '".[cuda]"'),

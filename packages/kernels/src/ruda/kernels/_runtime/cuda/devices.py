@@ -13,7 +13,9 @@ _OLDEST_FOR_13, _OLDEST_FOR_12 = 75, 50
 
 
 def _install(extra: str) -> str:
-    return f'run pip install ".[{extra}]" in ruda\'s source folder'
+    # Whatever its own version, cuda-bindings loads the newest NVRTC that is installed.
+    first = "pip uninstall nvidia-cuda-nvrtc, and then " * (extra == "cuda12")
+    return f'run {first}pip install ".[{extra}]" in ruda\'s source folder'
 
 
 @functools.cache
