@@ -36,7 +36,7 @@ print(runtime.limits)
 print("Using", device.spec, "simulated" if "Simulated" in device.name else device.kind)
 """
 _RUDA = "import sys; from ruda.kernels._cli import main; sys.exit(main())"
-_GRACE_SECONDS = 3
+_GRACE_SECONDS, _MOST_GRACE_SECONDS = 3, 15
 # A step spends its first seconds importing PyTorch, so a small budget goes to fewer steps.
 _USEFUL_SECONDS = 15
 _HUNG_TEST_SECONDS = 120
@@ -182,14 +182,18 @@ def _version(library: str) -> str:
         return "missing"
 
 
+def _patience(seconds: float) -> float:
+    """How long a step of this length has to sum up. pytest first waits up to 10 s for its workers."""
+    return min(max(seconds / 5, _GRACE_SECONDS), _MOST_GRACE_SECONDS)
+
+
 def _stop(process: subprocess.Popen[bytes], step: Step, seconds: float) -> None:
     """Interrupted, pytest and `ruda check` sum up. Any other step would print a traceback that looks like a crash."""
     if sys.platform == "win32":
         process.kill()
         return
     sums_up = step.writes_report or "pytest" in step.arguments
-    # pytest waits up to 10 s for its workers before its summary. The steps after it pay for that.
-    patience = min(max(seconds / 5, _GRACE_SECONDS), 15) if sums_up else _GRACE_SECONDS
+    patience = _patience(seconds) if sums_up else _GRACE_SECONDS
     for sent, grace in ((signal.SIGINT if sums_up else signal.SIGTERM, patience), (signal.SIGKILL, _GRACE_SECONDS)):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, sent)
@@ -315,7 +319,7 @@ def main() -> int:
     args = parser.parse_args()
     if not 0 < args.minutes < 1e6:
         parser.error("--minutes must be a positive number")
-    deadline = time.monotonic() + 60 * args.minutes - 2 * _GRACE_SECONDS
+    deadline = time.monotonic() + 60 * args.minutes - _patience(60 * args.minutes) - _GRACE_SECONDS
     output = args.output or Path(f"gpu-report-{args.part}.md")
     # A shell's background job ignores SIGINT. The steps would inherit that, and pytest would lose its summary.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -314,13 +314,14 @@ def test_the_pool_does_not_reuse_memory_that_a_consumer_still_writes(known, runt
 
 def test_jit_sees_a_consumers_writes_to_its_prepared_weights(known):
     x, weight = rk.asarray(HOST), rk.asarray(HOST)
-    step = rk.jit(lambda x: x + (weight + 1))
-    assert_same(step(x), 2 * HOST + 1)
+    step = rk.jit(lambda x: x + prim.sum(weight))
+    assert_same(step(x), HOST + HOST.sum())
+    assert "prepared:" in step.explain(x)
     array = known.from_dlpack(weight)
     for factor in (2, 3):
         with known.on(known.Stream()):
             array.set(factor * HOST)
-            assert_same(step(x), (factor + 1) * HOST + 1)
+            assert_same(step(x), HOST + factor * HOST.sum())
 
 
 def test_a_runtime_works_on_another_librarys_stream(known):

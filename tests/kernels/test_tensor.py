@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 import ruda.kernels as rk
 from ruda import core
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.kernels import asarray, from_dlpack
+from ruda.kernels import asarray, from_dlpack, jit
 from tests.support.arrays import LAYOUTS, assert_same, is_channels_last, layouts, normal, on_device, seeds
 
 REAL = [getattr(core, name) for name in core.__all__ if isinstance(getattr(core, name), np.dtype)]
@@ -65,6 +65,8 @@ def test_dlpack_takes_copies_to_the_host(name):
 def test_dlpack_refuses_what_it_cannot_do():
     read_only = np.broadcast_to(np.float32(1), (2,))
     assert_same(from_dlpack(read_only), read_only)
+    unread = torch.empty(2, device="meta")
+    assert_same(jit(lambda x: x[: len(unread)])(asarray(read_only)), read_only)
     with pytest.raises(BufferError, match="copy is False"):
         from_dlpack(read_only, copy=False)
     with pytest.raises(AttributeError, match="a list lacks __dlpack__"):

@@ -36,7 +36,12 @@ def has_current_stream(data: Any) -> bool:
 
 
 def offers_cuda_dlpack(data: Any) -> bool:
-    return hasattr(type(data), "__dlpack_device__") and data.__dlpack_device__()[0] in _CUDA_MEMORY
+    if isinstance(data, type) or not hasattr(data, "__dlpack_device__"):
+        return False
+    try:
+        return data.__dlpack_device__()[0] in _CUDA_MEMORY
+    except (BufferError, ValueError):  # It is on no device that DLPack has a number for.
+        return False
 
 
 def has_own_queue(data: Any) -> bool:
@@ -49,7 +54,7 @@ def backend_of(data: object) -> str | None:
         return "opencl"
     try:
         return "cuda" if offers_cuda_dlpack(data) or hasattr(data, "__cuda_array_interface__") else None
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError) as error:
         raise DeviceError(f"this {type(data).__name__} does not share its memory: {error}") from error
 
 

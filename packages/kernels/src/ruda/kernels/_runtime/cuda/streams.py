@@ -47,7 +47,7 @@ def handle_of(stream: Any) -> int | None:
     """The driver's handle of a stream of PyCUDA, PyTorch, CuPy or any library with `__cuda_stream__`."""
     if isinstance(stream, getattr(sys.modules.get("pycuda.driver"), "Stream", ())):
         handle = stream.handle
-    elif hasattr(type(stream), "__cuda_stream__"):
+    elif hasattr(stream, "__cuda_stream__") and not isinstance(stream, type):
         # In its first draft, the protocol had an attribute.
         protocol = stream.__cuda_stream__
         _, handle = protocol() if callable(protocol) else protocol
