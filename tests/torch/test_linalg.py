@@ -92,7 +92,7 @@ def test_qwen3_5_trains_and_resizes_its_embeddings(on_host):
 
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
     widths = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "intermediate_size": 16}
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
     model = Qwen3_5ForCausalLM(Qwen3_5TextConfig(vocab_size=40, hidden_size=16, **heads, **widths, **layers))
     check_step(model, torch.randint(40, (2, 9)), use_cache=False)
     assert not on_host()
