@@ -10,3 +10,9 @@ def device(monkeypatch):
     importlib.import_module("ruda.torch")
     monkeypatch.delenv("RUDA_TORCH_FALLBACK", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_fallback(device, monkeypatch):
+    """For tests of the device's kernels, which the CPU's must not pass in their place."""
+    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "0")

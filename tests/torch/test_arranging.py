@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from ruda.kernels import get_runtime
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 CALLS = {
     "cat": lambda x: torch.cat([x, x[:, :2], x], 1),

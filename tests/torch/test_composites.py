@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 MIB = 2**20
 
 

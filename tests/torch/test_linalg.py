@@ -8,12 +8,7 @@ from torch import distributions, nn
 
 from tests.support.modules import assert_near, check_step, check_with_gradients, twins
 
-pytestmark = pytest.mark.host
-
-
-@pytest.fixture(autouse=True)
-def without_fallback(device, monkeypatch):
-    monkeypatch.setenv("RUDA_TORCH_FALLBACK", "0")
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import hub
 from benchmarks.pytorch import resnet18
 from tests.support.modules import assert_near, check_step, moved, twins
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 SMALL = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 
 

@@ -1,5 +1,6 @@
 """A few of PyTorch's OpInfo operators from each module of kernels. tools/opinfo.py runs them all."""
 
+import collections
 import itertools
 
 import pytest
@@ -15,12 +16,34 @@ NAMES = """
     addmm arange cdist cumsum div.floor_rounding fft.irfft gather index_put max.reduction_with_dim
     nn.functional.embedding_bag nn.functional.gelu nn.functional.pad.reflect topk tril unique_consecutive var
 """
+IN_BFLOAT16 = """
+    addmm cumsum gather log_softmax mean nn.functional.cross_entropy nn.functional.gelu nn.functional.silu topk var
+"""
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES.split())
 def test_opinfo_samples_agree(name):
     assert set(itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 8)) == {("device", "")}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", IN_BFLOAT16.split())
+def test_opinfo_samples_agree_in_bfloat16(name):
+    found = opinfo.outcomes(name, opinfo.database()[name], torch.bfloat16)
+    assert set(itertools.islice(found, 3)) == {("device", "")}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_table_tells_where_samples_ran():
+    names = "linalg.solve_triangular", "linalg.inv", "mode"
+    found = {name: itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 2) for name in names}
+    page = opinfo.page({name: collections.Counter(kind for kind, _ in each) for name, each in found.items()})
+    assert page.splitlines()[-3:] == [
+        "| `linalg.inv` | 2 |  | 2 |  |  |  |",
+        "| `linalg.solve_triangular` | 2 | 2 |  |  |  |  |",
+        "| `mode` | 2 |  |  | 2 |  |  |",
+    ]
 
 
 def test_the_comparison_notices_a_wrong_answer(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 CALLS = {
     "median": lambda x: x.median(1).indices,

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from tests.support.modules import assert_near, moved
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 
 def check(function, *operands, tolerance=1e-5, floor=0.0):

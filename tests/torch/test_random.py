@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 
 def empty(count, dtype=torch.float32):

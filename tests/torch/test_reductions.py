@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 REDUCTIONS = {
     "std": torch.std,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 
 def operand(dtype, device):

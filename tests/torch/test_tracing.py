@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tests.support.modules import assert_near
 
-pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_fallback")]
 attention = functional.scaled_dot_product_attention
 
 

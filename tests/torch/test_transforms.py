@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.modules import assert_near, twins
 
-pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_fallback")]
 attention = functional.scaled_dot_product_attention
 
 

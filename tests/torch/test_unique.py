@@ -3,7 +3,7 @@ import torch
 
 from ruda.kernels import get_runtime
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("without_fallback")]
 
 
 @pytest.mark.parametrize("dim", [0, 1])
