@@ -75,6 +75,12 @@ def test_a_gpu_scans_one_long_line_in_order_in_at_most_two_launches(runtime, rng
         assert gpu.stats().launches == launches
 
 
+@pytest.mark.oclgrind
+def test_a_scan_in_chunks_is_free_of_races(rng):
+    x = rng.integers(-9, 9, 4500)
+    assert_same(prim.cumsum(x), np.cumsum(x))
+
+
 @pytest.mark.host
 def test_chunks_of_one_long_line_keep_their_order(rng):
     x = np.where(rng.random(600_001) < 1e-5, rng.integers(1, 99, 600_001), 0).astype(np.int32)

@@ -23,7 +23,6 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.intrinsics import by_shuffles, increment, shuffle_xor
 from ruda.kernels.dsl.teams import team_scan
-from ruda.kernels.skeletons.axes import gpu_group
 from tests.support.arrays import assert_same
 from tests.support.runtimes import twin
 
@@ -51,22 +50,22 @@ def scan_teams(a, b, out, rounds: Value, teams):
 def check_teams(rng, group):
     """It gives the width of the shuffles that were used, or 0."""
     teams = (2, min(16, group), group)
-    a, b = rng.integers(0, 2**32, 2 * group, np.uint32) | 1, rng.integers(0, 2**64, 2 * group, np.uint64)
-    a = a.astype(np.uint64)
-    out, expected = empty((2 * group, 8), np.uint64), []
+    a, b = rng.integers(0, 2**32, 2 * group, np.uint32) | 1, rng.integers(0, 2**32, 2 * group, np.uint32)
+    out, expected = empty((2 * group, 8), np.uint32), []
     scan_teams.launch(asarray(a), asarray(b), out, 2, teams, grid=2, group=group)
     for team in teams:
         maps = [(np.ones(a.size // team, a.dtype), np.zeros(a.size // team, b.dtype))]
         for i in range(team):
             maps.append(compose(maps[-1], (a[i::team], b[i::team])))
         expected += [np.stack([each[1] for each in maps[:-1]], 1).ravel(), maps[-1][1].repeat(team)]
-    assert_same(out[:, :-1], np.stack([*expected, b.reshape(2, group).sum(1).repeat(group)], 1))
+    assert_same(out[:, :-1], np.stack([*expected, b.reshape(2, group).sum(1, b.dtype).repeat(group)], 1))
     (width,) = set(out.numpy()[:, -1].tolist())
     return width
 
 
-def test_teams_scan_in_order(runtime, rng):
-    check_teams(rng, gpu_group(runtime, 128))
+@pytest.mark.gpu_schedule
+def test_teams_scan_in_order(rng):
+    check_teams(rng, 128)
 
 
 @pytest.mark.sub_groups

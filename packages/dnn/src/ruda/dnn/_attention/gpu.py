@@ -144,11 +144,11 @@ class GpuTileOps(StagingTileOps):
 
     def all_reduce(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
         def shuffled(width: int) -> Column:
-            if width < self._across:
-                return self._all_reduce_in_memory(op, column)
             return [shuffled_total(value, op, width) for value in column]
 
-        return by_shuffles(self._across, column, shuffled, lambda: self._all_reduce_in_memory(op, column))
+        return by_shuffles(
+            self._across, column, shuffled, lambda: self._all_reduce_in_memory(op, column), narrowest=self._across
+        )
 
     @device
     def _all_reduce_in_memory(self, op: Callable[[Value, Value], Value], column: Column) -> Column:

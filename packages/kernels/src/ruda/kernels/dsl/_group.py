@@ -80,17 +80,24 @@ def shuffle_xor(value: Value, mask: int) -> Value:
 
 
 def by_shuffles(
-    team: int, like: Sequence[Value], shuffled: Callable[[int], Sequence[Value]], plain: Callable[[], Sequence[Value]]
+    team: int,
+    like: Sequence[Value],
+    shuffled: Callable[[int], Sequence[Value]],
+    plain: Callable[[], Sequence[Value]],
+    *,
+    narrowest: int = 2,
 ) -> list[Value]:
     """What `shuffled(width)` gives on a device that can shuffle among `width` items, and otherwise `plain()`.
 
-    `width` is a power of two that is at most `team`, and the results have the types of `like`. Every item of the group
-    must get here.
+    `width` is a power of two from `narrowest` to `team`, and the results have the types of `like`. Every item of the
+    group must get here.
     """
-    if team == 1 or math.prod(current().group) % WARP:
+    if min(team, WARP) < max(narrowest, 2) or math.prod(current().group) % WARP:
         return list(plain())
     widths = (min(width, 1 << (team.bit_length() - 1)) for width in _WIDTHS)
-    methods: dict[Need, Callable[[], Sequence[Value]]] = {width: partial(shuffled, width) for width in widths}
+    methods: dict[Need, Callable[[], Sequence[Value]]] = {
+        width: partial(shuffled, width) for width in widths if width >= narrowest
+    }
     return portable([value._node.type for value in like], {**methods, 0: plain})
 
 

@@ -86,8 +86,7 @@ def _through_local_memory(found: Scanned, op: Join, identity: Element, part: int
                 memory[own] = x
     barrier()
     befores = totals = [identity] * len(found)
-    for i in range(parts):
-        other = own - own % parts + i
+    for other in range(own - own % parts, own - own % parts + parts):
         befores = [either(other == own, total, before) for before, total in zip(befores, totals, strict=True)]
         totals = [op(total, tuple(m[other] for m in arrays)) for total, arrays in zip(totals, shared, strict=True)]
     if part > 1:

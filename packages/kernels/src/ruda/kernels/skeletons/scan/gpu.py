@@ -12,6 +12,8 @@ from ruda.kernels.skeletons.scan.walk import Carry, ScanProblem, Spread, take_st
 
 _ITEMS_PER_UNIT = 2**10
 _STEP_BYTES = 64
+# An item hands its team a state for each vector of a step, which may take local memory.
+_EXCHANGED_BYTES = 96
 _GROUP = 128
 # An item combines the totals of at most so many chunks, one after another.
 _MOST_TOTALS = 16
@@ -72,6 +74,9 @@ def choose(scan: Scan) -> tuple[Spread, int]:
     along = scan.length > 4 and not (scan.lines_are_nearer and scan.width >= 8)
     lanes = _lanes(scan, along, wanted)
     vectors = min(_STEP_BYTES // (lanes * max(scan.monoid.dtype.itemsize, 4)), 8) * (1 if along or lanes > 1 else 2)
+    if along:
+        state_bytes = len(scan.monoid.identity) * scan.monoid.dtype.itemsize
+        vectors = min(vectors, axes.power_of_two_below(max(_EXCHANGED_BYTES // state_bytes, 1)))
     team = 8 if scan.length <= 16 * lanes * vectors else WARP
     if 4 * scan.lines * WARP < wanted and scan.length > 8 * WARP * lanes * vectors:
         team = _GROUP

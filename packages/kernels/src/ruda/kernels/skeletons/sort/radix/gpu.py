@@ -31,7 +31,7 @@ from ruda.kernels.dsl.intrinsics import compiler_unrolled, increment
 from ruda.kernels.dsl.teams import group_prefix_sum
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
-from ruda.kernels.skeletons.axes import ceil_div
+from ruda.kernels.skeletons.axes import Index, ceil_div
 from ruda.kernels.skeletons.sort.radix.passes import Pass, Positions, Tiling
 
 _DIGIT_BITS = 8
@@ -174,7 +174,7 @@ class _Tile:
             self.write(self._ranks([(word >> shift & (2 * _COUNTER_ROWS - 1)).astype(uint32) for word in own]), own)
 
     @device
-    def count_below(self, digit: Value) -> Value:
+    def count_below(self, digit: Index) -> Value:
         """After `sort`: how many elements have a lower digit."""
         count, length = constant(0, int32), _EACH * group_size()
         for level in range(length.bit_length() - 1, -1, -1):
