@@ -1,14 +1,17 @@
 import json
 import os
+import re
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import ruda.kernels as rk
 from ruda.core import DeviceError
-from ruda.kernels import Device
+from ruda.kernels import Device, _cli
 from ruda.kernels._runtime import selection
+from ruda.kernels._runtime.opencl import advice, devices
 from tests.support.processes import python, ruda, script
 
 pytestmark = pytest.mark.host
@@ -90,6 +93,36 @@ def test_a_machine_with_no_device_is_told_what_to_install(tmp_path):
     assert "Traceback" not in listing.stderr
     assert "DeviceError: No usable device was found." in use.stderr
     assert all("pocl-opencl-icd" in text for text in (listing.stdout, use.stderr))
+
+
+def test_a_radeon_under_clover_is_told_to_enable_rusticl():
+    card = SimpleNamespace(
+        platform=SimpleNamespace(name="Clover", version="OpenCL 1.1 Mesa 25.0.7"),
+        name="AMD Radeon RX 6800 (radeonsi, navi21)",
+        type=devices.pyopencl().device_type.GPU,
+        version="OpenCL 1.1 Mesa 25.0.7",
+        driver_version="25.0.7",
+        **dict.fromkeys(("available", "compiler_available", "endian_little"), True),
+        host_unified_memory=False,
+    )
+    assert "set RUSTICL_ENABLE=radeonsi" in devices.describe(card, 0).reason
+
+
+def test_the_devices_command_names_the_driver_of_a_gpu_that_has_none(machine, tmp_path, monkeypatch, capsys):
+    # Graphics from AMD, Intel and a server's console, and a sound card of NVIDIA's.
+    for slot, card in enumerate([(0x30000, 0x1002), (0x38000, 0x8086), (0x30000, 0x1A03), (0x40300, 0x10DE)]):
+        (tmp_path / str(slot)).mkdir()
+        (tmp_path / str(slot) / "class").write_text(f"{card[0]:#08x}\n")
+        (tmp_path / str(slot) / "vendor").write_text(f"{card[1]:#06x}\n")
+    monkeypatch.setattr(advice, "_PCI_DEVICES", tmp_path)
+
+    def advised():
+        assert _cli.main(["devices"]) == 0
+        return re.findall(r"has an (\w+) GPU(?:.*RUSTICL_ENABLE=(\w+))?", capsys.readouterr().out)
+
+    assert advised() == [("Intel", "iris")]
+    del machine["opencl"][4]
+    assert advised() == [("AMD", "radeonsi"), ("Intel", "iris")]
 
 
 def test_a_bad_schedule_is_refused():

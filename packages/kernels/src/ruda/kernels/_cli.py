@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ruda.core import RudaError
 from ruda.kernels._runtime import cache
+from ruda.kernels._runtime.opencl import advice
 from ruda.kernels._runtime.selection import choose_device, devices
 from ruda.kernels.tune import _store
 
@@ -36,6 +37,8 @@ def _devices(as_json: bool) -> int:
         for device in found:
             if device.reason:
                 print(f"\n{device.spec}: {device.reason}")
+        for line in advice.for_missing_gpus(found):
+            print(f"\n{line}")
     if problem:
         # The rest of the message lists the devices, which are shown already.
         print(f"\nruda: {problem.splitlines()[0]}", file=sys.stderr)

@@ -10,7 +10,7 @@ from ruda.kernels._render import OpenCLPrinter
 from ruda.kernels._render.barrier_guards import IntelCpuPrinter, Pocl7Printer
 from ruda.kernels._runtime import scratch
 from ruda.kernels._runtime.device import CORE_LAUNCH_WORK, Device, Kind, Limits
-from ruda.kernels._runtime.opencl import intel, pocl, pocl_target
+from ruda.kernels._runtime.opencl import advice, intel, pocl, pocl_target
 from ruda.kernels._runtime.process import claim_driver
 
 _INSTALL = (
@@ -127,7 +127,7 @@ def describe(handle: Any, index: int) -> Device:
     if not handle.available or not handle.compiler_available:
         reason = "the driver reports the device or its compiler as unavailable; reinstall the driver"
     elif handle.version.split()[1] in ("1.0", "1.1"):
-        reason = f"it has {' '.join(handle.version.split()[:2])} and ruda needs 1.2; update the driver"
+        reason = advice.for_old_driver(handle.platform.name, " ".join(handle.version.split()[:2]))
     elif not handle.endian_little:
         reason = "it is big-endian, which ruda does not support"
     # An integrated GPU gives way to a discrete one, and pip's PoCL to the system's.
