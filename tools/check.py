@@ -27,12 +27,19 @@ def _has_gpu_compilers() -> bool:
     return libraries.is_dir() and all(map(shutil.which, ("clang-19", "ocloc")))
 
 
+def _missing_driver(folder: str, package: str) -> str | None:
+    return None if (ROOT / folder / "etc/OpenCL").is_dir() else f"conda-forge's {package} in {folder} (see .ci/run)"
+
+
 def lacking() -> dict[str, str]:
     """What each environment that cannot run here needs."""
     needs = {
         "oclgrind": None if shutil.which("oclgrind") else "Oclgrind (the Debian package oclgrind)",
         "cuda-compile": "NVRTC, which NVIDIA does not build for macOS" if sys.platform == "darwin" else None,
         "gpu-compilers": None if _has_gpu_compilers() else "clang-19, ocloc and ROCm's device libraries (see .ci/run)",
+        "intel-cpu": _missing_driver(".venv-intel", "intel-opencl-rt"),
+        "no-float64": _missing_driver(".venv-intel", "intel-opencl-rt"),
+        "pocl-7": _missing_driver(".venv-pocl7", "pocl-cpu"),
         "cuda-sim": runpy.run_path(str(ROOT / "tests/cuda_sim/run.py"))["missing"](),
         "install": None if shutil.which("git") else "git",
         "cuda": None if _has_gpu() else "an NVIDIA GPU",

@@ -63,6 +63,7 @@ def test_the_comparison_can_fail(wrong):
             agree(asarray(got, float32), expected, float32)
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("number", DOUBLES)
 def test_a_double_that_went_by_way_of_float32_fails(number):
     with pytest.raises(AssertionError):

@@ -11,6 +11,7 @@ from ruda.core import DTypeError, OutOfMemoryError, bool_, float32, float64, int
 from ruda.kernels.dsl import Value, barrier, global_id, group_size, kernel, local_array, local_id
 from tests.support.arrays import assert_same
 from tests.support.runtimes import twin
+from tests.support.single_precision import DOUBLE_IN_SOURCE, supported
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_transfers_honour_offsets(runtime):
     assert got.tolist() == [2, 70, 71, 5, 6, 7]
 
 
-def test_scalars_of_every_size_arrive_in_any_order():
+def test_scalars_of_every_size_arrive_in_any_order(runtime):
     @kernel
     def unpack(scalars, whole, real):
         for position, value in enumerate(scalars):
@@ -39,14 +40,14 @@ def test_scalars_of_every_size_arrive_in_any_order():
         (int64, -(2**40)),
         (bool_, 1),
         (int16, 999),
-        (float64, 0.1),
+        (supported(float64), 0.1 if runtime.limits.float64 else 0.125),
         (uint8, 200),
         (float32, 1.5),
         (uint64, 2**62),
         (int32, -7),
         (int8, 4),
     ]
-    whole, real = rk.zeros(10, int64), rk.zeros(10, float64)
+    whole, real = rk.zeros(10, int64), rk.zeros(10, supported(float64))
     unpack.launch([dtype.type(number) for dtype, number in numbers], whole, real, grid=1, group=1)
     assert [w or r for w, r in zip(whole.numpy().tolist(), real.numpy().tolist(), strict=True)] == [
         n for _, n in numbers
@@ -123,6 +124,12 @@ def test_a_device_without_float64_says_to_cast(runtime):
             with pytest.raises(DTypeError, match="has no float64; cast"):
                 action()
         assert_same(rk.asarray(np.ones(1), float32) * np.float64(0.5) + rk.arange(0.25, 1), np.array([0.75], float32))
+
+
+@pytest.mark.parametrize("line", ["double4 x;", "(double)x", "x * 0.5;", "1e-05 + x", "2. * x"])
+def test_a_double_would_be_noticed_in_a_source(line):
+    assert DOUBLE_IN_SOURCE.search(line)
+    assert not DOUBLE_IN_SOURCE.search("float doubled_1 = x_2.s0 * 0.5f + 1e-05f + 1.5e+10f + as_float(0x7e5U);")
 
 
 @pytest.mark.threads
