@@ -31,7 +31,7 @@ ENVIRONMENTS = {
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 6),
     "gpu-compilers": Environment("opencl", {"gpu_compilers"}, 1),
     "intel-cpu": Environment("opencl", {"large", "threads", "drivers", "sub_groups", "fuzz"}, 6, "Intel(R) OpenCL"),
-    "no-float64": Environment("opencl", {"large", "threads", "fuzz"}, 6),
+    "no-float64": Environment("opencl", {"host", "large", "threads", "fuzz"}, 6),
     "pocl-7": Environment("opencl", {"large", "threads", "drivers"}, 6, "PoCL 7"),
     "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
     "cuda-sim": Environment("cuda", {"large", "threads", "gpu_schedule", "cuda", "simulator"}, 6, "Simulated"),

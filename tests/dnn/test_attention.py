@@ -18,6 +18,7 @@ from ruda.kernels.plan import plans
 from ruda.kernels.tune import LocalTuner, _store, _trust
 from tests.support import references
 from tests.support.arrays import assert_close, assert_same, exact, layouts, normal, on_device, seeds
+from tests.support.single_precision import supported
 
 ALL = (True,) * 4
 LENGTHS = st.integers(2, 150)
@@ -27,6 +28,7 @@ def check(
     rng, shapes, mask=None, bias=None, dtype=float32, layout="contiguous", needs=ALL, kept=1, dropout=None, **options
 ):
     """`mask` and `bias` are shapes."""
+    dtype = supported(dtype)
     hosts = [None if shape is None else normal(rng, *shape, dtype=dtype) for shape in (*shapes, bias)]
     mask = None if mask is None else rng.random(mask) < 0.7
     leaves = [None if host is None else exact(host).requires_grad_() for host in hosts]
@@ -270,6 +272,7 @@ def test_the_backward_pass_finds_the_weights_of_one_query_however_large_its_scor
 
 
 @pytest.mark.large
+@pytest.mark.float64
 def test_huge_scores_in_double_precision(rng):
     check_huge_scores(rng, 3e19, shapes_of((), 1, 1, 4, 4, 2), float64)
 

@@ -97,6 +97,7 @@ def test_the_reference_is_a_convolution_where_offsets_are_zero(rng):
     torch.testing.assert_close(references.deform_conv2d(x, 0 * offset, weight, None, bias, **options), plain)
 
 
+@pytest.mark.float64
 def test_float64_without_a_mask_in_groups_that_do_not_nest(rng):
     hosts = problem(rng, (1, 18, 3, 4), (6, 6, 2, 2), offset_groups=2, dtype=float64)
     hosts[3:5] = None, None

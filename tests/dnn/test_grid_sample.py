@@ -9,7 +9,7 @@ from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
 from ruda.dnn._grid_sampling import gpu
 from tests.support.arrays import (
-    FLOATS,
+    floats,
     assert_close,
     assert_same,
     differentiated,
@@ -35,7 +35,7 @@ def check(x, grid, layout, rng, **options):
     return results
 
 
-@given(modes, paddings, st.booleans(), st.sampled_from([1, 3, 8, 21]), layouts, st.sampled_from(FLOATS), seeds)
+@given(modes, paddings, st.booleans(), st.sampled_from([1, 3, 8, 21]), layouts, floats, seeds)
 def test_samples_and_gradients_are_pytorchs(mode, padding_mode, align_corners, channels, layout, dtype, rng):
     mode, rank = mode
     x = normal(rng, 2, channels, *rng.integers(2, 6, rank), dtype=dtype)

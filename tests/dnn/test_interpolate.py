@@ -8,7 +8,7 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float32
 from tests.support.arrays import (
-    FLOATS,
+    floats,
     assert_close,
     assert_same,
     differentiated,
@@ -22,7 +22,7 @@ from tests.support.references import MATRICES, applied
 
 # Each mode, with the number of spatial axes for which PyTorch has it.
 FILTERS = [("linear", 1), ("bilinear", 2), ("trilinear", 3), ("bicubic", 2), ("area", 1), ("area", 2), ("area", 3)]
-channels, dtypes, lengths = st.sampled_from([1, 3, 21]), st.sampled_from(FLOATS), st.integers(1, 9)
+channels, dtypes, lengths = st.sampled_from([1, 3, 21]), floats, st.integers(1, 9)
 
 
 @st.composite

@@ -146,6 +146,7 @@ def test_the_squares_may_be_out_of_range(kind, shape, layout, options, factor, r
 
 
 @pytest.mark.parametrize("factor", [1e200, 1e-200])
+@pytest.mark.float64
 def test_the_squares_of_doubles_may_be_out_of_range(factor, rng):
     check_moved("rms", normal(rng, 19, 12, dtype=float64), "contiguous", rng, factor=factor)
 

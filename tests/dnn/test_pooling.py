@@ -8,7 +8,7 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
 from tests.support.arrays import (
-    FLOATS,
+    floats,
     assert_close,
     assert_same,
     differentiated,
@@ -22,7 +22,7 @@ from tests.support.arrays import (
 from tests.support.runtimes import Planner
 
 channels = st.sampled_from([1, 3, 8, 21, 72])
-dtypes = st.sampled_from(FLOATS)
+dtypes = floats
 index_types = st.sampled_from([np.int32, np.int64])
 adaptive_axes = st.lists(st.tuples(st.integers(1, 7), st.sampled_from([1, 1, 2, 5])), min_size=1, max_size=3)
 

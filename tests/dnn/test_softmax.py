@@ -7,13 +7,13 @@ from torch.nn import functional as F
 
 from ruda import dnn
 from ruda.core import DTypeError, ShapeError, float32
-from tests.support.arrays import FLOATS, assert_close, exact, layouts, normal, on_device, seeds
+from tests.support.arrays import floats, assert_close, exact, layouts, normal, on_device, seeds
 
 NAMES = ["softmax", "log_softmax"]
 shapes = st.lists(st.sampled_from([1, 2, 5, 19, 70]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 2000)
 
 
-@given(st.sampled_from(NAMES), shapes, st.integers(-3, 2), layouts, st.sampled_from(FLOATS), seeds)
+@given(st.sampled_from(NAMES), shapes, st.integers(-3, 2), layouts, floats, seeds)
 def test_any_axis_and_layout(name, shape, axis, layout, dtype, rng):
     x, axis = normal(rng, *shape, dtype=dtype), axis % len(shape) - len(shape) * (axis < 0)
     assert_close(getattr(dnn, name)(on_device(x, layout), axis), getattr(F, name)(exact(x), axis), dtype)

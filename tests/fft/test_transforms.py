@@ -16,10 +16,11 @@ from ruda.kernels.plan import _cache
 from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
 from tests.support.runtimes import twin
 from tests.support.spectra import KINDS, assert_agrees, check, signal
+from tests.support.single_precision import supported
 
 pytestmark = pytest.mark.host
 names, norms = st.sampled_from(KINDS), st.sampled_from([None, "backward", "ortho", "forward"])
-sizes, precisions = st.integers(2, 40), st.sampled_from([float32, float64])
+sizes, precisions = st.integers(2, 40), st.sampled_from([float32, float64]).map(supported)
 many = settings(max_examples=5 * settings().max_examples)
 
 

@@ -11,6 +11,7 @@ from ruda.kernels import asarray, dsl, empty
 from tests.fuzz.programs import SLOTS, Writer, typed_expression, weak_program
 from tests.fuzz.trial import INTEGERS
 from tests.support.arrays import assert_same
+from tests.support.single_precision import supported
 
 pytestmark = pytest.mark.fuzz
 
@@ -71,7 +72,7 @@ def test_pythons_floats_have_the_precision_of_the_data(trials, monkeypatch):
         rng, name = np.random.default_rng(number), f"<floats {number}>"
         text, a = weak_program(rng), float(rng.uniform(0.2, 1.2))
         monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(keepends=True), name))
-        x = rng.uniform(0.1, 2, 16).astype(np.float64 if number % 3 else np.float32)
+        x = rng.uniform(0.1, 2, 16).astype(supported(np.dtype("f8" if number % 3 else "f4")))
         in_python, out, group = defined(text, name, dict(IN_PYTHON)), empty(16, x.dtype), (1, 8)[number % 2]
         try:
             program = defined(text, name, {name: getattr(dsl, name) for name in IN_PYTHON})

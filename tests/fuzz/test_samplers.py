@@ -9,6 +9,8 @@ import pytest
 import torch
 from scipy import stats
 
+from ruda.kernels import get_runtime
+
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -18,7 +20,8 @@ STRAY = math.sqrt(math.log(2e9) / (2 * COUNT))
 
 
 def pick(rng, options):
-    return options[rng.integers(len(options))]
+    chosen = options[rng.integers(len(options))]
+    return torch.float32 if chosen is torch.float64 and not get_runtime().limits.float64 else chosen
 
 
 def blank(rng, dtypes):

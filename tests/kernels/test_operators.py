@@ -10,7 +10,8 @@ from hypothesis.extra import numpy as arrays
 import ruda.kernels as rk
 from ruda.core import DTypeError, ShapeError, bfloat16
 from ruda.kernels import asarray
-from tests.support.arrays import FLOATS, assert_close, assert_same, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.arrays import FLOATS, assert_close, assert_same, floats, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.single_precision import supported
 
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
@@ -60,7 +61,7 @@ def test_operands_broadcast_in_any_layout(shapes, first, second, rng):
     assert_same(on_device(a, first) - on_device(b, second), a - b)
 
 
-@given(st.sampled_from(FLOATS), st.sampled_from([*FLOATS, np.dtype("int16"), np.dtype(bool)]), seeds)
+@given(floats, st.sampled_from([*FLOATS, np.dtype("int16"), np.dtype(bool)]).map(supported), seeds)
 def test_mixed_types_promote_as_in_pytorch_and_round_once(first, second, rng):
     a, b = normal(rng, 41, dtype=first), (9 * normal(rng, 41)).astype(second)
     dtype = np.dtype(str(torch.promote_types(*(getattr(torch, d.name) for d in (first, second)))).split(".")[1])
@@ -71,7 +72,7 @@ def test_scalars_are_weak():
     assert (rk.ones(2, bfloat16) * np.float64(2)).dtype == bfloat16
     assert_same(np.float64(3) / asarray([2]), np.array([1.5], np.float32))
     assert_same(rk.full(1, 0.001, np.float16) * 100000.0, np.array([np.float16(0.001).item() * 1e5], np.float16))
-    assert_same(asarray([0.0], np.float64) + 0.1, [0.1])
+    assert_same(asarray([0.0], wide := supported(np.dtype(float))) + 0.1, np.array([0.1], wide))
     assert_same(asarray([1], np.uint8) - 2, np.array([255], np.uint8))
     assert_same(asarray([200], np.uint8) < 300, [True])
     assert_same(asarray([0.1], np.float16) == 0.1, [True])

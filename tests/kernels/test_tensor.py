@@ -29,15 +29,21 @@ def test_every_dtype_survives_a_strided_copy_and_a_pickle(dtype, rng):
 
 
 def test_host_data_keeps_its_dtype_but_python_floats_are_single():
-    given = [1.5, [1, 2.5], [1, 2], [True], 1j, np.float64(1), [np.ones(2)], np.ones(2, ">i2"), [], range(3)]
-    expected = "float32 float32 int64 bool complex64 float64 float64 int16 float32 int64"
+    given = [1.5, [1, 2.5], [1, 2], [True], 1j, np.ones(2, ">i2"), [], range(3)]
+    expected = "float32 float32 int64 bool complex64 int16 float32 int64"
     for data, name in zip(given, expected.split(), strict=True):
         assert_same(asarray(data), np.array(data, name))
+
+
+@pytest.mark.float64
+def test_numpys_doubles_stay_doubles():
+    for data in (np.float64(1), [np.ones(2)]):
+        assert_same(asarray(data), np.array(data, np.float64))
     assert asarray([0.1], np.float64).item() == 0.1
 
 
 def test_an_upload_is_a_copy_that_keeps_the_order_of_axes():
-    host = np.arange(24.0).reshape(2, 3, 4).transpose(2, 0, 1)
+    host = np.arange(24).reshape(2, 3, 4).transpose(2, 0, 1)
     tensor, expected = asarray(host), host.copy()
     host[...] = 0
     assert tensor.strides == (1, 12, 4)
@@ -115,7 +121,7 @@ def test_casts_are_numpys(source, target, rng):
 def test_casts_truncate_wrap_and_keep_the_order_of_axes():
     assert asarray([-1.9, 2.9, 300.0]).astype(np.uint8).numpy().tolist() == [255, 2, 44]
     assert asarray([0.5, -0.0, np.nan]).astype(bool).numpy().tolist() == [True, False, True]
-    assert is_channels_last(on_device(np.ones((2, 3, 4, 5)), "channels_last").astype(np.float32))
+    assert is_channels_last(on_device(np.ones((2, 3, 4, 5), int), "channels_last").astype(np.float32))
 
 
 def test_complex_parts_are_views():

@@ -10,6 +10,7 @@ from ruda import prim
 from ruda.core import DTypeError, OptionError, bfloat16, complex64, complex128, float16, float32, float64
 from ruda.kernels import asarray
 from tests.support.arrays import assert_close, assert_same, normal
+from tests.support.single_precision import supported
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -139,7 +140,7 @@ def test_complex_tensors_have_operators(rng):
     z[:, ::2] *= 2 - 1j
     np.testing.assert_allclose((tensor * x).numpy(), z * x, rtol=1e-5)
     assert_same(prim.complex(x, z.imag), (x + 1j * z.imag).astype(complex64))
-    assert_same(asarray(x.astype(float64)) * 1j, x.astype(float64) * 1j)
+    assert_same(asarray(x.astype(supported(float64))) * 1j, x.astype(supported(float64)) * 1j)
     exponents = np.array([2, -1, 0, 0.5, 1 + 1j, 7, 3], complex64)
     np.testing.assert_allclose((tensor**exponents).numpy(), z.astype(complex128) ** exponents, rtol=1e-5)
     assert_same(asarray([1j, 0, 0, 0, 0, 0, 0]) ** exponents, np.array([-1, np.nan, 1, 0, 0, 0, 0], complex64))

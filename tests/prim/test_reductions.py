@@ -86,7 +86,7 @@ def test_variance_survives_a_large_mean(shape, axis, rng):
     assert_close(prim.var(x, axis, ddof=1), x.astype(float64).var(axis, ddof=1))
 
 
-@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=host), False])
+@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=[host, pytest.mark.float64]), False])
 def test_variance_of_huge_and_tiny_numbers(runtime, has_float64, rng):
     x = (rng.uniform(-1, 1, (5, 70)) * np.c_[[3.4e38, 3e30, 1e19, 1e-25, 1e-37]]).astype(float32)
     with rk.use(twin(runtime, float64=has_float64)):

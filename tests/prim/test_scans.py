@@ -119,7 +119,7 @@ def test_partial_products_may_overflow_where_the_running_one_does_not(length):
     assert_same(prim.cumprod(x, 1), np.cumprod(x, 1))
 
 
-@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=pytest.mark.host), False])
+@pytest.mark.parametrize("has_float64", [pytest.param(True, marks=[pytest.mark.host, pytest.mark.float64]), False])
 def test_partial_sums_may_overflow_where_the_running_one_does_not(runtime, has_float64):
     x = np.tile(np.array([-1, 0, 1, 1, 0, 0, -1, 0], np.float32) * 2**127, 30)
     with use(twin(runtime, float64=has_float64)):

@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 
 from ruda.core import bfloat16, float16, float32, float64
 from ruda.kernels import asarray
+from tests.support.single_precision import supported
 
 FLOATS = (float32, float16, bfloat16, float64)
 TOLERANCE = {float32: 1e-5, float16: 1e-3, bfloat16: 8e-3, float64: 1e-12}
 TF32_TOLERANCE = 1e-3
 LAYOUTS = ("contiguous", "channels_last", "reversed_axes", "sliced", "flipped", "offset")
 
+floats = st.sampled_from(FLOATS).map(supported)
 layouts = st.sampled_from(LAYOUTS)
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
 

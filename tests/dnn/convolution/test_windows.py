@@ -155,8 +155,8 @@ def test_a_weight_that_is_not_finite_reaches_only_the_gradients_that_it_is_used_
 
 @pytest.mark.large
 def test_a_long_window_of_equal_terms():
-    operands = {"x": np.full((1, 1, 60_010), 0.1, "f"), "weight": np.ones((1, 1, 60_000), "f"), "grad": np.ones(0)}
-    Problem(operands["x"].shape, operands["weight"].shape, {}).check_windows(operands, layout=FIRST)
+    x, weight = np.full((1, 1, 60_010), 0.1, "f"), np.ones((1, 1, 60_000), "f")
+    Problem(x.shape, weight.shape, {}).check_windows({"x": x, "weight": weight, "grad": np.ones(0, "f")}, layout=FIRST)
 
 
 @pytest.mark.large

@@ -37,6 +37,7 @@ def mixed(a, x, n):
 
 
 @pytest.mark.parametrize("a", [0.3, 4e-67, 1e300])
+@pytest.mark.float64
 def test_python_floats_are_exact_beside_doubles(a):
     out = rk.empty(12, float64)
     mixtures.launch(a, asarray([3.0], float64), out, 3, grid=1, group=1)
@@ -58,6 +59,7 @@ def each_precision(a: Value, single, double, bits):
     assert (total.dtype, (a + single[0]).dtype, prim.multiply(a, single[0]).dtype) == (float32,) * 3
 
 
+@pytest.mark.float64
 def test_a_python_float_takes_the_precision_of_what_it_meets():
     single, double, bits = asarray([3.0, 1.0]), asarray([0, 3], float64), rk.empty(1, np.int32)
     each_precision.launch(0.1, single, double, bits, grid=1, group=1)
@@ -73,6 +75,7 @@ def phase(rate: Value, x):
 
 
 @pytest.mark.host
+@pytest.mark.float64
 def test_a_python_float_is_exact_beside_a_double_that_the_kernel_makes():
     x = asarray([12345678.0])
     phase.launch(0.1, x, grid=1, group=1)

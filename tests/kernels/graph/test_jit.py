@@ -21,6 +21,7 @@ from ruda.kernels.tune import LocalTuner
 from tests.support import tuning
 from tests.support.arrays import assert_close, assert_same, normal
 from tests.support.jitted import fused, launches
+from tests.support.single_precision import supported
 
 HOST = np.arange(1, 9, dtype=np.float32)
 
@@ -307,7 +308,7 @@ def test_a_spoiled_tensor_spoils_the_results_until_it_is_overwritten(x):
 
 def test_other_numbers_are_told_apart(x):
     function = jit(lambda a: full(2, a))
-    for a in (1, True, 1.0, -0.0, 0.0, 2, math.nan, np.float64(3), 1j, 3):
+    for a in (1, True, 1.0, -0.0, 0.0, 2, math.nan, supported(np.dtype(float)).type(3), 1j, 3):
         assert function(a).numpy().tobytes() == full(2, a).numpy().tobytes()
     with pytest.raises(NumberOverflowError):
         function(2**70)
