@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 
 import pytest
@@ -38,8 +39,10 @@ def test_optimisers_take_the_cpus_steps(kind, options, route):
         assert_near(got, expected, 1e-5)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_skips_a_step_that_overflowed(fused):
+@pytest.mark.parametrize(("fused", "hides_float64"), [(False, False), (True, False), (False, True)])
+def test_a_scaler_skips_a_step_that_overflowed(fused, hides_float64, runtime, monkeypatch):
+    if hides_float64:
+        monkeypatch.setattr(runtime, "limits", dataclasses.replace(runtime.limits, float64=False))
     p = torch.ones(2, device="ruda", requires_grad=True)
     optimizer, scaler = optim.SGD([p], lr=0.25, fused=fused), torch.amp.GradScaler("ruda", 8, growth_interval=1)
     seen = []

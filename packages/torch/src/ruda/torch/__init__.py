@@ -6,7 +6,7 @@ from ruda.torch import _requirement  # noqa: F401
 from ruda.torch import _accelerator, _aten, _autocast, _autograd, _distributed, _fallback, _patches  # noqa: F401
 
 # isort: split
-from ruda.torch import _adam, _compile, _libraries, _pinning, _profiler, _self_check  # noqa: F401
+from ruda.torch import _adam, _compile, _libraries, _pinning, _profiler, _scaler, _self_check  # noqa: F401
 from ruda.torch._deformable import deform_conv2d
 
 __all__ = ["deform_conv2d"]
