@@ -156,6 +156,7 @@ def test_every_public_function_has_a_docstring(package):
     assert not [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))]
 
 
+@pytest.mark.float64
 def test_tensors_that_were_pickled_in_format_1_load():
     stored = pickle.loads((FIXTURES / "format_1.pickle").read_bytes())
     counting = np.arange(24).reshape(2, 3, 4)

@@ -9,11 +9,11 @@ from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
 from ruda.dnn._grid_sampling import gpu
 from tests.support.arrays import (
-    floats,
     assert_close,
     assert_same,
     differentiated,
     exact,
+    floats,
     is_channels_last,
     layouts,
     normal,

@@ -8,10 +8,10 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float32
 from tests.support.arrays import (
-    floats,
     assert_close,
     assert_same,
     differentiated,
+    floats,
     is_channels_last,
     layouts,
     normal,

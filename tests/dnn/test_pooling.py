@@ -8,11 +8,11 @@ import ruda.kernels as rk
 from ruda import dnn
 from ruda.core import DTypeError, OptionError, ShapeError, float16, float32
 from tests.support.arrays import (
-    floats,
     assert_close,
     assert_same,
     differentiated,
     exact,
+    floats,
     is_channels_last,
     layouts,
     normal,

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from ruda import dnn
 from ruda.core import DTypeError, ShapeError, float32
-from tests.support.arrays import floats, assert_close, exact, layouts, normal, on_device, seeds
+from tests.support.arrays import assert_close, exact, floats, layouts, normal, on_device, seeds
 
 NAMES = ["softmax", "log_softmax"]
 shapes = st.lists(st.sampled_from([1, 2, 5, 19, 70]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 2000)

@@ -15,8 +15,8 @@ from ruda.core import DTypeError, OptionError, ShapeError, bfloat16, float16, fl
 from ruda.kernels.plan import _cache
 from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
 from tests.support.runtimes import twin
-from tests.support.spectra import KINDS, assert_agrees, check, signal
 from tests.support.single_precision import supported
+from tests.support.spectra import KINDS, assert_agrees, check, signal
 
 pytestmark = pytest.mark.host
 names, norms = st.sampled_from(KINDS), st.sampled_from([None, "backward", "ortho", "forward"])
@@ -141,10 +141,10 @@ def test_out_may_be_any_view(rng, name, layout):
 
 def test_out_may_overlap_the_operand_or_have_another_precision(rng):
     host = signal(rng, "fft", 41, 24)
-    x, y, wide = rk.asarray(host), rk.asarray(host), rk.empty((41, 24), np.complex128)
+    x, y, wide = rk.asarray(host), rk.asarray(host), rk.empty((41, 24), supported(np.dtype(complex)))
     assert_agrees(fft.fft2(x, out=x), np.fft.fft2(host.astype(complex)))
     assert_agrees(fft.fft(y[:-1], out=y[1:]), np.fft.fft(host[:-1].astype(complex)))
-    assert_same(fft.fft(host, out=wide), fft.fft(host).numpy().astype(complex))
+    assert_same(fft.fft(host, out=wide), fft.fft(host).numpy().astype(wide.dtype))
 
 
 def test_a_real_transform_may_overwrite_its_operand(rng):
@@ -164,7 +164,7 @@ def test_shifts(axes, rng):
 @pytest.mark.parametrize("n", [1, 2, 9, 10])
 def test_frequencies(n):
     assert_agrees(fft.fftfreq(n, 0.1), np.fft.fftfreq(n, 0.1))
-    assert_agrees(fft.rfftfreq(n, 0.1, dtype=float64), np.fft.rfftfreq(n, 0.1), float64)
+    assert_agrees(fft.rfftfreq(n, 0.1, dtype=supported(float64)), np.fft.rfftfreq(n, 0.1), supported(float64))
 
 
 def test_the_next_fast_length_has_only_small_factors():

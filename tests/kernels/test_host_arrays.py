@@ -18,7 +18,7 @@ OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".spli
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_an_array_is_updated_in_place(name):
-    update, dtype = getattr(operator, f"__i{name}__"), float if name == "truediv" else int
+    update, dtype = getattr(operator, f"__i{name}__"), np.float32 if name == "truediv" else int
     host, other = np.array([7, 8, 9], dtype), np.array([1, 2, 3], dtype)
     expected = update(host.copy(), other)
     assert update(host, asarray(other)) is host

@@ -11,12 +11,14 @@ from ruda import fft, prim
 from ruda.core import DTypeError, KernelError, bfloat16, complex64, complex128, float16, float32, float64, result_type
 from ruda.kernels import asarray
 from tests.support.arrays import assert_same
+from tests.support.single_precision import supported
 
 pytestmark = pytest.mark.host
 
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 
 
+@pytest.mark.float64
 def test_pythons_float_and_complex_name_double_precision():
     assert_same(asarray([2**24 + 1]).astype(float), np.array([2**24 + 1], float))
     assert_same(rk.zeros(3, dtype=complex), np.zeros(3, complex))
@@ -25,6 +27,7 @@ def test_pythons_float_and_complex_name_double_precision():
     assert prim.sum([1, 2], dtype=float).dtype == float64
 
 
+@pytest.mark.float64
 def test_numpys_scalars_keep_their_type_where_no_tensor_decides():
     tenth = np.float64(0.1)
     for scalar in (tenth, np.complex128(0.1j), np.float16(2), np.uint64(2**63 + 1)):
@@ -40,6 +43,7 @@ def test_numpys_scalars_keep_their_type_where_no_tensor_decides():
     assert fft.fftfreq(4, 0.1).dtype == rk.arange(0, 1, 0.1).dtype == prim.sqrt(2.0).dtype == float32
 
 
+@pytest.mark.float64
 def test_integers_and_scalars_reach_a_double_output_unrounded():
     whole = np.array([2**24 + 1, 1, 0])
     assert_same(prim.divide(whole, 3, out=rk.empty(3, float64)), whole / 3)
@@ -47,6 +51,7 @@ def test_integers_and_scalars_reach_a_double_output_unrounded():
     assert_same(prim.elementwise(lambda i, step: i * step)(whole, 0.1, out=rk.empty(3, float64)), whole * 0.1)
 
 
+@pytest.mark.float64
 def test_a_list_of_pythons_floats_is_exact_beside_doubles():
     x, floats = np.array([-1.0, 2]), [0.1, 1e60]
     assert_same(asarray(x) * floats, x * floats)
@@ -131,7 +136,7 @@ def test_numbers_at_the_ends_of_a_range_fit():
         ([-128.5, 127.5], np.int8),
         ([65519.0, -np.inf, np.nan, 1e-60], float16),
         ([3.4028235e38 + 1j * np.inf], complex64),
-        ([2**70], float64),
+        ([2**70], supported(float64)),
     ):
         assert_same(asarray(numbers, dtype), np.array(numbers, dtype))
     assert_same(rk.arange(256, dtype=np.uint8), np.arange(256, dtype=np.uint8))
@@ -158,6 +163,7 @@ def test_a_comparison_with_a_wide_operand_does_not_narrow_it():
     assert_same(halves() > -1e9, [True, True])
 
 
+@pytest.mark.float64
 def test_a_double_is_rounded_to_float16_once():
     ties = np.array([1 + 2**-11, 1 + 3 * 2**-11, 65520, 2**-25, 3 * 2**-25])
     x = np.concatenate([ties * (1 - 2**-40), ties, ties * (1 + 2**-40), [0, 1e-300, 1e300, np.inf, np.nan]])

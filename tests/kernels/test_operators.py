@@ -10,7 +10,17 @@ from hypothesis.extra import numpy as arrays
 import ruda.kernels as rk
 from ruda.core import DTypeError, ShapeError, bfloat16
 from ruda.kernels import asarray
-from tests.support.arrays import FLOATS, assert_close, assert_same, floats, is_channels_last, layouts, normal, on_device, seeds
+from tests.support.arrays import (
+    FLOATS,
+    assert_close,
+    assert_same,
+    floats,
+    is_channels_last,
+    layouts,
+    normal,
+    on_device,
+    seeds,
+)
 from tests.support.single_precision import supported
 
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]

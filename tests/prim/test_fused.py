@@ -47,6 +47,7 @@ def test_outputs_may_swap_interleave_and_overlap_inputs():
 
 
 @pytest.mark.host
+@pytest.mark.float64
 def test_operands_keep_their_own_types_and_scalars_are_weak():
     formula = prim.elementwise(lambda x, i, scale, shift: (where(i & 1, x * scale, 0), i >> shift, x > 1))
     scaled, shifted, large = formula(asarray([1, 2], bfloat16), np.array([[5], [6]], np.int8), asarray(0.5, float64), 1)

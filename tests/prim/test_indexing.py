@@ -8,6 +8,7 @@ from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.kernels import asarray, full, synchronize, use, zeros
 from tests.support.arrays import assert_same, layouts, normal, on_device, seeds
 from tests.support.runtimes import twin
+from tests.support.single_precision import supported
 
 host = pytest.mark.host
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=2)
@@ -160,6 +161,7 @@ def test_a_scatter_whose_keys_outgrow_its_operands_goes_in_slices(rng, runtime, 
 
 
 @pytest.mark.host
+@pytest.mark.float64
 def test_numbers_are_taken_in_the_type_of_x():
     assert prim.scatter(zeros(2, np.float64), [0, 1], [0.1, 1e60], 0).numpy().tolist() == [0.1, 1e60]
     for source in (300, [300]):
@@ -175,7 +177,7 @@ def test_halves_are_summed_in_single_precision():
 
 @pytest.mark.host
 def test_complex_numbers_move_add_and_multiply(rng):
-    x, source = (small(rng, n) + 1j * small(rng, n).astype(np.float64) for n in (5, 7))
+    x, source = ((small(rng, n) + 1j * small(rng, n)).astype(supported(np.dtype(complex))) for n in (5, 7))
     indices = rng.integers(0, 5, 7)
     assert_same(prim.take(x, indices), x[indices])
     assert_same(prim.scatter(x, indices, source, 0, reduce="mul"), scattered(x, indices, source, 0, "mul"))

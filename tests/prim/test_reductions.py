@@ -95,6 +95,7 @@ def test_variance_of_huge_and_tiny_numbers(runtime, has_float64, rng):
 
 
 @host
+@pytest.mark.float64
 def test_spreads_of_huge_doubles_and_complex_numbers():
     assert prim.std(np.array([3e200, -3e200])).item() == 3e200
     assert prim.std(np.array([3e30j, -3e30j], complex64)).item() == float32.type(3e30)
@@ -102,6 +103,7 @@ def test_spreads_of_huge_doubles_and_complex_numbers():
 
 @host
 @pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.float64
 def test_extreme_doubles_among_ordinary_ones(axis, rng):
     x = 1 + rng.uniform(-0.01, 0.01, (700, 90))
     x[400:404, 8], x[600, 8:40:8] = [1e-200, 1e-200, 1e200, 1e200], [1e200, 1e-200, 1e-200, 1e200]

@@ -9,6 +9,7 @@ from ruda.kernels import asarray, full, use, zeros
 from ruda.kernels.dsl import maximum, where
 from tests.support.arrays import assert_close, assert_same, layouts, normal, on_device, seeds
 from tests.support.runtimes import twin
+from tests.support.single_precision import supported
 
 
 def small(rng, *shape):
@@ -158,7 +159,7 @@ def test_types_and_extremes(rng):
     assert_same(prim.cumsum(integers > 0), np.cumsum(integers > 0, dtype=np.int64))
     assert_same(prim.cumprod(integers | 1, dtype=np.int8), np.cumprod(integers | 1, dtype=np.int8))
     assert_same(prim.cummin(integers), np.minimum.accumulate(integers))
-    floats = normal(rng, 50, dtype=np.float64)
+    floats = normal(rng, 50, dtype=supported(np.dtype(float)))
     floats[30] = np.nan
     assert_same(prim.cummax(floats), np.maximum.accumulate(floats))
     pairs = (small(rng, 50) + 1j * small(rng, 50)).astype(np.complex64)

@@ -9,6 +9,7 @@ from ruda.kernels import use, zeros
 from ruda.kernels.plan import plans
 from tests.support.arrays import assert_same, normal, on_device
 from tests.support.runtimes import twin
+from tests.support.single_precision import supported
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_searchsorted_with_ties_and_nans(rng, side, length):
 def test_searchsorted_takes_a_sorter_and_scalars_of_any_size():
     a = np.array([5, -3, 100], np.int8)
     assert prim.searchsorted(a, 1000, sorter=[1, 0, 2]).item() == 3
-    assert prim.searchsorted(np.array([0.1, 0.2]), 0.1, "right").item() == 1
+    assert prim.searchsorted(np.array([0.1, 0.2], supported(np.dtype(float))), 0.1, "right").item() == 1
 
 
 @pytest.mark.host
@@ -114,6 +115,7 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.host
+@pytest.mark.float64
 def test_python_floats_are_looked_up_in_the_precision_of_the_sequence():
     assert_same(prim.searchsorted(np.array([0.1, 0.2]), [0.1, 0.2]), np.array([0, 1]))
 

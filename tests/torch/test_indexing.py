@@ -130,7 +130,7 @@ def test_no_intermediate_is_a_half(name):
     assert torch.equal(found.cpu(), HALF_STEPS[name](x, index).half())
 
 
-def test_a_number_must_fit_the_type_and_keeps_a_doubles_digits():
+def test_a_number_must_fit_the_type_and_keeps_a_doubles_digits(runtime):
     index, small = torch.tensor([1], device="ruda"), torch.zeros(2, dtype=torch.uint8, device="ruda")
     calls = (
         lambda x, number: x.scatter(0, index, number),
@@ -139,6 +139,7 @@ def test_a_number_must_fit_the_type_and_keeps_a_doubles_digits():
         lambda x, number: functional.pad(x[:1], (0, 1), value=number),
     )
     for call in calls:
-        assert call(small.double(), 0.1).tolist() == [0, 0.1]
+        if runtime.limits.float64:
+            assert call(small.double(), 0.1).tolist() == [0, 0.1]
         with pytest.raises(RuntimeError, match="uint8"):
             call(small, 300)

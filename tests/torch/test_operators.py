@@ -53,6 +53,7 @@ def test_the_comparison_notices_a_wrong_answer(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gammaln", "digamma", "i0", "i1e"])
+@pytest.mark.float64
 def test_special_functions_have_float64s_digits(name):
     x = torch.cat([torch.linspace(-40.3, 40, 200), torch.logspace(-30, 2, 50)]).double()
     expected = torch.from_numpy(getattr(scipy.special, name)(x.numpy()))

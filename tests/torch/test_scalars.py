@@ -134,6 +134,6 @@ def test_mishs_gradient_is_rounded_once():
 
 def test_the_parts_of_a_complex_number_have_one_float_type():
     for device in ("cpu", "ruda"):
-        for real, imag in [(torch.float32, torch.float64), (torch.int64, torch.int64)]:
+        for real, imag in [(torch.float32, torch.float16), (torch.int64, torch.int64)]:
             with pytest.raises(RuntimeError):
                 torch.complex(operand(real, device), operand(imag, device))

@@ -95,6 +95,7 @@ def formula(x, i, library=prim):
 
 
 @pytest.mark.host
+@pytest.mark.float64
 def test_a_formulas_floats_are_exact_beside_doubles():
     x, i = np.array([-1.0, 2]), np.array([2, 2**24 + 1])
     for result, expected in zip(prim.elementwise(formula)(x, i), formula(x, i, np), strict=True):
