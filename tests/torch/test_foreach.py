@@ -113,7 +113,7 @@ def parameters(device, count):
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
 def test_adamw_over_200_parameters_takes_few_launches_and_other_models_no_compile(options, runtime):
-    for count in (200, 3, 61):
+    for count in (200, 9, 61):
         ours, theirs = parameters("ruda", count), parameters("cpu", count)
         optimizer, reference = optim.AdamW(ours, **options), optim.AdamW(theirs)
         compiles, gradients = runtime.stats().compiles, (ours[1].grad, theirs[1].grad)

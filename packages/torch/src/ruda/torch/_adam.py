@@ -13,19 +13,26 @@ import torch
 from ruda.torch._requirement import IS_KNOWN
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _adam: Any = sys.modules[torch.optim.Adam.__module__]
 
 
 def _may_fuse(parameters: list[Any], options: dict[str, Any]) -> bool:
-    if options["capturable"] or options["differentiable"] or options["has_complex"]:
+    if not parameters or any(options[name] for name in ("capturable", "differentiable", "has_complex")):
         return False
-    are_numbers = all(isinstance(options[name], float | int) for name in ("lr", "beta1", "beta2"))
+    are_numbers = all(isinstance(options[name], float | int) for name in _NUMBERS)
     return are_numbers and all(type(p) in _PLAIN and p.is_ruda for p in parameters)
 
 
-def _step(parameters: list[Any], *state: Any, **options: Any) -> None:
-    is_fused = not torch.compiler.is_compiling() and _may_fuse(parameters, options)
-    (_adam._fused_adam if is_fused else _unfused)(parameters, *state, **options)
+def _step(*lists: Any, **options: Any) -> None:
+    """The first list has the parameters, and the last their counts of steps."""
+    if torch.compiler.is_compiling() or not _may_fuse(lists[0], options):
+        _unfused(*lists, **options)
+        return
+    # The CPU would make a tensor of a plain 1 for each count.
+    torch._foreach_add_(lists[-1], torch.tensor(1.0, device="cpu"), alpha=1.0)
+    fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(*lists, **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize", "grad_scale", "found_inf")})
 
 
 if IS_KNOWN:

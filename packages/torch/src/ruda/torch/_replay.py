@@ -160,7 +160,7 @@ def _is_due(key: list[Any], length: int) -> bool:
 
 
 def _tensors_among(values: Iterable[Any]) -> list[torch.Tensor]:
-    members = (x for value in values for x in (value if type(value) is list else (value,)))
+    members = (x for value in values for x in (_tensors_among(value) if type(value) is list else (value,)))
     return [x for x in members if isinstance(x, torch.Tensor)]
 
 

@@ -1,7 +1,8 @@
 """The multi-tensor skeleton: one formula over lists of arrays, with as many arrays in each launch as it can take.
 
 A *row* is the members that the lists have at one position. A kernel has a fixed number of slots for rows, which the
-device's limit on arguments decides, so neither the sizes nor the number of rows cause a compile.
+device's limit on arguments decides, so neither the sizes nor the number of rows cause a compile. Only a list of a few rows
+has a smaller kernel, since the host pays for idle slots too.
 """
 
 from collections import defaultdict
@@ -28,6 +29,7 @@ Row: TypeAlias = Sequence[Any]
 
 # A pointer comes with an offset. The spare bytes are for flags, padding, the totals and a back end's own arguments.
 _POINTER_BYTES, _INDEX_BYTES, _SPARE_BYTES = 16, 8, 56
+_FEW_ROWS = 8
 
 
 def _is_uniform(column: Sequence[Any], first: Sequence[Any]) -> bool:
@@ -104,6 +106,7 @@ class _Launcher:
         room = self._plan.runtime.limits.argument_bytes - _SPARE_BYTES - _argument_bytes(self._table.shared)
         for (_, is_aligned), positions in alike.items():
             slots = max(room // (_argument_bytes(rows[positions[0]]) + _INDEX_BYTES), 1)
+            slots = min(slots, _FEW_ROWS) if len(self._table.rows) <= _FEW_ROWS else slots
             for first in range(0, len(positions), slots):
                 self._launch({at: rows[at] for at in positions[first : first + slots]}, slots, is_aligned)
 
