@@ -1,8 +1,8 @@
 """The multi-tensor skeleton: one formula over lists of arrays, with as many arrays in each launch as it can take.
 
 A *row* is the members that the lists have at one position. A kernel has a fixed number of slots for rows, which the
-device's limit on arguments decides, so neither the sizes nor the number of rows cause a compile. Only a list of a few rows
-has a smaller kernel, since the host pays for idle slots too.
+device's limit on arguments decides, so neither the sizes nor the number of rows cause a compile. Only a list of a few
+rows has a smaller kernel, since the host pays for idle slots too.
 """
 
 from collections import defaultdict
