@@ -45,7 +45,8 @@ def order(first: int, then: Iterable[int]) -> None:
 
 def handle_of(stream: Any) -> int | None:
     """The driver's handle of a stream of PyCUDA, PyTorch, CuPy or any library with `__cuda_stream__`."""
-    if isinstance(stream, getattr(sys.modules.get("pycuda.driver"), "Stream", ())):
+    is_pycudas = isinstance(stream, getattr(sys.modules.get("pycuda.driver"), "Stream", ()))
+    if is_pycudas:
         handle = stream.handle
     elif hasattr(stream, "__cuda_stream__") and not isinstance(stream, type):
         # In its first draft, the protocol had an attribute.
