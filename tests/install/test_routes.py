@@ -122,8 +122,9 @@ def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, t
     assert "7 × 513" in example("spectrogram", tmp_path / "saw.wav")
     run(python, "-m", "pip", "install", "--quiet", "--editable", ".[examples,torch]", cwd=sources, **variables)
     assert "Accuracy on 360 held-out digits" in example("train", "--epochs", 1)
-    run(python, "-m", "pip", "install", "--quiet", "transformers", **variables)
+    run(python, "-m", "pip", "install", "--quiet", "transformers", "peft", **variables)
     model = save_tiny_chat_model(tmp_path / "model")
     assert len(example("chat", "--model", model, "--tokens", 4, typed="1 2 3\n").split()) == 4
+    assert "Step 1 of 1" in example("finetune", "--model", model, "--steps", 1, "--tokens", 1)
     assert tried == {path.stem for path in sources.glob("examples/*.py") if "__main__" in path.read_text("utf-8")}
     shutil.rmtree(sources / ".venv-demo")
