@@ -5,6 +5,7 @@ same command with --resume carries on, with the losses that an uninterrupted run
 """
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -42,7 +43,7 @@ def read_exchanges(path: Path) -> list[Exchange]:
     """The prompt and the completion on each line of a JSON Lines file."""
     try:
         data = path.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).split("\n")
+        lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None)
     except (OSError, UnicodeError) as error:
         raise FinetuneError(f"cannot read {path}: {error}") from None
     exchanges = []
@@ -167,6 +168,8 @@ def main() -> int:
         x > 0 for x in (options.steps, options.save_every, options.batch, options.learning_rate, options.tokens)
     ):
         parser.error("--steps, --save-every, --batch, --learning-rate and --tokens must be positive")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         exchanges = read_exchanges(options.data) if options.data else FACTS
         checkpoint = starting_point(options.output, options.resume)

@@ -70,9 +70,9 @@ def test_only_completions_count_towards_the_loss(finetune, folder):
     assert batch["labels"].tolist() == [[-100] * 4 + [5, 6, 102], [-100] * 4 + [11, 102, -100]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_data_is_read_as_editors_save_it(encoding, finetune, tmp_path):
-    (path := tmp_path / "data.jsonl").write_text(f"\n{LINES}\n".replace("10", "é\u2028"), encoding, newline="\r\n")
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")])
+def test_data_is_read_as_editors_save_it(encoding, newline, finetune, tmp_path):
+    (path := tmp_path / "data.jsonl").write_text(f"\n{LINES}\n".replace("10", "é\u2028"), encoding, newline=newline)
     assert finetune.read_exchanges(path) == [(prompt.replace("10", "é\u2028"), text) for prompt, text in EXCHANGES]
 
 

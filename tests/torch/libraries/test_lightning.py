@@ -103,8 +103,7 @@ def test_a_strategy_for_the_cpu_keeps_it(lightning):
     assert trainer.accelerator.name() == "cpu"
 
 
-@pytest.mark.parametrize("shimmed", [True, False])
-def test_the_search_for_a_batch_size_stops_when_memory_runs_out(shimmed, lightning, regression, unshim):
+def test_the_search_for_a_batch_size_stops_when_memory_runs_out(lightning, regression):
     class Greedy(regression):
         def on_train_start(self):
             if self.batch_size > 2:
@@ -114,12 +113,7 @@ def test_the_search_for_a_batch_size_stops_when_memory_runs_out(shimmed, lightni
             return torch.utils.data.DataLoader([X] * 99, batch_size=self.batch_size, collate_fn=lambda _: X[:5])
 
     tuner = lightning.pytorch.tuner.Tuner(lightning.Trainer(max_epochs=1, **QUIET))
-    if shimmed:
-        assert tuner.scale_batch_size(Greedy(), steps_per_trial=1) == 2
-    else:
-        unshim("lightning.pytorch.utilities.memory.is_cuda_out_of_memory")
-        with pytest.raises(torch.OutOfMemoryError):
-            tuner.scale_batch_size(Greedy(), steps_per_trial=1)
+    assert tuner.scale_batch_size(Greedy(), steps_per_trial=1) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")

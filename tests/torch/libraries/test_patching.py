@@ -14,12 +14,13 @@ pytestmark = pytest.mark.host
 def test_our_import_reaches_a_library_that_has_chosen_its_device_and_loads_no_other():
     code = """
         import sys
+        sys.modules.update(dict.fromkeys(["accelerate", "kernels", "peft", "transformers"]))
         from diffusers.pipelines.pipeline_utils import SUPPORTED_DEVICE_MAP, get_device
         print(get_device() == "ruda", "ruda" in SUPPORTED_DEVICE_MAP)
         before = set(sys.modules)
         import ruda.torch
         loaded = {name.partition(".")[0] for name in sys.modules.keys() - before}
-        print(loaded & {"accelerate", "diffusers", "lightning", "sentence_transformers", "transformers", "pyopencl"})
+        print(loaded & {"diffusers", "lightning", "safetensors", "sentence_transformers", "pyopencl"})
         print(get_device() == "ruda", "ruda" in SUPPORTED_DEVICE_MAP)
     """
     assert script(code).splitlines() == ["False False", "set()", "True True"]

@@ -83,7 +83,7 @@ def test_trainer_keeps_cuda_unless_it_is_told_otherwise(transformers, accelerate
     assert transformers.TrainingArguments("out").device.type == accelerate.PartialState().device.type == "ruda"
 
 
-def test_training_arguments_need_their_shims(transformers, unshim):
+def test_the_arguments_need_their_shims(transformers, unshim):
     unshim("transformers.TrainingArguments._setup_devices.func")
     assert transformers.TrainingArguments("out").device.type == "cpu"
     unshim("transformers.training_args.is_torch_bf16_gpu_available")

@@ -134,9 +134,3 @@ def _no_device_ids(device_ids: Any, strategy: Any, args: Args, kwargs: Kwargs) -
 
 wrap("DDPStrategy.determine_ddp_device_ids", *_of_trainer("strategies.ddp"))(_no_device_ids)
 wrap("DDPStrategy._determine_ddp_device_ids", *_of_fabric("strategies.ddp"))(_no_device_ids)
-
-
-@wrap("is_cuda_out_of_memory", *_of_trainer("utilities.memory"))
-def _is_out_of_memory(is_cudas: Any, _: None, args: Args, kwargs: Kwargs) -> bool:
-    """The search for a batch size looks for the word CUDA in the message."""
-    return is_cudas(*args, **kwargs) or any(isinstance(error, torch.OutOfMemoryError) for error in args)
