@@ -1,6 +1,5 @@
 """The libraries are slow to import, and every environment collects these files, so fixtures import them."""
 
-import importlib
 import pkgutil
 import sys
 
@@ -11,11 +10,12 @@ from tests.support.chat_models import save_tiny_chat_model
 
 
 def library(name):
-    return pytest.fixture(lambda: importlib.import_module(name), name=name.partition(".")[0])
+    """Like the statement `import name`, it gives the top package."""
+    return pytest.fixture(lambda: __import__(name), name=name.partition(".")[0])
 
 
 accelerate, diffusers, lightning = library("accelerate"), library("diffusers"), library("lightning")
-peft, transformers = library("peft"), library("transformers")
+peft, safetensors, transformers = library("peft"), library("safetensors.torch"), library("transformers")
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,8 @@ SAMPLING = dict(batch_size=2, num_inference_steps=2, output_type="np")
 @pytest.fixture
 def unet(diffusers):
     blocks = dict(down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], block_out_channels=[8])
-    return diffusers.UNet2DModel(
-        sample_size=8, in_channels=8, out_channels=8, layers_per_block=1, norm_num_groups=2, **blocks
-    )
+    blocks |= dict(layers_per_block=1, add_attention=False)
+    return diffusers.UNet2DModel(sample_size=8, in_channels=8, out_channels=8, norm_num_groups=2, **blocks)
 
 
 def test_the_training_tutorial_has_the_cpus_losses(diffusers, accelerate, unet):

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 pytestmark = pytest.mark.host
@@ -15,41 +13,41 @@ def assert_loaded(tensors, expected, device="ruda"):
 
 
 @pytest.fixture(autouse=True)
-def saved_from_the_device(device, as_in_a_new_program):
-    save_file({name: x.to("ruda") for name, x in WEIGHTS.items()}, FILE)
+def saved_from_the_device(device, as_in_a_new_program, safetensors):
+    safetensors.torch.save_file({name: x.to("ruda") for name, x in WEIGHTS.items()}, FILE)
 
 
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
 @pytest.mark.parametrize("name", ["ruda", "ruda:0", 0, "cpu"])
-def test_load_file(name, backend):
-    assert_loaded(load_file(FILE, device=name, backend=backend), WEIGHTS, torch.device(name).type)
+def test_load_file(name, backend, safetensors):
+    assert_loaded(safetensors.torch.load_file(FILE, device=name, backend=backend), WEIGHTS, torch.device(name).type)
 
 
-def test_safe_open_gives_tensors_and_slices():
-    with safe_open(FILE, "pt", torch.device("ruda")) as file:
-        assert isinstance(file, safe_open)
+def test_safe_open_gives_tensors_and_slices(safetensors):
+    with safetensors.safe_open(FILE, "pt", torch.device("ruda")) as file:
+        assert isinstance(file, safetensors.safe_open)
         tensors = {"whole": file.get_tensor("b"), "part": file.get_slice("a")[1:, :2]}
     assert_loaded(tensors, {"whole": WEIGHTS["b"], "part": WEIGHTS["a"][1:, :2]})
 
 
-def test_a_model_with_tied_weights():
+def test_a_model_with_tied_weights(safetensors):
     def tied():
         model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4)).to("ruda")
         model[1].weight = model[0].weight
         return model
 
-    save_model(saved := tied(), FILE)
-    load_model(loaded := tied(), FILE, device="ruda")
-    assert len(load_file(FILE)) == 2
+    safetensors.torch.save_model(saved := tied(), FILE)
+    safetensors.torch.load_model(loaded := tied(), FILE, device="ruda")
+    assert len(safetensors.torch.load_file(FILE)) == 2
     assert_loaded(loaded.state_dict(), saved.cpu().state_dict())
 
 
-def test_a_second_device_is_refused():
+def test_a_second_device_is_refused(safetensors):
     with pytest.raises(RuntimeError, match="there is no ruda:1"):
-        load_file(FILE, device="ruda:1")
+        safetensors.torch.load_file(FILE, device="ruda:1")
 
 
-def test_the_shim_is_needed(unshim):
+def test_the_shim_is_needed(unshim, safetensors):
     unshim("safetensors.torch.safe_open")
-    with pytest.raises(SafetensorError, match="device ruda is invalid"):
-        load_file(FILE, device="ruda")
+    with pytest.raises(safetensors.SafetensorError, match="device ruda is invalid"):
+        safetensors.torch.load_file(FILE, device="ruda")

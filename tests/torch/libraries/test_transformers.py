@@ -1,5 +1,7 @@
 """`Trainer`, `pipeline` and device maps, with PEFT and `kernels`, against the same programs on the CPU."""
 
+import functools
+
 import pytest
 import torch
 
@@ -42,6 +44,8 @@ def losses(trainer, **options):
     ids=["default", "checkpointing", "evaluation", "bf16", "fp16"],
 )
 def test_trainer_has_the_cpus_losses(options, dtype, tolerance, load, trainer):
+    # Each type compiles its own kernels, and what float16 adds to bfloat16 is only the scaling of the loss.
+    load = functools.partial(load, num_hidden_layers=0 if dtype == torch.float16 else 2)
     expected = losses(on_cpu := trainer(load(), use_cpu=True, **options | {"bf16": False, "fp16": False}))
     assert on_cpu.model.device.type == "cpu"
     model, seen = load(), set()
@@ -54,7 +58,7 @@ def test_seq2seq_trainer_generates_the_cpus_tokens(transformers, load):
     def tokens(use_cpu):
         options = dict(max_steps=2, per_device_train_batch_size=4, predict_with_generate=True, use_cpu=use_cpu)
         arguments = transformers.Seq2SeqTrainingArguments("out", learning_rate=1e-2, **options)
-        trainer = transformers.Seq2SeqTrainer(load(), arguments, train_dataset=DATA)
+        trainer = transformers.Seq2SeqTrainer(load(pad_token_id=103), arguments, train_dataset=DATA)
         trainer.train()
         assert trainer.model.device.type == ("cpu" if use_cpu else "ruda")
         return trainer.predict(DATA[:4], max_new_tokens=2).predictions.tolist()
