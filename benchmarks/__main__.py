@@ -42,11 +42,11 @@ from benchmarks import (
     tensor_cores,
     training,
 )
-from benchmarks.limits import measure_limits
-from benchmarks.method import ROUNDS, Limits, Row, Setting, Workload, failures, measure_each
+from benchmarks.method import ROUNDS, Row, Setting, Workload, failures, measure_each
 from ruda.core import DeviceError, RudaError
 from ruda.kernels import Runtime, get_runtime, use
 from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
+from ruda.kernels.check import Roofline, measure_roofline
 
 Workloads = Callable[[Setting], Iterator[Workload]]
 
@@ -101,7 +101,7 @@ def _settings(only: str | None) -> list[Setting]:
     return [Setting(peer, dtype, scale=16) for dtype in dtypes]
 
 
-def _sections(groups: list[str], limits: Limits | None, args: argparse.Namespace) -> Iterator[Iterator[Row]]:
+def _sections(groups: list[str], limits: Roofline | None, args: argparse.Namespace) -> Iterator[Iterator[Row]]:
     pattern, rounds = args.k, args.rounds
     settings = [setting._replace(pattern=pattern, rounds=rounds) for setting in _settings(args.dtype)]
     for setting in settings:
@@ -141,7 +141,7 @@ def _narrowed() -> Runtime:
 def _run(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     runtime, groups = get_runtime(), args.groups or _USUAL_GROUPS
-    limits = None if _WITHOUT_LIMITS.issuperset(groups) else measure_limits()
+    limits = None if _WITHOUT_LIMITS.issuperset(groups) else measure_roofline(seconds=6)
     machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
     print(f"{machine}; PyTorch {torch.__version__}")
     if limits:

@@ -14,6 +14,7 @@ import torch
 
 from ruda.core import DeviceError, bfloat16, float32
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
+from ruda.kernels.check import Roofline
 
 ROUNDS = 7
 _PAUSE, _MOST_PAUSES = 0.03, 30
@@ -75,11 +76,6 @@ class Row:
     share: float | None = None
     peers: dict[str, float] = dataclasses.field(default_factory=dict)
     as_rate: bool = False
-
-
-class Limits(NamedTuple):
-    flops: float
-    bandwidth: float
 
 
 def _shares_memory_with(tensor: torch.Tensor) -> bool:
@@ -188,7 +184,7 @@ def _check_sides(workload: Workload) -> None:
 
 
 @torch.inference_mode()
-def measure(group: str, workload: Workload, limits: Limits | None, rounds: int = ROUNDS) -> Row:
+def measure(group: str, workload: Workload, limits: Roofline | None, rounds: int = ROUNDS) -> Row:
     _check_sides(workload)
     repeats = max(round(_TIMING / seconds(workload.ours, synchronize, 2)), 1)
     ours = functools.partial(seconds, workload.ours, synchronize, repeats)
@@ -200,7 +196,7 @@ def measure(group: str, workload: Workload, limits: Limits | None, rounds: int =
     return dataclasses.replace(row, share=ideal / row.ours or None)
 
 
-def measure_each(group: str, workloads: Iterable[Workload], limits: Limits | None, rounds: int) -> Iterator[Row]:
+def measure_each(group: str, workloads: Iterable[Workload], limits: Roofline | None, rounds: int) -> Iterator[Row]:
     with carrying_on(f"the rest of {group}"):
         for workload in workloads:
             with carrying_on(f"{group}: {workload.name}"):

@@ -41,6 +41,7 @@ LOWER_LEVEL = [
     "core.metadata",
     "core.numbers",
     "core.pickling",
+    "kernels.check",
     "kernels.dsl.arguments",
     "kernels.dsl.complex",
     "kernels.dsl.intrinsics",

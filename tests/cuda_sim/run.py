@@ -120,6 +120,8 @@ def main(command):
     for name, folders in {"LD_LIBRARY_PATH": [home], "PYTHONPATH": [home, pycuda]}.items():
         os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
     os.environ.update(CUDA_SIM_HOME=str(home), RUDA_CACHE_DIR=str(home / "cache"), RUDA_RUNTIME="cuda")
+    # Each test with a cache of its own would check this driver again.
+    os.environ.setdefault("RUDA_CHECK", "0")
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.execvp(command[0], command)
 

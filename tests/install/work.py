@@ -53,7 +53,11 @@ def kernels():
     x = rk.asarray(HOST)
     double.launch(x, grid=HOST.size, group=1)
     assert (x.numpy() == 2 * HOST).all()
-    assert "default" in subprocess.check_output([Path(sys.executable).with_name("ruda"), "devices"], text=True)
+    command = Path(sys.executable).with_name("ruda")
+    assert "default" in subprocess.check_output([command, "devices"], text=True)
+    # It must find the cases of the other parts that are installed.
+    families = ["tensors", *["random"] * ("prim" in sys.argv), *["bags"] * ("dnn" in sys.argv)]
+    assert "PASSED" in subprocess.check_output([command, "check", *families], text=True)
 
 
 def prim():

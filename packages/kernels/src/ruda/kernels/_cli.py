@@ -7,15 +7,18 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ruda.core import RudaError
+from ruda.core import OptionError, RudaError
 from ruda.kernels._runtime import cache
+from ruda.kernels._runtime.checker import PATIENCE_SECONDS
 from ruda.kernels._runtime.opencl import advice
 from ruda.kernels._runtime.selection import choose_device, devices
+from ruda.kernels.check._command import check
 from ruda.kernels.tune import _store
 
 
@@ -67,16 +70,28 @@ def _cache(action: str) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ruda", description="Inspect ruda's devices and its cache.")
+    parser = argparse.ArgumentParser(prog="ruda", description="List and check ruda's devices, and inspect its cache.")
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("devices", help="list what is usable, and the fix for what is not")
     listing.add_argument("--json", action="store_true", help="print JSON instead of a table")
     caching = commands.add_parser("cache", help="show or clear the compiled kernels and tuning winners")
     caching.add_argument("action", choices=("show", "clear"))
+    checking = commands.add_parser("check", help="run the operators against NumPy, time some, and write a report")
+    option = checking.add_argument
+    option("families", nargs="*", metavar="FAMILY", help="such as attention, sorts, dnn or speed; by default all")
+    option("--device", metavar="SPEC", help="as in RUDA_RUNTIME, such as opencl:1")
+    option("--quick", action="store_true", help="only the cases that a new driver must pass")
+    option("--output", type=Path, metavar="FILE", help="write the report here, and not to a new ruda-check.md")
+    option("--timeout", type=float, default=PATIENCE_SECONDS, metavar="SECONDS", help="how long a silence is a hang")
     args = parser.parse_args(argv)
     try:
-        status = _devices(args.json) if args.command == "devices" else _cache(args.action)
+        if args.command == "check":
+            status = check(args.device, args.families, args.output, args.timeout, args.quick)
+        else:
+            status = _devices(args.json) if args.command == "devices" else _cache(args.action)
         sys.stdout.flush()
+    except OptionError as error:
+        parser.error(str(error))
     except BrokenPipeError:
         # A reader such as `head` has left. Python flushes again at exit, which must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

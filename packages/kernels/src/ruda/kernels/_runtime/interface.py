@@ -7,7 +7,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ruda.core import DeviceError, OptionError, OutOfMemoryError
 from ruda.kernels._log import log
-from ruda.kernels._runtime import process, profiling
+from ruda.kernels._runtime import first_use, process, profiling
 from ruda.kernels._runtime.compiler import Program
 from ruda.kernels._runtime.device import Device, Limits
 from ruda.kernels._runtime.faults import Faults
@@ -78,8 +78,19 @@ class Runtime(Queue):
 
     @classmethod
     def verify(cls, device: Device) -> Device:
-        """`device` after any slower check that it works."""
-        return device
+        """`device` after any slower check that it works. A driver that is new here must pass part of `ruda check`."""
+        if not first_use.is_wanted(cls._needs_check(device)):
+            return device
+        return replace(device, reason=first_use.refusal(device, cls._identity(device)))
+
+    @classmethod
+    def _needs_check(cls, device: Device) -> bool:
+        return device.kind != "cpu"
+
+    @classmethod
+    def _identity(cls, device: Device) -> str:
+        """What tells this model of device, with this version of its driver and compiler, from all others."""
+        return f"{device.backend} | {device.name} | {device.driver}"
 
     @classmethod
     @abstractmethod

@@ -54,6 +54,11 @@ def has_address_limit() -> bool:
     return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python that imports what this one does, even from folders that were added while it ran."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}
+
+
 def _after_fork() -> None:
     State.is_over = State.is_forked = State.used_a_driver
     _last_calls.clear()

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -79,8 +80,8 @@ def _candidates(spec: str) -> list[Device]:
     name, colon, which = (part.strip() for part in spec.partition(":"))
     if name and name not in _BUILT_IN and name not in _plug_ins():
         return []
-    if not spec and (ready := [device for device in _discover("cuda") if device.usable]):
-        return ready  # Nothing could rank higher, so no other driver needs to start.
+    if not spec and any(_verified(device).usable for device in _discover("cuda")):
+        return _discover("cuda")  # Nothing could rank higher, so no other driver needs to start.
     found = [device for backend in ([name] if name else _backends()) for device in _discover(backend)]
     if colon and not (name and which):
         return []
@@ -104,9 +105,17 @@ def _normalised(spec: object) -> str:
 def choose_device(spec: str | None) -> Device:
     wanted = _normalised(spec)
     with _lock:
-        for device in map(_verified, _candidates(wanted)):
-            if device.usable:
+        refused = []
+        for found in _candidates(wanted):
+            if (device := _verified(found)).usable:
+                for other in refused:
+                    message = (
+                        f"using {device.spec} ({device.name}), and not {other.spec} ({other.name}): {other.reason}"
+                    )
+                    warnings.warn(message, RuntimeWarning, stacklevel=3)
                 return device
+            if found.usable:
+                refused.append(device)
     source = f"RUDA_RUNTIME={os.environ.get('RUDA_RUNTIME')!r}" if spec is None else f"the runtime {spec!r}"
     headline = f"{source} names no usable device." if wanted else "No usable device was found."
     if wanted and wanted.partition(":")[0].strip() not in _backends():

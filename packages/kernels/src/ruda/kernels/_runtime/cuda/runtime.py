@@ -73,13 +73,17 @@ class CudaRuntime(Runtime):
         self._push, self._pop = context.handle.push, self._driver.Context.pop
         self._architecture = devices.architecture(context.index)
         device = devices.describe(context.index)
-        if not device.usable:
+        if not device.usable or not (device := self.verify(device)).usable:
             raise DeviceError(f"{device.spec} ({device.name}) is not usable: {device.reason}")
         super().__init__(device, devices.limits(context.index))
 
     @classmethod
     def discover(cls) -> list[Device]:
         return devices.discover()
+
+    @classmethod
+    def _identity(cls, device: Device) -> str:
+        return f"{super()._identity(device)} | NVRTC {'.'.join(map(str, nvrtc.version()))}"
 
     @classmethod
     def open(cls, device: Device) -> CudaRuntime:

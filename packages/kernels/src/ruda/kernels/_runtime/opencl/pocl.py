@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -69,11 +68,6 @@ def has_known_calls(platform_version: str) -> bool:
 def repeats_loads(platform_version: str) -> bool:
     """Whether this version may load a value again after a barrier; see `Pocl7Printer`."""
     return (_version(platform_version) or (0, 0)) > (6, 0)
-
-
-def child_environment() -> dict[str, str]:
-    """For a Python that imports what this one does, even from folders that were added while it ran."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUDA_LOG": ""}
 
 
 def diagnose(printed: str) -> str:

@@ -38,7 +38,7 @@ class _Worker:
         self._folder = tempfile.mkdtemp(dir=scratch.with_room())
         self._log = os.path.join(self._folder, "log")
         variables = {
-            **pocl.child_environment(),
+            **process.child_environment(),
             **settings,
             "POCL_CACHE_DIR": self._folder,
             "POCL_AFFINITY": "0",

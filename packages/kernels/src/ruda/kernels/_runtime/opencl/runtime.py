@@ -90,7 +90,17 @@ class OpenCLRuntime(Runtime):
     def verify(cls, device: Device) -> Device:
         assert device.index is not None
         width = _safe_vector_bytes(device.index)
-        return dataclasses.replace(device, reason=width) if isinstance(width, str) else device
+        return dataclasses.replace(device, reason=width) if isinstance(width, str) else super().verify(device)
+
+    @classmethod
+    def _needs_check(cls, device: Device) -> bool:
+        # Oclgrind calls itself a GPU, and would interpret the check for many minutes.
+        return super()._needs_check(device) and not device.driver.startswith("Oclgrind")
+
+    @classmethod
+    def _identity(cls, device: Device) -> str:
+        assert device.index is not None
+        return devices.identity(devices.handles()[device.index])
 
     @classmethod
     def open(cls, device: Device) -> OpenCLRuntime:
