@@ -17,7 +17,7 @@ from ruda.kernels._runtime.checker import Checker, Outcome, Stopped
 from ruda.kernels._runtime.device import Device
 from ruda.kernels.check import _catalogue
 from ruda.kernels.check._report import Report
-from ruda.kernels.check._speed import Roofline
+from ruda.kernels.check._speed import Roofline, Speed
 
 _SPEED = "speed"
 # So many cases are queued before the first is read.
@@ -121,7 +121,10 @@ class _Run:
             self.report.roofline = Roofline(*limits)
             for name in _catalogue.timings():
                 if measured := self._ask(f"timing {name}", "time", name, limits):
-                    self.report.add_speed(name, *measured)
+                    self.report.speeds[name] = Speed(*measured)
+            # A GPU's clock may have risen meanwhile, or another program have left it.
+            if later := self._ask("measuring the limits again", "roofline"):
+                self.report.roofline = Roofline(*map(max, limits, later))
 
 
 def check(spec: str | None, names: Collection[str], output: Path | None, patience: float, is_quick: bool) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.checker import Outcome
 from ruda.kernels._runtime.device import Device
-from ruda.kernels.check._speed import Roofline
+from ruda.kernels.check._speed import Roofline, Speed
 
 _DISTRIBUTIONS = "ruda", "ruda-kernels", "numpy", "pyopencl", "pycuda", "cuda-bindings"
 _VARIABLES = "RUDA_SCHEDULE", "RUDA_AUTOTUNE", "RUSTICL_ENABLE", "RUSTICL_FEATURES", "POCL_EXTRA_BUILD_FLAGS"
@@ -50,6 +50,14 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(' '.join(str(x).replace('|', '/').split()) for x in line)} |" for line in lines)
 
 
+def _speed_cells(speed: Speed, roofline: Roofline) -> tuple[str, ...]:
+    shapes, seconds, flops, nbytes = speed
+    computing, moving = flops / roofline.flops, nbytes / roofline.bandwidth
+    rate = f"{flops / seconds / 1e9:,.1f} GFLOP/s" if computing > moving else f"{nbytes / seconds / 1e9:,.1f} GB/s"
+    operands = ", ".join("×".join(map(str, shape)) for shape in shapes)
+    return operands, f"{1e3 * seconds:,.2f} ms", rate, f"{max(computing, moving) / seconds:.0%}"
+
+
 @dataclass
 class Report:
     """`opened` is the worker's account of the device, and `families` has each case that is to run, with its family."""
@@ -59,7 +67,7 @@ class Report:
     families: dict[str, str] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     roofline: Roofline | None = None
-    speeds: list[tuple[str, ...]] = field(default_factory=list)
+    speeds: dict[str, Speed] = field(default_factory=dict)
     # Until the end, what the device has been given last.
     running: Sequence[str] = ()
 
@@ -70,13 +78,6 @@ class Report:
     @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.status not in ("ok", "not run")]
-
-    def add_speed(self, name: str, shapes: Sequence[Sequence[int]], seconds: float, flops: float, nbytes: int) -> None:
-        assert self.roofline is not None
-        computing, moving = flops / self.roofline.flops, nbytes / self.roofline.bandwidth
-        rate = f"{flops / seconds / 1e9:,.1f} GFLOP/s" if computing > moving else f"{nbytes / seconds / 1e9:,.1f} GB/s"
-        operands = ", ".join("×".join(map(str, shape)) for shape in shapes)
-        self.speeds.append((name, operands, f"{1e3 * seconds:.3g} ms", rate, f"{max(computing, moving) / seconds:.0%}"))
 
     def verdict(self) -> str:
         right = sum(outcome.status == "ok" for outcome in self.outcomes)
@@ -107,7 +108,8 @@ class Report:
         if self.roofline is not None:
             flops, bandwidth = (limit / 1e9 for limit in self.roofline)
             yield f"Measured limits: {flops:,.1f} GFLOP/s in float32, and {bandwidth:,.1f} GB/s copying."
-            yield _table(("Operator", "Operands", "Time", "Rate", "Of the limit"), self.speeds)
+            rows = ((name, *_speed_cells(speed, self.roofline)) for name, speed in self.speeds.items())
+            yield _table(("Operator", "Operands", "Time", "Rate", "Of the limit"), rows)
 
     def markdown(self) -> str:
         parts = ["## ruda check", f"**{self.verdict()}**"]

@@ -37,6 +37,15 @@ class Timing(NamedTuple):
     dtype: DType = float32
 
 
+class Speed(NamedTuple):
+    """One call. `nbytes` counts its operands and its result."""
+
+    shapes: Sequence[Sequence[int]]
+    seconds: float
+    flops: float
+    nbytes: int
+
+
 @kernel
 def multiply_add(out: Pointer, factor: Value, steps: Value, lanes: int) -> None:
     chains = RegisterTile(_CHAINS, 1, lanes=lanes)
@@ -89,8 +98,7 @@ def measure_roofline(seconds: float = 1.0) -> Roofline:
     return Roofline(2 * 8 * _CHAINS * lanes * steps * grid * group / compute_seconds, 8 * count / copy_seconds)
 
 
-def time_operator(timing: Timing, roofline: Roofline) -> tuple[Sequence[tuple[int, ...]], float, float, int]:
-    """The operands' shapes, the seconds of a call, its operations, and the bytes of its operands and its result."""
+def time_operator(timing: Timing, roofline: Roofline) -> Speed:
     runtime, scale = get_runtime(), 1
 
     def fits(scale: int) -> bool:
@@ -104,4 +112,4 @@ def time_operator(timing: Timing, roofline: Roofline) -> tuple[Sequence[tuple[in
     operands = [asarray(np.resize(values, shape)) for shape in timing.shapes(scale)]
     nbytes = sum(x.size * x.dtype.itemsize for x in (*operands, timing.run(*operands)))
     (seconds,) = _best_seconds(runtime, [lambda: timing.run(*operands)], _TIMING_SECONDS)
-    return timing.shapes(scale), seconds, timing.flops(scale), nbytes
+    return Speed(timing.shapes(scale), seconds, timing.flops(scale), nbytes)

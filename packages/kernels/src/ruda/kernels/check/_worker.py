@@ -121,7 +121,7 @@ class Worker:
     def roofline(self) -> _speed.Roofline:
         return _speed.measure_roofline()
 
-    def time(self, name: str, roofline: Sequence[float]) -> Any:
+    def time(self, name: str, roofline: Sequence[float]) -> _speed.Speed:
         get_runtime().empty_cache()
         return _speed.time_operator(_catalogue.timings()[name], _speed.Roofline(*roofline))
 
