@@ -30,7 +30,9 @@ ENVIRONMENTS = {
     "opencl-gpu-schedule": Environment("opencl", {"large", "threads", "gpu_schedule"}, 6),
     "cuda-compile": Environment("opencl", {"large", "threads", "gpu_schedule", "nvrtc"}, 6),
     "gpu-compilers": Environment("opencl", {"gpu_compilers"}, 1),
-    "intel-cpu": Environment("opencl", {"large", "threads", "drivers", "sub_groups", "fuzz"}, 6, "Intel(R) OpenCL"),
+    "intel-cpu": Environment(
+        "opencl", {"large", "threads", "drivers", "sub_groups", "fuzz", "intel"}, 6, "Intel(R) OpenCL"
+    ),
     "no-float64": Environment("opencl", {"host", "large", "threads", "fuzz"}, 6),
     "pocl-7": Environment("opencl", {"large", "threads", "drivers"}, 6, "PoCL 7"),
     "oclgrind": Environment("opencl", {"oclgrind"}, 6, "Oclgrind"),
@@ -60,6 +62,7 @@ MARKERS = {
     "oclgrind": "is about Oclgrind",
     "sub_groups": "needs an OpenCL driver whose sub-groups can have any size",
     "drivers": "is about a fault of Intel's CPU runtime or of PoCL 7",
+    "intel": "needs a compiler as quick as that of Intel's CPU runtime",
     "simulator": "is about the simulated CUDA driver",
 }
 

@@ -96,7 +96,11 @@ FAMILIES = {
         ),
         Case(
             "kernels.dsl.kernel",
-            "divergent loops", [lambda _: 1 + np.arange(1003) * 17_000_023], _collatz_steps, _collatz_in_numpy, [int64],
+            "divergent loops",
+            [lambda _: 1 + np.arange(1003) * 17_000_023],
+            _collatz_steps,
+            _collatz_in_numpy,
+            [int64],
         ),
     ],
     "tensors": [
