@@ -33,41 +33,36 @@ def line_of(report, case):
 def test_a_wrong_kernel_is_named_with_its_operator_and_the_driver(check, bad_driver, runtime):
     # One of Philox's multipliers, and the first part of the ln 2 that exp reduces by.
     faults = dict(centre_and_reverse=WRONG_SIGN, draw=["3528531795", "3528531797"], ctc_gradient=["0.69317", "0.69327"])
-    done, report = check("language", "random", "ctc", **bad_driver(**faults))
+    unwritten = ["out[i] = ", "if (i != 0) out[i] = "]
+    done, report = check("language", "random", "ctc", **bad_driver(**faults, collatz_steps=unwritten))
     assert done.returncode == 1
-    assert f"FAILED on {runtime.device.name}, with the driver {runtime.device.driver}: 1 of 6" in done.stdout
+    assert f"FAILED on {runtime.device.name}, with the driver {runtime.device.driver}: 0 of 6" in done.stdout
     assert f"with the driver {runtime.device.driver}" in report
     for case, kernel in zip(["kernels.dsl.group_reduce", "prim.random_uniform", "dnn.ctc_loss"], faults, strict=True):
         assert re.search(rf": wrong: .*\(kernels: .*{kernel}", line_of(report, case))
         assert line_of(report, case) in done.stderr
-
-
-@pytest.mark.host
-def test_an_element_that_no_kernel_writes_is_wrong_even_where_zero_is_right(check, bad_driver):
-    source = ["out[i] = ", "if (i != 0) out[i] = "]
-    done, report = check("language", **bad_driver(collatz_steps=source))
-    assert done.returncode == 1
-    assert "1 of 1,003 elements are off, and the worst, at [0], is -1 instead of 0" in report
+    # New memory that happened to hold zeros would have been right.
+    assert "1 of 1,003 elements are off, and the worst, at [0], is -1 instead of 0 (kernels: collatz_steps)" in report
 
 
 @pytest.mark.host
 def test_an_error_or_a_crash_ends_only_its_case_and_the_report_tells_nothing_of_the_user(check, bad_driver):
     private = [str(Path.home() / "models"), f"{getpass.getuser()}@{platform.node()}"]
     refused = ["out[i] = ", f'\n#error "{" ".join(private)}"\n']
-    done, report = check("language", "random", **bad_driver(collatz_steps=refused, draw="crash"))
+    done, report = check("language", "jit", **bad_driver(collatz_steps=refused, map_cpu="crash"))
     assert done.returncode == 1
     assert "| language | 2 of 3 |" in report
     assert "error: KernelError: collatz_steps" in line_of(report, "kernels.dsl.kernel")
-    assert re.search(r"crashed: Segmentation fault.* \(kernels: draw\)", line_of(report, "prim.random_uniform"))
+    assert re.search(r"crashed: Segmentation fault.* \(kernels: map_cpu\)", line_of(report, "kernels.jit"))
     assert "~/models <user>@<host>" in report
     assert all(each in done.stderr and each not in report for each in private)
 
 
 @pytest.mark.host
 def test_a_hang_is_named(check, bad_driver):
-    done, report = check("bags", "--timeout", 15, **bad_driver(reduce_bags="hang"))
+    done, report = check("jit", "--timeout", 15, **bad_driver(map_cpu="hang"))
     assert done.returncode == 1
-    assert re.search(r"hung: no answer in 15 s \(kernels: .*reduce_bags", line_of(report, "dnn.embedding_bag"))
+    assert re.search(r"hung: no answer in 15 s \(kernels: map_cpu\)", line_of(report, "kernels.jit"))
 
 
 @pytest.mark.host

@@ -14,9 +14,9 @@ import random, sys
 import numpy as np, ruda.kernels as rk
 
 x, states = rk.asarray([1.0, 2.0], runtime="opencl:1"), (random.getstate(), np.random.get_state()[1].tolist())
-double = rk.jit(lambda x: (x * 2, rk.get_runtime().device.name))
-y, name = double(x)
-assert y.numpy().tolist() == [2, 4]
+second = rk.jit(lambda x: (x[1], rk.get_runtime().device.name))
+y, name = second(x)
+assert y.item() == 2
 assert states == (random.getstate(), np.random.get_state()[1].tolist())
 assert "ruda.dnn" not in sys.modules
 assert rk.get_runtime() is x.runtime or rk.get_runtime().stats() == rk.Stats(0, 0, 0, 0, 0, 0)
@@ -42,7 +42,7 @@ def start(variables):
 
 
 def test_each_version_of_a_driver_is_checked_once_and_the_program_is_not_disturbed(gpu):
-    assert start(gpu(BAD_FAMILY=None))[:2] == ("Doubtful GPU", 1)
+    assert start(gpu())[:2] == ("Doubtful GPU", 1)
     assert start(gpu())[:2] == ("Doubtful GPU", 0)
     assert start(gpu(BAD_GPU="2.0"))[:2] == ("Doubtful GPU", 1)
 
@@ -76,7 +76,8 @@ def test_an_error_is_not_held_against_a_driver_for_good(gpu):
 
 def test_a_cache_that_cannot_be_written_breaks_nothing(gpu, tmp_path):
     (tmp_path / "file").touch()
-    assert start(gpu(RUDA_CACHE_DIR=tmp_path / "file/cache"))[:2] == ("Doubtful GPU", 1)
+    name, checks, said = start(gpu(RUDA_CACHE_DIR=tmp_path / "file/cache"))
+    assert (name, checks) == ("Doubtful GPU", 1), said
 
 
 def test_a_callers_own_queue_is_checked_too(gpu):

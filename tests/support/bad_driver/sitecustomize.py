@@ -5,6 +5,7 @@ replaces it. With `BAD_GPU`, the device is first listed as a GPU whose driver ha
 that family has cases.
 """
 
+import ctypes
 import dataclasses
 import json
 import os
@@ -21,7 +22,7 @@ def spoil_kernels(faults):
     def printer(runtime, function):
         made, fault = make_printer(runtime, function), faults.get(function.name)
         if fault == "crash":
-            os.kill(os.getpid(), signal.SIGSEGV)
+            ctypes.string_at(0)
         elif fault == "hang":
             threading.Event().wait()
         elif fault == "freeze":  # As when the whole machine stops, `ruda check` can do no more.

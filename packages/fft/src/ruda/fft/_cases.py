@@ -29,6 +29,7 @@ FAMILIES = {
         _case(
             "fft.rfft_backward", "19 lines of 400", [(19, 400), _complex(19, 201)], fft.rfft_backward, _rfft_gradient
         ),
+        _case("fft.fftshift", "105×121", [(105, 121)], fft.fftshift, np.fft.fftshift),
     ]
 }
 TIMINGS = [Timing("fft.rfft", fft.rfft, lambda scale: [(16 * scale, 2048)], lambda scale: 16 * scale * 2.5 * 2048 * 11)]

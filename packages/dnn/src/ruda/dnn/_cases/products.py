@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. On a device with tensor cores, those of half types are large enough to use them."""
+"""Matrix products, solves and convolutions. Those of half types are large enough to use a device's tensor cores."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,7 +10,6 @@ from ruda import dnn
 from ruda.core import bfloat16, float16, float32, float64
 from ruda.core.dtypes import DType
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
-from ruda.dnn._gemm.method import TF32_TOLERANCE
 from ruda.kernels.check import HALVES, SINGLE, SINGLE_AND_DOUBLE, Case, Operand, Timing, channels_last
 
 _einsum = partial(np.einsum, optimize=True)
@@ -96,6 +95,13 @@ MATMUL = [
         dnn.linear_backward,
         lambda x, weight, grad: (grad @ weight, grad.T @ x, grad.sum(0)),
     ),
+    Case(
+        "dnn.solve_triangular",
+        "2 of 131×131 for 67 columns",
+        [lambda rng: np.eye(131) + rng.normal(0, 0.03, (2, 131, 131)), (2, 131, 67)],
+        partial(dnn.solve_triangular, upper=False),
+        lambda a, b: np.linalg.solve(np.tril(a), b),
+    ),
 ]
 _NHWC = [channels_last(2, 40, 19, 23), channels_last(72, 40, 3, 3), channels_last(2, 72, 19, 23)]
 CONVOLUTION = [
@@ -140,7 +146,7 @@ TENSOR_CORES = [
         [(264, 328), (328, 136)],
         partial(dnn.matmul, precision="tf32"),
         np.matmul,
-        tolerance=lambda _: TF32_TOLERANCE,
+        tolerance=lambda _: 1e-3,
         suits=lambda limits: limits.capability >= 80,
     ),
 ]

@@ -101,7 +101,7 @@ class Checker:
     """A worker on the device `spec`, which is started again whenever it fails. It may be silent for `patience` s."""
 
     def __init__(self, spec: str, patience: float = PATIENCE_SECONDS) -> None:
-        self.spec, self._patience = spec, patience
+        self.spec, self.patience = spec, patience
         self._worker: _Worker | None = None
         self.hangs = 0
 
@@ -122,7 +122,7 @@ class Checker:
             print(json.dumps([request, *arguments]), file=worker.process.stdin, flush=True)
         kernels: dict[str, None] = {}
         try:
-            while (line := worker.said.get(timeout=self._patience)) is not None:
+            while (line := worker.said.get(timeout=self.patience)) is not None:
                 kind, content = json.loads(line)
                 if kind == "answer":
                     return content
@@ -137,7 +137,7 @@ class Checker:
         except queue.Empty:
             worker.stop(0)
             self.hangs += 1
-            stopped = Stopped("hung", f"no answer in {self._patience:g} s", [*kernels])
+            stopped = Stopped("hung", f"no answer in {self.patience:g} s", [*kernels])
         self._worker = None
         raise stopped
 

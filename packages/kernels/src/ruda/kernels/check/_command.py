@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ruda.core import OptionError
 from ruda.kernels._runtime import first_use
-from ruda.kernels._runtime.checker import Checker, Outcome, Stopped
+from ruda.kernels._runtime.checker import PATIENCE_SECONDS, Checker, Outcome, Stopped
 from ruda.kernels._runtime.device import Device
 from ruda.kernels.check import _catalogue
 from ruda.kernels.check._report import Report
@@ -111,8 +111,9 @@ class _Run:
             for outcome in self._checker.run(names[start : start + _BATCH], self._announce):
                 self._note(outcome)
                 self._progress.advance(self._task, outcome.case in report.families)
-        # The verdict on the driver is renewed, unless it passed only a part of what that takes.
-        decisive = [outcome for outcome in report.outcomes if outcome.case in quick]
+        # The verdict on the driver is renewed, unless it has passed only some of those cases. Haste proves no hang.
+        is_hasty = self._checker.patience < PATIENCE_SECONDS
+        decisive = [x for x in report.outcomes if x.case in quick and not (is_hasty and x.status == "hung")]
         if report.opened and decisive and (len(decisive) == len(quick) or any(x.status != "ok" for x in decisive)):
             first_use.judge(report.opened["identity"], decisive)
 
