@@ -38,13 +38,15 @@ def spoil_kernels(faults):
 
 
 def add_gpu(version):
-    from ruda.kernels._runtime.opencl import devices
+    from ruda.kernels._runtime.opencl import devices, pocl_compiler
     from ruda.kernels._runtime.opencl.runtime import OpenCLRuntime
 
-    handles, describe = devices.handles, devices.describe
+    handles, describe, probe = devices.handles, devices.describe, pocl_compiler.probe
     gpu = {"name": "Doubtful GPU", "kind": "gpu", "driver": f"Doubtful {version}"}
     devices.handles = lambda: [next(filter(devices.is_pocl_cpu, handles()))] * 2
     devices.describe = lambda handle, index: dataclasses.replace(describe(handle, index), **({} if index else gpu))
+    # Its worker has the real list.
+    pocl_compiler.probe = lambda _, *rest: probe(handles().index(devices.handles()[0]), *rest)
     OpenCLRuntime._identity = classmethod(lambda _, device: device.driver)
 
 
