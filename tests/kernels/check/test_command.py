@@ -102,7 +102,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(arguments, message
 
 @pytest.mark.intel
 def test_all_of_it_passes_on_a_good_driver(check, runtime):
-    done, report = check(RUDA_SCHEDULE="gpu", timeout=1500)
+    done, report = check(timeout=1500, RUDA_COMPILE_JOBS=None)
     count = sum(entry.suits(runtime.limits) for entry in _catalogue.entries())
     assert done.returncode == 0, report
     assert f"PASSED on {runtime.device.name}, with the driver {runtime.device.driver}: {count} of {count}" in report
