@@ -42,10 +42,11 @@ def convolution(direction, layout, dtype, inputs=128, outputs=128, size=28, kern
         gradient(x, weight, image(32, outputs, size // stride, size // stride), **options)
 
 
-def attention(direction, dtype, width, queries=2048, group=1, masked=False):
+def attention(direction, dtype, width, queries=2048, group=1, masked=False, biased=False):
     """Whether it is causal is an argument of the same kernels."""
     q, kv = rk.empty((4, 8 * group, queries, width), dtype), rk.empty((4, 8, 2048, width), dtype)
     options = {"attn_mask": rk.empty((queries, 2048), bool)} if masked else {}
+    options |= {"attn_bias": rk.empty((queries, 2048), dtype), "dropout_p": 0.1, "seed": 0} if biased else {}
     if direction == "forward":
         dnn.attention(q, kv, kv, **options)
     else:
@@ -72,13 +73,10 @@ def _workloads(dtype):
         layers.items(), ("NCHW", "NHWC"), ("forward", "dx", "dw")
     ):
         yield f"conv {name} {layout} {direction}", functools.partial(convolution, direction, layout, dtype, **options)
+    kinds = {"attention": {}, "masked attention": {"group": 4, "masked": True}, "biased attention": {"biased": True}}
     for width in (64, 128):
-        for direction in ("forward", "backward"):
-            yield f"attention {width} {direction}", functools.partial(attention, direction, dtype, width)
-            yield (
-                f"masked attention {width} {direction}",
-                functools.partial(attention, direction, dtype, width, group=4, masked=True),
-            )
+        for (kind, options), direction in itertools.product(kinds.items(), ("forward", "backward")):
+            yield f"{kind} {width} {direction}", functools.partial(attention, direction, dtype, width, **options)
         for group in (1, 4, 8):
             yield f"decoding {width} by {group}", functools.partial(attention, "forward", dtype, width, 1, group)
 

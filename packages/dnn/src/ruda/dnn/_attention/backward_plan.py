@@ -97,7 +97,9 @@ class BackwardPass(Pass):
         """That of a kernel which keeps K resident, and finds these of dk and dv."""
         geometry, tiles = self._geometry, 2 if "dk" in names or with_dq else 1
         widths = [self._arrays[name].shape[-1] for name in names] + [geometry.head_dim] * with_dq
-        return Footprint(geometry.seqlen_k, geometry.head_dims[:tiles], tuple(widths), tiles)
+        return Footprint(
+            geometry.seqlen_k, geometry.head_dims[:tiles], tuple(widths), tiles, row_values=self._attention.row_values
+        )
 
     def _key_targets(self, names: Sequence[str]) -> KeyGradients:
         dk, dv = (self._matrix(name) if name in names else None for name in ("dk", "dv"))
@@ -167,7 +169,7 @@ class BackwardPass(Pass):
             emit_fill(self._plan, dbias, 0)
             return
         problem, kept, sharers = self._summing([n > 1 for n in (*batch, heads, heads)])
-        tiling = self._tiling(Footprint(keys, geometry.head_dims, (), tiles=3))
+        tiling = self._tiling(Footprint(keys, geometry.head_dims, (), tiles=3, row_values=self._attention.row_values))
         split_size = geometry.seqlen_q if queries == 1 else tiling.block_n
         grid = kept, ceil_div(geometry.seqlen_q, split_size), ceil_div(keys, tiling.block_m)
         target = Matrix.of(dbias.view(dense((kept, queries, 1, keys), dbias.dtype)), has_width=False)

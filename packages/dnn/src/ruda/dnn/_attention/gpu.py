@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ruda.core.dtypes import DType
+from ruda.core.dtypes import DType, int32
 from ruda.dnn._attention.problem import Matrix
 from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
 from ruda.kernels.dsl import (
@@ -24,9 +24,9 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.complex import is_finite
-from ruda.kernels.dsl.intrinsics import Raw, by_shuffles, local_barrier, rolled
+from ruda.kernels.dsl.intrinsics import Raw, assume_nonnegative, by_shuffles, local_barrier, rolled
 from ruda.kernels.dsl.teams import shuffled_total
-from ruda.kernels.skeletons.axes import Index, ceil_div, is_unit
+from ruda.kernels.skeletons.axes import Index, ceil_div, fresh_local_id, is_unit
 
 TEAM, QUAD = 8, 4
 # Operands pass through local memory this much of `head_dim` at a time. Rows are padded, so that eight share no bank.
@@ -53,12 +53,40 @@ class StagingTileOps(TileOps):
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling, dtype, start_m, end_m)
         self._aligned, self._unroll, self._teams = tiling.aligned, tiling.unroll, tiling.threads // TEAM
-        self._team, self._member = divmod(local_id(), TEAM)
+        self._across = tiling.across
+        self._id = RegisterTile(1, 1, int32, fill=local_id())
+
+    @property
+    def _thread(self) -> Value:
+        return local_id() if self._unroll else assume_nonnegative(self._id[0, 0])
+
+    @property
+    def _team(self) -> Value:
+        return self._thread // TEAM
+
+    @property
+    def _member(self) -> Value:
+        return self._thread % TEAM
+
+    @property
+    def _first_row(self) -> Value:
+        return self._thread // self._across
+
+    @property
+    def _column(self) -> Value:
+        return self._thread % self._across
 
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
-        return lambda block: [self._rows_from(matrix, batch, block.start, self.block_n, end) for matrix in matrices]
+        def load_block(block: Block) -> list[Rows]:
+            self._id[0, 0] = fresh_local_id(block.start, self.end_m)
+            return [self._rows_from(matrix, batch, block.start, self.block_n, end) for matrix in matrices]
+
+        return load_block
+
+    def finish(self) -> None:
+        self._id[0, 0] = local_id()
 
     def _rows_from(self, matrix: Matrix, batch: Index, first: Index, count: int, end: Value) -> Rows:
         rows = [minimum(first + self._team + n, end - 1) for n in range(0, count, self._teams)]
@@ -100,9 +128,7 @@ class GpuTileOps(StagingTileOps):
 
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling, dtype, start_m, end_m)
-        self._across = tiling.across
         # Addresses are one that is this thread's own plus constants, or compilers would keep each in a register.
-        self._first_row, self._column = divmod(local_id(), self._across)
         self._row_steps = range(0, self.block_m, tiling.threads // self._across)
         self.rows = [start_m + self._first_row + m for m in self._row_steps]
         # The left factor of a product is a resident operand or a tile, and the right one is streamed.
@@ -154,7 +180,7 @@ class GpuTileOps(StagingTileOps):
     def _all_reduce_in_memory(self, op: Callable[[Value, Value], Value], column: Column) -> Column:
         local_barrier()
         for m, value in zip(self._row_steps, column, strict=True):
-            (self._left + local_id())[m * self._across] = value
+            (self._left + self._thread)[m * self._across] = value
         local_barrier()
 
         def combined(i: Index) -> Column:
@@ -170,7 +196,7 @@ class GpuTileOps(StagingTileOps):
     def compute_now(self, sums: Column) -> None:
         """LLVM would add them after the next product, and hold their terms until then. A test needs them sooner."""
         if not self._unroll and functools.reduce(operator.add, sums) < 0:
-            self._left[local_id()] = 0
+            self._left[self._thread] = 0
 
     def is_leader(self) -> Value:
         return self._column == 0
@@ -182,21 +208,33 @@ class GpuTileOps(StagingTileOps):
     def accumulate(
         self, acc: RegisterTile, tile: RegisterTile, streamed: Rows, block: Block, alpha: Column | None = None
     ) -> None:
-        """If several teams lie across, the block is staged in as many steps, each with a piece for every team."""
-        pieces, matrix = self._across // TEAM, streamed.matrix
+        """If several teams lie across, the block is staged in as many steps, each with a piece for every team.
+
+        A thread stores its columns of the tile side by side, as vectors, so the streamed rows are taken in that order.
+        """
+        pieces, matrix, lanes = self._across // TEAM, streamed.matrix, min(tile.vectors, QUAD)
         count, pitch = self.block_n // pieces, self.block_n + QUAD
         own_rows = self._left + self._first_row * pitch
+
+        def start_of(slot: Value) -> Value:
+            group, within = divmod(assume_nonnegative(slot), lanes * self._across)
+            n = (group * lanes + within % lanes) * self._across + within // lanes
+            return matrix.offsets.start(streamed.batch, minimum(block.start + n, block.end - 1))
+
         local_barrier()
         for r, m in enumerate(self._row_steps):
-            for c in unrolled(tile.vectors):
-                (own_rows + self._column)[m * pitch + c * self._across] = tile[r, c]
+            for c in unrolled(0, tile.vectors, lanes):
+                columns = vector([tile[r, c + lane] for lane in unrolled(lanes)])
+                (own_rows + self._column * lanes).store(m * pitch + c * self._across, columns, aligned=True)
             for part in unrolled(acc.vectors):
                 acc[r, part] *= 1 if alpha is None else alpha[r]
         own = self._right + (self._column // TEAM * count * PITCH + self._member * QUAD)
         for part in unrolled(acc.vectors):
             starts_k = [k for k in unrolled(0, matrix.width, BLOCK_K) if k // BLOCK_K // pieces == part]
             for first in rolled(0, self.block_n, count):
-                rows = self._rows_from(matrix, streamed.batch, block.start + first, count, block.end)
+                rows = streamed._replace(
+                    starts=[start_of(first + self._team + n) for n in unrolled(0, count, self._teams)]
+                )
                 fetched = [self._fetch(rows, start_k) for start_k in starts_k]
                 if part or pieces > 1:
                     local_barrier()

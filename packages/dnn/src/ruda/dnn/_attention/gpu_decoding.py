@@ -48,7 +48,7 @@ class GpuDecodingOps(StagingTileOps):
         assert self.block_n == tiling.threads
         assert self.block_m <= min(TEAM, self._teams)
         self.rows = [start_m + m for m in range(self.block_m)]
-        self._across, self._deep = tiling.across, tiling.threads // tiling.across
+        self._deep = tiling.threads // tiling.across
         # Once K has been used, the tile and the partial results of `all_reduce` take its place.
         self._staged = self._tile = local_array(dtype, self.block_n * PITCH)
         self._partials = self._tile + self.block_m * self.block_n
@@ -129,13 +129,13 @@ class GpuDecodingOps(StagingTileOps):
         cells = [(m, part) for m in unrolled(self.block_m) for part in unrolled(acc.vectors)]
         for m, part in cells:
             acc[m, part] *= 1 if alpha is None else alpha[m]
-        matrix, (line, column) = streamed.matrix, divmod(local_id(), self._across)
-        ds = [(part * self._across + column) * QUAD for part in unrolled(acc.vectors)]
+        matrix = streamed.matrix
+        ds = [(part * self._across + self._column) * QUAD for part in unrolled(acc.vectors)]
         is_inside = matrix.width % (self._across * QUAD) == 0
         # Many rows leave no registers for more than four vectors, once those are converted.
         itemsize = (matrix.data.dtype if self.block_m < TEAM else self.dtype).itemsize
         keys = power_of_two_below(_BYTES_AT_ONCE // (acc.vectors * QUAD * itemsize))
-        for first in rolled(line * keys, self.block_n, self._deep * keys):
+        for first in rolled(self._first_row * keys, self.block_n, self._deep * keys):
             rows = [minimum(block.start + first + i, block.end - 1) for i in unrolled(keys)]
             starts = [matrix.offsets.start(streamed.batch, row) for row in rows]
             fetched = [[self._read(matrix, start, d, is_inside) for d in ds] for start in starts]

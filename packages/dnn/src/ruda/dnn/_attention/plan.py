@@ -54,12 +54,19 @@ class Attention(NamedTuple):
     def is_backward(self) -> bool:
         return "do" in self.inputs
 
+    @property
+    def row_values(self) -> int:
+        """The registers that the options take for each of a thread's rows."""
+        _, softcap, _, dropout = self.options
+        return 2 * ("mask" in self.inputs) + 3 * sum(["bias" in self.inputs, softcap is not None, bool(dropout)])
+
     def query_footprint(self) -> Footprint:
         """That of the kernel which keeps Q resident: the one for O, or the one for dQ."""
         rows, (head_dim, head_dim_v) = self.geometry.rows, self.geometry.head_dims
         if self.is_backward:
-            return Footprint(rows, (head_dim, head_dim_v), (head_dim,), tiles=2)
-        return Footprint(rows, (head_dim,), (head_dim_v,), tiles=1, is_forward=True)
+            # It has three of a row's terms more than the forward pass.
+            return Footprint(rows, (head_dim, head_dim_v), (head_dim,), tiles=2, row_values=self.row_values + 3)
+        return Footprint(rows, (head_dim,), (head_dim_v,), tiles=1, is_forward=True, row_values=self.row_values)
 
 
 class Config(NamedTuple):

@@ -21,7 +21,7 @@ _MOST_MMA_HEAD_DIM = 256
 # The floats that a thread may keep in accumulators and tiles, leaving room for fragments and addresses.
 _MMA_REGISTERS, _GPU_REGISTERS = 160, 128
 # What a thread of `GpuTileOps` needs besides, for each row and once. They are from AMD's and Intel's compilers.
-_ROW_REGISTERS, _THREAD_REGISTERS = 10, 24
+_ROW_REGISTERS, _THREAD_REGISTERS = 8, 16
 # The shared memory of the warps' `group_reduce`s.
 _REDUCTION_BYTES = 256
 # Each of these numbers of rows has a decoding kernel of its own, which serves fewer rows too.
@@ -35,20 +35,23 @@ _GPU_SHAPES = [
     (2, 8, 64, 128),
     (2, 16, 64, 256),
     (2, 8, 32, 128),
-    (1, 16, 64, 256),
     (1, 8, 32, 128),
     (1, 8, 16, 128),
 ]
 
 
 class Footprint(NamedTuple):
-    """What a pass keeps for each of its `m` rows: the widths of `resident` operands and `accumulators`, and `tiles`."""
+    """What a pass keeps for each of its `m` rows: the widths of `resident` operands and `accumulators`, and `tiles`.
+
+    A thread also has `row_values` registers for each row, for such things as where its mask begins.
+    """
 
     m: int
     resident: tuple[int, ...]
     accumulators: tuple[int, ...]
     tiles: int
     is_forward: bool = False
+    row_values: int = 0
 
 
 def has_tensor_cores(runtime: Runtime, geometry: Geometry) -> bool:
@@ -113,27 +116,27 @@ def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list
 
 
 def _for_gpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
-    """The smallest is taken even if it seems not to fit.
-
-    A compute unit has about a quarter as much local memory as registers. Beyond its share, a thread would idle others.
-    """
-    limits, itemsize, found = runtime.limits, geometry.acc_dtype.itemsize, {}
+    """The smallest is taken even if it seems not to fit."""
+    found: dict[tuple[int, int], Tiling] = {}
     for rows, across, block_n, wanted in _GPU_SHAPES:
         threads = gpu_group(runtime, wanted)
-        tiling = Tiling(
-            GpuTileOps, threads, rows * threads // across, block_n, across=across, unroll=_is_ample(runtime)
-        )
-        widths = [round_up(width, across * QUAD) for width in footprint.accumulators]
-        sums = rows * (sum(widths) + footprint.tiles * block_n) // across * itemsize // 4
-        registers = sums + (rows * _ROW_REGISTERS * itemsize // 4) + _THREAD_REGISTERS
-        local = local_elements(tiling) * itemsize
-        fits = local + 256 <= limits.local_bytes and local <= threads * limits.item_registers * itemsize // 4
-        is_filled = (across == TEAM or max(geometry.head_dims) > BLOCK_K) and (
-            rows <= 2 or footprint.m > tiling.block_m // 2
-        )
-        if fits and is_filled and sums <= _GPU_REGISTERS and registers <= limits.item_registers:
-            found.setdefault((tiling.block_m, block_n), tiling)
+        block_m = rows * threads // across
+        tiling = Tiling(GpuTileOps, threads, block_m, block_n, across=across, unroll=_is_ample(runtime))
+        is_wide_enough = across == TEAM or max(geometry.head_dims) > BLOCK_K
+        if is_wide_enough and (rows <= 2 or footprint.m > block_m // 2) and _fits(runtime, geometry, footprint, tiling):
+            found.setdefault((block_m, block_n), tiling)
     return list(found.values()) or [tiling]
+
+
+def _fits(runtime: Runtime, geometry: Geometry, footprint: Footprint, tiling: Tiling) -> bool:
+    """A compute unit has about a byte of local memory for each register. A thread that took more would idle others."""
+    limits, words, across = runtime.limits, geometry.acc_dtype.itemsize // 4, tiling.across
+    rows, local_bytes = tiling.block_m * across // tiling.threads, local_elements(tiling) * 4 * words
+    widths = [round_up(width, across * QUAD) for width in footprint.accumulators]
+    sums = rows * (sum(widths) + footprint.tiles * tiling.block_n) // across * words
+    registers = sums + rows * (_ROW_REGISTERS + footprint.row_values) * words + _THREAD_REGISTERS
+    room = min(limits.local_bytes - 256, tiling.threads * limits.item_registers * words)
+    return local_bytes <= room and sums <= _GPU_REGISTERS and registers <= limits.item_registers
 
 
 def _for_tensor_cores(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:

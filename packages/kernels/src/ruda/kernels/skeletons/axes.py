@@ -12,7 +12,7 @@ from ruda.core.dtypes import DType, compute_type, int32, uint32, uint64
 from ruda.core.metadata import merge_axes, select_axes
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels.dsl import Pointer, Value, constant, group_size, shuffle, vector
+from ruda.kernels.dsl import Pointer, Value, constant, group_size, local_id, shuffle, vector
 from ruda.kernels.dsl.arguments import fixed, index, on_host, size
 from ruda.kernels.dsl.intrinsics import as_value, assume_nonnegative
 
@@ -190,6 +190,15 @@ class Axes:
         whole = on_host(length if isinstance(length, int) else length.size) % lanes == 0
         outer = all(on_host(stride) % lanes == 0 for stride in self.strides[:-1])
         return bool(self.strides) and is_unit(self.strides[-1]) and whole and outer
+
+
+def fresh_local_id(counter: Index, length: Value) -> Value:
+    """`local_id()`, in a form that seems to depend on a loop's `counter`, since the sign of a `length` is not known.
+
+    What is derived from it is computed where it is used. A compiler would do that once, and keep it all in registers.
+    """
+    total = length + counter
+    return assume_nonnegative(local_id() ^ (total >> (8 * total.dtype.itemsize - 1)).astype(int32))
 
 
 def lane_numbers(lanes: int) -> Value:

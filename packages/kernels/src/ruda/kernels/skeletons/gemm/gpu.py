@@ -116,7 +116,8 @@ class _Loader:
     @device
     def _read(self, offsets: list[Value], wanted: Value) -> list[_Fetched]:
         if self.access.branchless:
-            return [_Fetched(self._raw.load(self.view.data, where(wanted, offset, 0)), wanted) for offset in offsets]
+            safe = [offset * wanted.astype(offset.dtype) for offset in offsets]
+            return [_Fetched(self._raw.load(self.view.data, offset), wanted) for offset in safe]
         values = RegisterTile(len(offsets), 1, self._raw.zeros().dtype, self._raw.zeros().lanes)
         if wanted & self.active:
             for i, offset in enumerate(offsets):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 from ruda.core.dtypes import DType
 from ruda.kernels._log import log
@@ -13,7 +14,7 @@ from ruda.kernels.skeletons.axes import GPU_ACCESS_BYTES, Divisor, Shape, ceil_d
 from ruda.kernels.skeletons.gemm.gpu import QUAD, Access, Runs, Tile, gemm_gpu
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
-from ruda.kernels.skeletons.gemm.views import Transposed, View
+from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
 
 # Each with an estimate of its share of the best tile's speed, from its FMAs per shared-memory load.
 TILES = {
@@ -74,9 +75,13 @@ def tilings(runtime: Runtime, dtype: DType) -> dict[str, Tile]:
 def _registers(runtime: Runtime, product: Product, tile: Tile) -> int:
     """A thread has its sums and their factors. For each load it has the elements, and what finds and tests the next."""
     shares = [width * tile.block_k // tile.threads for width in (tile.rows, tile.columns)]
-    loads = sum(map(ceil_div, shares, (access.lanes for access in _accesses(runtime, product, tile))))
+    loads = map(ceil_div, shares, (access.lanes for access in _accesses(runtime, product, tile)))
+    each = (4 if isinstance(view, Strided) else 6 for view in (product.left, product.right))
     values = tile.thread_rows * tile.thread_columns + tile.thread_rows + tile.thread_columns + sum(shares)
-    return values * max(product.dtype.itemsize // 4, 1) + 4 * loads + 6
+    # It takes more to find the result if that has several axes for its rows or its columns.
+    out = product.epilogue.out
+    rest = 15 if max(out.rows.shape.rank, out.columns.shape.rank) > 1 else 6
+    return values * max(product.dtype.itemsize // 4, 1) + sum(map(operator.mul, loads, each)) + rest
 
 
 def _fitted(runtime: Runtime, product: Product, tiling: str | None) -> dict[Tile, float]:
