@@ -9,8 +9,7 @@ from ruda.core import bfloat16, float16, float32
 from tests.support import references
 from tests.support.arrays import assert_close, assert_same, exact, normal, on_device
 from tests.support.convolutions import Problem
-from tests.support.gpu_compilers import runtime_on
-from tests.support.runtimes import twin
+from tests.support.runtimes import ITEM_REGISTERS, twin
 
 pytestmark = pytest.mark.gpu_schedule
 
@@ -20,8 +19,7 @@ def on(runtime):
     """Switches to a GPU's registers, Apple's 32 KB of local memory, and one unit, which takes the largest tiles."""
 
     def switch(target):
-        registers = runtime_on(target).limits.item_registers
-        local_bytes = min(runtime.limits.local_bytes, 2**15)
+        registers, local_bytes = ITEM_REGISTERS[target], min(runtime.limits.local_bytes, 2**15)
         return rk.use(twin(runtime, item_registers=registers, local_bytes=local_bytes, compute_units=1, capability=0))
 
     return switch

@@ -163,6 +163,17 @@ def test_a_kernel_that_fails_its_check_warns_and_is_passed_over(rng, runtime, mo
     assert launches[0] >= launches[1] + 2
 
 
+@pytest.mark.simulator
+def test_a_card_with_little_shared_memory_gives_its_largest_tile_eight_warps(rng, runtime, monkeypatch):
+    small = twin(runtime, local_bytes=99 << 10)
+    strategy = Strategy(ConvAlgorithm.SIMPLE_ASYNC_STRIDED, TileKind.MMA)
+    largest = tensor.recipes(small, strategy, float16)[0]
+    assert (largest.rows, largest.columns, largest.threads) == (128, 128, 256)
+    monkeypatch.setattr(tensor, "recipes", lambda *_: [largest])
+    with rk.use(small):
+        check_matmul(rng, strategy, float16, [(136, 200), (200, 136)], [FORMS["N"]] * 2)
+
+
 @pytest.mark.cuda
 def test_a_card_without_hoppers_instructions_takes_mma(rng, runtime, caplog):
     capability = min(runtime.limits.capability, 86)

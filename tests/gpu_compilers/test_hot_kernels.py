@@ -8,6 +8,7 @@ import pytest
 from ruda.kernels._runtime.opencl import devices, intel
 from tests.support.gpu_compilers import GPUS, built, planned, runtime_on
 from tests.support.hot_kernels import WORKLOADS
+from tests.support.runtimes import ITEM_REGISTERS
 
 pytestmark = pytest.mark.gpu_compilers
 
@@ -96,7 +97,8 @@ def test_the_compilers_report_spills():
     assert built("tgllp", function).spills > 0
 
 
-def test_intels_units_are_counted_in_cores():
+def test_limits_follow_from_what_the_drivers_report():
+    assert {target: runtime_on(target).limits.item_registers for target in GPUS} == ITEM_REGISTERS
     assert [runtime_on(target).limits.compute_units for target in ("tgllp", "dg2")] == [6, 32]
 
 

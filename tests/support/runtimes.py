@@ -8,6 +8,7 @@ from ruda.kernels._runtime.device import Limits
 
 H100 = Limits(132, 16, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 227 * 1024, 2**36, 2**36, True, 90)
 H100 = dataclasses.replace(H100, cache_bytes=50 << 20)
+ITEM_REGISTERS = {"gfx1030": 160, "gfx1100": 160, "tgllp": 112, "dg2": 112}
 
 
 def twin(runtime, schedule=None, **limits):

@@ -42,10 +42,9 @@ class Limits:
     """The properties that schedules adapt to. `capability` is CUDA's, such as 86 for 8.6, or 0 without CUDA.
 
     `item_registers` is how many 32-bit registers a GPU's work-item can fill with values of its own before it spills, or
-    leaves too few items running to hide their waits.
-    `sub_group_items` is how many items
-    of an OpenCL work-group are expected to exchange values without local memory, or 0 if none can. A kernel that the
-    driver gives smaller sub-groups notices, and uses local memory.
+    leaves too few items running to hide their waits. `sub_group_items` is how many items of an OpenCL work-group are
+    expected to exchange values without local memory, or 0 if none can. A kernel that the driver gives smaller
+    sub-groups notices, and uses local memory.
 
     `launch_work` is the most `work` that one launch should have, or one list of launches. `argument_bytes` is what
     the parameters of a kernel may take together. `cache_bytes` is about what a GPU's last level of cache holds, or 0
