@@ -45,6 +45,6 @@ def _without_kernel(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
 _LIBRARY = torch.library.Library("_", "IMPL")
 _LIBRARY.fallback(_without_kernel, KEY)
-# These have a kernel for all devices, which refuses any that PyTorch does not know.
-for _op in operators("mode.values"):
+# PyTorch's kernel for all devices refuses ours in `mode`, and does not lay out `lcm` as its meta kernel does.
+for _op in operators("mode.values lcm"):
     register(_op, functools.partial(_without_kernel, _op))
