@@ -163,9 +163,10 @@ def test_samplers_follow_the_devices_generator_and_leave_the_cpus(name):
     assert first.var() == pytest.approx(variance, rel=0.1)
 
 
-def test_a_samplers_own_generator_decides():
+@pytest.mark.parametrize("home", ["cpu", "ruda"])
+def test_a_samplers_own_generator_decides(home):
     x, state = torch.full((50,), 3.0).to("ruda"), torch.ruda.get_rng_state()
-    assert torch.equal(*(torch.poisson(x, torch.Generator().manual_seed(1)).cpu() for _ in range(2)))
+    assert torch.equal(*(torch.poisson(x, torch.Generator(home).manual_seed(1)).cpu() for _ in range(2)))
     assert torch.equal(torch.ruda.get_rng_state(), state)
 
 

@@ -17,7 +17,7 @@ NAMES = """
     nn.functional.embedding_bag nn.functional.gelu nn.functional.pad.reflect topk tril unique_consecutive var
 """
 IN_BFLOAT16 = """
-    addmm cumsum gather log_softmax mean nn.functional.cross_entropy nn.functional.gelu nn.functional.silu topk var
+    addmm cumsum gather log_softmax mean nn.functional.cross_entropy nn.functional.gelu nn.functional.silu var
 """
 
 

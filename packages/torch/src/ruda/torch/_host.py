@@ -193,7 +193,7 @@ def _warn_once(op: Any, what: str) -> None:
 def fall_back(op: Any, args: Any, kwargs: Any) -> Any:
     """Run an operator that has no kernel on the device."""
     missing = f"the operator {op.name()} is not implemented on the ruda device"
-    if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         raise NotImplementedError(f"{missing}, nor on the CPU")
     if not _may_fall_back():
         raise NotImplementedError(f"{missing}, and RUDA_TORCH_FALLBACK=0 keeps it from running on the CPU")
