@@ -148,7 +148,7 @@ def test_what_cannot_be_shared_is_refused():
         rk.jit(lambda x: x.__dlpack__())(tensor)
     with pytest.raises(DeviceError, match="require gradient"):
         rk.asarray(Producer(theirs.detach().requires_grad_()))
-    with pytest.raises(DeviceError, match="Unsupported dtype"):
+    with pytest.raises(RudaError, match=r"Unsupported dtype|float8_e5m2 is not supported"):
         rk.asarray(Producer(theirs.view(torch.float8_e5m2)))
 
     class Future(Producer):

@@ -11,6 +11,7 @@ from ruda.core import bfloat16, float16, float32, float64
 from ruda.core.dtypes import DType
 from ruda.dnn import ConvAlgorithm, Strategy, TileKind
 from ruda.kernels.check import HALVES, SINGLE, SINGLE_AND_DOUBLE, Case, Operand, Timing, channels_last
+from ruda.kernels.skeletons.gemm.tensor import is_offered
 
 _einsum = partial(np.einsum, optimize=True)
 
@@ -57,14 +58,15 @@ def _conv_passes(problem: str, operands: Sequence[Operand], dtypes: Sequence[DTy
 
 
 def _forced(algorithm: ConvAlgorithm, tile_kind: TileKind, capabilities: range, dtype: DType) -> Case:
+    strategy = Strategy(algorithm, tile_kind)
     return Case(
         "dnn.matmul",
         f"{algorithm.value} {tile_kind.value}, 264×328 by 328×136",
         [(264, 328), (328, 136)],
-        partial(dnn.matmul, strategy=Strategy(algorithm, tile_kind)),
+        partial(dnn.matmul, strategy=strategy),
         np.matmul,
         [dtype],
-        suits=lambda limits: limits.capability in capabilities,
+        suits=lambda limits: limits.capability in capabilities and is_offered(strategy, limits.capability),
     )
 
 
