@@ -108,6 +108,15 @@ def test_a_write_counts_for_autograd_and_overlap_is_refused_as_on_the_cpu():
         torch.special.airy_ai(x.detach()[1:], out=x.detach()[:-1])
 
 
+def test_a_bad_value_does_not_get_through_the_host():
+    ones = torch.ones(1, 2, 2, dtype=torch.int64).to("ruda")
+    spoiled = ones // (ones - 1)
+    for function in (torch.mode, lambda x: functional.avg_pool2d(x, 2)):
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            function(spoiled)
+    torch.ruda.clear_errors()
+
+
 def test_conjugated_views_are_read_and_written():
     a, b = torch.randn(2, 3, 3, dtype=torch.complex64)
     on_both(lambda a, b: torch.linalg.solve_triangular(a.mH, b.conj(), upper=True), a, b)

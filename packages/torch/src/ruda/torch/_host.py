@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ruda.core import DTypeError, Metadata, RudaError, UnsupportedError
+from ruda.core import DTypeError, Metadata, OutOfMemoryError, RudaError, UnsupportedError
 from ruda.core.dtypes import uint8
 from ruda.core.metadata import extent
 from ruda.kernels.graph import Trace, TraceError
 from ruda.kernels.plan import Recording
+from ruda.kernels.storage import DeferredError
 from ruda.torch._device import _next_seed
+from ruda.torch._errors import translated
 from ruda.torch._tensors import DEVICE, download, our_dtype, raw, to_torch, upload, viewed
 
 _log = logging.getLogger("ruda.host")
@@ -120,7 +122,7 @@ class _Operands:
 
 def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments, in the order of the schema. Where it has a tensor, the dispatcher may have given a number."""
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    given: dict[str, Any] = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     for each in op._schema.arguments:
         if isinstance(each.type, torch.TensorType) and isinstance(
             number := given.get(each.name), int | float | complex
@@ -160,22 +162,28 @@ def _call_with_devices_seed(op: Any, arguments: dict[str, Any]) -> Any:
         return _call(op, arguments)
 
 
+def _round_trip(op: Any, arguments: dict[str, Any]) -> Any:
+    call = _call_with_devices_seed if torch.Tag.nondeterministic_seeded in op.tags else _call
+    returns_view = any(each.alias_info and not each.alias_info.is_write for each in op._schema.returns)
+    operands = _Operands(list(filter(_is_on_device, tree_leaves(arguments))), may_pack=not returns_view)
+    results = call(op, tree_map(operands.to_host, arguments))
+    operands.write_back()
+    # An `out` on the CPU is returned as it is.
+    given = {id(x) for x in tree_leaves(arguments)} if op._schema.is_mutable else set()
+    return tree_map_only(torch.Tensor, lambda x: x if id(x) in given else operands.to_device(x), results)
+
+
 def run_on_host(op: Any, args: Any, kwargs: Any, place: str) -> Any:
     """The results of the CPU's kernel, on the device. The log's record has `place`, which is "lapack" or "cpu"."""
     if Trace.current():
         raise TraceError(f"{op.name()} runs on the host")
     Recording.abandon()
-    call = _call_with_devices_seed if torch.Tag.nondeterministic_seeded in op.tags else _call
     # The caller's autograd, autocast and default device have had their say.
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        arguments = _by_name(op, args, kwargs)
-        returns_view = any(each.alias_info and not each.alias_info.is_write for each in op._schema.returns)
-        operands = _Operands(list(filter(_is_on_device, tree_leaves(arguments))), may_pack=not returns_view)
-        results = call(op, tree_map(operands.to_host, arguments))
-        operands.write_back()
-        # An `out` on the CPU is returned as it is.
-        given = {id(x) for x in tree_leaves(arguments)} if op._schema.is_mutable else set()
-        results = tree_map_only(torch.Tensor, lambda x: x if id(x) in given else operands.to_device(x), results)
+        try:
+            results = _round_trip(op, _by_name(op, args, kwargs))
+        except RudaError as error:
+            raise translated(op, error) from error
     _log.debug("%s ran on the host", op.name(), extra={"place": place})
     return results
 
@@ -212,7 +220,9 @@ def or_on_host(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             try:
                 results = run_on_host(op, args, kwargs, "cpu")
-            except (RuntimeError, RudaError):
+            except (RuntimeError, TraceError) as other:
+                if isinstance(other.__cause__, DeferredError | OutOfMemoryError):
+                    raise
                 raise error from error.__cause__
             _warn_once(op, f"does not take these arguments ({error.__cause__})")
             return results

@@ -63,7 +63,7 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: An
 
 def _convolution_or_traced(*arguments: Any) -> Any:
     """`torch.jit.trace` does not record `convolution`, but the `_convolution` that PyTorch's own kernel calls."""
-    return torch._convolution(*arguments, False, False, False, False) if _is_tracing() else _untraced(*arguments)
+    return torch.ops.aten._convolution(*arguments, *[False] * 4) if _is_tracing() else _untraced(*arguments)
 
 
 _untraced, _is_tracing = KERNELS[torch.ops.aten.convolution.default], torch._C._is_tracing
