@@ -133,6 +133,19 @@ def test_a_copy_of_a_generator_goes_on_from_the_same_state(duplicate):
     assert [draw(other), draw(other)] == [draw(generator), draw(generator)]
 
 
+def test_a_compiled_function_may_use_generators_and_events():
+    @torch.compile
+    def noisy(x, generator):
+        event = torch.Event()
+        event.record()
+        event.synchronize()
+        return x + torch.rand(5, device="ruda", generator=generator)
+
+    generator, twin = (torch.Generator("ruda").manual_seed(1) for _ in range(2))
+    for _ in range(2):
+        assert noisy(torch.zeros(5, device="ruda"), generator).tolist() == draw(twin)
+
+
 def test_a_generator_refuses_the_state_of_another_device():
     with pytest.raises(RuntimeError, match="is 16 bytes"):
         torch.Generator("ruda").set_state(torch.get_rng_state())

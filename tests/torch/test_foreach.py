@@ -89,6 +89,10 @@ def test_bad_lists_are_refused():
         torch._foreach_add_(x, tensors("cpu", 0))
     with pytest.raises(RuntimeError, match="at least one tensor"):
         torch._foreach_sqrt_([])
+    options = {"weight_decay": 0, "momentum": 0.5, "lr": 1, "dampening": 0}
+    flags = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    with pytest.raises(RuntimeError, match="must have one shape"):
+        torch._fused_sgd_(x[:1], [x[0].clone()], [x[0][:1].clone()], **options, **flags)
 
 
 @pytest.mark.parametrize("order", [1, 2, math.inf])

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from ruda.torch._requirement import IS_KNOWN, RELEASE
 from ruda.torch._stand_ins import stand_in
 from ruda.torch._tensors import DEVICE, check_device
 from ruda.torch._tracing import hide_from_dynamo
@@ -95,3 +96,6 @@ def drawn(generator: torch.Generator | None) -> int:
 
 default = Generator().manual_seed(torch.initial_seed())
 stand_in(Generator, "cpu")
+if IS_KNOWN and RELEASE >= (2, 13):
+    # Dynamo leaves a call with a generator to eager mode, but would put a subclass in its graph, as an opaque object.
+    torch._library.opaque_object._OPAQUE_TYPES[Generator] = None  # type: ignore[assignment]

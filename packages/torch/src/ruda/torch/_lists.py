@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ruda.core import ShapeError
 from ruda.core.dtypes import DType, compute_type
 from ruda.core.metadata import extent, overlaps_itself
 from ruda.kernels import Tensor, operator
@@ -67,6 +68,9 @@ def _apply(
 
     new = [] if written or totals else [*map(plan.empty_like, first)]
     outputs = [new] if new else [columns[at] for at in written]
+    for row in zip(*outputs, strict=True):
+        if len({x.shape for x in row}) > 1:
+            raise ShapeError(f"the tensors that are updated together must have one shape, got {[x.shape for x in row]}")
     inputs = [typed(columns[at]) for at in range(len(is_listed))]
     found = emit_multi_map(plan, _Computed(formula, dtype), outputs, inputs, totals)
     return new if found is None else [found]

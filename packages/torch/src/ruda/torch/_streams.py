@@ -129,3 +129,5 @@ def stream(stream: Any) -> contextlib.AbstractContextManager[None]:
 
 stand_in(Event)
 stand_in(Stream)
+# Dynamo makes those of a compiled function by these names.
+torch._C.Event, torch._C.Stream = torch.Event, torch.Stream  # type: ignore[misc]
