@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from ruda.torch import _device
 from ruda.torch._tensors import DEVICE, TORCH_DTYPES, runtime
+from ruda.torch._tracing import hide_from_dynamo
 
 
 def _capability(index: int) -> dict[str, Any]:
@@ -28,7 +29,7 @@ for _name, _function in {
     "resetAccumulatedStats": _device.reset_accumulated_memory_stats,
     "synchronizeDevice": _device.synchronize,
 }.items():
-    setattr(torch._C, f"_accelerator_{_name}", _function)
+    setattr(torch._C, f"_accelerator_{_name}", hide_from_dynamo(_function))
 
 _data_parallel: Any = sys.modules[torch.nn.DataParallel.__module__]
 _available_type, _forward = _data_parallel._get_available_device_type, torch.nn.DataParallel.forward

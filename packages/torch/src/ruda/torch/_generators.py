@@ -9,13 +9,14 @@ import torch
 from ruda.torch._requirement import IS_KNOWN, RELEASE
 from ruda.torch._stand_ins import stand_in
 from ruda.torch._tensors import DEVICE, check_device
-from ruda.torch._tracing import hide_from_dynamo
+from ruda.torch._tracing import hide_methods
 
 _MASK = 2**64 - 1
 # A kernel is given a new Python object for the C++ generator, by whose address it finds ours.
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
 
 
+@hide_methods
 class Generator(torch._C.Generator):
     """What `torch.Generator("ruda")` gives. To PyTorch's C++ it is one of the CPU's, which is seeded along with it."""
 
@@ -39,33 +40,26 @@ class Generator(torch._C.Generator):
         super().manual_seed(self._stream())
         return self
 
-    @hide_from_dynamo
     def manual_seed(self, seed: int) -> Self:
         super().manual_seed(seed)  # It checks the number, and wraps a negative one around.
         return self._move_to(super().initial_seed(), 0)
 
-    @hide_from_dynamo
     def seed(self) -> int:
         return self.manual_seed(secrets.randbits(64)).initial_seed()
 
-    @hide_from_dynamo
     def initial_seed(self) -> int:
         return self._seed
 
-    @hide_from_dynamo
     def get_offset(self) -> int:
         return self._draws
 
-    @hide_from_dynamo
     def set_offset(self, offset: int) -> Self:
         return self._move_to(self._seed, offset)
 
-    @hide_from_dynamo
     def get_state(self) -> torch.Tensor:
         state = (self._draws << 64 | self._seed).to_bytes(16, "little")
         return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
 
-    @hide_from_dynamo
     def set_state(self, new_state: torch.Tensor) -> Self:
         if (new_state.shape, new_state.dtype) != ((16,), torch.uint8):
             raise RuntimeError(

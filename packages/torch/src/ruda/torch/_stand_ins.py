@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ruda.torch._tensors import DEVICE
+from ruda.torch._tracing import hide_methods
 
 _STAND_INS: dict[type, type] = {}
 _script_type = torch.jit.annotations.try_ann_to_type
@@ -24,6 +25,7 @@ def stand_in(ours: type, default_device: str | None = None) -> None:
     original: Any = ours.__base__
     kind: Any = type(original)
 
+    @hide_methods
     class Passing(kind):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not replacement:

@@ -11,9 +11,10 @@ from ruda.kernels.storage import Mark
 from ruda.torch._errors import translated
 from ruda.torch._stand_ins import stand_in
 from ruda.torch._tensors import DEVICE, check_device, is_initialized, runtime
-from ruda.torch._tracing import hide_from_dynamo
+from ruda.torch._tracing import hide_from_dynamo, hide_methods
 
 
+@hide_from_dynamo
 def check(device: Any) -> None:
     """`device` is what `torch.cuda`'s functions take: None or -1 for the current one, an index, a name or a device."""
     if device is not None and device != -1:
@@ -35,6 +36,7 @@ def synchronize(device: Any = None) -> None:
             runtime().synchronize()
 
 
+@hide_methods
 class Event(torch._C.Event):
     """A point in the device's queue."""
 
@@ -46,7 +48,6 @@ class Event(torch._C.Event):
         self._is_timed = enable_timing
         self._mark: Mark | None = None
 
-    @hide_from_dynamo
     def record(self, stream: Any = None) -> None:
         # A program that stays on the CPU records events too, as in a distributed checkpoint.
         if self._is_timed or is_initialized():
@@ -55,17 +56,14 @@ class Event(torch._C.Event):
     def wait(self, stream: Any = None) -> None:
         pass
 
-    @hide_from_dynamo
     def query(self) -> bool:
         return self._mark is None or self._mark.is_passed()
 
-    @hide_from_dynamo
     def synchronize(self) -> None:
         if self._mark is not None:
             with _waiting():
                 self._mark.wait()
 
-    @hide_from_dynamo
     def elapsed_time(self, end_event: Any) -> float:
         """In milliseconds. It waits for both events."""
         if not (self._is_timed and isinstance(end_event, Event) and end_event._is_timed):
@@ -76,6 +74,7 @@ class Event(torch._C.Event):
             return 1e3 * self._mark.seconds_until(end_event._mark)
 
 
+@hide_methods
 class CudaStyleEvent(Event):
     """`torch.ruda.Event`, which takes its arguments as `torch.cuda.Event` does."""
 
@@ -88,6 +87,7 @@ class CudaStyleEvent(Event):
         super().__init__(enable_timing=enable_timing)
 
 
+@hide_methods
 class Stream(torch._C.Stream):
     def __new__(cls, device: Any = None, priority: int = 0) -> Self:
         check(device)
@@ -96,7 +96,6 @@ class Stream(torch._C.Stream):
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.priority = priority
 
-    @hide_from_dynamo
     def query(self) -> bool:
         return not is_initialized() or Mark(runtime()).is_passed(patience=1e-3)
 
@@ -115,6 +114,7 @@ class Stream(torch._C.Stream):
         return event
 
 
+@hide_from_dynamo
 def current_stream(device: Any = None) -> Stream:
     return Stream(device)
 

@@ -32,6 +32,12 @@ def hide_from_dynamo(function: F) -> F:
     return function
 
 
+def hide_methods(cls: F) -> F:
+    for member in vars(cls).values():
+        hide_from_dynamo(getattr(member, "__func__", member))
+    return cls
+
+
 def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
