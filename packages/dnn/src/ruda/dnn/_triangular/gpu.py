@@ -22,7 +22,7 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.skeletons.axes import GPU_ACCESS_BYTES, gpu_group
+from ruda.kernels.skeletons.axes import GPU_ACCESS_BYTES, gpu_group, gpu_local_bytes
 
 # It keeps the rows aligned, and spreads a column over the banks.
 _PADDING = 4
@@ -50,7 +50,7 @@ def tiling(runtime: Runtime, dtype: DType, n: int, k: int) -> Tiling:
     columns, tile_rows = (32, 8) if k > 8 else (4, 4)
     for rows in (64, 32, 16) if n > 16 else (16,):
         found = Tiling(rows, max(min(columns, gpu_group(runtime) * tile_rows // rows), 1), tile_rows)
-        if rows * (found.pitch + found.columns) * compute_type(dtype).itemsize <= runtime.limits.local_bytes:
+        if rows * (found.pitch + found.columns) * compute_type(dtype).itemsize <= gpu_local_bytes(runtime):
             break
     return found
 

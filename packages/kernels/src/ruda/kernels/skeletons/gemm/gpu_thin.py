@@ -31,6 +31,7 @@ from ruda.kernels.skeletons.axes import (
     Index,
     ceil_div,
     gpu_group,
+    gpu_local_bytes,
     load_lanes,
     power_of_two_below,
 )
@@ -139,7 +140,7 @@ def emit(plan: Builder, thin: ThinProduct) -> bool:
     lanes = GPU_ACCESS_BYTES // itemsize
     if (k if is_k_major else columns) % lanes or not product.right.is_aligned(lanes, not is_k_major):
         lanes = 1
-    if threads < WARP or (2 * rows + lanes) * (threads + _QUAD) * product.dtype.itemsize > runtime.limits.local_bytes:
+    if threads < WARP or (2 * rows + lanes) * (threads + _QUAD) * product.dtype.itemsize > gpu_local_bytes(runtime):
         return False
 
     if is_k_major:
