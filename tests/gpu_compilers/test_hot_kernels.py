@@ -12,7 +12,7 @@ from tests.support.runtimes import ITEM_REGISTERS
 
 pytestmark = pytest.mark.gpu_compilers
 
-# Compiling all of `WORKLOADS` takes ten minutes. These are the tightest, and meet each way of loading.
+# Compiling all of `WORKLOADS` takes about ten minutes. These are the tightest, and meet each way of loading.
 EVERYWHERE = [
     "product NN float32",
     "product NT float16",
@@ -106,3 +106,8 @@ def test_queries_that_pyopencl_refuses_reach_the_driver():
     handle, name = devices.handles()[0], devices.pyopencl().device_info.MAX_COMPUTE_UNITS
     assert intel._query("clGetDeviceInfo", [handle], name, ctypes.c_uint32()) == handle.max_compute_units
     assert intel._query("clGetDeviceInfo", [handle], 0x7FFF, ctypes.c_uint32(7)) == 0
+
+
+def test_a_real_program_can_be_asked_whether_it_spills(runtime):
+    source = "__kernel void one(__global int *x) { *x = 1; }"
+    assert not intel.spills(devices.program(runtime._context, runtime._handle, source, []), runtime._handle)
