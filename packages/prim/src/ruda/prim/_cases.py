@@ -40,7 +40,8 @@ def _index_add(x: Any, indices: Any, source: Any) -> Any:
 
 def _uniform(count: int) -> Any:
     """The top 24 bits of each word of Philox4x32-10."""
-    a, (b, c, d) = np.arange(count // 4, dtype=np.uint64), np.zeros((3, count // 4), np.uint64)
+    a: Any = np.arange(count // 4, dtype=np.uint64)
+    b = c = d = 0 * a
     for step in range(10):
         low, high = (_SEED + step * 0x9E3779B9) % 2**32, ((_SEED >> 32) + step * 0xBB67AE85) % 2**32
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
