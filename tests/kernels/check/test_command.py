@@ -101,8 +101,9 @@ def test_bad_arguments_are_refused_before_anything_is_written(arguments, message
 
 
 @pytest.mark.intel
-def test_all_of_it_passes_on_a_good_driver(check, runtime):
-    done, report = check(timeout=1500, RUDA_COMPILE_JOBS=None)
+def test_all_of_it_passes_on_a_good_driver(check, bad_driver, runtime):
+    """Without sub-groups, as on Apple's GPUs. They would double the time that Intel's compiler takes."""
+    done, report = check(timeout=1500, RUDA_COMPILE_JOBS=None, BAD_SUB_GROUPS=0, **bad_driver())
     count = sum(entry.suits(runtime.limits) for entry in _catalogue.entries())
     assert done.returncode == 0, report
     assert f"PASSED on {runtime.device.name}, with the driver {runtime.device.driver}: {count} of {count}" in report

@@ -2,7 +2,7 @@
 
 `BAD_KERNELS` is JSON, which gives a kernel's name a fault: "crash", "hang", "freeze", or a text of its source and what
 replaces it. With `BAD_GPU`, the device is first listed as a GPU whose driver has that version. With `BAD_FAMILY`, only
-that family has cases.
+that family has cases, and with `BAD_SUB_GROUPS` sub-groups have that many items.
 """
 
 import ctypes
@@ -50,6 +50,12 @@ def add_gpu(version):
     OpenCLRuntime._identity = classmethod(lambda _, device: device.driver)
 
 
+def set_sub_groups(items):
+    from ruda.kernels._runtime.opencl import devices
+
+    devices.sub_group_items = lambda _: int(items)
+
+
 def keep_family(family):
     from ruda.kernels.check import _catalogue
 
@@ -59,6 +65,6 @@ def keep_family(family):
 
 if not any(word.endswith("pocl_worker") for word in sys.orig_argv):
     spoil_kernels(json.loads(os.environ.get("BAD_KERNELS", "{}")))
-    for name, spoil in {"BAD_GPU": add_gpu, "BAD_FAMILY": keep_family}.items():
+    for name, spoil in {"BAD_GPU": add_gpu, "BAD_FAMILY": keep_family, "BAD_SUB_GROUPS": set_sub_groups}.items():
         if name in os.environ:
             spoil(os.environ[name])
