@@ -146,6 +146,14 @@ def test_a_compiled_function_may_use_generators_and_events():
         assert noisy(torch.zeros(5, device="ruda"), generator).tolist() == draw(twin)
 
 
+def test_a_stored_state_is_the_seed_and_the_count_of_draws():
+    torch.manual_seed(258)
+    _, second = draw(), draw()
+    stored = torch.tensor([2, 1, *[0] * 6, 1, *[0] * 7], dtype=torch.uint8)
+    torch.ruda.set_rng_state(stored)
+    assert draw() == draw(torch.Generator("ruda").set_state(stored)) == second
+
+
 def test_a_generator_refuses_the_state_of_another_device():
     with pytest.raises(RuntimeError, match="is 16 bytes"):
         torch.Generator("ruda").set_state(torch.get_rng_state())

@@ -117,10 +117,10 @@ def parameters(device, count):
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
 def test_adamw_over_200_parameters_takes_few_launches_and_other_models_no_compile(options, runtime):
-    for count in (200, 9, 61):
+    for count in (200, 10, 61):
         ours, theirs = parameters("ruda", count), parameters("cpu", count)
         optimizer, reference = optim.AdamW(ours, **options), optim.AdamW(theirs)
-        compiles, gradients = runtime.stats().compiles, (ours[1].grad, theirs[1].grad)
+        kernels, gradients = len(runtime._programs), (ours[1].grad, theirs[1].grad)
         for step in range(4):
             for each, model, gradient in zip((optimizer, reference), (ours, theirs), gradients, strict=True):
                 each.param_groups[0]["lr"] = 0.1 / (step + 1)
@@ -129,7 +129,7 @@ def test_adamw_over_200_parameters_takes_few_launches_and_other_models_no_compil
             reference.step()
             assert launches(runtime, optimizer.step) <= 20 or not step  # The first fills the state with zeros.
         torch.testing.assert_close(on_host(ours), theirs)
-        assert count == 200 or runtime.stats().compiles == compiles
+        assert count == 200 or len(runtime._programs) == kernels
         assert optimizer.state[ours[0]]["step"].is_cpu != ("fused" in options)
 
 

@@ -16,7 +16,7 @@ def _capability(index: int) -> dict[str, Any]:
     return {"supported_dtypes": {dtype for dtype in TORCH_DTYPES.values() if dtype not in lacking}}
 
 
-for _name, _function in {
+_ANSWERS: dict[str, Any] = {
     "isAllocatorInitialized": _device.is_initialized,
     "emptyCache": _device.empty_cache,
     "emptyHostCache": lambda: None,
@@ -28,7 +28,8 @@ for _name, _function in {
     "resetPeakStats": _device.reset_peak_memory_stats,
     "resetAccumulatedStats": _device.reset_accumulated_memory_stats,
     "synchronizeDevice": _device.synchronize,
-}.items():
+}
+for _name, _function in _ANSWERS.items():
     setattr(torch._C, f"_accelerator_{_name}", hide_from_dynamo(_function))
 
 _data_parallel: Any = sys.modules[torch.nn.DataParallel.__module__]

@@ -97,7 +97,8 @@ def is_allocated_by(storage: torch.UntypedStorage, allocator: int | None) -> boo
 
 
 def _swap_in_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
-    first, second = _Data.from_address(a._cdata + _DATA_OFFSET), _Data.from_address(b._cdata + _DATA_OFFSET)
+    first: Any = _Data.from_address(a._cdata + _DATA_OFFSET)
+    second: Any = _Data.from_address(b._cdata + _DATA_OFFSET)
     first[:], second[:] = second[:], first[:]
 
 

@@ -21,7 +21,7 @@ from ruda.torch._tensors import DEVICE, is_initialized, runtime
 
 _MARK = "rudaLaunchKernel"
 _Profile: Any = torch.autograd.profiler.profile
-_ACTIVITY, _TYPE = torch.profiler.ProfilerActivity.PrivateUse1, torch.autograd.DeviceType.PrivateUse1
+_ACTIVITY, _TYPE = torch.profiler.ProfilerActivity.PrivateUse1, torch._C._autograd.DeviceType.PrivateUse1
 _numbers = itertools.count()
 
 
@@ -126,7 +126,7 @@ def _with_kernels(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         if operator is not None:
             operator.append_kernel(name, 0, duration)
         where = {"use_device": DEVICE.type, "device_type": _TYPE, "trace_name": name, "input_shapes": [], "stack": []}
-        events.append(FunctionEvent(number, name, 0, start, start + duration, **where))  # type: ignore[no-untyped-call]
+        events.append(FunctionEvent(number, name, 0, start, start + duration, **where))
     for mark in marks:
         mark.name = mark.trace_name = _MARK
     return events

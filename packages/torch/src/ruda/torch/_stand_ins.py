@@ -55,7 +55,7 @@ def stand_in(ours: type, default_device: str | None = None) -> None:
 def _script_type_of_either(annotation: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript compares by identity, and the functions that were defined before our import name the originals."""
     named = next((new for old, new in _STAND_INS.items() if annotation is old), annotation)
-    return _script_type(named, *args, **kwargs)  # type: ignore[no-untyped-call]
+    return _script_type(named, *args, **kwargs)
 
 
 torch.jit.annotations.try_ann_to_type = _script_type_of_either  # type: ignore[assignment]

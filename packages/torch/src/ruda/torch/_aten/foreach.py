@@ -51,7 +51,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "lerp": lerp,
     "frac": lambda x: x - prim.trunc(x),
     "sign": lambda x: where(x > 0, 1.0, 0.0) - where(x < 0, 1.0, 0.0),
-} | {theirs: _of_prim(ours) for theirs, ours in ({name: name for name in _SAME_NAME.split()} | _RENAMED).items()}
+}
+_FORMULAS |= {name: _of_prim(_RENAMED.get(name, name)) for name in (*_SAME_NAME.split(), *_RENAMED)}
 
 
 def _is_plain(x: torch.Tensor) -> bool:
@@ -141,7 +142,7 @@ _register_map(torch.ops.aten._foreach_copy_.default, Recipe(lambda x, source: so
 @functools.cache
 def _norm(order: float, dtype: DType, out: DType) -> Recipe:
     if order != 2:
-        combine = (lambda a, b: a + b) if order == 1 else (lambda a, b: prim.maximum(a, b))
+        combine: Any = (lambda a, b: a + b) if order == 1 else (lambda a, b: prim.maximum(a, b))
         return Recipe(lambda x: abs(x), totals=Totals(1, combine, lambda total: total, dtype, out))
     # Blue's algorithm: huge and tiny elements are scaled, and have sums of their own, so that no square is lost.
     edge, scale = (2.0**40, 2.0**90) if dtype == float32 else (2.0**480, 2.0**600)
@@ -152,7 +153,7 @@ def _norm(order: float, dtype: DType, out: DType) -> Recipe:
         return tuple(part * part for part in parts)
 
     def root(huge: Value, usual: Value, tiny: Value) -> Any:
-        size = prim.hypot(prim.hypot(sqrt(huge) * scale, sqrt(usual)), sqrt(tiny) * (1 / scale))
+        size: Any = prim.hypot(prim.hypot(sqrt(huge) * scale, sqrt(usual)), sqrt(tiny) * (1 / scale))
         return where(usual != usual, usual, size)
 
     return Recipe(squares, totals=Totals(3, lambda a, b: a + b, root, dtype, out))
