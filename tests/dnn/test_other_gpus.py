@@ -31,6 +31,7 @@ def on(runtime):
         (120, 44, 124, float16, "contiguous"),
         (124, 20, 120, bfloat16, "reversed_axes"),
         (61, 37, 125, float16, "contiguous"),
+        (120, 37, 60, float16, "contiguous"),
         (13, 9, 127, float32, "contiguous"),
         (20, 0, 20, float32, "contiguous"),
     ],

@@ -125,20 +125,22 @@ class _Loader:
         return [_Fetched(values[i, 0], True) for i in unrolled(len(offsets))]
 
     def _fetch_line(self, product: Product, runs: Runs, located: Any, first: Index, end: Value) -> list[_Fetched]:
-        view, values = self.view, []
+        view = self.view
         if runs.whole_tiles and not isinstance(view, Transposed):
-            tap, within = runs.length.divmod(first)
+            tap, start = runs.length.divmod(first)
             offset, inside = view.run(located, tap)
-            return self._read([offset + (within + k) * view.step for k in self.ks], inside & (first < end))
-        for k in (first + k for k in self.ks):
-            if isinstance(view, Transposed):
-                offset, inside = view.element(located, k)
-            else:
-                tap, within = (0, k) if product.taps == 1 else runs.length.divmod(k)
-                offset, inside = view.run(located, tap)
-                offset += within * view.step
-            values += self._read([offset], inside & (k < end))
-        return values
+            return self._read([offset + (start + k) * view.step for k in self.ks], inside & (first < end))
+        return [self._fetch_one(product, runs, located, first + k, end) for k in self.ks]
+
+    def _fetch_one(self, product: Product, runs: Runs, located: Any, k: Value, end: Value) -> _Fetched:
+        view = self.view
+        if isinstance(view, Transposed):
+            offset, inside = view.element(located, k)
+        else:
+            tap, within = (0, k) if product.taps == 1 else runs.length.divmod(k)
+            offset, inside = view.run(located, tap)
+            offset += within * view.step
+        return self._read([offset], inside & (k < end))[0]
 
     def fetch(self, product: Product, runs: Runs, first: Index, end: Value) -> list[_Fetched]:
         """This thread's part of the K tile at K = `first`, raw, with zeros for padding and from `end` on."""

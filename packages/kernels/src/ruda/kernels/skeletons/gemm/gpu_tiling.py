@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 
 from ruda.core.dtypes import DType
 from ruda.kernels._log import log
@@ -73,15 +72,20 @@ def tilings(runtime: Runtime, dtype: DType) -> dict[str, Tile]:
 
 
 def _registers(runtime: Runtime, product: Product, tile: Tile) -> int:
-    """A thread has its sums and their factors. For each load it has the elements, and what finds and tests the next."""
-    shares = [width * tile.block_k // tile.threads for width in (tile.rows, tile.columns)]
-    loads = map(ceil_div, shares, (access.lanes for access in _accesses(runtime, product, tile)))
-    each = (4 if isinstance(view, Strided) else 6 for view in (product.left, product.right))
-    values = tile.thread_rows * tile.thread_columns + tile.thread_rows + tile.thread_columns + sum(shares)
+    """A thread has its sums and their factors. For each load it has the elements, and what finds and tests the next.
+
+    The numbers are from AMD's and Intel's compilers.
+    """
+    values, rest = tile.thread_rows * tile.thread_columns + tile.thread_rows + tile.thread_columns, 6
+    views, widths = (product.left, product.right), (tile.rows, tile.columns)
+    for view, width, access in zip(views, widths, _accesses(runtime, product, tile), strict=True):
+        share = width * tile.block_k // tile.threads
+        each = 3 + max(access.lanes, QUAD) if access.branchless and not isinstance(view, Strided) else 4
+        values, rest = values + share, rest + each * ceil_div(share, access.lanes)
     # It takes more to find the result if that has several axes for its rows or its columns.
     out = product.epilogue.out
-    rest = 15 if max(out.rows.shape.rank, out.columns.shape.rank) > 1 else 6
-    return values * max(product.dtype.itemsize // 4, 1) + sum(map(operator.mul, loads, each)) + rest
+    rest += 9 * (max(out.rows.shape.rank, out.columns.shape.rank) > 1)
+    return values * max(product.dtype.itemsize // 4, 1) + rest
 
 
 def _fitted(runtime: Runtime, product: Product, tiling: str | None) -> dict[Tile, float]:
