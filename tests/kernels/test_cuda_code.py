@@ -94,6 +94,13 @@ def test_hot_kernels_keep_everything_in_registers(workload, architecture):
         assert NO_SPILLS in log, (function.name, log)
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_two_blocks_of_a_large_product_fit_a_multiprocessor(architecture):
+    for function in (f for f in kernels_of(matrix_products) if f.name == "gemm_gpu"):
+        registers = int(re.search(r"Used (\d+) registers", nvrtc.compile_for(function, architecture).log)[1])
+        assert 2 * function.group[0] * registers <= 2**16
+
+
 def main_loop(ptx):
     """The instructions of the loop that has the most multiply-adds."""
     loops = [ptx[label.end() : ptx.rfind(f"{label[1]};")] for label in re.finditer(r"(\$L__\w+):", ptx)]
