@@ -43,9 +43,9 @@ own distance from float64. Of random and uninitialised results, only the shapes 
 three times on the device, and the last results, which come from a recorded plan, must also agree with the first. A
 sample is *refused* if it raises an error.
 
-Of {total} samples, {agrees} agree ({share:.1%}), {refused} are refused and {differs} differ. Those that agree are
-counted by [where they ran](pytorch.md#a-missing-operator): {device} wholly on the device, {lapack} with a
-factorisation in the host's LAPACK, and {cpu} with an operator that fell back to the CPU.
+Of {total} samples, {agrees} agree ({share:.1%}), {refused} are refused and {differs} differ.
+Those that agree are counted by [where they ran](pytorch.md#a-missing-operator): {device} wholly on the device,
+{lapack} with a factorisation in the host's LAPACK, and {cpu} with an operator that fell back to the CPU.
 
 | Operator | Samples | Device | LAPACK | CPU | Refused | Differ |
 |---|---:|---:|---:|---:|---:|---:|
