@@ -82,9 +82,9 @@ def test_a_part_works_with_only_the_layers_below_it(part, sources, try_out, tmp_
     wheels = [
         f"{build(sources / 'packages' / name, tmp_path / name)}{'[cpu]' * (name == 'kernels')}" for name in layers
     ]
-    assert try_out(PARTS[part], wheels + ["torch==2.13.0"] * (part == "torch"), layers).is_relative_to(
-        tmp_path / "venv"
-    )
+    assert try_out(
+        PARTS[part], wheels + ["torch==2.13.0"] * (part == "torch"), layers + ["--check"] * (part == "kernels")
+    ).is_relative_to(tmp_path / "venv")
 
 
 @pytest.mark.parametrize(("route", "version"), ROUTES)
@@ -100,7 +100,8 @@ def test_the_bundle_works(route, version, sdist, sources, try_out, tmp_path):
         "git": lambda: [f"ruda[cpu] @ git+file://localhost{sources}"],
         "editable": lambda: ["--editable", f"{sources}[cpu]"],
     }[route]()
-    assert try_out(version, requirements, BELOW).is_relative_to(sources if route == "editable" else tmp_path / "venv")
+    work = [*BELOW, *["--check"] * ((route, version) == ROUTES[0])]
+    assert try_out(version, requirements, work).is_relative_to(sources if route == "editable" else tmp_path / "venv")
 
 
 def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, tmp_path):

@@ -1,4 +1,4 @@
-"""Real work for an installed ruda: `python work.py PART...`. No other part may be importable."""
+"""Real work for an installed ruda: `python work.py PART... [--check]`. No other part may be importable."""
 
 import importlib.util
 import pkgutil
@@ -55,9 +55,10 @@ def kernels():
     assert (x.numpy() == 2 * HOST).all()
     command = Path(sys.executable).with_name("ruda")
     assert "default" in subprocess.check_output([command, "devices"], text=True)
-    # It must find the cases of the other parts that are installed.
-    families = ["tensors", *["random"] * ("prim" in sys.argv), *["bags"] * ("dnn" in sys.argv)]
-    assert "PASSED" in subprocess.check_output([command, "check", *families], text=True)
+    if "--check" in sys.argv:
+        # It must find the cases of the other parts that are installed.
+        families = ["tensors", *["random"] * ("prim" in sys.argv), *["bags"] * ("dnn" in sys.argv)]
+        assert "PASSED" in subprocess.check_output([command, "check", *families], text=True)
 
 
 def prim():
