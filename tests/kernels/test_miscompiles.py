@@ -65,11 +65,17 @@ def test_a_loaded_value_outlasts_a_loop_that_changes_its_memory():
 
 
 @pytest.mark.drivers
-def test_the_operators_that_showed_these_faults(runtime, rng):
-    operands, keys = [normal(rng, 2, 1, 100, 64) for _ in range(3)], normal(rng, 9000)
-    _, grad, expected = differentiated(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, rng, *operands)
+def test_a_long_sort_on_the_gpu_schedule(runtime, rng):
+    keys = normal(rng, 9000)
     with use(twin(runtime, "gpu")):
         assert_same(prim.argsort(keys), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.drivers
+def test_attentions_gradients_on_the_gpu_schedule(runtime, rng):
+    operands = [normal(rng, 2, 1, 100, 64) for _ in range(3)]
+    _, grad, expected = differentiated(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, rng, *operands)
+    with use(twin(runtime, "gpu")):
         found = dnn.attention_backward(*operands, grad, *dnn.attention_with_stats(*operands))
     for got, each in zip(found, expected, strict=False):
         assert_close(got, each)
