@@ -75,15 +75,27 @@ def test_every_type_goes_to_pytorch_and_comes_from_it(dtype, version):
 
 
 @pytest.mark.parametrize("key", [np.s_[::-1, 4:0:-2], np.s_[1, 2, ...], np.s_[:0], np.s_[None, 2:3, 1:2]], ids=str)
-def test_views_are_shared_with_numpy(key):
+def test_views_go_to_numpy_and_come_from_it(key):
     tensor, memory = rk.asarray(HOST), device_memory(HOST)
-    np.testing.assert_array_equal(numpy_view(tensor[key].__dlpack__(max_version=(1, 0))), HOST[key], strict=True)
+    capsule = tensor[key].__dlpack__(max_version=(1, 0))
+    rk.synchronize()
+    np.testing.assert_array_equal(numpy_view(capsule), HOST[key], strict=True)
     borrowed = rk.asarray(Producer(memory[key]))
     assert (borrowed.shape, borrowed.dtype) == (HOST[key].shape, HOST.dtype)
     borrowed += 1
     expected = HOST.copy()
     expected[key] += 1
     np.testing.assert_array_equal(memory, expected)
+
+
+def test_no_negative_stride_is_exported():
+    tensor = rk.asarray(HOST)
+    for key, is_shared in ((np.s_[::-1, 4:0:-2], False), (np.s_[1:0:-1], True), (np.s_[0:0:-1], True)):
+        theirs = numpy_view(tensor[key].__dlpack__(max_version=(1, 0), copy=False if is_shared else None))
+        assert min(theirs.strides) >= 0
+        assert in_pytorch(tensor[key]).tolist() == HOST[key].tolist()
+    with pytest.raises(BufferError, match="only as a copy"):
+        tensor[::-1].__dlpack__(copy=False)
 
 
 def test_a_byte_offset_and_missing_strides_are_understood():

@@ -152,7 +152,7 @@ def export(
         tensor.code = _BFLOAT
     # An older NumPy gives no strides for an array of at most one element.
     for axis, stride in enumerate(meta.strides if tensor.strides else ()):
-        tensor.strides[axis] = stride
+        tensor.strides[axis] = stride if meta.shape[axis] > 1 else abs(stride)
     if versioned and is_copy:
         versioned.flags |= _IS_COPIED
     return capsule

@@ -64,10 +64,14 @@ def to_dlpack(
         )
     if stream is not None and (type(stream) is not int or stream == 0 or not -1 <= stream < 2**64):
         raise OptionError(f"__dlpack__: stream must be a CUDA stream's handle, 1, 2, -1 or None, got {stream!r}")
+    # PyTorch has no negative strides, and some of its versions abort on one.
+    is_reversed = any(stride < 0 and n > 1 for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+    if is_reversed and copy is False:
+        raise BufferError(f"__dlpack__: a view with the strides {tensor.strides} is exported only as a copy")
     if wanted != own:
         if not 0 <= wanted[1] < interop.module("cuda").device_count():
             raise BufferError(f"__dlpack__: there is no CUDA device {wanted[1]}")
         source = tensor.to(f"cuda:{wanted[1]}")
     else:
-        source = tensor.copy() if copy else tensor
+        source = tensor.copy() if copy or is_reversed else tensor
     return source._exported("cuda", "to_dlpack", BufferError, "__dlpack__", stream, max_version, source is not tensor)
