@@ -38,6 +38,10 @@ def test_triangular_solves_and_their_gradients_stay_on_the_device(on_host):
     assert not on_host()
 
 
+def test_the_determinant_of_a_small_part_of_a_matrix_has_its_gradient():
+    check_with_gradients(lambda x: torch.linalg.det(x[:, :4]), torch.randn(4, 10_000))
+
+
 def test_autocast_solves_in_float32():
     a = positive_definite(4)
     with torch.autocast("ruda", torch.bfloat16):

@@ -42,6 +42,12 @@ def _marked_like(x: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def _packed(x: torch.Tensor) -> torch.Tensor:
+    """A copy that still has gaps. `det` factorises a contiguous matrix transposed, and its gradient counts on that."""
+    strides = torch.empty_like(x, device="meta").stride()
+    return x.new_empty_strided(x.shape, [2 * each for each in strides]).copy_(x)
+
+
 class _Mirror:
     """The bytes that some tensors on one storage span, on the host. Their copies overlap just as they do."""
 
@@ -90,7 +96,7 @@ class _Operands:
             return
         # A column of a matrix should not bring the whole matrix along.
         start, stop = _byte_range(first)
-        sources = [first.clone()] if may_pack and stop - start > 2 * first.nbytes + 2**16 else group
+        sources = [_packed(first)] if may_pack and stop - start > 2 * first.nbytes + 2**16 else group
         mirror = _Mirror(sources)
         self._mirrors[mirror.bytes.untyped_storage()] = mirror
         self._twins |= {id(x): mirror.on_host(source) for x, source in zip(group, sources, strict=True)}
