@@ -133,6 +133,18 @@ def test_adamw_over_200_parameters_takes_few_launches_and_other_models_no_compil
         assert optimizer.state[ours[0]]["step"].is_cpu != ("fused" in options)
 
 
+def test_adam_takes_counts_of_steps_from_the_device_and_the_host_at_once():
+    """As when a program has moved the state, and another parameter then gets its first gradient."""
+    models = parameters("ruda", 10), parameters("cpu", 10)
+    for model in models:
+        optimizer = optim.AdamW(model[:9], lr=0.1)
+        optimizer.step()
+        optimizer.state[model[0]]["step"] = torch.ones((), device=model[0].device)
+        optimizer.param_groups[0]["params"].append(model[9])
+        optimizer.step()
+    torch.testing.assert_close(on_host(models[0]), models[1])
+
+
 def test_gradients_are_clipped_and_unscaled_together(runtime):
     ours, theirs = parameters("ruda", 200), parameters("cpu", 200)
     for limit in (30.0, 20.0, 10.0):

@@ -123,7 +123,7 @@ def _adam_arguments(is_decoupled: bool, *arguments: Any) -> tuple[Any, ...]:
     rate, beta1, beta2, decay, eps, amsgrad, maximize, scale, found_inf = arguments[6:]
     return (
         [grads, parameters, means, squares, *[peaks] * amsgrad],
-        [*map(float, steps)] if steps and steps[0].is_cpu else steps,
+        [*map(float, steps)] if any(step.is_cpu for step in steps) else steps,
         [*map(_number, (rate, 1 - beta1, 1 - beta2, decay, eps))],
         [is_decoupled, amsgrad, maximize],
         [_number(scale), _number(found_inf)],
