@@ -1,6 +1,7 @@
 """Device time in `torch.profiler`."""
 
 import gzip
+import inspect
 import itertools
 import json
 
@@ -48,6 +49,16 @@ def test_the_host_alone_can_be_profiled(work):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         work()
     assert "RUDA" not in profiler.key_averages().table()
+
+
+def test_a_trace_that_pytorch_has_compressed_gets_the_kernels(work, tmp_path):
+    with profile() as profiler:
+        work()
+    export = profiler.export_chrome_trace
+    options = {"use_python_export": True} if "use_python_export" in inspect.signature(export).parameters else {}
+    export(path := str(tmp_path / "trace.json.gz"), **options)
+    with gzip.open(path) as file:
+        assert "kernel" in [event.get("cat") for event in json.load(file)["traceEvents"]]
 
 
 def test_a_chrome_trace_has_the_kernels_of_the_active_steps(work, runtime, tmp_path):

@@ -6,6 +6,7 @@ mark among the profiler's own events, which tells the operator that made it and 
 
 import contextlib
 import functools
+import gzip
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -137,7 +138,9 @@ def _export(original: Any, self: Any, path: str, *args: Any, **kwargs: Any) -> N
     original(self, path, *args, **kwargs)
     if not ((launches := self._ruda_launches) and launches.timings) or not Path(path).is_file():
         return
-    trace = json.loads(Path(path).read_bytes().decode(errors="replace"), strict=False)
+    written = Path(path).read_bytes()
+    is_zipped = written.startswith(b"\x1f\x8b")
+    trace = json.loads((gzip.decompress(written) if is_zipped else written).decode(errors="replace"), strict=False)
     events = trace["traceEvents"]
     marks = [event for event in events if event.get("name") in launches.timings]
     own = (x for x in events if marks and x.get("cat") in ("cpu_op", "user_annotation") and x["tid"] == marks[0]["tid"])
@@ -150,4 +153,5 @@ def _export(original: Any, self: Any, path: str, *args: Any, **kwargs: Any) -> N
         events.append({"ph": "M", "name": f"{kind}_name", "pid": 0, "tid": track, "args": {"name": name}})
     for mark in marks:
         mark["name"] = _MARK
-    Path(path).write_text(json.dumps(trace), encoding="utf-8")
+    written = json.dumps(trace).encode()
+    Path(path).write_bytes(gzip.compress(written) if is_zipped else written)
