@@ -133,6 +133,20 @@ def test_a_copy_of_a_generator_goes_on_from_the_same_state(duplicate):
     assert [draw(other), draw(other)] == [draw(generator), draw(generator)]
 
 
+@pytest.mark.parametrize("device", [None, "cpu", "ruda"])
+def test_a_checkpoint_may_hold_a_generator_if_its_class_is_allowed(device, tmp_path):
+    torch.save(torch.Generator(device=device).manual_seed(3), path := tmp_path / "generator")
+    # The CPU's is stored as by PyTorch alone.
+    name = "torch.Generator" if device == "ruda" else "torch._C.Generator"
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(path) == [name]
+    for allowed in (torch.Generator, torch._C.Generator):
+        with torch.serialization.safe_globals([allowed]):
+            loaded = torch.load(path)
+        assert (loaded.device.type, loaded.initial_seed()) == (device or "cpu", 3)
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(path)
+
+
 def test_a_compiled_function_may_use_generators_and_events():
     @torch.compile
     def noisy(x, generator):
@@ -172,6 +186,7 @@ def test_memory_can_be_pinned(make):
     x = make()
     assert (x.is_pinned(), x[1].is_pinned(), x.clone().is_pinned()) == (True, True, False)
     assert x.to("ruda", non_blocking=True).tolist() == [[1] * 3] * 2
+    assert (x._lazy_clone().add_(1).sum(), x.add_(2).sum()) == (12, 18)
 
 
 def test_data_parallel_leaves_a_model_where_it_is():

@@ -1,10 +1,12 @@
 """The device's generators. Each draw gets a stream of its own, named by the seed and the number of draws before it."""
 
+import copyreg
 import secrets
 import weakref
 from typing import Any, Self
 
 import torch
+from torch import _weights_only_unpickler
 
 from ruda.torch._requirement import IS_KNOWN, RELEASE
 from ruda.torch._stand_ins import stand_in
@@ -88,8 +90,22 @@ def drawn(generator: torch.Generator | None) -> int:
     return ours._stream()
 
 
+def _allowed_by_any_name() -> dict[str, Any]:
+    """A program that lets `torch.load` make generators may have named the original class or the stand-in."""
+    allowed: dict[str, Any] = _user_allowed()
+    if torch.Generator in allowed.values():
+        kinds = torch._C.Generator, torch.Generator, Generator
+        allowed |= {f"{kind.__module__}.Generator": kind for kind in kinds}
+    return allowed
+
+
 default = Generator().manual_seed(torch.initial_seed())
 stand_in(Generator, "cpu")
+# Another device's generator would name the stand-in, and its pickle differ from that of PyTorch alone.
+copyreg.pickle(torch._C.Generator, lambda x: (torch._C.Generator, *x.__reduce__()[1:]))
+if IS_KNOWN:
+    _user_allowed = _weights_only_unpickler._get_user_allowed_globals
+    _weights_only_unpickler._get_user_allowed_globals = _allowed_by_any_name
 if IS_KNOWN and RELEASE >= (2, 13):
     # Dynamo leaves a call with a generator to eager mode, but would put a subclass in its graph, as an opaque object.
     torch._library.opaque_object._OPAQUE_TYPES[Generator] = None  # type: ignore[assignment]

@@ -16,11 +16,11 @@ _script_type = torch.jit.annotations.try_ann_to_type
 
 
 def _is_ours(device: Any) -> bool:
-    """None and an index mean the current accelerator."""
-    return device is None or isinstance(device, int) or torch.device(device).type == DEVICE.type
+    """An index means the current accelerator."""
+    return isinstance(device, int) or torch.device(device).type == DEVICE.type
 
 
-def stand_in(ours: type, default_device: str | None = None) -> None:
+def stand_in(ours: type, default_device: str = DEVICE.type) -> None:
     """`ours` is a direct subclass of one of those types, and takes the device first."""
     original: Any = ours.__base__
     kind: Any = type(original)
@@ -32,7 +32,8 @@ def stand_in(ours: type, default_device: str | None = None) -> None:
                 return super().__call__(*args, **kwargs)
             # PyTorch's C++ names a stream by three numbers.
             is_numbered = len(args) > 2 or "stream_id" in kwargs
-            is_ours = not is_numbered and _is_ours(args[0] if args else kwargs.get("device", default_device))
+            device = args[0] if args else kwargs.get("device")
+            is_ours = not is_numbered and _is_ours(default_device if device is None else device)
             return (ours if is_ours else original)(*args, **kwargs)
 
         def __instancecheck__(cls, x: Any) -> bool:
