@@ -96,6 +96,19 @@ for x in batches[:3]:
     checkpoint.load(state := dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=sys.argv[1])
     set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1])
 
+other, own, received = 1 - rank, torch.full((2,), rank + 1.0, device="ruda"), torch.zeros(3, 2, device="ruda")
+for sender in range(ranks):
+    assert distributed.send(own, other) is None if rank == sender else distributed.recv(received[0], other) == other
+    assert distributed.send(own, other) is None if rank == sender else distributed.recv(received[1]) == other
+# Each rank receives first, so neither may wait before it has sent.
+exchange = distributed.P2POp(distributed.irecv, received[2], other), distributed.P2POp(distributed.isend, own, other)
+for work in distributed.batch_isend_irecv([*exchange]):
+    work.wait()
+assert received.tolist() == [[other + 1] * 2] * 3
+# Communication hooks write the tensors of a future.
+distributed.all_reduce(own, async_op=True).get_future().then(lambda done: done.value()[0].copy_(received[0])).wait()
+assert own.tolist() == [other + 1] * 2
+
 gathered = torch.empty(ranks, device="ruda")
 distributed.all_gather(list(gathered.split(1)), torch.full((1,), rank + 1.0, device="ruda"))
 sys.stdout.write(f"{gathered.tolist()}\n")
