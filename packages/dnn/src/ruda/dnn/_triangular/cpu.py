@@ -6,7 +6,7 @@ from ruda.core.dtypes import DType, compute_type
 from ruda.dnn._triangular.block import Block, Matrices
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, RegisterTile, Value, device, group_id, kernel, local_array, minimum, unrolled
-from ruda.kernels.skeletons.axes import cpu_lanes
+from ruda.kernels.skeletons.axes import Index, cpu_lanes
 
 _MOST_ROWS, _TILE_ROWS = 64, 4
 
@@ -60,7 +60,7 @@ def _store_panel(panel: Pointer, x: Matrices, target: Pointer, n: Value, columns
 
 
 @device
-def _solve_tile(panel: Pointer, block: Block, a: Pointer, first: Value, tiling: Tiling) -> None:
+def _solve_tile(panel: Pointer, block: Block, a: Pointer, first: Index, tiling: Tiling) -> None:
     """The rows from `first` on, given those before. Rows beyond the last repeat its coefficients, and are not used."""
     lanes, vectors, last, step = tiling.lanes, tiling.vectors, block.n - 1, block.a.column_stride
     rows = [a + minimum(first + r, last) * block.a.row_stride for r in range(_TILE_ROWS)]

@@ -105,7 +105,7 @@ def _normalised(spec: object) -> str:
 def choose_device(spec: str | None) -> Device:
     wanted = _normalised(spec)
     with _lock:
-        refused = []
+        refused: list[Device] = []
         for found in _candidates(wanted):
             if (device := _verified(found)).usable:
                 for other in refused:

@@ -54,7 +54,8 @@ def second_derivative(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch
         keeps_graph = torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
             # Each gets a node of its own, as the query may be the key.
-            *operands, grad = inputs = [x if x is None else x.view_as(x) for x in saved]
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
+            *operands, grad = inputs
             output = _unfused(*operands, ctx.dropout_p, seed, ctx.is_causal, ctx.scale)
             first = torch.autograd.grad(output, [operands[at] for at in given], grad, create_graph=True)
             # The gradient of the values may be a constant.
@@ -83,7 +84,7 @@ def _refuse_dropout(dropout_p: float) -> None:
 
 def mapped_forward(op: Any, info: Any, axes: Any, *arguments: Any, **options: Any) -> Any:
     operands, rest = (*arguments, None)[:4], arguments[4:]
-    _refuse_dropout(rest and rest[0])
+    _refuse_dropout(rest[0] if rest else 0.0)
     results = op(*_stacked(info.batch_size, (*axes, None), operands)[0], *rest, **options)
     return results, (0, 0, *[None] * (len(results) - 2))
 

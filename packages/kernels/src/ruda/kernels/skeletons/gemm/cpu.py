@@ -199,7 +199,8 @@ def _multiply(
             for k in unrolled(k_block.length):
                 _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
         elif ahead is None:
-            accumulate(sums, tile, runs, rows.step, weights, k_block.length, *(strip or (None, 0)), is_strided=True)
+            start, step = strip or (None, 0)
+            accumulate(sums, tile, runs, rows.step, weights, k_block.length, start, step, is_strided=True)
         else:
             if isinstance(ahead.weights, bool):
                 upcoming = weights + to_next_block if ahead.weights else runs[0] + ahead.distance
