@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import ruda.kernels as rk
-from ruda.kernels._runtime import clock, commands, interface
+from ruda.kernels._runtime import clock, commands, interface, marks
 from tests.support.runtimes import Planner
 
 pytestmark = pytest.mark.host
@@ -24,7 +24,7 @@ def device(monkeypatch):
     def spend(seconds):
         state.now += seconds
 
-    for module in (clock, commands, interface):
+    for module in (clock, commands, interface, marks):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"perf_counter": lambda: state.now}))
     clock.time.sleep = spend
     runtime._enqueue, runtime._wait = lambda *_: spend(LAUNCH), lambda _: spend(LATENCY)
@@ -33,17 +33,24 @@ def device(monkeypatch):
     x = rk.empty(4, runtime=runtime)
     state.time = lambda: runtime.time(lambda: x + x)
     state.profile = lambda: [seconds for _, seconds in runtime.profile(lambda: x + x + x)]
+
+    def between_marks():
+        start, _, end = marks.Mark(runtime, is_timed=True), x + x, marks.Mark(runtime, is_timed=True)
+        assert end.seconds_until(start) == -start.seconds_until(end)
+        return start.seconds_until(end)
+
+    state.between_marks = between_marks
     return state
 
 
 def test_right_timestamps_are_used(device):
-    assert [device.time(), *device.profile()] == pytest.approx([LAUNCH] * 3)
+    assert [device.time(), device.between_marks(), *device.profile()] == pytest.approx([LAUNCH] * 4)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_wall_clock_replaces_wrong_timestamps(device, fault):
     device.factor = FAULTS[fault]
-    assert [device.time(), *device.profile()] == pytest.approx([LAUNCH + LATENCY] * 3)
+    assert [device.time(), device.between_marks(), *device.profile()] == pytest.approx([LAUNCH + LATENCY] * 4)
 
 
 @pytest.mark.parametrize("fault", ["zeros", "too long", "backward"])
@@ -51,6 +58,12 @@ def test_timestamps_may_go_wrong_later(device, fault):
     for factor, expected in zip((1, FAULTS[fault]), (LAUNCH, LAUNCH + LATENCY), strict=True):
         device.factor = factor
         assert device.time() == pytest.approx(expected)
+
+
+def test_marks_that_were_stamped_out_of_order_give_the_time_that_they_may_have_taken(device):
+    device.time()
+    device.factor = -1
+    assert device.between_marks() == pytest.approx(LAUNCH + 2 * LATENCY)
 
 
 def test_a_profile_that_was_stamped_out_of_order_has_no_times_and_the_next_has(device):

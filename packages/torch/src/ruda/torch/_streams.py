@@ -51,7 +51,7 @@ class Event(torch._C.Event):
     def record(self, stream: Any = None) -> None:
         # A program that stays on the CPU records events too, as in a distributed checkpoint.
         if self._is_timed or is_initialized():
-            self._mark = Mark(runtime())
+            self._mark = Mark(runtime(), is_timed=self._is_timed)
 
     def wait(self, stream: Any = None) -> None:
         pass
