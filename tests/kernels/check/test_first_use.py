@@ -3,6 +3,8 @@
 import pytest
 
 from ruda.core import OptionError
+from ruda.kernels._runtime import first_use
+from ruda.kernels._runtime.checker import Outcome
 from tests.support.processes import python, ruda
 
 pytestmark = pytest.mark.host
@@ -72,6 +74,14 @@ def test_a_driver_that_crashes_does_not_take_the_program_with_it(gpu, runtime):
 def test_an_error_is_not_held_against_a_driver_for_good(gpu):
     assert "KernelError: centre_and_reverse" in start(gpu({"centre_and_reverse": ["- mean", "- -"]}))[2]
     assert start(gpu())[:2] == ("Doubtful GPU", 1)
+
+
+def test_a_case_that_ran_out_of_memory_does_not_hide_a_wrong_one(runtime, monkeypatch, tmp_path):
+    monkeypatch.setenv("RUDA_CACHE_DIR", str(tmp_path))
+    outcomes = [Outcome("large", "out of memory"), Outcome("odd", "error"), Outcome("small", "wrong")]
+    assert first_use.judge("a driver", outcomes[:2]).case == "odd"
+    assert first_use.judge("a driver", outcomes).case == "small"
+    assert "small: wrong" in first_use.refusal(runtime.device, "a driver")
 
 
 def test_a_cache_that_cannot_be_written_breaks_nothing(gpu, tmp_path):

@@ -14,6 +14,8 @@ from ruda.kernels._runtime.checker import Checker, Outcome, Stopped
 from ruda.kernels._runtime.device import Device
 
 _PASSED = b"passed"
+# The failures that are held against a driver for good, and those that say nothing about it.
+_LASTING, _INCONCLUSIVE = ("wrong", "crashed", "hung"), ("not run", "out of memory")
 
 
 def is_wanted(is_by_default: bool) -> bool:
@@ -33,11 +35,12 @@ def _installation() -> bytes:
 
 
 def judge(driver: str, outcomes: Iterable[Outcome]) -> Outcome | None:
-    """The first failure, if any. The verdict is kept unless it is an error, whose cause, like a full disk, may go."""
-    failure = next((outcome for outcome in outcomes if outcome.status != "ok"), None)
+    """The worst failure, if any. The verdict is kept unless it is an error, whose cause, like a full disk, may go."""
+    failures = (outcome for outcome in outcomes if outcome.status != "ok")
+    failure = min(failures, key=lambda x: (x.status not in _LASTING, x.status in _INCONCLUSIVE), default=None)
     if failure is None:
         cache.store(_key(driver), _PASSED)
-    elif failure.status in ("wrong", "crashed", "hung"):
+    elif failure.status in _LASTING:
         cache.store(_key(driver), _installation() + str(failure).encode())
     return failure
 
@@ -54,7 +57,7 @@ def _check(device: Device, driver: str) -> str | None:
             failure = judge(driver, checker.run([name for name, _, is_quick in checker.ask("cases") if is_quick]))
         except Stopped as stopped:
             failure = stopped.outcome("opening it")._replace(status="not run")
-    if failure is not None and failure.status in ("not run", "out of memory"):
+    if failure is not None and failure.status in _INCONCLUSIVE:
         # The device is full, or takes one process at a time. That says nothing about its driver.
         warnings.warn(f"{device.name} is used unchecked, because of {failure}", RuntimeWarning, stacklevel=1)
         return None
