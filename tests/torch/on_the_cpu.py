@@ -1,5 +1,6 @@
 """A program that never names the device, and goes through the parts of PyTorch that consult the current accelerator."""
 
+import multiprocessing
 import pickle
 import sys
 from pathlib import Path
@@ -31,6 +32,12 @@ with torch.profiler.profile() as profile:
     recomputed(model, x, use_reentrant=False).sum().backward()
 assert "aten::addmm" in profile.key_averages().table()
 torch.optim.AdamW(model.parameters(), lr=0).step()
+assert torch.accelerator.is_available()
+assert not torch.ruda.is_initialized()
+# Accelerate and Diffusers empty the cache, even for a model on the CPU.
+(child := multiprocessing.get_context("fork").Process(target=torch.accelerator.empty_cache)).start()
+child.join()
+assert child.exitcode == 0
 
 checkpoint.save(model.state_dict(), checkpoint_id=folder / "alone")
 distributed.init_process_group(store=distributed.HashStore(), rank=0, world_size=1)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ruda.core import DeviceError
+from ruda.kernels import get_runtime
 from ruda.kernels.graph import Trace
 from ruda.kernels.plan import Recording
 from ruda.torch import _generators, _streams
@@ -72,8 +73,10 @@ def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
 
 @hide_from_dynamo
 def is_available() -> bool:
+    """Programs on the CPU ask too, as at each optimiser's step, so asking does not put the device in use."""
     try:
-        runtime()
+        if not is_initialized():
+            get_runtime()
     except DeviceError:
         return False
     return True

@@ -83,7 +83,7 @@ def _wraps(owner: Any, name: str) -> Callable[[Any], None]:
 @_wraps(torch.profiler.profiler, "supported_activities")
 def _supported(original: Any) -> Any:
     """These are the default ones, so a program that stays on the CPU does not get ours."""
-    return original() | {_ACTIVITY} if is_initialized() else original()
+    return original() | {_ACTIVITY} if is_initialized() else original() - {_ACTIVITY}
 
 
 @_wraps(_Profile, "__init__")
