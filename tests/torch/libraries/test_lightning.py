@@ -98,6 +98,11 @@ def test_each_way_to_name_the_device(path):
         make(accelerator="ruda", devices=[1])
 
 
+@pytest.mark.parametrize(("accelerator", "device"), [("auto", "ruda"), ("ruda", "ruda"), ("cpu", "cpu")])
+def test_the_strategy_for_one_device_by_its_name(accelerator, device, lightning):
+    assert lightning.Trainer(accelerator=accelerator, strategy="single_device").strategy.root_device.type == device
+
+
 def test_a_strategy_for_the_cpu_keeps_it(lightning):
     trainer = lightning.Trainer(strategy=lightning.pytorch.strategies.SingleDeviceStrategy("cpu"))
     assert trainer.accelerator.name() == "cpu"

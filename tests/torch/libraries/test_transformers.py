@@ -138,6 +138,17 @@ def test_a_device_map_gives_the_cpus_logits_and_text(name, transformers, llama, 
     assert generator("1 2 3", **options) == on_cpu("1 2 3", **options)
 
 
+def test_an_offloaded_cache_gives_the_cpus_text(load, unshim):
+    model, prompt, options = load().to("ruda"), TOKENS[:1, :3], {"max_new_tokens": 2, "return_dict_in_generate": True}
+    generate = functools.partial(model.generate, prompt.to("ruda"), cache_implementation="offloaded", **options)
+    got = generate()
+    assert got.sequences.tolist() == load().generate(prompt, **options).sequences.tolist()
+    assert got.past_key_values.layers[-1].keys.device.type == "cpu"
+    unshim("torch.cuda.default_stream")
+    with pytest.raises((AssertionError, RuntimeError, ValueError), match=r"(?i)cuda|nvidia"):
+        generate()
+
+
 def test_kernels_needs_its_shim(load, unshim):
     unshim("kernels._internals.layer.kernelize._validate_device_type")
     with pytest.raises(ValueError, match="Unsupported device type 'ruda'"):

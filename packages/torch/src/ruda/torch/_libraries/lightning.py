@@ -85,6 +85,9 @@ def _choose_accelerator(check_flags: Any, connector: Any, args: Args, kwargs: Kw
         named = getattr(connector._strategy_flag, "_root_device", None)
         if is_default() if named is None else is_ours(named):
             connector._accelerator_flag = DEVICE.type
+    # By that name, the strategy would be made for the CPU.
+    if (connector._accelerator_flag, connector._strategy_flag) == (DEVICE.type, "single_device"):
+        connector._strategy_flag = "auto"
 
 
 def _choose_strategy(choose: Any, connector: Any, args: Args, kwargs: Kwargs) -> Any:

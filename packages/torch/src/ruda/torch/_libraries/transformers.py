@@ -7,7 +7,7 @@ import torch
 
 from ruda.torch import _device
 from ruda.torch._libraries.choice import is_default, is_ours
-from ruda.torch._libraries.patching import Args, Kwargs, bind, wrap
+from ruda.torch._libraries.patching import Args, Kwargs, bind, on_import, wrap
 from ruda.torch._libraries.warm_up import skip_our_device
 from ruda.torch._tensors import DEVICE
 
@@ -47,6 +47,16 @@ def _load_generator(load: Any, trainer: Any, args: Args, kwargs: Kwargs) -> None
         (checkpoint,) = *args, *kwargs.values()
         if checkpoint is not None and (file := _generator_file(trainer, checkpoint)).is_file():
             _device.set_rng_state(torch.load(file, weights_only=True))
+
+
+def _our_stream(default_stream: Any, _: None, args: Args, kwargs: Kwargs) -> Any:
+    return _device.default_stream() if args == (DEVICE,) else default_stream(*args, **kwargs)
+
+
+@on_import("transformers.cache_utils")
+def _offloaded_cache(_: Any) -> None:
+    """It asks CUDA for the stream of any device. Wrapping its `update` would slow every other cache."""
+    wrap("default_stream", "torch.cuda")(_our_stream)
 
 
 @wrap("Pipeline.__init__", "transformers.pipelines.base")
