@@ -1,3 +1,4 @@
+import gc
 import importlib
 import json
 import re
@@ -26,6 +27,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(finetune, folder, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gc, "collect", lambda *generation: 0)  # `Trainer`'s would take longer than the training.
     (tmp_path / "data.jsonl").write_text(LINES)
 
     def main(*args):

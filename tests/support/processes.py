@@ -34,7 +34,11 @@ def ruda(*args, **variables):
     return python("-c", "import sys; from ruda.kernels._cli import main; sys.exit(main())", *args, **variables)
 
 
-def torchrun(*args):
-    """Two ranks, on loopback."""
+def torchrun(*args, preload=()):
+    """Two ranks, on loopback. With modules to `preload`, they are forked from a launcher that has imported those."""
     options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    return python("-m", "torch.distributed.run", *options, *args, GLOO_SOCKET_IFNAME="lo")
+    launcher = "-m", "torch.distributed.run"
+    if preload:
+        code = f"import gc; gc.disable(); import {', '.join(preload)}; gc.freeze(); gc.enable(); "
+        launcher = "-c", code + "from torch.distributed.run import main; main()", "--start-method=fork", "--run-path"
+    return python(*launcher, *options, *args, GLOO_SOCKET_IFNAME="lo")

@@ -69,8 +69,10 @@ def test_a_graph_on_the_cpu_goes_to_inductor_with_its_options(backend, monkeypat
     assert (given, recordings) == ([{"epilogue_fusion": False}], [])
 
 
-def test_the_import_leaves_dynamo_unimported():
-    assert script("import sys, ruda.torch; print('torch._dynamo' in sys.modules)") == "False"
+def test_the_import_leaves_dynamo_drivers_and_other_libraries_unimported():
+    loaded = set(script("import sys, ruda.torch; print(*sys.modules)").split())
+    libraries = {"accelerate", "diffusers", "lightning", "safetensors", "sentence_transformers", "transformers"}
+    assert loaded & {"torch", "torch._dynamo", "pyopencl", *libraries} == {"torch"}
 
 
 def test_inputs_are_mutated_through_views():

@@ -1,5 +1,6 @@
 """The libraries are slow to import, and every environment collects these files, so fixtures import them."""
 
+import gc
 import pkgutil
 import sys
 
@@ -26,6 +27,8 @@ def llama(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def as_in_a_new_program(monkeypatch, tmp_path):
     """Accelerate keeps its device and precision for the whole process."""
+    # The libraries collect before each run, and walking their own modules takes longer than these runs do.
+    monkeypatch.setattr(gc, "collect", lambda *generation: 0)
     monkeypatch.chdir(tmp_path)
     yield
     if "accelerate" in sys.modules:

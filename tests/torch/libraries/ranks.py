@@ -4,22 +4,26 @@ The libraries are imported before `ruda.torch`, which is the other order than in
 """
 
 import copy
+import importlib
 import sys
 
 import lightning
 import pytest
 import torch
 from accelerate import Accelerator
+from diffusers.pipelines.pipeline_utils import SUPPORTED_DEVICE_MAP, get_device
 from safetensors import safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-import ruda.torch  # noqa: F401
+assert (get_device() == "ruda", "ruda" in SUPPORTED_DEVICE_MAP) == (False, False)
+importlib.import_module("ruda.torch")
+assert (get_device() == "ruda", "ruda" in SUPPORTED_DEVICE_MAP) == (True, True)
 
 llama, output = sys.argv[1:]
 torch.manual_seed(0)
 network = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
-x, tokens = torch.randn(10, 6), torch.randint(100, (8, 8))
+x = torch.randn(10, 6)
 
 
 def assert_gradients(model, alone):
@@ -43,28 +47,50 @@ def check_accelerate(alone):
         Accelerator.prepare_model.__wrapped__(accelerator, copy.deepcopy(network).requires_grad_(False))
 
 
-def check_trainer():
+def check_uneven_inputs(alone):
+    """Of three batches, the first rank has two. It takes the last one alone, for half of the gradient."""
+    accelerator = Accelerator()
+    batches = torch.utils.data.DataLoader(torch.cat([x, x[:5]]), batch_size=5)
+    model, batches = accelerator.prepare(copy.deepcopy(network), batches)
+    with accelerator.join_uneven_inputs([model], even_batches=False):
+        for batch in batches:
+            model.zero_grad()
+            accelerator.backward(model(batch).square().mean())
+    if accelerator.is_main_process:
+        alone = copy.deepcopy(network)
+        (alone(x[:5]).square().mean() / 2).backward()
+    assert_gradients(model, alone)
+    with (
+        pytest.warns(UserWarning, match="will have no effect"),
+        Accelerator.join_uneven_inputs.__wrapped__(accelerator, [model]),
+    ):
+        pass
+
+
+def check_trainer(alone):
     """After one step of plain descent, the weights differ from the first ones by the gradient."""
-    alone, model = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(2))
-    alone(tokens, labels=tokens).loss.backward()
-    options = dict(optim="sgd", learning_rate=1, max_grad_norm=0, max_steps=1, per_device_train_batch_size=4)
+    options = dict(optim="sgd", learning_rate=1, max_grad_norm=0, max_steps=1, per_device_train_batch_size=5)
     assert TrainingArguments(output, bf16=True).bf16
-    arguments = TrainingArguments(output, **options)
-    Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens]).train()
+    Trainer(model := Loss(), TrainingArguments(output, **options), train_dataset=[{"x": row} for row in x]).train()
     for got, start in zip(model.parameters(), alone.parameters(), strict=True):
         assert got.device.type == "ruda"
-        torch.testing.assert_close(start - got.cpu(), start.grad, atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(start - got.cpu(), start.grad)
     with safe_open(f"{llama}/model.safetensors", "pt", device="ruda") as file:
         assert file.get_tensor("lm_head.weight").device.type == "ruda"
 
 
-class Module(lightning.LightningModule):
+class Loss(nn.Module):
     def __init__(self):
         super().__init__()
         self.network = copy.deepcopy(network)
 
+    def forward(self, x):
+        return {"loss": self.network(x).square().mean()}
+
+
+class Module(Loss, lightning.LightningModule):
     def training_step(self, batch):
-        return self.network(batch).square().mean()
+        return self(batch)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
@@ -88,6 +114,7 @@ def check_lightning(alone):
 alone = copy.deepcopy(network)
 alone(x).square().mean().backward()
 check_accelerate(alone)
-check_trainer()
+check_uneven_inputs(alone)
+check_trainer(alone)
 check_lightning(alone)
 sys.stdout.write("agrees\n")

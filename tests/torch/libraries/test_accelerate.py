@@ -62,6 +62,7 @@ def test_keeping_cuda_needs_its_shim(accelerate, unshim, with_cuda):
 
 
 def test_two_ranks_have_the_gradients_of_one_process(llama, tmp_path):
-    run = torchrun("tests/torch/libraries/ranks.py", llama, tmp_path)
+    libraries = "diffusers.pipelines.pipeline_utils", "lightning", "transformers.trainer"
+    run = torchrun("tests/torch/libraries/ranks.py", llama, tmp_path, preload=libraries)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("agrees") == 2
