@@ -1,6 +1,6 @@
 """Elementwise operators, each a formula with a rule for its types. `apply` runs one, or inlines it in a formula."""
 
-from ruda.kernels._tensor.elementwise import apply, emit_elementwise, typed_if_alone
+from ruda.kernels._tensor.elementwise import apply, apply_binary, emit_elementwise, typed_if_alone
 from ruda.kernels._tensor.operations import OPERATIONS, harmless
 from ruda.kernels._tensor.signatures import (
     ANY,
@@ -29,6 +29,7 @@ __all__ = [
     "Rule",
     "Signature",
     "apply",
+    "apply_binary",
     "check_category",
     "complex_type",
     "emit_elementwise",

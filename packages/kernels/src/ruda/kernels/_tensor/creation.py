@@ -31,7 +31,7 @@ from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import copying
 from ruda.kernels._tensor.host import allocate, check_on_device, to_numpy, upload, with_weak_floats
 from ruda.kernels._tensor.operator import operator
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.tensor import CLASSES, Tensor
 from ruda.kernels.dsl import Value
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.map import Position, emit_map
@@ -70,7 +70,7 @@ def tensors(operator: str, **operands: TensorLike) -> list[Any]:
     runtime = None
     # The usual case is a tenth of a small call's time if it goes the long way.
     for name, data in operands.items():
-        if type(data) is Tensor and (runtime is None or data._runtime is runtime):
+        if type(data) in CLASSES and (runtime is None or data._runtime is runtime):
             runtime = data._runtime
         elif data is not None or name not in _OPTIONAL:
             break

@@ -19,8 +19,8 @@ from ruda.kernels._tensor.aliasing import check_writable
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
 from ruda.kernels._tensor.operator import operator
 from ruda.kernels._tensor.parameters import parameters_of
-from ruda.kernels._tensor.signatures import Described, Operation, Rule, Signature, Typed
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.signatures import Described, Rule, Signature, Typed
+from ruda.kernels._tensor.tensor import CLASSES, Tensor
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl._trace import float_type
 from ruda.kernels.dsl._values import convert as convert_value
@@ -30,8 +30,7 @@ from ruda.kernels.plan import Builder, Out, Ref, Scalar, plans
 from ruda.kernels.plan._tracers import tracers
 from ruda.kernels.skeletons.map import emit_map
 
-_USUAL = frozenset((Tensor, bool, int, float, complex))
-_USUAL_OUTS = frozenset((Tensor, type(None)))
+_NUMBERS = frozenset((bool, int, float, complex))
 
 
 def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
@@ -147,32 +146,37 @@ def _compares_with_one_number(rule: Rule, operands: Sequence[Any]) -> bool:
     return len(numbers) == 1 and not np.iscomplexobj(numbers[0]) and rule.signature(described).compares
 
 
-def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any:
+def apply_binary(rule: Rule, a: Any, b: Any, in_place: bool = False) -> Any:
     """`apply`, with `a` for `out` if it is `in_place`. For `Tensor`'s operators, the shortest way to the plan."""
-    if type(a) is not Tensor or tracers:
+    if tracers:
         return apply(rule, (a, b), a if in_place else None)
-    other: Any
-    if type(b) is Tensor and b._runtime is a._runtime:
-        tensors, other = [a, b], b._layout
-    elif type(b) is float or type(b) is int:
-        tensors, other = [a], type(b)
+    left: Any
+    right: Any
+    number: Any = None
+    if type(a) in CLASSES and type(b) in CLASSES and b._runtime is a._runtime:
+        tensors, left, right = [a, b], a._layout, b._layout
+    elif type(a) in CLASSES and type(b) in _NUMBERS:
+        tensors, left, right, number = [a], a._layout, type(b), b
+    elif type(b) in CLASSES and type(a) in _NUMBERS:
+        tensors, left, right, number = [b], type(a), b._layout, a
     else:
         return apply(rule, (a, b), a if in_place else None)
     if in_place:
         last = tensors[-1]._storage
-        if a._storage.loan is not None or last.loan is not None or (last is a._storage and type(b) is Tensor):
+        if a._storage.loan is not None or last.loan is not None or (last is a._storage and number is None):
             return apply(rule, (a, b), a)
         tensors.append(a)
-    key: Any = rule, a._layout, other, in_place, a._runtime
+    runtime = tensors[0]._runtime
+    key: Any = rule, left, right, in_place, runtime
     planned = plans.get(key)
     if planned is None:
         if in_place:
             check_writable(a, rule.name)
         given = list(zip(parameters_of(emit_elementwise).values(), (rule, (a, b), (a,) * in_place), strict=True))
-        planned = _apply.named(rule.name)._plan(a._runtime, tensors, {0: len(tensors) - 1} if in_place else {}, given)
+        planned = _apply.named(rule.name)._plan(runtime, tensors, {0: len(tensors) - 1} if in_place else {}, given)
         plans.add(key, planned, planned.executor.plan)
     try:
-        numbers = () if type(b) is Tensor else planned.executor.convert((b,))
+        numbers = () if number is None else planned.executor.convert((number,))
     except NumberOverflowError:
         return apply(rule, (a, b), a if in_place else None)
     return planned.run(tensors, numbers)
@@ -181,9 +185,9 @@ def apply_binary(rule: Operation, a: Any, b: Any, in_place: bool = False) -> Any
 def apply(rule: Rule, operands: Sequence[Any], out: Any = None) -> Any:
     """The result, or a tuple of them. `out` may be a tuple too, with None for a result that gets new memory."""
     outs: Sequence[Any] = () if out is None else out if type(out) is tuple else (out,)
-    is_usual = out is None or type(out) is Tensor or _USUAL_OUTS.issuperset(map(type, outs))
+    is_usual = out is None or type(out) in CLASSES or all(x is None or type(x) in CLASSES for x in outs)
     for x in operands:
-        if type(x) not in _USUAL:
+        if type(x) not in CLASSES and type(x) not in _NUMBERS:
             is_usual = False
     if not is_usual:
         if any(isinstance(x, Value | Complex) for x in operands):

@@ -58,15 +58,17 @@ class _Planned:
         ]
 
     def run(self, tensors: list[Tensor], numbers: Sequence[Any]) -> Any:
-        executor, storages, starts = self.executor, [], None
+        executor, storages, starts, cls = self.executor, [], None, Tensor
         for x in tensors:
             storages.append(x._storage)
+            if type(x) is not Tensor:
+                cls = type(x)
             if x._offset >= ALIGNMENT_CLASSES:
                 starts = starts or [each._offset - each._layout.offset for each in tensors]
         storages, results = executor.run(storages, starts, numbers), []
         for operand, at, layout in self._results:
             if layout is not None:
-                x = object.__new__(Tensor)
+                x = object.__new__(cls)
                 x._runtime, x._storage = executor.runtime, storages[at.slot]
                 x._layout, x._offset = layout, at.view.offset
             elif operand is None:
@@ -120,7 +122,7 @@ class Operator(Generic[R]):
         is_keyed = True
         for each, value in zip(parameters, values):  # noqa: B905 (the keyword costs a tenth of this loop)
             cls: Any = type(value)
-            if cls is each.usual_tensor:
+            if cls in each.usual_tensors:
                 key.append(value._layout)
                 tensors.append(value)
                 continue

@@ -17,7 +17,7 @@ import numpy as np
 
 from ruda.core import Metadata, OptionError
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.tensor import CLASSES
 from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
 from ruda.kernels.skeletons.map import FusedMap
@@ -36,7 +36,7 @@ class Role(enum.IntEnum):
 class Parameter:
     """If it `is_sequence`, the fields before that one are about each member.
 
-    A warm call knows a tensor that is only read by the class `usual_tensor`, and a value that is its own key by
+    A warm call knows a tensor that is only read by `usual_tensors`, and a value that is its own key by
     `self_keyed`.
     """
 
@@ -47,7 +47,7 @@ class Parameter:
     is_optional: bool
     role: Role
     is_sequence: bool = False
-    usual_tensor: type | None = None
+    usual_tensors: Collection[type] = ()
     self_keyed: Collection[type] = ()
 
 
@@ -57,7 +57,7 @@ def _parameter(name: str, annotation: Any) -> Parameter:
         return (
             member
             if member.is_option
-            else dataclasses.replace(member, is_sequence=True, usual_tensor=None, self_keyed=())
+            else dataclasses.replace(member, is_sequence=True, usual_tensors=(), self_keyed=())
         )
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices = typing.get_args(annotation) if is_union else (annotation,)
@@ -68,7 +68,7 @@ def _parameter(name: str, annotation: Any) -> Parameter:
     is_option, is_optional = not (tensors or numbers), type(None) in choices
     found = Parameter(name, tensors, numbers, is_option, is_optional, role)
     self_keyed = _SELF_KEYED if is_option else {type(None)} if is_optional else ()
-    return dataclasses.replace(found, usual_tensor=Tensor if tensors and not role else None, self_keyed=self_keyed)
+    return dataclasses.replace(found, usual_tensors=CLASSES if tensors and not role else (), self_keyed=self_keyed)
 
 
 @functools.cache

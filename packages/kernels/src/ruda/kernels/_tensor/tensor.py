@@ -7,7 +7,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,18 +24,22 @@ from ruda.kernels._tensor import protocols
 from ruda.kernels.plan import Recording
 from ruda.kernels.plan._tracers import current_tracer, refuse_if_traced
 
+S = TypeVar("S", bound="Tensor")
+# `Tensor` and its subclasses. A warm call looks for an operand's class here, which is quicker than `isinstance`.
+CLASSES: set[type] = set()
+
 
 def _binary(name: str, form: str = "plain") -> Callable[[Tensor, Any], Tensor]:
     is_reflected, in_place = form == "reflected", form == "in place"
 
     def method(self: Tensor, other: Any) -> Any:
-        if type(other) is not Tensor and (other is None or isinstance(other, str) or type(other) is object):
+        if type(other) not in CLASSES and (other is None or isinstance(other, str) or type(other) is object):
             return NotImplemented
         if not is_reflected:
             return elementwise.apply_binary(operations.OPERATIONS[name], self, other, in_place)
         if not isinstance(other, SCALARS):
             protocols.refuse_rebinding(other, name, sys._getframe().f_back)
-        return elementwise.apply(operations.OPERATIONS[name], (other, self))
+        return elementwise.apply_binary(operations.OPERATIONS[name], other, self)
 
     return method
 
@@ -82,7 +86,7 @@ class Tensor(DeviceArray):
     """A strided array in a device's memory. Make one with `asarray`, `zeros` and their kin.
 
     Operators broadcast as NumPy's do and promote as PyTorch's do. They only queue work; reading a result
-    waits for it.
+    waits for it. If an operand is of a subclass, as `ruda.array.Array` is, then so are an operator's results.
     """
 
     __slots__ = ()
@@ -91,6 +95,18 @@ class Tensor(DeviceArray):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a Tensor with ruda.kernels.asarray, empty, zeros, ones, full or arange")
+
+    def __init_subclass__(cls) -> None:
+        CLASSES.add(cls)
+
+    def as_subclass(self, cls: type[S]) -> S:
+        """A view of the whole tensor, whose class is `cls`: `Tensor` or a subclass of it."""
+        if cls not in CLASSES:
+            raise DTypeError(f"as_subclass: needs Tensor or a subclass of it, got {cls!r}")
+        view = object.__new__(cls)
+        view._runtime, view._storage = self._runtime, self._storage
+        view._layout, view._offset = self._layout, self._offset
+        return view
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -195,7 +211,7 @@ class Tensor(DeviceArray):
         offset = self._offset + moved.offset - self._layout.offset
         return self._moved(Metadata(moved.shape, moved.strides, offset % ALIGNMENT_CLASSES, dtype), offset)
 
-    def _moved(self, layout: Metadata, offset: int) -> Tensor:
+    def _moved(self, layout: Metadata, offset: int) -> Self:
         """A view at `offset`, whose alignment class `layout` has already."""
         view = object.__new__(type(self))
         view._runtime, view._storage = self._runtime, self._storage
@@ -203,7 +219,7 @@ class Tensor(DeviceArray):
         return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = self[key]
+        target = Tensor.__getitem__(self, key)
         if isinstance(value, Tensor) and value._storage is self._storage and value._meta == target._meta:
             return  # The second half of `t[key] += x`.
         if not isinstance(value, (Tensor, *SCALARS)):
@@ -354,6 +370,14 @@ class Tensor(DeviceArray):
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
+
+
+CLASSES.add(Tensor)
+
+
+def class_of(operands: Sequence[Tensor]) -> type[Tensor]:
+    """That of an operator's results."""
+    return next((type(x) for x in reversed(operands) if type(x) is not Tensor), Tensor)
 
 
 # These make tensors, so they import this module in turn.

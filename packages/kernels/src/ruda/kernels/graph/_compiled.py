@@ -35,6 +35,7 @@ class Compiled:
         graph = optimized(dataclasses.replace(trace.finish(results), loose=frozenset(loose)))
         whole, names = lowered(graph, trace.numbers)
         self._numbers, self._inputs = trace.numbers, Inputs(trace, whole)
+        self._classes = list(map(type, results))
         trace.numbers.is_open = False
 
         groups = hoistable(whole, graph.steady)
@@ -85,10 +86,10 @@ class Compiled:
         if let_go is not None:
             let_go()
         storages, results = executor.run(inputs, starts, converted), []
-        for at in executor.results:
+        for cls, at in zip(self._classes, executor.results, strict=True):
             has_moved = starts is not None and at.slot < len(starts)
             view = at.view._replace(offset=at.offset(starts)) if starts and has_moved else at.view
-            results.append(Tensor._over(executor.runtime, storages[at.slot], view))
+            results.append(cls._over(executor.runtime, storages[at.slot], view))
         return results
 
     def _prepared(self, inputs: list[Storage], starts: list[int] | None) -> list[Storage]:

@@ -17,7 +17,7 @@ from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.operator import Operator, symbolic
 from ruda.kernels._tensor.parameters import Parameter
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.tensor import Tensor, class_of
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_fixed
 from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node, has_checks
 from ruda.kernels.graph._numbers import Numbers
@@ -77,7 +77,7 @@ class Trace:
         if x._storage not in self._stand_ins:
             self._stand_ins[x._storage] = Placeholder(x._storage.nbytes)
             self._add_input(self._stand_ins[x._storage])
-        stand_in = Tensor._over(x.runtime, self._stand_ins[x._storage], x._meta)
+        stand_in = x._over(x.runtime, self._stand_ins[x._storage], x._meta)
         self.arguments.append(self._ref(stand_in))
         if is_steady:
             self._steady.add(self.arguments[-1].array)
@@ -116,7 +116,7 @@ class Trace:
         twins = {x: Placeholder(x.nbytes) for x in list(self._arrays) if isinstance(x, Placeholder)}
         self._arrays.update({twin: self._arrays[x] for x, twin in twins.items()})
         self._stand_ins = {storage: twins[x] for storage, x in self._stand_ins.items()}
-        detached = [Tensor._over(x.runtime, twins.get(x._storage, x._storage), x._meta) for x in results]
+        detached = [x._over(x.runtime, twins.get(x._storage, x._storage), x._meta) for x in results]
         return detached, list(map(weakref.ref, twins))
 
     def finish(self, results: Sequence[Tensor]) -> Graph:
@@ -216,7 +216,7 @@ class Trace:
                 storages[ref.array] = self._storage(ref.array)
             elif ref in refs:
                 return tensors[refs.index(ref)]
-            return Tensor._over(runtime, storages[ref.array], Metadata(*ref))
+            return class_of(tensors)._over(runtime, storages[ref.array], Metadata(*ref))
 
         results = map(tensor, call.results)
         parts = [next(results) if isinstance(x, Ref) else x for x in parts_of(returned)]

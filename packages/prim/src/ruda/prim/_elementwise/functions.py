@@ -7,16 +7,20 @@ from ruda.kernels.elementwise import Operation, apply
 
 
 class Unary(Protocol):
+    operation: Operation
+
     def __call__(self, x: TensorLike, *, out: TensorLike | None = None) -> Tensor: ...
 
 
 class Binary(Protocol):
+    operation: Operation
+
     def __call__(self, a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor: ...
 
 
 def _published(function: Any, operation: Operation, doc: str) -> Any:
     function.__name__ = function.__qualname__ = operation.name
-    function.__module__, function.__doc__ = "ruda.prim", doc
+    function.__module__, function.__doc__, function.operation = "ruda.prim", doc, operation
     return function
 
 

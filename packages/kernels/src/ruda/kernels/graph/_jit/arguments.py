@@ -17,7 +17,7 @@ from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.selection import runtime_in_use
 from ruda.kernels._tensor.host import upload
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.tensor import CLASSES, Tensor
 from ruda.kernels.dsl._fingerprint import is_native, slots_of
 from ruda.kernels.graph._jit.libraries import is_ours
 from ruda.kernels.graph._numbers import pinned
@@ -109,9 +109,9 @@ class Arguments:
         seen = self._seen
         for value in values:
             cls: Any = type(value)
-            if cls is Tensor and id(value) not in seen:
+            if cls in CLASSES and id(value) not in seen:
                 seen[id(value)] = len(key)
-                key += value._layout, value._runtime
+                key += cls, value._layout, value._runtime
                 self.given.append(value)
                 self.storages.append(value._storage)
                 self.offsets.append(value._offset)
@@ -152,7 +152,7 @@ class Arguments:
             key += cls, tuple(value), tuple(map(type, value))
             self.containers.append(value)
             self._add(value.values(), key)
-        elif issubclass(cls, Tensor) or is_foreign(value) or (self.uploads and _is_host_array(value)):
+        elif is_foreign(value) or (self.uploads and _is_host_array(value)):
             key.append(cls)
             self.given.append(value)
             self.tensors = []
