@@ -5,7 +5,7 @@ import sys
 
 BELOW = {"core": [], "kernels": ["core"], "prim": ["core", "kernels"], "dnn": ["core", "kernels", "prim"]}
 BELOW["fft"] = ["core", "kernels"]
-BELOW["torch"] = list(BELOW)
+BELOW |= {key: list(BELOW) for key in ("array", "torch")}
 
 
 def build(project, output, target="wheel"):
