@@ -1,4 +1,4 @@
-from ._arranging import concatenate, flip, pad, stack
+from ._arranging import concatenate, flip, pad, roll, stack
 from ._elementwise.activations import (
     ACTIVATIONS,
     elu,
@@ -244,6 +244,7 @@ __all__ = [
     "remainder",
     "right_shift",
     "rint",
+    "roll",
     "round",
     "rsqrt",
     "scan",

@@ -1,5 +1,6 @@
-"""Joining, flipping and padding tensors."""
+"""Joining, flipping, rolling and padding tensors."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from ruda.core.dtypes import SCALARS
 from ruda.core.metadata import dense, memory_order, narrow, subscript, with_axis
 from ruda.kernels import Padded, Tensor, TensorLike, Traits, operator, tensors
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad
+from ruda.kernels.skeletons.assemble import emit_concatenate, emit_pad, emit_roll
 from ruda.kernels.skeletons.map import copied, emit_copy, reshaped
 
-_MODES = ("constant", "reflect", "edge", "wrap")
+_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 
 def _part(x: Ref, axis: int, start: int, stop: int | None, step: int = 1) -> Ref:
@@ -92,6 +93,31 @@ def flip(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
     return _flip(x, axis)
 
 
+@operator
+def _roll(plan: Builder, x: Ref, shift: Any, axis: Any) -> Ref:
+    shifts, axes = as_integers(shift, "roll", "shift"), as_integers(0 if axis is None else axis, "roll", "axis")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll: shift {shift} and axis {axis} must have one length, or one of them a single number")
+    source = reshaped(plan, x, (x.size,)) if axis is None else x
+    totals = [0] * source.ndim
+    for by, along in zip(shifts * len(axes) if len(shifts) == 1 else shifts, itertools.cycle(axes)):
+        totals[as_axis(along, source.ndim, "roll")] += by
+    out = plan.empty_like(source)
+    emit_roll(plan, out, source, totals)
+    return out.view(dense(x.shape, x.dtype)) if axis is None else out
+
+
+def roll(x: TensorLike, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
+    """A copy of `x` with its elements moved `shift` places on along `axis`; those that leave come in at the start.
+
+    Several shifts go with as many axes. With no `axis` the elements move in row-major order.
+
+    >>> roll([1, 2, 3, 4], 1).numpy().tolist()
+    [4, 1, 2, 3]
+    """
+    return _roll(x, shift, axis)
+
+
 def _pairs(given: Any, rank: int, what: str, kind: str) -> list[list[Any]]:
     try:
         pairs: list[list[Any]] = np.broadcast_to(np.array(given, object), (rank, 2)).tolist()
@@ -113,8 +139,9 @@ def _borders(region: Ref, axis: int, start: int, stop: int, mode: str) -> Iterat
     while stop < end:
         period = length - (mode == "reflect")
         count = min((stop - start - (mode == "reflect")) // period * period, end - stop)
-        if mode == "reflect":
-            source = _part(_part(region, axis, stop - 1 - count, stop - 1), axis, count - 1, None, -1)
+        if mode != "wrap":
+            mirror = stop - (mode == "reflect")
+            source = _part(_part(region, axis, mirror - count, mirror), axis, count - 1, None, -1)
         else:
             source = _part(region, axis, start, start + count)
         yield _part(region, axis, stop, stop + count), source
@@ -164,7 +191,7 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
     """`x` extended at both ends of each axis, as by `numpy.pad`.
 
     `pad_width` and `constant_values` are each a number, a `(before, after)` pair, or a pair for each axis.
-    `mode` is "constant", "reflect" (about the last element), "edge" or "wrap".
+    `mode` is "constant", "reflect" (about the last element), "symmetric" (which repeats it), "edge" or "wrap".
 
     >>> pad([1, 2, 3], (2, 1), "reflect").numpy().tolist()
     [3, 2, 1, 2, 3, 2]

@@ -1,5 +1,6 @@
 """The assemble skeleton: an array made of boxes, each a copy of another array or a constant, in one launch."""
 
+import itertools
 from collections.abc import Sequence
 
 from ruda.core import Metadata
@@ -12,7 +13,7 @@ from ruda.kernels.skeletons.assemble.problem import Assembly, Box
 from ruda.kernels.skeletons.map import Position, as_element, emit_copy, emit_map
 from ruda.kernels.skeletons.streams import as_bits
 
-__all__ = ["emit_concatenate", "emit_pad"]
+__all__ = ["emit_concatenate", "emit_pad", "emit_roll"]
 
 _MOST_OPERANDS = 8
 # From this size on, transposing an operand in tiles saves more than a launch of its own costs.
@@ -90,3 +91,13 @@ def emit_pad(plan: Builder, out: Ref, x: Ref, before: Sequence[int], values: Seq
             boxes.append(Box([*map(range, out.shape[:axis]), border, *inner[axis + 1 :]], elements[value]))
     if out.size:
         _emit(plan, out, [box for box in boxes if all(box.spans)])
+
+
+def emit_roll(plan: Builder, out: Ref, x: Ref, shifts: Sequence[int]) -> None:
+    """`out` gets `x`, moved on by `shifts` along each axis and wrapped around."""
+    halves, every = [], range(x.ndim)
+    for n, shift in zip(x.shape, shifts, strict=True):
+        cut = shift % max(n, 1)
+        halves.append([(range(cut, n), range(n - cut)), (range(cut), range(n - cut, n))][: 1 + (cut > 0)])
+    for box in itertools.product(*halves):
+        emit_copy(plan, narrow(out, every, [to for to, _ in box]), narrow(x, every, [start for _, start in box]))
