@@ -1,3 +1,4 @@
+from . import fft as fft
 from ._array import Array as Array
 from ._creation import asarray as asarray
 from ._elementwise import abs as abs
