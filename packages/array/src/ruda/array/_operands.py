@@ -34,7 +34,7 @@ def runtime_of(*operands: Any) -> Runtime:
 def taken(data: ArrayLike, dtype: DType | None = None, runtime: Runtime | None = None) -> Array:
     """`data` as an array. Python's floats are doubles, and what is on the host goes to `runtime`."""
     if isinstance(data, Tensor):
-        return wrapped(data if dtype in (None, data.dtype) else Tensor.astype(data, dtype))
+        return wrapped(data if dtype is None or dtype == data.dtype else Tensor.astype(data, dtype))
     if dtype is None and isinstance(data, (list, tuple, range, *SCALARS)):
         dtype = default(as_dtype(np.asarray(data).dtype, "asarray"), get_runtime(runtime))
     return wrapped(kernels.asarray(data, dtype, runtime=runtime))
