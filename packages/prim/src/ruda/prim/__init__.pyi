@@ -123,6 +123,7 @@ from ._random import random_normal, random_uniform
 from ._reductions.api import all, any, argmax, argmin, max, mean, min, prod, reduce, std, sum, var
 from ._reductions.norms import logsumexp, vector_norm
 from ._scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
+from ._sets import isin, unique
 from ._sorting.api import argkth, argsort, sort, topk
 
 __all__ = [
@@ -200,6 +201,7 @@ __all__ = [
     "index_put",
     "invert",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "leaky_relu",
@@ -273,6 +275,7 @@ __all__ = [
     "topk",
     "true_divide",
     "trunc",
+    "unique",
     "var",
     "vector_norm",
     "where",
