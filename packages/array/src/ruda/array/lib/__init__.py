@@ -1,0 +1,5 @@
+"""What NumPy keeps in `numpy.lib`."""
+
+from ruda.array.lib import stride_tricks
+
+__all__ = ["stride_tricks"]
