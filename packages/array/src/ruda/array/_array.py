@@ -25,7 +25,7 @@ def _unary(name: str) -> Callable[[Any], Any]:
 class Array(Tensor):
     """A `Tensor` with NumPy 2's promotion, methods and subscripts. Make one with `asarray`, `zeros` and their kin."""
 
-    __slots__ = ()
+    __slots__ = ("_tag",)
 
     @property
     def device(self) -> Runtime:
@@ -50,3 +50,20 @@ class Array(Tensor):
     __lt__, __le__ = _forms("less")[0], _forms("less_equal")[0]
     __gt__, __ge__ = _forms("greater")[0], _forms("greater_equal")[0]
     __eq__, __ne__ = _forms("equal")[0], _forms("not_equal")[0]  # type: ignore[assignment]
+
+
+ndarray = Array
+
+
+def is_scalar(x: Any) -> bool:
+    """Whether it stands for one of NumPy's scalars, which `+=` replaces. Any 0-d `Array` does, unless it is tagged."""
+    return isinstance(x, Array) and not x.shape and not hasattr(x, "_tag")
+
+
+def as_0d_array(x: Array) -> Array:
+    """`x`, or for a scalar a view of it that is updated in place."""
+    if not is_scalar(x):
+        return x
+    view = x.as_subclass(Array)
+    view._tag = True
+    return view

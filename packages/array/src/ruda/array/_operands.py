@@ -1,17 +1,22 @@
 """How the functions take their operands in: on one device, with the types that NumPy would give them."""
 
+import warnings
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ruda import kernels
+from ruda import kernels, prim
 from ruda.array._array import Array
-from ruda.core.dtypes import SCALARS, SINGLE, DType, as_dtype
+from ruda.core import DTypeError, NumberOverflowError, ShapeError
+from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bool_
 from ruda.kernels import Runtime, Tensor, get_runtime
 
 # Anything that `asarray` takes.
 ArrayLike: TypeAlias = Any
 Device: TypeAlias = Runtime | str | None
+
+_PYTHON = frozenset((bool, int, float, complex))
+_NUMBERS = (list, tuple, range, *SCALARS)
 
 
 def default(dtype: DType, runtime: Runtime) -> DType:
@@ -23,21 +28,88 @@ def wrapped(x: Tensor) -> Array:
     return x if type(x) is Array else x.as_subclass(Array)
 
 
+def _is_variable(x: Any) -> bool:
+    """Whether it is a number that `jit` is recording, which only passes for one of Python's or NumPy's."""
+    return isinstance(x, SCALARS) and not issubclass(type(x), SCALARS)
+
+
+def _unread(data: Any) -> list[Any]:
+    """The tensors and `jit`'s numbers in nested lists: what the host must not read."""
+    if not isinstance(data, list | tuple):
+        return [data] if isinstance(data, Tensor) or _is_variable(data) else []
+    return [] if _PYTHON.issuperset(map(type, data)) else [x for member in data for x in _unread(member)]
+
+
 def runtime_of(*operands: Any) -> Runtime:
-    """That of the first tensor, or else the default one."""
+    """That of the first tensor, even in a list, or else the default one."""
     for x in operands:
         if isinstance(x, Tensor):
             return x.runtime
-    return get_runtime()
+    return next((x.runtime for x in _unread(operands) if isinstance(x, Tensor)), None) or get_runtime()
+
+
+def stand_in(data: ArrayLike) -> Any:
+    """What NumPy can take the shape and the type of `data` from. Nothing is read for it."""
+    if isinstance(data, Tensor):
+        return np.broadcast_to(np.zeros((), data.dtype), data.shape)
+    if _is_variable(data):
+        return data.__class__(0)
+    return list(map(stand_in, data)) if _unread(data) else data
+
+
+def castable(x: Tensor, dtype: DType) -> Tensor:
+    """`x`, or with NumPy's warning its real part, if a cast to `dtype` drops the other."""
+    if x.dtype not in COMPLEX_PART or dtype in COMPLEX_PART or dtype == bool_:
+        return x
+    warnings.warn(f"a cast to {dtype} discards the imaginary part", np.exceptions.ComplexWarning, stacklevel=4)
+    return x.real
+
+
+def on_host(numbers: Any, dtype: DType | None, name: str = "asarray") -> Any:
+    """NumPy's array of a number or of nested lists."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(numbers, dtype)
+    except OverflowError as error:
+        raise NumberOverflowError(f"{name}: {error}") from None
+    except TypeError as error:
+        raise DTypeError(f"{name}: {error}") from None
+    except ValueError as error:
+        raise ShapeError(f"{name}: {error}") from None
+
+
+def _assembled(data: Any, dtype: DType, runtime: Runtime) -> Tensor:
+    """Nested lists with members that must not be read, stacked on the device."""
+    if isinstance(data, Tensor):
+        return taken(data, dtype)
+    if not _unread(data):
+        return kernels.asarray(on_host(data, dtype), runtime=runtime)
+    if isinstance(data, SCALARS):
+        return kernels.full((), data, dtype, runtime=runtime)
+    return prim.stack([_assembled(member, dtype, runtime) for member in data])
+
+
+def _types_in(data: Any) -> set[DType]:
+    if isinstance(data, Tensor):
+        return {data.dtype}
+    if isinstance(data, list | tuple) and _unread(data):
+        return set().union(*map(_types_in, data))
+    return {on_host(stand_in(data), None).dtype}
 
 
 def taken(data: ArrayLike, dtype: DType | None = None, runtime: Runtime | None = None) -> Array:
     """`data` as an array. Python's floats are doubles, and what is on the host goes to `runtime`."""
     if isinstance(data, Tensor):
-        return wrapped(data if dtype is None or dtype == data.dtype else Tensor.astype(data, dtype))
-    if dtype is None and isinstance(data, (list, tuple, range, *SCALARS)):
-        dtype = default(as_dtype(np.asarray(data).dtype, "asarray"), get_runtime(runtime))
-    return wrapped(kernels.asarray(data, dtype, runtime=runtime))
+        return wrapped(data if dtype is None or dtype == data.dtype else Tensor.astype(castable(data, dtype), dtype))
+    if not isinstance(data, _NUMBERS):
+        return wrapped(kernels.asarray(data, dtype, runtime=runtime))
+    if _unread(data):
+        runtime = runtime or runtime_of(data)
+        if dtype is None:
+            dtype = default(as_dtype(np.result_type(*_types_in(data)), "asarray"), runtime)
+        return wrapped(_assembled(data, dtype, runtime))
+    array, runtime = on_host(data, dtype), get_runtime(runtime)
+    return wrapped(kernels.asarray(array, default(array.dtype, runtime) if dtype is None else dtype, runtime=runtime))
 
 
 def arrays(*operands: ArrayLike) -> list[Array]:
@@ -48,8 +120,8 @@ def arrays(*operands: ArrayLike) -> list[Array]:
 
 def common_type(*operands: Any) -> DType:
     """NumPy's promotion of arrays, dtypes and numbers, among which Python's own lend only their kind."""
-    found = np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in operands))
-    return default(found, runtime_of(*operands))
+    given = [x.dtype if isinstance(x, Tensor) else stand_in(x) if _is_variable(x) else x for x in operands]
+    return default(np.result_type(*given), runtime_of(*operands))
 
 
 def promoted(*operands: ArrayLike) -> list[Array]:

@@ -1,0 +1,12 @@
+"""NumPy's constants."""
+
+import math
+
+import numpy as np
+
+e = math.e
+euler_gamma = np.euler_gamma
+inf = math.inf
+nan = math.nan
+newaxis = None
+pi = math.pi
