@@ -132,7 +132,7 @@ def test_a_hundred_sizes_cause_few_compiles(runtime):
         (lambda t: dnn.matmul(t, 2.0), ShapeError, "at least one axis"),
         (lambda t: dnn.matmul(t[:, :1, None], t[0, :, None, None]), ShapeError, "matmul, in the batch axes"),
         (lambda t: dnn.matmul(t, np.ones(3)), DTypeError, "matmul: b is float64 but a is float32"),
-        (lambda t: dnn.matmul([1], [1]), DTypeError, "matmul: a is int64"),
+        (lambda t: dnn.matmul([1], [1], out_dtype=float), DTypeError, "matmul: out_dtype must be None or int64"),
         (lambda t: dnn.matmul(t, None), DTypeError, "matmul: b must be an array"),
         (lambda t: dnn.matmul(t, t[0], out_dtype=int), DTypeError, "out_dtype"),
         (lambda t: dnn.matmul(t, t[0], precision="fast"), OptionError, "precision"),

@@ -5,20 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ruda.core import Metadata, ShapeError
+from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core.arguments import checked_needs
-from ruda.core.dtypes import DType, compute_type
+from ruda.core.dtypes import COMPLEX_PART, FLOATS, DType, as_dtype, bool_, compute_type
 from ruda.core.metadata import dense, select_axes
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, fused
 from ruda.dnn._gemm.method import Method, StrategyOption, method_of
-from ruda.dnn._matmul.plan import emit_matmul
+from ruda.dnn._matmul import dots
+from ruda.dnn._matmul.complex_numbers import emit_complex_matmul
+from ruda.dnn._matmul.plan import MatmulProblem, as_matrices, emit_matmul, emit_problem, product_shape
 from ruda.dnn._operands import check_shape, float_type, result_type
 from ruda.kernels import Runtime, Tensor, TensorLike, Traits, operator
-from ruda.kernels.dsl import Value
+from ruda.kernels.dsl import Value, minimum
 from ruda.kernels.dsl.arguments import scalar
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import emit_sum, reshaped
 from ruda.kernels.skeletons.map import FusedMap
+from ruda.kernels.skeletons.streams import as_bits
 
 _STRATEGIES = ("autotune",)
 # Beside reading a larger weight a launch is nothing, and joining it to others may take a copy that stays.
@@ -31,7 +34,8 @@ def matmul(
     """`[..., M, K] @ [..., K, N] -> [..., M, N]`, with the leading axes broadcast.
 
     As in NumPy, a 1-D operand is a row on the left or a column on the right, and its axis is dropped.
-    `strategy` is None, "autotune" or a `Strategy` for the tensor cores.
+    `a` and `b` have one type, which may be any. Integers wrap around, and bools give whether any pair is true.
+    `out_dtype` is for floats. `strategy` is None, "autotune" or a `Strategy` for the tensor cores.
 
     >>> matmul([[1.0, 2.0]], [[3.0], [4.0]]).item()
     11.0
@@ -70,9 +74,29 @@ def _matmul(
     epilogue: FusedMap | None = None,
 ) -> Ref:
     method = method_of(plan.name, strategy, precision, _STRATEGIES)
-    dtype = result_type(plan.name, out_dtype, float_type(plan.name, a=a, b=b))
+    if a.dtype != b.dtype:
+        raise DTypeError(f"{plan.name}: b is {b.dtype} but a is {a.dtype}; cast one with astype")
+    if a.dtype not in FLOATS and out_dtype is not None and as_dtype(out_dtype, plan.name) != a.dtype:
+        raise DTypeError(f"{plan.name}: out_dtype must be None or {a.dtype}, the type of a and b; got {out_dtype}")
+    dtype = result_type(plan.name, out_dtype, a.dtype) if a.dtype in FLOATS else a.dtype
     _check_factors(plan, a, b)
-    return emit_matmul(plan, (a, b), dtype, method, epilogue=epilogue)
+    left, right, shape = as_matrices(plan.name, a, b)
+    if not method.is_forced and dots.suits(left, right):
+        out = dots.emit(plan, left, right, dtype).view(dense(shape, dtype))
+        return out if epilogue is None else epilogue.emit(plan, out)
+    if dtype in FLOATS:
+        return emit_matmul(plan, (a, b), dtype, method, epilogue=epilogue)
+    if dtype in COMPLEX_PART:
+        return emit_complex_matmul(plan, left, right, method).view(dense(shape, dtype))
+    # Signed and unsigned sums have the same bits. Bools are counted.
+    formula = AddThenActivate(_is_any if dtype == bool_ else None)
+    out = plan.empty(dense(product_shape(left, right), dtype))
+    emit_problem(plan, MatmulProblem(as_bits(left), as_bits(right), (), formula, as_bits(out)), method)
+    return out.view(dense(shape, dtype))
+
+
+def _is_any(count: Value) -> Value:
+    return minimum(count, 1)
 
 
 def gemm(a: TensorLike, b: TensorLike, c: TensorLike | None = None, *, alpha: float = 1, beta: float = 1) -> Tensor:

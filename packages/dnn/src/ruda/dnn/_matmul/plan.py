@@ -92,7 +92,19 @@ class MatmulProblem(GemmProblem):
         return f"{dtype} matmul {form}", MatmulProblem(a, b, (), AddThenActivate(), out)
 
 
-def _as_matrices(x: Ref, has_rows: bool, has_columns: bool) -> Ref:
+def as_matrices(operator: str, a: Ref, b: Ref) -> tuple[Ref, Ref, tuple[int, ...]]:
+    """The factors, with a vector as a row or a column; and the shape of their product, which drops that axis."""
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{operator}, in the batch axes")
+    kept = a.shape[-2:-1] + b.shape[1:][-1:]
+    return a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1), batch + kept
+
+
+def product_shape(a: Metadata, b: Metadata) -> tuple[int, ...]:
+    """For factors from `as_matrices`."""
+    return *broadcast_shapes([a.shape[:-2], b.shape[:-2]], "matmul"), a.shape[-2], b.shape[-1]
+
+
+def _with_dropped_axes(x: Ref, has_rows: bool, has_columns: bool) -> Ref:
     """An array of the result's shape, with the axes back that the factors which are vectors dropped."""
     x = x if has_columns else with_axis(x, x.ndim)
     return x if has_rows else with_axis(x, x.ndim - 1)
@@ -109,20 +121,21 @@ def emit_matmul(
 ) -> Ref:
     """`epilogue(formula(a @ b, bias))`, with NumPy's rules for vectors and batches."""
     a, b = factors
-    kept = a.shape[-2:-1] + b.shape[1:][-1:]
     mapped, dtype = ((), dtype) if epilogue is None else (epilogue.operands, epilogue.dtype)
-    operands = [_as_matrices(x, a.ndim > 1, b.ndim > 1) for x in mapped]
-    a, b = a if a.ndim > 1 else with_axis(a, 0), b if b.ndim > 1 else with_axis(b, 1)
-    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"{plan.name}, in the batch axes")
-    out = plan.empty(dense((*batch, a.shape[-2], b.shape[-1]), dtype))
+    operands = [_with_dropped_axes(x, a.ndim > 1, b.ndim > 1) for x in mapped]
+    a, b, shape = as_matrices(plan.name, a, b)
+    out = plan.empty(dense(product_shape(a, b), dtype))
     if bias is not None:
         operands.insert(0, expand(bias, out.shape, plan.name))
-    problem = MatmulProblem(a, b, operands, followed_by(formula or AddThenActivate(), epilogue), out)
+    emit_problem(plan, MatmulProblem(a, b, operands, followed_by(formula or AddThenActivate(), epilogue), out), method)
+    return out.view(dense(shape, dtype))
+
+
+def emit_problem(plan: Builder, problem: MatmulProblem, method: Method) -> None:
     if isinstance(method.strategy, Strategy):
         _force(plan, problem, method.strategy, method.precision)
     else:
         _choose(plan, problem, method)
-    return out.view(dense(batch + kept, dtype))
 
 
 def _force(plan: Builder, problem: MatmulProblem, strategy: Strategy, precision: str) -> None:

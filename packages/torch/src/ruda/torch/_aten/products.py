@@ -9,7 +9,7 @@ import torch
 from ruda import dnn, prim
 from ruda.core import DTypeError, ShapeError
 from ruda.core.arguments import broadcast_shapes
-from ruda.core.dtypes import COMPLEX_PART, FLOATS, HALVES, DType, category, compute_type, float32, result_type
+from ruda.core.dtypes import FLOATS, HALVES, DType, category, compute_type, float32, result_type
 from ruda.core.metadata import dense
 from ruda.kernels import Tensor, empty
 from ruda.kernels.elementwise import ANY, NUMBERS
@@ -17,12 +17,11 @@ from ruda.torch._aten.memory import as_element
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.reductions import axis_of
 from ruda.torch._dispatch import composite, native
-from ruda.torch._folds import Fold, blocks
+from ruda.torch._folds import blocks
 from ruda.torch._layouts import elementwise_order, empty_tensor
 
 _MOST_INTERMEDIATES = 2**22
 _combined = fused("addmm", lambda product, alpha, x, beta: alpha * product + beta * x, NUMBERS)
-_sum_of_products = Fold(prim.multiply)
 
 
 def precision() -> Any:
@@ -37,26 +36,9 @@ def _check(a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None:
         raise DTypeError(f"mat1 and mat2 must have the same dtype, but got {a.dtype} and {b.dtype}")
 
 
-def _complex_product(a: Tensor, b: Tensor) -> Tensor:
-    """Four real products, of which one is held at a time."""
-    multiply = functools.partial(dnn.matmul, precision=precision())
-    out = empty(a.shape[:-1] + b.shape[1:][-1:], a.dtype, runtime=a.runtime)
-    out.real[...] = multiply(a.real, b.real)
-    out.imag[...] = multiply(a.real, b.imag)
-    prim.subtract(out.real, multiply(a.imag, b.imag), out=out.real)
-    prim.add(out.imag, multiply(a.imag, b.real), out=out.imag)
-    return out
-
-
 def _product(ranks: tuple[int, int], a: Tensor, b: Tensor, out_dtype: DType | None = None) -> Tensor:
     _check(a, b, ranks)
-    if a.dtype in FLOATS:
-        return dnn.matmul(a, b, out_dtype=out_dtype, precision=precision())
-    if a.dtype in COMPLEX_PART:
-        return _complex_product(a, b)
-    if b.ndim == 1:
-        return _sum_of_products(a, b, axes=[-1], dtype=a.dtype)
-    return _sum_of_products(b[..., None, :, :], a[..., None], axes=[-2], dtype=a.dtype)
+    return dnn.matmul(a, b, out_dtype=out_dtype, precision=precision())
 
 
 def _added(ranks: tuple[int, int], x: Tensor, a: Tensor, b: Tensor, *options: Any) -> Any:

@@ -10,10 +10,10 @@ from ruda.core.dtypes import compute_type
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.fold import cpu, gpu
 from ruda.kernels.skeletons.fold.problem import Stage
-from ruda.kernels.skeletons.fold.reducer import Moments, Monoid, Reducer, State, pairwise
+from ruda.kernels.skeletons.fold.reducer import Dot, Moments, Monoid, Reducer, State, pairwise
 from ruda.kernels.skeletons.streams import Position
 
-__all__ = ["Moments", "Monoid", "Reducer", "State", "emit_fold", "emit_sum", "pairwise"]
+__all__ = ["Dot", "Moments", "Monoid", "Reducer", "State", "emit_fold", "emit_sum", "pairwise"]
 
 
 def emit_fold(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
-from ruda.core.dtypes import DType
+from ruda.core.dtypes import DType, bool_, compute_type, uint32
 from ruda.kernels.dsl import Value, where
-from ruda.kernels.dsl.complex import Number, as_number, from_members, members
+from ruda.kernels.dsl.complex import Number, as_number, from_members, member_types, members
 
 # All that is known of some of a result's elements.
 State: TypeAlias = tuple[Value, ...]
@@ -74,6 +75,20 @@ class Monoid(Reducer):
 
     def merge(self, states: Sequence[State], in_order: bool) -> State:
         return pairwise(states, functools.partial(_apply, self.op, self.dtype))
+
+
+@dataclass(frozen=True)
+class Dot(Monoid):
+    """The sum of the products of two inputs. Integers must be unsigned, and wrap around. A bool result is an `any`."""
+
+    @classmethod
+    def of(cls, dtype: DType) -> Self:
+        wide = uint32 if compute_type(dtype).itemsize < 4 else compute_type(dtype)
+        types = member_types(wide)
+        return cls(types, (0,) * len(types), operator.or_ if dtype == bool_ else operator.add, wide)
+
+    def enter(self, *elements: Number) -> State:
+        return members(elements[0].astype(self.dtype) * elements[1].astype(self.dtype))
 
 
 def _apply(op: Callable[[Any, Any], Any], dtype: DType, a: State, b: State) -> State:

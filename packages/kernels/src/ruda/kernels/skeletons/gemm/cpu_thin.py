@@ -148,7 +148,7 @@ def _add_rows(
 ) -> None:
     """Add the rows `ks` of the matrix, scaled, to each row of `sums`."""
     step = product.right.step
-    scales = [[row[k * product.left.step] for k in ks] for row in lefts]
+    scales = [[row[k * product.left.step].astype(product.dtype) for k in ks] for row in lefts]
     sources = [first + k * step for k in ks]
     whole = width - width % tile.lanes
     for start, stop, lanes in ((0, whole, tile.lanes), (whole, width, 1)):

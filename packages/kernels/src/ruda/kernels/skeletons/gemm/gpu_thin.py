@@ -115,7 +115,8 @@ def gemm_rows_gpu(product: Product, tile: _Tile, across: Divisor, blocks: Diviso
         loaded = [right.load(at * product.right.step, lanes, aligned=lanes > 1) for at in clamped]
         for k, at, value in zip(ks, clamped, loaded, strict=True):
             for r, left in enumerate(lefts):
-                sums[r, 0] = where(k < product.run, sums[r, 0] + left[at * product.left.step] * value, sums[r, 0])
+                scale = left[at * product.left.step].astype(product.dtype)
+                sums[r, 0] = where(k < product.run, sums[r, 0] + scale * value, sums[r, 0])
 
     # `width` divides the work-group, so elements that lie a work-group apart belong to one column.
     vectors, partials = local_array(product.dtype, threads * lanes), local_array(product.dtype, tile.rows * threads)

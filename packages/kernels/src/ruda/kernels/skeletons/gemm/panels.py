@@ -89,7 +89,7 @@ def with_prepared_panels(plan: Builder, product: Product, width: int) -> Product
     assert isinstance(view, Strided)
     is_shared = not any(map(on_host, view.batch.strides))
     sizes = 1 if is_shared else batches, columns, product.taps, on_host(product.run)
-    widens = view.data.dtype == float16 and cpu_lanes(plan.runtime, float16) < 8
+    widens = view.data.dtype.kind == "u" or (view.data.dtype == float16 and cpu_lanes(plan.runtime, float16) < 8)
     packed = emit_panels(plan, view, sizes, width, product.dtype if widens else view.data.dtype)
     plan.prepare(packed)
     return replace(product, right=panel_view(packed))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ruda.core.dtypes import DType, compute_type, promote
+from ruda.core.dtypes import DType, compute_type, promote, uint32
 from ruda.kernels.dsl import Value
 from ruda.kernels.dsl.arguments import on_host, size
 from ruda.kernels.skeletons.axes import is_unit
@@ -36,8 +36,9 @@ class Product:
 
     @property
     def dtype(self) -> DType:
-        """The type of the sums."""
-        return compute_type(promote(self.left.data.dtype, self.right.data.dtype))
+        """The type of the sums. Integer operands must be unsigned, so that theirs wrap around."""
+        dtype = compute_type(promote(self.left.data.dtype, self.right.data.dtype))
+        return uint32 if dtype.itemsize < 4 else dtype
 
     def transposed(self) -> Product:
         epilogue = self.epilogue.transposed()
