@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 
-from ruda.core import DTypeError, Metadata
+from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core.dtypes import SCALARS, scalar_type
 from ruda.kernels._log import log
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, shared_runtime
@@ -135,6 +135,8 @@ class Operator(Generic[R]):
                 except OpaqueError as error:
                     log.debug("%s: planned at every call, since %s involves %s", self.name, each.name, error)
                     is_keyed = False
+                except OptionError as error:
+                    raise OptionError(f"{self.name}: {each.name} {error}") from None
                 continue
             if not each.is_sequence:
                 value = (value,)

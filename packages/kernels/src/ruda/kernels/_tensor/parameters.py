@@ -97,13 +97,14 @@ def plain(option: Any) -> Any:
         return tuple(map(plain, option))
     if isinstance(option, np.longdouble | np.clongdouble):  # Their `tolist` gives them back.
         return float(option) if isinstance(option, np.longdouble) else complex(option)
-    return plain(option.tolist()) if hasattr(option, "tolist") and not isinstance(option, type) else option
+    is_array = hasattr(option, "tolist") and not isinstance(option, type | DeviceArray)
+    return plain(option.tolist()) if is_array else option
 
 
 def option_key(option: Any) -> Any:
     """Equal for options that give the same plan. 1, 1.0 and True all differ, since only some may be valid.
 
-    It raises `OpaqueError` for an option that may have changed unseen.
+    It raises `OpaqueError` for an option that may have changed unseen, and `OptionError` for a tensor.
     """
     cls: Any = type(option)
     if cls is tuple or cls is list:
@@ -120,7 +121,9 @@ def option_key(option: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _key_function(cls: Any) -> Callable[[Any], Any]:
-    is_ours = cls.__module__.startswith("ruda.") and not issubclass(cls, DeviceArray)
+    if issubclass(cls, DeviceArray):
+        raise OptionError("cannot be a tensor, since the host needs its value; read it with item() or tolist()")
+    is_ours = cls.__module__.startswith("ruda.")
     parameters: Any = getattr(cls, "__dataclass_params__", None)
     is_frozen = parameters is not None and parameters.frozen
     if is_ours and is_frozen and cls.__eq__ is object.__eq__:

@@ -6,15 +6,15 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ruda.core import DeviceError, DTypeError, Metadata, OptionError, ShapeError, metadata
+from ruda.core import DeviceError, DTypeError, IndexingError, Metadata, OptionError, ShapeError, metadata
 from ruda.core.arguments import as_axis, as_integers, as_shape
-from ruda.core.dtypes import COMPLEX_PART, SCALARS, as_dtype
+from ruda.core.dtypes import COMPLEX_PART, INTEGERS, SCALARS, as_dtype
 from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES, DeviceArray
 from ruda.kernels._runtime.interface import Runtime
@@ -74,11 +74,14 @@ def _expanded(layout: Metadata, shape: tuple[int, ...]) -> Metadata:
 
 
 @functools.lru_cache(maxsize=4096)
-def _sliced(layout: Metadata, *bounds: int | None) -> Metadata:
-    return metadata.subscript(layout, slice(*bounds))
+def _subscripted(layout: Metadata, *items: Any) -> tuple[Metadata, int]:
+    """The layout of a view, and how far on it starts. A slice comes as a tuple."""
+    view = metadata.subscript(layout, tuple(slice(*item) if type(item) is tuple else item for item in items))
+    return view._replace(offset=view.offset % ALIGNMENT_CLASSES), view.offset - layout.offset
 
 
 _BOUNDS = frozenset((int, type(None)))
+_BASIC = _BOUNDS | {type(...)}
 _permuted = functools.lru_cache(maxsize=4096)(metadata.permute)
 
 
@@ -126,6 +129,23 @@ class Tensor(DeviceArray):
         return self._layout.size
 
     @property
+    def nbytes(self) -> int:
+        """The bytes that the elements would take without gaps."""
+        return self._layout.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Self:
+        """A view with the axes reversed."""
+        return self._moved(_permuted(self._layout, tuple(range(self.ndim)[::-1])), self._offset)
+
+    @property
+    def mT(self) -> Self:
+        """A view with the last two axes exchanged."""
+        if self.ndim < 2:
+            raise ShapeError(f"mT: needs two or more axes, but the shape is {self.shape}")
+        return self._moved(_permuted(self._layout, (*range(self.ndim - 2), -1, -2)), self._offset)
+
+    @property
     def layout(self) -> Metadata:
         """The shape, the strides, the dtype, and the offset of the first element in the underlying memory."""
         return self._meta
@@ -138,7 +158,7 @@ class Tensor(DeviceArray):
         """A copy on the host, with the axes in the same order in memory."""
         refuse_if_traced("read a tensor's values")
         order = metadata.memory_order(self._layout)
-        source = self if metadata.is_dense(self._layout, order) else self.copy()
+        source = self if metadata.is_dense(self._layout, order) else copying.copy(self)
         data = self._runtime._host_bytes(self.size * self.dtype.itemsize, "for a copy of the tensor")
         Recording.abandon()
         self._runtime._download(source._storage, source._offset * self.dtype.itemsize, data)
@@ -149,7 +169,15 @@ class Tensor(DeviceArray):
         """The only element, as a Python number."""
         if self.size != 1:
             raise ShapeError(f"item: needs exactly one element, but the shape is {self.shape}")
-        return self.numpy().item()
+        refuse_if_traced("read a tensor's values")
+        Recording.abandon()
+        data = np.empty(self.dtype.itemsize, np.uint8)
+        self._runtime._download(self._storage, self._offset * data.size, data)
+        return data.view(self.dtype).item()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python's numbers, or as one number if there are no axes."""
+        return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -191,6 +219,11 @@ class Tensor(DeviceArray):
     def __int__(self) -> int:
         return int(self._number("int"))
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in INTEGERS:
+            raise DTypeError(f"only a 0-d integer tensor serves as an int, not {self.dtype} of shape {self.shape}")
+        return int(self.item())
+
     def __float__(self) -> float:
         return float(self._number("float"))
 
@@ -201,15 +234,39 @@ class Tensor(DeviceArray):
         return format(self._number("format"), spec) if spec else str(self)
 
     def __getitem__(self, key: Any) -> Tensor:
+        if (view := self._cached_view(key)) is not None:
+            return view
+        for item in key if isinstance(key, tuple) else (key,):
+            if isinstance(item, Tensor | np.ndarray | list | bool | np.bool_):
+                raise IndexingError(
+                    "index: a Tensor takes integers, slices, None and ... only; for a mask or an index array, call "
+                    "ruda.prim.index or ruda.prim.index_put, or subscript ruda.array.asarray(tensor)"
+                )
+        return self._view(metadata.subscript(self._meta, key))
+
+    def _cached_view(self, key: Any) -> Self | None:
+        """The view for a key of Python's own ints, slices of those, None and `...`. Any other key gives None."""
         shape, strides, _, dtype = self._layout
         if type(key) is int and shape and -shape[0] <= key < shape[0]:
-            offset = self._offset + key % shape[0] * strides[0]
-            return self._moved(Metadata(shape[1:], strides[1:], offset % ALIGNMENT_CLASSES, dtype), offset)
-        # A slice cannot be hashed, and one of floats would pass for one of ints.
-        is_plain = type(key) is slice and _BOUNDS.issuperset(map(type, bounds := (key.start, key.stop, key.step)))
-        moved = _sliced(self._layout, *bounds) if is_plain else metadata.subscript(self._layout, key)
-        offset = self._offset + moved.offset - self._layout.offset
-        return self._moved(Metadata(moved.shape, moved.strides, offset % ALIGNMENT_CLASSES, dtype), offset)
+            distance = key % shape[0] * strides[0]
+            layout = Metadata(shape[1:], strides[1:], (self._offset + distance) % ALIGNMENT_CLASSES, dtype)
+        else:
+            items: list[Any] = []
+            for item in key if type(key) is tuple else (key,):
+                if type(item) in _BASIC:
+                    items.append(item)
+                # A slice cannot be hashed, and one of floats would pass for one of ints.
+                elif type(item) is slice and _BOUNDS.issuperset(
+                    map(type, bounds := (item.start, item.stop, item.step))
+                ):
+                    items.append(bounds)
+                else:
+                    return None
+            layout, distance = _subscripted(self._layout, *items)
+        view = object.__new__(type(self))
+        view._runtime, view._storage = self._runtime, self._storage
+        view._layout, view._offset = layout, self._offset + distance
+        return view
 
     def _moved(self, layout: Metadata, offset: int) -> Self:
         """A view at `offset`, whose alignment class `layout` has already."""
@@ -219,14 +276,16 @@ class Tensor(DeviceArray):
         return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = Tensor.__getitem__(self, key)
-        if isinstance(value, Tensor) and value._storage is self._storage and value._meta == target._meta:
+        Tensor.__getitem__(self, key)._assign(value)
+
+    def _assign(self, value: Any) -> None:
+        if isinstance(value, Tensor) and value._storage is self._storage and value._meta == self._meta:
             return  # The second half of `t[key] += x`.
         if not isinstance(value, (Tensor, *SCALARS)):
             _, value = Tensor._borrow("assignment", (self, value))
             if not isinstance(value, Tensor):
                 value = host.upload(value, self.dtype, self._runtime, "assignment", "the value")
-        copying.assign(target, value)
+        copying.assign(self, value)
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view whose axis `i` is this tensor's axis `axes[i]`."""
@@ -278,9 +337,12 @@ class Tensor(DeviceArray):
         """A view of the imaginary parts; for a real tensor, read-only zeros."""
         if self.dtype in COMPLEX_PART:
             return self._part(1)
-        zeros = creation.zeros_like(self)
-        zeros._storage.loan = Loan(None, read_only=True)
-        return zeros
+        return creation.zeros_like(self).as_subclass(type(self))._sealed()
+
+    def _sealed(self) -> Self:
+        """This tensor, whose memory must be its own, made read-only: a write to it would be lost."""
+        self._storage.loan = Loan(None, read_only=True)
+        return self
 
     @imag.setter
     def imag(self, value: Any) -> None:
@@ -306,7 +368,9 @@ class Tensor(DeviceArray):
     def to(self, runtime: Runtime | str) -> Tensor:
         """This tensor if it is on `runtime` already, else a copy there."""
         target = get_runtime(runtime)
-        return self if target is self._runtime else host.upload(self.numpy(), None, target, "to", "the tensor")
+        if target is self._runtime:
+            return self
+        return host.upload(self.numpy(), None, target, "to", "the tensor").as_subclass(type(self))
 
     def _exported(self, backend: str, form: str, error: type[Exception], name: str, *options: Any) -> Any:
         if self._runtime.device.backend != backend:
@@ -354,6 +418,11 @@ class Tensor(DeviceArray):
     def __pos__(self) -> Tensor:
         return self.copy()
 
+    def __matmul__(self, other: Any) -> Any:
+        if not isinstance(other, Tensor | list | tuple):
+            return NotImplemented
+        raise DTypeError("@: a Tensor has no such operator; call ruda.dnn.matmul, or use ruda.array.asarray(tensor)")
+
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("invert")
     __add__, __radd__, __iadd__ = _forms("add")
     __sub__, __rsub__, __isub__ = _forms("sub")
@@ -378,6 +447,17 @@ CLASSES.add(Tensor)
 def class_of(operands: Sequence[Tensor]) -> type[Tensor]:
     """That of an operator's results."""
     return next((type(x) for x in reversed(operands) if type(x) is not Tensor), Tensor)
+
+
+def tag_of(x: Tensor) -> Hashable:
+    """What a subclass has noted in the slot `_tag` of a 0-d instance. `jit` keeps it for arguments and results."""
+    return None if x._layout.shape else getattr(x, "_tag", None)
+
+
+def tagged(x: S, tag: Hashable) -> S:
+    if tag is not None:
+        x._tag = tag  # type: ignore[attr-defined]
+    return x
 
 
 # These make tensors, so they import this module in turn.

@@ -17,7 +17,7 @@ from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.operator import Operator, symbolic
 from ruda.kernels._tensor.parameters import Parameter
-from ruda.kernels._tensor.tensor import Tensor, class_of
+from ruda.kernels._tensor.tensor import Tensor, class_of, tag_of, tagged
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_fixed
 from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node, has_checks
 from ruda.kernels.graph._numbers import Numbers
@@ -77,7 +77,7 @@ class Trace:
         if x._storage not in self._stand_ins:
             self._stand_ins[x._storage] = Placeholder(x._storage.nbytes)
             self._add_input(self._stand_ins[x._storage])
-        stand_in = x._over(x.runtime, self._stand_ins[x._storage], x._meta)
+        stand_in = tagged(x._over(x.runtime, self._stand_ins[x._storage], x._meta), tag_of(x))
         self.arguments.append(self._ref(stand_in))
         if is_steady:
             self._steady.add(self.arguments[-1].array)

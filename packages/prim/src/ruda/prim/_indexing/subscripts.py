@@ -68,7 +68,7 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
     for item in items:
         basic += ([slice(None)] * _axes_taken(item) or [None]) if isinstance(item, Tensor) else [item]
     with blaming(name):
-        view = x[tuple(basic)]
+        view = Tensor.__getitem__(x, tuple(basic))
 
     arrays: list[tuple[Tensor, int, int]] = []
     skipped, own, seen, at = x.ndim - sum(map(_axes_taken, items)), 0, 0, -1
@@ -77,7 +77,7 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
             at = seen
         if isinstance(item, Tensor):
             arrays.append((item, own, seen))
-            if item.dtype == bool_ and item.shape != x.shape[own : own + item.ndim]:
+            if item.dtype == bool_ and any(n not in (0, m) for n, m in zip(item.shape, x.shape[own:], strict=False)):
                 raise IndexingError(
                     f"{name}: a mask of shape {item.shape} does not fit axis {own} on of shape {x.shape}"
                 )
@@ -93,7 +93,7 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
         found, axis = [item], axis - merged
         if item.dtype == bool_:
             flat = None
-            if item.ndim != 1:
+            if item.ndim != 1 and item.size:
                 flat = reshape(view.layout, (*view.shape[:axis], item.size, *view.shape[axis + max(item.ndim, 1) :]))
             if flat is not None and item.ndim:
                 view, merged = view.reshape(flat.shape), merged + item.ndim - 1
@@ -152,7 +152,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
     """
     (x,) = tensors("index", x=x)
     view, indices, picking = _parse("index", x, _entries("index", x, key))
-    return _read(view, indices, picking) if indices else view.copy()
+    return _read(view, indices, picking) if indices else Tensor.copy(view)
 
 
 def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool = False) -> Tensor:

@@ -17,7 +17,7 @@ from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.selection import runtime_in_use
 from ruda.kernels._tensor.host import upload
-from ruda.kernels._tensor.tensor import CLASSES, Tensor
+from ruda.kernels._tensor.tensor import CLASSES, Tensor, tag_of
 from ruda.kernels.dsl._fingerprint import is_native, slots_of
 from ruda.kernels.graph._jit.libraries import is_ours
 from ruda.kernels.graph._numbers import pinned
@@ -112,6 +112,8 @@ class Arguments:
             if cls in CLASSES and id(value) not in seen:
                 seen[id(value)] = len(key)
                 key += cls, value._layout, value._runtime
+                if not value._layout.shape:
+                    key.append(tag_of(value))
                 self.given.append(value)
                 self.storages.append(value._storage)
                 self.offsets.append(value._offset)

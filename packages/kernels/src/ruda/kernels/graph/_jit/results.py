@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.kernels._runtime.interface import Runtime
-from ruda.kernels._tensor.tensor import Tensor
+from ruda.kernels._tensor.tensor import Tensor, tag_of, tagged
 from ruda.kernels.dsl._fingerprint import is_value
 from ruda.kernels.graph._jit.arguments import MAPPINGS, Arguments, blank, contents_of, is_transparent, is_tuple, refill
 from ruda.kernels.graph._numbers import Numbers, Variable
@@ -48,8 +48,10 @@ class Results:
         if id(value) in self._known:
             return self._known[id(value)]
         if issubclass(cls, Tensor):
-            at = len(self.tensors)
+            at, tag = len(self.tensors), tag_of(value)
             self.tensors.append(value)
+            if tag is not None:
+                return self._known.setdefault(id(value), lambda results, _, __: tagged(results[at], tag))
             return self._known.setdefault(id(value), lambda results, _, __: results[at])
         if cls is Variable:
             self.has_numbers, source = True, self._numbers.source(value)
