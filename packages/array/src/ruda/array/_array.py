@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import wrapt
 
 import ruda.array as xp
 from ruda.core import DTypeError, Metadata, OptionError, ShapeError
@@ -277,6 +280,8 @@ def as_0d_array(x: Array) -> Array:
     view._tag = True
     return view
 
+
+wrapt.register_post_import_hook(lambda _: importlib.import_module("ruda.array._einops"), "einops")
 
 # These make arrays, so they import this module in turn.
 from ruda.array import _pickling, _subscripts  # noqa: E402

@@ -84,7 +84,7 @@ def interp(
     dtype = default(complex128, runtime) if values.dtype.kind == "c" else real
     at, knots, values = taken(at, real), taken(knots, real), taken(values, dtype)
     if period is None:
-        ends = [values[n] if end is None else taken(end, dtype, runtime) for n, end in ((0, left), (-1, right))]
+        ends = [values[n:][:1] if end is None else taken(end, dtype, runtime) for n, end in ((0, left), (-1, right))]
         return _interpolated(at, knots, prim.concatenate([ends[0], values, ends[1]], None))
     period = abs(period)
     order = prim.argsort(knots := wrapped(knots % period))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,14 @@ from ruda import prim
 from ruda.array import _array, _operands
 from ruda.core import DTypeError, IndexingError, NumberOverflowError, OptionError
 from ruda.core.dtypes import INTEGERS, SCALARS, bool_
-from ruda.core.metadata import reshape
+from ruda.core.metadata import overlaps_itself, reshape
 from ruda.kernels import Tensor
 from ruda.kernels.graph import Trace
 
 if TYPE_CHECKING:
     from ruda.array._array import Array
+
+_repeats_elements = functools.lru_cache(maxsize=4096)(overlaps_itself)
 
 
 def _is_integer(item: Any) -> bool:
@@ -110,6 +113,8 @@ def write(x: Array, key: Any, value: Any, view: Any) -> None:
     """`x[key] = value`. `view` is that of a basic key, if it has been found."""
     if x._storage.loan is not None and hasattr(x, "_origin"):
         raise OptionError("under jit, a[i] is a copy if i is on the device; write a[i, j] = ..., not a[i][j] = ...")
+    if _repeats_elements(x._layout):
+        raise OptionError("assignment: this view repeats elements, as broadcast_to's does, so it is read-only; copy it")
     if view is None:
         key = _entries(x, key)
         view = Tensor.__getitem__(x, key) if all(map(_is_basic, key)) else None

@@ -103,6 +103,8 @@ def target_of(function: str, a: Any) -> Array:
     """An argument that is written to."""
     if not isinstance(a, Tensor):
         raise DTypeError(f"{function}: it writes in place, so it needs an array on the device, not {type(a).__name__}")
+    if not wrapped(a).flags.writeable:
+        raise OptionError(f"{function}: the array is read-only, as one from broadcast_to is; copy it")
     return wrapped(a)
 
 

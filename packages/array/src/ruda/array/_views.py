@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ruda.array._array import Array
+from ruda.array._array import Array, as_0d_array, is_scalar
 from ruda.array._operands import ArrayLike, arrays, taken, wrapped
 from ruda.core import OptionError, ShapeError, arguments, metadata
 from ruda.core.arguments import as_axis, as_integers, as_shape
@@ -96,7 +96,8 @@ def reshape(a: ArrayLike, /, shape: Axes, order: str | None = "C", *, copy: bool
             return wrapped(Tensor.reshape(row_major_copy(x), sizes))
         if metadata.reshape(x.layout, sizes) is None:
             raise ShapeError(f"reshape: this view of shape {x.shape} takes shape {sizes} only by a copy; copy is False")
-    return wrapped(Tensor.reshape(x, shape))
+    view = wrapped(Tensor.reshape(x, shape))
+    return view if view.shape or is_scalar(x) else as_0d_array(view)
 
 
 def row_major_copy(x: Tensor) -> Array:
@@ -200,6 +201,7 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view of each slice along `axis`."""
     x = taken(x)
     axis = as_axis(axis, x.ndim, "unstack")
+    x = x if x.ndim > 1 else x.copy()  # Scalars have memory of their own.
     return tuple(along(x, axis, n) for n in range(x.shape[axis]))
 
 
