@@ -1,1 +1,1 @@
-"""ruda timed beside its peers. Run `python -m benchmarks`; `docs/performance.md` has the method."""
+"""ruda timed beside its peers. Run `python -m benchmarks`; `docs/users/performance.md` has the method."""

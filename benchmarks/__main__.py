@@ -34,6 +34,7 @@ from benchmarks import (
     overhead,
     pooling,
     prim,
+    published,
     pytorch,
     report,
     sampling,
@@ -122,7 +123,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
     parser.add_argument("--avx2", action="store_true", help="keep both sides to AVX2, on a CPU that has more")
+    parser.add_argument("--publish", action="store_true", help=f"replace these groups in {published.DATA}, and redraw")
+    parser.add_argument("--machine", metavar="TEXT", help="what to call this machine (default: its device and driver)")
     args = parser.parse_args()
+    if args.publish and (args.k or args.avx2 or "headline" in args.groups):
+        parser.error("--publish takes whole groups on the device as it is: not -k, --avx2 or headline")
     if unknown := [group for group in args.groups if group not in _GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(_GROUPS)}")
     if args.rounds < 1:
@@ -142,13 +147,14 @@ def _run(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     runtime, groups = get_runtime(), args.groups or _USUAL_GROUPS
     limits = None if _WITHOUT_LIMITS.issuperset(groups) else measure_roofline(seconds=6)
-    machine = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
-    print(f"{machine}; PyTorch {torch.__version__}")
+    device = f"{runtime.device.name}, {runtime.limits.compute_units} compute units, {runtime.device.driver}"
+    machine = args.machine or f"{device}, with PyTorch {torch.__version__}"
+    print(machine)
     if limits:
         print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s copying")
     rows: list[Row] = []
     for section in _sections(groups, limits, args):
-        first = len(rows)
+        first, failed = len(rows), len(failures)
         for row in section:
             if len(rows) == first:
                 print(report.heading(row))
@@ -160,6 +166,9 @@ def _run(args: argparse.Namespace) -> None:
                 args.json.write_text(json.dumps(data, indent=1) + "\n")
         if rows[first:] and rows[first].group != "overhead":
             print(report.summary(rows[first:]))
+        # A group that has lost a row would have a false mean.
+        if args.publish and rows[first:] and len(failures) == failed:
+            published.update(rows[first:], machine)
     if args.chart:
         report.chart(rows, machine, args.chart)
     if failures:

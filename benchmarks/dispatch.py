@@ -44,4 +44,4 @@ def rows() -> Iterator[Row]:
             torch.testing.assert_close(calls[0]().cpu(), calls[1](), atol=1e-4, rtol=1e-4)
             rounds = [tuple(map(_thread_seconds, calls)) for _ in range(5 * ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Row("dispatch", name, ours, peer, statistics.median(b / a for a, b in rounds))
+        yield Row("dispatch", name, ours, peer, peer / ours)

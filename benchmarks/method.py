@@ -162,10 +162,10 @@ def carrying_on(name: str) -> Iterator[None]:
 
 
 def row_of(group: str, name: str, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> Row:
-    """The row for each side's time in each round. Its ratio is the median of the rounds', against the fastest peer."""
+    """The row for each side's time in each round. Its ratio is that of the medians, against the fastest peer."""
     medians = {peer: statistics.median(times) for peer, times in peers.items()}
     fastest = min(medians, key=medians.__getitem__)
-    ratio = statistics.median(b / a for a, b in zip(ours, peers[fastest], strict=True))
+    ratio = medians[fastest] / statistics.median(ours)
     named = {peer: median for peer, median in medians.items() if peer}
     return Row(group, name, statistics.median(ours), medians[fastest], ratio, peers=named)
 

@@ -79,4 +79,4 @@ def rows() -> Iterator[Row]:
         with runtime.context if on_cuda else contextlib.nullcontext():
             rounds = [(_per_call(call) / count, _per_call(bare)) for _ in range(5 * ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Row("overhead", f"{name}, against a bare launch", ours, peer, statistics.median(b / a for a, b in rounds))
+        yield Row("overhead", f"{name}, against a bare launch", ours, peer, peer / ours)

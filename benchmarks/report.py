@@ -7,27 +7,47 @@ from pathlib import Path
 from benchmarks.method import Row
 
 HEADER = ("Workload", "ruda", "Peer", "Speed ratio", "Share of limit")
-_TITLES = {
-    "matmul": "Matrix products",
-    "conv": "Convolution",
-    "dgrad": "Convolution, data gradient",
-    "wgrad": "Convolution, weight gradient",
-    "conv_transpose": "Transposed convolution",
-    "deform": "Deformable convolution",
-    "attention": "Attention",
-    "attention backward": "Attention, backward",
-    "layers": "Pooling, resampling, norms, losses",
-    "prim": "Elementwise, reductions, scans",
-    "sort": "Sorts and top-k",
-    "fft": "FFTs",
-    "tensor_cores": "Tensor cores",
-    "pytorch": "PyTorch models on ruda",
-    "eager": "Hugging Face models, eager",
-    "compiled": "Compiled, against inference engines",
-    "training": "Compiled training steps",
-    "decoding": "Decoding",
-    "start": "First compiled call",
+_WITH_NUMPY = "PyTorch or NumPy"
+# Each group's title and its peer, in the order of the manual. Of several peers, the fastest counts.
+_GROUPS = {
+    "compiled": ("Compiled inference", "ONNX Runtime or OpenVINO"),
+    "training": ("Compiled training steps", "Eager PyTorch"),
+    "decoding": ("Decoding", "llama.cpp, if installed, or eager PyTorch"),
+    "start": ("First compiled call", "Inductor"),
+    "eager": ("Hugging Face models, eager", "PyTorch"),
+    "pytorch": ("PyTorch modules, eager", "PyTorch"),
+    "arrays": ("NumPy programs", "NumPy"),
+    "matmul": ("Matrix products", "PyTorch"),
+    "conv": ("Convolution", "PyTorch"),
+    "dgrad": ("Convolution, data gradient", "PyTorch"),
+    "wgrad": ("Convolution, weight gradient", "PyTorch"),
+    "conv_transpose": ("Transposed convolution", "PyTorch"),
+    "deform": ("Deformable convolution", "torchvision, or PyTorch's `grid_sample`"),
+    "attention": ("Attention", "PyTorch"),
+    "attention backward": ("Attention, backward", "PyTorch"),
+    "layers": ("Pooling, resampling, norms, losses", "PyTorch"),
+    "prim": ("Elementwise, reductions, scans", _WITH_NUMPY),
+    "sort": ("Sorts and top-k", _WITH_NUMPY),
+    "fft": ("FFTs", "PyTorch or SciPy"),
+    "tensor_cores": ("Tensor cores", "PyTorch"),
+    "dispatch": ("Host time of a small PyTorch operator", "PyTorch"),
+    "overhead": ("Host time of a small call", "A bare launch"),
 }
+
+
+def title(group: str) -> str:
+    """A group's name may go on after a comma, as in "conv, bfloat16"."""
+    name, comma, variant = group.partition(",")
+    return _GROUPS.get(name, (name,))[0] + comma + variant
+
+
+def peer(group: str) -> str:
+    return _GROUPS.get(group.partition(",")[0], ("", ""))[1]
+
+
+def rank(group: str) -> tuple[int, str]:
+    name = group.partition(",")[0]
+    return [*_GROUPS, name].index(name), group
 
 
 def _duration(seconds: float | None, as_rate: bool) -> str:
@@ -44,8 +64,8 @@ def cells(row: Row) -> tuple[str, ...]:
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
     share = "" if row.share is None else f"{row.share:.0%}"
     each = "; ".join(f"{name}: {_duration(seconds, row.as_rate)}" for name, seconds in row.peers.items())
-    ours, peer = (_duration(seconds, row.as_rate) for seconds in (row.ours, row.peer))
-    return (row.name, ours, peer, ratio, share, *([each] if each else []))
+    ours, theirs = (_duration(seconds, row.as_rate) for seconds in (row.ours, row.peer))
+    return (row.name, ours, theirs, ratio, share, *([each] if each else []))
 
 
 def line(columns: Sequence[str]) -> str:
@@ -67,15 +87,14 @@ def summary(rows: Sequence[Row]) -> str:
     return f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}."
 
 
-def chart(rows: Sequence[Row], title: str, path: Path) -> None:
-    """A dot for each workload, on a line for each group."""
+def chart(rows: Sequence[Row], machine: str, path: Path, source: str = "") -> None:
+    """A dot for each workload, on a line for each group. `source` goes into the file's metadata."""
     from matplotlib.figure import Figure
 
     groups: dict[str, list[float]] = {}
     for row in rows:
         if row.group not in ("overhead", "dispatch") and row.ratio is not None:
-            group, comma, dtype = row.group.partition(",")
-            groups.setdefault(_TITLES.get(group, group) + comma + dtype, []).append(row.ratio)
+            groups.setdefault(title(row.group), []).append(row.ratio)
     means = [statistics.geometric_mean(ratios) for ratios in groups.values()]
     figure = Figure(figsize=(8, 1.1 + 0.26 * len(groups)), layout="constrained")
     axes = figure.subplots()
@@ -87,7 +106,7 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_title(title, fontsize="medium")
+    figure.suptitle(machine, fontsize="medium", wrap=True)
     axes.set_xlabel("Speed, with the peer's as 1 (dots: workloads; bars: geometric means)")
     axes.set_yticks(places, list(groups))
     axes.set_ylim(len(groups) - 0.5, -0.5)
@@ -96,4 +115,4 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
     beside.tick_params(length=0)
     beside.spines["right"].set_visible(False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, metadata={"Source": source} if source else None)

@@ -1,10 +1,11 @@
-"""Runs the examples of the README, of every page under docs/ and of every docstring.
+"""Runs the examples of the README, of every page under docs/, of every docstring, and of the first release's manual.
 
 The `python` blocks of a page run in order and share a namespace. In a block with `>>>`, the output is checked.
 A block that names PyCUDA or a "cuda" runtime runs only on CUDA, where those that name OpenCL are left out.
 """
 
 import ast
+import contextlib
 import doctest
 import importlib
 import linecache
@@ -18,7 +19,11 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# The examples of release 0.1.0, under a heading for each of its pages.
+RELEASED = ROOT / "tests/fixtures/examples_1.md"
+# The pages whose examples no longer run: the error, and the changelog's words for that break.
+BREAKS = {"architecture": (ImportError, 'The private modules that the manual\'s "Adding an operator" imported')}
 FENCE = re.compile(r"^( *)```(?:python|py|pycon)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 # `Kernel.source(target=...)` only prints, so it needs neither.
 NEEDS_CUDA = re.compile(r'pycuda|__cuda_array_interface__|(?<!target=)"cuda[:"]')
@@ -38,6 +43,15 @@ def blocks(page):
     return [Block(textwrap.dedent(m[2]), text.count("\n", 0, m.start(2))) for m in FENCE.finditer(text)]
 
 
+def sections(page):
+    """The blocks under each heading."""
+    lines, found = page.read_text(encoding="utf-8").splitlines(), {}
+    for block in blocks(page):
+        heading = next(line for line in reversed(lines[: block.line]) if line.startswith("## "))
+        found.setdefault(heading.removeprefix("## "), []).append(block)
+    return found
+
+
 def docstrings(path):
     holders = (ast.Module, ast.ClassDef, ast.FunctionDef)
     nodes = [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, holders)]
@@ -53,10 +67,10 @@ def check_transcript(path, block, namespace):
     assert not result.failed, "".join(report)
 
 
-def run_page(page, left_out, monkeypatch):
+def run_page(page, left_out, monkeypatch, section=None):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for block in blocks(page):
+    for block in sections(page)[section] if section else blocks(page):
         if left_out(block.code):
             continue
         if re.search(r"^>>>", block.code, re.MULTILINE):
@@ -66,6 +80,10 @@ def run_page(page, left_out, monkeypatch):
         name, code = f"<{page.name}:{block.line}>", "\n" * block.line + block.code
         monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(keepends=True), name))
         exec(compile(code, name, "exec"), vars(module))
+
+
+def is_for_opencl(code):
+    return NEEDS_OPENCL.search(code) and not NEEDS_CUDA.search(code)
 
 
 def relative(path):
@@ -83,7 +101,22 @@ def test_a_pages_examples_run(page, monkeypatch, tmp_path):
 @pytest.mark.parametrize("page", [p for p in PAGES if any(NEEDS_CUDA.search(b.code) for b in blocks(p))], ids=relative)
 def test_a_pages_cuda_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    run_page(page, lambda code: NEEDS_OPENCL.search(code) and not NEEDS_CUDA.search(code), monkeypatch)
+    run_page(page, is_for_opencl, monkeypatch)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("section", sections(RELEASED))
+def test_the_first_releases_examples_run_but_for_the_listed_breaks(section, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    error, words = BREAKS.get(section, (None, ""))
+    assert words in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        run_page(RELEASED, NEEDS_CUDA.search, monkeypatch, section)
+
+
+@pytest.mark.cuda
+def test_the_first_releases_cuda_examples_run(monkeypatch):
+    run_page(RELEASED, lambda code: not NEEDS_CUDA.search(code), monkeypatch)
 
 
 @pytest.mark.host
@@ -98,9 +131,19 @@ def test_a_modules_doctests_pass(path):
 
 
 @pytest.mark.host
-def test_the_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8")))
-    assert set(map(relative, PAGES[1:])) <= linked
+def test_the_home_page_links_to_every_guide():
+    linked = set(re.findall(r"\]\(([^)#]+)", (ROOT / "docs/index.md").read_text(encoding="utf-8")))
+    guides = [*ROOT.glob("docs/users/*.md"), *ROOT.glob("docs/contributors/*.md")]
+    assert {page.relative_to(ROOT / "docs").as_posix() for page in guides} <= linked
+
+
+@pytest.mark.host
+def test_the_pages_that_code_names_exist():
+    folders = ("packages", "benchmarks", "examples", "tools")
+    text = "".join(path.read_text(encoding="utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    named = set(re.findall(r"(?<![\w/])docs/[\w/-]+\.\w+", text))
+    assert named
+    assert not [name for name in named if not (ROOT / name).exists()]
 
 
 def prose(page):

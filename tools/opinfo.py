@@ -1,4 +1,9 @@
-"""Run PyTorch's own OpInfo samples on the ruda device and on the CPU, and write the table of docs/pytorch-operators.md.
+"""Run PyTorch's own OpInfo samples on the ruda device and on the CPU, and write docs/data/pytorch-operators.csv.
+
+Samples are in float32, or else the operator's first type. One agrees if its results and its gradients have the CPU's
+shapes, types and values, to within 2e-4 plus twice the CPU's own distance from float64. Of random and uninitialised
+results, only the shapes and types are compared. Each sample runs three times on the device, and the last results, which
+come from a recorded plan, must also agree with the first. One that raises an error is refused.
 
 With `--layouts` it runs no kernel, and compares each dispatched operator's results with those of PyTorch's meta kernel.
 It needs expecttest. Each worker is a process, so that a crash costs only the operator that caused it.
@@ -34,24 +39,9 @@ _UNREPEATABLE = re.compile(
     r"fractional_max_pool|_lowrank"
 )
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 6e-2}
-_HEADING = """# PyTorch's operators on the ruda device
-
-`python tools/opinfo.py --output docs/pytorch-operators.md` writes this page. It runs the samples of PyTorch {version}'s
-OpInfo database on the CPU and on the device, in float32 or else the operator's first type. A sample *agrees* if its
-results, and its gradients if it has any, have the CPU's shapes, types and values to within 2e-4, plus twice the CPU's
-own distance from float64. Of random and uninitialised results, only the shapes and types are compared. Each sample runs
-three times on the device, and the last results, which come from a recorded plan, must also agree with the first. A
-sample is *refused* if it raises an error.
-
-Of {total} samples, {agrees} agree ({share:.1%}), {refused} are refused and {differs} differ.
-Those that agree are counted by [where they ran](pytorch.md#a-missing-operator): {device} wholly on the device,
-{lapack} with a factorisation in the host's LAPACK, and {cpu} with an operator that fell back to the CPU.
-
-| Operator | Samples | Device | LAPACK | CPU | Refused | Differ |
-|---|---:|---:|---:|---:|---:|---:|
-"""
 # A sample that agrees is counted under the last of these that it has used.
 PLACES = ("device", "lapack", "cpu")
+KINDS = (*PLACES, "refused", "differs")
 
 
 def database() -> dict[str, Any]:
@@ -246,14 +236,22 @@ def _kept(results: Path | None) -> dict[str, dict[str, int]]:
     return dict(json.loads(path.read_bytes())[:2] for path in (results.glob("*.json") if results else ()))
 
 
-def page(counts: dict[str, dict[str, int]]) -> str:
-    kinds = (*PLACES, "refused", "differs")
-    rows = {name: [found.get(kind, 0) for kind in kinds] for name, found in sorted(counts.items()) if found}
-    totals = {kind: sum(row[place] for row in rows.values()) for place, kind in enumerate(kinds)}
-    total, agrees = sum(totals.values()), sum(totals[place] for place in PLACES)
-    version, share = torch.__version__.split("+")[0], agrees / max(total, 1)
-    lines = (f"| `{name}` | {sum(row)} | {' | '.join(str(n or '') for n in row)} |\n" for name, row in rows.items())
-    return _HEADING.format(version=version, total=total, agrees=agrees, share=share, **totals) + "".join(lines)
+def table(counts: dict[str, dict[str, int]]) -> str:
+    """As CSV. An operator that has no samples for the CPU has a row of zeros."""
+    rows = [(name, *(found.get(kind, 0) for kind in KINDS)) for name, found in sorted(counts.items())]
+    return "".join(",".join(map(str, row)) + "\n" for row in [("operator", *KINDS), *rows])
+
+
+def summary(counts: dict[str, dict[str, int]]) -> str:
+    """The sentences that docs/users/pytorch.md quotes."""
+    device, lapack, cpu, refused, differs = (sum(found.get(kind, 0) for found in counts.values()) for kind in KINDS)
+    agree = device + lapack + cpu
+    total = agree + refused + differs
+    return (
+        f"Of {total} samples, {agree} agree ({agree / max(total, 1):.1%}), {refused} are refused and {differs} "
+        f"differ.\nOf those that agree, {device} run wholly on the device, {lapack} use the host's LAPACK and {cpu} "
+        "fall back to the CPU."
+    )
 
 
 def main() -> None:
@@ -263,7 +261,7 @@ def main() -> None:
     parser.add_argument("--layouts", action="store_true", help="check shapes, types and strides, and no values")
     parser.add_argument("--samples", type=int, metavar="N", help="at most so many for each operator")
     parser.add_argument("--jobs", type=int, default=2, help="how many workers run at once")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the page")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the table")
     parser.add_argument("--results", type=Path, metavar="FOLDER", help="run only what is named or is not yet kept here")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -287,10 +285,9 @@ def main() -> None:
         totals = sum(map(collections.Counter, counts.values()), collections.Counter[str]())
         print(f"Of {totals.total()} calls, {totals['differs']} differ from their meta kernel's.")
         sys.exit(totals["differs"] > 0)
-    text = page(counts)
-    print(next(line for line in text.splitlines() if line.startswith("Of ")))
+    print(summary(counts))
     if args.output:
-        args.output.write_text(text, encoding="utf-8")
+        args.output.write_text(table(counts), encoding="utf-8")
 
 
 if __name__ == "__main__":

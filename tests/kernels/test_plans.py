@@ -434,7 +434,7 @@ except TypeError as error:
 
 
 def test_the_manuals_operators_work_as_a_package_outside_the_repository(tmp_path):
-    section = (ROOT / "docs/architecture.md").read_text().split("\n## Adding an operator\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/contributors/operators.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
     assert not re.search(r"\._\w|import .*\b_\w", source)
     (tmp_path / "my_operators").mkdir()

@@ -445,7 +445,7 @@ def test_a_verdict_holds_while_the_kernel_is_unchanged(runtime, monkeypatch):
 
 @pytest.mark.host
 def test_the_example_in_the_guide_tunes_with_real_timings_and_only_once(tmp_path):
-    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tuning.md").read_text(), re.DOTALL)
+    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/users/tuning.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(f"{example}print(x.runtime.stats().tunings)")
     first, second = (python(tmp_path / "example.py") for _ in range(2))
     assert (first.returncode, first.stderr) == (0, "")

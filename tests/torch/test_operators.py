@@ -1,6 +1,7 @@
 """A few of PyTorch's OpInfo operators from each module of kernels. tools/opinfo.py runs them all."""
 
 import collections
+import csv
 import itertools
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.modules import assert_near, moved
+from tests.support.processes import ROOT
 from tools import opinfo
 
 pytestmark = pytest.mark.host
@@ -35,15 +37,17 @@ def test_opinfo_samples_agree_in_bfloat16(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_table_tells_where_samples_ran():
-    names = "linalg.solve_triangular", "linalg.inv", "mode"
-    found = {name: itertools.islice(opinfo.outcomes(name, opinfo.database()[name]), 2) for name in names}
-    page = opinfo.page({name: collections.Counter(kind for kind, _ in each) for name, each in found.items()})
-    assert page.splitlines()[-3:] == [
-        "| `linalg.inv` | 2 |  | 2 |  |  |  |",
-        "| `linalg.solve_triangular` | 2 | 2 |  |  |  |  |",
-        "| `mode` | 2 |  |  | 2 |  |  |",
-    ]
+def test_the_manuals_table_of_operators_is_current():
+    """Running them all takes hours. So this tries one that runs in each place, and one that is refused."""
+    text = (ROOT / "docs/data/pytorch-operators.csv").read_text()
+    counts = {row.pop("operator"): row for row in csv.DictReader(text.splitlines())}
+    counts = {name: {kind: int(count) for kind, count in row.items()} for name, row in counts.items()}
+    database = opinfo.database()
+    assert counts.keys() == database.keys()
+    assert opinfo.summary(counts) in (ROOT / "docs/users/pytorch.md").read_text()
+    for name in ("tril", "linalg.tensorinv", "frexp", "to_sparse"):
+        counts[name] = collections.Counter(kind for kind, _ in opinfo.outcomes(name, database[name]))
+    assert opinfo.table(counts) == text
 
 
 def test_the_comparison_notices_a_wrong_answer(monkeypatch):

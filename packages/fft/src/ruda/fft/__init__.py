@@ -1,4 +1,4 @@
-"""Fast Fourier transforms of any length, with NumPy's conventions. `docs/fft.md` is the guide."""
+"""Fast Fourier transforms of any length, with NumPy's conventions."""
 
 from ruda.fft._api import (
     fft,

@@ -1,7 +1,7 @@
 """The kernel language: Python functions that run on OpenCL and CUDA devices.
 
 A kernel is traced. Python values are compile-time constants, and `Value`s are computed on the device.
-`docs/kernels.md` is the guide.
+`docs/users/kernels.md` is the guide.
 """
 
 from ruda.kernels.dsl import _elementary as _elementary

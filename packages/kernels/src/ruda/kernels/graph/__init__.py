@@ -1,4 +1,4 @@
-"""Whole functions as lists of operators: traced once, optimised, and replayed. `docs/architecture.md` is the guide."""
+"""Whole functions as lists of operators: traced once, optimised, and replayed. See `docs/contributors/graphs.md`."""
 
 from ruda.kernels.graph._compiled import Compiled
 from ruda.kernels.graph._trace import Trace

@@ -1,4 +1,4 @@
-"""Plans: what a call of an operator will launch, as plain data. `docs/architecture.md` is the guide."""
+"""Plans: what a call of an operator will launch, as plain data. `docs/contributors/architecture.md` is the guide."""
 
 from ruda.kernels.plan._builder import Builder
 from ruda.kernels.plan._cache import plans

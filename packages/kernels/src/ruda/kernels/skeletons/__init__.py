@@ -1,4 +1,4 @@
-"""The loops that operators are written on. Each has a CPU and a GPU schedule. `docs/architecture.md` is the guide.
+"""The loops that operators are written on. Each has a CPU and a GPU schedule. See `docs/contributors/architecture.md`.
 
 The entry points are here. Each skeleton's own package has the rest of its parts.
 """

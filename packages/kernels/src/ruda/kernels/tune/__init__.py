@@ -1,4 +1,4 @@
-"""Choosing the fastest of several ways to do the same work, per device. `docs/tuning.md` is the guide."""
+"""Choosing the fastest of several ways to do the same work, per device. `docs/users/tuning.md` is the guide."""
 
 from ruda.kernels.tune._select import Choice, Emit, layout_class, select, size_class
 from ruda.kernels.tune._trust import is_trusted

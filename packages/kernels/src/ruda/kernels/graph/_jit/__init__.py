@@ -1,1 +1,1 @@
-"""The front end of `jit`: what a Python function is passed, captures, changes and returns. See `docs/jit.md`."""
+"""The front end of `jit`: what a Python function is passed, captures, changes and returns."""

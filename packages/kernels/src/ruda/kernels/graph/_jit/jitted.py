@@ -1,4 +1,4 @@
-"""`jit`: records a function's operators at the first call, and replays them afterwards. `docs/jit.md` is the guide."""
+"""`jit`: records a function's operators at the first call, and replays them afterwards. See `docs/users/jit.md`."""
 
 from __future__ import annotations
 

@@ -1,0 +1,73 @@
+"""Completes the manual's API reference. `mkdocs.yml` names this as an extension of Griffe, and as a hook of MkDocs.
+
+Griffe reads source, in which it cannot see lazy exports or the functions that factories make. So those are taken from
+the imported modules.
+"""
+
+import importlib
+import inspect
+import logging
+import re
+import sys
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+# The reference is of this checkout, whatever is installed.
+sys.path[:0] = map(str, Path(__file__).parents[1].glob("packages/*/src"))
+
+_DOCTEST = re.compile(r"^>>> .*?(?=\n\n|\Z)", re.MULTILINE | re.DOTALL)
+_LISTED = re.compile(r"^::: (\S+)", re.MULTILINE)
+
+
+def _function(name: str, made: Any) -> griffe.Function:
+    parameters = [
+        griffe.Parameter(
+            each.name,
+            kind=griffe.ParameterKind(each.kind.description),
+            default=None if each.default is each.empty else repr(each.default),
+        )
+        for each in inspect.signature(made).parameters.values()
+    ]
+    docstring = griffe.Docstring(_fenced(inspect.getdoc(made) or ""))
+    return griffe.Function(name, parameters=griffe.Parameters(*parameters), docstring=docstring)
+
+
+def _fenced(text: str) -> str:
+    return _DOCTEST.sub(r"```pycon\n\g<0>\n```", text)
+
+
+def _complete(module: griffe.Module) -> None:
+    imported = importlib.import_module(module.path)
+    if not hasattr(imported, "__all__"):
+        return
+    module.exports = list(imported.__all__)
+    for name in imported.__all__:
+        thing = getattr(imported, name)
+        if isinstance(thing, type | types.ModuleType) or typing.get_origin(thing):
+            continue
+        member = module.members.get(name)
+        if member is None or member.kind != (griffe.Kind.FUNCTION if callable(thing) else griffe.Kind.ATTRIBUTE):
+            module.set_member(name, _function(name, thing) if callable(thing) else griffe.Attribute(name))
+
+
+class AsImported(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            obj.docstring.value = _fenced(obj.docstring.value)
+
+    def on_module(self, *, mod: griffe.Module, **_: Any) -> None:
+        if "._" not in mod.path and not mod.is_namespace_package:
+            _complete(mod)
+
+
+def on_page_content(html: str, *, page: Any, **_: Any) -> None:
+    """Fails a strict build if a page of the reference lacks one of its modules' exports."""
+    for module in _LISTED.findall(page.markdown):
+        imported = importlib.import_module(module)
+        for name in getattr(imported, "__all__", ()):
+            if not inspect.ismodule(getattr(imported, name)) and f'id="{module}.{name}"' not in html:
+                logging.getLogger("mkdocs.hooks").warning("the reference lacks %s.%s", module, name)
