@@ -63,7 +63,7 @@ def conv2d(
 
     `x` is `[N, C, H, W]`, `weight` is `[O, C / groups, KH, KW]`, `bias` is `[O]`, and `residual` has the
     result's shape. `padding` may also be "same", "valid" or `((top, bottom), (left, right))`. The result is
-    channels-last if `x` is.
+    channels-last if `x` is. As in all convolutions and pooling, `N` may be left out of the images.
 
     >>> conv2d([[[[1.0, 2.0], [3.0, 4.0]]]], [[[[1.0, -1.0]]]], activation=lambda v: v * v).numpy().ravel()
     array([1., 1.], dtype=float32)

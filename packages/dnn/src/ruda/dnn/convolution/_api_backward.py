@@ -75,6 +75,8 @@ def conv_weight_backward(
 def conv_bias_backward(grad: TensorLike, *, out_dtype: Any = None) -> Tensor:
     """The sum of `grad`, `[N, C, ...]`, over every axis but the channels. It serves transposed convolutions too.
 
+    It cannot tell that the batch axis was left out, so pass `grad[None]` then.
+
     >>> conv_bias_backward([[[1.0, 2.0], [3.0, 4.0]]]).numpy()
     array([3., 7.], dtype=float32)
     """

@@ -4,6 +4,7 @@ A transposed convolution is the data gradient of a convolution with the same wei
 convolution, and that convolution's weight gradient with `x` and `grad` exchanged.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from ruda.core import Metadata
@@ -11,6 +12,7 @@ from ruda.core.dtypes import DType
 from ruda.core.metadata import channels_last_order, dense, image_like
 from ruda.dnn._gemm.fusion import Activation, AddThenActivate, followed_by, fused
 from ruda.dnn._operands import float_type, result_type
+from ruda.dnn._unbatched import batch_optional
 from ruda.dnn.convolution import _traits
 from ruda.dnn.convolution._geometry import Convolution, Given, check_result_shape
 from ruda.dnn.convolution._plan import emit_correlation, emit_weight_gradient
@@ -44,7 +46,12 @@ def empty_result(
     return plan.empty(layout._replace(dtype=epilogue.dtype) if epilogue else layout)
 
 
+def _rank(arguments: Mapping[str, Any]) -> int:
+    return int(arguments["given"][0] or arguments["weight"].ndim - 2)
+
+
 @operator(traits=_traits.FORWARD)
+@batch_optional(_rank)
 def convolve(
     plan: Builder,
     x: Ref,
@@ -69,6 +76,7 @@ def convolve(
 
 
 @operator(traits=_traits.X_BACKWARD)
+@batch_optional(_rank)
 def x_backward(
     plan: Builder,
     x: Ref,
@@ -93,6 +101,7 @@ def x_backward(
 
 
 @operator(traits=_traits.WEIGHT_BACKWARD)
+@batch_optional(_rank, gives_images=False)
 def weight_backward(
     plan: Builder, x: Ref, weight: Ref, grad: Ref, out_dtype: Any, given: Given, transposed: bool = False
 ) -> Ref:

@@ -10,6 +10,7 @@ from ruda.dnn._gemm.fusion import Activation, fused
 from ruda.dnn._gemm.method import Method, StrategyOption
 from ruda.dnn._gemm.tensor_cores import padded
 from ruda.dnn._operands import float_type
+from ruda.dnn._unbatched import batch_optional
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution import _plan, _traits
 from ruda.dnn.convolution._direct.layout import filter_order
@@ -71,6 +72,7 @@ def _prepare_conv(plan: Builder, weight: Ref, bias: Ref | None, given: Given) ->
 
 
 @operator(name="prepared convolution", traits=_traits.PREPARED)
+@batch_optional(lambda arguments: arguments["given"][0].ndim - 2)
 def _convolve(
     plan: Builder,
     x: Ref,

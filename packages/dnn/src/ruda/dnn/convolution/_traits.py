@@ -21,7 +21,12 @@ _LONG_ROW = 32
 
 
 def _suits_channels_last(runtime: Runtime, source: Metadata, outputs: int, weight: Metadata) -> bool:
-    """For a correlation from `source` to so many channels, whose `weight` is in either direction."""
+    """For a correlation from `source` to so many channels, whose `weight` is in either direction.
+
+    An image without a batch axis keeps its order.
+    """
+    if source.ndim != weight.ndim:
+        return False
     inputs, taps = source.shape[1], math.prod(weight.shape[2:])
     if outputs < _LEAST_CHANNELS or not weight.size or not inputs:
         return False
@@ -58,11 +63,12 @@ class _Forward:
         return {"channels_last": True} if self._suits(runtime, arguments) else {}
 
     def with_padding(self, arguments: _Arguments, name: str, widths: Sequence[tuple[int, int]]) -> _Arguments | None:
-        if name != "x" or arguments.get("transposed") or any(map(any, widths[:2])):
-            return None
         weight, given = self.layer(arguments)
+        first = len(widths) - (weight.ndim - 2)
+        if name != "x" or arguments.get("transposed") or any(map(any, widths[:first])):
+            return None
         old = resolve_options("", weight.ndim - 2, weight, None, *taken_apart("", given)[1])
-        padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(old.padding, widths[2:], strict=True))
+        padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(old.padding, widths[first:], strict=True))
         new = None, ConvOptions(old.stride, padding, old.dilation, old.groups), *given[-2:]
         return {"given": self.replaced(arguments, new)}
 

@@ -15,6 +15,7 @@ from ruda.dnn._pooling.plan import (
     emit_argmax,
     emit_argmax_backward,
 )
+from ruda.dnn._unbatched import batch_optional
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import Adaptive, emit_separable
@@ -104,6 +105,7 @@ def adaptive_max_pool3d_with_indices_backward(x: TensorLike, grad: TensorLike, i
 
 
 @operator
+@batch_optional()
 def _means(plan: Builder, x: Ref, rank: int, output_size: OutputSize) -> Ref:
     out = resized_like(plan, x, adaptive_sizes(plan.name, rank, x, output_size))
     emit_adaptive_mean(plan, x, out)
@@ -111,6 +113,7 @@ def _means(plan: Builder, x: Ref, rank: int, output_size: OutputSize) -> Ref:
 
 
 @operator
+@batch_optional()
 def _means_backward(plan: Builder, x: Ref, grad: Ref, rank: int) -> Ref:
     check_image(plan.name, x, rank)
     check_image_grad(plan.name, x, grad)
@@ -120,6 +123,7 @@ def _means_backward(plan: Builder, x: Ref, grad: Ref, rank: int) -> Ref:
 
 
 @operator
+@batch_optional()
 def _maxima(plan: Builder, x: Ref, rank: int, output_size: OutputSize) -> Ref:
     out = resized_like(plan, x, adaptive_sizes(plan.name, rank, x, output_size))
     emit_separable(plan, Maximum(), x, out, adaptive_axes(x, out, is_mean=False))
@@ -127,12 +131,14 @@ def _maxima(plan: Builder, x: Ref, rank: int, output_size: OutputSize) -> Ref:
 
 
 @operator
+@batch_optional()
 def _with_indices(plan: Builder, x: Ref, rank: int, output_size: OutputSize, index_dtype: Any) -> list[Ref]:
     sizes = adaptive_sizes(plan.name, rank, x, output_size)
     return emit_argmax(plan, x, sizes, list(map(Adaptive.axis, x.shape[2:], sizes)), index_dtype)
 
 
 @operator
+@batch_optional()
 def _maxima_backward(plan: Builder, x: Ref, grad: Ref, indices: Ref, rank: int) -> Ref:
     check_image(plan.name, x, rank)
     check_image_grad(plan.name, x, grad)

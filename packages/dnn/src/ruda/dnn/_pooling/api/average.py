@@ -8,6 +8,7 @@ from ruda.dnn._operands import as_flag, check_image_grad, resized_like
 from ruda.dnn._pooling.api.checks import WindowOptions, slides
 from ruda.dnn._pooling.folds import Sum
 from ruda.dnn._pooling.plan import emit_adaptive_mean, mean_axes
+from ruda.dnn._unbatched import batch_optional
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import Slide, emit_separable
@@ -122,6 +123,7 @@ def _checked(name: str, rank: int, x: Ref, window: WindowOptions, padded: bool, 
 
 
 @operator
+@batch_optional()
 def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions, padded: bool, divisor: Any) -> Ref:
     along = _checked(plan.name, rank, x, window, padded, divisor)
     out = resized_like(plan, x, [slide.windows for slide in along])
@@ -133,6 +135,7 @@ def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions, padded: bool,
 
 
 @operator
+@batch_optional()
 def _backward(plan: Builder, x: Ref, grad: Ref, rank: int, window: WindowOptions, padded: bool, divisor: Any) -> Ref:
     along = _checked(plan.name, rank, x, window, padded, divisor)
     check_image_grad(plan.name, x, grad, tuple(slide.windows for slide in along))

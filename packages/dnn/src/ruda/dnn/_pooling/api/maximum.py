@@ -9,6 +9,7 @@ from ruda.dnn._operands import check_image_grad, resized_like
 from ruda.dnn._pooling.api.checks import WindowOptions, slides
 from ruda.dnn._pooling.folds import Maximum
 from ruda.dnn._pooling.plan import emit_argmax, emit_argmax_backward, max_axes
+from ruda.dnn._unbatched import batch_optional
 from ruda.kernels import Tensor, TensorLike, Traits, operator
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.window import Covering, emit_separable
@@ -170,6 +171,7 @@ def max_pool3d_with_indices_backward(
 
 
 @operator
+@batch_optional()
 def _pool(plan: Builder, x: Ref, rank: int, window: WindowOptions) -> Ref:
     along = slides(plan.name, rank, x, window)
     out = resized_like(plan, x, [slide.windows for slide in along])
@@ -183,12 +185,14 @@ def _without_indices(arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]
 
 
 @operator(traits=Traits(first_alone=_without_indices))
+@batch_optional()
 def _with_indices(plan: Builder, x: Ref, rank: int, window: WindowOptions, index_dtype: Any) -> list[Ref]:
     along = slides(plan.name, rank, x, window)
     return emit_argmax(plan, x, [slide.windows for slide in along], max_axes(along), index_dtype)
 
 
 @operator
+@batch_optional()
 def _backward(plan: Builder, x: Ref, grad: Ref, indices: Ref, rank: int, window: WindowOptions) -> Ref:
     along = slides(plan.name, rank, x, window)
     check_image_grad(plan.name, x, grad, tuple(slide.windows for slide in along))
