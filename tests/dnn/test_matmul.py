@@ -69,6 +69,50 @@ def test_a_very_long_sum_stays_accurate(m, n, layout, rng):
     check(rng, (m, 2**20), (2**20, n), ROW, layout)
 
 
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "dtype"),
+    [
+        ((37, 50), (50, 70), np.int64),
+        ((32, 64), (64, 80), np.int8),
+        ((64,), (64, 80), np.uint16),
+        ((100,), (100,), np.int16),
+    ],
+    ids=str,
+)
+def test_integers_are_exact_and_wrap_around(a_shape, b_shape, dtype, rng):
+    a, b = (rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype) for shape in (a_shape, b_shape))
+    assert_same(dnn.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((9, 256), (256, 10)), ((70, 2, 256), (70, 256, 2))], ids=str)
+def test_bools_give_whether_any_pair_is_true_however_many_are(a_shape, b_shape, rng):
+    a, b = (rng.random(shape) < 0.05 for shape in (a_shape, b_shape))
+    a[..., 0, :] = b[..., 0] = True
+    np.testing.assert_array_equal(dnn.matmul(a, b).numpy().view(np.uint8), (a @ b).astype(np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "layout"),
+    [
+        pytest.param((2, 37, 9), (9, 11), ROW, id="b is expanded"),
+        pytest.param((9, 11), (11, 37), COLUMN, id="a is expanded"),
+        pytest.param((9, 37), (37, 11), ROW, id="the parts are multiplied apart"),
+        pytest.param((9, 37), (37, 11), COLUMN, id="apart, by columns"),
+        pytest.param((37,), (37,), ROW, id="dot"),
+    ],
+)
+def test_complex_products(a_shape, b_shape, layout, rng):
+    a, b = (normal(rng, *shape) + 1j * normal(rng, *shape) for shape in (a_shape, b_shape))
+    got, expected = dnn.matmul(on_device(a, layout), on_device(b, layout)), a.astype(complex) @ b
+    assert_close(got.real, expected.real)
+    assert_close(got.imag, expected.imag)
+
+
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((70, 3, 3), (70, 3, 3)), ((1400, 3), (3,)), ((1400,), (1400, 3))])
+def test_tiny_and_narrow_products(a_shape, b_shape, rng):
+    check(rng, a_shape, b_shape)
+
+
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 4), (3, 0, 4), (3, 4, 0), (9, 0, 70)])
 def test_empty_operands(m, k, n):
     assert_same(dnn.matmul(rk.ones((m, k)), rk.ones((k, n))), np.zeros((m, n), float32))

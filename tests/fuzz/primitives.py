@@ -313,6 +313,14 @@ def flip(trial, name):
     assert_same(trial.call(x, axis), np.flip(x, axis))
 
 
+@covers("prim", "convolve")
+def convolve(trial, name):
+    dtype, mode = trial.choice(EVERY), trial.choice(["full", "same", "valid"])
+    a, v = (trial.floats((trial.integer(1, most),), dtype) for most in trial.choice([(60, 999), (999, 60), (99, 99)]))
+    expected = np.convolve(*((wide(x) if is_float(dtype) or dtype in COMPLEX else x) for x in (a, v)), mode)
+    agree(trial.call(a, v, mode), expected, dtype, floor=trial.sum_of(min(len(a), len(v))))
+
+
 @covers("prim", "pad")
 def pad(trial, name):
     x = trial.extremes(_ranked(trial, empty=0), trial.choice(EVERY))

@@ -11,7 +11,19 @@ from torch.nn import functional as F
 from ruda import dnn
 from ruda.core import ConvOptions, ConvSetupError, ConvTransposeOptions
 from tests.fuzz.outliers import NONFINITE, agree_in_windows, rough, with_magnitudes
-from tests.fuzz.trial import FLOATS, agree, agree_as_needed, agree_loosely, at_least_single, covers, wide
+from tests.fuzz.trial import (
+    BOOL,
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    agree,
+    agree_as_needed,
+    agree_loosely,
+    at_least_single,
+    covers,
+    is_float,
+    wide,
+)
 from tests.support import references
 from tests.support.arrays import exact
 from tests.support.convolutions import convolve, convolve_transposed
@@ -39,8 +51,14 @@ def _bias(trial, size, dtype):
 def matmul(trial, name):
     dtype, (m, k, n) = trial.choice(FLOATS), trial.shape(3, 30 * trial.budget)
     batch = trial.shape(trial.integer(0, 2), 12)
-    a = trial.floats((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), m, k), dtype)
-    b = trial.floats((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), k, n), dtype)
+    if trial.chance(0.1):
+        batch, m, n = (trial.integer(64, 99),), trial.integer(1, 4), trial.integer(1, 4)
+    dtype = dtype if trial.chance(0.7) else trial.choice([*INTEGERS, *BOOL, *COMPLEX, *COMPLEX])
+    make = trial.extremes if dtype in INTEGERS else trial.floats
+    a = make((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), m, k), dtype)
+    b = make((k,) if trial.chance(0.1) else (*trial.broadcastable(batch), k, n), dtype)
+    if not is_float(dtype):
+        return agree(trial.call(a, b), wide(a) @ wide(b) if dtype in COMPLEX else a @ b, dtype, floor=trial.sum_of(k))
     out_dtype = trial.choice([None, at_least_single(dtype)])
     a, b = (rough(trial, a), b) if trial.chance() else (a, rough(trial, b))
     expected, magnitudes = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))

@@ -1,4 +1,5 @@
 from ._arranging import concatenate, flip, pad, roll, stack
+from ._convolution import convolve
 from ._elementwise.activations import (
     ACTIVATIONS,
     elu,
@@ -168,6 +169,7 @@ __all__ = [
     "concatenate",
     "conj",
     "conjugate",
+    "convolve",
     "copysign",
     "cos",
     "cosh",

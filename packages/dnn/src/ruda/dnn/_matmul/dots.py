@@ -3,7 +3,7 @@
 import math
 
 from ruda.core import Metadata
-from ruda.core.dtypes import COMPLEX_PART, INTEGERS, DType
+from ruda.core.dtypes import INTEGERS, DType
 from ruda.core.metadata import dense, expand, with_axis
 from ruda.dnn._matmul.plan import product_shape
 from ruda.kernels.plan import Builder, Ref
@@ -18,15 +18,14 @@ _LEAST_TERMS = 2**12
 
 
 def suits(a: Metadata, b: Metadata) -> bool:
-    """For a dot product, many tiny products, or a vector times a narrow or complex matrix."""
+    """For a dot product, many tiny products, or a vector times a narrow matrix."""
     *batch, m, n = product_shape(a, b)
     count, k = math.prod(b.shape[:-2]), a.shape[-1]
     # Matrices that share one `b` are one tall matrix.
     rows = math.prod(batch) * m // max(count, 1)
     if rows * n == 1 or (rows * n <= _MOST_SUMS and count >= _LEAST_BATCH):
         return True
-    is_narrow = min(rows * n, k) < _LEAST_THIN_SIDE and count * rows * n * k >= _LEAST_TERMS
-    return 1 in (rows, n) and (is_narrow or a.dtype in COMPLEX_PART)
+    return 1 in (rows, n) and min(rows * n, k) < _LEAST_THIN_SIDE and count * rows * n * k >= _LEAST_TERMS
 
 
 def emit(plan: Builder, a: Ref, b: Ref, dtype: DType) -> Ref:
