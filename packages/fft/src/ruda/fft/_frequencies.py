@@ -1,6 +1,5 @@
 """The frequencies of the bins, their centred order, and lengths that are fast."""
 
-import itertools
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -10,13 +9,14 @@ import numpy as np
 from ruda.core import DTypeError, OptionError
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import FLOATS, DType, as_dtype, compute_type, float32, float64, int64
-from ruda.core.metadata import dense, narrow
+from ruda.core.metadata import dense
 from ruda.core.numbers import converted, scalar_converter
 from ruda.fft._arguments import as_length
 from ruda.kernels import Runtime, Tensor, TensorLike, get_runtime, operator, use
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.plan import Builder, Ref, Scalar
-from ruda.kernels.skeletons.map import Position, emit_copy, emit_map
+from ruda.kernels.skeletons.assemble import emit_roll
+from ruda.kernels.skeletons.map import Position, emit_map
 
 Where: TypeAlias = Runtime | str | None
 
@@ -27,13 +27,8 @@ def _shift(plan: Builder, x: Ref, axes: Any, direction: int) -> Ref:
     for given in every if axes is None else as_integers(axes, plan.name, "axes"):
         axis = as_axis(given, x.ndim, plan.name)
         shifts[axis] += direction * (x.shape[axis] // 2)
-    pieces = []
-    for size, shift in zip(x.shape, shifts, strict=True):
-        cut = shift % max(size, 1)
-        pieces.append([(range(cut, size), range(size - cut)), (range(cut), range(size - cut, size))][: 1 + (cut > 0)])
     out = plan.empty_like(x)
-    for block in itertools.product(*pieces):
-        emit_copy(plan, narrow(out, every, [to for to, _ in block]), narrow(x, every, [start for _, start in block]))
+    emit_roll(plan, out, x, shifts)
     return out
 
 
