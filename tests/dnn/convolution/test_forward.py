@@ -144,7 +144,7 @@ def test_no_im2col_matrix_is_built_and_results_repeat(runtime, rng):
             ShapeError,
             r"weight expects 4 input channels \(shape \(8, 4, 3, 3\), groups=1\) but x has 3",
         ),
-        ({"x": (3, 5, 5)}, ShapeError, r"x must have 4 axes, \[N, C, H, W\]"),
+        ({"x": (5, 5)}, ShapeError, r"x must have 4 axes, \[N, C, H, W\]"),
         ({"x": (1, 3, 0, 5)}, ShapeError, "only its batch and channels may be empty"),
         ({"weight": (8, 3, 3)}, ShapeError, "weight must have 4 axes"),
         ({"weight": (8, 3, 0, 3)}, ShapeError, "kernel sizes must be at least 1"),

@@ -179,7 +179,7 @@ def test_empty_operands(batch, inputs, outputs):
         ("conv_transpose2d", {"groups": 2, "bias": (4,)}, ShapeError, r"bias must have shape \(8,\)"),
         ("conv_transpose2d", {"x": (1, 3, 5, 5)}, ShapeError, "weight expects 4 input channels .* but x has 3"),
         ("conv_transpose2d_x_backward", {}, ShapeError, r"grad must have the result's shape \(1, 4, 7, 7\)"),
-        ("conv_transpose2d_weight_backward", {"x": (4, 5, 5)}, ShapeError, "x must have 4 axes"),
+        ("conv_transpose2d_weight_backward", {"x": (5, 5)}, ShapeError, "x must have 4 axes"),
     ],
 )
 def test_bad_input_is_named_before_any_launch(operator, changes, error, message, runtime):

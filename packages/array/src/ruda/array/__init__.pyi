@@ -1,5 +1,6 @@
 from . import fft as fft
 from . import lib as lib
+from . import linalg as linalg
 from ._array import Array as Array
 from ._array import ndarray as ndarray
 from ._constants import e as e
@@ -8,6 +9,8 @@ from ._constants import inf as inf
 from ._constants import nan as nan
 from ._constants import newaxis as newaxis
 from ._constants import pi as pi
+from ._convolution import convolve as convolve
+from ._convolution import correlate as correlate
 from ._creation import array as array
 from ._creation import asanyarray as asanyarray
 from ._creation import asarray as asarray
@@ -57,6 +60,8 @@ from ._editing import apply_along_axis as apply_along_axis
 from ._editing import delete as delete
 from ._editing import insert as insert
 from ._editing import trim_zeros as trim_zeros
+from ._einsum import einsum as einsum
+from ._einsum import einsum_path as einsum_path
 from ._elementwise import abs as abs
 from ._elementwise import absolute as absolute
 from ._elementwise import acos as acos
@@ -170,6 +175,9 @@ from ._pointwise import imag as imag
 from ._pointwise import real as real
 from ._pointwise import round as round
 from ._pointwise import where as where
+from ._polynomials import polyfit as polyfit
+from ._polynomials import polyval as polyval
+from ._polynomials import roots as roots
 from ._positions import eye as eye
 from ._positions import fromfunction as fromfunction
 from ._positions import identity as identity

@@ -10,6 +10,7 @@ import ruda.array as xp
 from ruda import dnn, prim
 from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, arrays, promoted, taken, wrapped
+from ruda.array._reductions import stored
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import as_dtype
@@ -17,21 +18,14 @@ from ruda.kernels import Tensor
 
 
 def delivered(name: str, result: Tensor, out: Any, casting: Any = "same_kind") -> Array:
-    """`result`, in `out` if that is given."""
-    if out is None:
-        return wrapped(result)
+    """`stored`, if the rule `casting` allows it. As for a ufunc, `out` may be in a tuple."""
     (out,) = out if isinstance(out, tuple) else (out,)
-    if not isinstance(out, Tensor):
-        raise DTypeError(f"{name}: out must be an array on the device, got {type(out).__name__}")
-    if out.shape != result.shape:
-        raise ShapeError(f"{name}: out must have the result's shape {result.shape}, got {out.shape}")
-    if not np.can_cast(result.dtype, out.dtype, casting):
-        raise DTypeError(f"{name}: the result is {result.dtype}, which casting={casting!r} keeps from out, {out.dtype}")
-    out[...] = result
-    return wrapped(out)
+    if isinstance(out, Tensor) and not np.can_cast(result.dtype, out.dtype, casting):
+        raise DTypeError(f"{name}: cannot cast the result from {result.dtype} to {out.dtype}, the type of out")
+    return stored(name, result, out)
 
 
-def _factors(a: ArrayLike, b: ArrayLike, name: str = "", dtype: Any = None) -> Sequence[Array]:
+def factors(a: ArrayLike, b: ArrayLike, name: str = "", dtype: Any = None) -> Sequence[Array]:
     """Arrays of one type. As in NumPy's products, a Python number counts with its default type."""
     if dtype is None:
         return (a, b) if type(a) is type(b) is Array and a.dtype == b.dtype else promoted(*arrays(a, b))
@@ -41,7 +35,7 @@ def _factors(a: ArrayLike, b: ArrayLike, name: str = "", dtype: Any = None) -> S
     return [taken(x, wanted) for x in given]
 
 
-def _conjugate(x: Tensor) -> Tensor:
+def conjugated(x: Tensor) -> Tensor:
     return prim.conj(x) if x.dtype.kind == "c" else x
 
 
@@ -52,21 +46,21 @@ def _check_ranks(name: str, a: Tensor, b: Tensor, least: tuple[int, int]) -> Non
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, dtype: Any = None) -> Array:
     """`x1 @ x2`: `[..., M, K] @ [..., K, N]`, with the leading axes broadcast. A vector's axis is dropped."""
-    return delivered("matmul", dnn.matmul(*_factors(x1, x2, "matmul", dtype)), out)
+    return delivered("matmul", dnn.matmul(*factors(x1, x2, "matmul", dtype)), out)
 
 
 def matvec(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, dtype: Any = None) -> Array:
     """Matrices `[..., M, K]` times vectors `[..., K]`."""
-    a, b = _factors(x1, x2, "matvec", dtype)
+    a, b = factors(x1, x2, "matvec", dtype)
     _check_ranks("matvec", a, b, (2, 1))
     return delivered("matvec", dnn.matmul(a, b[..., None])[..., 0], out)
 
 
 def vecmat(x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, dtype: Any = None) -> Array:
     """The conjugates of vectors `[..., K]` times matrices `[..., K, N]`."""
-    a, b = _factors(x1, x2, "vecmat", dtype)
+    a, b = factors(x1, x2, "vecmat", dtype)
     _check_ranks("vecmat", a, b, (1, 2))
-    return delivered("vecmat", dnn.matmul(_conjugate(a)[..., None, :], b)[..., 0, :], out)
+    return delivered("vecmat", dnn.matmul(conjugated(a)[..., None, :], b)[..., 0, :], out)
 
 
 def _moved_last(name: str, x: Tensor, axis: int) -> Tensor:
@@ -78,10 +72,10 @@ def vecdot(
     x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, axis: int = -1, keepdims: bool = False, dtype: Any = None
 ) -> Array:
     """`sum(conj(x1) * x2, axis)`. The other axes broadcast."""
-    a, b = (_moved_last("vecdot", x, axis) for x in _factors(x1, x2, "vecdot", dtype))
+    a, b = (_moved_last("vecdot", x, axis) for x in factors(x1, x2, "vecdot", dtype))
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: x1 has {a.shape[-1]} elements along axis {axis}, but x2 has {b.shape[-1]}")
-    sums = dnn.matmul(_conjugate(a)[..., None, :], b[..., None])[..., 0, 0]
+    sums = dnn.matmul(conjugated(a)[..., None, :], b[..., None])[..., 0, 0]
     return delivered("vecdot", xp.expand_dims(sums, axis) if keepdims else sums, out)
 
 
@@ -101,20 +95,21 @@ def _contracted(name: str, a: Array, b: Array, of_a: Iterable[int], of_b: Iterab
 
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:
     """The sum of products over the last `axes` axes of `a` and the first of `b`, or over two sequences of axes."""
+    x, y = factors(a, b)
     if isinstance(axes, Iterable):
         pair = [as_integers(each, "tensordot", "axes") for each in axes]
         if len(pair) != 2:
             raise OptionError(f"tensordot: axes must be a number, or those of a and those of b; got {axes!r}")
-        return _contracted("tensordot", *_factors(a, b), *pair)  # type: ignore[call-arg]
+        return _contracted("tensordot", x, y, pair[0], pair[1])
     (count,) = as_integers(axes, "tensordot", "axes")
     if count < 0:
         raise OptionError(f"tensordot: axes must not be negative, got {count}")
-    return _contracted("tensordot", *_factors(a, b), range(-count, 0), range(count))  # type: ignore[call-arg]
+    return _contracted("tensordot", x, y, range(-count, 0), range(count))
 
 
 def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     """The sum of products over the last axis of `a` and the last but one of `b`, or its only one."""
-    x, y = _factors(a, b)
+    x, y = factors(a, b)
     if not (x.ndim and y.ndim):
         return delivered("dot", x * y, out, "no")
     return delivered("dot", dnn.matmul(x, y) if y.ndim < 3 else _contracted("dot", x, y, [-1], [-2]), out, "no")
@@ -122,15 +117,15 @@ def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
 
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     """`sum(conj(a) * b)`, of both as flat vectors."""
-    x, y = _factors(a, b)
+    x, y = factors(a, b)
     if x.size != y.size:
         raise ShapeError(f"vdot: a has {x.size} elements, but b has {y.size}")
-    return wrapped(dnn.matmul(_conjugate(x).reshape(-1), y.reshape(-1)))
+    return wrapped(dnn.matmul(conjugated(x).reshape(-1), y.reshape(-1)))
 
 
 def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
     """The sum of products over the last axes, for each pair of vectors. Nothing is conjugated."""
-    x, y = _factors(a, b)
+    x, y = factors(a, b)
     return _contracted("inner", x, y, [-1], [-1]) if x.ndim and y.ndim else wrapped(x * y)
 
 
@@ -157,7 +152,7 @@ def cross(
     A vector of two elements has a third that is 0, and two such give only the third element of their product.
     """
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    x, y = (_moved_last("cross", each, at) for each, at in zip(_factors(a, b), (axisa, axisb), strict=True))
+    x, y = (_moved_last("cross", each, at) for each, at in zip(factors(a, b), (axisa, axisb), strict=True))
     if not {x.shape[-1], y.shape[-1]} <= {2, 3}:
         raise ShapeError(f"cross: the vectors must have 2 or 3 elements, got {x.shape[-1]} and {y.shape[-1]}")
 

@@ -41,7 +41,10 @@ def _convolve(plan: Builder, a: Ref, v: Ref, mode: str) -> Ref:
     if mode not in paddings:
         raise OptionError(f'{plan.name}: mode must be "full", "same" or "valid", got {mode!r}')
     before, after = paddings[mode]
-    padded, out = plan.empty(dense((before + n + after,), dtype)), plan.empty(dense((before + n + after - k + 1,), dtype))
+    padded, out = (
+        plan.empty(dense((before + n + after,), dtype)),
+        plan.empty(dense((before + n + after - k + 1,), dtype)),
+    )
     emit_copy(plan, subscript(padded, slice(before, before + n)), x)
     for margin in (slice(before), slice(before + n, None)) if before else ():
         emit_fill(plan, subscript(padded, margin), 0)

@@ -6,6 +6,7 @@ from ruda.kernels.plan._data import Array, Call, InOut, Out, Plan, Ref, Scalar
 from ruda.kernels.plan._executor import Executor
 from ruda.kernels.plan._recording import Recording
 from ruda.kernels.plan._replay import Replay
+from ruda.kernels.plan._tracers import refuse_if_traced
 
 __all__ = [
     "Array",
@@ -20,4 +21,5 @@ __all__ = [
     "Replay",
     "Scalar",
     "plans",
+    "refuse_if_traced",
 ]

@@ -18,6 +18,7 @@ def current_tracer() -> Any:
 
 
 def refuse_if_traced(action: str) -> None:
+    """Raise, if `jit` is recording this thread, that a jitted function cannot do `action`."""
     if tracers and (trace := current_tracer()) is not None:
         trace.refusal = TraceError(
             f"a jitted function cannot {action}, since it is recorded once and then replayed on other values. "
