@@ -1,4 +1,7 @@
-"""ONNX Runtime and OpenVINO on the CPU, each at its best for one call at a time, and with its telemetry off."""
+"""ONNX Runtime and OpenVINO on the CPU, each at its best for one call at a time, and with its telemetry off.
+
+Exported models stay in `build/exports`, or in the folder that `BENCHMARK_EXPORTS` names.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,7 @@
-"""A compiled training step with AdamW, beside eager PyTorch with its fused AdamW and its faster memory format."""
+"""A compiled training step with AdamW, beside eager PyTorch with its fused AdamW and its faster memory format.
+
+MiniLM has no dropout here, so that the losses can be compared.
+"""
 
 import copy
 from collections.abc import Callable, Iterator

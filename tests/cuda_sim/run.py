@@ -3,6 +3,13 @@
 Builds the driver and PyCUDA first, into the folder CUDA_SIM_BUILD (default: .tox/cuda-sim-build). They are
 kept until their sources change. That needs g++ and CUDA's headers, but no NVIDIA driver. It also fetches
 CuTe's headers, against which a test checks the simulator.
+
+Give each checkout its own folder. CUDA_ROOT says where CUDA's headers are.
+
+The driver has two devices of compute capability 9.0. Each thread of a block is a fiber, blocks alternate between rising
+and falling order, and every load and store is checked. Queued work runs only when something waits for it, and a graph's
+nodes run in the latest-first order that their dependencies allow. Each instruction of inline PTX is replaced by a C++
+twin, written from the PTX manual, whose results arrive only when they are waited for. Proxy fences have no effect.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Products, convolutions and attention at full size. As a program, it prints what GPUs' compilers make of them."""
+"""Products, convolutions and attention at full size. As a program, it prints what GPUs' compilers make of them.
+
+Run `python -m tests.support.hot_kernels [PATTERN]` with the tools of the environment `gpu-compilers`.
+"""
 
 import argparse
 import functools

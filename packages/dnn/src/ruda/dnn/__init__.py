@@ -1,6 +1,18 @@
 """Neural-network operators. Where the docs are silent, they behave like `torch.nn.functional`.
 
-On a CPU they may treat denormal floats as zero.
+A spatial option takes an int, or one for each axis. A flag is True or False, and `align_corners` also takes None.
+
+Products and convolutions share these options:
+
+- `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or a formula. It is applied as each sum is
+  stored.
+- `precision="tf32"` lets tensor cores round float32 factors to 11 bits, and changes nothing on other devices.
+- `strategy` is None for a tuned winner or else a heuristic's choice, "autotune" to tune the problem first, or a
+  `Strategy`. `conv2d` lists more.
+
+A product of up to eight rows or columns, as in decoding, reads the other operand once, in place, in either order of
+axes. Under `jit`, the elementwise operators after a product or a convolution are fused into it, and captured weights
+are packed once. Products of one input with weights of up to 4 MiB each, such as Q, K and V, become one launch.
 """
 
 import lazy_loader as _lazy_loader

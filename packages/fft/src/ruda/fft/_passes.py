@@ -1,4 +1,9 @@
-"""Breaks a transform that is too long for one kernel into passes that are not."""
+"""Breaks a transform that is too long for one kernel into passes that are not.
+
+One kernel takes a line of about 7,500 points on a CPU with AVX-512, and on a GPU 8,192, or 4,096 in double precision. A
+longer line is a matrix, whose columns and then rows take a pass each. A large prime factor takes Bluestein's
+convolution.
+"""
 
 import math
 from typing import Protocol

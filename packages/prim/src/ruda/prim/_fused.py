@@ -51,6 +51,19 @@ def elementwise(formula: Callable[..., Any]) -> Fused:
     the elementwise operators of `ruda.prim`, and branches only through `where`. The operands broadcast, and
     scalars among them cause no compile. `out` is a tensor, or a tuple of them, and may hold operands.
 
+    An entry of `out` may be None, for a result in new memory. The outputs have one shape, and must not overlap each
+    other.
+
+    - A tensor with axes arrives as a value of its own type, or float32 for a half type.
+    - A complex one has `real`, `imag`, `conj()`, `abs`, `==`, `+ - * /`, and `**` of a constant int.
+    - A float scalar or 0-d tensor is float64 if that is the promoted type of the float tensors, and otherwise float32.
+    - An integer one has the promoted type of the integer tensors. Without any, it is a float beside float tensors, and
+      otherwise int64.
+
+    A result has the type that the formula computed, but float32 is stored as a half type if the float operands promote
+    to that. Signed overflow and integer division by zero are undefined with Python's operators, and defined with `add`,
+    `floor_divide` and their kin.
+
     >>> lerp = elementwise(lambda a, b, t: a + t * (b - a))
     >>> lerp([0.0, 10.0], [4.0, 20.0], 0.25).numpy()
     array([ 1. , 12.5], dtype=float32)

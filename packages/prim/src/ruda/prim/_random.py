@@ -50,6 +50,10 @@ def random_uniform(
 
     Every device gives the same bits.
 
+    There is no hidden state, so for fresh numbers add the size of each draw to `offset`. Both that and `seed` are from
+    0 to `2**64 - 1`. The generator is Philox4x32-10, with `seed` as its key and a 64-bit counter from 0. A number is
+    the top 24 bits of a word: 11 for float16, 8 for bfloat16, and 53 of two words for float64.
+
     >>> bool(random_uniform(5, seed=7)[4] == random_uniform((), seed=7, offset=4))
     True
     """
@@ -64,5 +68,9 @@ def random_normal(
     offset: int = 0,
     runtime: Runtime | str | None = None,
 ) -> Tensor:
-    """As `random_uniform`, for the standard normal distribution. Devices agree to within rounding."""
+    """As `random_uniform`, for the standard normal distribution. Devices agree to within rounding.
+
+    It is Box and Muller's transform of the same words, so draws of the two are independent only with other seeds or
+    offsets.
+    """
     return _random("random_normal", standard_normal, shape, dtype, runtime, seed=seed, offset=offset)

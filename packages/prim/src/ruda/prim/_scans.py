@@ -100,6 +100,9 @@ def _accumulate(plan: Builder, x: Ref, kind: str, axis: Any, dtype: Any) -> Ref:
 def cumsum(x: TensorLike, axis: int | None = None, *, dtype: Any = None) -> Tensor:
     """The running sum along `axis`, or of the flattened tensor. Bools and integers are summed as int64 by default.
 
+    The total is compensated, and a result overflows only if its own value does. Neighbouring sums of weights may be out
+    of order by a rounding, except in float32 within one core's chunk on a CPU.
+
     >>> cumsum([[1, 2, 3], [4, 5, 6]], axis=1).numpy().tolist()
     [[1, 3, 6], [4, 9, 15]]
     """

@@ -1,4 +1,9 @@
-"""Importing this registers the PyTorch device "ruda", on the runtime that `RUDA_RUNTIME` selects."""
+"""Importing this registers the PyTorch device "ruda", on the runtime that `RUDA_RUNTIME` selects.
+
+It wraps `UntypedStorage`, tensor printing, the start of a backward pass, the choice of `torch.compile`'s back end,
+`torch.accelerator`, the profiler, Adam's step, the futures of collectives and the pickling of generators. Programs on
+the CPU run as before.
+"""
 
 from ruda.torch import _requirement  # noqa: F401
 

@@ -1,6 +1,11 @@
 """The layouts that PyTorch's meta kernels give results. Traced graphs have `view`s that are valid only for those.
 
 A *rule* takes the shape of a result and the operator's arguments, and gives the result's axes, slowest first.
+
+The import teaches fake tensors a better result for a few operators. Convolutions, and 3-D reflection and replication
+padding, keep channels-last as on the CPU. FFTs and triangular solves are contiguous. Batch norm in evaluation has empty
+statistics, and group norm of a half type float32 ones. The stride of an axis of length 1 may still differ, and in rare
+cases so may the order of an elementwise result with such axes. A compiled graph that relies on one makes a copy.
 """
 
 import functools

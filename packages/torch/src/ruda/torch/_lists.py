@@ -1,4 +1,8 @@
-"""Applies a formula to lists of tensors, with many of them in each launch."""
+"""Applies a formula to lists of tensors, with many of them in each launch.
+
+Lists of integers or complex numbers, rows that need broadcasting or promotion, and rows that write each other's memory
+take a launch for each tensor. A bad value in one tensor spoils all that its launch writes.
+"""
 
 import dataclasses
 import itertools

@@ -2,6 +2,9 @@
 
 The first call with some metadata runs the kernel. The second runs it under a `Recording`. If the kernel did nothing but
 run ruda's operators, later calls run the recorded plan on the operands' storages, and skip the kernel.
+
+There is no such plan for a call that draws random numbers, reads a value, or is given a CPU tensor, a tensor subclass,
+an empty tensor or a conjugated view. Floats are part of the plan, except those of arithmetic such as an optimiser's.
 """
 
 import functools

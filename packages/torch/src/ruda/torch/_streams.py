@@ -38,7 +38,10 @@ def synchronize(device: Any = None) -> None:
 
 @hide_methods
 class Event(torch._C.Event):
-    """A point in the device's queue."""
+    """A point in the device's queue.
+
+    It times by the device's clock. Where a driver's is wrong, recording a timed event waits and reads the host's.
+    """
 
     def __new__(cls, device: Any = None, **options: bool) -> Self:
         return super().__new__(cls, DEVICE, **options)

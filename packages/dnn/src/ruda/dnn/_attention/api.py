@@ -24,7 +24,10 @@ _LARGEST = 3.4e38
 
 
 class AttentionResult(NamedTuple):
-    """`stats`, `[..., heads, queries, 2]`, has each row's largest score, and the log of its sum relative to that."""
+    """`stats`, `[..., heads, queries, 2]`, has each row's largest score, and the log of its sum relative to that.
+
+    They are kept apart because a bias of -1e9 would swallow the second. An empty row has `-inf` and 0.
+    """
 
     output: Tensor
     stats: Tensor
@@ -171,6 +174,21 @@ def attention(
     and masked. True in the mask means attend, and a row with nothing to attend to gives zeros. `key` and `value` may
     have fewer heads. The causal corner is "top_left" or, for decoding, "bottom_right".
 
+    Leading axes broadcast, and `value` may have its own width. Widths go up to 1024, and are fastest up to 256. The
+    bias and the mask broadcast to `[..., heads, queries, keys]`, and the bias may be float32 beside half data. With
+    `is_causal`, query `i` sees keys up to `i` or, from the bottom right, up to `i + keys - queries`. A query and a key
+    that the mask, `is_causal` or a bias of `-inf` keeps apart do not affect each other, even through a NaN. So the
+    unused part of a cache may hold anything.
+
+    Dropout zeroes weights after the softmax, by `seed` and their indices alone, so alike on every device. Without a
+    seed each call draws one. New values of the numeric options compile nothing, but turning the cap or dropout on or
+    off does.
+
+    The output's rows are contiguous, and lie in the order of the query's. So after a transposed query, joining the
+    heads copies nothing. On a CPU, a weight below 2^-118 of its row's largest counts as zero, and beside small
+    gradients the backward pass raises that bound, to 2^-70 at most. Tensor cores take half types up to 256 wide, from
+    compute capability 8.0, and round the weights to that type.
+
     >>> attention([[0.0], [0.0]], [[0.0], [0.0]], [[1.0], [3.0]], is_causal=True).numpy()
     array([[1.],
            [2.]], dtype=float32)
@@ -224,6 +242,9 @@ def attention_backward(
     """The gradients of `attention`, from what `attention_with_stats` gave for the same arguments.
 
     Each has the shape and the type of its operand. `needs` says which of query, key, value and bias to compute.
+
+    A gradient is summed over the axes that its operand was broadcast along. Leaving out an option that made these
+    `stats`, or the seed of dropout, is an `OptionError`.
     """
     name, operands = "attention_backward", (query, key, value, attn_mask, attn_bias, output, stats, grad)
     numbers = _numbers(name, scale, softcap, dropout_p, seed)

@@ -43,6 +43,9 @@ def embedding_bag(
     `include_last_offset` says that a further offset ends it. A sum may have `per_sample_weights`, `[E]`. The row
     `padding_idx` is left out, and an empty bag gives 0.
 
+    Indices and offsets are int32 or int64. The offsets must start at 0, never decrease and not exceed `E`. A bad offset
+    or index raises RuntimeError at the next read. Long sums are compensated, and the gradient of the table is dense.
+
     >>> embedding_bag([0, 2, 1], [[1.0], [10.0], [100.0]], [0, 2], mode="sum").numpy().tolist()
     [[101.0], [10.0]]
     """

@@ -36,6 +36,10 @@ def ctc_loss(
     `targets` is padded, `[N, S]`, or has all the targets one after another. The lengths are `[N]`. A target that no
     path gives has the loss `inf`, or 0 with `zero_infinity`.
 
+    Targets and lengths may have any integer type, a length may be 0, and padding is not read. A label or a length out
+    of range raises IndexError at the next read. With joined targets the call waits to read `target_lengths`. In float16
+    a loss ends at 65504.
+
     >>> thirds = np.full((3, 1, 3), np.log(1 / 3), np.float32)
     >>> round(ctc_loss(thirds, [[1, 1]], [3], [2]).item(), 4)
     3.2958
@@ -66,6 +70,9 @@ def ctc_loss_backward(
     """PyTorch's gradient of `ctc_loss`, `(exp(log_probs) - posterior) * grad`, for a `grad` of shape `[N]`.
 
     It is zero past each input length, and for an impossible target whatever `zero_infinity` is.
+
+    That is the gradient for the logits under a `log_softmax`, and `log_softmax_backward` leaves it unchanged. It is
+    zero where a log-probability is `-inf`. PyTorch gives NaN there, and for an impossible target.
     """
     operands = log_probs, targets, input_lengths, target_lengths, grad
     return cast(Tensor, _run("ctc_loss_backward", operands, blank, zero_infinity))

@@ -34,6 +34,10 @@ def deform_conv2d(
     `[N, O, h, w]`, `offset` is `[N, offset_groups * kh * kw * 2, h, w]`, in `(dy, dx)` pairs, and `mask` is
     `[N, offset_groups * kh * kw, h, w]`. Outside its edges `x` is zero.
 
+    Layouts and edges are torchvision's, but `mask` comes before `bias`. Both counts of groups follow from the shapes,
+    and each must divide `C`. An infinite or huge offset samples zero, and a NaN one gives NaN at its output position.
+    The result is channels-last if `x` is, which is faster. `precision` is accepted, but the tensor cores are not used.
+
     >>> half_a_pixel_right = [[[[0.0, 0.0]], [[0.5, 0.5]]]]
     >>> deform_conv2d([[[[2.0, 4.0]]]], half_a_pixel_right, [[[[1.0]]]]).numpy().tolist()
     [[[[3.0, 2.0]]]]
@@ -78,6 +82,10 @@ def deform_conv2d_backward(
 
     Each has the shape and the type of its operand; `out_dtype` gives the weight's another type. `needs` says
     which to compute.
+
+    For a sample exactly on a row or a column, the offset's gradient is the slope towards the next one. An infinite
+    offset has zero gradients, and a NaN one adds nothing to that of `x`. A GPU is slow if most samples fall on a few
+    pixels.
 
     >>> half_a_pixel_right = [[[[0.0, 0.0]], [[0.5, 0.5]]]]
     >>> grads = deform_conv2d_backward([[[[2.0, 4.0]]]], half_a_pixel_right, [[[[1.0]]]], None, None, [[[[1.0, 1.0]]]])

@@ -49,6 +49,8 @@ def grid_sample_backward(
 
     `needs` says which to compute. Both have the same bits in every run.
 
+    For that, one thread of a GPU adds up all the points that fall on a pixel, which is slow if most fall on a few.
+
     >>> grads = grid_sample_backward([[[[2.0, 4.0]]]], [[[[0.0, 0.0]]]], [[[[1.0]]]], padding_mode="border")
     >>> grads.x.numpy().tolist(), grads.grid.numpy().tolist()
     ([[[[0.5, 0.5]]]], [[[[2.0, 0.0]]]])

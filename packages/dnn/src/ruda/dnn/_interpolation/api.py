@@ -42,6 +42,12 @@ def interpolate(
     last five, `align_corners` lines up the centres of the corner pixels instead of their edges, and `antialias`
     widens the filter by as much as the image shrinks.
 
+    - "nearest" reads input `i * in // out` exactly. PyTorch rounds in float32, so from 26 to 22 its output 11 reads
+      input 12, and ours 13. "nearest-exact" reads the input under the output's centre.
+    - "area" is the adaptive average. "linear", "bilinear" and "trilinear" are for one, two and three axes.
+    - "bicubic", in 2-D, is Keys' cubic with a = -0.75, or -0.5 with `antialias`.
+    - "lanczos3" is a windowed sinc over six inputs. Taps outside the image are dropped, and the rest add up to 1.
+
     >>> interpolate([[[0.0, 4.0]]], scale_factor=2, mode="linear").numpy().tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]
     """

@@ -147,6 +147,9 @@ def layer_norm(
 
     `weight` and `bias` have the shape `x.shape[axis:]`, and may be float32 beside half data.
 
+    In every norm, a mean far beyond the spread costs no digits, and data whose squares are out of range is scaled
+    first. A row is never split among work-groups, so one very long row uses one core.
+
     >>> layer_norm([1.0, 3.0], eps=0).numpy()
     array([-1.,  1.], dtype=float32)
     """
@@ -257,6 +260,9 @@ def batch_norm(
 
     With `training` the statistics are the batch's, and the running ones, if given, move `momentum` of the way to its
     mean and unbiased variance, **in place**. Otherwise the running ones are used, and must be given.
+
+    Training needs more than one value for each channel, and an empty batch leaves the running statistics alone. Those
+    must be on the device already, and must not overlap. `momentum` and `eps` may change at every call, at no cost.
 
     >>> batch_norm([[1.0], [3.0]], training=True, eps=0).numpy()
     array([[-1.],

@@ -15,6 +15,8 @@ from ruda.kernels.skeletons import emit_rows
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow.
 
+    A row that is all `-inf` gives NaN, as in PyTorch. The result keeps the order of the axes of `x` in memory.
+
     >>> softmax([1000.0, 1000.0]).numpy()
     array([0.5, 0.5], dtype=float32)
     """

@@ -29,6 +29,9 @@ def cross_entropy(
     shape of `logits` holds each class's probability instead. `out_dtype` stores the losses in another float type, such
     as float32 for a mean over half logits.
 
+    Any other class out of range raises IndexError at the next read. There are no class weights and no label smoothing;
+    for the latter, pass smoothed probabilities.
+
     >>> cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -100]).numpy()
     array([0.6931472, 0.       ], dtype=float32)
     """

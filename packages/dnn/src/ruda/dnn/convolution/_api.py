@@ -65,6 +65,21 @@ def conv2d(
     result's shape. `padding` may also be "same", "valid" or `((top, bottom), (left, right))`. The result is
     channels-last if `x` is. As in all convolutions and pooling, `N` may be left out of the images.
 
+    "same" needs stride 1. A `strategy` that is named either runs, or raises `ConvSetupError` with the reason:
+
+    - "implicit_gemm" takes everything, and is the usual choice.
+    - "direct" takes everything, and is chosen for depthwise layers and small groups.
+    - "winograd" takes stride 1 and a kernel that ends in 3×3, 1×3 or 3×1, or is 3 in 1-D; weight gradients only on a
+      CPU, for 3×3 in 2-D, with groups at least two vectors wide. It is chosen where it should gain 10%. Outputs that it
+      cannot vouch for are computed directly, so for pruned filters "implicit_gemm" is faster.
+    - "col2im" takes transposed convolutions and data gradients, and is chosen for few output channels.
+    - A `Strategy` takes one group, in half precision or TF32, on an NVIDIA GPU.
+
+    The last three refuse a problem whose smallest piece would not fit the bound on scratch memory. In float32 each
+    output is within 1e-4 of its own window's `sum(abs(x * weight))`. The usual error is 3e-7 of the result, or 1e-6
+    with Winograd, which rounds even small integers. Whether padding times a weight that is not finite counts as NaN
+    depends on the strategy.
+
     >>> conv2d([[[[1.0, 2.0], [3.0, 4.0]]]], [[[[1.0, -1.0]]]], activation=lambda v: v * v).numpy().ravel()
     array([1., 1.], dtype=float32)
     """

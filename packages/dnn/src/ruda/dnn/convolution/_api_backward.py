@@ -165,7 +165,11 @@ def conv2d_weight_backward(
     strategy: StrategyOption = None,
     precision: str = "strict",
 ) -> Tensor:
-    """The gradient of `conv2d` for `weight`, which gives only its shape, type and format."""
+    """The gradient of `conv2d` for `weight`, which gives only its shape, type and format.
+
+    `grad` is that of the result before any activation. Each operand may have its own float type. The sums are in
+    float32, or in float64 if `x` or `grad` is, and `out_dtype` is the type that they are stored in.
+    """
     given = 2, stride, padding, dilation, groups, strategy, precision
     return weight_backward.named("conv2d_weight_backward")(x, weight, grad, out_dtype, given)
 

@@ -61,7 +61,8 @@ def conv_transpose2d(
     """Each input, times the kernel, is added to the result at `stride` times its position.
 
     `x` is `[N, C, H, W]`, `weight` is `[C, O / groups, KH, KW]` and `bias` is `[O]`. `padding` crops the result, and
-    may be `((top, bottom), (left, right))`. `output_padding` lengthens it at the end of each axis.
+    may be `((top, bottom), (left, right))`. `output_padding` lengthens it at the end of each axis, and
+    must be below the stride or the dilation.
 
     >>> conv_transpose2d([[[[1.0, 2.0]]]], [[[[1.0, 10.0]]]], stride=2).numpy().ravel()
     array([ 1., 10.,  2., 20.], dtype=float32)

@@ -138,6 +138,9 @@ def prepare_conv(
 
     The arguments are those of `conv2d`.
 
+    Later changes to the originals have no effect. If an `activation` formula changes through a name that it captures,
+    its next compile is an `OptionError`. A prepared convolution cannot be pickled.
+
     >>> double = prepare_conv([[[2.0]]])
     >>> double([[[1.0, 2.0]]]).numpy()
     array([[[2., 4.]]], dtype=float32)

@@ -1,4 +1,8 @@
-"""What convolutions tell a graph: which layouts they are fastest in, and that they can pad for themselves."""
+"""What convolutions tell a graph: which layouts they are fastest in, and that they can pad for themselves.
+
+In a graph, images become channels-last from the first layer with 8 or more output channels. Steady weights are packed
+once, and Winograd's spectra of them take up to 5.2 times their own memory.
+"""
 
 from __future__ import annotations
 

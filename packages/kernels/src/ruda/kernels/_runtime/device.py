@@ -49,6 +49,8 @@ class Limits:
     `launch_work` is the most `work` that one launch should have, or one list of launches. `argument_bytes` is what
     the parameters of a kernel may take together. `cache_bytes` is about what a GPU's last level of cache holds, or 0
     if that is unknown.
+
+    `launch_work` is what a slow integrated GPU with as many cores does in half a second, and a CPU has no such limit.
     """
 
     compute_units: int

@@ -35,7 +35,10 @@ _COMPILER_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Stats:
-    """`compiles` counts the kernels compiled from source, not those found in a cache."""
+    """`compiles` counts the kernels compiled from source, not those found in a cache.
+
+    `peak_reserved_bytes` is the most that was in use and cached at once.
+    """
 
     bytes_in_use: int
     peak_bytes: int
@@ -58,6 +61,19 @@ class Runtime(Queue):
 
     A back end implements the abstract methods, sets `api_version`, and registers its class in the
     entry-point group `ruda.runtimes`.
+
+    Its `open` passes a `Device` and its `Limits` to this class. The methods with an underscore are not for users, and
+    change only with `api_version`. A back end needs:
+
+    - `discover` and `open`, for devices;
+    - `_allocate`, `_write` and `_read`, for memory;
+    - `_printer`, `_toolchain`, `_build` and `_binary`, to compile;
+    - `_enqueue`, `_event`, `_is_done`, `_wait` and `_seconds_between`, to run.
+
+    It may add `verify` and `_identity`, to check a driver; `_compile_job`, to compile in the background;
+    `_kernel_limits` and `_sure_group_items`, if a built kernel can have lower limits; `_tells_when_taken`, so that
+    Ctrl-C loses no launch; `_enqueue_soon` and `_write_soon`, to hold work back; and `_command_list` and
+    `_shortest_list`, for replays.
     """
 
     api_version: ClassVar[int]
@@ -110,6 +126,7 @@ class Runtime(Queue):
         raise NotImplementedError
 
     def stats(self) -> Stats:
+        """The counts of memory, compiles, launches and tunings so far."""
         with self._launch_lock:
             launches = self._launches + sum(each.program is not None for each in self._backlog)
         return Stats(*self._pool.usage(), self._compiles, launches, self._tunings, self._pool.peak_reserved())
@@ -143,7 +160,10 @@ class Runtime(Queue):
         return self._clock.seconds(start, end, time.perf_counter() - began)
 
     def profile(self, call: Callable[[], object]) -> list[tuple[str, float]]:
-        """The name of each kernel that `call` launches, in order, and the seconds that it takes on the device."""
+        """The name of each kernel that `call` launches, in order, and the seconds that it takes on the device.
+
+        On a GPU, and for eager calls, each time includes the gap before it.
+        """
         self.synchronize()
         timings = profiling.timings(self, call)
         self.synchronize()

@@ -1,6 +1,9 @@
 """A folder for this process alone, for libraries that trust their files: PoCL aborts if one is missing or cut short.
 
 So it lies apart from the cache, which users may delete or fill at any time, unless there is nowhere else.
+
+It is in the first of `TMPDIR`, `/dev/shm` and the cache that has 32 MiB free and allows code to run, and is removed at
+exit.
 """
 
 import contextlib

@@ -18,6 +18,8 @@ def from_dlpack(x: Any, /, *, runtime: Runtime | str | None = None, copy: bool |
 
     `copy=True` always copies. With `copy=False`, a copy that cannot be avoided is a `BufferError`.
 
+    It takes every dtype, and both versioned capsules and older ones. Read-only memory needs a versioned one.
+
     >>> import numpy as np
     >>> from_dlpack(np.arange(3)).numpy()
     array([0, 1, 2])

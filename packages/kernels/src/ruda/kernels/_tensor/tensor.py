@@ -380,7 +380,10 @@ class Tensor(DeviceArray):
         return getattr(interop.module(backend), form)(self._runtime, self._storage, self._meta, *options)
 
     def to_pyopencl(self) -> Any:
-        """A `pyopencl.array.Array` on the same memory and the same queue."""
+        """A `pyopencl.array.Array` on the same memory and the same queue.
+
+        Its buffer never returns to the pool: the driver frees it when the last user lets go.
+        """
         return self._exported("opencl", "export", DeviceError, "to_pyopencl")
 
     def to_pycuda(self) -> Any:

@@ -31,6 +31,9 @@ class Choice:
     """Ways to compute `outputs` from `inputs`, by name. The first is the plain one, which the others must agree with.
 
     `tolerance` replaces the dtype's bound on their relative error in the 2-norm.
+
+    Each candidate adds its launches to the builder that it is given. `inputs` and `outputs` are all the `Ref`s that
+    they share with the rest of the plan. Trials fill those with small random numbers, and give every `Scalar` as 1.
     """
 
     candidates: Mapping[str, Emit]
@@ -124,6 +127,8 @@ def select(plan: Builder, tuner: LocalTuner, key: Hashable, choice: Choice, *, t
     """Add the winner for `key` to `plan`, or else the plain candidate, and give its name.
 
     `key` and `tune` are as for `LocalTuner.select`.
+
+    The choice is part of the plan, so a warm call pays nothing for it.
     """
     if plan.is_dry:
         plan.skip()

@@ -102,5 +102,7 @@ def prelu_backward(
 
     The slope applies where `x < 0`, so at zero the gradient of `x` is `grad`. A gradient that `needs` leaves out
     is None, and is neither computed nor allocated.
+
+    The arithmetic is float32, or float64 if an operand is. For an empty `x` the gradient of `alpha` is zero.
     """
     return PReLUGradients(*_prelu_backward(x, alpha, grad, needs))

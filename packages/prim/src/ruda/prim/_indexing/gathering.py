@@ -29,6 +29,8 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     The result has the shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`. Negative indices count from the
     end. One out of range raises IndexError at the next read or `synchronize`.
 
+    After `clear_errors`, the result has zero for a bad index.
+
     >>> take([[1, 2], [3, 4], [5, 6]], [2, 0, -1], axis=0).numpy().tolist()
     [[5, 6], [1, 2], [5, 6]]
     """

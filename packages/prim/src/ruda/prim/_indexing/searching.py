@@ -116,6 +116,8 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     It waits for that largest value. Sums have the type of the weights, or float64 if those are integers;
     on a device without float64, int64.
 
+    A negative element is an error that is both a ValueError and an IndexError.
+
     >>> bincount([1, 3, 1], minlength=5).numpy().tolist()
     [0, 2, 0, 1, 0]
     """

@@ -160,6 +160,8 @@ def index_put(x: TensorLike, key: Any, values: TensorLike, *, accumulate: bool =
 
     The last of equal indices wins. If one is out of range, nothing is written.
 
+    A mask waits for the device to count it, unless it is the whole key and one value is assigned.
+
     >>> from ruda.kernels import asarray
     >>> x = asarray([1, -2, 3, -4])
     >>> index_put(x, x < 0, 0).numpy().tolist()

@@ -81,6 +81,9 @@ def reduce(
 
     `op` must be associative but need not commute. `identity` must leave the other operand as it is, on either side.
 
+    `identity` may be applied many times, and for integers an infinity stands for the end of their range. A plain `+`,
+    `*`, `&`, `|`, `^`, `minimum` or `maximum` is recognised, and runs in the faster order of memory.
+
     >>> reduce([12, 10, 9], lambda a, b: a ^ b, 0).item()
     15
     """

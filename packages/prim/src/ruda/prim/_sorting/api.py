@@ -42,6 +42,10 @@ def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> T
 
     Equal elements keep their order in both directions. NaN is larger than everything, and −0 equals 0.
 
+    Values keep their exact bits. Complex numbers sort as in NumPy, but `topk` and `argkth` refuse them. Rows of more
+    than 4096 elements take a radix sort, and a copy of `x` as scratch; with indices, two copies and 4 bytes for each
+    element.
+
     >>> sort([[3, 1, 2], [9, 8, 7]]).numpy().tolist()
     [[1, 2, 3], [7, 8, 9]]
     """
@@ -74,6 +78,8 @@ def _topk(plan: Builder, x: Ref, k: Any, axis: Any, largest: bool) -> list[Ref]:
 
 def topk(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The first `k` results of `sort` and `argsort` along `axis`, descending if `largest`.
+
+    Up to a `k` of 1024 it is cheaper than a sort. With the whole length as `k`, one sort gives both values and indices.
 
     >>> [part.numpy().tolist() for part in topk([2, 7, 2, 5], 3)]
     [[7, 5, 2], [1, 3, 0]]

@@ -48,6 +48,8 @@ def max_pool2d(
 
     `stride` defaults to `kernel_size`. `ceil_mode` keeps a partial last window, unless it starts in the padding.
 
+    `padding` is at most half of `kernel_size`. A dilated window that holds only padding gives `-inf`.
+
     >>> max_pool2d([[[[1.0, 2.0], [4.0, 3.0]]]], 2).item()
     4.0
     """
@@ -149,6 +151,9 @@ def max_pool2d_with_indices_backward(
     """The gradient of `x`, `[N, C, H, W]`, from that of the result and the `indices` that came with it.
 
     `x` gives only its shape, type and memory format.
+
+    An index outside the plane raises IndexError at the next read. The gradient for one that is in the plane but outside
+    its window is undefined.
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
     return _backward.named("max_pool2d_with_indices_backward")(x, grad, indices, 2, window)

@@ -1,4 +1,8 @@
-"""Shares streams and memory with PyCUDA, and through DLPack and `__cuda_array_interface__`."""
+"""Shares streams and memory with PyCUDA, and through DLPack and `__cuda_array_interface__`.
+
+An array interface with a mask or a foreign byte order is refused. One that names no stream is not ordered with a third
+library's non-blocking stream.
+"""
 
 import ctypes
 import functools

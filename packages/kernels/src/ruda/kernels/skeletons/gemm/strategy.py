@@ -32,6 +32,22 @@ class TileKind(enum.Enum):
 class Strategy:
     """A tensor-core kernel, for the `strategy=` of matrix products and convolutions.
 
+    These are the valid pairs, with the least compute capability of each:
+
+    | `ConvAlgorithm` | `CMMA` | `MMA` | `WGMMA` |
+    |---|---|---|---|
+    | `SIMPLE_SYNC_CYCLIC` | 8.0; 7.5 for float16 | | |
+    | `SIMPLE_SYNC_STRIDED` | | 8.0 | |
+    | `SIMPLE_ASYNC_CYCLIC` | 8.0 | | |
+    | `SIMPLE_ASYNC_STRIDED` | | 8.0 | 9.0 only |
+    | `SIMPLE_ASYNC_TMA` | 9.0 | 9.0 | 9.0 only |
+
+    One that cannot run raises `UnsupportedError`, or for a convolution `ConvSetupError`, with the reason. Each needs
+    CUDA, one group, and operands of one half type, or float32 with `precision="tf32"`, which `WGMMA` lacks. An
+    unaligned operand is copied, unless that would outgrow the operands and the result plus 32 MiB. TMA needs strides of
+    at most 8, and padding and dilated windows below 32,768 in 1-D, 128 in 2-D and 16 in 3-D. A forced strategy is not
+    checked against the plain kernel first.
+
     >>> print(Strategy(ConvAlgorithm.SIMPLE_ASYNC_STRIDED, TileKind.MMA))
     mma async strided
     """
