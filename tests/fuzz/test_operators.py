@@ -6,8 +6,9 @@ import inspect
 import numpy as np
 import pytest
 
+from ruda.array import Array
 from ruda.core import float32, float64
-from ruda.kernels import asarray, empty, jit
+from ruda.kernels import Tensor, asarray, empty, jit
 from ruda.kernels.graph import TraceError
 from tests.fuzz import elementwise, fourier, images, layers, primitives, products  # noqa: F401
 from tests.fuzz.trial import CASES, DOUBLES, Trial, agree
@@ -34,11 +35,15 @@ def jitted(operator):
     return call
 
 
-@pytest.mark.parametrize("wrap", [plainly, jitted])
+@pytest.mark.parametrize(
+    ("wrap", "tensor_class"),
+    [(plainly, Tensor), (jitted, Tensor), pytest.param(plainly, Array, marks=pytest.mark.host)],
+    ids=["plainly", "jitted", "of_arrays"],
+)
 @pytest.mark.parametrize("operator", CASES)
-def test_an_operator_agrees_with_its_reference(operator, wrap, trials, caplog):
+def test_an_operator_agrees_with_its_reference(operator, wrap, tensor_class, trials, caplog):
     for number in trials(1):
-        trial = Trial(operator, number, wrap)
+        trial = Trial(operator, number, wrap, tensor_class)
         try:
             CASES[operator](trial, trial.name)
         except Exception as error:

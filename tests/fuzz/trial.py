@@ -54,13 +54,13 @@ def at_least_single(dtype):
 
 
 class Trial:
-    def __init__(self, operator, number, wrap=lambda operator: operator):
+    def __init__(self, operator, number, wrap=lambda operator: operator, tensor_class=Tensor):
         """Each call goes through what `wrap` makes of its operator."""
         self._wrap = wrap
         package, _, self.name = operator.rpartition(".")
         self.operator = getattr(importlib.import_module(f"ruda.{package}"), self.name)
         self.rng = np.random.default_rng([zlib.crc32(operator.encode()), number])
-        self.calls = []
+        self.calls, self._tensor_class = [], tensor_class
         # Most problems are tiny. Some are large enough to be cut into blocks and stages.
         self.budget = self.choice([60, 600, 600, 6000, 6000, 200_000])
         # In small ones, only scratch that grows as a product of sizes can pass its bound. In these, a multiple can.
@@ -169,7 +169,8 @@ class Trial:
         memory = np.full((offset + math.prod(sizes)) * host.itemsize, 0xFF, np.uint8).view(host.dtype)
         stored_shape, back = [sizes[axis] for axis in order], np.argsort(order).tolist()
         memory[offset:].reshape(stored_shape).transpose(back)[(*key, ...)] = stored
-        return asarray(memory)[offset:].reshape(stored_shape).permute(back)[tuple(key)].expand(host.shape)
+        view = asarray(memory)[offset:].reshape(stored_shape).permute(back)[tuple(key)].expand(host.shape)
+        return view.as_subclass(self._tensor_class)
 
     def output(self, shape, dtype):
         """A view to write to."""
@@ -204,6 +205,8 @@ class Trial:
         )
         for tensor, host in inputs:
             assert_same(tensor, host)
+        for part in result if isinstance(result, list | tuple) else [result]:
+            assert not (inputs and isinstance(part, Tensor)) or type(part) is self._tensor_class
         return result
 
     def differentiate(self, function, *operands):

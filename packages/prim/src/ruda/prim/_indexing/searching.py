@@ -43,7 +43,7 @@ def coordinates(x: Tensor) -> Tensor:
     if not x.size:
         return empty((x.ndim, 0), int64, runtime=x.runtime)
     mask, ends = _count(x)
-    out = empty((x.ndim, ends[-1].item()), int64, runtime=x.runtime)
+    out = empty((x.ndim, Tensor.__getitem__(ends, -1).item()), int64, runtime=x.runtime)
     if out.size:
         _list(mask, ends, out[0, 0])
     return out
@@ -60,7 +60,7 @@ def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
     (x,) = tensors("nonzero", x=x)
     if not x.ndim:
         raise ShapeError("nonzero: x has no axes to give indices along; reshape(1) it first")
-    return tuple(coordinates(x))
+    return tuple(coordinates(x).as_subclass(type(x)))
 
 
 def compress(condition: TensorLike, x: TensorLike, axis: int | None = None) -> Tensor:
