@@ -27,11 +27,16 @@ MATRIX = np.arange(6.0).reshape(2, 3) - 1.5
         lambda xp: (xp.ones_like(xp.zeros(2), shape=(1, 3)), xp.full_like(xp.ones(2, int), 2.5)),
         lambda xp: (xp.eye(3), xp.eye(2, 4, 1), xp.eye(4, 2, -1), xp.eye(2, k=9), xp.identity(0), xp.tri(2, 3, 1)),
         lambda xp: (xp.arange(4), xp.arange(5, -4, -3), xp.arange(3, 1), xp.arange(stop=2), xp.arange(-3, 3, 0.5, int)),
-        lambda xp: (xp.linspace(0, 1, 0), xp.linspace(2, 3, 1), xp.linspace(-2, 7, 5, dtype=int), xp.linspace(0, 1j, 4)),
+        lambda xp: (
+            xp.linspace(0, 1, 0),
+            xp.linspace(2, 3, 1),
+            xp.linspace(-2, 7, 5, dtype=int),
+            xp.linspace(0, 1j, 4),
+        ),
         lambda xp: xp.linspace(xp.asarray([0.0, 1]), 5, 4, retstep=True, axis=-1),
         lambda xp: (xp.logspace(0, 2, 5, base=2), xp.geomspace(1, 1000, 4), xp.geomspace(xp.asarray(-1.0), -8, 4)),
         lambda xp: (xp.indices((2, 3)), xp.indices((2, 3), sparse=True), xp.fromfunction(lambda i, j: i - j, (2, 3))),
-        lambda xp: (xp.mgrid[0:2, 1:4], xp.mgrid[-1:1:5j], xp.ogrid[0:1:3j, 0:2]),
+        lambda xp: (xp.mgrid[0:2, 1:4], xp.mgrid[-1 : xp.asarray(1.0) : 5j], xp.ogrid[0:1:3j, 0:2]),
         lambda xp: (xp.fromiter(range(3), float), xp.frombuffer(b"ab", np.uint8), xp.from_dlpack(MATRIX)),
     ],
 )

@@ -165,6 +165,7 @@ def test_scalars_serve_as_pythons_numbers():
     assert ("abc"[counts[0]], list(range(counts[0])), xp.zeros(counts[0]).shape) == ("c", [0, 1], (2,))
     assert (round(a[0, 3]), math.floor(a[0, 3]), math.trunc(a[0, 3]), f"{a[0, 3]:.2f}") == (-2, -2, -1, "-1.50")
     assert (a.item(5), a.item(-1), a.item(2, 1), a.T.item(1), a.item((0, 2))) == (9, 7, 3.5, 5, 4)
+    assert ([7] * counts[0], counts[0] * "-") == ([7, 7], "--")
     assert (9 in a, 10 in a) == (True, False)
     with pytest.raises(TypeError, match="unhashable"):
         hash(xp.asarray(1))

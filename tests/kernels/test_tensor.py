@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import ruda.kernels as rk
-from ruda import core
+from ruda import core, prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.kernels import asarray, from_dlpack, jit
 from tests.support.arrays import LAYOUTS, assert_same, is_channels_last, layouts, normal, on_device, seeds
@@ -183,7 +183,14 @@ def test_python_conversions():
     [
         (lambda t: t[2], IndexError, "2 is out of range for axis 0, which has size 2"),
         (lambda t: t[0, 0, 0], IndexError, "3 indices are too many"),
-        (lambda t: t[[0, 1]], IndexError, "not list"),
+        (lambda t: t[0.5], IndexError, "not float"),
+        (lambda t: t[[0, 1]], IndexError, "call ruda.prim.index or"),
+        (lambda t: t.__setitem__((0, t), 0), IndexError, "ruda.prim.index_put"),
+        (lambda t: t @ t.T, TypeError, "call ruda.dnn.matmul"),
+        (lambda t: t[0].mT, ShapeError, "two or more axes"),
+        (lambda t: range(t[0, 0]), TypeError, "only a 0-d integer tensor"),
+        (lambda t: prim.sum(t, asarray(0)), OptionError, "sum: axis cannot be a tensor"),
+        (lambda t: prim.flip(t, [asarray(0)]), OptionError, "flip: axis cannot be a tensor"),
         (lambda t: t[::0], IndexError, "step cannot be zero"),
         (lambda t: t.reshape(4, -1), ShapeError, r"6 elements, which do not fill \(4, -1\)"),
         (lambda t: t.permute(0, 0), ShapeError, "each of the 2 axes once"),
@@ -212,3 +219,15 @@ def test_python_conversions():
 def test_bad_input_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action(rk.zeros((2, 3)))
+
+
+@pytest.mark.host
+def test_numpys_attributes_and_index():
+    host = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    t = asarray(host)
+    assert (t.T.tolist(), t.mT.tolist(), t[1].nbytes) == (host.T.tolist(), host.mT.tolist(), host[1].nbytes)
+    assert (t[0, 0, 2].tolist(), "abc"[t[0, 0, 2]], t.reshape(t[1, 0, 0], -1).shape) == (2, "c", (12, 2))
+    # NumPy tries `__index__` first, which must not take an axis away.
+    assert host[t[0, 0, 1:2]].shape == (1, 3, 4)
+    with pytest.raises(core.RudaError, match="read a tensor's values"):
+        jit(lambda x: x[: x[0, 0, 1]])(t)

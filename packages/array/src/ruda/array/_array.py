@@ -18,6 +18,7 @@ from ruda.kernels import Runtime, Tensor, empty
 from ruda.kernels.graph import Trace
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_SEQUENCES = frozenset((list, tuple, str))
 
 
 def _forms(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -34,6 +35,17 @@ def _forms(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
         lambda self, other: getattr(xp, name)._of_two(self, other, self),
         update,
     )
+
+
+def _or_repetition(multiply: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Leaves `[0] * n` to the list, if `n` stands for one of NumPy's integers."""
+
+    def method(self: Array, other: Any) -> Any:
+        if type(other) in _SEQUENCES and is_scalar(self) and self.dtype.kind in "iu":
+            return NotImplemented
+        return multiply(self, other)
+
+    return method
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -249,7 +261,7 @@ class Array(Tensor):
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     __add__, __radd__, __iadd__ = _forms("add")
     __sub__, __rsub__, __isub__ = _forms("subtract")
-    __mul__, __rmul__, __imul__ = _forms("multiply")
+    __mul__, __rmul__, __imul__ = map(_or_repetition, _forms("multiply"))
     __truediv__, __rtruediv__, __itruediv__ = _forms("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floor_divide")
     __mod__, __rmod__, __imod__ = _forms("remainder")

@@ -1,5 +1,6 @@
 """Making arrays: of data, as copies, and of one value."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ruda import kernels, prim
 from ruda.array._array import Array, as_0d_array, is_scalar
 from ruda.array._operands import ArrayLike, Device, castable, default, runtime_of, stand_in, taken, wrapped
-from ruda.core import DTypeError, OptionError
+from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core.arguments import as_shape
 from ruda.core.dtypes import SCALARS, DType, as_dtype, float64
 from ruda.core.metadata import is_dense, memory_order
@@ -33,12 +34,13 @@ def _letter(order: Any, choices: str, name: str) -> str:
     return letter
 
 
-def _axes(x: Tensor, order: Any, name: str) -> tuple[int, ...]:
-    """The axes of a copy of `x`, from the slowest in memory to the fastest."""
-    letter, forwards = _letter(order, "KCFA", name), tuple(range(x.ndim))
+@functools.lru_cache(maxsize=4096)
+def _axes(layout: Metadata, order: str | None, name: str) -> tuple[int, ...]:
+    """The axes of a copy, from the slowest in memory to the fastest."""
+    letter, forwards = _letter(order, "KCFA", name), tuple(range(layout.ndim))
     if letter == "K":
-        return memory_order(x.layout)
-    is_fortran = letter == "F" or (letter == "A" and is_dense(x.layout, forwards[::-1]))
+        return memory_order(layout)
+    is_fortran = letter == "F" or (letter == "A" and is_dense(layout, forwards[::-1]) and not is_dense(layout))
     return forwards[::-1] if is_fortran else forwards
 
 
@@ -50,13 +52,13 @@ def _allocated(shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...], runt
 
 
 def _has_order(x: Tensor, order: Any, name: str) -> bool:
-    return order is None or _letter(order, "KCFA", name) in "KA" or is_dense(x.layout, _axes(x, order, name))
+    return order is None or _letter(order, "KCFA", name) in "KA" or is_dense(x.layout, _axes(x.layout, order, name))
 
 
 def copied(x: Tensor, dtype: DType, order: Any, name: str) -> Array:
     """A cast and a change of order, in one launch. A scalar's copy is a scalar."""
-    source, axes = castable(x, dtype), _axes(x, order, name)
-    if axes == memory_order(x.layout):
+    source, axes = castable(x, dtype), _axes(x.layout, order, name)
+    if axes == _axes(x.layout, "K", name):
         out = wrapped(Tensor.astype(source, dtype))
         return out if is_scalar(x) else as_0d_array(out)
     out = _allocated(x.shape, dtype, axes, x.runtime)
@@ -185,7 +187,7 @@ def _empty(name: str, shape: Any, dtype: Any, order: Any, device: Device) -> Arr
 def _empty_like(name: str, a: ArrayLike, dtype: Any, order: Any, shape: Any, device: Device) -> Array:
     x = taken(a, None, None if device is None else get_runtime(device))
     runtime = x.runtime if device is None else get_runtime(device)
-    sizes, axes = x.shape if shape is None else as_shape(shape, name), _axes(x, order, name)
+    sizes, axes = x.shape if shape is None else as_shape(shape, name), _axes(x.layout, order, name)
     if len(sizes) != x.ndim:
         axes = tuple(range(len(sizes)))[:: -1 if _letter(order, "KCFA", name) == "F" else 1]
     return _allocated(sizes, chosen_type(dtype, runtime, name, x.dtype), axes, runtime)

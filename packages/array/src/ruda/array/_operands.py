@@ -15,7 +15,6 @@ from ruda.kernels import Runtime, Tensor, get_runtime
 ArrayLike: TypeAlias = Any
 Device: TypeAlias = Runtime | str | None
 
-_PYTHON = frozenset((bool, int, float, complex))
 _NUMBERS = (list, tuple, range, *SCALARS)
 
 
@@ -37,7 +36,9 @@ def _unread(data: Any) -> list[Any]:
     """The tensors and `jit`'s numbers in nested lists: what the host must not read."""
     if not isinstance(data, list | tuple):
         return [data] if isinstance(data, Tensor) or _is_variable(data) else []
-    return [] if _PYTHON.issuperset(map(type, data)) else [x for member in data for x in _unread(member)]
+    if all(issubclass(cls, (*SCALARS, np.ndarray)) for cls in set(map(type, data))):
+        return []
+    return [x for member in data for x in _unread(member)]
 
 
 def runtime_of(*operands: Any) -> Runtime:

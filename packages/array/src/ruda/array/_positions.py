@@ -10,6 +10,7 @@ import ruda.array as xp
 from ruda.array._array import Array
 from ruda.array._operands import Device, common_type, taken
 from ruda.core.arguments import as_shape
+from ruda.kernels import Tensor
 
 
 def _open_grid(vectors: Sequence[Array]) -> tuple[Array, ...]:
@@ -31,15 +32,22 @@ def fromfunction(function: Callable[..., Any], shape: Sequence[int], *, dtype: A
     return function(*indices(shape, dtype), **kwargs)
 
 
+def _on_host(span: slice) -> slice:
+    return slice(*(x.numpy()[()] if isinstance(x, Tensor) else x for x in (span.start, span.stop, span.step)))
+
+
 class _Grid:
-    """Coordinates from slices. An imaginary step is a number of points, among which is the stop."""
+    """Coordinates from slices. An imaginary step is a number of points, among which is the stop.
+
+    A bound that is an array is read.
+    """
 
     def __init__(self, assemble: Callable[[Sequence[Array]], Any]) -> None:
         self._assemble = assemble
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         # One axis is short beside the grid, and NumPy's rounds differently alone and among several.
-        found: Any = np.ogrid[key]
+        found: Any = np.ogrid[_on_host(key) if isinstance(key, slice) else tuple(map(_on_host, key))]
         if isinstance(key, slice):
             return taken(found, common_type(found))
         return self._assemble([taken(x.reshape(-1), common_type(x)) for x in found])
