@@ -33,11 +33,11 @@ KINDS = [
     ("floor_divide remainder mod fmod floor ceil trunc", NUMBERS, "same"),
     ("minimum maximum fmin fmax", REAL, "same"),
     ("bitwise_and bitwise_or bitwise_xor invert bitwise_invert bitwise_not", INTEGERS + BOOL, "same"),
-    ("left_shift right_shift bitwise_left_shift bitwise_right_shift", INTEGERS, "same"),
+    ("left_shift right_shift bitwise_left_shift bitwise_right_shift gcd lcm", INTEGERS, "same"),
     ("divide true_divide reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p angle", EVERY, "float"),
     ("sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh", EVERY, "float"),
     ("asin acos atan asinh acosh atanh", EVERY, "float"),
-    ("cbrt hypot copysign logaddexp erf erfc arctan2 atan2", REAL, "float"),
+    ("cbrt hypot copysign logaddexp logaddexp2 heaviside erf erfc arctan2 atan2", REAL, "float"),
     ("equal not_equal isnan isinf isfinite logical_and logical_or logical_xor logical_not", EVERY, "bool"),
     ("less less_equal greater greater_equal signbit", REAL, "bool"),
 ]
@@ -130,7 +130,7 @@ def functions(trial, name):
             agree(getattr(result, part), getattr(expected, part), np.finfo(dtype).dtype, scale)
         return
     # A complex power is exp(b * log(a)), whose error grows with the size of that product.
-    floor = 10 * abs(expected) if dtype in COMPLEX and reference is _power else float(name == "logaddexp")
+    floor = 10 * abs(expected) if dtype in COMPLEX and reference is _power else float(name.startswith("logaddexp"))
     _check_each(trial, operands, expected, dtype, floor)
 
 
@@ -159,6 +159,30 @@ def rounding(trial, name):
     # Whether a scaled number is a tie depends on the type that it is computed in.
     expected = np.round(x.astype(float32) if is_float(x.dtype) and x.dtype != float64 else x, decimals)
     _check_each(trial, (x, decimals), wide(expected), x.dtype)
+
+
+@covers("prim", "bitwise_count")
+def count_bits(trial, name):
+    x = trial.extremes(trial.shape(), trial.choice(INTEGERS))
+    _check_each(trial, (x,), np.bitwise_count(x), np.dtype(np.uint8))
+
+
+@covers("prim", "sinc")
+def sinc(trial, name):
+    x = trial.array(trial.shape(), trial.choice(FLOATS), [0.0, 1, np.inf, np.nan])
+    _check_each(trial, (x,), np.sinc(wide(x)), x.dtype, 1.0)
+
+
+@covers("prim", "nextafter frexp ldexp")
+def representation(trial, name):
+    x = trial.extremes(trial.shape(), trial.choice(FLOATS))
+    if name == "frexp":
+        for result, expected in zip(trial.call(x), np.frexp(x), strict=True):
+            assert_same(result, np.asarray(expected))
+        return
+    other = trial.extremes(trial.broadcastable(x.shape), x.dtype if name == "nextafter" else np.dtype(np.int16))
+    expected = np.nextafter(x, other) if name == "nextafter" else np.ldexp(wide(x), other).astype(x.dtype)
+    np.testing.assert_array_equal(wide(trial.call(x, other).numpy()), wide(np.asarray(expected)))
 
 
 @covers("prim", "complex")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import types
 from collections.abc import Callable
@@ -58,6 +59,11 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+@functools.cache
+def _dispatch() -> Any:
+    return importlib.import_module("ruda.array._dispatch")
+
+
 class Flags(NamedTuple):
     """What `Array.flags` tells. `flags["C_CONTIGUOUS"]` works too."""
 
@@ -106,6 +112,12 @@ class Array(Tensor):
     @flat.setter
     def flat(self, values: Any) -> None:
         self.flat[:] = values
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return _dispatch().array_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _dispatch().array_function(function, types, args, kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> types.ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:
@@ -252,12 +264,6 @@ class Array(Tensor):
     def __imatmul__(self, other: Any) -> Any:
         return xp.matmul(self, other, out=self)
 
-    def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
-
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     __add__, __radd__, __iadd__ = _forms("add")
     __sub__, __rsub__, __isub__ = _forms("subtract")
@@ -271,6 +277,7 @@ class Array(Tensor):
     __xor__, __rxor__, __ixor__ = _forms("bitwise_xor")
     __and__, __rand__, __iand__ = _forms("bitwise_and")
     __or__, __ror__, __ior__ = _forms("bitwise_or")
+    __divmod__, __rdivmod__ = _forms("divmod")[:2]
     __lt__, __le__ = _forms("less")[0], _forms("less_equal")[0]
     __gt__, __ge__ = _forms("greater")[0], _forms("greater_equal")[0]
     __eq__, __ne__ = _forms("equal")[0], _forms("not_equal")[0]  # type: ignore[assignment]

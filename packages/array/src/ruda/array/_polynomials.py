@@ -7,7 +7,11 @@ import numpy as np
 import ruda.array as xp
 from ruda.array._array import Array
 from ruda.array._lapack import in_lapack
-from ruda.array._operands import ArrayLike, arrays, wrapped
+from ruda.array._operands import ArrayLike, common_type, runtime_of, stand_in, taken, wrapped
+from ruda.array._promotion import Elementwise, one_type
+from ruda.core import ShapeError
+from ruda.kernels import Tensor
+from ruda.kernels.elementwise import ANY, OPERATIONS, Operation
 
 
 def polyfit(
@@ -22,10 +26,19 @@ def roots(p: ArrayLike) -> Array:
     return wrapped(in_lapack(np.roots, p))
 
 
+def _multiply_add(y: Any, x: Any, coefficient: Any) -> Any:
+    return OPERATIONS["add"].formula(OPERATIONS["mul"].formula(y, x), coefficient)
+
+
+_HORNER = Elementwise(Operation("polyval", _multiply_add, ANY), one_type)
+
+
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
-    """The polynomial `p` at each `x`, by Horner's rule."""
-    coefficients, points = arrays(p, x)
-    total = xp.zeros_like(points)
-    for coefficient in coefficients:
-        total = total * points + coefficient
-    return total
+    """The polynomial with the coefficients `p`, the highest power first, at `x`."""
+    x, like = taken(x, None, runtime_of(x, p)), np.asarray(stand_in(p))
+    if not like.ndim:
+        raise ShapeError("polyval: p must be a sequence of coefficients, got one number")
+    dtype, y = common_type(x, like.dtype), 0
+    for coefficient in p if isinstance(p, Tensor | list | tuple) else like:
+        y = _HORNER._run((y, x, coefficient), dtype=dtype)
+    return y if isinstance(y, Array) else xp.zeros_like(x)

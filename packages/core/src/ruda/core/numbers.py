@@ -56,7 +56,7 @@ def _to_integer(dtype: DType, operator: str) -> Callable[[Any], int]:
     return truncate
 
 
-def _to_float(dtype: DType, operator: str) -> Callable[[Any], float]:
+def _to_float(dtype: DType, operator: str, saturates: bool) -> Callable[[Any], float]:
     part = COMPLEX_PART.get(dtype, dtype)
     largest, is_half = ends_of(part)[1], dtype in HALVES
 
@@ -69,7 +69,7 @@ def _to_float(dtype: DType, operator: str) -> Callable[[Any], float]:
             return number
         with np.errstate(over="ignore"):
             rounded = float(part.type(number))
-        if math.isinf(rounded) and not math.isinf(number):
+        if math.isinf(rounded) and not (saturates or math.isinf(number)):
             raise does_not_fit(given, dtype, operator)
         return rounded
 
@@ -77,12 +77,17 @@ def _to_float(dtype: DType, operator: str) -> Callable[[Any], float]:
 
 
 @functools.lru_cache(maxsize=1024)
-def scalar_converter(dtype: DType, operator: str) -> Callable[[Any], Any]:
-    """Turns a scalar into the Python number that a launch packs as `dtype`. It refuses one that does not fit."""
+def scalar_converter(dtype: DType, operator: str, saturates: bool = False) -> Callable[[Any], Any]:
+    """Turns a scalar into the Python number that a launch packs as `dtype`. It refuses one that does not fit.
+
+    If it `saturates`, a float that is too large becomes an infinity, as in NumPy.
+    """
     if dtype in COMPLEX_PART:
-        part = _to_float(dtype, operator)
+        part = _to_float(dtype, operator, saturates)
         return lambda number: complex(part(number.real), part(number.imag))
-    return (lambda *_: bool, _to_integer, _to_float)[category(dtype)](dtype, operator)
+    if category(dtype) == 2:
+        return _to_float(dtype, operator, saturates)
+    return _to_integer(dtype, operator) if category(dtype) else bool
 
 
 def check_fits(numbers: NDArray[Any], dtype: DType, operator: str) -> None:

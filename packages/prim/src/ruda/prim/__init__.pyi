@@ -33,6 +33,7 @@ from ._elementwise.arithmetic import (
     fmax,
     fmin,
     fmod,
+    heaviside,
     maximum,
     minimum,
     mod,
@@ -51,6 +52,7 @@ from ._elementwise.arithmetic import (
     true_divide,
     trunc,
 )
+from ._elementwise.integers import bitwise_count, gcd, lcm
 from ._elementwise.logic import (
     bitwise_and,
     bitwise_invert,
@@ -107,14 +109,17 @@ from ._elementwise.mathematics import (
     log2,
     log10,
     logaddexp,
+    logaddexp2,
     rsqrt,
     sin,
+    sinc,
     sinh,
     sqrt,
     tan,
     tanh,
 )
 from ._elementwise.prelu import prelu, prelu_backward
+from ._elementwise.representation import frexp, ldexp, nextafter
 from ._fused import elementwise
 from ._indexing.gathering import take, take_along_axis
 from ._indexing.scattering import index_add, scatter
@@ -155,6 +160,7 @@ __all__ = [
     "atanh",
     "bincount",
     "bitwise_and",
+    "bitwise_count",
     "bitwise_invert",
     "bitwise_left_shift",
     "bitwise_not",
@@ -193,10 +199,13 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "frexp",
+    "gcd",
     "gelu",
     "gelu_backward",
     "greater",
     "greater_equal",
+    "heaviside",
     "hypot",
     "index",
     "index_add",
@@ -206,6 +215,8 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "lcm",
+    "ldexp",
     "leaky_relu",
     "leaky_relu_backward",
     "left_shift",
@@ -216,6 +227,7 @@ __all__ = [
     "log2",
     "log10",
     "logaddexp",
+    "logaddexp2",
     "logcumsumexp",
     "logical_and",
     "logical_not",
@@ -230,6 +242,7 @@ __all__ = [
     "mod",
     "multiply",
     "negative",
+    "nextafter",
     "nonzero",
     "not_equal",
     "pad",
@@ -261,6 +274,7 @@ __all__ = [
     "silu",
     "silu_backward",
     "sin",
+    "sinc",
     "sinh",
     "sort",
     "sqrt",

@@ -11,8 +11,22 @@ import numpy as np
 
 from ruda.core import DTypeError, Metadata, NumberOverflowError, OptionError, ShapeError
 from ruda.core.arguments import broadcast_shapes
-from ruda.core.dtypes import DOUBLE, SCALARS, SINGLE, DType, category, compute_type, float32, scalar_type
+from ruda.core.dtypes import (
+    COMPLEX_PART,
+    DOUBLE,
+    FLOATS,
+    INTEGERS,
+    SCALARS,
+    SINGLE,
+    DType,
+    bool_,
+    category,
+    compute_type,
+    float32,
+    scalar_type,
+)
 from ruda.core.metadata import dense, expand, memory_order
+from ruda.core.numbers import scalar_converter
 from ruda.kernels._runtime.array import shared_runtime
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.aliasing import check_writable
@@ -31,6 +45,8 @@ from ruda.kernels.plan._tracers import tracers
 from ruda.kernels.skeletons.map import emit_map
 
 _NUMBERS = frozenset((bool, int, float, complex))
+# With NumPy's. A warm call looks for an operand's class here, which is quicker than `isinstance`.
+NUMBER_CLASSES = _NUMBERS | {dtype.type for dtype in (bool_, *INTEGERS, *FLOATS, *COMPLEX_PART)}
 
 
 def _check_out(operator: str, out: Metadata, shape: tuple[int, ...], result: DType) -> None:
@@ -52,6 +68,11 @@ def _in_double(signature: Signature, outs: Sequence[Metadata | None]) -> Signatu
     return signature._replace(inputs=tuple(DOUBLE.get(dtype, dtype) for dtype in signature.inputs), outputs=outputs)
 
 
+def _in_single(signature: Signature) -> Signature:
+    inputs, outputs = (tuple(SINGLE.get(x, x) for x in dtypes) for dtypes in (signature.inputs, signature.outputs))
+    return signature._replace(inputs=inputs, outputs=outputs)
+
+
 def emit_elementwise(
     plan: Builder, rule: Rule, operands: Sequence[Ref | Scalar], outs: Sequence[Out | None] = ()
 ) -> Any:
@@ -61,6 +82,8 @@ def emit_elementwise(
         raise OptionError(
             f"{name}: out needs an entry for each of the {len(signature.outputs)} results, got {len(outs)}"
         )
+    if signature.narrows and not plan.runtime.limits.float64:
+        signature = _in_single(signature)
     for dtype in signature.outputs:
         plan.runtime._require(dtype, name)
     shape = broadcast_shapes([x.shape for x in operands if isinstance(x, Metadata)], name)
@@ -74,7 +97,9 @@ def emit_elementwise(
         signature = _in_double(signature, outs)
     shape = given[0].shape if given else shape
     inputs = [
-        expand(x, shape) if isinstance(x, Ref) else x.to(dtype, name)._replace(dtype=compute_type(dtype))
+        expand(x, shape)
+        if isinstance(x, Ref)
+        else x.map(scalar_converter(dtype, name, signature.saturates), compute_type(dtype))
         for x, dtype in zip(operands, signature.inputs, strict=True)
     ]
     order = memory_order(*(x for x in inputs if isinstance(x, Ref)), dense(shape, float32))
@@ -155,9 +180,9 @@ def apply_binary(rule: Rule, a: Any, b: Any, in_place: bool = False) -> Any:
     number: Any = None
     if type(a) in CLASSES and type(b) in CLASSES and b._runtime is a._runtime:
         tensors, left, right = [a, b], a._layout, b._layout
-    elif type(a) in CLASSES and type(b) in _NUMBERS:
+    elif type(a) in CLASSES and type(b) in NUMBER_CLASSES:
         tensors, left, right, number = [a], a._layout, type(b), b
-    elif type(b) in CLASSES and type(a) in _NUMBERS:
+    elif type(b) in CLASSES and type(a) in NUMBER_CLASSES:
         tensors, left, right, number = [b], type(a), b._layout, a
     else:
         return apply(rule, (a, b), a if in_place else None)

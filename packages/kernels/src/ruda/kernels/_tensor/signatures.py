@@ -31,7 +31,8 @@ _CATEGORY_NAMES = ("bool", "integer", "float", "complex")
 class Signature(NamedTuple):
     """`formula` gets each operand as its type in `inputs`. With `is_tuple`, even one output comes in a tuple.
 
-    A scalar that does not fit its type is an error, unless the operator only `compares` it.
+    A scalar that does not fit its type is an error, unless the operator only `compares` it, or `saturates` a float to
+    an infinity. One that `narrows` has single precision for double on a device without float64, in place of an error.
     """
 
     formula: Callable[..., Any]
@@ -39,6 +40,8 @@ class Signature(NamedTuple):
     outputs: tuple[DType, ...]
     is_tuple: bool = False
     compares: bool = False
+    saturates: bool = False
+    narrows: bool = False
 
 
 class Rule(Protocol):
@@ -108,15 +111,17 @@ class Operation:
     on_scalar: Callable[..., Any] | None = None
     selects: bool = False
 
+    def formula_for(self, dtype: DType, operands: Described) -> Callable[..., Any]:
+        """The one for operands that have been promoted to `dtype`."""
+        if dtype in COMPLEX_PART:
+            return self.on_complex or self.formula
+        is_scalar = category(dtype) == 2 and isinstance(operands[-1], Scalar)
+        return self.on_scalar if self.on_scalar and is_scalar else self.formula
+
     def signature(self, operands: Described) -> Signature:
         values = operands[self.conditions :]
         dtype = promoted(self.name, [*values, Scalar(float64 if self.floats else bool_)])
         check_category(self.name, dtype, ANY if self.on_complex and dtype in COMPLEX_PART else self.takes)
-        formula = self.formula
-        if dtype in COMPLEX_PART:
-            formula = self.on_complex or formula
-        elif self.on_scalar and category(dtype) == 2 and isinstance(operands[-1], Scalar):
-            formula = self.on_scalar
         # A half-precision 0.1 equals the scalar 0.1, as it does in PyTorch and NumPy. Arithmetic keeps the scalar's
         # precision.
         compares = self.gives == "bool" and len(values) == 2
@@ -126,4 +131,4 @@ class Operation:
         if compares and may_overflow and category(dtype) == 1 and dtype.itemsize < 8:
             computed = int64
         inputs = (bool_,) * self.conditions + (computed,) * len(values)
-        return Signature(formula, inputs, (_GIVES[self.gives](dtype),), compares=compares)
+        return Signature(self.formula_for(dtype, operands), inputs, (_GIVES[self.gives](dtype),), compares=compares)

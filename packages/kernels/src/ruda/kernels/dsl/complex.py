@@ -153,7 +153,7 @@ class Complex:
         return Complex(-self.real, -self.imag)
 
     def __abs__(self) -> Value:
-        return call("hypot", self.real, self.imag)
+        return _Modulus(self)
 
     def __bool__(self) -> NoReturn:
         self.real.__bool__()
@@ -163,6 +163,24 @@ class Complex:
 
 
 Number: TypeAlias = Value | Complex
+
+
+class _Modulus(Value):
+    """`abs(z)`, which remembers `z`."""
+
+    __slots__ = ("of",)
+
+    def __init__(self, z: Complex) -> None:
+        super().__init__(call("hypot", z.real, z.imag)._node)
+        self.of = z
+
+
+def squared(x: Value) -> Value:
+    """`x * x` for a float. That of `abs(z)` takes no root, even if the two are operators that a graph has fused."""
+    if not isinstance(x, _Modulus):
+        return x * x
+    real, imag = abs(x.of.real), abs(x.of.imag)
+    return select((real == math.inf) | (imag == math.inf), math.inf, real * real + imag * imag)
 
 
 def is_finite(x: Value) -> Value:

@@ -54,6 +54,10 @@ sign = unary(
     Operation("sign", _sign, on_complex=complex_functions.sign), "-1, 0, 1 or NaN; for complex `x`, `x / abs(x)` or 0."
 )
 copysign = binary(Operation("copysign", partial(call, "copysign"), FLOAT, floats=True), "`a` with the sign of `b`.")
+heaviside = binary(
+    Operation("heaviside", lambda a, b: where(a == 0, b, where(isnan(a), a, (a > 0).astype(a.dtype))), floats=True),
+    "0 where `a` is negative, `b` where it is zero, and 1 where it is positive. Integers give float32.",
+)
 
 
 def _selecting(name: str, formula: Callable[..., Value]) -> Operation:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ruda.kernels import dsl
 from ruda.kernels.dsl import Value, where
@@ -27,6 +28,14 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return dsl.maximum(a, b) + dsl.log1p(dsl.exp(where(a == b, 0, -abs(a - b))))
 
 
+def _logaddexp2(a: Value, b: Value) -> Value:
+    return dsl.maximum(a, b) + dsl.log1p(call("exp2", where(a == b, 0, -abs(a - b)))) * math.log2(math.e)
+
+
+def _sinc(sine: Callable[[Any], Any], x: Any) -> Any:
+    return where(x == 0, 1, sine(math.pi * x) / (math.pi * x))
+
+
 exp = _of_one("exp", exponential, "e to the power `x`.")
 exp2 = _of_one("exp2", lambda x: exponential(x * math.log(2)), "2 to the power `x`.")
 expm1 = _of_one("expm1", z.exponential_minus_one, "`exp(x) - 1`, accurate near zero.")
@@ -35,6 +44,7 @@ log2 = _of_one("log2", lambda x: logarithm(x) / math.log(2), "The logarithm to b
 log10 = _of_one("log10", lambda x: logarithm(x) / math.log(10), "The logarithm to base 10.")
 log1p = _of_one("log1p", z.logarithm_of_one_plus, "`log(1 + x)`, accurate near zero.")
 logaddexp = _of_two("logaddexp", _logaddexp, "`log(exp(a) + exp(b))`, without overflow.")
+logaddexp2 = _of_two("logaddexp2", _logaddexp2, "`log2(2**a + 2**b)`, without overflow.")
 
 sqrt = _of_one("sqrt", z.square_root, "The square root.")
 rsqrt = _of_one("rsqrt", lambda x: 1 / z.square_root(x), "`1 / sqrt(x)`.")
@@ -50,6 +60,10 @@ arcsin = _of_one("arcsin", z.arcsine, "The inverse of `sin`.")
 arccos = _of_one("arccos", z.arccosine, "The inverse of `cos`.")
 arctan = _of_one("arctan", z.arctangent, "The inverse of `tan`.")
 arctan2 = _of_two("arctan2", partial(call, "atan2"), "The angle of the point with ordinate `a` and abscissa `b`.")
+sinc = unary(
+    Operation("sinc", partial(_sinc, dsl.sin), FLOAT, floats=True, on_complex=partial(_sinc, z.sine)),
+    "`sin(pi * x) / (pi * x)`, and 1 at zero.",
+)
 
 sinh = _of_one("sinh", z.hyperbolic_sine, "The hyperbolic sine.")
 cosh = _of_one("cosh", z.hyperbolic_cosine, "The hyperbolic cosine.")
