@@ -5,6 +5,7 @@ import pytest
 
 import ruda.array as xp
 from ruda.core import OptionError, ShapeError
+from ruda.kernels import jit
 from tests.support.numpy_twin import assert_agrees, assert_like_numpy
 
 pytestmark = [pytest.mark.host, pytest.mark.float64]
@@ -81,3 +82,59 @@ def test_isin_tells_large_integers_of_mixed_signs_apart():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(xp.asarray(REALS))
+
+
+HOLES = np.where([[0, 1, 0, 0, 1], [0] * 5, [1] * 5], np.nan, REALS)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_reductions_pass_over_nans():
+    def reductions(xp, x):
+        names = ["nansum", "nanmean", "nanstd", "nanmax", "nancumsum", "nanmedian", "median"]
+        others = xp.nanvar(x, 1, ddof=3), xp.nanmax(x, 1, initial=0.5), xp.nanargmax(x[:2], 1)
+        return [*(getattr(xp, name)(x, 1) for name in names), *others, xp.nanpercentile(x, [10, 75], 1)]
+
+    assert_like_numpy(reductions, HOLES)
+
+
+def test_a_bad_value_on_the_device_is_a_value_error_at_the_next_read():
+    with pytest.raises(ValueError, match="all NaN"):
+        xp.nanargmax(xp.asarray(HOLES), 1).numpy()
+
+
+# Ten times 0.3 rounds to 3, and a fused multiply-add would see a little less.
+@pytest.mark.parametrize("method", ["linear", "averaged_inverted_cdf", "closest_observation", "hazen", "midpoint"])
+def test_quantiles(method):
+    x = np.random.default_rng(1).normal(size=(2, 3, 5))
+    x[0, 1, 0] = np.nan
+    assert_like_numpy(lambda xp, x: xp.quantile(x, [0, 0.25, 0.3, 0.35, 0.7, 1], (0, 2), method=method), x)
+
+
+def test_weighted_means_and_covariances():
+    def moments(xp, x, w):
+        counts = [1, 2, 0, 3, 1]
+        return [xp.average(x, 1, w, True), xp.cov(x, fweights=counts, aweights=w), xp.corrcoef(x), xp.cov(x[0])]
+
+    assert_like_numpy(moments, REALS, abs(REALS[0]))
+
+
+def test_histograms_put_elements_on_an_edge_where_numpy_does():
+    def histograms(xp, x, w):
+        return [
+            xp.histogram(x, 30),
+            xp.histogram(x, 10, (0.1, 0.9), True, w),
+            xp.histogram(x, [0.0, 0.3, 0.3, 1.0]),
+            xp.histogram2d(x, w, (3, 4)),
+        ]
+
+    x = np.concatenate([np.linspace(-0.3, 1.7, 31), np.linspace(0.1, 0.9, 11), np.arange(10) / 10])
+    assert_like_numpy(histograms, x, np.random.default_rng(2).random(x.size))
+
+
+def test_bincount_under_jit_has_minlength_bins():
+    counted = jit(lambda x, w: xp.bincount(x, w, minlength=4))
+    for labels in ([0, 2, 2, 1, 0], [3, 3, 1, 0, 1]):
+        assert_agrees(counted(xp.asarray(labels), xp.asarray(REALS[0])), np.bincount(labels, REALS[0], 4))
+    for bad in (4, -1):
+        with pytest.raises(IndexError, match="minlength"):
+            counted(xp.asarray([0, 2, bad, 1, 0]), xp.asarray(REALS[0])).numpy()

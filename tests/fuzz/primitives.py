@@ -287,6 +287,26 @@ def bincount(trial, name):
     agree(trial.call(x, weights, minlength), expected, int64 if weights is None else weights.dtype, 0)
 
 
+@covers("prim", "unique")
+def unique(trial, name):
+    x = trial.extremes(trial.shape(), trial.choice(REAL))
+    axis, equal_nan = (
+        trial.axis(x.ndim) if x.ndim and x.dtype not in FLOATS and trial.chance() else None,
+        trial.chance(),
+    )
+    _, first, inverse, counts = np.unique(wide(x), True, True, True, axis, equal_nan=equal_nan)
+    expected = np.take(x, first, axis), first, inverse.reshape(x.shape if axis is None else -1), counts
+    for got, wanted in zip(trial.call(x, True, True, True, axis, equal_nan=equal_nan), expected, strict=True):
+        assert_same(got, wanted)
+
+
+@covers("prim", "isin")
+def isin(trial, name):
+    x, invert = trial.extremes(trial.shape(), trial.choice(REAL)), trial.chance()
+    tests = np.append(trial.extremes(trial.shape(), x.dtype), x.flat[: x.size : 1 + trial.size(x.size)])
+    assert_same(trial.call(x, tests, invert=invert), np.isin(wide(x), wide(tests), invert=invert))
+
+
 @covers("prim", "searchsorted")
 def searchsorted(trial, name):
     a, side = trial.extremes(trial.shape(1), trial.choice(REAL)), trial.choice(["left", "right"])

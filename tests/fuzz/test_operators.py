@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::RuntimeWarni
 
 
 # The shapes of their results depend on values.
-_READ_VALUES = ("nonzero", "compress", "bincount", "index", "index_put", "index_add")
+_READ_VALUES = ("nonzero", "unique", "compress", "bincount", "index", "index_put", "index_add")
 
 
 def plainly(operator):

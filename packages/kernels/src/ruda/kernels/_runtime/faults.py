@@ -38,8 +38,8 @@ class BadIndexError(DeferredError, IndexError):
     pass
 
 
-class BadValueError(DeferredError, RuntimeError):
-    pass
+class BadValueError(DeferredError, RuntimeError, ValueError):
+    """PyTorch raises a RuntimeError for such a value, and NumPy a ValueError."""
 
 
 class Fault:

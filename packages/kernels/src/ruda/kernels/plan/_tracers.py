@@ -1,5 +1,7 @@
 """How the layers below `ruda.kernels.graph` learn that a thread's operators are to be listed, and not run."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
@@ -15,6 +17,27 @@ class TraceError(RudaError):
 
 def current_tracer() -> Any:
     return tracers.get(get_ident())
+
+
+def traced_draw(function: Callable[[], int]) -> int:
+    """The number that `function` gives. If this thread is being traced, each replay calls it again."""
+    return function() if (trace := current_tracer()) is None else trace.draw(function)  # type: ignore[no-any-return]
+
+
+def is_tracing() -> bool:
+    """Whether this thread's operators are being listed, as under `jit`, so that no value can be read."""
+    return current_tracer() is not None
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Operators run at once within, even under `jit`. It is for state that is made at its first use and then kept."""
+    trace = tracers.pop(get_ident(), None)
+    try:
+        yield
+    finally:
+        if trace is not None:
+            tracers[get_ident()] = trace
 
 
 def refuse_if_traced(action: str) -> None:

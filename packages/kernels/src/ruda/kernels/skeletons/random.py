@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ruda.core.dtypes import DType, bfloat16, compute_type, float16, float32, float64, int32, uint32, uint64
+from ruda.core.dtypes import DType, bfloat16, bool_, compute_type, float16, float32, float64, int32, uint32, uint64
+from ruda.core.metadata import expand
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -14,6 +15,7 @@ from ruda.kernels.dsl import (
     global_id,
     kernel,
     log,
+    minimum,
     shuffle,
     sqrt,
     unrolled,
@@ -25,11 +27,24 @@ from ruda.kernels.dsl.intrinsics import polynomial
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons import axes
 
-__all__ = ["Distribution", "centred_uniform", "emit_random", "philox", "raw_words", "standard_normal", "unit_uniform"]
+__all__ = [
+    "Attempt",
+    "Distribution",
+    "Words",
+    "centred_uniform",
+    "emit_random",
+    "emit_rejection",
+    "philox",
+    "raw_words",
+    "standard_normal",
+    "unit_uniform",
+]
 
 Words: TypeAlias = Sequence[Value]
 # Makes the elements of one counter from its four words: two of float64, or four of a narrower type.
 Distribution: TypeAlias = Callable[[Words, DType], list[Value]]
+# One try of a rejection method: of two counters' words and then the parameters, a value and whether it is accepted.
+Attempt: TypeAlias = Callable[..., tuple[Value, Value]]
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -37,6 +52,8 @@ _ROUNDS = 10
 # Uniform numbers are multiples of 2 ** -bits, so that none rounds up to 1.
 _BITS = {bfloat16: 8, float16: 11, float32: 24, float64: 53}
 _CPU_LEAST_ELEMENTS = 2**12
+# A good method accepts most tries, so only parameters that are out of range come this far.
+_MOST_TRIES = 128
 
 
 def philox(counter: Words, key: Words) -> Words:
@@ -118,18 +135,27 @@ def _interleaved(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _seed_argument(seed: Ref | Scalar) -> Pointer | Value:
+    return pointer(seed) if isinstance(seed, Ref) else scalar(seed.map(int, uint64))
+
+
+def _key(seed: Pointer | Value) -> Words:
+    number = seed[0] if isinstance(seed, Pointer) else seed
+    return number.astype(uint32), _high(number)
+
+
 @dataclass(frozen=True)
 class _Start:
     """Each counter gives a few elements, and the first `skipped` ones of the first `counter` are not wanted."""
 
-    seed: Value
+    seed: Pointer | Value
     counter: Value
     skipped: Value
 
 
 @kernel
 def draw(out: Pointer, count: Value, begin: _Start, share: Value, distribution: Distribution, lanes: int) -> None:
-    seed, counter, skipped = begin.seed, begin.counter, begin.skipped
+    key, counter, skipped = _key(begin.seed), begin.counter, begin.skipped
     each = 2 if out.dtype == float64 else 4
     for block in range(global_id() * share, (global_id() + 1) * share, lanes):
         first = block * each - skipped
@@ -139,7 +165,7 @@ def draw(out: Pointer, count: Value, begin: _Start, share: Value, distribution: 
         low = start.astype(uint32) + axes.lane_numbers(lanes).astype(uint32)
         high = _high(start) + (low < start.astype(uint32)).astype(uint32)
         zero = constant(0, uint32, lanes)
-        values = distribution(philox((low, high, zero, zero), (seed.astype(uint32), _high(seed))), out.dtype)
+        values = distribution(philox((low, high, zero, zero), key), out.dtype)
         vectors = _interleaved(values) if lanes > 1 else [vector(values)]
         width = vectors[0].lanes
         if first >= 0 and first + each * lanes <= count and (lanes > 1 or skipped == 0):
@@ -151,10 +177,10 @@ def draw(out: Pointer, count: Value, begin: _Start, share: Value, distribution: 
                     out[first + i] = vectors[i // width][i % width]
 
 
-def emit_random(plan: Builder, distribution: Distribution, out: Ref, seed: Scalar, offset: Scalar) -> None:
+def emit_random(plan: Builder, distribution: Distribution, out: Ref, seed: Ref | Scalar, offset: Scalar) -> None:
     """Fill a whole contiguous array with the elements from `offset` on of the stream that `seed` names.
 
-    Both are integers from 0 to `2**64 - 1`.
+    Both are integers from 0 to `2**64 - 1`. The seed may be a uint64 on the device.
     """
     assert axes.alignment(out) == 0
     runtime, each = plan.runtime, 2 if out.dtype == float64 else 4
@@ -164,6 +190,56 @@ def emit_random(plan: Builder, distribution: Distribution, out: Ref, seed: Scala
         lanes, group = axes.cpu_lanes(runtime, out.dtype), 1
         share = axes.round_up(axes.cpu_share(runtime, counters, _CPU_LEAST_ELEMENTS), lanes)
     counter, skipped = offset.map(lambda n: n // each, uint64), offset.map(lambda n: n % each, int32)
-    begin = _Start(*map(scalar, (seed.map(int, uint64), counter, skipped)))
+    begin = _Start(_seed_argument(seed), scalar(counter), scalar(skipped))
     arguments = dict(count=size(out.size), begin=begin, share=size(share), distribution=distribution, lanes=lanes)
     plan.launch(draw, axes.ceil_div(counters, share * group), group, 100.0 * out.size, out=pointer(out), **arguments)
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    data: Pointer | Value
+    axes: axes.Axes | None
+
+    def at(self, i: Value) -> Value:
+        return self.data if self.axes is None else self.data[self.axes.offset(i)]  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class _Method:
+    attempt: Attempt
+    dtype: DType
+    parameters: tuple[_Parameter, ...]
+
+
+@kernel
+def draw_by_rejection(out: Pointer, count: Value, seed: Pointer | Value, share: Value, method: _Method) -> None:
+    """A counter is the element's position, the number of its try, and 1 or 2."""
+    key = _key(seed)
+    for i in range(global_id() * share, minimum((global_id() + 1) * share, count)):
+        given, position = [each.at(i).astype(method.dtype) for each in method.parameters], i.astype(uint64)
+        tries, value, is_accepted = constant(0, uint32), constant(0, out.dtype), constant(False, bool_)
+        while not is_accepted and tries < _MOST_TRIES:
+            counters = [(position.astype(uint32), _high(position), tries, constant(last, uint32)) for last in (1, 2)]
+            found, is_accepted = method.attempt(*[philox(counter, key) for counter in counters], *given)
+            tries, value = tries + 1, found.astype(out.dtype)
+        out[i] = value
+
+
+def emit_rejection(
+    plan: Builder, attempt: Attempt, out: Ref, seed: Ref | Scalar, parameters: Sequence[Ref | Scalar], dtype: DType
+) -> None:
+    """Fill a contiguous array with each element's first accepted try. The parameters broadcast, and become `dtype`."""
+
+    def argument(x: Ref | Scalar) -> _Parameter:
+        if isinstance(x, Scalar):
+            return _Parameter(scalar(x.to(dtype, plan.name)), None)
+        return _Parameter(pointer(x), axes.Axes.coarse(out.shape, expand(x, out.shape, plan.name).strides))
+
+    share, group = 1, axes.gpu_group(plan.runtime, 64)
+    if plan.runtime.schedule == "cpu":
+        share, group = axes.cpu_share(plan.runtime, out.size, _CPU_LEAST_ELEMENTS // 16), 1
+    method = _Method(attempt, dtype, tuple(map(argument, parameters)))
+    arguments = dict(
+        out=pointer(out), count=size(out.size), seed=_seed_argument(seed), share=size(share), method=method
+    )
+    plan.launch(draw_by_rejection, axes.ceil_div(out.size, share * group), group, 2000.0 * out.size, **arguments)

@@ -10,14 +10,14 @@ from ruda.core.arguments import as_axis
 from ruda.core.dtypes import COMPLEX_PART, FLOATS, INTEGERS, SCALARS, DType, category, compute_type, promote
 from ruda.core.metadata import dense, is_dense
 from ruda.kernels import Tensor, TensorLike, asarray, empty, operator, tensors
-from ruda.kernels.plan import Builder, InOut, Ref, Scalar
+from ruda.kernels.plan import Builder, InOut, Ref, Scalar, is_tracing
 from ruda.kernels.skeletons import emit_counts, emit_fill, emit_listing, emit_search
 from ruda.kernels.skeletons.map import copied
 from ruda.kernels.skeletons.streams import as_bits
 from ruda.prim._errors import blaming
 from ruda.prim._indexing.gathering import emit_reading, gather
 from ruda.prim._indexing.scattering import Update, emit_writing
-from ruda.prim._indexing.selections import as_indices, of_slices
+from ruda.prim._indexing.selections import as_indices, by_axes, of_slices
 from ruda.prim._reductions.plan import extreme
 
 
@@ -103,18 +103,20 @@ def _largest_bin(plan: Builder, x: Ref, weights: Ref | None, minlength: Any) -> 
 
 @operator
 def _bincount(plan: Builder, x: Ref, weights: Ref | None, length: int) -> Ref:
-    bins, indices = _empty_bins(plan, weights, length), as_bits(x) if x.dtype == bool_ else x
+    # As unsigned, a negative index is out of range, and does not count from the end.
+    indices = as_bits(copied(plan, x, int64) if x.dtype.kind == "i" and length > np.iinfo(x.dtype).max else x)
+    bins, label = _empty_bins(plan, weights, length), "the result that minlength sets under jit"
     emit_fill(plan, bins, 0)
     source = Scalar.of(1, int64) if weights is None else weights
-    emit_writing(plan, lambda array: of_slices(plan.name, array, 0, indices), bins, source, Update("add"))
+    emit_writing(plan, lambda array: by_axes(plan.name, array, [0], [indices], 0, [label]), bins, source, Update("add"))
     return bins
 
 
 def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 to the largest occurs in the 1-D `x`, as int64, or the sum of its `weights`.
 
-    It waits for that largest value. Sums have the type of the weights, or float64 if those are integers;
-    on a device without float64, int64.
+    It waits for that largest value. Under `jit` it gives exactly `minlength` bins, and a value beyond them is an
+    IndexError. Sums have the type of the weights, or float64 if those are integers; on a device without float64, int64.
 
     A negative element is an error that is both a ValueError and an IndexError.
 
@@ -124,7 +126,7 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     x, *rest = tensors("bincount", x=as_indices(x), **({} if weights is None else {"weights": weights}))
     weights = rest[0] if rest else None
     found = _largest_bin(x, weights, minlength)
-    largest = found[0].item() if found else -1
+    largest = found[0].item() if found and not (minlength and is_tracing()) else -1
     if x.dtype.kind == "i" and largest > np.iinfo(x.dtype).max:
         raise _NegativeError(f"bincount: x must not be negative, but holds {largest - 256**x.dtype.itemsize}")
     return _bincount(x, weights, max(int(minlength), largest + 1))

@@ -1,71 +1,13 @@
-"""Fills a tensor with a formula of random numbers, which is what each sampler does."""
+"""The samplers of `ruda.prim.sampling`, seeded by PyTorch's generators."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from ruda.core.dtypes import DType, uint32, uint64
-from ruda.core.metadata import dense, expand, subscript
-from ruda.kernels import Tensor, operator
-from ruda.kernels.elementwise import Described, Signature, emit_elementwise
-from ruda.kernels.plan import Builder, Out, Ref, Scalar
-from ruda.kernels.skeletons.random import Distribution, emit_random
+from ruda.core.dtypes import DType
+from ruda.kernels import Tensor
+from ruda.prim import sampling
 from ruda.torch._device import _next_seed
 
-# Noise may be wider than the result, so no more elements than this get theirs at once.
-MOST_AT_ONCE = 2**21
-_WORDS = 3
 
-
-@dataclass(frozen=True, eq=False)
-class Sampler:
-    """`formula` takes a draw from `noise`, and then the parameters. `raw_words` gives it three draws."""
-
-    name: str
-    noise: Distribution
-    formula: Callable[..., Any]
-
+class Sampler(sampling.Sampler):
     def fill(self, x: Tensor, dtype: DType, *parameters: Any, generator: Any) -> Tensor:
-        """Compute in `dtype`, and round once into `x`. Parameters are numbers, or tensors that broadcast to it."""
-        return _fill.named(self.name)(x, self, dtype, parameters, _next_seed(generator))
-
-
-@operator
-def _fill(
-    plan: Builder, out: Out, sampler: Sampler, dtype: DType, parameters: Sequence[Ref | Scalar], seed: Scalar
-) -> Ref:
-    rule, offset = _Rule(sampler, dtype, out.dtype), 0
-    given = [expand(x, out.shape) if isinstance(x, Ref) else x for x in parameters]
-    for key in _blocks(out.shape):
-        block, operands = subscript(out, key), [subscript(x, key) if isinstance(x, Ref) else x for x in given]
-        noise = plan.empty(dense((_WORDS, *block.shape), uint32) if dtype == uint64 else dense(block.shape, dtype))
-        emit_random(plan, sampler.noise, noise, seed, Scalar.of(offset, uint64))
-        draws = [subscript(noise, word) for word in range(_WORDS)] if dtype == uint64 else [noise]
-        emit_elementwise(plan, rule, [*draws, *operands], [block])
-        offset += noise.size
-    return out
-
-
-@dataclass(frozen=True)
-class _Rule:
-    sampler: Sampler
-    computed: DType
-    stored: DType
-
-    @property
-    def name(self) -> str:
-        return self.sampler.name
-
-    def signature(self, operands: Described) -> Signature:
-        return Signature(self.sampler.formula, (self.computed,) * len(operands), (self.stored,))
-
-
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
-    """Subscripts that cut an array into parts of up to `MOST_AT_ONCE` elements, in row-major order."""
-    if math.prod(shape) <= MOST_AT_ONCE:
-        yield ()
-    elif rows := MOST_AT_ONCE // math.prod(shape[1:]):
-        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
-    else:
-        yield from ((row, *rest) for row in range(shape[0]) for rest in _blocks(shape[1:]))
+        return self.draw(x, dtype, *parameters, seed=_next_seed(generator))

@@ -26,11 +26,12 @@ from ruda.core.dtypes import (
     uint64,
 )
 from ruda.kernels import Tensor, empty, empty_like, require, zeros
-from ruda.kernels.dsl import Value, bitcast, exp, floor, log, log1p, maximum, minimum, where
+from ruda.kernels.dsl import Value, bitcast, exp, floor, log, maximum, minimum, where
 from ruda.kernels.elementwise import FLOAT, ORDERED, REAL, check_category
 from ruda.kernels.skeletons.random import centred_uniform, raw_words, standard_normal, unit_uniform
 from ruda.kernels.storage import shares_memory
-from ruda.torch._aten.noise import MOST_AT_ONCE, Sampler
+from ruda.prim.sampling import MOST_AT_ONCE, bounded_integer, standard_exponential
+from ruda.torch._aten.noise import Sampler
 from ruda.torch._aten.ordering import search_rows
 from ruda.torch._aten.pointwise import fused
 from ruda.torch._aten.scalars import least_positive, limits
@@ -39,7 +40,7 @@ from ruda.torch._folds import blocks
 from ruda.torch._layouts import image, like
 from ruda.torch._tensors import our_dtype, runtime, to_torch
 
-_EXPONENT_BITS, _LOW_WORD = 0x7F800000, 2**32 - 1
+_EXPONENT_BITS = 0x7F800000
 
 
 def _parts(x: Tensor) -> list[Tensor]:
@@ -152,12 +153,8 @@ def cauchy(x: Tensor, median: float, sigma: float, generator: Any) -> None:
     _CAUCHY.fill(x, compute_type(x.dtype), median, sigma, generator=generator)
 
 
-def _standard_exponential(u: Value) -> Value:
-    return -where(u > 0, log1p(-abs(u)), log(abs(u)))
-
-
 _EXPONENTIAL = Sampler(
-    "exponential_", centred_uniform, lambda u, rate, least: maximum(_standard_exponential(u) / rate, least)
+    "exponential_", centred_uniform, lambda u, rate, least: maximum(standard_exponential(u) / rate, least)
 )
 
 
@@ -172,7 +169,7 @@ def exponential(x: Tensor, rate: float, generator: Any) -> None:
 
 
 _GEOMETRIC = Sampler(
-    "geometric_", centred_uniform, lambda u, rate, most: minimum(floor(_standard_exponential(u) / rate) + 1, most)
+    "geometric_", centred_uniform, lambda u, rate, most: minimum(floor(standard_exponential(u) / rate) + 1, most)
 )
 
 
@@ -222,19 +219,7 @@ def bernoulli_each(x: Tensor, p: Tensor, generator: Any) -> Tensor:
 native("bernoulli")(lambda p, generator: bernoulli_each(empty(p.shape, p.dtype, runtime=p.runtime), p, generator))
 
 
-def _integer(a: Value, b: Value, c: Value, first: Value, steps: Value) -> Value:
-    """From `first` to `first + steps`: the whole part of a fraction of three words, times their number.
-
-    The remainder of 64 random bits would make some up to twice as likely as others.
-    """
-    whole: Any = 0
-    for word in (a, b, c):
-        low = word * (steps & _LOW_WORD) + word + (whole & _LOW_WORD)
-        whole = word * (steps >> 32) + (whole >> 32) + (low >> 32)
-    return bitcast(first + whole, int64)
-
-
-_INTEGER = Sampler("random_", raw_words, _integer)
+_INTEGER = Sampler("random_", raw_words, bounded_integer)
 
 
 @native("random_.from")
@@ -291,9 +276,7 @@ def _with_replacement(weights: Tensor, largest: Tensor, count: int, generator: A
 
 # The largest of these is a draw, the next is one from the rest, and so on. A weight of zero comes after all others.
 _PRIORITY = Sampler(
-    "multinomial",
-    centred_uniform,
-    lambda u, weight, largest: log(weight) - log(largest) - log(_standard_exponential(u)),
+    "multinomial", centred_uniform, lambda u, weight, largest: log(weight) - log(largest) - log(standard_exponential(u))
 )
 
 
