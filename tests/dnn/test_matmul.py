@@ -76,6 +76,7 @@ def test_a_very_long_sum_stays_accurate(m, n, layout, rng):
         ((32, 64), (64, 80), np.int8),
         ((64,), (64, 80), np.uint16),
         ((100,), (100,), np.int16),
+        ((70, 2, 3), (70, 3, 2), np.int32),
     ],
     ids=str,
 )
@@ -108,7 +109,7 @@ def test_complex_products(a_shape, b_shape, layout, rng):
     assert_close(got.imag, expected.imag)
 
 
-@pytest.mark.parametrize(("a_shape", "b_shape"), [((70, 3, 3), (70, 3, 3)), ((1400, 3), (3,)), ((1400,), (1400, 3))])
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((70, 3, 3), (70, 3, 3)), ((400, 11), (11,)), ((1400,), (1400, 3))])
 def test_tiny_and_narrow_products(a_shape, b_shape, rng):
     check(rng, a_shape, b_shape)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import OptionError, ShapeError, result_type
-from ruda.core.dtypes import INTEGERS, int64
+from ruda.core.dtypes import int64
 from ruda.core.metadata import dense, narrow, subscript
 from ruda.kernels import Tensor, TensorLike, operator
 from ruda.kernels.dsl import Value, where
@@ -13,7 +13,6 @@ from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import Position, State, boxes, emit_copy, emit_fill, emit_fold
 from ruda.kernels.skeletons.fold import Dot
 from ruda.kernels.skeletons.map import copied
-from ruda.kernels.skeletons.streams import as_bits
 
 # A fold of long sums stores about one partial sum for every thousand terms, so this many need some 16 MiB.
 _MOST_TERMS = 2**30
@@ -49,14 +48,13 @@ def _convolve(plan: Builder, a: Ref, v: Ref, mode: str) -> Ref:
     for margin in (slice(before), slice(before + n, None)) if before else ():
         emit_fill(plan, subscript(padded, margin), 0)
     weights = copied(plan, subscript(weights, slice(None, None, -1)), dtype)
-    signal, weights, sums = map(as_bits, (padded, weights, out)) if dtype in INTEGERS else (padded, weights, out)
-    terms = [each._replace(shape=(out.size, k), strides=(step, 1)) for each, step in ((signal, 1), (weights, 0))]
-    dot = Dot.of(sums.dtype)
+    terms = [each._replace(shape=(out.size, k), strides=(step, 1)) for each, step in ((padded, 1), (weights, 0))]
+    dot = Dot.of(dtype)
     for (rows,) in boxes(out.shape, _MOST_TERMS // k):
         windows = [narrow(each, [0], [rows]) for each in terms]
         first, last = (fixed(at - rows.start, int64) for at in (before, before + n))
         reducer = _Overlap(dot.types, dot.identity, dot.op, dot.dtype, first, last)
-        emit_fold(plan, reducer, [*windows, Position((1, 1))], narrow(sums, [0], [rows]), [1])
+        emit_fold(plan, reducer, [*windows, Position((1, 1))], narrow(out, [0], [rows]), [1])
     return out
 
 

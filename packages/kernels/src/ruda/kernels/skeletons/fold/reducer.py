@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
 
-from ruda.core.dtypes import DType, bool_, compute_type, uint32
+from ruda.core.dtypes import UNSIGNED, DType, bool_, compute_type
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl.complex import Number, as_number, from_members, member_types, members
 
@@ -79,11 +79,11 @@ class Monoid(Reducer):
 
 @dataclass(frozen=True)
 class Dot(Monoid):
-    """The sum of the products of two inputs. Integers must be unsigned, and wrap around. A bool result is an `any`."""
+    """The sum of the products of two inputs. Integers wrap around, and bools give whether any pair is true."""
 
     @classmethod
     def of(cls, dtype: DType) -> Self:
-        wide = uint32 if compute_type(dtype).itemsize < 4 else compute_type(dtype)
+        wide = UNSIGNED[max(dtype.itemsize, 4)] if dtype.kind in "biu" else compute_type(dtype)
         types = member_types(wide)
         return cls(types, (0,) * len(types), operator.or_ if dtype == bool_ else operator.add, wide)
 
