@@ -22,8 +22,11 @@ from tests.support.processes import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The examples of release 0.1.0, under a heading for each of its pages.
 RELEASED = ROOT / "tests/fixtures/examples_1.md"
-# The pages whose examples no longer run: the error, and the changelog's words for that break.
-BREAKS = {"architecture": (ImportError, 'The private modules that the manual\'s "Adding an operator" imported')}
+# Those that no longer run as they did: some of their code, how they fail, and the changelog's words for that break.
+BREAKS = [
+    ("ruda.core._metadata", ImportError, "The private modules that the manual's"),
+    ("max_pool2d(np.ones((3, 8, 8)", AssertionError, "take an image without a batch axis"),
+]
 FENCE = re.compile(r"^( *)```(?:python|py|pycon)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 # `Kernel.source(target=...)` only prints, so it needs neither.
 NEEDS_CUDA = re.compile(r'pycuda|__cuda_array_interface__|(?<!target=)"cuda[:"]')
@@ -67,19 +70,23 @@ def check_transcript(path, block, namespace):
     assert not result.failed, "".join(report)
 
 
+def run_block(page, block, namespace, monkeypatch):
+    if re.search(r"^>>>", block.code, re.MULTILINE):
+        return check_transcript(page, block, namespace)
+    # A kernel is compiled from its source, which `inspect` finds here, at the page's own line numbers.
+    name, code = f"<{page.name}:{block.line}>", "\n" * block.line + block.code
+    monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(keepends=True), name))
+    exec(compile(code, name, "exec"), namespace)
+
+
 def run_page(page, left_out, monkeypatch, section=None):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in sections(page)[section] if section else blocks(page):
-        if left_out(block.code):
-            continue
-        if re.search(r"^>>>", block.code, re.MULTILINE):
-            check_transcript(page, block, vars(module))
-            continue
-        # A kernel is compiled from its source, which `inspect` finds here, at the page's own line numbers.
-        name, code = f"<{page.name}:{block.line}>", "\n" * block.line + block.code
-        monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(keepends=True), name))
-        exec(compile(code, name, "exec"), vars(module))
+        errors = tuple(error for code, error, _ in BREAKS if page == RELEASED and code in block.code)
+        if not left_out(block.code):
+            with pytest.raises(errors) if errors else contextlib.nullcontext():
+                run_block(page, block, vars(module), monkeypatch)
 
 
 def is_for_opencl(code):
@@ -108,10 +115,14 @@ def test_a_pages_cuda_examples_run(page, monkeypatch, tmp_path):
 @pytest.mark.parametrize("section", sections(RELEASED))
 def test_the_first_releases_examples_run_but_for_the_listed_breaks(section, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    error, words = BREAKS.get(section, (None, ""))
-    assert words in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
-    with pytest.raises(error) if error else contextlib.nullcontext():
-        run_page(RELEASED, NEEDS_CUDA.search, monkeypatch, section)
+    run_page(RELEASED, NEEDS_CUDA.search, monkeypatch, section)
+
+
+@pytest.mark.host
+def test_the_changelog_lists_each_break_of_an_example():
+    for code, _, words in BREAKS:
+        assert sum(code in block.code for block in blocks(RELEASED)) == 1
+        assert words in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.cuda
