@@ -55,9 +55,8 @@ plugins:
           options:
             extensions: [tools/reference.py]
             docstring_style: null
-            filters: public
-            inherited_members: false
-            show_bases: true
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
             show_if_no_docstring: true
             show_root_heading: true
             show_source: false

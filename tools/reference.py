@@ -9,7 +9,6 @@ import inspect
 import logging
 import re
 import sys
-import types
 import typing
 from pathlib import Path
 from typing import Any
@@ -47,11 +46,18 @@ def _complete(module: griffe.Module) -> None:
     module.exports = list(imported.__all__)
     for name in imported.__all__:
         thing = getattr(imported, name)
-        if isinstance(thing, type | types.ModuleType) or typing.get_origin(thing):
+        if inspect.ismodule(thing) or typing.get_origin(thing):
             continue
         member = module.members.get(name)
-        if member is None or member.kind != (griffe.Kind.FUNCTION if callable(thing) else griffe.Kind.ATTRIBUTE):
-            module.set_member(name, _function(name, thing) if callable(thing) else griffe.Attribute(name))
+        kind = member and member.kind
+        if inspect.isclass(thing):
+            if not thing.__module__.startswith("ruda"):
+                module.set_member(name, griffe.Attribute(name, value=f"{thing.__module__}.{thing.__name__}"))
+        elif callable(thing):
+            if kind != griffe.Kind.FUNCTION:
+                module.set_member(name, _function(name, thing))
+        elif kind != griffe.Kind.ATTRIBUTE:
+            module.set_member(name, griffe.Attribute(name))
 
 
 class AsImported(griffe.Extension):
@@ -64,10 +70,21 @@ class AsImported(griffe.Extension):
             _complete(mod)
 
 
+def _with_submodules(name: str) -> str:
+    module = importlib.import_module(name)
+    inner = [each for each in getattr(module, "__all__", ()) if inspect.ismodule(getattr(module, each))]
+    return "\n\n".join([f"::: {name}", *(_with_submodules(f"{name}.{each}") for each in inner)])
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    """A page has the modules that it lists, and those that they export."""
+    return _LISTED.sub(lambda found: _with_submodules(found[1]), markdown)
+
+
 def on_page_content(html: str, *, page: Any, **_: Any) -> None:
     """Fails a strict build if a page of the reference lacks one of its modules' exports."""
     for module in _LISTED.findall(page.markdown):
         imported = importlib.import_module(module)
         for name in getattr(imported, "__all__", ()):
-            if not inspect.ismodule(getattr(imported, name)) and f'id="{module}.{name}"' not in html:
+            if f'id="{module}.{name}"' not in html:
                 logging.getLogger("mkdocs.hooks").warning("the reference lacks %s.%s", module, name)
