@@ -55,6 +55,28 @@ def test_a_cpus_own_functions_are_within_a_few_ulps(rng):
         assert_within_ulps(name, got, expected, 5 if name == "tan" else 3)
 
 
+@pytest.mark.host
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="it needs a type that is more precise than float64")
+def test_a_cpus_own_functions_of_doubles_are_within_two_ulps(rng):
+    any_double = rng.integers(0, 2**64, 2**15, dtype=np.uint64).view(float64)
+    near_zeros = rng.integers(0, 2 ** rng.integers(1, 31, 2**14)) * (np.pi / 2)
+    spread = rng.standard_normal(2**17) * 10 ** rng.uniform(-1, 2.7, 2**17)
+    x = np.concatenate([any_double, near_zeros, spread, 1 + 1e-3 * spread, SPECIAL, [5e-324, 709.78, 709.79, -745.1]])
+    names = ["exp", "expm1", "tanh", "log", "log1p", "log2", "log10", "sin", "cos"]
+    for name, got, _ in together(names, x):
+        assert_within_ulps(name, got, getattr(np, name)(x.astype(np.longdouble)), 2)
+
+    base = np.exp(rng.uniform(-1, 1, 2**17) * 10 ** rng.uniform(-3, 2.85, 2**17))
+    pairs = [base, rng.uniform(-746, 710, 2**17) / np.log(base)], any_double.reshape(2, -1), spread.reshape(2, -1)
+    whole = np.reshape(np.meshgrid(np.arange(-16.0, 17), np.arange(13.0)), (2, -1))
+    a, b = np.concatenate([*pairs, every_pair([*SPECIAL, 5e-324, 1e308], float64), whole], axis=1)
+    # A signalling NaN would lose its special cases.
+    a, b = a + np.copysign(0, a), b + np.copysign(0, b)
+    for name, got, _ in together(["hypot", "power"], a, b):
+        assert_within_ulps(name, got, getattr(np, name)(a.astype(np.longdouble), b), 2)
+    np.testing.assert_array_equal(got[-whole.shape[1] :], whole[0].astype(int) ** whole[1].astype(int))
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [float32, pytest.param(float64, marks=pytest.mark.host)], ids=str)
 def test_real_functions_are_numpys(dtype, rng):

@@ -53,7 +53,7 @@ def _exp_near_zero(r: Value) -> Value:
     return 1 + (r * r * polynomial(r, _EXP) + r)
 
 
-def _at_most(x: Value, bound: float) -> Value:
+def at_most(x: Value, bound: float) -> Value:
     return where(x > bound, bound, x)
 
 
@@ -77,7 +77,7 @@ def _scaled(x: Value, n: Value, power: Value) -> Value:
 def _exp(x: Value) -> Value:
     # Computing a result that underflows would take a slow path of the CPU.
     vanishes = x < _UNDERFLOW
-    x = _at_most(where(vanishes, 0, x), _OVERFLOW)
+    x = at_most(where(vanishes, 0, x), _OVERFLOW)
     n, power = _nearest(x * math.log2(math.e))
     r = x - n * _LOG_2[0] - n * _LOG_2[1]
     return where(vanishes, 0, _scaled(_exp_near_zero(r), n, power))
@@ -91,11 +91,11 @@ def _expm1_in_range(x: Value) -> Value:
 
 
 def _expm1(x: Value) -> Value:
-    return where(abs(x) < 2.0**-25, x, _expm1_in_range(_at_most(where(x < -20, -20, x), _OVERFLOW)))
+    return where(abs(x) < 2.0**-25, x, _expm1_in_range(at_most(where(x < -20, -20, x), _OVERFLOW)))
 
 
 def _tanh(x: Value) -> Value:
-    grown = _expm1_in_range(_at_most(2 * abs(x), 20))
+    grown = _expm1_in_range(at_most(2 * abs(x), 20))
     return where(abs(x) < 2.0**-13, x, _copysign(grown / (grown + 2), x))
 
 
@@ -152,6 +152,11 @@ def _pow(x: Value, y: Value) -> Value:
     r, rough = r_high + r_low, 1 + r_high
     size = _scaled(rough + ((1 - rough + r_high) + (r * r * polynomial(r, _EXPM1) + r_low)), n, power)
     size = where(in_range, size, where(product < 0, 0, product * math.inf))
+    return signed_power(x, y, size)
+
+
+def signed_power(x: Value, y: Value, size: Value) -> Value:
+    """`x ** y` with C's special cases, given `abs(x) ** y`."""
     is_whole, is_even = builtin("rint", y) == y, builtin("rint", 0.5 * y) == 0.5 * y
     signed = where(is_whole, where(is_even, size, _copysign(size, x)), where((x < 0) & (x > -math.inf), math.nan, size))
     return where((y == 0) | (x == 1) | ((x == -1) & is_whole & is_even), 1, signed)
@@ -176,22 +181,22 @@ def _cos(x: Value) -> Value:
 
 
 @device
-def _periodic(name: str, for_small_angles: Callable[[Value], Value], x: Value) -> Value:
-    result, is_large = for_small_angles(x), abs(x) > _LARGEST_ANGLE
+def periodic(name: str, for_small_angles: Callable[[Value], Value], largest: float, x: Value) -> Value:
+    result, is_large = for_small_angles(x), abs(x) > largest
     if reduce_lanes(is_large, lambda a, b: a | b):
         result = where(is_large, builtin(name, x), result)
     return result
 
 
 def _erf(x: Value) -> Value:
-    size = _at_most(abs(x), 4)
+    size = at_most(abs(x), 4)
     exponent = polynomial(size - 1, _ERF_FAR)
     n, power = _nearest(exponent * math.log2(math.e))
     far = 1 - _exp_near_zero(exponent - n * math.log(2)) * _two_to(power)
     return where(size < 1, x * polynomial(size * size, _ERF_NEAR) + x, _copysign(far, x))
 
 
-ON_CPU.update(
+ON_CPU[float32] = dict(
     exp=_exp,
     expm1=_expm1,
     tanh=_tanh,
@@ -200,7 +205,7 @@ ON_CPU.update(
     log2=_log2,
     pow=_pow,
     erf=_erf,
-    sin=partial(_periodic, "sin", _sin),
-    cos=partial(_periodic, "cos", _cos),
-    tan=partial(_periodic, "tan", lambda x: _sin(x) / _cos(x)),
+    sin=partial(periodic, "sin", _sin, _LARGEST_ANGLE),
+    cos=partial(periodic, "cos", _cos, _LARGEST_ANGLE),
+    tan=partial(periodic, "tan", lambda x: _sin(x) / _cos(x), _LARGEST_ANGLE),
 )

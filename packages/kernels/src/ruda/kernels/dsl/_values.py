@@ -308,15 +308,17 @@ def _floating(*operands: Any) -> list[Value]:
     return [convert(operand, type) for operand in operands]
 
 
-# Faster float32 versions of some functions, for kernels of one-item work-groups; see `_elementary`.
-ON_CPU: dict[str, Callable[..., Value]] = {}
+# For each type, faster versions of some functions for kernels of one-item work-groups; see `_elementary`.
+ON_CPU: dict[DType, dict[str, Callable[..., Value]]] = {}
 
 
 def call(name: str, *operands: Any) -> Value:
     """A function with the meaning that it has in C's math library. Integers become weak floats."""
     values = _floating(*operands)
-    if name in ON_CPU and values[0].dtype == float32 and current().group == (1, 1, 1):
-        return ON_CPU[name](*values)
+    dtype, is_weak = values[0].dtype, values[0]._node.type.weak
+    # Ours give a strong value, and a strong double would widen the floats that it meets.
+    if name in ON_CPU[dtype] and current().group == (1, 1, 1) and (dtype == float32 or not is_weak):
+        return ON_CPU[dtype][name](*values)
     return builtin(name, *values)
 
 
