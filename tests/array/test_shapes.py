@@ -104,7 +104,7 @@ def test_what_numpy_copies_is_a_copy(expression):
     "xp.stack([v, v], -1), xp.hstack([v, 1.5]), xp.vstack([m, v]), xp.dstack([v, v]), xp.column_stack([v, v])",
     "xp.block([[m], [v]]), xp.block([v, 1.0]), xp.r_[v, 0, 1:3, 0:1:3j], xp.c_[v, v], xp.r_['0,2', v, v]",
     "xp.tile(v, (2, 1)), xp.repeat(m, 2, 0), xp.resize(v, (2, 5)), xp.tile(v, 0), xp.roll(v, -5)",
-    "xp.repeat(v, [1, 0, 2, 1]), xp.repeat(v, i), xp.repeat(v[:0], [])",
+    "xp.repeat(v, [1, 0, 2, 1]), xp.repeat(v, i), xp.repeat(v[:0], []), xp.roll(v, i[2])",
     "xp.pad(m, ((1, 0), (2, 3)), constant_values=((1, 2), (3, 4.5))), xp.pad(v, (1, 2), constant_values=v[0])",
     "[xp.pad(v, (9, 6), mode) for mode in ('edge', 'reflect', 'symmetric', 'wrap')]",
     "[xp.pad(v, (9, 6), mode, reflect_type='odd') for mode in ('reflect', 'symmetric')]",
@@ -123,6 +123,7 @@ def test_what_numpy_copies_is_a_copy(expression):
     "xp.interp(odd, rising, v), xp.interp(odd, rising, v, -7, 7), xp.interp(odd[2:], [0.5], [3])",
     "xp.diff(v, 2, prepend=0), xp.diff(mask), xp.ediff1d(v, to_begin=[1, 2]), xp.trapezoid(v, rising)",
     "xp.gradient(v), xp.gradient(v, 0.3, edge_order=2), xp.gradient(v, rising, edge_order=2)",
+    "xp.gradient(odd[::-1], np.arange(7.0)), xp.gradient(odd[1:5], rising)",
     "xp.unwrap(v * 9), xp.apply_along_axis(lambda line: xp.stack([line, -line]), 1, m)",
 )
 def test_it_gives_what_numpy_gives(expression):

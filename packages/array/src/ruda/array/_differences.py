@@ -4,8 +4,6 @@ import math
 from operator import index
 from typing import Any
 
-import numpy as np
-
 import ruda.array as xp
 from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, arrays, common_type, default, runtime_of, taken, wrapped
@@ -58,14 +56,20 @@ def _even_slopes(f: Any, h: Any, edge_order: int) -> list[Any]:
 
 
 def _uneven_slopes(f: Any, h: Any, edge_order: int) -> list[Any]:
-    """The same for a vector of steps: those of the parabola through each three points, from divided differences."""
-    chords = diff(f) / h
-    before, after, span = chords[..., :-1], chords[..., 1:], h[:-1] + h[1:]
-    first, inner, last = chords[..., :1], (before * h[1:] + after * h[:-1]) / span, chords[..., -1:]
-    if edge_order == 2:
-        first = first - h[:1] * (after[..., :1] - first) / span[:1]
-        last = last + h[-1:] * (last - before[..., -1:]) / span[-1:]
+    """The same for a vector of steps: those of the parabola through each three points."""
+    h0, h1, f0, f1, f2 = h[:-1], h[1:], f[..., :-2], f[..., 1:-1], f[..., 2:]
+    # With equal steps a point has no part in its own derivative, even if it is NaN.
+    own = xp.where(xp.all(h == h[:1]), 0, (h1 - h0) / (h0 * h1) * f1)
+    inner = -h1 / (h0 * (h0 + h1)) * f0 + own + h0 / (h1 * (h0 + h1)) * f2
+    first, last = (_at_end(f[..., ::way], way * h[::way], edge_order) for way in (1, -1))
     return [first, inner, last]
+
+
+def _at_end(f: Any, h: Any, order: int) -> Any:
+    h0, h1, f0, f1, f2 = h[:1], h[1:2], f[..., :1], f[..., 1:2], f[..., 2:3]
+    if order == 1:
+        return (f1 - f0) / h0
+    return -(2 * h0 + h1) / (h0 * (h0 + h1)) * f0 + (h0 + h1) / (h0 * h1) * f1 - h0 / (h1 * (h0 + h1)) * f2
 
 
 def _derivative(f: Array, axis: int, spacing: Any, edge_order: int) -> Array:
@@ -76,7 +80,7 @@ def _derivative(f: Array, axis: int, spacing: Any, edge_order: int) -> Array:
     if getattr(h, "shape", ()) not in ((), (length,)):
         raise ShapeError(f"gradient: the spacing of axis {axis} must be a number or {length} coordinates")
     lines = xp.moveaxis(f, axis, -1)
-    parts = _uneven_slopes(lines, diff(h), edge_order) if np.ndim(h) else _even_slopes(lines, h, edge_order)
+    parts = _uneven_slopes(lines, diff(h), edge_order) if xp.ndim(h) else _even_slopes(lines, h, edge_order)
     return xp.concatenate([xp.moveaxis(part, -1, axis) for part in parts], axis, dtype=f.dtype)
 
 
@@ -88,7 +92,7 @@ def gradient(f: ArrayLike, *varargs: Any, axis: Axes | None = None, edge_order: 
     x = _inexact(taken(f, None, runtime_of(f, *varargs)))
     axes = range(x.ndim) if axis is None else distinct_axes(axis, x.ndim, "gradient")
     spacings = varargs or (1.0,)
-    if len(spacings) == 1 and not np.ndim(spacings[0]):
+    if len(spacings) == 1 and not xp.ndim(spacings[0]):
         spacings *= len(axes)
     if len(spacings) != len(axes):
         raise DTypeError(f"gradient: takes one step, or a spacing for each of {len(axes)} axes; got {len(spacings)}")

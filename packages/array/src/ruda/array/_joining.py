@@ -62,6 +62,8 @@ def concatenate(
     casting: Casting = "same_kind",
 ) -> Array:
     """The arrays one after another along `axis`, or flattened and joined if that is None."""
+    if axis is None and dtype is None and out is None and isinstance(arrays, list | tuple) and arrays:
+        arrays = _operands.promoted(*arrays)  # Only here can Python's numbers be given, which lend only their kind.
     return stored("concatenate", prim.concatenate(_alike("concatenate", arrays, out, dtype, casting), axis), out)
 
 
@@ -103,7 +105,7 @@ def column_stack(tup: Sequence[ArrayLike]) -> Array:
 
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     """A copy of `arr` with `values` after it. Without an `axis`, both are flattened."""
-    return concatenate((arr, values), axis)
+    return concatenate(_operands.arrays(arr, values), axis)
 
 
 def _blocks(nested: Any, depth: int = 0) -> list[tuple[ArrayLike, int]]:

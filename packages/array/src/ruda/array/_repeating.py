@@ -8,9 +8,10 @@ import numpy as np
 from ruda import kernels, prim
 from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, taken, wrapped
-from ruda.array._views import Axes, along, ravel, reshape
+from ruda.array._views import Axes, along, broadcast_shapes, ravel, reshape
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core.arguments import as_axis, as_shape
+from ruda.core.arguments import as_axis, as_integers, as_shape
+from ruda.core.dtypes import int64
 from ruda.kernels import Tensor
 
 
@@ -29,7 +30,7 @@ def tile(A: ArrayLike, reps: Axes) -> Array:
 
 def _owners(counts: Tensor) -> Tensor:
     """For each element of a repetition, the index of its original."""
-    ends = prim.cumsum(taken(counts, np.dtype(np.int64)))
+    ends = prim.cumsum(taken(counts, int64))
     least, total = prim.stack([taken(prim.min(counts), ends.dtype), ends[-1]]).numpy().tolist()
     if least < 0:
         raise OptionError(f"repeat: repeats must not be negative, got {least}")
@@ -43,8 +44,8 @@ def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
         x, axis = reshape(x, x.size), axis or 0
     axis = as_axis(axis, x.ndim, "repeat")
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    counts = repeats if isinstance(repeats, Tensor) else np.asarray(repeats)
-    if counts.size and counts.dtype.kind not in "biu":
+    counts = repeats if isinstance(repeats, Tensor | np.ndarray) else np.asarray(repeats, int64)
+    if counts.dtype.kind not in "biu":
         raise DTypeError(f"repeat: repeats must be integers, got {counts.dtype}")
     if counts.shape not in ((), (1,), (length,)):
         raise ShapeError(f"repeat: repeats has shape {counts.shape}, but must have 1 or {length} elements")
@@ -55,7 +56,7 @@ def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
     if counts.min(initial=0) < 0:
         raise OptionError(f"repeat: repeats must not be negative, got {counts.min()}")
     if counts.size != 1:
-        return wrapped(prim.take(x, np.arange(length).repeat(counts.astype(np.int64)), axis))
+        return wrapped(prim.take(x, np.arange(length).repeat(counts.astype(int64)), axis))
     n = int(counts.item())
     return _spread(x, (*before, length, 1, *after), (*before, length, n, *after), (*before, length * n, *after))
 
@@ -71,4 +72,16 @@ def resize(a: ArrayLike, new_shape: Axes) -> Array:
 
 def roll(a: ArrayLike, shift: Axes, axis: Axes | None = None) -> Array:
     """The elements moved `shift` places along each `axis`, or in the flattened array, wrapping round at the end."""
-    return wrapped(prim.roll(taken(a), shift, axis))
+    x = taken(a)
+    shifts = shift if isinstance(shift, list | tuple) else [shift]
+    if not any(isinstance(n, Tensor) for n in shifts):
+        return wrapped(prim.roll(x, shift, axis))
+    if axis is None:
+        return reshape(roll(ravel(x), shift, 0), x.shape)
+    # A shift that is on the device stays there.
+    steps, axes = ravel(taken(shift, int64, x.runtime)), as_integers(axis, "roll", "axis")
+    for n in range(broadcast_shapes(steps.shape, len(axes))[0]):
+        own = as_axis(axes[n % len(axes)], x.ndim, "roll")
+        positions = wrapped(kernels.arange(x.shape[own], runtime=x.runtime))
+        x = wrapped(prim.take(x, (positions - steps[n % len(steps) :][:1]) % len(positions), own))
+    return x
