@@ -55,7 +55,7 @@ plugins:
           options:
             extensions: [tools/reference.py]
             docstring_style: null
-            filters: ["!^_", "^__call__$"]
+            filters: ["!^_", "^__(call|array_namespace_info)__$"]
             merge_init_into_class: true
             show_if_no_docstring: true
             show_root_heading: true

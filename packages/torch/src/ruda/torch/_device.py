@@ -1,4 +1,8 @@
-"""The module `torch.ruda`, which has the names of `torch.cuda` that make sense for one device with one queue."""
+"""The module `torch.ruda`, which has the names of `torch.cuda` that make sense for one device with one queue.
+
+Beside its functions, it has `Event`, `Stream`, `OutOfMemoryError`, `synchronize`, `stream`, `set_stream` and
+`set_device`.
+"""
 
 import contextlib
 import functools
