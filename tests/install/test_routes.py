@@ -121,6 +121,7 @@ def test_make_demo_works_and_so_does_every_example_in_its_environment(sources, t
         sound.setparams((1, 1, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(range(256)) * 16)
     assert "7 × 513" in example("spectrogram", tmp_path / "saw.wav")
+    assert "3 steps" in example("flow", tmp_path / "flow.png", "--size", 32, "--steps", 3)
     run(python, "-m", "pip", "install", "--quiet", "--editable", ".[examples,torch]", cwd=sources, **variables)
     assert "Accuracy on 360 held-out digits" in example("train", "--epochs", 1)
     run(python, "-m", "pip", "install", "--quiet", "transformers", "peft", **variables)
