@@ -14,7 +14,7 @@ benchmark: .venv-benchmark/ready
 
 PACKAGES_demo = --editable ".[cpu,examples]"
 PACKAGES_test = "tox>=4.20,<5"
-PACKAGES_benchmark = --editable ".[cpu]" torch==2.13.0 matplotlib scipy transformers gguf onnx onnxruntime openvino
+PACKAGES_benchmark = --editable ".[cpu]" torch==2.13.0 matplotlib scipy transformers gguf onnx onnxruntime openvino jax
 
 .venv-%/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "ruda needs Python 3.11 or later: make PYTHON=python3.11 ...")'

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ if "--avx2" in sys.argv:
 import torch
 
 from benchmarks import (
+    arrays,
     attention,
     compiled,
     conv,
@@ -40,6 +42,7 @@ from benchmarks import (
     sampling,
     sort,
     start,
+    sweep,
     tensor_cores,
     training,
 )
@@ -69,6 +72,7 @@ _SECTIONS: dict[str, dict[str, Workloads]] = {
     "prim": {"prim": _joined(prim.workloads, indexing.workloads)},
     "sort": {"sort": sort.workloads},
     "fft": {"fft": fft.workloads},
+    "sweep": {"sweep": sweep.workloads},
     "tensor_cores": {"tensor_cores": tensor_cores.workloads},
     "pytorch": {"pytorch": pytorch.workloads},
     "eager": {"eager": eager.workloads},
@@ -76,7 +80,11 @@ _SECTIONS: dict[str, dict[str, Workloads]] = {
     "training": {"training": training.workloads},
 }
 # These time a part of a call, so they make their own rows.
-_SELF_TIMED = {"decoding": decoding.rows, "start": start.rows}
+_SELF_TIMED: dict[str, list[Callable[[Setting], Iterator[Row]]]] = {
+    "arrays": [functools.partial(arrays.rows, group) for group in arrays.GROUPS],
+    "decoding": [decoding.rows],
+    "start": [start.rows],
+}
 # These time the host, and have no workloads.
 _HOST = {"dispatch": dispatch.rows, "overhead": overhead.rows}
 _GROUPS = [*_SECTIONS, *_SELF_TIMED, *_HOST]
@@ -84,12 +92,16 @@ _GROUPS = [*_SECTIONS, *_SELF_TIMED, *_HOST]
 _USUAL_GROUPS = [group for group in _GROUPS if group != "headline"]
 # Measuring the machine's limits takes seconds, and these have no use for them.
 _WITHOUT_LIMITS = {"eager", "compiled", "training", *_SELF_TIMED}
+# On a CPU, these groups are timed in other types than float32 too.
+_OTHER_TYPES = {torch.float64: {"matmul", "fft"}, torch.bfloat16: {"matmul", "conv", "dgrad", "wgrad", "attention"}}
 
 
 def _settings(only: str | None) -> list[Setting]:
     device = get_runtime().device
     on_cpu = device.kind == "cpu" or not torch.cuda.is_available()
-    dtypes = [getattr(torch, only)] if only else [torch.float32] if on_cpu else [torch.bfloat16, torch.float32]
+    others = [dtype for dtype in _OTHER_TYPES if dtype != torch.float64 or get_runtime().limits.float64]
+    usual = [torch.float32, *others] if on_cpu else [torch.bfloat16, torch.float32]
+    dtypes = [getattr(torch, only)] if only else usual
     if on_cpu:
         if device.kind != "cpu":
             print("PyTorch sees no GPU, so the peer runs on the CPU.")
@@ -104,13 +116,19 @@ def _settings(only: str | None) -> list[Setting]:
 
 def _sections(groups: list[str], limits: Roofline | None, args: argparse.Namespace) -> Iterator[Iterator[Row]]:
     pattern, rounds = args.k, args.rounds
-    settings = [setting._replace(pattern=pattern, rounds=rounds) for setting in _settings(args.dtype)]
+    settings = [setting._replace(pattern=pattern, rounds=rounds, seed=args.seed) for setting in _settings(args.dtype)]
     for setting in settings:
-        suffix = ", bfloat16" * (setting.dtype == torch.bfloat16)
+        dtype, on_cpu = setting.dtype, setting.device.type == "cpu"
+        suffix = f", {dtype}".replace("torch.", "") * (dtype != torch.float32)
+        suffix += ", tuned" * (os.environ.get("RUDA_AUTOTUNE") == "1")
+        # A CPU's vectors hold half as many doubles.
+        bounds = limits._replace(flops=limits.flops / 2) if limits and on_cpu and dtype == torch.float64 else limits
         for group in groups:
-            for title, make in _SECTIONS.get(group, {}).items():
-                yield measure_each(title + suffix, (w for w in make(setting) if pattern in w.name), limits, rounds)
-    yield from (rows(settings[-1]) for group, rows in _SELF_TIMED.items() if group in groups)
+            if args.dtype or not on_cpu or group in _OTHER_TYPES.get(dtype, groups):
+                for title, make in _SECTIONS.get(group, {}).items():
+                    yield measure_each(title + suffix, (w for w in make(setting) if pattern in w.name), bounds, rounds)
+    single = next((setting for setting in settings if setting.dtype == torch.float32), settings[0])
+    yield from (rows(single) for group, sections in _SELF_TIMED.items() if group in groups for rows in sections)
     yield from (rows() for group, rows in _HOST.items() if group in groups)
 
 
@@ -118,7 +136,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(_GROUPS)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the workloads with this in their name")
-    parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="default: both on a GPU, or else float32")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32", "float64"), help="default: those of each group")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the sweep's problems (default: 0)")
     parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help=f"of each side (default: {ROUNDS})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
@@ -126,8 +145,8 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true", help=f"replace these groups in {published.DATA}, and redraw")
     parser.add_argument("--machine", metavar="TEXT", help="what to call this machine (default: its device and driver)")
     args = parser.parse_args()
-    if args.publish and (args.k or args.avx2 or "headline" in args.groups):
-        parser.error("--publish takes whole groups on the device as it is: not -k, --avx2 or headline")
+    if args.publish and (args.k or args.seed or args.avx2 or "headline" in args.groups):
+        parser.error("--publish takes whole groups on the device as it is: not -k, --seed, --avx2 or headline")
     if unknown := [group for group in args.groups if group not in _GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(_GROUPS)}")
     if args.rounds < 1:

@@ -52,7 +52,7 @@ def _peer(
         return functional.scaled_dot_product_attention(query, key, value, bias, is_causal=layer.is_causal)
 
 
-def _passes(setting: Setting, layer: Layer, is_backward: bool) -> Workload:
+def passes(setting: Setting, layer: Layer, is_backward: bool) -> Workload:
     lengths = layer.queries, layer.keys, layer.keys, layer.queries
     *operands, grad = (setting.normal(setting.scale, layer.heads, length, layer.width) for length in lengths)
     bias = setting.normal(1, layer.heads, layer.queries, layer.keys) if layer.has_bias else None
@@ -84,8 +84,8 @@ def _passes(setting: Setting, layer: Layer, is_backward: bool) -> Workload:
 
 
 def forward(setting: Setting) -> Iterator[Workload]:
-    return (_passes(setting, layer, False) for layer in LAYERS)
+    return (passes(setting, layer, False) for layer in LAYERS)
 
 
 def backward(setting: Setting) -> Iterator[Workload]:
-    return (_passes(setting, layer, True) for layer in LAYERS if layer.queries > 1)
+    return (passes(setting, layer, True) for layer in LAYERS if layer.queries > 1)

@@ -82,7 +82,7 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _workload(setting: Setting, layer: Layer, which: str) -> Workload:
+def convolution(setting: Setting, layer: Layer, which: str) -> Workload:
     rank, padding = len(layer.size), (layer.kernel - 1) // 2 * layer.dilation
     x = setting.normal(layer.batch * setting.scale, layer.inputs, *layer.size)
     channels = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
@@ -111,4 +111,4 @@ def _workload(setting: Setting, layer: Layer, which: str) -> Workload:
 
 def workloads(layers: list[Layer], which: str = "forward") -> Callable[[Setting], Iterator[Workload]]:
     """`which` is "forward", or "x" or "weight" for that gradient."""
-    return lambda setting: (_workload(setting, layer, which) for layer in layers)
+    return lambda setting: (convolution(setting, layer, which) for layer in layers)

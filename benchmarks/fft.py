@@ -38,11 +38,11 @@ def transforms(setting: Setting, batch: int, lengths: tuple[int, ...]) -> Iterat
             batch * points * (1 + (kind == "fft")),
         )
         title = f"{name}, {batch} of {'×'.join(map(str, lengths))}"
-        yield Workload(title, ours, peers, 2.5 * numbers * math.log2(points), 8 * numbers)
+        yield Workload(title, ours, peers, 2.5 * numbers * math.log2(points), 2 * real.element_size() * numbers)
 
 
 def workloads(setting: Setting) -> Iterator[Workload]:
-    if setting.dtype == torch.float32:
+    if setting.dtype != torch.bfloat16:
         for n in _LENGTHS:
             yield from transforms(setting, 2**22 * setting.scale // n, (n,))
         for lengths in _WHOLE:

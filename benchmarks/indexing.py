@@ -9,7 +9,7 @@ from benchmarks.method import Setting, Workload, either_peer, upload
 from ruda import prim
 
 
-def _cumsum(name: str, host: torch.Tensor, axis: int) -> Workload:
+def cumsum(name: str, host: torch.Tensor, axis: int) -> Workload:
     x = upload(host)
     # PyTorch's running sums of bfloat16 round at every step, so they cannot check ours.
     peers = [lambda: host.float().cumsum(axis).to(host.dtype)] * (host.dtype != torch.float32)
@@ -17,7 +17,7 @@ def _cumsum(name: str, host: torch.Tensor, axis: int) -> Workload:
     return Workload(f"cumsum, {name}", lambda: prim.cumsum(x, axis), peers, 0, 2 * host.nbytes)
 
 
-def _take(name: str, host: torch.Tensor, indices: torch.Tensor) -> Workload:
+def take(name: str, host: torch.Tensor, indices: torch.Tensor) -> Workload:
     x, at = upload(host), upload(indices)
     peers = either_peer(lambda a, i: a.index_select(0, i), lambda a, i: a.take(i, 0), host, indices)
     if host.ndim == 1:
@@ -53,11 +53,11 @@ def workloads(setting: Setting) -> Iterator[Workload]:
     def below(bound: int, *shape: int) -> torch.Tensor:
         return torch.randint(bound, shape, device=setting.device)
 
-    yield _cumsum("last axis", matrix, 1)
-    yield _cumsum("first axis", matrix, 0)
-    yield _cumsum("all axes", matrix.view(-1), 0)
-    yield _take("elements", matrix.view(-1), below(count, count // 4))
-    yield _take("rows of 256", matrix.view(-1, 256), below(count // 256, count // 256))
+    yield cumsum("last axis", matrix, 1)
+    yield cumsum("first axis", matrix, 0)
+    yield cumsum("all axes", matrix.view(-1), 0)
+    yield take("elements", matrix.view(-1), below(count, count // 4))
+    yield take("rows of 256", matrix.view(-1, 256), below(count // 256, count // 256))
     yield from _along_rows(matrix, below(4096, rows, 4096))
     yield _index_add("elements", setting, (count // 4,), below(count // 4, count // 4))
     yield _index_add("elements into 1000 bins", setting, (1000,), below(1000, count // 4))

@@ -12,14 +12,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ruda.core import DeviceError, bfloat16, float32
+from ruda.core import DeviceError, bfloat16, float32, float64
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 from ruda.kernels.check import Roofline
 
 ROUNDS = 7
 _PAUSE, _MOST_PAUSES = 0.03, 30
 _TIMING = 0.02
-_TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.bfloat16: 3e-2}
+_TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.complex128: 1e-12,
+    torch.float32: 1e-4,
+    torch.complex64: 1e-4,
+    torch.bfloat16: 3e-2,
+}
 
 # Times one side once, and returns the seconds.
 Timer = Callable[[], float]
@@ -40,6 +46,7 @@ class Setting(NamedTuple):
     scale: int = 1
     pattern: str = ""
     rounds: int = ROUNDS
+    seed: int = 0
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device).to(self.dtype)
@@ -104,7 +111,7 @@ def either_peer(
 
 
 def our_dtype(setting: Setting) -> Any:
-    return bfloat16 if setting.dtype == torch.bfloat16 else float32
+    return {torch.bfloat16: bfloat16, torch.float64: float64}.get(setting.dtype, float32)
 
 
 def _wait_for_peer() -> None:
@@ -138,12 +145,17 @@ def seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) 
     return (time.perf_counter() - began) / repeats
 
 
+def repeats_for(call: Callable[[], object], wait: Callable[[], None]) -> int:
+    """How many calls make a timing long enough."""
+    return max(round(_TIMING / seconds(call, wait, 2)), 1)
+
+
 def check(name: str, result: Tensor | torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> None:
     """Raises unless `result` is `expected`, to the precision of `dtype`, which by default is that one's."""
     reference = expected.to(torch.promote_types(expected.dtype, torch.float64))
     error = float((_download(result, expected).to(reference.dtype) - reference).norm() / reference.norm())
     if not error <= _TOLERANCE.get(dtype or expected.dtype, 0):
-        raise WrongResultError(f"{name}: the result differs from PyTorch's by {error:.1e}")
+        raise WrongResultError(f"{name}: the result differs from the reference by {error:.1e}")
 
 
 @contextlib.contextmanager
@@ -186,7 +198,7 @@ def _check_sides(workload: Workload) -> None:
 @torch.inference_mode()
 def measure(group: str, workload: Workload, limits: Roofline | None, rounds: int = ROUNDS) -> Row:
     _check_sides(workload)
-    repeats = max(round(_TIMING / seconds(workload.ours, synchronize, 2)), 1)
+    repeats = repeats_for(workload.ours, synchronize)
     ours = functools.partial(seconds, workload.ours, synchronize, repeats)
     timers: list[Timer] = [functools.partial(seconds, peer, _wait_for_peer, repeats) for peer in workload.peers]
     peers = dict(zip(workload.peer_names, timers, strict=False)) or {"": min(timers, key=lambda t: min(t(), t()))}

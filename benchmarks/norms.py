@@ -27,7 +27,7 @@ def _gradient(forward: Operator, operands: Sequence[torch.Tensor], grad: torch.T
     return lambda: torch.autograd.grad(result, leaves, grad, retain_graph=True)[0]
 
 
-def _norm(
+def norm(
     setting: Setting, kind: str, shape: Sequence[int], peer: Operator, is_channels_last: bool = False, **options: Any
 ) -> Iterator[Workload]:
     is_image = kind in ("batch", "group")
@@ -43,6 +43,10 @@ def _norm(
     saved = our_x, ours[0], our_grad, *forward(our_x, *ours, **options)[1:]
     gradients = [_gradient(peer, [each, *parameters], its_grad) for each, its_grad in formats]
     yield Workload(f"{name}, backward", lambda: backward(*saved, **options).x, gradients, 0, 3 * x.nbytes)
+
+
+def batch_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.batch_norm(x, None, None, weight, bias, True)
 
 
 def _evaluation(setting: Setting, shape: Sequence[int], is_channels_last: bool) -> Workload:
@@ -61,19 +65,18 @@ def _evaluation(setting: Setting, shape: Sequence[int], is_channels_last: bool) 
 def _norms(setting: Setting) -> Iterator[Workload]:
     shape: tuple[int, ...]
     for shape in ((8, 512, 768), (8, 3136, 96), (8, 149, 1001)):
-        yield from _norm(setting, "layer", shape, lambda x, w, b: F.layer_norm(x, w.shape, w, b))
-    yield from _norm(setting, "rms", (1, 1024, 4096), lambda x, w: F.rms_norm(x, w.shape, w, 1e-6))
+        yield from norm(setting, "layer", shape, lambda x, w, b: F.layer_norm(x, w.shape, w, b))
+    yield from norm(setting, "rms", (1, 1024, 4096), lambda x, w: F.rms_norm(x, w.shape, w, 1e-6))
     for shape, layout in itertools.product(((8, 64, 112, 112), (8, 512, 28, 28), (8, 2048, 7, 7)), (True, False)):
-        peer: Operator = lambda x, w, b: F.batch_norm(x, None, None, w, b, True)  # noqa: E731
-        yield from _norm(setting, "batch", shape, peer, layout, training=True)
+        yield from norm(setting, "batch", shape, batch_norm, layout, training=True)
         yield _evaluation(setting, shape, layout)
     for (shape, groups), layout in itertools.product((((2, 320, 64, 64), 32), ((8, 512, 3199), 512)), (True, False)):
-        yield from _norm(
+        yield from norm(
             setting, "group", shape, lambda x, w, b, n=groups: F.group_norm(x, n, w, b), layout, groups=groups
         )
 
 
-def _softmax(setting: Setting, name: str, shape: Sequence[int], axis: int) -> Iterator[Workload]:
+def softmax(setting: Setting, name: str, shape: Sequence[int], axis: int) -> Iterator[Workload]:
     x, grad = (setting.normal(shape[0] * setting.scale, *shape[1:]) for _ in range(2))
     peer, title = functools.partial(getattr(F, name), dim=axis), _name(name, shape, f", axis {axis}" * (axis != -1))
     yield Workload(title, functools.partial(getattr(dnn, name), upload(x), axis), [lambda: peer(x)], 0, 2 * x.nbytes)
@@ -112,9 +115,9 @@ def _ctc(setting: Setting, frames: int, samples: int, classes: int, labels: int)
 def workloads(setting: Setting) -> Iterator[Workload]:
     yield from _norms(setting)
     for shape, axis in (((1, 12, 512, 512), -1), ((8, 12, 197, 197), -1), ((8, 21, 128, 128), 1), ((1024, 4096), 0)):
-        yield from _softmax(setting, "softmax", shape, axis)
-    yield from _softmax(setting, "log_softmax", (8, 499, 32), -1)
-    yield from _softmax(setting, "log_softmax", (128, 30522), -1)
+        yield from softmax(setting, "softmax", shape, axis)
+    yield from softmax(setting, "log_softmax", (8, 499, 32), -1)
+    yield from softmax(setting, "log_softmax", (128, 30522), -1)
     for logits in ((128, 30522), (256, 1000), (8, 21, 128, 128)):
         yield from _cross_entropy(setting, logits)
     if setting.dtype == torch.float32:

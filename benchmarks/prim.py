@@ -104,7 +104,7 @@ def _prelu(setting: Setting) -> Iterator[Workload]:
         yield _prelu_gradient(f"prelu_backward, {name}", x, alpha, grad)
 
 
-def _reduction(name: str, x: torch.Tensor, axis: int | tuple[int, ...] | None) -> Workload:
+def reduction(name: str, x: torch.Tensor, axis: int | tuple[int, ...] | None) -> Workload:
     def with_torch(a: torch.Tensor) -> Any:
         if name == "var":
             return torch.var(a, axis, correction=0)
@@ -117,10 +117,10 @@ def _reduction(name: str, x: torch.Tensor, axis: int | tuple[int, ...] | None) -
 def _reductions(setting: Setting) -> Iterator[Workload]:
     x = setting.normal(4096 * setting.scale, 4096)
     for name, axis in itertools.product(("sum", "max", "argmax", "var"), (None, 0, 1)):
-        yield _reduction(name, x, axis)
+        yield reduction(name, x, axis)
     for width, axis in itertools.product((3, 32, 1001), (0, 1)):
-        yield _reduction("sum", x.flatten()[: x.numel() // width * width].reshape(-1, width), axis)
-    yield _reduction("mean", x.reshape(-1, 64, 32, 32), (0, 2, 3))
+        yield reduction("sum", x.flatten()[: x.numel() // width * width].reshape(-1, width), axis)
+    yield reduction("mean", x.reshape(-1, 64, 32, 32), (0, 2, 3))
 
 
 def workloads(setting: Setting) -> Iterator[Workload]:

@@ -21,7 +21,7 @@ _COLUMNS = ("group", "workload", "ruda_seconds", "peer_seconds", "ratio", "share
 _HEADLINE = {
     "compiled": "compiled inference {} the faster of ONNX Runtime and OpenVINO",
     "training": "compiled training {} eager PyTorch",
-    "arrays": "NumPy programs {} their peers",
+    "arrays": "NumPy programs under `jit` {} NumPy",
     "conv": "convolutions {} PyTorch",
     "matmul": "matrix products {} PyTorch",
     "attention": "attention {} PyTorch",

@@ -9,18 +9,18 @@ from benchmarks.method import Setting, Workload, either_peer, upload
 from ruda import prim
 
 
-def _sort(name: str, keys: torch.Tensor) -> Workload:
+def sort(name: str, keys: torch.Tensor) -> Workload:
     x = upload(keys)
     return Workload(f"sort, {name}", lambda: prim.sort(x), either_peer(lambda a: a.sort().values, np.sort, keys), 0)
 
 
-def _argsort(name: str, keys: torch.Tensor) -> Workload:
+def argsort(name: str, keys: torch.Tensor) -> Workload:
     x = upload(keys)
     peers = either_peer(lambda a: a.argsort(stable=True), lambda a: np.argsort(a, kind="stable"), keys)
     return Workload(f"stable argsort, {name}", lambda: prim.argsort(x), peers, 0)
 
 
-def _top_ten(name: str, keys: torch.Tensor) -> Workload:
+def top_ten(name: str, keys: torch.Tensor) -> Workload:
     x = upload(keys)
     peers = either_peer(lambda a: a.topk(10).values, lambda a: np.argpartition(a, -10)[..., -10:], keys)
     return Workload(f"top-10, {name}", lambda: prim.topk(x, 10).values, peers, 0, keys.nbytes)
@@ -33,9 +33,9 @@ def workloads(setting: Setting) -> Iterator[Workload]:
     if setting.dtype == torch.float32:
         inputs[f"{count} int32"] = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device=setting.device)
         inputs[f"{rows // 32} rows of 32001"] = setting.normal(rows // 32, 32001)
-    for make in (_sort, _argsort):
+    for make in (sort, argsort):
         for name, keys in inputs.items():
             yield make(name, keys)
     for name, keys in inputs.items():
         if keys.is_floating_point():
-            yield _top_ten(name, keys)
+            yield top_ten(name, keys)

@@ -119,7 +119,7 @@ def test_a_wrong_result_costs_a_benchmark_only_its_own_row(monkeypatch, capsys):
     monkeypatch.setattr(method, "seconds", lambda *_: 1.0)
     assert [row.name for row in method.measure_each("group", workloads(), None, 1)] == ["right"]
     assert method.failures == ["group: wrong", "the rest of group"]
-    assert "differs from PyTorch's by 1.0e+00" in capsys.readouterr().out
+    assert "differs from the reference by 1.0e+00" in capsys.readouterr().out
 
 
 @pytest.mark.simulator
