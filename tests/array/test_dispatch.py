@@ -1,5 +1,8 @@
 """NumPy's own functions on an `Array`."""
 
+import importlib
+import inspect
+import itertools
 import operator
 
 import numpy as np
@@ -32,6 +35,8 @@ def no_downloads(monkeypatch):
         lambda x: np.concatenate([x, X]),
         lambda x: np.clip(x, a_min=0, a_max=3),
         lambda x: np.flip(m=x),
+        lambda x: np.zeros(3, like=x),
+        lambda x: np.ones(3, like=x),
         lambda x: X @ x,
         lambda x: np.vecdot(x, X),
         lambda x: np.linalg.norm(x),
@@ -90,6 +95,32 @@ def test_scipys_special_functions():
         special.gamma(xp.asarray(X))
     with pytest.raises(TypeError, match="erf: cannot take complex128"):
         special.erf(xp.asarray([1j]))
+
+
+def positional(function):
+    return [x for x in inspect.signature(function).parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+
+
+@pytest.mark.parametrize("module", ["", ".linalg", ".fft", ".lib.stride_tricks"])
+def test_parameters_are_numpys(module):
+    ours, numpys = (importlib.import_module(root + module) for root in ("ruda.array", "numpy"))
+    # The standard has other names for the first, and NumPy is dropping the others.
+    exempt = {"clip": ["a_min", "a_max"], "corrcoef": ["bias", "ddof"]}
+    wrong = []
+    for name in ours.__all__:
+        function, like = getattr(ours, name), getattr(numpys, name, None)
+        if not inspect.isfunction(function) or like is None or isinstance(like, type):
+            continue
+        try:
+            expected = positional(like)
+        except ValueError:
+            continue
+        for own, wanted in itertools.zip_longest(positional(function)[: len(expected)], expected):
+            is_named = own and (own.name == wanted.name or own.POSITIONAL_ONLY in (own.kind, wanted.kind))
+            is_optional = own and (wanted.default is wanted.empty or own.default is not own.empty)
+            if not (is_named and is_optional) and wanted.name not in exempt.get(name, ()):
+                wrong.append(f"{name}({wanted})")
+    assert not wrong
 
 
 def test_numpys_assertions_take_arrays():

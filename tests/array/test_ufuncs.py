@@ -137,6 +137,14 @@ def test_complex_numbers_are_ordered_by_real_part_first():
     assert_each_like_numpy(ordered, *every_pair(COMPLEX[COMPLEX.real != 0]))
 
 
+def test_complex_infinities_are_the_standards():
+    inf, nan = np.inf, np.nan
+    z = xp.asarray([complex(inf, 0), complex(-inf, nan), complex(nan, 0), complex(inf, 2), 1e-9j])
+    got = jit(lambda z: (xp.expm1(z), xp.tanh(z)))(z)
+    assert_exact(got[0], np.array([inf, -1, nan, complex(-inf, inf), np.expm1(1e-9j)]))
+    assert_exact(got[1], np.array([1, -1, nan, 1, np.tanh(1e-9j)]))
+
+
 def test_integers():
     def functions(m, a, b):
         return [m.gcd(a, b), m.lcm(a, b), m.bitwise_count(a), m.reciprocal(a | 1), m.square(a), a**3, m.rint(a)]

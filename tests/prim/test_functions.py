@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -121,6 +122,29 @@ def test_exact_functions_are_numpys(dtype):
     for name, got, expected in together(EXACT, x):
         assert got.dtype == (bool if expected.dtype == bool else dtype), name
         np.testing.assert_array_equal(got, expected.astype(got.dtype), name)
+
+
+@pytest.mark.parametrize("dtype", [float16, *(pytest.param(t, marks=pytest.mark.host) for t in (bfloat16, float32))])
+def test_neighbours_and_exponents_are_exact(dtype):
+    limits = ml_dtypes.finfo(dtype)
+    ends = [limits.smallest_subnormal, limits.tiny, -limits.tiny, limits.max, -limits.max]
+    a, b = every_pair([*SPECIAL, *ends], dtype)
+    np.testing.assert_array_equal(prim.nextafter(a, b).numpy().astype(float), np.nextafter(a, b).astype(float))
+    for got, expected in zip(prim.frexp(a), np.frexp(a.astype(float)), strict=True):
+        np.testing.assert_array_equal(got.numpy().astype(float), expected)
+    a, power = np.meshgrid(
+        a[:: len(SPECIAL) + len(ends)], [-(2**40), -280, -150, -149, -25, -1, 0, 16, 128, 276, 2**40]
+    )
+    expected = np.ldexp(a.astype(float), power.clip(-999, 999).astype("int32")).astype(dtype)
+    np.testing.assert_array_equal(prim.ldexp(a, power).numpy().astype(float), expected.astype(float))
+
+
+def test_divisors_and_bits_are_numpys():
+    a, b = every_pair([-(2**63), -84, -1, 0, 18, 1836311903, 2971215073, 2**63 - 1], "int64")
+    gcd, lcm, bits = prim.elementwise(lambda a, b: (prim.gcd(a, b), prim.lcm(a, b), prim.bitwise_count(a)))(a, b)
+    assert_same(gcd, np.gcd(a, b))
+    assert_same(lcm, np.lcm(a, b))
+    assert_same(bits, np.bitwise_count(a))
 
 
 @pytest.mark.host

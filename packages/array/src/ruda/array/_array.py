@@ -117,7 +117,7 @@ class Array(Tensor):
         return _dispatch().array_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _dispatch().array_function(function, types, args, kwargs)
+        return _dispatch().array_function(self, function, types, args, kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> types.ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:

@@ -62,27 +62,31 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: di
 
 
 @functools.cache
-def _function_for(function: Callable[..., Any]) -> tuple[Callable[..., Any], list[str]]:
-    """Ours, and NumPy's names for the leading parameters that the standard takes only by position."""
+def _function_for(function: Callable[..., Any]) -> tuple[Callable[..., Any], list[str], bool]:
+    """Ours, NumPy's names for the parameters that it takes only by position, and whether it takes a device."""
     module, name = function.__module__, function.__name__
     found: Any = xp if module in _MODULES else None
     for attribute in (*_MODULES.get(module, ()), name):
         found = getattr(found, attribute, None)
     if found is None:
         raise _refusal(f"{module}.{name}")
-    count = sum(each.kind is each.POSITIONAL_ONLY for each in inspect.signature(found).parameters.values())
+    parameters = inspect.signature(found).parameters
+    count = sum(each.kind is each.POSITIONAL_ONLY for each in parameters.values())
     try:
-        return found, list(inspect.signature(function).parameters)[:count]
+        leading = list(inspect.signature(function).parameters)[:count]
     except ValueError:  # Before NumPy 2.4, those that are written in C have no signature.
-        return found, []
+        leading = []
+    return found, leading, "device" in parameters
 
 
 def array_function(
-    function: Callable[..., Any], types: Collection[type], args: Sequence[Any], kwargs: dict[str, Any]
+    array: Tensor, function: Callable[..., Any], types: Collection[type], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     if not all(issubclass(cls, Tensor | np.ndarray) for cls in types):
         return NotImplemented
-    ours, leading = _function_for(function)
+    ours, leading, takes_device = _function_for(function)
     kwargs = {name: x for name, x in kwargs.items() if x is not _NO_VALUE}
+    if takes_device and kwargs.get("device") is None:  # As in `np.zeros(3, like=array)`.
+        kwargs["device"] = array.runtime
     moved = [kwargs.pop(name) for name in leading[len(args) :] if name in kwargs]
     return ours(*args, *moved, **kwargs)

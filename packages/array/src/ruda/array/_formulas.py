@@ -10,7 +10,7 @@ from typing import Any
 from ruda import prim
 from ruda.core.dtypes import DType, float16, uint64
 from ruda.kernels.dsl import Value, isnan, sqrt, where
-from ruda.kernels.dsl.complex import Complex, squared
+from ruda.kernels.dsl.complex import Complex, exponential, is_finite, squared
 from ruda.kernels.dsl.intrinsics import call
 from ruda.kernels.elementwise import ANY, FLOAT, NUMBERS, OPERATIONS, Described, Operation, Signature
 
@@ -110,6 +110,24 @@ FIXED_POWERS = {
     1.5: _fixed_power(lambda x: abs(x) * _root(x)),
     -1.5: _fixed_power(lambda x: 1 / (abs(x) * _root(x))),
 }
+
+
+def _expm1(z: Complex) -> Complex:
+    """Beside an infinity or a NaN, NumPy's has NaNs where the standard has `exp(z) - 1`."""
+    is_regular = is_finite(z.real) & is_finite(z.imag)
+    grown = exponential(z)
+    return where(is_regular, _EXPM1(z), Complex(grown.real - 1, grown.imag))
+
+
+def _tanh(z: Complex) -> Complex:
+    """At infinity the standard's zero has the sign of the imaginary part, and C's that of the sine of twice that."""
+    result = _TANH(z)
+    return Complex(result.real, where(abs(z.real) == math.inf, call("copysign", 0, z.imag), result.imag))
+
+
+_EXPM1: Any = prim.expm1.operation.on_complex
+_TANH: Any = prim.tanh.operation.on_complex
+EXPM1, TANH = replace(prim.expm1.operation, on_complex=_expm1), replace(prim.tanh.operation, on_complex=_tanh)
 
 
 def _modf(x: Value) -> tuple[Value, Value]:

@@ -32,14 +32,6 @@ def _logarithm_order(shape: Shape, arguments: Sequence[Any]) -> Sequence[int]:
     return elementwise_order(shape, densified(y), x)
 
 
-def _log_add_exp2(a: Any, b: Any) -> Any:
-    return prim.where(a == b, a + 1, prim.maximum(a, b) + prim.log1p(prim.exp2(-abs(a - b))) / math.log(2))
-
-
-def _sinc(x: Any) -> Any:
-    return prim.where(x == 0, 1, prim.sin(math.pi * x) / (math.pi * x))
-
-
 formula("softplus", lambda x, beta, threshold: where(x * beta > threshold, x, softplus(x * beta) / beta))
 formula(
     "softplus_backward",
@@ -50,8 +42,8 @@ formula("mish", lambda x: x * tanh(softplus(x)))
 formula("xlogy.Tensor", lambda x, y: _times_log(x, y, log(y)), layout=_logarithm_order, floats=True)
 formula("special_xlog1py", lambda x, y: _times_log(x, y, log1p(y)), layout=_logarithm_order, floats=True)
 formula("special_entr", lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))), floats=True)
-formula("logaddexp2", _log_add_exp2, layout=like(0))
-formula("sinc", _sinc, floats=True, on_complex=_sinc)
+formula("logaddexp2", prim.logaddexp2, layout=like(0))
+formula("sinc", prim.sinc, floats=True, on_complex=prim.sinc)
 formula("frac", lambda x: x - prim.trunc(x))
 
 _softshrink = fused("softshrink", lambda x, width: where(abs(x) <= width, x * 0, x - prim.copysign(width, x)))
