@@ -98,6 +98,18 @@ def test_copyto_obeys_its_mask_and_its_rule():
         xp.zeros(2).astype(xp.float32, casting="safe")
 
 
+def test_making_arrays_is_recorded():
+    def program(xp, a):
+        with xp.errstate(divide="ignore"):
+            out = xp.zeros_like(a) + xp.eye(2, 3) * xp.finfo(a.dtype).eps + xp.mgrid[0:2, 0:3][1] + xp.arange(3.0)
+        out.flat[1] = a.view(xp.float64)[0, 0]
+        return out
+
+    jitted = jit(lambda a: program(xp, a))
+    assert "not replayed" not in jitted.explain(xp.asarray(MATRIX))
+    assert_agrees(jitted(xp.asarray(MATRIX)), program(np, MATRIX))
+
+
 def test_numbers_under_jit_need_no_new_recording():
     traces = []
 

@@ -161,6 +161,7 @@ def test_jit_tells_a_0d_array_from_a_scalar():
 
 def test_scalars_serve_as_pythons_numbers():
     a, counts = xp.asarray(MATRIX), xp.asarray(COUNTS)
+    assert all(map(xp.isscalar, [a[0] @ a[1], xp.vecdot(a[0], a[1])]))
     assert set(counts) == {0, 1, 2}
     assert ("abc"[counts[0]], list(range(counts[0])), xp.zeros(counts[0]).shape) == ("c", [0, 1], (2,))
     assert (round(a[0, 3]), math.floor(a[0, 3]), math.trunc(a[0, 3]), f"{a[0, 3]:.2f}") == (-2, -2, -1, "-1.50")

@@ -218,7 +218,7 @@ class Array(Tensor):
 
     def clip(self, min: Any = None, max: Any = None, out: Array | None = None, **options: Any) -> Array:
         """`ruda.array.clip` of this array."""
-        return xp.clip(self, min, max, **options, **({} if out is None else {"out": out}))
+        return xp.clip(self, min, max, out, **options)
 
     all, any, argmax, argmin, max, min = map(_method, ("all", "any", "argmax", "argmin", "max", "min"))
     sum, prod, mean, std, var, trace = map(_method, ("sum", "prod", "mean", "std", "var", "trace"))
@@ -280,7 +280,7 @@ class Array(Tensor):
     __divmod__, __rdivmod__ = _forms("divmod")[:2]
     __lt__, __le__ = _forms("less")[0], _forms("less_equal")[0]
     __gt__, __ge__ = _forms("greater")[0], _forms("greater_equal")[0]
-    __eq__, __ne__ = _forms("equal")[0], _forms("not_equal")[0]  # type: ignore[assignment]
+    __eq__, __ne__ = _forms("equal")[0], _forms("not_equal")[0]
 
 
 ndarray = Array

@@ -89,8 +89,7 @@ def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: Any = -1) -> bool:
         return True
     # NumPy decides by addresses alone, so these views of a single byte are never read.
     byte = np.zeros(1, np.uint8)
-    views = [_addresses(x, byte) for x in (a, b)]
-    return np.shares_memory(*views, max_work=max_work)
+    return np.shares_memory(_addresses(a, byte), _addresses(b, byte), max_work=max_work)
 
 
 def _addresses(x: Tensor, start: Any) -> Any:

@@ -75,7 +75,8 @@ def vecdot(
     a, b = (_moved_last("vecdot", x, axis) for x in factors(x1, x2, "vecdot", dtype))
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: x1 has {a.shape[-1]} elements along axis {axis}, but x2 has {b.shape[-1]}")
-    sums = dnn.matmul(conjugated(a)[..., None, :], b[..., None])[..., 0, 0]
+    sums = dnn.matmul(conjugated(a)[..., None, :], b[..., None])
+    sums = sums.reshape(sums.shape[:-2])
     return delivered("vecdot", xp.expand_dims(sums, axis) if keepdims else sums, out)
 
 

@@ -339,14 +339,14 @@ class Tensor(DeviceArray):
             return self._part(1)
         return creation.zeros_like(self).as_subclass(type(self))._sealed()
 
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
     def _sealed(self) -> Self:
         """This tensor, whose memory must be its own, made read-only: a write to it would be lost."""
         self._storage.loan = Loan(None, read_only=True)
         return self
-
-    @imag.setter
-    def imag(self, value: Any) -> None:
-        self.imag[...] = value
 
     def astype(self, dtype: Any) -> Tensor:
         """A copy in another type. Floats round to nearest even, or truncate on their way to an integer."""
