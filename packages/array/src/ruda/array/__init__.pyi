@@ -2,6 +2,7 @@ from . import fft as fft
 from . import lib as lib
 from . import linalg as linalg
 from . import random as random
+from . import special as special
 from ._array import Array as Array
 from ._array import ndarray as ndarray
 from ._averages import average as average

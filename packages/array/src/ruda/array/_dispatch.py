@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import numpy as np
 
 import ruda.array as xp
 from ruda import prim
+from ruda.array import special
 from ruda.array._ufunc import Ufunc, is_foreign
 from ruda.core import DTypeError
 from ruda.kernels import Tensor
-from ruda.kernels.elementwise import FLOAT, Operation
 
 # For each of NumPy's modules, the attributes that lead to ours.
 _MODULES = {
@@ -23,11 +22,7 @@ _MODULES = {
     "numpy.lib.stride_tricks": ("lib", "stride_tricks"),
 }
 # The ufuncs of `scipy.special`, which do not say whose they are.
-_SPECIAL = {
-    **{name: getattr(prim, name).operation for name in ("cbrt", "erf", "erfc", "exp2", "expm1", "log1p")},
-    "expit": prim.ACTIVATIONS["sigmoid"],
-    "ndtr": Operation("ndtr", lambda x: 0.5 * prim.erfc(x * -math.sqrt(0.5)), FLOAT, floats=True),
-}
+_SPECIAL = special.OPERATIONS | {name: getattr(prim, name).operation for name in ("cbrt", "exp2", "expm1", "log1p")}
 _ADVICE = "an Array is never downloaded unasked; to run it on the host, pass np.asarray(x) or x.numpy()"
 _NO_VALUE = np._NoValue  # type: ignore[attr-defined]
 

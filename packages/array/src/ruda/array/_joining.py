@@ -8,25 +8,14 @@ import numpy as np
 from ruda import prim
 from ruda.array import _operands
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, common_type, runtime_of, taken, wrapped
+from ruda.array._operands import ArrayLike, common_type, runtime_of, taken
+from ruda.array._reductions import stored
 from ruda.array._views import atleast_1d, atleast_2d, atleast_3d, reshape
 from ruda.core import DTypeError, ShapeError
 from ruda.core.dtypes import as_dtype
 from ruda.kernels import Tensor
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
-
-
-def stored(function: str, result: Tensor, out: Array | None) -> Array:
-    """`result`, copied to `out` if there is one."""
-    if out is None:
-        return wrapped(result)
-    if not isinstance(out, Tensor):
-        raise DTypeError(f"{function}: out must be an array on the device, not {type(out).__name__}")
-    if out.shape != result.shape:
-        raise ShapeError(f"{function}: out has shape {out.shape}, but the result has {result.shape}")
-    out[...] = result
-    return out
 
 
 def _listed(function: str, given: Any) -> list[Array]:
