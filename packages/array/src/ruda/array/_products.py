@@ -133,7 +133,7 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
 def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     """The matrix of `a[i] * b[j]`, of both as flat vectors."""
     x, y = arrays(a, b)
-    return xp.multiply(x.reshape(x.size, 1), y.reshape(y.size), out=out)
+    return wrapped(xp.multiply(x.reshape(x.size, 1), y.reshape(y.size), out=out))
 
 
 def kron(a: ArrayLike, b: ArrayLike) -> Array:

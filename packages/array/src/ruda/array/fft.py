@@ -73,7 +73,7 @@ def irfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None,
 def _opposite(name: str, norm: Any) -> Norm:
     if not isinstance(norm, str | None) or norm not in _OPPOSITE:
         raise OptionError(f'{name}: norm must be None, "backward", "ortho" or "forward", got {norm!r}')
-    return _OPPOSITE[norm]  # type: ignore[index]
+    return _OPPOSITE[norm]
 
 
 def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Array:

@@ -105,12 +105,12 @@ def matrix_rank(A: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *,
     return _one(np.linalg.matrix_rank, A, tol, hermitian, rtol=rtol)
 
 
-def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, **rtol: ArrayLike) -> Array:
+def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = ...) -> Array:
     """The pseudo-inverse, without the singular values up to `rcond` or `rtol` times the largest.
 
     As in NumPy that factor is 1e-15, unless `rtol=None` asks for the standard's: `max(M, N)` times the type's epsilon.
     """
-    return _one(np.linalg.pinv, a, rcond, hermitian, **rtol)
+    return _one(np.linalg.pinv, a, rcond, hermitian, **({} if rtol is ... else {"rtol": rtol}))
 
 
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
