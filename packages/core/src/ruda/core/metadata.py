@@ -171,6 +171,11 @@ def expand(meta: M, shape: Sequence[int], name: str = "expand") -> M:
     return meta._replace(shape=sizes, strides=strides)
 
 
+def unbroadcast(meta: M) -> M:
+    """With size 1 on the axes along which it only repeats its elements."""
+    return meta._replace(shape=tuple(n if step else min(n, 1) for n, step in zip(meta.shape, meta.strides, strict=True)))
+
+
 def infer_shape(meta: Metadata, shape: tuple[int, ...]) -> tuple[int, ...]:
     """`shape` with its -1 filled in, checked to hold as many elements as `meta`."""
     known = math.prod(size for size in shape if size != -1)

@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
+from ruda.core.metadata import unbroadcast
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.parameters import epilogue_parameter
 from ruda.kernels.dsl import Pointer, Value
@@ -201,9 +202,10 @@ def _map_body(node: Map, operands: _Operands) -> tuple[Callable[[Builder], Any],
 
 
 def _leading_view(prologue: Map) -> Ref | None:
-    """One that is read just as the prologue's result would be, so that it can decide how a skeleton walks."""
+    """It decides how a skeleton walks: one that is read just as the prologue's result would be, or else the largest."""
     (out,) = prologue.writes
-    return next((x for x in prologue.reads if x.dtype == out.dtype and same_steps(x, out)), None)
+    alike = next((x for x in prologue.reads if x.dtype == out.dtype and same_steps(x, out)), None)
+    return alike or max(prologue.reads, key=lambda x: (unbroadcast(x).size, [*map(bool, x.strides)]), default=None)
 
 
 def _computed(prologue: Map, operands: _Operands) -> tuple[Ref, Hashable]:

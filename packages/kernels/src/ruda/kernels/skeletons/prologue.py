@@ -21,10 +21,17 @@ class Prologue:
         return elements[0] if self.formula is None else self.formula(*elements)
 
 
-def expanded(x: Any) -> tuple[Prologue, list[Any]]:
-    """How to compute an input, and from which views, of its shape. The first of them is laid out as it is."""
+def _is_alike(view: Any, x: Ref) -> bool:
+    return view.dtype == x.dtype and all(a == b for n, a, b in zip(x.shape, view.strides, x.strides, strict=True) if n > 1)
+
+
+def expanded(x: Any, *, any_layout: bool = False) -> tuple[Prologue, list[Any]]:
+    """How to compute an input, and from which views, of its shape.
+
+    The first of them has its type and its strides, unless the skeleton can take `any_layout`.
+    """
     if isinstance(x, Ref) and (computed := x.array.computed) is not None:
         views = [through(x, x.array.layout, each) for each in computed.inputs]
-        if all(views):
+        if all(views) and (any_layout or _is_alike(views[0], x)):
             return Prologue(computed.formula, len(views)), views
     return Prologue(), [x]

@@ -33,6 +33,8 @@ def emit_fold(
     stage = Stage(reducer, inputs, beside, [out] if isinstance(out, Ref) else out, reduced)
     while True:
         cut = (cpu if plan.runtime.schedule == "cpu" else gpu).cut(plan.runtime, stage)
+        if plan.runtime.schedule == "cpu" and not cut.along:
+            cpu.transpose_reused(plan, stage)
         partials = [plan.empty(layout) for layout in stage.partials(cut)] if cut.parts > 1 else []
         plan.launch(cut.kernel, cut.grid, cut.group, stage.work, problem=stage.problem(cut, partials), **cut.arguments)
         if not partials:

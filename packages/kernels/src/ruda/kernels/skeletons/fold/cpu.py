@@ -7,6 +7,7 @@ import operator
 from dataclasses import dataclass
 
 from ruda.core.dtypes import COMPLEX_PART, bool_, int32
+from ruda.core.metadata import dense, expand, unbroadcast
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
     Value,
@@ -21,10 +22,12 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.arguments import fixed, size
+from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, round_up
 from ruda.kernels.skeletons.fold.problem import Cut, FoldProblem, Stage, evens_and_odds
 from ruda.kernels.skeletons.fold.reducer import Reducer, State, pairwise
+from ruda.kernels.skeletons.map import emit_copy
 from ruda.kernels.skeletons.streams import LEAST_STREAMED_BYTES, LINE_BYTES, is_worth_streaming
 
 # This many vectors are merged with each other before they join a running state.
@@ -34,6 +37,8 @@ _STREAMS = 4
 _LEAST_PART = 128
 _LEAST_ELEMENTS = 2**14
 _BLOCK_BYTES = 2**14
+_LARGE, _SHORT = 2**17, 32
+_LEAST_REUSE, _MOST_TRANSPOSED_BYTES = 16, 2**22
 
 
 def _term(
@@ -312,6 +317,9 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     most = 8 if any(dtype in COMPLEX_PART for dtype in (*dtypes, stage.outs[0].dtype)) else 16
     lanes, length, width = min(axes.cpu_lanes(runtime, *dtypes), most), stage.reduced[-1], stage.kept[-1]
     along = length >= lanes and (width < lanes or stage.distance(True) <= stage.distance(False))
+    is_large = stage.terms * stage.results >= _LARGE
+    if is_large and width >= lanes and not stage.has_beside and stage.terms < _SHORT * (len(_usual(stage).types) > 1):
+        along = False  # Merging the lanes of a state with several members costs more than gathering so few elements.
     streams, half_line = _STREAMS, LINE_BYTES // 2 // stage.layouts[0].dtype.itemsize
     is_light = len(_usual(stage).types) == 1 and not stage.has_beside and is_worth_streaming(stage.arrays)
     if stage.has_beside and (length if along else width) >= 8 * lanes:
@@ -319,4 +327,23 @@ def cut(runtime: Runtime, stage: Stage) -> Cut:
     elif is_light and lanes > half_line:
         # It only waits for memory. A CPU with such wide vectors reads fastest in half lines, from fewer streams.
         lanes, streams = half_line, _STREAMS // 2
-    return _along(runtime, stage, lanes, streams) if along else _across(runtime, stage, lanes if width >= lanes else 1)
+    if along:
+        return _along(runtime, stage, lanes, streams)
+    if width < lanes:
+        # Narrower vectors are one more kernel to compile, which a small fold is not worth.
+        lanes = axes.power_of_two_below(width) if is_large else 1
+    return _across(runtime, stage, lanes)
+
+
+def transpose_reused(plan: Builder, stage: Stage) -> None:
+    """Lanes across the results would gather a small broadcast input again and again. They load a copy of it instead."""
+    axis = len(stage.kept) - 1
+    for slot in range(1, len(stage.layouts) - stage.has_beside):
+        x = stage.layouts[slot]
+        if not isinstance(x, Ref) or x.strides[axis] in (0, 1) or x.size < _LARGE:
+            continue
+        own = unbroadcast(x)
+        if own.size <= min(x.size // _LEAST_REUSE, _MOST_TRANSPOSED_BYTES // x.dtype.itemsize):
+            copy = plan.empty(dense(own.shape, x.dtype, [*(other for other in range(x.ndim) if other != axis), axis]))
+            emit_copy(plan, copy, own)
+            stage.layouts[slot] = expand(copy, x.shape)

@@ -135,7 +135,7 @@ class Stage:
         reduced: Sequence[int],
     ) -> None:
         self.reducer, self.is_first, self.has_beside = reducer, True, beside is not None
-        self.prologues, views = zip(*map(expanded, inputs), strict=True)
+        self.prologues, views = zip(*(expanded(x, any_layout=True) for x in inputs), strict=True)
         inputs = list(itertools.chain(*views))
         lead, out = inputs[0], outs[0]
         assert isinstance(lead, Metadata)
@@ -156,7 +156,10 @@ class Stage:
         self.outs = [each._replace(shape=merged.shape, strides=merged.strides) for each in outs]
         self.results, self.terms = math.prod(self.kept), math.prod(self.reduced)
         self.work = 100.0 * max(lead.size, self.results)
-        self.arrays = [x for x in self.layouts if isinstance(x, Ref)]
+
+    @property
+    def arrays(self) -> list[Ref]:
+        return [x for x in self.layouts if isinstance(x, Ref)]
 
     def distance(self, along: bool) -> int:
         """Between the first input's neighbours along the last reduced axis, or across the last kept one."""
