@@ -173,7 +173,9 @@ def expand(meta: M, shape: Sequence[int], name: str = "expand") -> M:
 
 def unbroadcast(meta: M) -> M:
     """With size 1 on the axes along which it only repeats its elements."""
-    return meta._replace(shape=tuple(n if step else min(n, 1) for n, step in zip(meta.shape, meta.strides, strict=True)))
+    return meta._replace(
+        shape=tuple(n if step else min(n, 1) for n, step in zip(meta.shape, meta.strides, strict=True))
+    )
 
 
 def infer_shape(meta: Metadata, shape: tuple[int, ...]) -> tuple[int, ...]:

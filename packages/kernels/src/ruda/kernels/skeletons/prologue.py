@@ -22,7 +22,9 @@ class Prologue:
 
 
 def _is_alike(view: Any, x: Ref) -> bool:
-    return view.dtype == x.dtype and all(a == b for n, a, b in zip(x.shape, view.strides, x.strides, strict=True) if n > 1)
+    return view.dtype == x.dtype and all(
+        a == b for n, a, b in zip(x.shape, view.strides, x.strides, strict=True) if n > 1
+    )
 
 
 def expanded(x: Any, *, any_layout: bool = False) -> tuple[Prologue, list[Any]]:

@@ -1,6 +1,7 @@
 """The random skeleton: counter-based numbers from Philox4x32-10, by Salmon, Moraes, Dror and Shaw."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -16,6 +17,7 @@ from ruda.kernels.dsl import (
     kernel,
     log,
     minimum,
+    reduce_lanes,
     shuffle,
     sqrt,
     unrolled,
@@ -198,10 +200,12 @@ def emit_random(plan: Builder, distribution: Distribution, out: Ref, seed: Ref |
 @dataclass(frozen=True)
 class _Parameter:
     data: Pointer | Value
-    axes: axes.Axes | None
+    axes: axes.Axes
 
     def at(self, i: Value) -> Value:
-        return self.data if self.axes is None else self.data[self.axes.offset(i)]  # type: ignore[return-value]
+        if not isinstance(self.data, Pointer):
+            return constant(self.data, self.data.dtype, i.lanes)
+        return vector([self.data[self.axes.offset(i[lane])] for lane in range(i.lanes)])
 
 
 @dataclass(frozen=True)
@@ -209,36 +213,52 @@ class _Method:
     attempt: Attempt
     dtype: DType
     parameters: tuple[_Parameter, ...]
+    lanes: int
 
 
 @kernel
 def draw_by_rejection(out: Pointer, count: Value, seed: Pointer | Value, share: Value, method: _Method) -> None:
     """A counter is the element's position, the number of its try, and 1 or 2."""
-    key = _key(seed)
-    for i in range(global_id() * share, minimum((global_id() + 1) * share, count)):
+    key, lanes = _key(seed), method.lanes
+    for first in range(global_id() * share, minimum((global_id() + 1) * share, count), lanes):
+        i = minimum(first + axes.lane_numbers(lanes), count - 1)
         given, position = [each.at(i).astype(method.dtype) for each in method.parameters], i.astype(uint64)
-        tries, value, is_accepted = constant(0, uint32), constant(0, out.dtype), constant(False, bool_)
-        while not is_accepted and tries < _MOST_TRIES:
-            counters = [(position.astype(uint32), _high(position), tries, constant(last, uint32)) for last in (1, 2)]
-            found, is_accepted = method.attempt(*[philox(counter, key) for counter in counters], *given)
-            tries, value = tries + 1, found.astype(out.dtype)
-        out[i] = value
+        tries, value, is_accepted = constant(0, uint32), constant(0, out.dtype, lanes), constant(False, bool_, lanes)
+        while not reduce_lanes(is_accepted, operator.and_) and tries < _MOST_TRIES:
+            common = position.astype(uint32), _high(position), constant(tries, uint32, lanes)
+            words = [philox((*common, constant(last, uint32, lanes)), key) for last in (1, 2)]
+            found, is_good = method.attempt(*words, *given)
+            tries, value = tries + 1, where(is_accepted, value, found.astype(out.dtype))
+            is_accepted |= is_good
+        for lane in unrolled(lanes):
+            out[i[lane]] = value[lane]
 
 
 def emit_rejection(
-    plan: Builder, attempt: Attempt, out: Ref, seed: Ref | Scalar, parameters: Sequence[Ref | Scalar], dtype: DType
+    plan: Builder,
+    attempt: Attempt,
+    out: Ref,
+    seed: Ref | Scalar,
+    parameters: Sequence[Ref | Scalar],
+    dtype: DType,
+    *,
+    branches: bool = True,
 ) -> None:
-    """Fill a contiguous array with each element's first accepted try. The parameters broadcast, and become `dtype`."""
+    """Fill a contiguous array with each element's first accepted try. The parameters broadcast, and become `dtype`.
+
+    Unless `attempt` `branches`, a CPU gives it vectors.
+    """
 
     def argument(x: Ref | Scalar) -> _Parameter:
         if isinstance(x, Scalar):
-            return _Parameter(scalar(x.to(dtype, plan.name)), None)
+            return _Parameter(scalar(x.to(dtype, plan.name)), axes.Axes.of((), ()))
         return _Parameter(pointer(x), axes.Axes.coarse(out.shape, expand(x, out.shape, plan.name).strides))
 
-    share, group = 1, axes.gpu_group(plan.runtime, 64)
+    lanes, share, group = 1, 1, axes.gpu_group(plan.runtime, 64)
     if plan.runtime.schedule == "cpu":
-        share, group = axes.cpu_share(plan.runtime, out.size, _CPU_LEAST_ELEMENTS // 16), 1
-    method = _Method(attempt, dtype, tuple(map(argument, parameters)))
+        lanes, group = 1 if branches else axes.cpu_lanes(plan.runtime, dtype), 1
+        share = axes.round_up(axes.cpu_share(plan.runtime, out.size, _CPU_LEAST_ELEMENTS // 16), lanes)
+    method = _Method(attempt, dtype, tuple(map(argument, parameters)), lanes)
     arguments = dict(
         out=pointer(out), count=size(out.size), seed=_seed_argument(seed), share=size(share), method=method
     )

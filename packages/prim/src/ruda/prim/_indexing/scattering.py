@@ -1,6 +1,5 @@
 """Writing and accumulating by index, with the same bits every time."""
 
-import functools
 from collections.abc import Callable
 from operator import add, mul
 from typing import Any, NamedTuple
@@ -14,8 +13,9 @@ from ruda.kernels import Runtime, Tensor, TensorLike, asarray, operator, tensors
 from ruda.kernels.dsl import Value, maximum, minimum, vector
 from ruda.kernels.dsl.intrinsics import wrapping
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
+from ruda.kernels.skeletons.fold import Monoid, emit_fold
 from ruda.kernels.skeletons.indexing import Reduction, Selection, emit_scatter
-from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill, emit_map, reshaped
+from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill, reshaped
 from ruda.kernels.skeletons.streams import as_parts
 from ruda.prim._encodings import ScaledProduct
 from ruda.prim._errors import blaming
@@ -34,6 +34,8 @@ _FEW = 128
 # With fewer updates than one for this many halves, a table of totals takes less memory than a float32 copy.
 _SPARSE = 8
 _MOST_COPIES, _LEAST_SHARE = 8, 2**15
+# So many doubles add up within 1e-12 with no compensation.
+_LONGEST_CHAIN = 2**12
 
 
 def _complex_product(a: Value, b: Value) -> Value:
@@ -109,17 +111,14 @@ def _emit_in_place(plan: Builder, selection: Selection, source: Ref, update: Upd
 
 
 def _emit_in_copies(plan: Builder, select: Callable[[Ref], Selection], target: Ref, source: Ref, copies: int) -> None:
-    """Each core adds its share of the updates to a float64 copy of its own. Adding −0 changes not even a sign."""
+    """Each share of the updates is added to a float64 copy of its own. Adding −0 changes not even a sign."""
     every = plan.empty(dense((copies * target.size,), float64))
     wide = every.view(dense(target.shape, float64, memory_order(target)))
     emit_fill(plan, every, -0.0)
     emit_copy(plan, wide, target)
     emit_scatter(plan, select(wide), source, Reduction(add), copies=copies)
-    emit_map(plan, _total, target, [wide.shifted(copy * wide.size) for copy in range(copies)])
-
-
-def _total(*terms: Value) -> Value:
-    return functools.reduce(add, terms)
+    stacked = wide._replace(shape=(copies, *wide.shape), strides=(wide.size, *wide.strides))
+    emit_fold(plan, Monoid((float64,), (-0.0,), add, float64), [stacked], target, [0])
 
 
 def emit_writing(
@@ -132,7 +131,10 @@ def emit_writing(
         raise DTypeError(f'{plan.name}: x is {target.dtype}, and complex numbers have no order for reduce="{reduce}"')
     working = _working_type(plan.runtime, target, source.size, reduce)
     copies = min(plan.runtime.limits.compute_units, _MOST_COPIES)
-    if working == target.dtype or update.distinct or not (source.size and target.size):
+    is_few_doubles = target.dtype == float64 and 0 < 4 * target.size <= _LONGEST_CHAIN and source.size >= _LEAST_SHARE
+    if is_few_doubles and reduce == "add" and plan.runtime.schedule == "cpu" and not update.distinct:
+        _emit_in_copies(plan, select, target, source, -(-source.size // _LONGEST_CHAIN))
+    elif working == target.dtype or update.distinct or not (source.size and target.size):
         _emit_in_place(plan, selection, source, update)
     elif working == float64 and source.size >= copies * max(_CROWDED * target.size, _LEAST_SHARE):
         _emit_in_copies(plan, select, target, source, copies)

@@ -88,6 +88,6 @@ def _binomial(first: Words, second: Words, n: Value, chance: Value) -> tuple[Val
 
 
 # Their parameters are the shape; the mean; and the number of trials and the chance of each.
-LOG_GAMMA = RejectionSampler("gamma", _log_gamma)
+LOG_GAMMA = RejectionSampler("gamma", _log_gamma, branches=False)
 POISSON = RejectionSampler("poisson", _poisson)
 BINOMIAL = RejectionSampler("binomial", _binomial)

@@ -75,10 +75,11 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
 
 @dataclass(frozen=True, eq=False)
 class RejectionSampler:
-    """Each element repeats `attempt` with new random words, until that accepts its value."""
+    """Each element repeats `attempt` with new words until that accepts. One that `branches` is never given vectors."""
 
     name: str
     attempt: Attempt
+    branches: bool = True
 
     def draw(self, x: Tensor, dtype: DType, *parameters: Any, seed: int | Tensor) -> Tensor:
         """As `Sampler.draw`, for a contiguous `x`. Parameters that are out of range give arbitrary numbers."""
@@ -96,7 +97,7 @@ def _reject(
 ) -> Ref:
     if not is_dense(out):
         raise ShapeError(f"{plan.name}: x must be contiguous, but has shape {out.shape} and strides {out.strides}")
-    emit_rejection(plan, sampler.attempt, out, seed, parameters, dtype)
+    emit_rejection(plan, sampler.attempt, out, seed, parameters, dtype, branches=sampler.branches)
     return out
 
 
