@@ -334,6 +334,15 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.host
+@pytest.mark.large
+@pytest.mark.float64
+def test_many_doubles_in_few_bins_keep_their_digits(rng):
+    indices, x = rng.integers(0, 2, 2**18 + 1), np.array([[0.0, 1.0], [5.0, 0.0], [-0.0, -0.0]])
+    found = prim.index_add(x, indices, asarray([0.1, 0.7], np.float64).expand(len(indices), 2), 0).numpy()
+    np.testing.assert_allclose(found, x + np.bincount(indices, minlength=3)[:, None] * [0.1, 0.7], rtol=1e-12)
+    assert np.signbit(found[2]).all()
+
+
 def test_cores_share_out_many_sums_into_few_bins(rng):
     x, indices, source = (
         -np.zeros((3, 7), np.float32).T,

@@ -36,6 +36,7 @@ def assert_sums(tensor, x, axis, tolerance=1e-5):
         pytest.param((300_001,), None, "contiguous", marks=large),
         pytest.param((5, 70_000), 1, "contiguous", marks=large),
         pytest.param((1100, 4100), 0, "contiguous", marks=large),
+        pytest.param((30_001, 7), 0, "contiguous", marks=large),
         pytest.param((50_001, 3), 0, "contiguous", marks=large),
     ],
 )
@@ -241,3 +242,10 @@ def test_more_than_2_to_the_32_elements():
 def test_an_axis_just_past_32_bits_can_be_planned():
     x = asarray(np.ones((2, 1), np.float32), runtime=Planner("cpu")).expand(2, 2**32 + 1)
     assert prim.sum(x).shape == ()
+
+
+@large
+def test_many_short_rows_give_their_first_least_element(rng):
+    x = rng.integers(0, 9, (8000, 17)).astype(np.float32)
+    x[::5, 11] = np.nan
+    assert_same(prim.argmin(x, 1), x.argmin(1))

@@ -164,3 +164,17 @@ def test_interleaved_halves_are_updated_from_each_other_in_one_launch(x, cuts):
     step(x)
     step(x)
     assert_close(tensor, x)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("count", "centres"), [(7, 3), (2000, 20)])
+def test_a_map_of_broadcasts_is_fused_into_its_reduction(rng, count, centres):
+    x, c = normal(rng, count, 5), normal(rng, centres, 5)
+    function = jit(lambda x, c: prim.sum(prim.square(x[:, None] - c), -1))
+    assert all(names == ["subtract", "square", "sum"] for names in fused(function, x, c))
+    assert_close(function(x, c), ((x[:, None] - c.astype(float)) ** 2).sum(-1))
+
+
+def test_rows_are_not_given_a_map_of_broadcasts(x):
+    function = jit(lambda x: dnn.softmax(x[:, :1] * x[0], -1))
+    assert_close(function(x), torch.softmax(exact(x[:, :1] * x[0]), -1))

@@ -7,8 +7,7 @@ from typing import Any
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, taken
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, stored, taken
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis
 from ruda.core.dtypes import as_dtype, bool_, category

@@ -8,8 +8,7 @@ import numpy as np
 from ruda import prim
 from ruda.array import _operands
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, common_type, runtime_of, taken
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, common_type, runtime_of, stored, taken
 from ruda.array._views import atleast_1d, atleast_2d, atleast_3d, reshape
 from ruda.core import DTypeError, ShapeError
 from ruda.core.dtypes import as_dtype

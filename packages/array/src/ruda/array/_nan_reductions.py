@@ -7,8 +7,8 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
 from ruda.array._domains import NOT_ZERO
-from ruda.array._operands import ArrayLike, taken
-from ruda.array._reductions import Axes, degrees_of_freedom, mask_of, mean_type, squared_deviations, stored
+from ruda.array._operands import ArrayLike, stored, taken
+from ruda.array._reductions import Axes, degrees_of_freedom, mask_of, mean_type, squared_deviations
 from ruda.core import OptionError
 from ruda.core.dtypes import COMPLEX_PART, category
 from ruda.kernels import Tensor

@@ -131,3 +131,15 @@ def promoted(*operands: ArrayLike) -> list[Array]:
     given = [x if isinstance(x, SCALARS) else taken(x, None, runtime) for x in operands]
     dtype = common_type(*given)
     return [taken(x, dtype, runtime) for x in given]
+
+
+def stored(function: str, result: Tensor, out: Array | None) -> Array:
+    """`result`, copied to `out` if there is one."""
+    if out is None:
+        return wrapped(result)
+    if not isinstance(out, Tensor):
+        raise DTypeError(f"{function}: out must be an array on the device, not {type(out).__name__}")
+    if out.shape != result.shape:
+        raise ShapeError(f"{function}: out has shape {out.shape}, but the result has {result.shape}")
+    out[...] = result
+    return out

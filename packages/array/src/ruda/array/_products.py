@@ -9,8 +9,7 @@ import numpy as np
 import ruda.array as xp
 from ruda import dnn, prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, arrays, promoted, taken, wrapped
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, arrays, promoted, stored, taken, wrapped
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import as_dtype

@@ -10,8 +10,8 @@ from ruda import prim
 from ruda.array._array import Array
 from ruda.array._averages import weights_along
 from ruda.array._domains import FRACTION, NOT_NEGATIVE, POSITIVE, Domain
-from ruda.array._operands import ArrayLike, arrays, common_type, default, taken
-from ruda.array._reductions import Axes, mean_type, reduced_axes, reduced_shape, stored
+from ruda.array._operands import ArrayLike, arrays, common_type, default, stored, taken
+from ruda.array._reductions import Axes, mean_type, reduced_axes, reduced_shape
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.dtypes import COMPLEX_PART, SCALARS, DType, category, compute_type, float64, int64
 from ruda.kernels import Tensor, full
@@ -157,6 +157,8 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, *, method: str, keepdims: b
         raise OptionError(f"{name}: method must be one of {', '.join(_METHODS)}, got {method!r}")
     if weights is not None and method != "inverted_cdf":
         raise OptionError(f"{name}: weights need method='inverted_cdf', got {method!r}")
+    if method == "linear" and isinstance(q, int) and name.endswith("quantile"):
+        method = "lower"  # It is an end, which NumPy gives in the type of `a`.
     (q, dtype), axes, (ranks, interpolates) = _fractions(name, q, a), reduced_axes(name, a, axis), _METHODS[method]
     shape, fractions = (*q.shape, *reduced_shape(a, axes, keepdims)), q.reshape(-1)
     if not a.size:

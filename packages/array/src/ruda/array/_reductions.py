@@ -9,33 +9,18 @@ import numpy as np
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, common_type, default, taken, wrapped
+from ruda.array._operands import ArrayLike, common_type, default, stored, taken, wrapped
+from ruda.array._views import distinct_axes
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core.arguments import as_axis, broadcast_shapes
+from ruda.core.arguments import broadcast_shapes
 from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64, uint64
 from ruda.kernels import Tensor, full
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def stored(name: str, result: Tensor, out: Any) -> Array:
-    """`result`, or `out` with `result` cast into it."""
-    if out is None:
-        return wrapped(result)
-    if not isinstance(out, Tensor):
-        raise DTypeError(f"{name}: out must be an array on the device, got {type(out).__name__}")
-    if out.shape != result.shape:
-        raise ShapeError(f"{name}: out has shape {out.shape}, but the result has shape {result.shape}")
-    Tensor.__setitem__(out, ..., result)
-    return wrapped(out)
-
-
 def reduced_axes(name: str, a: Tensor, axis: Axes) -> tuple[int, ...]:
-    given = range(a.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    axes = tuple(as_axis(each, a.ndim, name) for each in given)
-    if len(set(axes)) < len(axes):
-        raise ShapeError(f"{name}: axis {axis} names an axis twice")
-    return axes
+    return tuple(range(a.ndim) if axis is None else distinct_axes(axis, a.ndim, name))
 
 
 def reduced_shape(a: Tensor, axes: Sequence[int], keepdims: bool) -> list[int]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, taken
-from ruda.array._reductions import stored, sum_type
+from ruda.array._operands import ArrayLike, stored, taken
+from ruda.array._reductions import sum_type
 from ruda.core import OptionError
 from ruda.core.arguments import as_axis
 

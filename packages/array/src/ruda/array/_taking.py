@@ -9,8 +9,7 @@ import numpy as np
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, arrays, promoted, runtime_of, taken, wrapped
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, arrays, promoted, runtime_of, stored, taken, wrapped
 from ruda.core import DTypeError, IndexingError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_shape, spread
 from ruda.core.dtypes import bool_, int64, uint64

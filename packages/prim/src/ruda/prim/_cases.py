@@ -129,6 +129,11 @@ _INDEXING = [
         lambda *parts: np.concatenate(parts, 1),
     ),
 ]
+_SETS = [
+    _exact(
+        "prim.isin", "10,007 among 300", [integers(0, 999, 10_007), integers(0, 999, 300)], prim.isin, np.isin, [int64]
+    )
+]
 _RANDOM = [
     _exact(
         "prim.random_uniform", "40,004", [], lambda: prim.random_uniform(40_004, seed=_SEED), lambda: _uniform(40_004)
@@ -143,6 +148,7 @@ FAMILIES = {
     "scans": _SCANS,
     "sorts": _SORTS,
     "indexing": _INDEXING,
+    "sets": _SETS,
     "random": _RANDOM,
 }
 TIMINGS = [

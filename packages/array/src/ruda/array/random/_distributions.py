@@ -11,8 +11,7 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
 from ruda.array._domains import FRACTION, NOT_NEGATIVE, POSITIVE, Domain
-from ruda.array._operands import ArrayLike, taken, wrapped
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, stored, taken, wrapped
 from ruda.array.random._streams import Size, Streams
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_shape

@@ -9,8 +9,7 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
 from ruda.array._domains import NOT_NEGATIVE, Domain
-from ruda.array._operands import ArrayLike, Device, taken, wrapped
-from ruda.array._reductions import stored
+from ruda.array._operands import ArrayLike, Device, stored, taken, wrapped
 from ruda.array.random._distributions import Distributions
 from ruda.array.random._streams import Size
 from ruda.core import DTypeError, OptionError, ShapeError
