@@ -35,11 +35,8 @@ def jitted(operator):
     return call
 
 
-@pytest.mark.parametrize(
-    ("wrap", "tensor_class"),
-    [(plainly, Tensor), (jitted, Tensor), pytest.param(plainly, Array, marks=pytest.mark.host)],
-    ids=["plainly", "jitted", "of_arrays"],
-)
+# An `Array` goes the way of any tensor, and also shows whether its own methods and subscripts mislead an operator.
+@pytest.mark.parametrize(("wrap", "tensor_class"), [(plainly, Array), (jitted, Tensor)], ids=["plainly", "jitted"])
 @pytest.mark.parametrize("operator", CASES)
 def test_an_operator_agrees_with_its_reference(operator, wrap, tensor_class, trials, caplog):
     for number in trials(1):
