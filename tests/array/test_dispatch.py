@@ -104,8 +104,8 @@ def positional(function):
 @pytest.mark.parametrize("module", ["", ".linalg", ".fft", ".lib.stride_tricks"])
 def test_parameters_are_numpys(module):
     ours, numpys = (importlib.import_module(root + module) for root in ("ruda.array", "numpy"))
-    # The standard has other names for the first, and NumPy is dropping the others.
-    exempt = {"clip": ["a_min", "a_max"], "corrcoef": ["bias", "ddof"]}
+    # The standard has other names for the first. The others are deprecated, or a default that NumPy 2.4 has dropped.
+    exempt = {"clip": ["a_min", "a_max"], "corrcoef": ["bias", "ddof"], "reshape": ["shape"]}
     wrong = []
     for name in ours.__all__:
         function, like = getattr(ours, name), getattr(numpys, name, None)

@@ -1,6 +1,7 @@
 """The ufuncs and the other functions of each element, against NumPy's."""
 
 import copy
+import dataclasses
 import inspect
 import itertools
 import operator
@@ -301,6 +302,17 @@ def test_whole_arrays_are_compared():
         return *equal, m.allclose(a, b), m.allclose(a, b, equal_nan=True), m.array_equiv(a, [1, 2, 3])
 
     assert_like_numpy(compared, [1.0, np.nan], [1.0, np.nan])
+
+
+def test_without_float64_only_a_double_by_name_is_an_error(runtime, monkeypatch):
+    monkeypatch.setattr(runtime, "limits", dataclasses.replace(runtime.limits, float64=False))
+    # No other test has this shape, whose plans stay in the cache.
+    n = np.arange(1, 14, dtype=np.int32).reshape(13, 1, 1)
+    a = xp.asarray(n)
+    got = jit(lambda a: [a / 2, xp.sqrt(a) * np.float64(0.1), a * 1j])(a)
+    assert_agrees(got, [(n / 2).astype("f4"), (np.sqrt(n) * 0.1).astype("f4"), (n * 1j).astype("c8")])
+    with pytest.raises(DTypeError, match="has no float64"):
+        xp.sqrt(a, dtype=xp.float64)
 
 
 def test_ufuncs_work_in_formulas():

@@ -24,7 +24,7 @@ _MODULES = {
 # The ufuncs of `scipy.special`, which do not say whose they are.
 _SPECIAL = special.OPERATIONS | {name: getattr(prim, name).operation for name in ("cbrt", "exp2", "expm1", "log1p")}
 _ADVICE = "an Array is never downloaded unasked; to run it on the host, pass np.asarray(x) or x.numpy()"
-_NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+_NO_VALUE = np._NoValue
 
 
 def _refusal(name: str) -> DTypeError:

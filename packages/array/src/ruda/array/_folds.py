@@ -7,7 +7,7 @@ from typing import Any
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, stored, taken
+from ruda.array._operands import ArrayLike, default, stored, taken
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis
 from ruda.core.dtypes import as_dtype, bool_, category
@@ -34,7 +34,7 @@ def _monoid(ufunc: Any, method: str, array: ArrayLike, dtype: Any) -> tuple[Arra
     if name not in _IDENTITIES:
         known = ", ".join(sorted({*_REDUCTIONS, *_IDENTITIES}))
         raise DTypeError(f"{name}.{method} is not supported; these have it: {known}")
-    wanted = ufunc._result_type(x.dtype, x.dtype) if dtype is None else as_dtype(dtype, name)
+    wanted = default(ufunc._result_type(x.dtype, x.dtype), x.runtime) if dtype is None else as_dtype(dtype, name)
     if name in ("fmax", "fmin") and category(wanted) < 2:
         name = f"{name[1:]}imum"
     identity = bool(_IDENTITIES[name]) if wanted == bool_ and math.isfinite(_IDENTITIES[name]) else _IDENTITIES[name]

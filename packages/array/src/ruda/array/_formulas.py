@@ -21,7 +21,7 @@ def _has_nan(z: Complex) -> Value:
     return isnan(z.real) | isnan(z.imag)
 
 
-def _in_order(op: Callable[[Any, Any], Any], a: Complex, b: Complex) -> Value:
+def _in_order(op: Callable[[Any, Any], Any], a: Complex, b: Complex) -> Any:
     """By the real parts, and then by the imaginary ones."""
     return where(a.real == b.real, op(a.imag, b.imag), op(a.real, b.real) & ~isnan(a.imag) & ~isnan(b.imag))
 

@@ -1,7 +1,7 @@
 """The functions of each element that are not ufuncs in NumPy. Most are still one kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,14 +64,15 @@ def _smaller(a: Any, b: Any) -> Any:
     return ufuncs.minimum._operation.formula_for(a.dtype, [b])(a, b)
 
 
+def _clip(formula: Callable[..., Any]) -> Elementwise:
+    return Elementwise(Operation("clip", formula, ANY, selects=True), one_type)
+
+
 _CLIPS = {
-    bounds: Elementwise(Operation("clip", formula, ANY, selects=True), one_type)
-    for bounds, formula in {
-        (True, True): lambda x, low, high: _smaller(_larger(x, low), high),
-        (True, False): _larger,
-        (False, True): _smaller,
-        (False, False): lambda x: x,
-    }.items()
+    (True, True): _clip(lambda x, low, high: _smaller(_larger(x, low), high)),
+    (True, False): _clip(_larger),
+    (False, True): _clip(_smaller),
+    (False, False): _clip(lambda x: x),
 }
 
 
@@ -98,14 +99,14 @@ def clip(
         low = None if isinstance(low, int) and low < lowest else low
         high = None if isinstance(high, int) and high > highest else high
     operands = [x for x in (a, low, high) if x is not None]
-    return _CLIPS[low is not None, high is not None]._run(operands, out, where, dtype, casting)  # type: ignore[no-any-return]
+    return _CLIPS[low is not None, high is not None]._run(operands, out, where, dtype, casting)
 
 
 def round(a: ArrayLike, decimals: int = 0, out: Array | None = None) -> Array:
     """`a` rounded to a multiple of `10 ** -decimals`, with ties to even."""
     a = taken(a)
     result = ufuncs.rint(a) if a.dtype == bool_ and not decimals else wrapped(prim.round(a, decimals))
-    return result if out is None else ufuncs.positive(result, out)  # type: ignore[no-any-return]
+    return result if out is None else ufuncs.positive(result, out)
 
 
 around = round
@@ -130,7 +131,7 @@ def angle(z: ArrayLike, deg: bool = False) -> Array:
     """The argument of a complex number, in radians from -pi to pi, or in degrees."""
     z = taken(z)
     radians = _ANGLE._run((z,)) if z.dtype in COMPLEX_PART else ufuncs.arctan2(0, z)
-    return radians * (180 / math.pi) if deg else radians  # type: ignore[no-any-return]
+    return wrapped(radians * (180 / math.pi) if deg else radians)
 
 
 _ANGLE = Elementwise(prim.angle.operation, lambda given, *_: [joint_type(*given), _real_type(joint_type(*given))])
@@ -139,7 +140,7 @@ _SINC = Elementwise(prim.sinc.operation, lambda given, *_: [joint_type(*given, f
 
 def sinc(x: ArrayLike) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at zero."""
-    return _SINC._run((x,))  # type: ignore[no-any-return]
+    return _SINC._run((x,))
 
 
 def _finite(x: Any, *numbers: Any) -> Any:
@@ -164,10 +165,10 @@ def nan_to_num(
     """`x` with numbers for NaNs and infinities: by default zero and the ends of its range. Without `copy`, in place."""
     x = taken(x)
     if category(x.dtype) < 2:
-        return x.copy() if copy else x  # type: ignore[no-any-return]
+        return wrapped(x.copy()) if copy else x
     low, high = ends_of(x.dtype)
     numbers = nan, high if posinf is None else posinf, low if neginf is None else neginf
-    return _NAN_TO_NUM._run((x, *numbers), None if copy else x)  # type: ignore[no-any-return]
+    return _NAN_TO_NUM._run((x, *numbers), None if copy else x)
 
 
 def _equals_infinity(name: str, x: ArrayLike, infinity: float, out: Array | None) -> Array:
@@ -215,7 +216,7 @@ def isclose(
     a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
 ) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    return _IS_CLOSE._run((a, b, rtol, atol, bool(equal_nan)))  # type: ignore[no-any-return]
+    return _IS_CLOSE._run((a, b, rtol, atol, bool(equal_nan)))
 
 
 def allclose(

@@ -38,7 +38,8 @@ def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     x, like = taken(x, None, runtime_of(x, p)), np.asarray(stand_in(p))
     if not like.ndim:
         raise ShapeError("polyval: p must be a sequence of coefficients, got one number")
-    dtype, y = common_type(x, like.dtype), 0
+    dtype = common_type(x, like.dtype)
+    y: Array | int = 0
     for coefficient in p if isinstance(p, Tensor | list | tuple) else like:
         y = _HORNER._run((y, x, coefficient), dtype=dtype)
     return y if isinstance(y, Array) else xp.zeros_like(x)

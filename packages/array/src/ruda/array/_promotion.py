@@ -18,13 +18,15 @@ from ruda.core.numbers import converted
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import Value, where
 from ruda.kernels.dsl.complex import Complex, as_number, cast
-from ruda.kernels.elementwise import ANY, Described, Operation, Signature, apply
+from ruda.kernels.elementwise import ANY, NUMBER_CLASSES, Described, Operation, Signature, apply
 
 # An operand's type. That of one of Python's numbers is its class, which lends only its kind to a promotion.
 Given: TypeAlias = DType | type
 # From the operands' types and the `dtype` that was asked for, to the types of a formula's inputs and then its results.
 Resolve: TypeAlias = Callable[[Sequence[Given], DType | None, str], Sequence[DType]]
 
+# A warm call on operands of these has nothing to convert.
+USUAL_CLASSES = NUMBER_CLASSES | {Array}
 _WEAK: tuple[Given, ...] = (bool_, int, float, complex)
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
@@ -63,7 +65,7 @@ class _Stored:
         if not self.is_masked:
             return results
         mask, *olds = values[count:]
-        return tuple(where(mask, cast(new, old.dtype), old) for new, old in zip(results, olds, strict=True))  # type: ignore[call-overload]
+        return tuple(where(mask, cast(new, old.dtype), old) for new, old in zip(results, olds, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +141,8 @@ class _Promotion:
         return Signature(formula, tuple(inputs), outputs, len(outputs) > 1, compares, saturates=True, narrows=narrows)
 
 
-promotion = functools.cache(_Promotion)
+# One object for each kind of call, since plans know a rule by its identity.
+promotion: Callable[..., _Promotion] = functools.cache(_Promotion)
 
 
 def _operand(x: Any, others: Sequence[Any]) -> Any:
@@ -149,11 +152,11 @@ def _operand(x: Any, others: Sequence[Any]) -> Any:
     return x if type(x) is Array or isinstance(x, SCALARS) else taken(x, None, runtime_of(*others))
 
 
-def _without_numpy(number: Any) -> Any:
+def _without_numpy(number: Any, name: str) -> Any:
     """As one of Python's, which never becomes an upload. Under `jit` it may stand in for a number that varies."""
     if not isinstance(number, np.generic):
         return number
-    return converted((bool, int, float, complex)[category(as_dtype(number.dtype))], number)
+    return converted((bool, int, float, complex)[category(as_dtype(number.dtype, name))], number)
 
 
 class Elementwise:
@@ -183,12 +186,19 @@ class Elementwise:
 
     def _run(
         self, operands: Sequence[Any], out: Any = None, where: Any = True, dtype: Any = None, casting: str = "same_kind"
-    ) -> Any:
-        """Inside a formula it is the operation itself, with the kernel language's promotion."""
+    ) -> Array:
+        """The result, or a tuple of several. Inside a formula it has the kernel language's promotion."""
+        classes = tuple(map(type, operands))
+        is_plain = where is True and dtype is None and casting == "same_kind"
+        if is_plain and Array in classes and USUAL_CLASSES.issuperset(classes):
+            if out is None:
+                return apply(promotion(self, classes), operands)  # type: ignore[no-any-return]
+            if type(out) is Array and self.nout == 1:
+                return apply(promotion(self, classes, False, (out.dtype,)), operands, out)  # type: ignore[no-any-return]
         if any(isinstance(x, Value | Complex) for x in operands):
             if where is not True or dtype is not None:
                 raise OptionError(f"{self.__name__}: in a formula it takes no where and no dtype")
-            return apply(self._operation, operands, out)
+            return apply(self._operation, operands, out)  # type: ignore[no-any-return]
         if casting not in _CASTINGS:
             raise OptionError(f"{self.__name__}: casting is one of {', '.join(map(repr, _CASTINGS))}, got {casting!r}")
         outs, wanted = self._outputs(out), None if dtype is None else as_dtype(dtype, self.__name__)
@@ -204,9 +214,9 @@ class Elementwise:
             given += [mask, *outs]
         stored = tuple(None if x is None else x.dtype for x in outs)
         rule = promotion(self, classes, False, stored, wanted, casting, where is not True)
-        returned = _as_tuple(apply(rule, list(map(_without_numpy, given)), outs or None))
+        returned = _as_tuple(apply(rule, [_without_numpy(x, self.__name__) for x in given], outs or None))
         results = tuple(wrapped(new) if x is None else x for new, x in zip_longest(returned, outs))
-        return results if self.nout > 1 else results[0]
+        return results if self.nout > 1 else results[0]  # type: ignore[return-value]
 
 
 def _as_first(given: Sequence[Given], *_: Any) -> list[DType]:

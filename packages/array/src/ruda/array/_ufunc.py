@@ -14,14 +14,13 @@ import ruda.array as xp
 from ruda.array import _folds
 from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, arrays, taken
-from ruda.array._promotion import Elementwise, Given, promotion
+from ruda.array._promotion import USUAL_CLASSES, Elementwise, Given, promotion
 from ruda.core import DTypeError, OptionError
 from ruda.core.dtypes import SCALARS, DType, bool_
 from ruda.core.metadata import dense
 from ruda.kernels import Tensor
-from ruda.kernels.elementwise import NUMBER_CLASSES, Operation, apply, apply_binary, refuse_rebinding
+from ruda.kernels.elementwise import Operation, apply, apply_binary, refuse_rebinding
 
-_USUAL = NUMBER_CLASSES | {Array}
 _KEYWORDS = {"where": True, "casting": "same_kind", "order": "K", "dtype": None, "subok": True, "signature": None}
 _UNSUPPORTED = ("order", "subok", "signature")
 _PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
@@ -44,6 +43,10 @@ def is_foreign(x: Any) -> bool:
         return False
     is_array = any(hasattr(cls, name) for name in _PROTOCOLS) or "pyopencl" in cls.__module__
     return not is_array or getattr(cls, "__array_ufunc__", True) is None
+
+
+def _compares_by_identity(cls: Any) -> bool:
+    return cls.__eq__ is object.__eq__ and not hasattr(cls, "__array_ufunc__")
 
 
 class Ufunc(Elementwise):
@@ -76,7 +79,7 @@ class Ufunc(Elementwise):
             a, b = operands[0], operands[-1]
             if self.nin == 1 and type(a) is Array:
                 return apply(promotion(self, (Array,)), operands)
-            if (type(a) is Array and type(b) in _USUAL) or (type(b) is Array and type(a) in _USUAL):
+            if (type(a) is Array and type(b) in USUAL_CLASSES) or (type(b) is Array and type(a) in USUAL_CLASSES):
                 return apply_binary(promotion(self, (type(a), type(b)), False), a, b)
             if self.nout == 1 and isinstance(a, SCALARS) and isinstance(b, SCALARS):
                 # The host computes it once, in place of a kernel for each element that it meets.
@@ -104,11 +107,11 @@ class Ufunc(Elementwise):
 
     def _of_two(self, array: Array, a: Any, b: Any, in_place: bool = False) -> Any:
         """For the operators of `array`, which is `a` or `b`."""
-        if type(a) in _USUAL and type(b) in _USUAL:
+        if type(a) in USUAL_CLASSES and type(b) in USUAL_CLASSES:
             return apply_binary(promotion(self, (type(a), type(b)), in_place), a, b, in_place)
         other = b if a is array else a
         if is_foreign(other):
-            is_opaque = other is None or isinstance(other, str | bytes) or type(other).__eq__ is object.__eq__
+            is_opaque = other is None or isinstance(other, str | bytes) or _compares_by_identity(type(other))
             if is_opaque and self._operator in ("eq", "ne"):
                 return xp.full_like(array, self._operator == "ne", dtype=bool_)
             return NotImplemented

@@ -35,7 +35,8 @@ def _lcm(a: Value, b: Value) -> Value:
 def _count_bits(x: Value) -> Value:
     """Sums of two bits, of four and of eight, and then of the bytes, which a product gathers in the highest."""
     size = max(x.dtype.itemsize, 4)
-    bits, ones = _magnitude(x).astype(UNSIGNED[size]), (256**size - 1) // 255
+    bits = _magnitude(x).astype(UNSIGNED[size])
+    ones: int = (256**size - 1) // 255
     bits = bits - (bits >> 1 & 0x55 * ones)
     bits = (bits & 0x33 * ones) + (bits >> 2 & 0x33 * ones)
     return ((bits + (bits >> 4)) & 0x0F * ones) * ones >> 8 * (size - 1)
