@@ -30,6 +30,12 @@ _MAPS = [
     *("rk.zeros_like({x})", "rk.full_like({x}, {n})", "{x} + rk.arange({x}.size).reshape({x}.shape) / 64"),
     *("prim.complex({x}, {y})", "prim.flip({x}, {axis})", "prim.concatenate([{x}, {x}], {axis})"),
 ]
+# In these, s is a small integer and mode one of pad's.
+_MOVES = [
+    *("prim.roll({x}, {s}, {axis})", "prim.roll({x}, {s}, {axis})", "prim.roll({x}, ({s}, 1), (0, -1))"),
+    *("prim.roll({x}, {s})", "prim.pad({x}, 1, constant_values={n})", "prim.pad({x}, ({s} % 3, 1), {mode!r})"),
+    *("prim.concatenate([{x}, {x} * {y}, {x}], {axis})", "prim.stack([{x} + {n}, {x}], {axis})", "fft.fftshift({x})"),
+]
 _OPERATORS = [
     *("prim.sum({x}, {axis}, keepdims=True)", "prim.max({x}, {axis})", "prim.cumsum({x}, {axis})", "prim.mean({x})"),
     *("dnn.softmax({x}, {axis})", "dnn.layer_norm({x}, eps=1.0)", "dnn.rms_norm({x}, eps=a)", "prim.sort({x}, {axis})"),
@@ -63,6 +69,7 @@ class Program:
             self._names.append(f"x{at}")
         steps = [self._view] * 5 + [self._map] * 6 + [self._write] * 4 + [self._operator] * 2
         steps += [self._convolution, self._products, self._attention, self._update, self._weight, self._again]
+        steps += [self._move, self._stencil, self._borders] * self._choice([0, 1, 4])
         while len(self._lines) < length:
             self._choice(steps)()
         unread = [name for name in self._names[3:] if len(re.findall(rf"\b{name}\b", " ".join(self._lines))) == 1]
@@ -174,6 +181,44 @@ class Program:
         self._meddle()
         if self._rng.random() < 0.6 and self._run(line := f"{x}[...] = {copy}"):
             self._lines.append(line)
+
+    def _move(self, x=None):
+        fields = {
+            "s": self._choice([1, -1, 1, -1, 0, 2]),
+            "mode": self._choice(["edge", "wrap", "reflect", "symmetric"]),
+        }
+        return self._add(self._choice(_MOVES).format(**self._fields(x or self._tensor()), **fields))
+
+    def _windows(self, x, count):
+        """Views of one shape, at several shifts."""
+        shape = self._scope[x].shape
+        lengths = [max(n - self._choice([0, 1, 2, 2, 99]), min(n, 1)) for n in shape]
+        starts = [[self._rng.integers(n - m + 1) for n, m in zip(shape, lengths, strict=True)] for _ in range(count)]
+        cuts = [", ".join(f"{at}:{at + m}" for at, m in zip(each, lengths, strict=True)) for each in starts]
+        return [f"{x}[{each or '...'}]" for each in cuts]
+
+    def _stencil(self):
+        x, count = self._tensor(), self._choice([2, 2, 3, 4])
+        if self._rng.random() < 0.5:
+            terms = [x, *(self._move(x) for _ in range(count - 1))]
+        else:
+            terms = self._windows(self._move(x) if self._rng.random() < 0.6 else x, count)
+        self._meddle()
+        if self._rng.random() < 0.25 and self._run(line := f"{terms[0]} += 0.5 * ({' + '.join(terms[1:])})"):
+            self._lines.append(line)
+        else:
+            self._add(f"{terms[0]} - 0.5 * ({' + '.join(terms[1:])})")
+
+    def _borders(self):
+        """Assignments to one box after another, from the same array or from its original."""
+        x = self._tensor()
+        new = self._choice([x, *[self._add(self._choice(["{}.copy()", "rk.zeros_like({})", "-{}"]).format(x))] * 3])
+        for _ in range(self._choice([1, 2, 4])):
+            target, a, b = self._windows(new, 3)
+            a, b = (each.replace(new, self._choice([x, new]), 1) for each in (a, b))
+            if self._run(line := f"{target} = {self._choice(['a', '0', a, f'{a} + {b}'])}"):
+                self._lines.append(line)
+            self._meddle()
 
     def _convolution(self):
         like = self._scope[x := self._tensor(lambda x: x.ndim == 4)]

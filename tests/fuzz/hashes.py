@@ -10,9 +10,11 @@ import zlib
 import numpy as np
 
 from ruda.kernels.graph._formulas import POSITIONS, Term
-from ruda.kernels.graph._nodes import Apply, Map
+from ruda.kernels.graph._nodes import Apply, Launch, Map, Piecewise
+from ruda.kernels.graph._planning import opened
 from ruda.kernels.graph._views import nbytes
 from ruda.kernels.plan import Ref, Scalar
+from ruda.kernels.skeletons.map import unchanged
 
 
 def _mix(*parts):
@@ -47,9 +49,10 @@ class Machine:
     def __init__(self, graph):
         self._graph, self._rng = graph, np.random.default_rng(len(graph.nodes))
         self.memory = {x: self._noise(x, np.random.default_rng(at)) for at, x in enumerate(graph.inputs)}
+        run = {Map: self._map, Piecewise: self._piecewise, Apply: self._apply, Launch: self._launch}
         with np.errstate(over="ignore"):
             for node in graph.nodes:
-                (self._map if isinstance(node, Map) else self._apply if isinstance(node, Apply) else self._launch)(node)
+                run[type(node)](node)
 
     @staticmethod
     def _noise(array, rng):
@@ -70,8 +73,12 @@ class Machine:
             return np.array(self.view(x)).astype(f"u{x.dtype.itemsize}")
         if isinstance(x, Scalar):
             number = x.value if x.source is None else x.convert(self._graph.numbers[x.source])
-            return _mix(_digest(number, x.source in self._graph.varying)).astype(f"u{x.dtype.itemsize}")
+            is_varying = x.source in self._graph.varying
+            # Zero has the bits that an operator's own padding has.
+            return (_mix(_digest(number, is_varying)) * (is_varying or number != 0)).astype(f"u{x.dtype.itemsize}")
         assert isinstance(x, Term)
+        if x.formula is unchanged and isinstance(x.operands[0], Scalar):
+            return self._value(x.operands[0], done).astype(f"u{x.dtype.itemsize}")
         if x not in done:
             operands = (self._value(each, done) for each in x.operands)
             name = getattr(getattr(x.formula, "signature", x), "formula", x.formula)
@@ -89,6 +96,14 @@ class Machine:
         for x, value in zip(node.writes, [self._value(each, done) for each in node.values], strict=True):
             self.view(x)[...] = value
 
+    def _piecewise(self, node):
+        """The pieces run at once, so none may touch what another writes."""
+        for a, b in itertools.permutations(node.maps, 2):
+            for x, y in itertools.product(a.writes, (*b.reads, *b.writes)):
+                assert x.array is not y.array or not np.shares_memory(self.view(x), self.view(y)), "pieces would race"
+        for each in node.maps:
+            self._map(each)
+
     def _launch(self, node):
         """A kernel has been compiled for its operands' strides."""
         digest = _digest(node.names, *(part for x in node.call.refs for part in (x.strides, self.view(x))))
@@ -103,9 +118,8 @@ class Machine:
         given = node.arguments_with(lambda x: self._value(x, {}))
         if node.operator.name == "join":
             self.view(node.results[0])[...] = np.concatenate(given["parts"], given["axis"])
-        elif padded := traits.padded and traits.padded(node.arguments):
-            is_zero = all(x.source not in self._graph.varying for x in padded.values)
-            self.view(node.results[0])[...] = np.pad(self.view(padded.x), padded.widths, constant_values=not is_zero)
+        elif pieces := opened(runtime, node):
+            self._piecewise(pieces)
         else:
             for name, axis in (traits.repeats(node.arguments) if traits.repeats else {}).items():
                 given[name] = _without_repeats(given[name], axis)
@@ -122,3 +136,19 @@ class Machine:
             self._map(node.epilogue)
         for unstored in (*(node.prologue.writes if node.prologue else ()), *(node.results if node.epilogue else ())):
             del self.memory[unstored.array]
+
+
+def sharing(owners):
+    return [owners.index(each) for each in owners]
+
+
+def assert_equivalent(graph, other):
+    before, after = Machine(graph), Machine(other)
+    for array in graph.inputs:
+        np.testing.assert_array_equal(after.memory[array], before.memory[array])
+    for old, new in zip(graph.results, other.results, strict=True):
+        np.testing.assert_array_equal(after.view(new), before.view(old))
+        assert new[:] == old[:]
+    assert sharing([*other.inputs, *(x.array for x in other.results)]) == sharing(
+        [*graph.inputs, *(x.array for x in graph.results)]
+    )

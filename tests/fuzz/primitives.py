@@ -341,10 +341,19 @@ def convolve(trial, name):
     agree(trial.call(a, v, mode), expected, dtype, floor=trial.sum_of(min(len(a), len(v))))
 
 
+@covers("prim", "roll")
+def roll(trial, name):
+    x = trial.extremes(_ranked(trial), trial.choice(EVERY))
+    axis = trial.choice([None, [trial.axis(x.ndim) for _ in range(trial.integer(1, 3))]])
+    shift = trial.integers(len(axis or [0]), -40, 40)
+    assert_same(trial.call(x, shift, axis), np.roll(x, shift, axis))
+
+
 @covers("prim", "pad")
 def pad(trial, name):
     x = trial.extremes(_ranked(trial, empty=0), trial.choice(EVERY))
     most = 9 if math.prod(n + 18 for n in x.shape) < 10**6 else 1
     widths = [trial.integers(2, 0, most * trial.chance(0.7)) for _ in x.shape]
-    options = trial.choice([{"constant_values": 1}, *({"mode": mode} for mode in ("reflect", "edge", "wrap"))])
+    modes = "reflect", "symmetric", "edge", "wrap"
+    options = trial.choice([{"constant_values": 1}, *({"mode": mode} for mode in modes)])
     assert_same(trial.call(x, widths, **options), np.pad(x, widths, **options))

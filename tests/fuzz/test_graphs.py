@@ -11,7 +11,7 @@ from ruda.kernels.graph._nodes import Graph
 from ruda.kernels.graph._passes import optimized
 from ruda.kernels.storage import storage_of
 from tests.fuzz.graphs import Program
-from tests.fuzz.hashes import Machine
+from tests.fuzz.hashes import assert_equivalent, sharing
 
 _PROGRAMS_IN_A_TRIAL = 100
 
@@ -26,27 +26,11 @@ def reporting(number, program):
         raise
 
 
-def _sharing(owners):
-    return [owners.index(each) for each in owners]
-
-
 def traced(program):
     rng, trace = np.random.default_rng(0), Trace()
     memories, weights = ([*map(asarray, program.draw(rng, kinds))] for kinds in (program.memories, program.weights))
     arguments = [*map(trace.argument, program.arguments(memories)), trace.variable(0.5)]
     return trace.finish(trace.run(lambda: program.function(weights)(*arguments)))
-
-
-def assert_equivalent(graph, other):
-    before, after = Machine(graph), Machine(other)
-    for array in graph.inputs:
-        np.testing.assert_array_equal(after.memory[array], before.memory[array])
-    for old, new in zip(graph.results, other.results, strict=True):
-        np.testing.assert_array_equal(after.view(new), before.view(old))
-        assert new[:] == old[:]
-    assert _sharing([*other.inputs, *(x.array for x in other.results)]) == _sharing(
-        [*graph.inputs, *(x.array for x in graph.results)]
-    )
 
 
 @pytest.mark.large
@@ -86,7 +70,7 @@ def _calls(program, wrap):
 
 def assert_alike(program):
     got, expected = _calls(program, jit), _calls(program, lambda function: function)
-    assert _sharing([*map(storage_of, got)]) == _sharing([*map(storage_of, expected)])
+    assert sharing([*map(storage_of, got)]) == sharing([*map(storage_of, expected)])
     tolerance = 4e-2 if any(dtype.itemsize == 2 for dtype in program.dtypes) else 1e-4
     hosts = [[x.numpy().astype(complex) for x in each] for each in (got, expected)]
     scale = max(abs(x[np.isfinite(x)]).max(initial=1) for x in hosts[1])

@@ -43,7 +43,7 @@ def test_flip_copies(rng, axis):
 
 
 @host
-@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "symmetric", "edge", "wrap"])
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=2), seeds)
 def test_pad_by_more_than_the_tensor_holds(mode, axes, rng):
     x, widths = normal(rng, *(n for n, *_ in axes)), [pair for _, *pair in axes]
@@ -88,6 +88,25 @@ def test_a_constant_pad_is_one_launch(runtime, rng, layout, dtype):
         assert_same(padded, np.pad(x, pairs, constant_values=(3, 5)))
 
 
+def test_a_roll_is_one_launch_of_one_kernel(runtime, rng):
+    x = normal(rng, 3, 4, 21)
+    prim.roll(asarray(x), 1, 0)
+    kernels = len(runtime._handles)
+    for shift, axis in [
+        (0, 0),
+        (-5, -1),
+        (100, 1),
+        (7, None),
+        ((1, 2), None),
+        (1, (0, 2)),
+        ((1, 2, 3, 1), (0, 1, 2, 0)),
+    ]:
+        rolled, launches = launches_of(runtime, prim.roll, asarray(x), shift, axis)
+        assert launches == 1
+        assert_same(rolled, np.roll(x, shift, axis))
+    assert len(runtime._handles) == kernels
+
+
 def test_sizes_cause_no_compile_and_constants_no_plan(runtime):
     def run(batch, side, value):
         x = zeros((batch, 3, side, side))
@@ -126,6 +145,8 @@ def test_pad_fills_an_empty_tensor():
         (lambda: prim.stack([[1], [1, 2]]), ShapeError, "stack: .* must be equal"),
         (lambda: prim.stack(3), DTypeError, "stack: arrays must be a list"),
         (lambda: prim.flip([1], (0, -1)), OptionError, "flip: .* twice"),
+        (lambda: prim.roll([1], (1, 2), (0, 0, 0)), ShapeError, "roll: shift .* must have one length"),
+        (lambda: prim.roll([1], 0.5), ShapeError, "roll: shift must be made of integers"),
         (lambda: prim.pad([1], -1), OptionError, "pad: pad_width must be integers of 0 or more"),
         (lambda: prim.pad([1], (1, 2, 3)), OptionError, "pad: pad_width must be an integer"),
         (lambda: prim.pad([1], 1, "mean"), OptionError, "pad: mode must be one of"),

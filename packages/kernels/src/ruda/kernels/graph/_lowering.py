@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from ruda.kernels.graph._nodes import Graph, Launch
+from ruda.kernels.graph._cases import cases_of
+from ruda.kernels.graph._nodes import Graph, Launch, Piecewise
 from ruda.kernels.graph._numbers import Numbers
 from ruda.kernels.graph._planning import emit_node
 from ruda.kernels.plan import Builder, Plan, Ref, Scalar
 from ruda.kernels.plan._splitting import split
+from ruda.kernels.skeletons.assemble import emit_cases
 
 
 def lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]]]:
@@ -21,6 +23,8 @@ def _lowered(graph: Graph, numbers: Numbers) -> tuple[Plan, list[tuple[str, ...]
     for node in graph.nodes:
         if isinstance(node, Launch):
             builder._add(node.call)
+        elif isinstance(node, Piecewise):
+            emit_cases(builder, node.writes, cases_of(node).cases)
         else:
             emit_node(builder, node)
         # The kernels compile while the next nodes are planned.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from ruda.core.metadata import reshape
+from ruda.core.metadata import narrow, reshape
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.operator import Operator
 from ruda.kernels._tensor.parameters import Parameter, option_key, parameters_of
@@ -76,13 +77,71 @@ class Map:
         return dataclasses.replace(self, writes=writes, values=values)
 
 
+class Piece(NamedTuple):
+    """A span along each axis, and the values there. Their views have the shape of this box, and are `canonical`."""
+
+    spans: tuple[range, ...]
+    values: tuple[Expression, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.spans))
+
+
+@dataclass(frozen=True, eq=False)
+class Piecewise:
+    """A map that has other values in each of some boxes. They do not overlap, and what none has is not written.
+
+    A view that is read shares no memory with one that is written, unless it is its own box of that.
+    """
+
+    names: tuple[str, ...]
+    writes: tuple[Ref, ...]
+    pieces: tuple[Piece, ...]
+    is_fixed: bool = True
+
+    @staticmethod
+    def of(node: Map) -> Piecewise:
+        return Piecewise(node.names, node.writes, (Piece(tuple(map(range, node.shape)), node.values),), node.is_fixed)
+
+    @cached_property
+    def maps(self) -> tuple[Map, ...]:
+        """One for each piece."""
+
+        def box(x: Ref, piece: Piece) -> Ref:
+            return canonical(narrow(x, range(x.ndim), piece.spans))
+
+        return tuple(
+            Map(self.names, tuple(box(x, piece) for x in self.writes), piece.values, self.is_fixed)
+            for piece in self.pieces
+        )
+
+    @cached_property
+    def reads(self) -> tuple[Ref, ...]:
+        return tuple(dict.fromkeys(x for each in self.maps for x in each.reads))
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return tuple(x for each in self.maps for x in each.scalars)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.writes[0].shape
+
+    def rebound(self, rebind: Rebind) -> Piecewise:
+        pieces = tuple(
+            Piece(spans, substituted(values, lambda x: canonical(rebind(x)))) for spans, values in self.pieces
+        )
+        return Piecewise(self.names, tuple(canonical(rebind(x)) for x in self.writes), pieces, self.is_fixed)
+
+
 @dataclass(frozen=True, eq=False)
 class Apply:
     """A call of an operator. `arguments` are as its body takes them, and `results` are the views that it returns.
 
     With an `epilogue`, which reads the only result, that result is never stored. Nor is the operand that a `prologue`
     writes. A check of values may have `spoiled` some operands, which counts as writing them. `is_fixed` is as for a
-    `Map`.
+    `Map`. One that `is_assembly` only writes boxes, and can be opened into a `Piecewise`.
     """
 
     operator: Operator[Any]
@@ -94,6 +153,7 @@ class Apply:
     prologue: Map | None = None
     epilogue: Map | None = None
     caller: str = ""
+    is_assembly: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -195,7 +255,7 @@ class Launch:
         return Launch(self.names, self.call._rebound(rebind, lambda x: x))
 
 
-Node: TypeAlias = Map | Apply | Launch
+Node: TypeAlias = Map | Piecewise | Apply | Launch
 
 
 def has_checks(node: Node) -> bool:
@@ -208,7 +268,7 @@ class Graph:
     """`nodes` compute `results` from `inputs`, some of which they may write. The `steady` inputs seldom change.
 
     `varying` are the sources of the scalars that are not constants, and `numbers` has the values of the others.
-    `loose` are the positions of the results that may have any layout.
+    `loose` are the positions of the results that may have any layout. `arguments` are the caller's views of inputs.
     """
 
     runtime: Runtime
@@ -218,6 +278,7 @@ class Graph:
     steady: frozenset[Array]
     varying: frozenset[int]
     numbers: Sequence[Any]
+    arguments: tuple[Ref, ...] = ()
     loose: frozenset[int] = frozenset()
 
     def with_nodes(self, nodes: Sequence[Node | None]) -> Graph:

@@ -13,14 +13,14 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core.metadata import unbroadcast
+from ruda.core.metadata import narrow, unbroadcast
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._tensor.parameters import epilogue_parameter
 from ruda.kernels.dsl import Pointer, Value
 from ruda.kernels.dsl._structs import leaves
 from ruda.kernels.dsl.arguments import ref_of
 from ruda.kernels.graph._formulas import POSITIONS, Expression, Term, flattened, substituted
-from ruda.kernels.graph._nodes import Apply, Map, Node
+from ruda.kernels.graph._nodes import Apply, Map, Node, Piece, Piecewise
 from ruda.kernels.graph._views import canonical, same_steps
 from ruda.kernels.plan import Array, Builder, Plan, Ref, Scalar, plans
 from ruda.kernels.plan._data import Computed
@@ -82,6 +82,12 @@ class _NotedMap(NamedTuple):
     inputs: Sequence[Any]
 
 
+class _NotedBoxes(NamedTuple):
+    out: Ref
+    spans: Sequence[Sequence[range]]
+    inputs: Sequence[Any]
+
+
 class _Probe(Builder):
     """A dry builder: it keeps the maps and the calls that it is given, and only notes that there is anything else."""
 
@@ -89,10 +95,14 @@ class _Probe(Builder):
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         super().__init__(runtime, name)
-        self.steps: list[_NotedMap | Apply] = []
+        self.steps: list[_NotedMap | _NotedBoxes | Apply] = []
         self.checks: list[Ref] = []
         self.launches: list[dict[str, Any]] = []
         self.is_opaque = self.has_skipped = False
+
+    @property
+    def is_assembly(self) -> bool:
+        return not self.is_opaque and [*map(type, self.steps)] == [_NotedBoxes]
 
     def launch(self, *_: Any, **arguments: Any) -> None:
         self.is_opaque = True
@@ -120,6 +130,9 @@ class _Probe(Builder):
         self.is_opaque |= any(isinstance(x, Value | Pointer) for x in leaves(formula))
         if outputs[0].size:
             self.steps.append(_NotedMap(formula, outputs, inputs))
+
+    def note_boxes(self, out: Ref, boxes: Sequence[tuple[Sequence[range], Any]]) -> None:
+        self.steps.append(_NotedBoxes(out, *zip(*boxes, strict=True)))
 
     def note_call(self, operator: Any, arguments: dict[str, Any]) -> list[Ref]:
         _, call, _ = outline(self.runtime, Apply(operator, arguments, is_fixed=False))
@@ -154,12 +167,7 @@ def _step_node(node: Apply, rename: Renaming, step: _NotedMap | Apply) -> Node:
     return Apply(step.operator, arguments, results, is_fixed=node.is_fixed, caller=node.caller)
 
 
-def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
-    """For a call that has no results yet: the nodes that do its work, the call with its results, and what it returns.
-
-    The views in the last are not the graph's; they only show where the results go. The nodes are the body's maps, and
-    the calls that it keeps apart, if it adds nothing else. Otherwise they are the call itself.
-    """
+def _outlined(runtime: Runtime, node: Apply) -> tuple[_Outline, Renaming]:
     operands = _Operands(node.updated)
     arguments = node.arguments_with(operands)
     key = node.is_fixed and (_Outline, runtime, node.form, *operands.key)
@@ -170,12 +178,44 @@ def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
         found = _Outline(_finish(probe, operands, returned), returned, probe)
         if key:
             plans.add(key, found, found.plan)
-    rename = Renaming(found.plan.inputs, operands.views, operands.scalars)
+    return found, Renaming(found.plan.inputs, operands.views, operands.scalars)
+
+
+def outline(runtime: Runtime, node: Apply) -> tuple[list[Node], Apply, Any]:
+    """For a call that has no results yet: the nodes that do its work, the call with its results, and what it returns.
+
+    The views in the last are not the graph's; they only show where the results go. The nodes are the body's maps, and
+    the calls that it keeps apart, if it adds nothing else. Otherwise they are the call itself.
+    """
+    found, rename = _outlined(runtime, node)
     results, checks = tuple(map(rename.ref, found.plan.results)), [x.array.check for x in found.probe.checks]
     spoiled = tuple(rename.ref(Ref.of(array)) for check in checks if check for array in check.spoils)
-    call = dataclasses.replace(node, results=results, has_checks=bool(checks), spoiled=spoiled)
-    nodes: list[Node] = [call] if found.probe.is_opaque else [_step_node(node, rename, x) for x in found.probe.steps]
-    return nodes, call, found.returned
+    call = dataclasses.replace(
+        node, results=results, has_checks=bool(checks), spoiled=spoiled, is_assembly=found.probe.is_assembly
+    )
+    steps = [x for x in found.probe.steps if not isinstance(x, _NotedBoxes)]
+    is_whole = found.probe.is_opaque or len(steps) < len(found.probe.steps)
+    return [call] if is_whole else [_step_node(node, rename, x) for x in steps], call, found.returned
+
+
+def opened(runtime: Runtime, node: Apply) -> Piecewise | None:
+    """The call as a piecewise map, if all that it does is to assemble its result."""
+    if not node.is_assembly or node.prologue or node.epilogue:
+        return None
+    found, rename = _outlined(runtime, node)
+    step = found.probe.steps[0]
+    if not (found.probe.is_assembly and isinstance(step, _NotedBoxes)) or len(node.made) != 1:
+        return None
+    if [x.array for x in found.plan.results] != [step.out.array]:
+        return None
+    rename.assign(step.out.array, node.made[0].array)
+    pieces = (
+        Piece(
+            tuple(spans), _map_node(node, rename, unchanged, [narrow(step.out, range(len(spans)), spans)], [x]).values
+        )
+        for spans, x in zip(step.spans, step.inputs, strict=True)
+    )
+    return Piecewise(node.names, (canonical(rename.ref(step.out)),), tuple(pieces), node.is_fixed)
 
 
 def _shifted(position: Value, offset: Value) -> Value:

@@ -12,7 +12,7 @@ from ruda.kernels.graph._views import nbytes
 from ruda.kernels.plan import Array, Call, Executor, Plan, Ref
 
 # What no operator has asked to prepare is kept only if it is no larger than this, and no more work.
-_SMALL_BYTES, _SMALL_WORK = 2**18, 1e7
+SMALL_BYTES, _SMALL_WORK = 2**18, 1e7
 
 
 def _is_scratch(array: Array, plan_inputs: Collection[Array]) -> bool:
@@ -54,7 +54,7 @@ def hoistable(plan: Plan, steady: Collection[Array]) -> list[list[int]]:
         is_large = call.work > _SMALL_WORK or any(x.array in large for x in call.refs)
         for x in call.writes:
             writers[x.array].append(at)
-            large.update([x.array] if is_large or nbytes(x.array.layout) > _SMALL_BYTES else [])
+            large.update([x.array] if is_large or nbytes(x.array.layout) > SMALL_BYTES else [])
     groups: dict[Array, set[int]] = {}
     pending = [array for array in writers if array not in large or array in plan.prepared]
     while pending:

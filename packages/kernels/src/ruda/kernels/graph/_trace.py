@@ -127,7 +127,7 @@ class Trace:
                 nodes[span] = launches
         steady, varying = frozenset(self._steady), frozenset(self.numbers._varying)
         runtime, numbers = self._runtime or get_runtime(), self.numbers.values
-        return Graph(runtime, tuple(self._inputs), tuple(nodes), refs, steady, varying, numbers)
+        return Graph(runtime, tuple(self._inputs), tuple(nodes), refs, steady, varying, numbers, (*self.arguments,))
 
     def _check_runtime(self, runtime: Runtime) -> None:
         self._runtime = self._runtime or runtime

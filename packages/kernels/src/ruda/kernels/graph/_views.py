@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 from ruda.core import Metadata
 from ruda.core.metadata import extent, is_dense, memory_order
 from ruda.kernels.plan import Ref
@@ -37,6 +40,11 @@ def is_apart(a: Ref, b: Ref) -> bool:
         return True
     is_alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
     return is_alike and _is_nested(Metadata((2, *a.shape), (b.offset - a.offset, *a.strides)))
+
+
+def has_shifts(views: Sequence[Ref]) -> bool:
+    """Whether two of these views of one shape are the same elements, but for a shift, as a stencil's are."""
+    return any(a.strides == b.strides and not is_apart(a, b) for a, b in itertools.combinations(views, 2))
 
 
 def _is_nested(x: Metadata) -> bool:

@@ -196,6 +196,10 @@ class Builder:
         """Tell a dry builder of a map, in place of its launch."""
         raise NotImplementedError
 
+    def note_boxes(self, out: Ref, boxes: Sequence[tuple[Sequence[range], Any]]) -> None:
+        """Tell a dry builder of the spans and the source of each box of `out`, in place of their launch."""
+        raise NotImplementedError
+
     def note_call(self, operator: Any, arguments: dict[str, Any]) -> list[Ref]:
         """Tell a dry builder of a call of another operator, in place of its launches. It gives the results."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ import torch
 from ruda import prim
 from ruda.core import ShapeError
 from ruda.core.dtypes import float32, float64
-from ruda.kernels import Tensor, arange, empty
+from ruda.kernels import Tensor, arange
 from ruda.kernels.dsl import Value, where
 from ruda.torch._aten.memory import fill_out
 from ruda.torch._aten.reductions import axis_of
@@ -59,17 +59,9 @@ for _op in operators("eye.out eye.m_out"):
 def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     if len(shifts) != max(len(dims), 1):
         raise ShapeError(f"shifts and dims must align, but they are {shifts} and {dims}")
-    if not dims:
-        return roll(x.reshape(x.size), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True) if x.size else ():
-        if not x.ndim:
-            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
-        before, cut = [slice(None)] * axis_of(x, dim), shift % x.shape[dim]
-        rolled = empty(x.shape, x.dtype, runtime=x.runtime)
-        rolled[(*before, slice(cut, None))] = x[(*before, slice(x.shape[dim] - cut))]
-        rolled[(*before, slice(cut))] = x[(*before, slice(x.shape[dim] - cut, None))]
-        x = rolled
-    return x
+    if dims and not x.ndim:
+        raise IndexError(f"Dimension specified as {dims[0]} but tensor has no dimensions")
+    return prim.roll(x, shifts, [axis_of(x, dim) for dim in dims] or None) if x.size else x
 
 
 def _ramp(position: Value, start: Value, end: Value, step: Value, last: Value) -> Value:

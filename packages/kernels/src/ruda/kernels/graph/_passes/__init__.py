@@ -7,6 +7,7 @@ from ruda.kernels.graph._passes.joins import join_calls
 from ruda.kernels.graph._passes.layouts import choose_layouts
 from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
 from ruda.kernels.graph._passes.padding import fold_padding
+from ruda.kernels.graph._passes.pieces import fuse_pieces, walk_in_rows
 from ruda.kernels.graph._passes.prologues import fuse_prologues
 from ruda.kernels.graph._passes.redundancy import drop_dead_work, forward_copies, merge_common_work
 from ruda.kernels.graph._passes.repeats import share_repeats
@@ -23,8 +24,10 @@ _PASSES = (
     drop_dead_work,
     fuse_epilogues,
     join_calls,
+    fuse_pieces,
     fuse_prologues,
     merge_maps,
+    walk_in_rows,
 )
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 
 from ruda.core.metadata import through
 from ruda.kernels.graph._formulas import substituted
-from ruda.kernels.graph._nodes import Graph, Map, Node
+from ruda.kernels.graph._nodes import Graph, Map
+from ruda.kernels.graph._passes.rewriting import Rewriting
 from ruda.kernels.graph._views import finer_shape, is_apart, is_one_to_one
-from ruda.kernels.plan import Array, Ref
+from ruda.kernels.plan import Ref
 from ruda.kernels.skeletons.map import unchanged
 
 # Beyond these a kernel runs out of registers, or takes long to compile.
@@ -37,7 +37,7 @@ def _aligned(consumer: Map, view: Ref, producer: Map) -> tuple[Map, Map] | None:
     return None
 
 
-def _is_legal(node: Map) -> bool:
+def is_legal(node: Map) -> bool:
     chain, views, _ = node.flat
     if len(chain.steps) > _MOST_STEPS or len(views) > _MOST_VIEWS or len(node.writes) > _MOST_OUTPUTS:
         return False
@@ -54,39 +54,12 @@ def joined(producer: Map, consumer: Map, keeps_outputs: bool) -> Map:
     return Map(names, tuple(outputs), tuple(outputs.values()), is_fixed)
 
 
-class _Fusion:
-    """The nodes keep their positions, and a fused node takes that of one of its parts."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self.nodes: list[Node | None] = [None] * len(graph.nodes)
-        self._readers: defaultdict[Array, set[int]] = defaultdict(set)
-        self._writers: defaultdict[Array, set[int]] = defaultdict(set)
-        for at, node in enumerate(graph.nodes):
-            self._put(at, node)
-
-    def _put(self, at: int, node: Node | None) -> None:
-        old, self.nodes[at] = self.nodes[at], node
-        for each, change in ((old, set.discard), (node, set.add)):
-            for x in each.reads if each else ():
-                change(self._readers[x.array], at)
-            for x in each.writes if each else ():
-                change(self._writers[x.array], at)
-
-    def _is_needed(self, x: Ref, beyond: set[int]) -> bool:
-        return x.array in self._graph.visible or not self._readers[x.array] <= beyond
-
-    def _may_cross(self, node: Map, first: int, last: int) -> bool:
-        """Whether `node` may change places with the nodes between two positions."""
-        others = [self._writers[x.array] for x in (*node.reads, *node.writes)]
-        others += [self._readers[x.array] for x in node.writes]
-        return not any(first < at < last for each in others for at in each)
-
+class _Fusion(Rewriting):
     def fuse(self, at: int, several_outputs: bool) -> None:
         """Fuse into the map at a position all that can be, and then what feeds those."""
         while isinstance(consumer := self.nodes[at], Map):
             for view in consumer.reads:
-                source = max((each for each in self._writers[view.array] if each < at), default=at)
+                source = max((each for each in self.writers[view.array] if each < at), default=at)
                 if source < at and isinstance(producer := self.nodes[source], Map):
                     pair = _aligned(consumer, view, producer)
                     is_whole = is_one_to_one(view, producer.writes[0])
@@ -105,38 +78,38 @@ class _Fusion:
             return None
         is_read = {x.array for x in producer.reads}
         node = joined(producer, consumer, keeps_outputs=True).keeping(
-            lambda x: x in consumer.writes or x.array in is_read or self._is_needed(x, {at})
+            lambda x: x in consumer.writes or x.array in is_read or self.is_needed(x, {at})
         )
-        if (len(node.writes) > len(consumer.writes) and not several_outputs) or not _is_legal(node):
+        if (len(node.writes) > len(consumer.writes) and not several_outputs) or not is_legal(node):
             return None
-        position = at if self._may_cross(producer, source, at) else source
-        if position == source and not (several_outputs and self._may_cross(consumer, source, at)):
+        position = at if self.may_cross(producer, source, at) else source
+        if position == source and not (several_outputs and self.may_cross(consumer, source, at)):
             return None
-        self._put(source + at - position, None)
-        self._put(position, node)
+        self.put(source + at - position, None)
+        self.put(position, node)
         return position
 
     def _recompute(self, source: int, at: int, consumer: Map, producer: Map) -> bool:
         """Let the consumer compute what it reads for itself, if that costs less than the launch and the memory."""
         original = self.nodes[source]
         assert isinstance(original, Map)
-        if any(source <= each < at for x in original.reads for each in self._writers[x.array]):
+        if any(source <= each < at for x in original.reads for each in self.writers[x.array]):
             return False
-        if any(source < each < at for x in original.writes for each in self._writers[x.array]):
+        if any(source < each < at for x in original.writes for each in self.writers[x.array]):
             return False
         steps = sum(step.formula is not unchanged for step in producer.flat.chain.steps)
         if steps:
             outputs = {x.array for x in original.writes}
             count = math.prod(consumer.shape) * sum(x.array in outputs for x in consumer.reads)
-            is_small = count * steps <= _LAUNCH_STEPS and not outputs <= self._graph.invariant
+            is_small = count * steps <= _LAUNCH_STEPS and not outputs <= self.graph.invariant
             is_cheap = is_small or count <= math.prod(original.shape) * (1 + (steps == 1))
-            if not is_cheap or any(self._is_needed(x, {at}) for x in original.writes):
+            if not is_cheap or any(self.is_needed(x, {at}) for x in original.writes):
                 return False
-        if not _is_legal(node := joined(producer, consumer, keeps_outputs=False)):
+        if not is_legal(node := joined(producer, consumer, keeps_outputs=False)):
             return False
-        self._put(at, node)
-        if not any(self._is_needed(x, set()) for x in original.writes):
-            self._put(source, None)
+        self.put(at, node)
+        if not any(self.is_needed(x, set()) for x in original.writes):
+            self.put(source, None)
         return True
 
 

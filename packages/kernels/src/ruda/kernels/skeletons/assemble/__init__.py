@@ -1,19 +1,21 @@
-"""The assemble skeleton: an array made of boxes, each a copy of another array or a constant, in one launch."""
+"""The assemble skeleton: arrays made of boxes, each a copy, a constant or a formula of other arrays, in one launch."""
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ruda.core import Metadata
 from ruda.core.dtypes import int32
 from ruda.core.metadata import memory_order, narrow, split_axis, with_axis
 from ruda.kernels.dsl import Value, where
+from ruda.kernels.dsl.complex import Number
 from ruda.kernels.plan import Builder, Ref, Scalar
 from ruda.kernels.skeletons.assemble import cpu, gpu
-from ruda.kernels.skeletons.assemble.problem import Assembly, Box
-from ruda.kernels.skeletons.map import Position, as_element, emit_copy, emit_map
-from ruda.kernels.skeletons.streams import as_bits
+from ruda.kernels.skeletons.assemble.problem import Assembly, Box, Case, Read
+from ruda.kernels.skeletons.map import Position, as_element, as_input, emit_copy, emit_map
+from ruda.kernels.skeletons.streams import as_bits, scalar_input
 
-__all__ = ["emit_concatenate", "emit_pad", "emit_roll"]
+__all__ = ["Box", "Case", "Read", "emit_cases", "emit_concatenate", "emit_pad", "emit_roll"]
 
 _MOST_OPERANDS = 8
 # From this size on, transposing an operand in tiles saves more than a launch of its own costs.
@@ -21,14 +23,42 @@ _LEAST_TRANSPOSED = 2**15
 _LEAST_HALF, _LONGEST_HALF = 8, 512
 
 
-def _emit(plan: Builder, out: Ref, boxes: Sequence[Box]) -> None:
-    """The boxes cover `out` and do not overlap. A constant is given by its bits."""
-    if len(boxes) == 1 and isinstance(boxes[0].source, Ref):
-        emit_copy(plan, out, boxes[0].source)
+def emit_cases(plan: Builder, outputs: Sequence[Ref], cases: Sequence[Case]) -> None:
+    """Write boxes of `outputs`, which have one shape, and consecutive elements along the same axis.
+
+    The boxes do not overlap, and need not cover the outputs. An input may be the very box of an output that it is
+    read for, and otherwise shares no memory with any.
+    """
+    (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Assembly(outputs, cases))
+
+
+def _copy(read: Read, lanes: int) -> list[Number]:
+    return [read(0)]
+
+
+@dataclass(frozen=True)
+class _Fill:
+    value: Number
+
+    def __call__(self, read: Read, lanes: int) -> list[Number]:
+        return [self.value]
+
+
+def _emit(plan: Builder, out: Ref, copies: Sequence[Sequence[Box]], fills: dict[Scalar, list[Box]]) -> None:
+    """The boxes cover `out`. Each group of `copies` reads one array, and each of `fills` holds a number."""
+    if not out.size:
         return
-    if all(box.source.dtype == out.dtype for box in boxes if isinstance(box.source, Ref)):
-        out, boxes = as_bits(out), [Box(spans, as_bits(x) if isinstance(x, Ref) else x) for spans, x in boxes]
-    (cpu if plan.runtime.schedule == "cpu" else gpu).emit(plan, Assembly(out, boxes))
+    if plan.is_dry:
+        numbers = {value: as_input(plan, value, out.dtype) for value in fills}
+        parts = [(box, box.inputs[0]) for boxes in copies for box in boxes]
+        parts += [(box, numbers[value]) for value, boxes in fills.items() for box in boxes]
+        plan.note_boxes(out, [(box.spans, source) for box, source in parts if box.size])
+        return
+    cases = [Case(_Fill(scalar_input(as_element(plan, value, out.dtype))), fills[value], True) for value in fills]
+    if all(x and x.dtype == out.dtype for boxes in copies for x in boxes[0].inputs):
+        out = as_bits(out)
+        copies = [[Box(spans, [x and as_bits(x)]) for spans, (x,) in boxes] for boxes in copies]
+    emit_cases(plan, [out], [*(Case(_copy, boxes, True) for boxes in copies), *cases])
 
 
 def _needs_tiles(x: Metadata, out: Metadata) -> bool:
@@ -73,8 +103,14 @@ def emit_concatenate(plan: Builder, out: Ref, parts: Sequence[Ref], axis: int) -
         for x in batch:
             spans = [range(n) for n in x.shape]
             spans[axis] = range(length, length := length + x.shape[axis])
-            boxes.append(Box(spans, x))
-        _emit(plan, narrow(out, [axis], [range(start, start + length)]), boxes)
+            boxes.append(Box(spans, [x]))
+        # Empty ones make up a power of two, so that other counts share the kernel.
+        boxes += [Box([range(0)] * out.ndim, boxes[-1].inputs)] * ((1 << (len(boxes) - 1).bit_length()) - len(boxes))
+        target = narrow(out, [axis], [range(start, start + length)])
+        if len(batch) == 1:
+            emit_copy(plan, target, batch[0])
+        else:
+            _emit(plan, target, [[box] for box in boxes], {})
         start += length
 
 
@@ -83,21 +119,30 @@ def emit_pad(plan: Builder, out: Ref, x: Ref, before: Sequence[int], values: Seq
 
     `values` has one for all sides, or one for each side of each axis in turn. In a corner, the later axis decides.
     """
+    if x.shape == out.shape:
+        emit_copy(plan, out, x)
+        return
     inner = [range(start, start + n) for start, n in zip(before, x.shape, strict=True)]
-    boxes, elements = [Box(inner, x)], {value: as_element(plan, value, out.dtype) for value in values}
+    fills: dict[Scalar, list[Box]] = {}
     for axis, span in enumerate(inner):
         for side, border in enumerate((range(span.start), range(span.stop, out.shape[axis]))):
-            value = values[(2 * axis + side) % len(values)]
-            boxes.append(Box([*map(range, out.shape[:axis]), border, *inner[axis + 1 :]], elements[value]))
-    if out.size:
-        _emit(plan, out, [box for box in boxes if all(box.spans)])
+            box = Box([*map(range, out.shape[:axis]), border, *inner[axis + 1 :]], ())
+            fills.setdefault(values[(2 * axis + side) % len(values)], []).append(box)
+    _emit(plan, out, [[Box(inner, [x])]] if x.size else [], fills)
 
 
 def emit_roll(plan: Builder, out: Ref, x: Ref, shifts: Sequence[int]) -> None:
-    """`out` gets `x`, moved on by `shifts` along each axis and wrapped around."""
-    halves, every = [], range(x.ndim)
+    """`out`, which has no gaps, gets `x`, moved on by `shifts` along each axis and wrapped around."""
+    halves = []
     for n, shift in zip(x.shape, shifts, strict=True):
         cut = shift % max(n, 1)
         halves.append([(range(cut, n), range(n - cut)), (range(cut), range(n - cut, n))][: 1 + (cut > 0)])
-    for box in itertools.product(*halves):
-        emit_copy(plan, narrow(out, every, [to for to, _ in box]), narrow(x, every, [start for _, start in box]))
+    boxes = [
+        Box([to for to, _ in ends], [narrow(x, range(x.ndim), [origin for _, origin in ends])])
+        for ends in itertools.product(*halves)
+    ]
+    if len(boxes) == 1 and (plan.is_dry or x.size <= 1):
+        emit_copy(plan, out, x)
+    else:
+        # With an empty box, a shift of 0 has the kernel of any other.
+        _emit(plan, out, [[*boxes, Box([range(0)] * x.ndim, [None])]], {})

@@ -19,6 +19,7 @@ __all__ = [
     "FusedMap",
     "Position",
     "as_element",
+    "as_input",
     "copied",
     "emit_copy",
     "emit_fill",
@@ -103,10 +104,14 @@ def as_element(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:
     return _fitted(plan.name, value, dtype).map(lambda fitting: np.array(fitting, dtype).view(bits).item(), bits)
 
 
+def as_input(plan: Builder, value: Scalar | complex, dtype: DType) -> Scalar:
+    """`value` as a formula would load it from an array of `dtype`. A number that does not fit is an error."""
+    return _fitted(plan.name, value, dtype)._replace(dtype=compute_type(dtype))
+
+
 def emit_fill(plan: Builder, target: Ref, value: Scalar | complex) -> None:
     """Set every element of `target`. A number that does not fit its type is an error."""
     if plan.is_dry:
-        number = _fitted(plan.name, value, target.dtype)._replace(dtype=compute_type(target.dtype))
-        emit_map(plan, unchanged, target, [number])
+        emit_map(plan, unchanged, target, [as_input(plan, value, target.dtype)])
     else:
         emit_map(plan, unchanged, as_bits(target), [as_element(plan, value, target.dtype)])
