@@ -140,10 +140,10 @@ def test_complex_numbers_are_ordered_by_real_part_first():
 
 def test_complex_infinities_are_the_standards():
     inf, nan = np.inf, np.nan
-    z = xp.asarray([complex(inf, 0), complex(-inf, nan), complex(nan, 0), complex(inf, 2), 1e-9j])
+    z = xp.asarray([complex(inf, 0), complex(-inf, nan), complex(nan, 0), complex(inf, 2), 1e-9j, complex(-0.0, 0)])
     got = jit(lambda z: (xp.expm1(z), xp.tanh(z)))(z)
-    assert_exact(got[0], np.array([inf, -1, nan, complex(-inf, inf), np.expm1(1e-9j)]))
-    assert_exact(got[1], np.array([1, -1, nan, 1, np.tanh(1e-9j)]))
+    assert_exact(got[0], np.array([inf, -1, nan, complex(-inf, inf), np.expm1(1e-9j), 0]))
+    assert_exact(got[1], np.array([1, -1, nan, 1, np.tanh(1e-9j), complex(-0.0, 0)]))
 
 
 def test_integers():

@@ -113,8 +113,8 @@ FIXED_POWERS = {
 
 
 def _expm1(z: Complex) -> Complex:
-    """Beside an infinity or a NaN, NumPy's has NaNs where the standard has `exp(z) - 1`."""
-    is_regular = is_finite(z.real) & is_finite(z.imag)
+    """At zero, an infinity or a NaN, the standard has `exp(z) - 1`. NumPy's has other zeros and more NaNs."""
+    is_regular = is_finite(z.real) & is_finite(z.imag) & (z != 0)
     grown = exponential(z)
     return where(is_regular, _EXPM1(z), Complex(grown.real - 1, grown.imag))
 
