@@ -184,7 +184,7 @@ def fold_across_cpu(
     share: Value,
     order: Shape,
     rows: _Spans,
-    columns: _Spans,
+    columns: _Spans | None,
     outer: Shape,
     streaming: Value,
     step: int,
@@ -195,6 +195,7 @@ def fold_across_cpu(
     """The states of a block of results stay in the first cache, while a few rows at a time stream past.
 
     If their order does not matter those rows are `far_apart`, which makes each a stream of its own.
+    One result alone has no `columns`: Intel's compiler crashes on some loops that read the same elements at each trip.
     """
 
     def fold(problem: FoldProblem, unit: Index) -> Value:
@@ -208,7 +209,8 @@ def fold_across_cpu(
             return tuple(array.load(slot, lanes) for array in held)
 
         line, part, span = order.coordinates(unit)
-        at, (first, last), (top, bottom) = outer.coordinates(line), columns.bounds(span), rows.bounds(part)
+        at, (top, bottom) = outer.coordinates(line), rows.bounds(part)
+        first, last = (0, 1) if columns is None else columns.bounds(span)
         for slot in range(0, last - first, lanes):
             keep(slot, problem.identity(lanes))
         steps, rest = divmod(bottom - top, step)
@@ -301,7 +303,7 @@ def _across(runtime: Runtime, stage: Stage, lanes: int) -> Cut:
         share=size(share),
         order=Shape.of((lines, parts, column_count)),
         rows=rows,
-        columns=columns,
+        columns=None if width == 1 else columns,
         outer=Shape.of(outer),
         streaming=_streaming(stage, width, False),
         step=step,
