@@ -136,7 +136,7 @@ def _extreme(name: str, a: Tensor, axis: Axes, keepdims: bool, initial: Any, whe
         return extreme(a, axis, None, keepdims, initial, where)
     if initial is None and where is not True:
         raise OptionError(f"{name}: where needs initial, which stands for the elements that it leaves out")
-    found = extreme(_filled(a, worst), axis, None, keepdims, None if initial is None else worst, where)
+    found: Tensor = extreme(_filled(a, worst), axis, None, keepdims, None if initial is None else worst, where)
     found = prim.where(prim.any(_is_number(name, a, where), axis, keepdims=keepdims), found, math.nan)
     return found if initial is None else taken(or_initial(found, initial), a.dtype)
 

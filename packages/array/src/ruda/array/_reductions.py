@@ -208,7 +208,8 @@ def _extreme(name: str, a: Tensor, axis: Axes, keepdims: bool, initial: Any, whe
         found = _complex_extreme(a, axis, largest).reshape(reduced_shape(a, reduced_axes(name, a, axis), keepdims))
     else:
         found = (prim.max if largest else prim.min)(a, axis, keepdims=keepdims)
-    return found if initial is None else (xp.maximum if largest else xp.minimum)(found, _of_type(initial, a.dtype))
+    better = xp.maximum if largest else xp.minimum
+    return found if initial is None else taken(better(found, _of_type(initial, a.dtype)), a.dtype)
 
 
 def min(

@@ -15,7 +15,7 @@ from ruda.kernels.skeletons.fold import Reducer, State, emit_fold, pairwise
 from ruda.kernels.skeletons.map import reshaped
 from ruda.prim._arranging import concatenate, pad
 from ruda.prim._elementwise.arithmetic import add, subtract
-from ruda.prim._elementwise.logic import isnan
+from ruda.prim._elementwise.logic import isnan, not_equal
 from ruda.prim._fused import elementwise
 from ruda.prim._indexing.gathering import take, take_along_axis
 from ruda.prim._indexing.scattering import scatter
@@ -105,7 +105,7 @@ def _unique_elements(x: Tensor, wanted: Sequence[bool], sorts: bool, equal_nan: 
     index = inverse = counts = None
     order = argsort(line) if sorts and (with_index or with_inverse) else None
     line = take(line, order) if order is not None else sort(line) if sorts else line
-    differs = _differs_beyond_nan if equal_nan and category(x.dtype) >= 2 else Tensor.__ne__
+    differs: Any = _differs_beyond_nan if equal_nan and category(x.dtype) >= 2 else not_equal
     starts = _starts(differs(line[1:], line[:-1]), x.size)
     (first,) = nonzero(starts)
     line = take(line, first)

@@ -91,7 +91,7 @@ class Generator(Distributions):
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Put the slices along `axis` in a random order, in place. `x` may also be a list or NumPy's array."""
         if isinstance(x, Tensor):
-            stored("shuffle", self.permutation(x, axis), x)
+            stored("shuffle", self.permutation(x, axis), wrapped(x))
         elif isinstance(x, np.ndarray):
             x[...] = x.take(self._order(x.shape[as_axis(axis, x.ndim, "shuffle")]).numpy(), axis)
         else:
