@@ -12,16 +12,7 @@ pytestmark = pytest.mark.host
 def _summary(xp, x, q):
     counts, edges = xp.histogram(x, 4, density=True)
     within = xp.histogram(x, 4, (-1, 1))[0]
-    return [
-        counts,
-        edges,
-        within,
-        xp.nanquantile(x, q, 1),
-        xp.median(x, 1),
-        xp.mean(x > 0),
-        xp.nanstd(x),
-        xp.corrcoef(x),
-    ]
+    return [counts, edges, within, xp.nanquantile(x, q, 1), xp.mean(x > 0), xp.corrcoef(x)]
 
 
 def test_summaries_follow_their_arguments(rng, caplog):

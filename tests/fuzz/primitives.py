@@ -290,10 +290,7 @@ def bincount(trial, name):
 @covers("prim", "unique")
 def unique(trial, name):
     x = trial.extremes(trial.shape(), trial.choice(REAL))
-    axis, equal_nan = (
-        trial.axis(x.ndim) if x.ndim and x.dtype not in FLOATS and trial.chance() else None,
-        trial.chance(),
-    )
+    axis, equal_nan = (trial.axis(x.ndim) if x.ndim > 1 and trial.chance() else None, trial.chance())
     _, first, inverse, counts = np.unique(wide(x), True, True, True, axis, equal_nan=equal_nan)
     expected = np.take(x, first, axis), first, inverse.reshape(x.shape if axis is None else -1), counts
     for got, wanted in zip(trial.call(x, True, True, True, axis, equal_nan=equal_nan), expected, strict=True):

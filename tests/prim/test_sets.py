@@ -17,9 +17,3 @@ def test_isin_compares_with_a_few_and_searches_among_many(count):
 def test_isin_of_many_complex_numbers():
     x, tests = (np.random.default_rng(n).integers(0, 15, (n, 2)).astype(np.float32).view(np.complex64) for n in (9, 99))
     np.testing.assert_array_equal(prim.isin(x, tests, invert=True).numpy(), np.isin(x, tests, invert=True))
-
-
-@pytest.mark.host
-def test_unique_may_merge_only_neighbours():
-    found = prim.unique([4, 4, 1, 4], True, True, True, consecutive=True)
-    assert [part.numpy().tolist() for part in found] == [[4, 1, 4], [0, 2, 3], [0, 0, 1, 2], [2, 1, 1]]

@@ -15,7 +15,7 @@ from ruda.kernels.skeletons.fold import Reducer, State, emit_fold, pairwise
 from ruda.kernels.skeletons.map import reshaped
 from ruda.prim._arranging import concatenate, pad
 from ruda.prim._elementwise.arithmetic import add, subtract
-from ruda.prim._elementwise.logic import isnan, not_equal
+from ruda.prim._elementwise.logic import isnan
 from ruda.prim._fused import elementwise
 from ruda.prim._indexing.gathering import take, take_along_axis
 from ruda.prim._indexing.scattering import scatter
@@ -35,6 +35,10 @@ _FEW = 64
 @elementwise
 def _differs_beyond_nan(a: Any, b: Any) -> Any:
     return (a != b) & ~(isnan(a) & isnan(b))
+
+
+def _differs(a: Tensor, b: Tensor, equal_nan: bool) -> Any:
+    return _differs_beyond_nan(a, b) if equal_nan and category(a.dtype) >= 2 else a != b
 
 
 def _starts(differs: Tensor, length: int) -> Tensor:
@@ -61,10 +65,11 @@ def _unsorted_run_numbers(starts: Tensor, order: Tensor) -> Tensor:
 
 
 def _ranks(lines: Tensor) -> Tensor:
-    """For each element, how many distinct smaller ones its line has."""
+    """For each element, how many distinct smaller ones its line has. NaNs rank alike."""
     order = argsort(lines)
     ordered = take_along_axis(lines, order, -1)
-    return scatter(order, order, _run_numbers(_starts(ordered[..., 1:] != ordered[..., :-1], lines.shape[-1])), -1)
+    starts = _starts(_differs(ordered[..., 1:], ordered[..., :-1], True), lines.shape[-1])
+    return scatter(order, order, _run_numbers(starts), -1)
 
 
 def _joint_ranks(ranks: Tensor) -> Tensor:
@@ -80,12 +85,17 @@ def _joint_ranks(ranks: Tensor) -> Tensor:
 
 
 def _row_ranks(rows: Tensor) -> Tensor:
-    """It reads ever more columns at a time, and stops as soon as they have told all the rows apart."""
+    """It reads ever more columns at a time, and stops as soon as they have told all the rows apart.
+
+    Rows that hold a NaN are told apart by their positions, after all the columns.
+    """
     length, width = rows.shape
     ranks, start, most = zeros((1, length), int64, runtime=rows.runtime), 0, max(_BATCH // max(length, 1), 1)
     while start < width and length > 1 and int(reductions.max(ranks)) < length - 1:
         stop = start + min(_FIRST_COLUMNS * (start + 1), most)
         ranks, start = _joint_ranks(concatenate([ranks, _ranks(rows[:, start:stop].permute([1, 0]))])), stop
+    if category(rows.dtype) >= 2 and length > 1 and reductions.any(has_nan := reductions.any(isnan(rows), 1)):
+        ranks = _joint_ranks(concatenate([ranks, (arange(length, runtime=rows.runtime) * has_nan)[None]]))
     return ranks[0]
 
 
@@ -105,8 +115,7 @@ def _unique_elements(x: Tensor, wanted: Sequence[bool], sorts: bool, equal_nan: 
     index = inverse = counts = None
     order = argsort(line) if sorts and (with_index or with_inverse) else None
     line = take(line, order) if order is not None else sort(line) if sorts else line
-    differs: Any = _differs_beyond_nan if equal_nan and category(x.dtype) >= 2 else not_equal
-    starts = _starts(differs(line[1:], line[:-1]), x.size)
+    starts = _starts(_differs(line[1:], line[:-1], equal_nan), x.size)
     (first,) = nonzero(starts)
     line = take(line, first)
     if with_index:

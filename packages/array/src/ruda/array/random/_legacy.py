@@ -10,7 +10,7 @@ from ruda.array.random._generator import Generator
 from ruda.array.random._streams import Size, first_key
 from ruda.core.dtypes import int64
 from ruda.kernels import Runtime, get_runtime
-from ruda.kernels.plan import outside_trace
+from ruda.kernels.plan import untraced
 
 
 class RandomState(Generator):
@@ -39,7 +39,7 @@ class RandomState(Generator):
 
 @functools.cache
 def _shared_state(runtime: Runtime) -> RandomState:
-    with outside_trace():
+    with untraced():
         return RandomState(device=runtime)
 
 

@@ -5,11 +5,9 @@ Either way the body gets operands of its own, as in an eager call, so equal laye
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from threading import get_ident
 from typing import Any, NamedTuple
 
 from ruda.core import Metadata
@@ -25,20 +23,9 @@ from ruda.kernels.graph._views import canonical, same_steps
 from ruda.kernels.plan import Array, Builder, Plan, Ref, Scalar, plans
 from ruda.kernels.plan._data import Computed
 from ruda.kernels.plan._nesting import Renaming
-from ruda.kernels.plan._tracers import tracers
+from ruda.kernels.plan._tracers import untraced
 from ruda.kernels.skeletons.map import FusedMap, Position, copied, emit_copy, emit_map, unchanged
 from ruda.kernels.skeletons.streams import scalar_input
-
-
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """Operators run as always in here. Planning runs some, to make a table or to tune."""
-    trace = tracers.pop(get_ident(), None)
-    try:
-        yield
-    finally:
-        if trace is not None:
-            tracers[get_ident()] = trace
 
 
 class _Operands:

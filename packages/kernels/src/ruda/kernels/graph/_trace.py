@@ -21,11 +21,11 @@ from ruda.kernels._tensor.tensor import Tensor, class_of, tag_of, tagged
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_fixed
 from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node, has_checks
 from ruda.kernels.graph._numbers import Numbers
-from ruda.kernels.graph._planning import emit_node, outline, parts_of, untraced
+from ruda.kernels.graph._planning import emit_node, outline, parts_of
 from ruda.kernels.graph._views import covers, nbytes
 from ruda.kernels.plan import Array, Builder, Plan, Recording, Ref, Scalar
 from ruda.kernels.plan._nesting import Renaming
-from ruda.kernels.plan._tracers import TraceError, current_tracer, tracers
+from ruda.kernels.plan._tracers import TraceError, current_tracer, tracers, untraced
 
 R = TypeVar("R")
 

@@ -6,7 +6,7 @@ from ruda.kernels.plan._data import Array, Call, InOut, Out, Plan, Ref, Scalar
 from ruda.kernels.plan._executor import Executor
 from ruda.kernels.plan._recording import Recording
 from ruda.kernels.plan._replay import Replay
-from ruda.kernels.plan._tracers import is_tracing, outside_trace, refuse_if_traced, traced_draw
+from ruda.kernels.plan._tracers import is_tracing, refuse_if_traced, traced_draw, untraced
 
 __all__ = [
     "Array",
@@ -21,8 +21,8 @@ __all__ = [
     "Replay",
     "Scalar",
     "is_tracing",
-    "outside_trace",
     "plans",
     "refuse_if_traced",
     "traced_draw",
+    "untraced",
 ]

@@ -30,8 +30,8 @@ def is_tracing() -> bool:
 
 
 @contextlib.contextmanager
-def outside_trace() -> Iterator[None]:
-    """Operators run at once within, even under `jit`. It is for state that is made at its first use and then kept."""
+def untraced() -> Iterator[None]:
+    """Operators run at once in here, even under `jit`: to make a table, to tune, or to make state that is kept."""
     trace = tracers.pop(get_ident(), None)
     try:
         yield
