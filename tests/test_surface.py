@@ -31,6 +31,12 @@ MODULES = [
     "dnn",
     "dnn.convolution",
     "fft",
+    "array",
+    "array.fft",
+    "array.lib",
+    "array.lib.stride_tricks",
+    "array.linalg",
+    "array.random",
     "torch",
 ]
 # For authors of skeletons and of bridges to other libraries, like the modules inside `kernels.skeletons`.
@@ -88,6 +94,8 @@ def surface(package):
         thing = getattr(module, name)
         if isinstance(thing, np.dtype):
             yield f"{package}.{name} = {thing}"
+        elif inspect.isclass(thing) and issubclass(thing, np.generic):
+            yield f"{package}.{name} = {thing.__name__}"
         elif inspect.isclass(thing) and thing is not typing.Any:
             yield from members(f"{package}.{name}", thing)
         else:
@@ -109,11 +117,12 @@ def test_nothing_else_is_public():
         module = importlib.import_module(f"ruda.{package}")
         inside = pkgutil.iter_modules(getattr(module, "__path__", []))
         children = {found.name for found in inside if not found.name.startswith("_")}
-        assert {name for name in dir(module) if not name.startswith("_")} - children == set(module.__all__) - children
+        visible = {name for name in dir(module) if not name.startswith("_") or name in module.__all__}
+        assert visible - children == set(module.__all__) - children
         below = [] if package == "kernels.skeletons" else [walk(f"{package}.{child}") for child in children]
         return [package, *(each for found in below for each in found)]
 
-    found = [each for package in ("core", "kernels", "prim", "dnn", "fft") for each in walk(package)]
+    found = [each for package in ("core", "kernels", "prim", "dnn", "fft", "array") for each in walk(package)]
     assert sorted(found) == sorted(MODULES[:-1] + LOWER_LEVEL)
 
 
@@ -130,7 +139,7 @@ def test_no_distribution_imports_a_private_name_from_another():
         for alias in node.names
     ]
     assert len(crossing) > 1000
-    assert not [each for each in crossing if "._" in each]
+    assert not [each for each in crossing if re.search(r"\._(?!_version__)", each)]
 
 
 def test_an_operator_is_loaded_at_its_first_use_from_any_thread():
@@ -150,11 +159,12 @@ def test_an_operator_is_loaded_at_its_first_use_from_any_thread():
 
 
 @pytest.mark.parametrize(
-    "package", ["kernels", "kernels.plan", "kernels.skeletons", "prim", "dnn", "dnn.convolution", "fft"]
+    "package", [name for name in MODULES if name not in ("core", "kernels.dsl", "kernels.tune", "torch")]
 )
 def test_every_public_function_has_a_docstring(package):
     module = importlib.import_module(f"ruda.{package}")
-    assert not [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))]
+    things = {name: getattr(module, name) for name in module.__all__}
+    assert not [name for name, thing in things.items() if thing is not None and not inspect.getdoc(thing)]
 
 
 @pytest.mark.float64

@@ -8,6 +8,7 @@ from ruda.core import OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers, as_shape
 
 __all__ = ["sliding_window_view"]
+__dir__ = __all__.copy
 
 
 def sliding_window_view(
