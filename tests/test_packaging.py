@@ -7,7 +7,8 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.processes import ROOT
+from ruda.core import __version__
+from tests.support.processes import ROOT, ruda
 from tests.support.wheels import BELOW, build
 
 pytestmark = pytest.mark.host
@@ -61,9 +62,17 @@ def test_the_bundle_holds_every_part_and_nothing_else(wheels):
 
 @pytest.mark.parametrize("part", BELOW)
 def test_a_part_pins_the_layers_below_it_exactly(part, wheels):
-    version = metadata(wheels["bundle"])["Version"]
-    assert metadata(wheels[part])["Version"] == version
-    assert requirements(wheels[part], siblings=True) == {Requirement(f"ruda-{p}=={version}") for p in BELOW[part]}
+    assert metadata(wheels[part])["Version"] == __version__
+    assert requirements(wheels[part], siblings=True) == {Requirement(f"ruda-{p}=={__version__}") for p in BELOW[part]}
+
+
+def test_the_command_reports_the_version_of_the_wheel(wheels):
+    assert ruda("--version").stdout == f"ruda {metadata(wheels['bundle'])['Version']}\n"
+
+
+def test_every_requirement_has_a_lower_bound(wheels):
+    for requirement in requirements(wheels["bundle"], siblings=False):
+        assert any(each.operator == ">=" for each in requirement.specifier), requirement
 
 
 def test_the_bundle_needs_what_the_parts_need_and_asks_no_index_for_them(wheels):

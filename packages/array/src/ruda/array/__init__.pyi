@@ -394,3 +394,5 @@ from ._windows import blackman as blackman
 from ._windows import hamming as hamming
 from ._windows import hanning as hanning
 from ._windows import kaiser as kaiser
+
+__version__: str

@@ -15,6 +15,7 @@ from ruda.core._errors import (
 )
 from ruda.core._options import ConvOptions, ConvTransposeOptions
 from ruda.core._sizes import calculate_padding_out, conv_output_size, conv_transpose_output_size, pool_output_size
+from ruda.core._version import __version__ as __version__
 from ruda.core.dtypes import (
     bfloat16,
     bool_,

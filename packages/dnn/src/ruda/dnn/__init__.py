@@ -17,6 +17,7 @@ are packed once. Products of one input with weights of up to 4 MiB each, such as
 
 import lazy_loader as _lazy_loader
 
+from ruda.core import __version__ as __version__
 from ruda.core.pickling import forward_modules as _forward_modules
 
 # The exports are in __init__.pyi. Each is loaded at its first use, so a program pays only for what it calls.

@@ -184,3 +184,5 @@ __all__ = [
     "softmax_backward",
     "solve_triangular",
 ]
+
+__version__: str

@@ -11,6 +11,7 @@ half that length. A CPU has one kernel for every length, while a GPU compiles on
 device with the plans, and count in `runtime.stats().bytes_in_use`.
 """
 
+from ruda.core import __version__ as __version__
 from ruda.fft._api import (
     fft,
     fft2,

@@ -1,5 +1,6 @@
 """Devices, runtimes and tensors. The kernel language is `ruda.kernels.dsl`."""
 
+from ruda.core import __version__ as __version__
 from ruda.core.pickling import forward_modules as _forward_modules
 from ruda.kernels._log import configure_logging as _configure_logging
 from ruda.kernels._runtime.device import Device, Limits

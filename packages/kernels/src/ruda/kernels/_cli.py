@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ruda.core import OptionError, RudaError
+from ruda.core import OptionError, RudaError, __version__
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.checker import PATIENCE_SECONDS
 from ruda.kernels._runtime.opencl import advice
@@ -71,6 +71,7 @@ def _cache(action: str) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ruda", description="List and check ruda's devices, and inspect its cache.")
+    parser.add_argument("--version", action="version", version=f"ruda {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("devices", help="list what is usable, and the fix for what is not")
     listing.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -20,6 +20,7 @@ are a `ShapeError`, as is `vector_norm` with a negative or infinite `ord`.
 
 import lazy_loader as _lazy_loader
 
+from ruda.core import __version__ as __version__
 from ruda.core.pickling import forward_modules as _forward_modules
 
 # The exports are in __init__.pyi. Each is loaded at its first use, so a program pays only for what it calls.

@@ -296,3 +296,5 @@ __all__ = [
     "vector_norm",
     "where",
 ]
+
+__version__: str

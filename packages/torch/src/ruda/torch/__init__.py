@@ -5,6 +5,7 @@ It wraps `UntypedStorage`, tensor printing, the start of a backward pass, the ch
 the CPU run as before.
 """
 
+from ruda.core import __version__ as __version__
 from ruda.torch import _requirement  # noqa: F401
 
 # isort: split

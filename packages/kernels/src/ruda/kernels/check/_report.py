@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ruda.core import __version__
 from ruda.kernels._runtime import cache
 from ruda.kernels._runtime.checker import Outcome
 from ruda.kernels._runtime.device import Device
 from ruda.kernels.check._speed import Roofline, Speed
 
-_DISTRIBUTIONS = "ruda", "ruda-kernels", "numpy", "pyopencl", "pycuda", "cuda-bindings"
+_DISTRIBUTIONS = "numpy", "pyopencl", "pycuda", "cuda-bindings"
 _VARIABLES = "RUDA_SCHEDULE", "RUDA_AUTOTUNE", "RUSTICL_ENABLE", "RUSTICL_FEATURES", "POCL_EXTRA_BUILD_FLAGS"
 # GitHub takes 65,536 characters, and a compiler's log can be longer.
 _LONGEST_DETAIL, _MOST_FAILURES = 1000, 40
@@ -40,6 +41,7 @@ def anonymous(text: str) -> str:
 
 def _versions() -> Iterator[str]:
     yield f"Python {platform.python_version()}"
+    yield f"ruda {__version__}"
     for name in _DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             yield f"{name} {importlib.metadata.version(name)}"
