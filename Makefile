@@ -1,13 +1,16 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test benchmark
+.PHONY: demo test quick benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py
 
 test: .venv-test/ready
 	.venv-test/bin/python tools/check.py
+
+quick: .venv-test/ready
+	.venv-test/bin/tox run -e quick
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks

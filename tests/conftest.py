@@ -9,6 +9,7 @@ from typing import NamedTuple
 import hypothesis
 import numpy as np
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from ruda.kernels import Runtime, get_runtime
 from ruda.kernels._runtime import pool, workers
@@ -65,6 +66,10 @@ MARKERS = {
     "intel": "needs a compiler as quick as that of Intel's CPU runtime",
     "simulator": "is about the simulated CUDA driver",
 }
+# These test the Python above the kernels, whose families all have tests of their own. Most of their time would go to
+# PoCL's optimiser, so they get the marker `unoptimised`, by which tox runs them without it.
+UNOPTIMISED = ("tests/array/", "tests/torch/", "tests/test_manual.py")
+SEED = int(os.environ.get("RUDA_TEST_SEED") or 0)
 
 
 def pytest_addoption(parser):
@@ -72,13 +77,14 @@ def pytest_addoption(parser):
     parser.addoption("--environment", choices=ENVIRONMENTS, default=default, help="which tests to run; see tox.ini")
     parser.addoption("--every-architecture", action="store_true", help="in cuda-compile, for each variant of a kernel")
     parser.addoption("--fuzz", type=int, metavar="N", help="run the fuzzers in any environment, N trials for each test")
-    parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of the first trial")
+    parser.addoption("--fuzz-from", type=int, default=SEED, metavar="N", help="the number of the first trial")
     parser.addoption("--whole", action="store_true", help=f"also the tests that {', '.join(SHARING)} leave to another")
 
 
 def pytest_configure(config):
     for marker, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
+    config.addinivalue_line("markers", "unoptimised: is about the Python above the kernels")
     environment = ENVIRONMENTS[config.getoption("--environment")]
     os.environ.setdefault("RUDA_RUNTIME", environment.backend)
     if config.getoption("--environment") == "no-float64":
@@ -89,7 +95,7 @@ def pytest_configure(config):
         os.environ.setdefault("RUDA_COMPILE_JOBS", str(share))
     hypothesis.settings.register_profile(
         "seeded",
-        derandomize=True,
+        derandomize=not SEED,
         deadline=None,
         database=None,
         max_examples=int(os.environ.get("RUDA_TEST_EXAMPLES", environment.examples)),
@@ -98,6 +104,13 @@ def pytest_configure(config):
         phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     )
     hypothesis.settings.load_profile("seeded")
+    hypothesis.core.global_force_seed = SEED or None
+    # It would also draw the literals of the modules loaded so far, which depend on the tests that a worker has had.
+    providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_report_header(config):
+    return f"seed: {SEED} (set RUDA_TEST_SEED for other examples); first fuzz trial: {config.getoption('--fuzz-from')}"
 
 
 def sharer(item):
@@ -105,6 +118,11 @@ def sharer(item):
     markers = {marker.name for marker in item.iter_markers()} & MARKERS.keys() - {"float64"}
     able = [name for name in SHARING if markers <= ENVIRONMENTS[name].runs]
     return able[zlib.crc32(item.nodeid.partition("[")[0].encode()) % len(able)] if able else None
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(UNOPTIMISED) and not item.get_closest_marker("model"):
+        item.add_marker("unoptimised")
 
 
 def pytest_collection_modifyitems(config, items):

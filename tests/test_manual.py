@@ -56,6 +56,8 @@ def sections(page):
 
 
 def docstrings(path):
+    if b">>>" not in path.read_bytes():  # Every environment collects this file, and parsing is slow.
+        return []
     holders = (ast.Module, ast.ClassDef, ast.FunctionDef)
     nodes = [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, holders)]
     found = [(ast.get_docstring(node) or "", node) for node in nodes]

@@ -11,10 +11,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-NEWEST = "torch-newest"
+# These share the installation of the newest PyTorch.
+NEWEST = "torch-newest", "install"
 
 
 def _has_gpu() -> bool:
@@ -47,21 +47,26 @@ def lacking() -> dict[str, str]:
     return {name: need for name, need in needs.items() if need}
 
 
+def _tox(environments: list[str], *options: str) -> list[str]:
+    return [sys.executable, "-m", "tox", "run", "-e", ",".join(environments), *options]
+
+
 def _run(environments: list[str]) -> int:
-    tox = [sys.executable, "-m", "tox", "run", "-e"]
-    quietly: dict[str, Any] = {"cwd": ROOT, "stdout": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+    """Each of the two installations is made once. tox ends its output with the time of each environment."""
+    shared, newest = ([name for name in environments if (name in NEWEST) == wanted] for wanted in (False, True))
+    if status := subprocess.call(_tox(shared[:1], "--notest"), cwd=ROOT):
+        return status
+    # These use one core each, so they take the time that the tests leave. What fails here fails again, aloud.
+    chores = [_tox(newest[:1], "--notest")]
+    if "cuda-sim" in environments:
+        build = f"CUDA_SIM_BUILD={ROOT / '.tox/cuda-sim-build'}"
+        chores.append(["env", build, str(ROOT / ".tox/shared/bin/python"), "tests/cuda_sim/run.py", "true"])
     with contextlib.ExitStack() as background:
-        if "cuda-sim" in environments:
-            if status := subprocess.call([*tox, "cuda-sim", "--notest"], cwd=ROOT):
-                return status
-            # PyCUDA builds on one core, so it does that beside the others. If it fails, cuda-sim says why.
-            command = [str(ROOT / ".tox/shared/bin/python"), "tests/cuda_sim/run.py", "true"]
-            variables = {**os.environ, "CUDA_SIM_BUILD": str(ROOT / ".tox/cuda-sim-build")}
-            background.enter_context(subprocess.Popen(command, env=variables, **quietly))
-        # So does the installation of a second PyTorch, whose tests then find their kernels compiled.
-        background.enter_context(subprocess.Popen([*tox, NEWEST, "--notest"], **quietly))
-        status = subprocess.call([*tox, ",".join(name for name in environments if name != NEWEST)], cwd=ROOT)
-    return subprocess.call([*tox, NEWEST], cwd=ROOT) or status
+        for chore in chores:
+            quietly = subprocess.Popen(["nice", *chore], cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+            background.enter_context(quietly)
+        status = subprocess.call(_tox(shared, "--skip-pkg-install"), cwd=ROOT)
+    return subprocess.call(_tox(newest), cwd=ROOT) or status
 
 
 def main() -> int:
