@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test quick benchmark
+.PHONY: demo test quick docs benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py
@@ -11,6 +11,9 @@ test: .venv-test/ready
 
 quick: .venv-test/ready
 	.venv-test/bin/tox run -e quick
+
+docs: .venv-test/ready
+	.venv-test/bin/tox run -e docs
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks
