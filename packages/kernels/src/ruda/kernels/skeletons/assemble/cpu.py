@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,12 +153,30 @@ def _write(part: _Part, blocks: _Blocks, lanes: int) -> None:
         _each_plane(part, _with_edges, blocks, in_runs & (width >= lanes), line, lanes)
 
 
+def _families(pieces: Sequence[Piece]) -> list[tuple[Piece, ...]]:
+    """Cases of one box that differ only in their arguments, as the arrays of a join do, share their loops."""
+
+    def form(piece: Piece) -> Hashable:
+        operands = [(x.stream.dtype, x.stream.data is None, x.walk, x.step) for x in piece.operands]
+        return (id(piece.formula), *operands) if piece.first is None else id(piece)
+
+    return [tuple(family) for _, family in itertools.groupby(pieces, form)]
+
+
+@device
+def _member(family: Sequence[Piece], number: Index, first: int = 0) -> Piece:
+    if first == len(family) - 1 or number == first:
+        return family[first]
+    return _member(family, number, first + 1)
+
+
 def assemble_cpu(problem: AssemblyProblem, blocks: _Blocks, lanes: int) -> None:
     for block in range(group_id() * blocks.share, minimum((group_id() + 1) * blocks.share, blocks.count)):
         at = blocks.shape.coordinates(block)
         corner = [i * n for i, n in zip(at[-3:], blocks.sides, strict=True)]
-        for piece in problem.pieces:
-            for number in range(piece.count):
+        for family in _families(problem.pieces):
+            for number in range(len(family) if family[0].first is None else family[0].count):
+                piece = _member(family, number)
                 box = problem.box(piece, number)
                 first = [*at[:-3], *map(maximum, corner, box.starts[-3:])]
                 stops = map(minimum, map(operator.add, corner, blocks.sides), box.stops[-3:])
