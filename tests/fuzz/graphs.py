@@ -29,6 +29,7 @@ _MAPS = [
     *("{x}.copy()", "{x}.copy()", "{x}.contiguous()", "{x}.contiguous('channels_last')", "{x}.astype({dtype!r})"),
     *("rk.zeros_like({x})", "rk.full_like({x}, {n})", "{x} + rk.arange({x}.size).reshape({x}.shape) / 64"),
     *("prim.complex({x}, {y})", "prim.flip({x}, {axis})", "prim.concatenate([{x}, {x}], {axis})"),
+    *("prim.complex({x}, {y}).imag * {x}", "({x} * {y}).real + {x}.imag"),
 ]
 # In these, s is a small integer and mode one of pad's.
 _MOVES = [

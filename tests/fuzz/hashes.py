@@ -11,6 +11,7 @@ import numpy as np
 
 from ruda.kernels.graph._formulas import POSITIONS, Term
 from ruda.kernels.graph._nodes import Apply, Launch, Map, Piecewise
+from ruda.kernels.graph._passes.parts import imaginary_part, real_part
 from ruda.kernels.graph._planning import opened
 from ruda.kernels.graph._views import nbytes
 from ruda.kernels.plan import Ref, Scalar
@@ -79,6 +80,9 @@ class Machine:
         assert isinstance(x, Term)
         if x.formula is unchanged and isinstance(x.operands[0], Scalar):
             return self._value(x.operands[0], done).astype(f"u{x.dtype.itemsize}")
+        if x.formula in (real_part, imaginary_part):
+            bits = self._value(x.operands[0], done) >> np.uint64(32 * (x.formula is imaginary_part))
+            return bits.astype(np.uint32)
         if x not in done:
             operands = (self._value(each, done) for each in x.operands)
             name = getattr(getattr(x.formula, "signature", x), "formula", x.formula)

@@ -7,6 +7,7 @@ from ruda.kernels.graph._passes.joins import join_calls
 from ruda.kernels.graph._passes.layouts import choose_layouts
 from ruda.kernels.graph._passes.maps import fuse_maps, merge_maps
 from ruda.kernels.graph._passes.padding import fold_padding
+from ruda.kernels.graph._passes.parts import read_computed_wholes, read_wholes
 from ruda.kernels.graph._passes.pieces import fuse_pieces, walk_in_rows
 from ruda.kernels.graph._passes.prologues import fuse_prologues
 from ruda.kernels.graph._passes.redundancy import drop_dead_work, forward_copies, merge_common_work
@@ -20,6 +21,7 @@ _PASSES = (
     choose_layouts,
     forward_copies,
     merge_common_work,
+    read_computed_wholes,
     fuse_maps,
     drop_dead_work,
     fuse_epilogues,
@@ -27,6 +29,7 @@ _PASSES = (
     fuse_pieces,
     fuse_prologues,
     merge_maps,
+    read_wholes,
     walk_in_rows,
 )
 
