@@ -89,6 +89,7 @@ class Array(Tensor):
     __slots__ = ("_origin", "_tag")
     _origin: tuple[Array, Any]
     _tag: bool
+    _is_like_numpy = True
 
     @property
     def device(self) -> Runtime:

@@ -95,6 +95,8 @@ class Tensor(DeviceArray):
     __slots__ = ()
     # Libraries with arrays of their own then leave `array + tensor` to us, instead of reading the tensor back.
     __array_priority__ = 1000
+    # Whether `jit` may let a tensor of this class stand for one of NumPy's arrays.
+    _is_like_numpy = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a Tensor with ruda.kernels.asarray, empty, zeros, ones, full or arange")

@@ -65,6 +65,8 @@ class Trace:
         # Whether a tuner would have measured, had the tensors had values.
         self.needs_values = False
         self.uploaded_bytes = 0
+        # The classes of the tensors that it has seen.
+        self.classes: set[type[Tensor]] = set()
 
     @staticmethod
     def current() -> Trace | None:
@@ -148,6 +150,7 @@ class Trace:
         return x._over(x._runtime, stand_in, x._meta)
 
     def _ref(self, x: Any) -> Ref:
+        self.classes.add(type(x))
         if (array := self._arrays.get(x._storage)) is None:
             x._storage.buffer  # noqa: B018 (it raises for a tensor of another trace)
             array = self._add_input(x._storage)

@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from ruda.kernels._tensor.tensor import Tensor
+import numpy as np
+
+from ruda.kernels._tensor.tensor import Tensor, tagged
 from ruda.kernels.graph._compiled import Compiled
 from ruda.kernels.graph._jit.arguments import Arguments, contents_of, refill
 from ruda.kernels.graph._jit.captures import Captures
@@ -45,6 +47,7 @@ class Attempt:
     """Runs a function on stand-ins. Then it has an `error` that it raised, or else maybe an `obstacle` to replaying it.
 
     `varying` are the integers that become variables. With `is_literal`, the function sees every number itself.
+    NumPy's arrays among the arguments are seen as tensors of `host_class`.
     It raises `Tripped`, with all undone, at a line that uses what cannot be seen or that could tell a stand-in.
     """
 
@@ -55,12 +58,16 @@ class Attempt:
         captures: Captures,
         varying: Collection[int],
         is_literal: bool,
+        host_class: type[Tensor],
     ) -> None:
         self.call, self.captures, self._varying = call, captures, sorted(varying)
         self.trace = trace = Trace()
         self.error: Exception | None = None
         self.obstacle: str | None = None
         tensors = list(map(trace.argument, call.tensors))
+        for at in call.uploaded if host_class is not Tensor else ():
+            if isinstance(call.given[at], np.ndarray):
+                tensors[at] = tagged(tensors[at].as_subclass(host_class), None if tensors[at].shape else True)
         numbers = list(map(trace.variable, call.numbers + [call.integers[at] for at in self._varying]))
         numbers = list(map(pinned, numbers)) if is_literal else numbers
         lines = {*captures.unseen, *(captures.asking_types if numbers and not is_literal else ())}
@@ -95,6 +102,11 @@ class Attempt:
         """Put back what the function has changed in Python. Nothing has run on the device."""
         self.trace.numbers.is_open = False
         self.captures.snapshot.restore()
+
+    @property
+    def numpy_class(self) -> type[Tensor] | None:
+        """A class that acts as NumPy's arrays do, if the function has used tensors of one."""
+        return next((cls for cls in (*self.trace.classes, *map(type, self._results)) if cls._is_like_numpy), None)
 
     def explain(self) -> str:
         return Compiled(self.trace, self._results).explain()

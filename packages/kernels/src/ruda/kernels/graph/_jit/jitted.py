@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from ruda.core import OptionError, RudaError
 from ruda.kernels._log import log
+from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels.dsl._fingerprint import OpaqueError, is_pure
 from ruda.kernels.graph._jit.arguments import Arguments, is_record
 from ruda.kernels.graph._jit.attempt import UNFIT, Attempt
@@ -31,13 +32,18 @@ _NEVER_BOUND = (staticmethod, types.MethodType, functools.partial)
 class Jitted(Generic[P, R]):
     """What `jit` makes of a function."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cache", "_function", "_has_warned", "_is_literal", "_uploads", "_whole")
+    __slots__ = (
+        *("__dict__", "__weakref__", "_cache", "_function", "_has_warned"),
+        *("_host_class", "_is_literal", "_uploads", "_whole"),
+    )
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._cache = function, RecordingCache()
         # Whether the function can do with tensors for host arrays, and whether it must see its numbers themselves.
         self._uploads, self._is_literal = True, False
+        # What stands for a host array: in a function that uses `ruda.array`, a class that promotes as NumPy does.
+        self._host_class = Tensor
         # The dataclasses that are not taken apart.
         self._whole: set[type] = set()
         self._has_warned = False
@@ -97,6 +103,10 @@ class Jitted(Generic[P, R]):
         if attempt.call.uploaded and (attempt.error is not None or attempt.needs_originals):
             attempt.undo()
             attempt = self._traced(self._again(call, uploads=False), self._is_literal)
+        if call.uploaded and self._host_class is Tensor and (cls := attempt.numpy_class):
+            attempt.undo()
+            self._host_class = cls
+            return self._attempt(call)
         is_literal = self._is_literal
         is_type_error = isinstance(attempt.error, TypeError | RudaError) and not isinstance(attempt.error, TraceError)
         if is_type_error and attempt.trace.numbers.given_any and not is_literal:
@@ -122,7 +132,8 @@ class Jitted(Generic[P, R]):
             self._whole.update(map(type, records))
             return self._traced(self._again(call, call.uploads), is_literal)
         try:
-            return Attempt(self._function, call, captures, () if is_literal else self._cache.varying(call), is_literal)
+            varying = () if is_literal else self._cache.varying(call)
+            return Attempt(self._function, call, captures, varying, is_literal, self._host_class)
         except Tripped as tripped:
             if tripped.line in captures.unseen:
                 raise OpaqueError("{} at {}:{}".format(captures.unseen[tripped.line], *tripped.line)) from None

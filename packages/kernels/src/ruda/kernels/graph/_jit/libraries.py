@@ -59,6 +59,9 @@ def is_library_function(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         is_closed = not value.__closure__ or "_ruda_fingerprint" in vars(value)
         return is_closed and is_pure(value.__globals__.get("__name__"), value.__name__)
+    if is_ours(type(value).__module__) and hasattr(value, "__dict__"):
+        # An object that a module of ours exports as a function, such as a ufunc.
+        return "_ruda_fingerprint" in vars(value) and is_ours(vars(value).get("__module__"))
     if not (callable(value) and is_native(type(value))) or type(value) in (*WRAPPERS, weakref.ref) or is_bound(value):
         return False
     return hasattr(value, "__name__") and is_pure(getattr(value, "__module__", None), value.__name__)
