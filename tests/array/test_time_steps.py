@@ -58,7 +58,8 @@ def test_the_parts_of_computed_numbers_are_fused(rng):
         return (z * z.conj()).real * k[:, None] + (1j * z).imag.astype("float32") + z.real
 
     z, k = rng.normal(size=(N, N)) + 1j * rng.normal(size=(N, N)), rng.normal(size=N)
-    assert launches(function := jit(power), xp.asarray(z), xp.asarray(k)) == 1
+    function = jit(power)
+    assert launches(function, xp.asarray(z), xp.asarray(k)) == 1
     np.testing.assert_allclose(function(xp.asarray(z), xp.asarray(k)).numpy(), power(z, k), atol=1e-12)
 
 

@@ -205,7 +205,8 @@ class Program:
         else:
             terms = self._windows(self._move(x) if self._rng.random() < 0.6 else x, count)
         self._meddle()
-        if self._rng.random() < 0.25 and self._run(line := f"{terms[0]} += 0.5 * ({' + '.join(terms[1:])})"):
+        target = self._choice([terms[0], terms[0], "x0", "x1", "x2"])
+        if self._rng.random() < 0.4 and self._run(line := f"{target} += 0.5 * ({' + '.join(terms[1:])})"):
             self._lines.append(line)
         else:
             self._add(f"{terms[0]} - 0.5 * ({' + '.join(terms[1:])})")

@@ -75,18 +75,17 @@ class Machine:
         if isinstance(x, Scalar):
             number = x.value if x.source is None else x.convert(self._graph.numbers[x.source])
             is_varying = x.source in self._graph.varying
-            # Zero has the bits that an operator's own padding has.
+            # Zero has the bits that an operator's own padding has, and keeps them through a cast.
             return (_mix(_digest(number, is_varying)) * (is_varying or number != 0)).astype(f"u{x.dtype.itemsize}")
         assert isinstance(x, Term)
-        if x.formula is unchanged and isinstance(x.operands[0], Scalar):
-            return self._value(x.operands[0], done).astype(f"u{x.dtype.itemsize}")
         if x.formula in (real_part, imaginary_part):
             bits = self._value(x.operands[0], done) >> np.uint64(32 * (x.formula is imaginary_part))
             return bits.astype(np.uint32)
         if x not in done:
-            operands = (self._value(each, done) for each in x.operands)
+            operands = [self._value(each, done) for each in x.operands]
             name = getattr(getattr(x.formula, "signature", x), "formula", x.formula)
-            done[x] = _mix(id(name), x.result, *operands).astype(f"u{x.dtype.itemsize}")
+            is_hashed = x.formula is not unchanged or operands[0] != 0
+            done[x] = (_mix(id(name), x.result, *operands) * is_hashed).astype(f"u{x.dtype.itemsize}")
         return done[x]
 
     def _check_overlaps(self, reads, writes):

@@ -15,12 +15,13 @@ from ruda.core import Metadata
 from ruda.core.dtypes import DType, compute_type, int32
 from ruda.kernels.dsl import Value, device
 from ruda.kernels.dsl.complex import Number, cast
+from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.graph._formulas import POSITIONS, Chain, Expression, Term, flattened, identity
 from ruda.kernels.graph._nodes import Piece, Piecewise
 from ruda.kernels.plan import Ref, Scalar
 from ruda.kernels.skeletons.assemble import Box, Case, Read
 from ruda.kernels.skeletons.map import unchanged
-from ruda.kernels.skeletons.streams import in_every_lane, lane_of, scalar_input
+from ruda.kernels.skeletons.streams import in_every_lane, scalar_input
 
 # What each piece has in one place of a formula, or None for a piece that does not come there.
 _Alike = tuple[Expression | None, ...]
@@ -47,7 +48,7 @@ class _Choice:
     dtype: DType
 
     def __call__(self, read: Read, lanes: int) -> Number:
-        return _chosen(self, lane_of(read(self.selector), 0), 0, read, lanes)
+        return _chosen(self, as_value(read(self.selector))[0], 0, read, lanes)
 
 
 @device
@@ -96,7 +97,7 @@ class _Unifier:
         return self._unified[key]
 
     def _new(self, alike: Any) -> Expression:
-        heads = [None if x is None else _head(x) for x in alike]
+        heads: list[Any] = [None if x is None else _head(x) for x in alike]
         kinds, first = [*dict.fromkeys(filter(None, heads))], next(x for x in alike if x is not None)
         if len(kinds) > 1:
             self.options = max(self.options, len(kinds))

@@ -35,7 +35,7 @@ class Compiled:
         graph = optimized(dataclasses.replace(trace.finish(results), loose=frozenset(loose)))
         whole, names = lowered(graph, trace.numbers)
         self._numbers, self._inputs = trace.numbers, Inputs(trace, whole)
-        self._classes = list(map(type, results))
+        self._classes = [type(x) for x in results]
         trace.numbers.is_open = False
 
         groups = hoistable(whole, graph.steady)

@@ -118,7 +118,8 @@ def _named(node: Piecewise, earlier: Piecewise, later: Piecewise) -> Piecewise:
 
 def inlined(producer: Piecewise, consumer: Piecewise, most: int) -> Piecewise | None:
     """`consumer`, computing for itself all that it reads of the array of the producer's one result."""
-    (out,), pieces = producer.writes, []
+    (out,) = producer.writes
+    pieces: list[Piece] = []
     for piece, node in zip(consumer.pieces, consumer.maps, strict=True):
         placements = {x: _Placement.of(x, out) for x in node.reads if x.array is out.array}
         # Boxes of the piece, each with the producer's piece that each view lies in.

@@ -106,7 +106,8 @@ class Attempt:
     @property
     def numpy_class(self) -> type[Tensor] | None:
         """A class that acts as NumPy's arrays do, if the function has used tensors of one."""
-        return next((cls for cls in (*self.trace.classes, *map(type, self._results)) if cls._is_like_numpy), None)
+        classes = self.trace.classes | {type(x) for x in self._results}
+        return next((cls for cls in classes if cls._is_like_numpy), None)
 
     def explain(self) -> str:
         return Compiled(self.trace, self._results).explain()

@@ -11,7 +11,7 @@ from ruda.core import Metadata, RudaError
 from ruda.core.metadata import dense, memory_order, narrow, through
 from ruda.kernels._tensor.operator import operator
 from ruda.kernels.graph._formulas import identity
-from ruda.kernels.graph._nodes import Apply, Graph, Launch, Map, Node
+from ruda.kernels.graph._nodes import Apply, Graph, Map, Node
 from ruda.kernels.graph._planning import outline
 from ruda.kernels.graph._views import canonical, covers, same_steps
 from ruda.kernels.plan import Array, Builder, Ref
@@ -56,7 +56,7 @@ def _kind(graph: Graph, node: Node) -> Hashable:
 def _followed(graph: Graph, node: Node, moves: Mapping[Array, tuple[Ref, Ref]]) -> Node | None:
     """A reader of the results on slices of the joined one, if it can take those and give the layouts that it did."""
     views = {x: through(x, *moves[x.array]) for x in node.reads if x.array in moves}
-    if isinstance(node, Launch) or not all(views.values()):
+    if not isinstance(node, Map | Apply) or not all(views.values()):
         return None
     if isinstance(node, Map):
         return node.rebound(lambda x: views.get(x) or x)

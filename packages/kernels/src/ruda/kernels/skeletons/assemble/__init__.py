@@ -50,7 +50,7 @@ def _emit(plan: Builder, out: Ref, copies: Sequence[Sequence[Box]], fills: dict[
         return
     if plan.is_dry:
         numbers = {value: as_input(plan, value, out.dtype) for value in fills}
-        parts = [(box, box.inputs[0]) for boxes in copies for box in boxes]
+        parts: list[tuple[Box, object]] = [(box, box.inputs[0]) for boxes in copies for box in boxes]
         parts += [(box, numbers[value]) for value, boxes in fills.items() for box in boxes]
         plan.note_boxes(out, [(box.spans, source) for box, source in parts if box.size])
         return

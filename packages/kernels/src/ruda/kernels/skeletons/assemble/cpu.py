@@ -59,7 +59,7 @@ class _Part:
     def moved(self, axis: int, by: Index) -> _Part:
         operands = zip(self.piece.operands, self.sources, strict=True)
         sources = [offset + by * self.box.strides[x.walk][axis] for x, offset in operands]
-        targets = [offset + by * (*x.strides, 1)[axis] for x, offset in zip(self.outputs, self.targets, strict=True)]
+        targets = [offset + by * x.stride(axis) for x, offset in zip(self.outputs, self.targets, strict=True)]
         return dataclasses.replace(self, sources=sources, targets=targets)
 
     def target(self, row: Index, column: Index = 0, output: int = 0) -> Index:

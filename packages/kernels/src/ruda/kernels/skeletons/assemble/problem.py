@@ -106,6 +106,10 @@ class Output:
     stream: Stream
     strides: tuple[Value, ...]
 
+    def stride(self, axis: int) -> Index:
+        """`axis` counts from the end."""
+        return 1 if axis == -1 else self.strides[axis + 1]
+
     def offset(self, at: Sequence[Index]) -> Index:
         return dot(at, (*self.strides, 1))
 
