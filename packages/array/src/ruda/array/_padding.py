@@ -13,6 +13,7 @@ from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, taken, wrapped
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis
+from ruda.core.dtypes import SCALARS
 from ruda.kernels import Tensor
 
 _STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
@@ -31,6 +32,8 @@ Border = Callable[[Array, int, Any], Array]
 
 def _pairs(given: Any, rank: int, name: str) -> list[tuple[Any, ...]]:
     """A value for before and for after each axis. Those on the device stay there."""
+    if given is None or isinstance(given, (str, *SCALARS)):
+        return [(given, given)] * rank
 
     def nested(part: Any) -> Any:
         """The same nest, with each value's place in `values` for the value."""
@@ -47,8 +50,6 @@ def _pairs(given: Any, rank: int, name: str) -> list[tuple[Any, ...]]:
 
 
 def _widths(pad_width: Any, rank: int) -> Any:
-    if type(pad_width) is int and pad_width >= 0:
-        return ((pad_width, pad_width),) * rank
     if isinstance(pad_width, dict):
         named = {as_axis(axis, rank, "pad"): _pairs(width, 1, "pad_width")[0] for axis, width in pad_width.items()}
         pad_width = [named.get(axis, (0, 0)) for axis in range(rank)]
