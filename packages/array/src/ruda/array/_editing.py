@@ -40,7 +40,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     """A copy with `values` before the slices along `axis`, or the elements, that `obj` picks."""
     x, axis = _lined_up("insert", taken(arr, None, runtime_of(arr, obj, values)), axis)
     length, new = x.shape[axis], taken(values, x.dtype, x.runtime)
-    places = (
+    places: Any = (
         obj if isinstance(obj, Tensor) else np.arange(*obj.indices(length)) if type(obj) is slice else np.array(obj)
     )
     if places.ndim > 1:

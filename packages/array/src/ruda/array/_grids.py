@@ -77,7 +77,7 @@ def _listed(item: Any, runtime: Runtime) -> Any:
     if not isinstance(item, slice):
         return item
     first = 0 if item.start is None else item.start
-    if isinstance(item.step, complex | np.complexfloating):
+    if np.iscomplexobj(item.step):
         return xp.linspace(first, item.stop, int(abs(item.step)), device=runtime)
     return xp.arange(first, item.stop, 1 if item.step is None else item.step, device=runtime)
 

@@ -37,7 +37,7 @@ def _pairs(given: Any, rank: int, name: str) -> list[tuple[Any, ...]]:
 
     def nested(part: Any) -> Any:
         """The same nest, with each value's place in `values` for the value."""
-        if isinstance(part, list | tuple) or getattr(part, "ndim", 0):
+        if isinstance(part, list | tuple) or getattr(part, "shape", ()) != ():
             return [nested(entry) for entry in part]
         values.append(part)
         return len(values) - 1

@@ -51,9 +51,9 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     side, complaint = "left" if right else "right", "bins must rise or fall all the way"
     if edges.ndim != 1:
         raise ShapeError(f"digitize: bins must have one axis, but the shape is {edges.shape}")
-    known = edges if isinstance(bins, Tensor) else np.asarray(bins)
+    known: Any = edges if isinstance(bins, Tensor) else np.asarray(bins)
     rises, falls = (known[1:] > known[:-1]).any(), (known[1:] < known[:-1]).any()
-    if isinstance(known, Tensor):
+    if isinstance(bins, Tensor):
         found = searchsorted(xp.where(falls, edges[::-1], edges), values, side)
         return wrapped(xp.where(falls, len(edges) - found, found) + in_range("digitize", rises & falls, 1, complaint))
     if rises and falls:
@@ -88,7 +88,7 @@ def interp(
         return _interpolated(at, knots, prim.concatenate([ends[0], values, ends[1]], None))
     period = abs(period)
     order = prim.argsort(knots := wrapped(knots % period))
-    knots = prim.take(knots, order)
+    knots = wrapped(prim.take(knots, order))
     around = prim.concatenate([knots[-1:] - period, knots, knots[:1] + period])
     return _interpolated(at % period, around, prim.pad(prim.take(values, order), 2, "wrap"))
 

@@ -69,12 +69,14 @@ def take(
 
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Array:
     """Each line of `arr` along `axis`, read at the matching line of `indices`. The other axes broadcast."""
-    return wrapped(prim.take_along_axis(*arrays(arr, indices), axis))
+    x, lines = arrays(arr, indices)
+    return wrapped(prim.take_along_axis(x, lines, axis))
 
 
 def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: Array | None = None) -> Array:
     """The slices along `axis`, or the elements, where the vector `condition` holds. It waits for their number."""
-    return stored("compress", prim.compress(*arrays(condition, a), axis), out)
+    mask, x = arrays(condition, a)
+    return stored("compress", prim.compress(mask, x, axis), out)
 
 
 def extract(condition: ArrayLike, arr: ArrayLike) -> Array:
