@@ -100,7 +100,7 @@ class Node:
         cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)  permute(a, b, lanes)
         scale(a, n, product): the given product of a and 2 ** n, for which a target may have one instruction
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
-        recast(pointer)  from_half(bits)
+        recast(pointer)  from_half(bits)  pairs(a), which joins each two uint16 lanes  dot_pairs(total, a, b)
     Values that only CUDA has:
         shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
     Effects:

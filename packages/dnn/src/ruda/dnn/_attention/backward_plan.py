@@ -48,7 +48,7 @@ class BackwardPass(Pass):
                 unsummed[name] = self._arrays[name] = self._plan.empty(full)
         of_keys = [name for name in wanted if name != "dq"]
         fused = self._tiling(self._key_footprint(of_keys, with_dq=True))
-        if fused.ops is CpuTileOps and of_keys and "dq" in wanted:
+        if issubclass(fused.ops, CpuTileOps) and of_keys and "dq" in wanted:
             self._dq_dk_dv(fused, of_keys)
         else:
             if of_keys:

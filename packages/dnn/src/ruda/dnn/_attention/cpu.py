@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType, bool_, float32, int32
-from ruda.dnn._attention.cpu_sums import Product, add_outer, clear, column_runs
+from ruda.dnn._attention.cpu_sums import Add, add_masked, add_outer, clear, column_runs
 from ruda.dnn._attention.problem import Matrix
-from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
+from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling
 from ruda.dnn._floats import LEAST_EXPONENT, flushed_exp2
 from ruda.kernels.dsl import (
     Pointer,
@@ -39,16 +40,17 @@ _MASK_LANES = 16
 _ROWS_AHEAD = 8
 
 
-class _Streamed(NamedTuple):
+class Streamed(NamedTuple):
     """`row(n)` is row `n` of the block. `prefetch` has matrices to ask for, from an offset on."""
 
     matrix: Matrix
     row: Callable[[Index], Pointer]
-    prefetch: list[tuple[Matrix, Value]]
+    prefetch: Sequence[tuple[Matrix, Value]] = ()
+    is_in_place: bool = False
 
 
 class Panel(NamedTuple):
-    """`block_m` rows of `width` elements in local memory, with their axes in the order of a tile's."""
+    """`block_m` rows of `width` elements or pairs in local memory, with their axes in the order of a tile's."""
 
     data: Pointer
     width: int
@@ -59,7 +61,7 @@ class CpuTileOps(TileOps):
 
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling, dtype, start_m, end_m)
-        self._vectors = self.block_m // self.lanes
+        self._vectors, self._steps = self.block_m // self.lanes, tiling.steps
         # The columns of a product that are kept in registers at once.
         self._step = {1: 8, 2: 6}.get(self._vectors, 4)
         self.rows = [start_m + v * self.lanes + lane_numbers(self.lanes) for v in range(self._vectors)]
@@ -82,7 +84,7 @@ class CpuTileOps(TileOps):
     def _set_column(self, memory: Pointer, n: Index, column: Sequence[Value]) -> None:
         start = memory + n * self.block_m
         for v, value in enumerate(column):
-            start.store(v * self.lanes, constant(value, self.dtype, self.lanes), aligned=True)
+            start.store(v * self.lanes, constant(value, memory.dtype, self.lanes), aligned=True)
 
     def _size(self, block: Block) -> Value:
         return minimum(block.end - block.start, self.block_n)
@@ -121,38 +123,49 @@ class CpuTileOps(TileOps):
 
     @device
     def load(self, matrix: Matrix, batch: Index) -> Panel:
-        block_m, lanes, whole = self.block_m, self.lanes, matrix.width // self.lanes * self.lanes
-        panel = local_array(self.dtype, matrix.width * block_m)
+        block_m, lanes, steps = self.block_m, self.lanes, self._steps
+        width, whole = steps.covering(matrix.width), steps.within(matrix.width) // lanes * lanes
+        panel = local_array(steps.dtype(self.dtype), width * block_m)
         for m in range(0, block_m, lanes):
             rows = [matrix.row(batch, self.clamp(self.start_m + m + lane)) for lane in unrolled(lanes)]
             for d in range(0, whole, lanes):
-                for i, value in enumerate(transpose([row.load(d, lanes) for row in rows])):
+                for i, value in enumerate(transpose([steps.load(row, d * steps.k, lanes) for row in rows])):
                     (panel + (d * block_m + m)).store(i * block_m, value, aligned=True)
-                self._prefetch_next(matrix, rows, d)
-            for d in range(whole, matrix.width):
+                self._prefetch_next(matrix, rows, d * steps.k)
+            for d in range(whole, width):
                 for lane, row in enumerate(rows):
-                    panel[d * block_m + m + lane] = row[d]
-        return Panel(panel, matrix.width)
+                    panel[d * block_m + m + lane] = steps.factor(row.load, d, matrix.width)
+        return Panel(panel, width)
 
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
     ) -> Callable[[Block], list[Any]]:
         if matrices[0].data.dtype != self.dtype:
-            return lambda block: [self._widen(matrix, batch, block) for matrix in matrices]
+            return lambda block: [self._stage(matrix, batch, block) for matrix in matrices]
         return lambda block: self._in_place(matrices, batch, block)
 
+    def _pieces(self, width: int) -> list[tuple[int, int]]:
+        """The starts and the lanes of vectors that cover a row. The last may overlap the one before."""
+        lanes = min(self.lanes, power_of_two_below(width))
+        return [(min(start, width - lanes), lanes) for start in range(0, width, lanes)]
+
+    def _prefetch_row(self, matrix: Matrix, row: Pointer, ahead: int) -> None:
+        for line in range(0, matrix.width, LINE_BYTES // row.dtype.itemsize):
+            (row + ahead * matrix.offsets.rows.strides[0]).prefetch(line)
+
     @device
-    def _widen(self, matrix: Matrix, batch: Index, block: Block) -> _Streamed:
-        """The block's halves, as floats in local memory."""
-        width, lanes = matrix.width, min(self.lanes, power_of_two_below(matrix.width))
-        copy = local_array(self.dtype, self.block_n * width)
+    def _stage(self, matrix: Matrix, batch: Index, block: Block) -> Streamed:
+        """The block's halves in local memory, as floats or as pairs."""
+        steps, width = self._steps, self._steps.covering(matrix.width)
+        copy = local_array(steps.dtype(self.dtype), self.block_n * width)
         for n in range(self._size(block)):
             row = matrix.row(batch, block.start + n)
-            for start in unrolled(0, width, lanes):
-                d = min(start, width - lanes)
-                copy.store(n * width + d, row.load(d, lanes))
-                row.prefetch(d + self.block_n * matrix.offsets.rows.strides[0])
-        return _Streamed(matrix, lambda n: copy + n * width, [])
+            for d, lanes in self._pieces(steps.within(matrix.width)):
+                copy.store(n * width + d, steps.load(row, d * steps.k, lanes))
+            if matrix.width % steps.k:
+                copy[n * width + width - 1] = steps.factor(row.load, width - 1, matrix.width)
+            self._prefetch_row(matrix, row, self.block_n)
+        return Streamed(matrix, lambda n: copy + n * width)
 
     @device
     def _locate(self, matrix: Matrix, batch: Index, block: Block) -> Callable[[Index], Pointer]:
@@ -166,9 +179,9 @@ class CpuTileOps(TileOps):
             starts[n] = matrix.offsets.start(batch, block.start + n)
         return lambda n: matrix.data + starts[n]
 
-    def _in_place(self, matrices: Sequence[Matrix], batch: Index, block: Block) -> list[_Streamed]:
+    def _in_place(self, matrices: Sequence[Matrix], batch: Index, block: Block) -> list[Streamed]:
         """The block, to be read where it lies."""
-        streamed = [_Streamed(matrix, self._locate(matrix, batch, block), []) for matrix in matrices]
+        streamed = [Streamed(matrix, self._locate(matrix, batch, block), is_in_place=True) for matrix in matrices]
         if self._vectors > 1:
             return streamed
         # With so few rows, memory sets the pace. Each product asks for what the next one reads.
@@ -178,7 +191,7 @@ class CpuTileOps(TileOps):
             second._replace(prefetch=[(first.matrix, first.matrix.offsets.start(batch, next_start))]),
         ]
 
-    def _prefetch(self, streamed: _Streamed, n: Index, d: Index) -> None:
+    def _prefetch(self, streamed: Streamed, n: Index, d: Index) -> None:
         """Ask for as many elements as one trip of the product's loop reads, in the order of memory."""
         for matrix, start in streamed.prefetch:
             for ahead in range(0, self._step * _UNROLL, LINE_BYTES // self.dtype.itemsize):
@@ -195,22 +208,21 @@ class CpuTileOps(TileOps):
         return self._zeros(self.block_n)
 
     @device
-    def dot(self, resident: Panel, streamed: _Streamed, block: Block) -> Pointer:
+    def dot(self, resident: Panel, streamed: Streamed, block: Block) -> Pointer:
         step, head_dim, size = self._step, resident.width, self._size(block)
         tile = local_array(self.dtype, round_up(self.block_n, step) * self.block_m)
         for n in range(0, size, step):
             rows = [streamed.row(minimum(n + i, size - 1)) for i in unrolled(step)]
             acc = RegisterTile(step, self._vectors, self.dtype, self.lanes)
-            for row in rows if self._vectors > 1 else ():
-                for line in unrolled(0, head_dim, LINE_BYTES // self.dtype.itemsize):
-                    (row + _ROWS_AHEAD * streamed.matrix.offsets.rows.strides[0]).prefetch(line)
+            for row in rows if self._vectors > 1 and streamed.is_in_place else ():
+                self._prefetch_row(streamed.matrix, row, _ROWS_AHEAD)
             for d in range(0, head_dim - _UNROLL + 1, _UNROLL):
                 self._prefetch(streamed, n + d * step // head_dim, d * step % head_dim)
                 here, columns = [row + d for row in rows], resident.data + d * self.block_m
                 for i in unrolled(_UNROLL):
-                    add_outer(acc, [row[i] for row in here], self._column(columns, i))
+                    add_outer(acc, [row[i] for row in here], self._column(columns, i), self._steps.add)
             for d in unrolled(head_dim // _UNROLL * _UNROLL, head_dim):
-                add_outer(acc, [row[d] for row in rows], self._column(resident.data, d))
+                add_outer(acc, [row[d] for row in rows], self._column(resident.data, d), self._steps.add)
             for i in unrolled(step):
                 self._set_column(tile + n * self.block_m, i, [acc[i, v] for v in unrolled(self._vectors)])
         return tile
@@ -234,14 +246,16 @@ class CpuTileOps(TileOps):
 
     @device
     def accumulate(
-        self, acc: Panel, tile: Pointer, streamed: _Streamed, block: Block, alpha: Column | None = None
+        self, acc: Panel, tile: Pointer, streamed: Streamed, block: Block, alpha: Column | None = None
     ) -> None:
-        def add_columns(d: Index, count: int) -> None:
-            product, size = RegisterTile(count, self._vectors, self.dtype, self.lanes), self._size(block)
+        steps, size = self._steps, self._steps.covering(self._size(block))
 
-            def add_row(n: Index, ahead: int = 0, times: Product = operator.mul) -> None:
+        def add_columns(d: Index, count: int) -> None:
+            product = RegisterTile(count, self._vectors, self.dtype, self.lanes)
+
+            def add_row(n: Index, ahead: int = 0, add: Add = steps.add) -> None:
                 row, weights = streamed.row(n + ahead) + d, self._column(tile + n * self.block_m, ahead)
-                add_outer(product, [row[i] for i in unrolled(count)], weights, times)
+                add_outer(product, [row[i] for i in unrolled(count)], weights, add)
 
             for n in range(0, size - _UNROLL + 1, _UNROLL):
                 read = d * self.block_n + n * self._step
@@ -256,7 +270,7 @@ class CpuTileOps(TileOps):
             ):
                 clear(product)
                 for n in range(size):
-                    add_row(n, 0, lambda element, p: masked_product(p, element))
+                    add_row(n, 0, lambda total, element, p: add_masked(steps, total, p, element))
             columns = acc.data + d * self.block_m
             for i in unrolled(count):
                 before = self._column(columns, i)
@@ -304,24 +318,24 @@ class CpuTileOps(TileOps):
         self, acc: Callable[[Index], Pointer], tile: Pointer, resident: Panel, block: Block, scale: Value
     ) -> None:
         """Add `scale * tile.T @ resident` to the block's rows `acc(n)`, which are as wide as those of `resident`."""
-        block_m, lanes, size = self.block_m, self.lanes, self._size(block)
+        block_m, lanes, size = self._steps.within(self.block_m), self.lanes, self._size(block)
 
         def add_part(first_n: Index, d: Index, vectors: int) -> None:
             columns = [tile + minimum(first_n + i, size - 1) * block_m for i in unrolled(_TRANSPOSED_ROWS)]
             product = RegisterTile(_TRANSPOSED_ROWS, vectors, self.dtype, lanes)
 
-            def add_rows(times: Product) -> None:
+            def add_rows(add: Add) -> None:
                 for m in range(minimum(self.end_m - self.start_m, block_m)):
                     source = resident.data + (m * resident.width + d)
                     row = [source.load(v * lanes, lanes, aligned=True) for v in unrolled(vectors)]
-                    add_outer(product, [column[m] for column in columns], row, times)
+                    add_outer(product, [column[m] for column in columns], row, add)
 
-            add_rows(operator.mul)
+            add_rows(self._steps.add)
             if block.may_be_masked and not is_finite(
                 reduce_lanes(product[0, 0] + product[0, vectors - 1], operator.add)
             ):
                 clear(product)
-                add_rows(masked_product)
+                add_rows(functools.partial(add_masked, self._steps))
             for i in unrolled(_TRANSPOSED_ROWS):
                 if first_n + i < size:
                     target = acc(block.start + first_n + i) + d

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ruda.core.dtypes import DType
 from ruda.dnn._attention.cpu import Panel
-from ruda.dnn._attention.cpu_sums import add_outer, clear
+from ruda.dnn._attention.cpu_sums import Add, add_masked, add_outer, clear
 from ruda.dnn._attention.problem import Matrix
-from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling, masked_product
+from ruda.dnn._attention.tile_ops import Block, Column, TileOps, Tiling
 from ruda.dnn._floats import flushed_exp2
 from ruda.kernels.dsl import (
     Pointer,
@@ -26,6 +27,7 @@ from ruda.kernels.dsl import (
 )
 from ruda.kernels.dsl.complex import is_finite
 from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, transpose
+from ruda.kernels.skeletons.pairs import SINGLE
 
 # The vectors of sums that stay in registers, which is enough to hide the latency of an FMA.
 _SUMS = 8
@@ -53,7 +55,7 @@ class CpuDecodingOps(TileOps):
 
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling._replace(lanes=1), dtype, start_m, end_m)
-        self._lanes = tiling.lanes
+        self._lanes, self._steps = tiling.lanes, tiling.steps
         self.rows = [start_m + m for m in range(self.block_m)]
 
     def per_row(self, fill: float) -> RegisterTile:
@@ -84,13 +86,16 @@ class CpuDecodingOps(TileOps):
 
     @device
     def load(self, matrix: Matrix, batch: Index) -> Panel:
-        panel = local_array(self.dtype, self.block_m * matrix.width)
+        steps, width = self._steps, self._steps.covering(matrix.width)
+        panel = local_array(steps.dtype(self.dtype), self.block_m * width)
         for m in range(self.block_m):
             row = matrix.row(batch, self.clamp(self.start_m + m))
-            for start, stop, _, lanes in self._spans(matrix.width, 1):
+            for start, stop, _, lanes in self._spans(steps.within(matrix.width), 1):
                 for d in range(start, stop, lanes):
-                    panel.store(m * matrix.width + d, row.load(d, lanes))
-        return Panel(panel, matrix.width)
+                    panel.store(m * width + d, steps.load(row, d * steps.k, lanes))
+            if matrix.width % steps.k:
+                panel[m * width + width - 1] = steps.factor(row.load, width - 1, matrix.width)
+        return Panel(panel, width)
 
     def stream(
         self, matrices: Sequence[Matrix], batch: Index, begin: Value, end: Value
@@ -109,21 +114,31 @@ class CpuDecodingOps(TileOps):
     @device
     def dot(self, resident: Panel, streamed: _Streamed, block: Block) -> Pointer:
         tile, lanes, width = local_array(self.dtype, self.block_m * self.block_n), self._lanes, resident.width
-        whole = width // lanes * lanes
+        steps, full = self._steps, self._steps.within(streamed.matrix.width)
+        whole = full // lanes * lanes
         for n in range(0, self._size(block), lanes):
             numbers = [minimum(block.start + n + lane, block.end - 1) for lane in unrolled(lanes)]
             keys, acc = [streamed.matrix.row(streamed.batch, number) for number in numbers], self.per_row(0)
 
             def add(d: Index, elements: Value, acc: RegisterTile = acc) -> None:
-                add_outer(acc, [resident.data[m * width + d] for m in unrolled(self.block_m)], [elements])
+                add_outer(acc, [resident.data[m * width + d] for m in unrolled(self.block_m)], [elements], steps.add)
+
+            def add_square(d: Index, first: int = 0, keys: list[Pointer] = keys, n: Index = n) -> None:
+                square = transpose([steps.load(key, d * steps.k, lanes) for key in keys])
+                for i in unrolled(first, lanes):
+                    add(d + i, square[i])
+                for ahead in unrolled(first * steps.k, lanes * steps.k, 2):
+                    streamed.prefetch(block.start + n, (d * steps.k + ahead) * lanes)
+
+            def gather(d: Index, keys: list[Pointer] = keys) -> Value:
+                return vector([key[d] for key in keys])
 
             for d in range(0, whole, lanes):
-                for i, elements in enumerate(transpose([key.load(d, lanes) for key in keys])):
-                    add(d + i, elements)
-                for ahead in unrolled(0, lanes, 2):
-                    streamed.prefetch(block.start + n, (d + ahead) * lanes)
-            for d in range(whole, width):
-                add(d, vector([key[d] for key in keys]))
+                add_square(d)
+            if 0 < whole < full:
+                add_square(full - lanes, whole + lanes - full)
+            for d in range(full if whole else 0, width):
+                add(d, steps.factor(gather, d, streamed.matrix.width))
             for m in unrolled(self.block_m):
                 tile.store(m * self.block_n + n, acc[m, 0], aligned=True)
         return tile
@@ -154,20 +169,20 @@ class CpuDecodingOps(TileOps):
         def add_elements(d: Index, vectors: int, lanes: int) -> None:
             product = RegisterTile(self.block_m, vectors, self.dtype, lanes)
 
-            def add_rows(times: Callable[[Value, Value], Value]) -> None:
+            def add_rows(add: Add) -> None:
                 for n in range(self._size(block)):
                     row = streamed.matrix.row(streamed.batch, block.start + n) + d
                     weights = [tile[m * self.block_n + n] for m in unrolled(self.block_m)]
-                    add_outer(product, weights, [row.load(v * lanes, lanes) for v in unrolled(vectors)], times)
+                    add_outer(product, weights, [row.load(v * lanes, lanes) for v in unrolled(vectors)], add)
                     for v in unrolled(0, vectors, 2):
                         streamed.prefetch(block.start, d * self.block_n + (n * vectors + v) * lanes)
 
-            add_rows(operator.mul)
+            add_rows(SINGLE.add)
             # A NaN or an infinity among the elements has reached every row, the masked ones too.
             first_row = sum([product[0, v] for v in unrolled(1, vectors)], product[0, 0])
             if block.may_be_masked and not is_finite(reduce_lanes(first_row, operator.add)):
                 clear(product)
-                add_rows(masked_product)
+                add_rows(functools.partial(add_masked, SINGLE))
             for m in unrolled(self.block_m):
                 for v in unrolled(vectors):
                     slot = m * acc.width + d + v * lanes

@@ -1,11 +1,13 @@
 """The sums of a CPU's products, which stay in registers."""
 
-import operator
 from collections.abc import Callable, Sequence
 
-from ruda.kernels.dsl import RegisterTile, Value
+from ruda.dnn._attention.tile_ops import masked_product
+from ruda.kernels.dsl import RegisterTile, Value, where
+from ruda.kernels.skeletons.pairs import Steps
 
-Product = Callable[[Value, Value], Value]
+# Gives a sum plus the product of two factors.
+Add = Callable[[Value, Value, Value], Value]
 
 
 def column_runs(width: int, step: int) -> list[tuple[int, int, int]]:
@@ -25,9 +27,15 @@ def clear(acc: RegisterTile) -> None:
             acc[row, v] = 0
 
 
-def add_outer(
-    acc: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], times: Product = operator.mul
-) -> None:
+def add_masked(steps: Steps, total: Value, p: Value, element: Value) -> Value:
+    """`steps.add`, but for the terms whose `p` is `MASKED`."""
+    if not steps.are_pairs:
+        return total + masked_product(p, element)
+    first, second = (where(p & half == half & 0x80008000, 0, element & half) for half in (0xFFFF, 0xFFFF0000))
+    return steps.add(total, p, first | second)
+
+
+def add_outer(acc: RegisterTile, scalars: Sequence[Value], vectors: Sequence[Value], add: Add) -> None:
     for row, scalar in enumerate(scalars):
         for v, value in enumerate(vectors):
-            acc[row, v] += times(scalar, value)
+            acc[row, v] = add(acc[row, v], scalar, value)

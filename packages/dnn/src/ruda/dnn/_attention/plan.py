@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ruda.core.dtypes import float64, uint32, uint64
+from ruda.core.dtypes import HALVES, float64, uint32, uint64
 from ruda.core.metadata import dense
 from ruda.dnn._attention import forward, tilings
 from ruda.dnn._attention.geometry import Geometry
@@ -92,13 +92,10 @@ class Pass:
 
     def _readable(self, name: str, x: Ref, elements: int) -> Ref:
         """A factor of the products, or a copy if the kernels cannot read it. All the factors have `elements`."""
-        geometry = self._geometry
         if self._on_cpu:
-            # The kernel would widen a block of halves each time that it loads it. Once is faster, if there is room.
-            has_room = elements * geometry.acc_dtype.itemsize <= SPARE_BYTES
-            layout = dense(x.shape, geometry.acc_dtype if geometry.rows > _FEW_ROWS and has_room else x.dtype)
-            packs = has_room and self._is_worth_packing(name, x)
-            is_readable = layout.dtype == x.dtype and not packs and (x.strides[-1] == 1 or x.shape[-1] == 1)
+            layout = dense(x.shape, x.dtype)
+            packs = elements * x.dtype.itemsize <= SPARE_BYTES and self._is_worth_packing(name, x)
+            is_readable = not packs and (x.strides[-1] == 1 or x.shape[-1] == 1)
         else:
             layout = padded(x, range(x.ndim))
             is_readable = not self._config.tensor_cores or (x.strides[-1] == 1 and is_aligned(x, x.ndim - 1, 8))
@@ -109,10 +106,14 @@ class Pass:
         return copy
 
     def _is_worth_packing(self, name: str, x: Ref) -> bool:
-        """Rows that lie far apart crowd a few sets of a CPU's caches, so a copy pays if many blocks stream them."""
+        """Rows that lie far apart crowd a few sets of a CPU's caches, so a copy pays if many blocks stream them.
+
+        Halves are staged a block at a time anyway.
+        """
         geometry, is_backward = self._geometry, self._attention.is_backward
         streamed, resident = (("q", "do"), geometry.seqlen_k) if is_backward else (("k", "v"), geometry.rows)
-        return name in streamed and resident >= _MANY_ROWS and abs(x.strides[-2]) > x.shape[-1]
+        is_scattered = x.dtype not in HALVES and abs(x.strides[-2]) > x.shape[-1]
+        return name in streamed and resident >= _MANY_ROWS and is_scattered
 
     def _packed(self, name: str) -> Ref:
         geometry, x = self._geometry, self._arrays[name]

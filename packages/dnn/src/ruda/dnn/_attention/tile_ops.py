@@ -17,6 +17,7 @@ from ruda.dnn._attention.problem import Matrix
 from ruda.kernels.dsl import RegisterTile, Value, bitcast, minimum, where
 from ruda.kernels.dsl.intrinsics import as_value, call
 from ruda.kernels.skeletons.axes import Index
+from ruda.kernels.skeletons.pairs import SINGLE, Steps
 
 # A thread's part of a column of a tile: a value for each of its rows.
 Column: TypeAlias = list[Value]
@@ -42,9 +43,9 @@ def column_of(state: RegisterTile) -> Column:
 class Tiling(NamedTuple):
     """A work-group of `threads` computes tiles of `block_m` by `block_n` with `ops`.
 
-    The rest concern one kind of `ops` each: the `lanes` of a CPU's vector; whether a GPU can load each four adjacent
-    elements as one `aligned` vector; how many of its threads lie `across` a row; whether it has the registers to
-    `unroll` its inner loops; and the `half` type that tensor cores multiply.
+    The rest concern one kind of `ops` each: the `lanes` of a CPU's vector, and the `steps` of its products; whether a
+    GPU can load each four adjacent elements as one `aligned` vector; how many of its threads lie `across` a row;
+    whether it has the registers to `unroll` its inner loops; and the `half` type that tensor cores multiply.
     """
 
     ops: type[TileOps]
@@ -56,6 +57,7 @@ class Tiling(NamedTuple):
     across: int = 8
     unroll: bool = False
     half: DType | None = None
+    steps: Steps = SINGLE
 
     def start(self, dtype: DType, start_m: Index, end_m: Value, descending: bool = False) -> TileOps:
         """The operations of the work-group whose rows begin at `start_m`, in matrices of `end_m` rows.

@@ -8,6 +8,7 @@ from ruda.core.dtypes import HALVES
 from ruda.dnn._attention import gpu_decoding
 from ruda.dnn._attention.cpu import CpuTileOps
 from ruda.dnn._attention.cpu_decoding import CpuDecodingOps
+from ruda.dnn._attention.cpu_pairs import CpuPairOps
 from ruda.dnn._attention.geometry import Geometry
 from ruda.dnn._attention.gpu import BLOCK_K, QUAD, TEAM, GpuTileOps, local_elements
 from ruda.dnn._attention.gpu_decoding import GpuDecodingOps
@@ -16,6 +17,7 @@ from ruda.dnn._attention.tile_ops import Tiling
 from ruda.kernels import Runtime
 from ruda.kernels.dsl.intrinsics import WARP
 from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, power_of_two_below, round_up
+from ruda.kernels.skeletons.pairs import Steps
 
 _MOST_MMA_HEAD_DIM = 256
 # The floats that a thread may keep in accumulators and tiles, leaving room for fragments and addresses.
@@ -75,7 +77,11 @@ def _for_decoding(runtime: Runtime, geometry: Geometry) -> list[Tiling]:
     if runtime.schedule == "cpu":
         lanes = cpu_lanes(runtime, geometry.dtype)
         fits = block_m < lanes and block_m * (sum(geometry.head_dims) + 64) * itemsize <= room
-        return [Tiling(CpuDecodingOps, 1, block_m, 64, lanes=lanes)] if fits else []
+        return (
+            [Tiling(CpuDecodingOps, 1, block_m, 64, lanes=lanes, steps=Steps.of(runtime, geometry.dtype))]
+            if fits
+            else []
+        )
     across = min(max(power_of_two_below(2 * ceil_div(geometry.head_dim_v, QUAD) - 1), TEAM), WARP)
     if block_m * ceil_div(geometry.head_dim_v, across * QUAD) * itemsize > _DECODING_REGISTERS:
         return []
@@ -94,16 +100,18 @@ def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list
 
     With 32 registers, four vectors by four columns lead. A few rows take one vector, by eight.
     """
-    lanes = cpu_lanes(runtime, geometry.dtype)
+    lanes, steps = cpu_lanes(runtime, geometry.dtype), Steps.of(runtime, geometry.dtype)
     kept = sum(round_up(width, lanes) for width in (*footprint.resident, *footprint.accumulators)) + 1
     widened = sum(geometry.head_dims) * (geometry.dtype in HALVES)
+    # In pairs, a tile has copies of half its size for up to two products.
+    ops, tiles = CpuPairOps if steps.are_pairs else CpuTileOps, footprint.tiles * steps.k
 
     def that_fit(*shapes: tuple[int, int]) -> list[Tiling]:
         room = (runtime.limits.local_bytes - 2048) // geometry.acc_dtype.itemsize
         return [
-            Tiling(CpuTileOps, 1, vectors * lanes, block_n, lanes=lanes)
+            Tiling(ops, 1, vectors * lanes, block_n, lanes=lanes, steps=steps)
             for vectors, block_n in shapes
-            if vectors * lanes * (kept + footprint.tiles * block_n) + block_n * widened <= room
+            if vectors * lanes * (kept + tiles * block_n) + block_n * widened <= room
         ]
 
     if not that_fit((1, 64)):

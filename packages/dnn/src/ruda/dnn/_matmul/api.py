@@ -37,6 +37,9 @@ def matmul(
     `a` and `b` have one type, which may be any. Integers wrap around, and bools give whether any pair is true.
     `out_dtype` is for floats. `strategy` is None, "autotune" or a `Strategy` for the tensor cores.
 
+    A CPU whose `Limits` have `bfloat16_pairs` takes denormal bfloat16 factors, and sums of them below 1.2e-38, as
+    zero, as oneDNN does. So do its convolutions and attention.
+
     >>> matmul([[1.0, 2.0]], [[3.0], [4.0]]).item()
     11.0
     """

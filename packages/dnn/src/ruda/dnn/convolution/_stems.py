@@ -14,15 +14,17 @@ from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.gemm import Slide
 from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill
+from ruda.kernels.skeletons.pairs import Steps
 
 _MOST_CHANNELS = 8
 
 
 def _padded(runtime: Runtime, problem: Correlation) -> Metadata:
-    """Just the columns that are read. A CPU reads halves faster once they are widened."""
+    """Just the columns that are read. A CPU reads halves faster once they are widened, unless it takes pairs."""
     source = problem.source
     low, high = problem.slides[-1].reach(problem.out.shape[-1], problem.kernel[-1])
-    dtype = compute_type(source.dtype) if runtime.schedule == "cpu" else source.dtype
+    widens = runtime.schedule == "cpu" and not Steps.of(runtime, source.dtype).are_pairs
+    dtype = compute_type(source.dtype) if widens else source.dtype
     return dense((*source.shape[:-1], high - low), dtype, channels_last_order(source.ndim))
 
 

@@ -8,7 +8,7 @@ from ruda.core import dtypes as dt
 from ruda.core.dtypes import DType
 from ruda.kernels._ir import Block, Node, Type
 from ruda.kernels._render import ptx
-from ruda.kernels._render.printer import Lane, Printer
+from ruda.kernels._render.printer import PAIR_HALVES, Lane, Printer
 
 _IDS = {"local_id": "threadIdx", "group_id": "blockIdx", "group_count": "gridDim"}
 
@@ -70,7 +70,7 @@ class CudaPrinter(Printer):
                 self.usage.inlined.discard(node)
             if node.type.lanes > 1 and node.op in ("splat", "select", "shuffle"):
                 self.usage.inlined -= {a for a in node.args if a.type.lanes == 1 or node.op == "shuffle"}
-            if node.op in ("instruction", "permute"):
+            if node.op in ("instruction", "permute", "dot_pairs"):
                 self.usage.inlined -= set(node.args)
         maps = [f"const __grid_constant__ TensorMaps<{self.tensor_maps}> ruda_maps"] * bool(self.tensor_maps)
         parameters = ",\n    ".join(self.parameters("__restrict__") + maps)
@@ -187,6 +187,13 @@ class CudaPrinter(Printer):
                 return f"({self.TYPES[dtype]}){_IDS[node.attr[0]]}.{'xyz'[node.attr[1]]}"
             case "bitcast":
                 return f"ruda_bitcast<{self.TYPES[dtype]}>({self.operand(args[0], lane)})"
+            case "pairs":
+                first, second = (self.operand(args[0], 2 * (lane or 0) + half) for half in (0, 1))
+                return f"{first} | (unsigned){second} << 16"
+            case "dot_pairs":
+                total, a, b = (self.operand(arg, lane) for arg in args)
+                halves = (f"ruda_bitcast<float>({a} {x}) * ruda_bitcast<float>({b} {x})" for x in PAIR_HALVES)
+                return " + ".join([total, *halves])
             case "cast":
                 return f"({self.TYPES[dtype]}){self.operand(args[0], lane)}"
             case "select":

@@ -7,7 +7,7 @@ from ruda.core import dtypes as dt
 from ruda.core.dtypes import SIGNED, DType
 from ruda.kernels._ir import COMPARISONS, Block, Function, Node, Type, walk
 from ruda.kernels._render import sub_groups
-from ruda.kernels._render.printer import Lane, Printer
+from ruda.kernels._render.printer import PAIR_HALVES, Lane, Printer
 
 _IDS = {"local_id": "get_local_id", "group_id": "get_group_id", "group_count": "get_num_groups"}
 
@@ -178,7 +178,9 @@ class OpenCLPrinter(Printer):
                 return f"({name}){self.id(*node.attr)}"
             case "warp_xor":
                 return self._shuffle_xor(node)
-            case "bitcast":
+            case "dot_pairs":
+                return self.dot_pairs(node)
+            case "bitcast" | "pairs":
                 return f"as_{name}({self.text(args[0])})"
             case "cast" if type.lanes == 1:
                 return f"({name}){self.operand(args[0])}"
@@ -212,6 +214,11 @@ class OpenCLPrinter(Printer):
         name, mask = self.type_name(node.type), f"uint{node.type.lanes}"
         a, b, lanes = map(self.text, node.args)
         return f"{self._builtin(name, 'shuffle2', [name, name, mask], 'const')}({a}, {b}, as_{mask}({lanes}))"
+
+    def dot_pairs(self, node: Node) -> str:
+        a, b = (self.temporary(arg.type, self.text(arg)) for arg in node.args[1:])
+        cast = f"as_{self.type_name(node.type)}"
+        return " + ".join([self.operand(node.args[0]), *(f"{cast}({a} {x}) * {cast}({b} {x})" for x in PAIR_HALVES)])
 
     def _select(self, node: Node) -> str:
         condition, a, b = map(self.operand, node.args)

@@ -29,6 +29,11 @@ _PERMUTE = """\
 #define ruda_permute8 __builtin_shufflevector
 #endif
 """
+# Not the built-in, whose types depend on Clang's version, and whose target feature PoCL 7 drops.
+_DOT_PAIRS = """\
+#define ruda_dot_pairs(total, a, b) \\
+  ({ float16 ruda_sum = total; __asm__("vdpbf16ps %2, %1, %0" : "+v"(ruda_sum) : "v"(a), "v"(b)); ruda_sum; })
+"""
 _SPILL = """\
 #ifdef __x86_64__
 #define ruda_spill() __asm__ volatile("" : : : %s)
@@ -80,9 +85,11 @@ class PoclCpuPrinter(OpenCLPrinter):
     argument counts the work-groups that are done, and then each stretch's tickets; the last to finish zeroes them.
     """
 
-    def __init__(self, function: Function, builtin_bytes: int, avx512: bool, declares: bool) -> None:
+    def __init__(
+        self, function: Function, builtin_bytes: int, avx512: bool, declares: bool, bfloat16_pairs: bool = False
+    ) -> None:
         super().__init__(function, builtin_bytes, unrolls=False, declares=declares)
-        self._attributes = f"noinline, {_AVX512}" if avx512 else "noinline"
+        self._is_avx512, self._has_pairs = avx512, bfloat16_pairs
         self._unaligned: dict[str, Type] = {}
         self._macros: dict[str, str] = {}
         self._ids: dict[str, str] = {}
@@ -96,13 +103,14 @@ class PoclCpuPrinter(OpenCLPrinter):
         parameters = ",\n    ".join([*self.parameters("restrict"), *(f"size_t {i}" for i in self._ids)])
         passed = [*map(self.name, self.function.pointers), "arguments", *map(self.name, self.locals)]
         call = f"{self.entry}_body({', '.join([*passed, *self._ids.values()])});"
+        attributes = f"noinline, {_AVX512}" if self._is_avx512 else "noinline"
         draw = _DRAW % {"call": call, "pitch": COUNTER_PITCH}
         self._builtin("uint", "atomic_inc", ["volatile __global uint *"])
         for name in ("get_global_offset", "get_group_id", "get_num_groups"):
             self._builtin("size_t", name, ["uint"], "const")
         return (
             f"{self.preamble()}{types}{''.join(self._macros.values())}\n"
-            f"__attribute__(({self._attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
+            f"__attribute__(({attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
             f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{draw}}}\n"
         )
 
@@ -141,22 +149,28 @@ class PoclCpuPrinter(OpenCLPrinter):
 
     def permute(self, node: Node) -> str:
         width, (a, b, lanes) = node.type.lanes, (self.temporary(arg.type, self.text(arg)) for arg in node.args)
-        if width == 16 and _AVX512 in self._attributes:
+        if width == 16 and self._is_avx512:
             return f"__builtin_ia32_vpermi2varps512({a}, {lanes}, {b})"
         self._macros["ruda_permute8"] = _PERMUTE
         pick = "ruda_permute8" if width == 8 else "__builtin_shufflevector"
         first, second = (self.temporary(node.type, f"{pick}({source}, {lanes})") for source in (a, b))
         return first if a == b else f"({lanes} << {32 - width.bit_length()}) < 0 ? {second} : {first}"
 
+    def dot_pairs(self, node: Node) -> str:
+        if node.type.lanes != 16 or not self._has_pairs:
+            return super().dot_pairs(node)
+        self._macros["ruda_dot_pairs"] = _DOT_PAIRS
+        return f"ruda_dot_pairs({', '.join(map(self.text, node.args))})"
+
     def scale(self, node: Node, lane: Lane) -> str:
-        if node.type.lanes != 16 or _AVX512 not in self._attributes:
+        if node.type.lanes != 16 or not self._is_avx512:
             return super().scale(node, lane)
         x, n = (self.temporary(arg.type, self.text(arg)) for arg in node.args[:2])
         # Every lane, in the current mode of rounding.
         return f"__builtin_ia32_scalefps512_mask({x}, {n}, {x}, 0xFFFF, 4)"
 
     def spill(self) -> str | None:
-        registers = range(32 if _AVX512 in self._attributes else 16)
+        registers = range(32 if self._is_avx512 else 16)
         self._macros["ruda_spill"] = _SPILL % ", ".join(f'"xmm{number}"' for number in registers)
         return "ruda_spill();"
 
@@ -165,7 +179,7 @@ class PoclCpuPrinter(OpenCLPrinter):
 
     def _accessed_pieces(self, pointer: Node, type: Type) -> list[range]:
         """Halves are taken in the widest pieces that one instruction converts."""
-        width = 16 if _AVX512 in self._attributes else 8
+        width = 16 if self._is_avx512 else 8
         if pointer.type.dtype != float16 or type.lanes < width:
             return super()._accessed_pieces(pointer, type)
         return [range(start, start + width) for start in range(0, type.lanes, width)]

@@ -16,6 +16,8 @@ from ruda.kernels._render.usage import Usage
 
 _IN_MEMORY = {bool_: uint8, float16: uint16, bfloat16: uint16}
 _NEEDS_NO_PARENTHESES = frozenset(("call", "load", "read", "lane", "bitcast", "id"))
+# What makes the bits of a float of the second half of a pair of bfloat16s, and of the first.
+PAIR_HALVES = "& 0xFFFF0000U", "<< 16"
 
 # Which lane of a vector to print, on a target that computes them one by one.
 Lane = int | None

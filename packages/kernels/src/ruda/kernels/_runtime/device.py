@@ -51,6 +51,9 @@ class Limits:
     if that is unknown.
 
     `launch_work` is what a slow integrated GPU with as many cores does in half a second, and a CPU has no such limit.
+
+    With `bfloat16_pairs`, a CPU multiplies and adds a pair of bfloat16s in each lane as fast as it does one float32.
+    Products, convolutions and attention then use that instruction, which takes denormal factors and sums as zero.
     """
 
     compute_units: int
@@ -69,3 +72,4 @@ class Limits:
     launch_work: float = math.inf
     argument_bytes: int = 1024
     cache_bytes: int = 0
+    bfloat16_pairs: bool = False

@@ -5,6 +5,7 @@ from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import wrapping
 from ruda.kernels.dsl._group import WARP, by_shuffles, leave_room_for, local_barrier, shuffle_xor
 from ruda.kernels.dsl._memory import increment, narrowed_for, recast, spill_registers
+from ruda.kernels.dsl._pairs import dot_pairs, load_pairs
 from ruda.kernels.dsl._raw import Raw
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
 
@@ -17,9 +18,11 @@ __all__ = [
     "by_shuffles",
     "call",
     "compiler_unrolled",
+    "dot_pairs",
     "increment",
     "known",
     "leave_room_for",
+    "load_pairs",
     "local_barrier",
     "narrowed_for",
     "polynomial",

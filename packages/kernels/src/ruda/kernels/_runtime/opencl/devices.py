@@ -208,6 +208,11 @@ def _argument_bytes(handle: Any) -> int:
     return 2048 if is_pocl_cpu(handle) else int(min(handle.max_parameter_size, 4096))
 
 
+def has_bfloat16_pairs(handle: Any, vector_bytes: int) -> bool:
+    """AMD's AVX512_BF16, which SSE4a marks. On recent Xeons, widening and multiplying floats is twice as fast."""
+    return is_pocl_cpu(handle) and vector_bytes == 64 and pocl_target.cpu_features() >= {"avx512_bf16", "sse4a"}
+
+
 def limits(handle: Any, vector_bytes: int) -> Limits:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64", "i686")
     x, y, z = (*handle.max_work_item_sizes, 1, 1)[:3]
@@ -229,4 +234,5 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         sub_group_items=sub_group_items(handle),
         launch_work=math.inf if is_cpu else cores * CORE_LAUNCH_WORK,
         cache_bytes=0 if is_cpu else _cache_bytes(handle),
+        bfloat16_pairs=has_bfloat16_pairs(handle, vector_bytes),
     )

@@ -80,6 +80,7 @@ class OpenCLRuntime(Runtime):
         # Without ALLOC_HOST_PTR, a CPU driver that runs out of memory aborts at the buffer's first use.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.kind == "cpu" else 0)
         super().__init__(device, devices.limits(queue.device, vector_bytes))
+        self._has_pairs = self.limits.bfloat16_pairs
         self._by_queue[queue.int_ptr] = self
 
     @classmethod
@@ -200,7 +201,7 @@ class OpenCLRuntime(Runtime):
         if function is DISPATCHER:
             return DispatcherPrinter(self._handle.local_mem_size, self._skips_header)
         if self._is_pocl_cpu and function.group == (1, 1, 1):
-            return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header)
+            return PoclCpuPrinter(function, self._builtin_bytes, self._is_avx512, self._skips_header, self._has_pairs)
         settings = function, self._builtin_bytes, not self._is_pocl_cpu, self._skips_header
         printer = self._dialect(*settings, sub_group_items=self.limits.sub_group_items)
         # A kernel that may shuffle declares the local memory of both its ways.

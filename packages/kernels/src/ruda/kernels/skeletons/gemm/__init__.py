@@ -10,6 +10,7 @@ from ruda.kernels.skeletons.gemm.panels import emit_panels, panel_view
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.thin import ThinProduct
 from ruda.kernels.skeletons.gemm.views import Patches, Slide, Strided, Transposed, View
+from ruda.kernels.skeletons.pairs import Steps
 
 __all__ = [
     "Epilogue",
@@ -58,4 +59,5 @@ def panel_format(runtime: Runtime, columns: int, dtype: DType) -> tuple[int, DTy
     """The width and the type of the panels in which a right operand is best stored ahead of time."""
     if runtime.schedule == "gpu":
         return gpu_tiling.panel_width(columns), dtype
-    return cpu_blocking.choose_tile(runtime, dtype, columns).width, compute_type(dtype)
+    stored = dtype if Steps.of(runtime, dtype).are_pairs else compute_type(dtype)
+    return cpu_blocking.choose_tile(runtime, dtype, columns).width, stored

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core.dtypes import compute_type
+from ruda.core.dtypes import compute_type, float32, uint32
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
     Value,
+    constant,
     device,
     group_id,
     kernel,
@@ -22,23 +23,25 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.intrinsics import as_value, spill_registers, unrolled_if_known
+from ruda.kernels.dsl.intrinsics import as_value, recast, spill_registers, unrolled_if_known
 from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, lane_numbers
 from ruda.kernels.skeletons.gemm.cpu_packing import KBlock, Packer
 from ruda.kernels.skeletons.gemm.cpu_transposing import TransposingPacker
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.views import Transposed
+from ruda.kernels.skeletons.pairs import SINGLE, Steps, paired
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 _MOST_LANES = 16
 
 
 class Tile(NamedTuple):
-    """The sums that stay in registers: `rows` by `vectors` vectors of `lanes`."""
+    """The sums that stay in registers: `rows` by `vectors` vectors of `lanes`. They take K in `steps`."""
 
     rows: int
     vectors: int
     lanes: int
+    steps: Steps = SINGLE
 
     @property
     def width(self) -> int:
@@ -55,7 +58,7 @@ class Tile(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """The most that a work-group keeps in local memory, in elements and in taps."""
+    """The most that a work-group keeps in local memory, in factors, steps and taps."""
 
     panels: int
     sums: int
@@ -102,7 +105,7 @@ class Blocks:
 class _Rows(NamedTuple):
     """Where a register tile's rows are: at offsets that a table lists for each tap, or side by side.
 
-    Only the first `remaining` are within the product.
+    Only the first `remaining` are within the product. The factors of a row lie `step` apart.
     """
 
     remaining: Value
@@ -111,9 +114,9 @@ class _Rows(NamedTuple):
     table: Pointer | None = None
     zeros: Pointer | None = None
 
-    def runs(self, tile: Tile, tap: Index, length: Index) -> list[Pointer]:
+    def runs(self, tile: Tile, tap: Index, steps: Index) -> list[Pointer]:
         if self.table is None:
-            start = self.data + tap * length * self.step
+            start = self.data + tap * steps * self.step
             return [start + row for row in range(tile.rows)]
         offsets = [self.table[tap * tile.table_lanes + row] for row in range(tile.rows)]
         if self.zeros is None:
@@ -136,14 +139,16 @@ def _list_runs(product: Product, tile: Tile, batch: Index, row: Index, k_block: 
         table.store(tap * tile.table_lanes, where(inside, offsets + k_block.first * view.step, _outside(offsets)))
 
 
-def _accumulate(sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer) -> None:
-    """Add one step of K to a register tile."""
+def _accumulate(
+    sums: RegisterTile, tile: Tile, runs: list[Pointer], at: Index, panel: Pointer, is_half: bool = False
+) -> None:
+    """Add one step of K to a register tile. If it `is_half`, the runs end in the middle of a pair."""
     # Loaded once and used by every row: this reuse is what keeps the FMA units busy.
     columns = [panel.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
     for row, run in enumerate(runs):
-        scale = run[at]
+        scale = paired(run[at], constant(0, float32)) if is_half else tile.steps.load(run, at)
         for v, column in enumerate(columns):
-            sums[row, v] += scale * column
+            sums[row, v] = tile.steps.add(sums[row, v], scale, column)
 
 
 @device
@@ -160,7 +165,7 @@ def accumulate(
 ) -> None:
     """Add `length` steps, and prefetch from `upcoming` at `pace` elements a step, as far as that keeps up.
 
-    The prefetches cover a stretch of memory or, if it `is_strided`, one cache line at each step.
+    The prefetches cover a stretch of memory or, if it `is_strided`, one cache line for each element of K.
     It is unrolled because a core that is shared with another thread runs short of decoding before it does of FMAs.
     """
     length, at_once = length.astype(np.int64), 4 if tile.rows * tile.vectors <= 16 else 2
@@ -171,7 +176,8 @@ def accumulate(
         here, columns = [run + k * step for run in runs], panel + k * tile.width
         for i in unrolled(at_once):
             if upcoming is not None and is_strided:
-                upcoming.prefetch((k + i) * pace)
+                for within in unrolled(tile.steps.k):
+                    upcoming.prefetch(((k + i) * tile.steps.k + within) * pace)
             elif upcoming is not None and i % steps_per_line == 0:
                 (upcoming + k * pace).prefetch(i // steps_per_line * line)
             _accumulate(sums, tile, here, i * step, columns + i * tile.width)
@@ -191,26 +197,32 @@ def _multiply(
     strip: tuple[Pointer, Index] | None,
 ) -> RegisterTile:
     spill_registers()
-    sums = RegisterTile(tile.rows, tile.vectors, compute_type(panel.dtype), tile.lanes)
+    dtype, is_in_place = float32 if tile.steps.are_pairs else compute_type(panel.dtype), rows.table is not None
+    sums = RegisterTile(tile.rows, tile.vectors, dtype, tile.lanes)
+    length = (tile.steps.within if is_in_place else tile.steps.covering)(k_block.length)
     for tap in range(k_block.taps):
-        runs = rows.runs(tile, tap, k_block.length)
+        runs = rows.runs(tile, tap, length)
         weights = panel + tap * tap_pitch
-        if isinstance(k_block.length, int):
-            for k in unrolled(k_block.length):
+        if isinstance(length, int):
+            for k in unrolled(length):
                 _accumulate(sums, tile, runs, k * rows.step, weights + k * tile.width)
         elif ahead is None:
             start, step = strip or (None, 0)
-            accumulate(sums, tile, runs, rows.step, weights, k_block.length, start, step, is_strided=True)
+            accumulate(sums, tile, runs, rows.step, weights, length, start, step, is_strided=True)
         else:
+            next_rows = runs[0] + ahead.distance
+            next_rows = recast(next_rows, uint32) if tile.steps.are_pairs else next_rows
             if isinstance(ahead.weights, bool):
-                upcoming = weights + to_next_block if ahead.weights else runs[0] + ahead.distance
+                upcoming = weights + to_next_block if ahead.weights else next_rows
             else:
-                upcoming = where(ahead.weights, weights + to_next_block, runs[0] + ahead.distance)
+                upcoming = where(ahead.weights, weights + to_next_block, next_rows)
             # Beside prepared weights the rows are often few, and a last tile that is half empty then counts.
             if ahead.weights is not False and rows.remaining <= tile.rows // 2:
-                accumulate(sums, tile, runs[: tile.rows // 2], rows.step, weights, k_block.length, upcoming, ahead.pace)
+                accumulate(sums, tile, runs[: tile.rows // 2], rows.step, weights, length, upcoming, ahead.pace)
             else:
-                accumulate(sums, tile, runs, rows.step, weights, k_block.length, upcoming, ahead.pace)
+                accumulate(sums, tile, runs, rows.step, weights, length, upcoming, ahead.pace)
+        if tile.steps.are_pairs and is_in_place and k_block.length % 2 == 1:
+            _accumulate(sums, tile, runs, length * rows.step, weights + length * tile.width, is_half=True)
     return sums
 
 
@@ -300,7 +312,7 @@ def _next_strip(
 def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zeros: Pointer | None) -> None:
     left: Any = product.left
     right: Any = product.right
-    dtype = product.dtype
+    dtype, steps = product.dtype, tile.steps
     plane, outer, inner = blocks.grid.coordinates(group_id())
     row_block, column_block = where(blocks.by_rows, outer, inner), where(blocks.by_rows, inner, outer)
     batch: Index = plane
@@ -313,8 +325,8 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
     last_row = minimum(first_row + blocks.rows, product.rows)
     last_column = minimum(first_column + blocks.columns, product.columns)
 
-    packed = local_array(dtype, scratch.panels)
-    staged = local_array(dtype, scratch.block_k * tile.staged_rows)
+    packed = local_array(steps.dtype(dtype), scratch.panels)
+    staged = local_array(packed.dtype, scratch.block_k * tile.staged_rows)
     partials = local_array(dtype, scratch.sums)
     table = local_array(product.rows.dtype, scratch.taps * tile.table_lanes)
     tap_blocks = (product.taps + blocks.taps - 1) // blocks.taps
@@ -332,24 +344,24 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
             first,
             blocks.run if isinstance(blocks.run, int) else minimum(blocks.run, end - first),
         )
-        is_last = block == tap_blocks * run_blocks - 1
+        is_last, height = block == tap_blocks * run_blocks - 1, steps.covering(k_block.length)
         if blocks.right is None:
             start, _ = right.run(right.locate(batch, as_value(first_column)), k_block.first_tap)
-            panels, tap_pitch = right.data + (start + first * tile.width), product.run * tile.width
+            panels, tap_pitch = right.data + (start + first * tile.width), steps.covering(product.run) * tile.width
+            panels = recast(panels, uint32) if steps.are_pairs else panels
             panel_pitch = tap_pitch * product.taps
         else:
             blocks.right.pack(right, batch, (first_column, last_column), k_block, packed, tile.width, tile.lanes)
-            panels, tap_pitch = packed, k_block.length * tile.width
+            panels, tap_pitch = packed, height * tile.width
             panel_pitch = tap_pitch * k_block.taps
 
-        to_next_block = where(
-            is_last, blocks.columns * product.taps * product.run - first * tile.width, blocks.run * tile.width
-        )
+        to_next_panels = blocks.columns * product.taps * steps.covering(product.run) - steps.within(first) * tile.width
+        to_next_block = where(is_last, to_next_panels, steps.covering(blocks.run) * tile.width)
         slot = partials
         for row in range(first_row, last_row, tile.rows):
             if blocks.left is None:
                 _list_runs(product, tile, batch, row, k_block, table)
-                rows = _Rows(last_row - row, left.data, left.step, table, zeros)
+                rows = _Rows(last_row - row, left.data, left.step * steps.k, table, zeros)
             else:
                 within = (row - first_row) % tile.staged_rows
                 if within == 0:
@@ -358,7 +370,7 @@ def gemm_cpu(product: Product, tile: Tile, blocks: Blocks, scratch: Scratch, zer
                 rows = _Rows(last_row - row, staged + within, tile.staged_rows)
 
             # Each row of tiles fetches its share of the next block, so that memory is busy all the time.
-            share = (row - first_row) // tile.rows * k_block.length * (blocks.ahead.pace if blocks.ahead else 0)
+            share = (row - first_row) // tile.rows * height * (blocks.ahead.pace if blocks.ahead else 0)
             panel = panels
             for column in range(first_column, last_column, tile.width):
                 if is_last:

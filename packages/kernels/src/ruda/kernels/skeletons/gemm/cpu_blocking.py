@@ -21,6 +21,7 @@ from ruda.kernels.skeletons.gemm.panels import with_prepared_panels
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.split import Split, emit_merge, fits, parts_for_accuracy
 from ruda.kernels.skeletons.gemm.views import Strided, Transposed, View
+from ruda.kernels.skeletons.pairs import Steps
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # For each size of register file: rows, vectors, and the share of the best tile's speed.
@@ -85,12 +86,13 @@ def even_blocks(total: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, blocks), multiple)
 
 
-def _k_block(product: Product, scratch: Scratch, most: int, lanes: int) -> tuple[int, int]:
+def _k_block(product: Product, scratch: Scratch, most: int, tile: Tile) -> tuple[int, int]:
     """Contiguous runs are long, since short ones a power of two apart share sets of L1. Else taps share lines."""
-    most, run = min(most, scratch.block_k), max(on_host(product.run), 1)
+    most, run, lanes = min(most, scratch.block_k), max(on_host(product.run), 1), tile.lanes
+    run, whole = tile.steps.covering(run), run
     least_run = min(run, _LONG_RUN if is_unit(product.left.step) else 4 * lanes)
     tap_block = even_blocks(product.taps, min(scratch.taps, max(most // least_run, 1)))
-    return tap_block, even_blocks(run, most // tap_block, lanes)
+    return tap_block, min(even_blocks(run, most // tap_block, lanes) * tile.steps.k, whole)
 
 
 def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
@@ -101,9 +103,9 @@ def _fetch_cost(view: View | Transposed, is_packed: bool) -> int:
 
 def _ahead(product: Product, tile: Tile, run_block: int, task_rows: int, reads: tuple[bool, bool]) -> Ahead | None:
     """`reads` says whether the left operand is read in place, and whether the right one is."""
-    (reads_left, reads_right), itemsize = reads, product.right.data.dtype.itemsize
+    (reads_left, reads_right), itemsize = reads, product.right.data.dtype.itemsize * tile.steps.k
     # The rows decide at run time, so that they cause no compile. That takes two pointers of one type.
-    has_choice = reads_left and reads_right and product.right.data.dtype == product.dtype
+    has_choice = reads_left and reads_right and itemsize == product.dtype.itemsize
     if reads_right and (on_host(product.rows) <= _FEW_ROWS or not has_choice):
         pace = min(ceil_div(tile.width, task_rows // tile.rows), LINE_BYTES // itemsize)
         return Ahead(fixed(True, bool_) if has_choice else True, index(0), index(pace))
@@ -145,30 +147,43 @@ def _tasks(
                 yield _Task(round_up(ceil_div(rows, count), row_unit), panels * width)
 
 
-def _packer(view: View | Transposed, product: Product, lanes: int) -> Packer | TransposingPacker:
+def _packer(view: View | Transposed, product: Product, tile: Tile) -> Packer | TransposingPacker:
     if isinstance(view, Transposed):
-        return TransposingPacker.of(view, lanes)
-    return Packer.of(view, product.taps, on_host(product.run))
+        return TransposingPacker.of(view, tile.lanes, tile.steps)
+    return Packer.of(view, product.taps, on_host(product.run), tile.steps)
 
 
-def _is_better_transposed(runtime: Runtime, product: Product) -> bool:
+def _is_readable(view: View | Transposed, product: Product, steps: Steps) -> bool:
+    """Whether a tile can read this view in place, as its left operand."""
+    if isinstance(view, Transposed):
+        return False
+    if steps.are_pairs:
+        return is_unit(view.step)
+    is_close = on_host(view.step) == 1 or (not view.padded and abs(on_host(view.step)) <= _LONGEST_DIRECT_STEP)
+    return view.data.dtype == product.dtype and is_close
+
+
+def _is_better_transposed(runtime: Runtime, product: Product, steps: Steps) -> bool:
     """Whether to read a layer's weights in place and pack its few rows, though the sums are then stored singly."""
     left, right, (_, rows, columns, k) = product.left, product.right, product.sizes()
     if not (isinstance(left, Strided) and isinstance(right, Strided) and rows and columns and k):
         return False
-    if right.panel or right.data.dtype != product.dtype or not (is_unit(left.step) and is_unit(right.step)):
+    if right.panel or not (is_unit(left.step) and is_unit(right.step) and _is_readable(right, product, steps)):
         return False
     tile, turned = (choose_tile(runtime, product.dtype, n) for n in (columns, rows))
     speed = next(speed for *shape, speed in _TILES[runtime.limits.vector_registers] if tuple(shape) == turned[:2])
     # Both are for each element of the weights.
     usual = round_up(rows, tile.rows) + _PACK_COST
-    return round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST / k) < 0.75 * usual
+    return (
+        round_up(rows, turned.width) / speed + rows * (_PACK_COST / columns + _SCATTER_COST * steps.k / k)
+        < 0.75 * usual
+    )
 
 
-def _is_worth_preparing(plan: Builder, product: Product) -> bool:
+def _is_worth_preparing(plan: Builder, product: Product, steps: Steps) -> bool:
     """Whether the right operand is steady, and neither broadcasting nor padding makes its panels far larger."""
     right, (batches, rows, columns, k) = product.right, product.sizes()
-    if not (isinstance(right, Strided) and not right.panel and batches * rows * columns * k):
+    if not (isinstance(right, Strided) and (steps.are_pairs or not right.panel) and batches * rows * columns * k):
         return False
     array = ref_of(right.data).array.layout
     copies = batches if any(map(on_host, right.batch.strides)) else 1
@@ -178,12 +193,12 @@ def _is_worth_preparing(plan: Builder, product: Product) -> bool:
 
 
 def emit(plan: Builder, product: Product, tiling: str | None) -> None:
-    runtime = plan.runtime
-    if _is_worth_preparing(plan, product):
+    runtime, steps = plan.runtime, Steps.of(plan.runtime, product.left.data.dtype, product.right.data.dtype)
+    if is_prepared := _is_worth_preparing(plan, product, steps):
         usual = choose_tile(runtime, product.dtype, on_host(product.columns))
         tile = usual if tiling is None else tilings(runtime, product.dtype)[tiling][0]
-        product = with_prepared_panels(plan, product, tile.width)
-    elif tiling is None and _is_better_transposed(runtime, product):
+        product = with_prepared_panels(plan, product, tile.width, steps)
+    elif tiling is None and _is_better_transposed(runtime, product, steps):
         product = product.transposed()
     left, right, dtype, cores = product.left, product.right, product.dtype, runtime.limits.compute_units
     batches, rows, columns, k = product.sizes()
@@ -191,19 +206,15 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     tile, most_k = choose_tile(runtime, dtype, columns, right.panel), _MOST_K
     if tiling is not None:
         tile, most_k = tilings(runtime, dtype)[tiling]
-    scratch = _scratch(runtime, tile, dtype)
+    tile, scratch = tile._replace(steps=steps), _scratch(runtime, tile, dtype)
 
-    step = abs(on_host(left.step))
     padded = not isinstance(left, Transposed) and left.padded
-    reads_left = (
-        not isinstance(left, Transposed)
-        and left.data.dtype == dtype
-        and (on_host(left.step) == 1 or (not padded and step <= _LONGEST_DIRECT_STEP))
-    )
+    reads_left = _is_readable(left, product, steps)
     if tiling is None and not reads_left:
         most_k = _MOST_PACKED_K
-    taps, run_block = _k_block(product, scratch, most_k, tile.lanes)
-    reads_right = right.panel == tile.width
+    taps, run_block = _k_block(product, scratch, most_k, tile)
+    # Only the panels that are prepared here hold pairs.
+    reads_right = right.panel == tile.width and (is_prepared or not steps.are_pairs)
     left_cost = _fetch_cost(left, not reads_left) / (product.taps if reads_left else 1)
     right_cost = _fetch_cost(right, not reads_right)
 
@@ -212,20 +223,20 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         each = (task.rows * task.columns + left_cost * task.rows + right_cost * task.columns) / task.parts
         merge = 0 if task.parts == 1 else _LAUNCH_COST + _MERGE_COST * task.parts * batches * rows * columns / cores
         # A core that starts late or is slowed holds up the others by a part of one task.
-        return (ceil_div(count, cores) + 0.2) * each + merge / max(k, 1)
+        return (ceil_div(count, cores) + 0.2) * each + merge / max(steps.covering(k), 1)
 
     most_sums = None if taps == product.taps and run_block >= run else scratch.sums
-    most_columns = min(scratch.panels // (taps * run_block), 16 * tile.width)
+    most_columns = min(scratch.panels // (taps * steps.covering(run_block)), 16 * tile.width)
     tasks = list(_tasks(max(rows, 1), max(columns, 1), tile.rows, tile.width, most_columns, most_sums))
     if product.taps == 1 and not padded:
         fewest = parts_for_accuracy(product, _MOST_BLOCKS * run_block)
         # Tasks on panels cost little however narrow they are, so only a lack of tiles calls for more parts.
-        has_enough = right.panel and batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.width) >= 4 * cores
+        has_enough = reads_right and batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.width) >= 4 * cores
         more = [] if has_enough else [cores * ceil_div(fewest, cores) << n for n in range(4)]
         splits = [fewest, *(parts for parts in more if 2 * run_block * parts <= run and fits(product, parts))]
         tasks = [task._replace(parts=parts) for task in tasks for parts in splits]
     # Where the rows outweigh a small right operand, each core keeps to its own, which the last layer left in its cache.
-    by_rows = reads_right and columns * k <= min(rows * (columns + run), _MOST_SHARED)
+    by_rows = reads_right and columns * k <= min(rows * (columns + run), _MOST_SHARED * steps.k)
     task = min(
         tasks, key=lambda task: seconds(task) * (_UNEVEN if by_rows and ceil_div(rows, task.rows) % cores else 1)
     )
@@ -234,7 +245,7 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
     whole, split, parts = product, None, 1
     if task.parts > 1:
         part = round_up(ceil_div(run, task.parts), tile.lanes)
-        parts, run_block = ceil_div(run, part), even_blocks(part, run_block, tile.lanes)
+        parts, run_block = ceil_div(run, part), round_up(even_blocks(part, run_block, tile.lanes), steps.k)
         split = Split.of(plan, product, parts, part)
         product = replace(product, epilogue=Epilogue(split.partials))
     counts = ceil_div(rows, task.rows), ceil_div(columns, task.columns)
@@ -247,14 +258,14 @@ def emit(plan: Builder, product: Product, tiling: str | None) -> None:
         size(task.columns),
         taps if taps == product.taps else size(taps),
         run if is_short else size(run_block),
-        left=None if reads_left else _packer(left, product, tile.lanes),
-        right=None if reads_right else _packer(right, product, tile.lanes),
+        left=None if reads_left else _packer(left, product, tile),
+        right=None if reads_right else _packer(right, product, tile),
         ahead=None if fetched else _ahead(product, tile, run_block, task.rows, (reads_left, reads_right)),
         by_rows=fixed(by_rows, bool_),
         fetched=fetched,
         part=None if split is None else split.k_per_part,
     )
-    zeros = pointer(plan.zeros(dtype)) if reads_left and padded else None
+    zeros = pointer(plan.zeros(left.data.dtype)) if reads_left and padded else None
     plan.launch(
         gemm_cpu,
         math.prod(grid),

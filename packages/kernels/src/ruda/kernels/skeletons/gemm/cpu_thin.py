@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from ruda.core.dtypes import int64
+from ruda.core.dtypes import float32, int64
 from ruda.kernels.dsl import (
     Pointer,
     RegisterTile,
@@ -24,6 +24,7 @@ from ruda.kernels.plan import Builder
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, cpu_lanes, is_unit, round_up
 from ruda.kernels.skeletons.gemm.product import Product
 from ruda.kernels.skeletons.gemm.thin import ThinProduct, left_row, line_of
+from ruda.kernels.skeletons.pairs import SINGLE, Steps
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # What is used again at every step should stay in L1: a block of the left operand, or the sums.
@@ -39,12 +40,13 @@ _AHEAD = 384
 
 
 class _Tile(NamedTuple):
-    """A work-group reads `streams` places of the matrix side by side, and keeps `capacity` elements for each row."""
+    """A work-group reads `streams` places of the matrix side by side, and keeps `capacity` values for each row."""
 
     rows: int
     streams: int
     lanes: int
     capacity: int
+    steps: Steps
 
     @property
     def pitch(self) -> int:
@@ -75,38 +77,38 @@ def _clear(tile: _Tile, sums: Pointer, width: Value) -> None:
 
 @device
 def _stage(product: Product, tile: _Tile, batch: Value, first: Index, length: Value, staged: Pointer) -> None:
-    """Copy a K block of the left operand, which makes it contiguous and widens its halves."""
-    step = product.left.step
-    whole = length - length % tile.lanes if is_unit(step) else 0
+    """Copy a K block of the left operand, which makes it contiguous and widens or pairs its halves."""
+    step, steps = product.left.step, tile.steps
+    whole = steps.within(length) & -tile.lanes if is_unit(step) else 0
     for r in range(tile.rows):
         row, copy = left_row(product, batch, r) + first * step, staged + r * tile.pitch
-        for k in range(0, whole, tile.lanes):
-            copy.store(k, row.load(k, tile.lanes))
-        for k in range(whole, length):
-            copy[k] = row[k * step]
+        for i in range(0, whole, tile.lanes):
+            copy.store(i, steps.load(row, i * steps.k, tile.lanes))
+        for i in range(whole, steps.covering(length)):
+            copy[i] = steps.factor(lambda k, row=row: row[k * step], i, length)
 
 
 @device
 def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, ahead: Value) -> RegisterTile:
     """The dot product of each staged row with each of `columns`. It may prefetch so far `ahead`."""
-    lanes, dtype = tile.lanes, staged.dtype
+    lanes, steps, dtype = tile.lanes, tile.steps, float32 if tile.steps.are_pairs else staged.dtype
     cells = [(r, c) for r in unrolled(tile.rows) for c in unrolled(tile.streams)]
     sums, span = (
         RegisterTile(tile.rows, tile.streams, dtype, lanes),
-        max(LINE_BYTES // columns[0].dtype.itemsize, lanes),
+        max(LINE_BYTES // columns[0].dtype.itemsize // steps.k, lanes),
     )
 
     def add(k: Index) -> None:
-        values = [column.load(k, lanes) for column in columns]
+        values = [steps.load(column, k * steps.k, lanes) for column in columns]
         for r, c in cells:
-            sums[r, c] += staged.load(r * tile.pitch + k, lanes) * values[c]
+            sums[r, c] = steps.add(sums[r, c], staged.load(r * tile.pitch + k, lanes), values[c])
 
     length = length.astype(int64)
-    lines, whole = length & -span, length & -lanes
+    lines, whole = steps.within(length) & -span, steps.within(length) & -lanes
     for k in range(0, lines, span):
         # With several rows, or halves to widen, too few loads are in flight for the hardware's prefetcher alone.
         for column in columns if tile.rows > 1 or columns[0].dtype != dtype else ():
-            (column + ahead).prefetch(k)
+            (column + ahead).prefetch(k * steps.k)
         for within in unrolled(0, span, lanes):
             add(k + within)
     for k in range(lines, whole, lanes):
@@ -114,9 +116,10 @@ def _dots(tile: _Tile, staged: Pointer, columns: list[Pointer], length: Value, a
     totals = RegisterTile(tile.rows, tile.streams, dtype)
     for r, c in cells:
         totals[r, c] = reduce_lanes(sums[r, c], operator.add)
-    for k in range(whole, length):
+    for k in range(whole, steps.covering(length)):
+        values = [steps.factor(column.load, k, length) for column in columns]
         for r, c in cells:
-            totals[r, c] += staged[r * tile.pitch + k] * columns[c][k]
+            totals[r, c] = steps.add(totals[r, c], staged[r * tile.pitch + k], values[c])
     return totals
 
 
@@ -127,7 +130,7 @@ def gemm_dots_cpu(product: Product, tile: _Tile, share: Value, blocks: Divisor, 
     first = block * share
     width = minimum(share, product.columns - first)
     per_stream = (width + tile.streams - 1) // tile.streams
-    staged, totals = [local_array(product.dtype, tile.rows * tile.pitch) for _ in unrolled(2)]
+    staged, totals = [local_array(x, tile.rows * tile.pitch) for x in (tile.steps.dtype(product.dtype), product.dtype)]
     _clear(tile, totals, per_stream * tile.streams)
     for start in range(0, product.run, block_k):
         length = minimum(block_k, product.run - start)
@@ -201,18 +204,19 @@ def emit(plan: Builder, thin: ThinProduct) -> bool:
     blocks = ceil_div(columns, share)
     if is_k_major:
         chosen, streams = gemm_dots_cpu, min((limits.vector_registers - _K_STREAMS) // rows, _K_STREAMS)
-        block_k = round_up(ceil_div(k, ceil_div(k, capacity)), lanes)
+        steps = Steps.of(runtime, product.left.data.dtype, product.right.data.dtype)
+        block_k = round_up(ceil_div(k, ceil_div(k, capacity * steps.k)), lanes * steps.k)
         ahead = product.right.line_stride() if rows > 1 else _AHEAD
         options = {"block_k": size(block_k), "ahead": index(ahead)}
     else:
-        chosen, streams, options = gemm_rows_cpu, _N_STREAMS, {}
+        chosen, streams, steps, options = gemm_rows_cpu, _N_STREAMS, SINGLE, {}
     plan.launch(
         chosen,
         batches * blocks,
         1,
         product.work(),
         product=product,
-        tile=_Tile(rows, streams, lanes, capacity),
+        tile=_Tile(rows, streams, lanes, capacity, steps),
         share=size(share),
         blocks=Divisor.of(blocks),
         **options,

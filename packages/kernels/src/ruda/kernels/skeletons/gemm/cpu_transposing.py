@@ -5,12 +5,14 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 
+from ruda.core.dtypes import compute_type
 from ruda.core.metadata import extent
 from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, minimum, reduce_lanes, unrolled, where
 from ruda.kernels.dsl.arguments import index, on_host, ref_of
 from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, load_lanes, transpose
 from ruda.kernels.skeletons.gemm.cpu_packing import KBlock
 from ruda.kernels.skeletons.gemm.views import Transposed
+from ruda.kernels.skeletons.pairs import Steps
 
 
 def _all(mask: Value) -> Value:
@@ -24,13 +26,14 @@ class TransposingPacker:
     low: Value
     high: Value
     lines_are_adjacent: bool
+    steps: Steps
 
     @staticmethod
-    def of(view: Transposed, lanes: int) -> TransposingPacker:
+    def of(view: Transposed, lanes: int, steps: Steps) -> TransposingPacker:
         low, high = extent(ref_of(view.data)._replace(offset=0))
         reach = (lanes - 1) * on_host(view.of.step)
         adjacent = not is_unit(view.of.step) and view.of.line_stride() == 1
-        return TransposingPacker(index(low - min(reach, 0)), index(high - max(reach, 0)), adjacent)
+        return TransposingPacker(index(low - min(reach, 0)), index(high - max(reach, 0)), adjacent, steps)
 
     @device
     def pack(
@@ -44,12 +47,12 @@ class TransposingPacker:
         lanes: int,
     ) -> None:
         """A square at a time: `lanes` positions of K by `lanes` lines, in a piece for each tap."""
-        (first_line, last_line), source = lines, view.of
+        (first_line, last_line), source, height = lines, view.of, self.steps.covering(k_block.length)
         # The rest of the last panel is multiplied too, and stray denormals would slow that down.
         last_panel, filled = divmod(last_line - first_line, width)
         for spare in range(where(filled > 0, filled & -lanes, width), width, lanes):
-            for k in range(k_block.length):
-                panels.store((last_panel * k_block.length + k) * width + spare, constant(0, panels.dtype, lanes))
+            for k in range(height):
+                panels.store((last_panel * height + k) * width + spare, constant(0, panels.dtype, lanes))
         for done in range(0, k_block.length, lanes):
             count = minimum(k_block.length - done, lanes)
             located = source.locate(batch, k_block.first + done + minimum(lane_numbers(lanes), count - 1))
@@ -60,7 +63,7 @@ class TransposingPacker:
                 lane = column % lanes
                 taken = minimum(minimum(lanes - lane, last_line - line), view.run.size - within)
                 offsets, inside = source.run(located, tap)
-                target = panels + ((panel * k_block.length + done) * width + column - lane)
+                target = panels + ((panel * height + self.steps.within(done)) * width + column - lane)
                 inside = constant(inside, inside.dtype, lanes)
                 self._copy(view, offsets + (within - lane) * source.step, inside, count, (lane, taken), target, width)
                 line += taken
@@ -78,27 +81,40 @@ class TransposingPacker:
     ) -> None:
         """Fill `taken` lanes from `lane` on. Those before are kept, and those after may be spoiled."""
         (lane, taken), lanes, data, step = piece, offsets.lanes, view.data, view.of.step
-        is_safe = (offsets >= self.low) & (offsets < self.high)
+        is_safe, steps = (offsets >= self.low) & (offsets < self.high), self.steps
         if self.lines_are_adjacent:
             start = offsets[0]
             if (taken == lanes) & _all(is_safe & (offsets - lane_numbers(lanes) == start)):
                 square = transpose([where(inside, data.load(start + i * step, lanes), 0) for i in unrolled(lanes)])
-                for k in unrolled(lanes):
-                    target.store(k * width, square[k])
+                for i in unrolled(steps.within(lanes)):
+                    target.store(i * width, steps.factor(square.__getitem__, i))
                 return
         starts, present = local_array(offsets.dtype, lanes), local_array(offsets.dtype, lanes)
         starts.store(0, offsets)
         present.store(0, inside.astype(offsets.dtype))
+        dtype = compute_type(data.dtype) if steps.are_pairs else target.dtype
+
+        def row(k: Index) -> Value:
+            return constant(load_lanes(data, starts[k], step, lanes), dtype, lanes)
+
+        def row_or_zeros(k: Index) -> Value:
+            value = constant(0, dtype, lanes)
+            if present[k]:
+                value = row(k)
+            return value
+
         if (lane == 0) & _all(is_safe & inside):
-            for k in range(count):
-                target.store(k * width, constant(load_lanes(data, starts[k], step, lanes), target.dtype, lanes))
+            for i in range(steps.covering(count)):
+                target.store(i * width, steps.factor(row, i, count))
         elif _all(is_safe | ~inside):
-            for k in range(count):
-                value = constant(0, target.dtype, lanes)
-                if present[k]:
-                    value = constant(load_lanes(data, starts[k], step, lanes), target.dtype, lanes)
-                target.store(k * width, where(lane_numbers(lanes) < lane, target.load(k * width, lanes), value))
+            for i in range(steps.covering(count)):
+                factors = steps.factor(row_or_zeros, i, count)
+                target.store(i * width, where(lane_numbers(lanes) < lane, target.load(i * width, lanes), factors))
         else:
-            for k in range(count):
-                for i in range(lane, lane + taken):
-                    target[k * width + i] = data[starts[k] + i * step] if present[k] else 0
+            for line in range(lane, lane + taken):
+
+                def element(k: Index, line: Index = line) -> Value:
+                    return data[starts[k] + line * step] if present[k] else constant(0, dtype)
+
+                for i in range(steps.covering(count)):
+                    target[i * width + line] = steps.factor(element, i, count)
