@@ -25,11 +25,19 @@ extern "C" __attribute__((weak, visibility("hidden"))) char __start_sim_shared[]
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
-inline __attribute__((noinline, no_sanitize("kernel-address"))) void sim_store_unchecked(unsigned *at, unsigned value) {
+template <typename T> __attribute__((noinline, no_sanitize("kernel-address"))) void sim_store_unchecked(T *at, T value) {
   *at = value;
 }
 // Nothing interrupts a fiber here. It is checked as a read, so it races with plain stores and not with its like.
-__forceinline__ void atomicAdd(unsigned *shared, unsigned value) { sim_store_unchecked(shared, *shared + value); }
+template <typename T> __forceinline__ T sim_exchange(T *at, T value) {
+  const T old = *at;
+  sim_store_unchecked(at, value);
+  return old;
+}
+template <typename T> __forceinline__ T atomicAdd(T *at, decltype(T()) value) { return sim_exchange(at, *at + value); }
+template <typename T> __forceinline__ T atomicMin(T *at, decltype(T()) value) { return sim_exchange(at, *at < value ? *at : value); }
+template <typename T> __forceinline__ T atomicMax(T *at, decltype(T()) value) { return sim_exchange(at, *at > value ? *at : value); }
+template <typename T> __forceinline__ T atomicCAS(T *at, T guess, T value) { return sim_exchange(at, *at == guess ? value : *at); }
 
 template <typename T> __forceinline__ T __shfl_xor_sync(unsigned members, T value, int mask) {
   uint64_t bits = 0;

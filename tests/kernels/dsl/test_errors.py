@@ -6,15 +6,17 @@ import math
 import numpy as np
 import pytest
 
+import ruda.array as xp
 from ruda.core import KernelError
 from ruda.kernels import dsl, empty
 from ruda.kernels.dsl import RegisterTile, barrier, device, kernel, local_array, local_id, unrolled
 
 pytestmark = pytest.mark.host
+WEIGHTS = np.ones((4, 4))
 
 
 def a_value_as_a_python_bool(x):
-    x[0] = max(x[1], x[2])  # ! no truth value at compile time
+    x[0] = sorted([x[1], x[2]])[0]  # ! no truth value at compile time
 
 
 def a_branch_in_an_unmarked_function(x):
@@ -23,7 +25,85 @@ def a_branch_in_an_unmarked_function(x):
 
 
 def a_value_as_a_python_number(x):
-    x[0] = math.exp(x[1])  # ! where Python needs a compile-time number
+    x[0] = sum([x[i] for i in range(local_id())])  # ! where Python needs a compile-time number
+
+
+def a_function_of_math(x):
+    x[0] = 1 + math.exp(-x[1]) if x[1] > 0 else 0  # ! use `ruda.kernels.dsl.exp`
+
+
+def a_function_of_numpy(x):
+    x[0] = np.sqrt(x[1])  # ! use `ruda.kernels.dsl.sqrt`
+
+
+def a_function_that_only_prim_has(x):
+    x[0] = math.atan2(x[1], 2)  # ! use its counterpart in `ruda.prim`
+
+
+def a_conversion_to_int(x):
+    x[int(x[0])] = 1  # ! use `v.astype(np.int32)`
+
+
+def a_conversion_to_float(x):
+    x[0] = float(local_id())  # ! use `v.astype(np.float32)`
+
+
+def a_conversion_by_numpy(x):
+    x[0] = np.float32(local_id())  # ! use `v.astype(np.float32)`
+
+
+def a_list_subscripted_by_a_value(x):
+    weights = [1, 2, 1]
+    for j in range(3):
+        x[0] += weights[j]  # ! pass it as a tensor argument, made by asarray, or loop with `for j in unrolled(n)`
+
+
+def an_array_subscripted_by_a_value(x):
+    x[0] = WEIGHTS[local_id(), 0]  # ! `WEIGHTS` is Python's ndarray, which a device value cannot subscript
+
+
+def a_numpy_array_of_values(x):
+    own = np.zeros(3)
+    own[0] = x[0]  # ! use a `RegisterTile` or a `local_array`
+
+
+def too_many_indices(x):
+    x[0, 1] = 1  # ! `x` is 1-D and takes an index for each axis, not 2
+
+
+def a_row_of_an_array(x):
+    tile = local_array(np.float32, (2, 2))
+    x[0] = tile[1][0]  # ! write `x[i, j]` in place of `x[i][j]`
+
+
+def a_slice(x):
+    x[:] = 0  # ! loop over the axis, or slice before the launch
+
+
+def a_whole_array_as_a_value(x):
+    x[0] = x[1] * x  # ! subscript them for an element
+
+
+def the_shape_of_a_moved_pointer(x):
+    x[0] = len(x + 1)  # ! has no shape
+
+
+def an_atomic_on_an_element(x):
+    dsl.atomic_add(x[0], 0, 1)  # ! an index and a value
+
+
+def a_barrier_that_depends_on_an_atomic(x):
+    if dsl.atomic_add(x, 0, 1) == 0:
+        barrier()  # ! only some items
+
+
+def numbas_grid(x):
+    x[cuda.grid(1)] = 0  # noqa: F821  # ! has global_id(axis)
+
+
+def an_exception_on_the_device(x):
+    if x[0] < 0:
+        raise ValueError("negative")  # ! raised while the kernel was traced
 
 
 def a_name_set_in_one_branch(x):
@@ -160,6 +240,33 @@ def test_a_mistake_is_reported_at_its_line(function):
     assert headline.startswith(f"{__file__}:{number}, in ")
     assert line.partition("# ! ")[2].strip() in headline
     assert shown.strip() == line.strip()
+
+
+@pytest.mark.parametrize("make", [empty, xp.empty])
+def test_a_captured_tensor_is_refused_at_its_line(make):
+    weights = make(4)
+
+    @kernel
+    def weigh(x):
+        x[0] = weights[local_id()]
+
+    with pytest.raises(KernelError, match=r"test_errors.py:\d+, in weigh: `weights` .* pass it as an argument"):
+        weigh.launch(empty(1), grid=1, group=4)
+
+
+def test_pythons_min_and_max_take_values():
+    @kernel
+    def clip(x):
+        x[local_id()] = max(0, min([x[local_id()], 2, max(3, 4)]))
+
+    x = xp.asarray([-1, 1, 5], np.float32)
+    clip.launch(x, grid=1, group=3)
+    assert x.tolist() == [0, 1, 2]
+
+
+def test_numbas_launch_is_refused():
+    with pytest.raises(KernelError, match=r"a_slice.launch\(..., grid=blocks, group=threads\)"):
+        kernel(a_slice)[1, 4](empty(4))
 
 
 def test_too_much_local_memory_is_refused(runtime):

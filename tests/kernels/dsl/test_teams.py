@@ -9,19 +9,8 @@ from ruda.core import KernelError
 from ruda.kernels import asarray, empty, use
 from ruda.kernels._render import OpenCLPrinter, sub_groups
 from ruda.kernels._runtime.opencl import devices
-from ruda.kernels.dsl import (
-    Value,
-    barrier,
-    constant,
-    global_id,
-    group_reduce,
-    group_size,
-    kernel,
-    local_array,
-    local_id,
-    unrolled,
-)
-from ruda.kernels.dsl.intrinsics import by_shuffles, increment, shuffle_xor
+from ruda.kernels.dsl import Value, constant, global_id, group_reduce, group_size, kernel, local_id, unrolled
+from ruda.kernels.dsl.intrinsics import by_shuffles, shuffle_xor
 from ruda.kernels.dsl.teams import team_scan
 from tests.support.arrays import assert_same
 from tests.support.runtimes import twin
@@ -119,18 +108,3 @@ def test_a_shuffle_without_an_alternative_is_refused():
 
     with pytest.raises(KernelError, match="outside by_shuffles, only CUDA has shuffle_xor"):
         bare.launch(empty(32), grid=1, group=32)
-
-
-def test_no_increment_is_lost(rng):
-    @kernel
-    def histogram(x, out):
-        counts = local_array(np.uint32, group_size())
-        counts[local_id()] = 0
-        barrier()
-        increment(counts, x[local_id()])
-        barrier()
-        out[local_id()] = counts[local_id()]
-
-    x, out = rng.integers(0, 5, 64, np.int32), empty(64, np.int64)
-    histogram.launch(asarray(x), out, grid=1, group=64)
-    assert_same(out, np.bincount(x, minlength=64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -52,13 +52,15 @@ INFIX = {
     "ne": "!=",
 }
 COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+WRITES = frozenset(("store", "stream", "atomic"))
+ACCESSES = WRITES | {"load"}
 EFFECTS = frozenset(
     (
         "variable",
         "assign",
         "store",
         "stream",
-        "increment",
+        "atomic",
         "prefetch",
         "spill",
         "residents",
@@ -101,13 +103,14 @@ class Node:
         scale(a, n, product): the given product of a and 2 ** n, for which a target may have one instruction
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
         recast(pointer)  from_half(bits)  pairs(a), which joins each two uint16 lanes  dot_pairs(total, a, b)
+        subscript(*indices; is_bare), the `i` of an access, which is replaced before the kernel is printed
     Values that only CUDA has:
         shared_address(pointer)  tensor_map(; place)  to_bfloat16(a)
     Effects:
         variable([initial])  assign(variable, a)  store(pointer, i, a; aligned)  prefetch(pointer, i)  spill()
         stream(pointer, i, a, wanted)  barrier([is_local]; location)
         jump(; ("break" | "continue" | "return" | "leave", target))
-        increment(pointer, i), which is atomic and on local memory
+        atomic(pointer, i, a; "add" | "min" | "max"), which is also a value: the element as it was
         residents(; count), a hint
         instruction(*operands; Instruction), which only CUDA has
     Effects with blocks:
@@ -137,6 +140,24 @@ def walk(block: Block) -> Iterator[Node]:
         yield node
         for inner in node.blocks:
             yield from walk(inner)
+
+
+def origins(body: Block) -> Callable[[Iterable[Node]], set[Node]]:
+    """A function that gives the parameters and local arrays into which some pointers of `body` may point."""
+    assigned = defaultdict(list)
+    for node in walk(body):
+        if node.op == "assign":
+            assigned[node.args[0]].append(node.args[1])
+
+    def find(pointers: Iterable[Node]) -> set[Node]:
+        pending, seen = list(pointers), set()
+        while pending:
+            if (node := pending.pop()) not in seen and node.type.space:
+                seen.add(node)
+                pending += [*node.args, *assigned[node]]
+        return {node for node in seen if node.op in ("parameter", "local")}
+
+    return find
 
 
 @dataclass(eq=False)
@@ -172,15 +193,5 @@ class Function:
     @functools.cached_property
     def written(self) -> tuple[int, ...]:
         """The positions in `pointers` of those that the kernel stores through."""
-        assigned, pending = defaultdict(list), []
-        for node in walk(self.body):
-            if node.op == "assign":
-                assigned[node.args[0]].append(node.args[1])
-            elif node.op in ("store", "stream"):
-                pending.append(node.args[0])
-        origins = set()
-        while pending:
-            if (node := pending.pop()) not in origins and node.type.space == "global":
-                origins.add(node)
-                pending += [*node.args, *assigned[node]]
-        return tuple(position for position, pointer in enumerate(self.pointers) if pointer in origins)
+        found = origins(self.body)(node.args[0] for node in walk(self.body) if node.op in WRITES)
+        return tuple(position for position, pointer in enumerate(self.pointers) if pointer in found)

@@ -14,6 +14,7 @@ from ruda.kernels._render.printer import Lane
 
 # Every launch has three axes, which the compiler cannot know.
 _UNKNOWN_ZERO = "(get_work_dim() - 3)"
+_LOCAL_FENCE = "mem_fence(CLK_LOCAL_MEM_FENCE);"
 
 
 class _Guarded(OpenCLPrinter):
@@ -41,6 +42,15 @@ class IntelCpuPrinter(_Guarded):
         if op == "constant" and (math.copysign(1, node.attr) < 0 if dtype.kind == "f" else abs(node.attr) == sign_bit):
             return self._xor(text, node.type, 0)
         return text
+
+    def atomic(self, node: Node) -> None:
+        """Local atomics become plain accesses, and those of a float's word are then taken not to alias the float."""
+        is_punned = node.args[0].type.space == "local" and node.type.dtype.kind == "f"
+        if is_punned:
+            self.line(_LOCAL_FENCE)
+        super().atomic(node)
+        if is_punned:
+            self.line(_LOCAL_FENCE)
 
     def _xor(self, text: str, type: Type, mask: int) -> str:
         word = UNSIGNED[type.dtype.itemsize]

@@ -40,6 +40,21 @@ __device__ __forceinline__ unsigned short ruda_to_bfloat16(float f) {
 #endif
 }
 """
+_DOUBLE_ATOMICS = """\
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 600
+__device__ __forceinline__ double ruda_atomic_add(double *at, double value) {
+  unsigned long long guess, seen = 0;
+  do {
+    guess = seen;
+    const double sum = ruda_bitcast<double>(guess) + value;
+    seen = atomicCAS((unsigned long long *)at, guess, ruda_bitcast<unsigned long long>(sum));
+  } while (seen != guess);
+  return ruda_bitcast<double>(guess);
+}
+#else
+#define ruda_atomic_add atomicAdd
+#endif
+"""
 _TENSOR_MAPS = "template <int N> struct alignas(64) TensorMaps { unsigned char bytes[N][128]; };\n"
 
 
@@ -75,6 +90,7 @@ class CudaPrinter(Printer):
         maps = [f"const __grid_constant__ TensorMaps<{self.tensor_maps}> ruda_maps"] * bool(self.tensor_maps)
         parameters = ",\n    ".join(self.parameters("__restrict__") + maps)
         helpers = _HALVES * self.uses(dt.float16) + _BFLOAT16 * self._has("to_bfloat16") + _TENSOR_MAPS * len(maps)
+        helpers += _DOUBLE_ATOMICS * (self.has_wide_atomics() and self.uses(dt.float64))
         return (
             f"{_PRELUDE}{helpers}{self.argument_struct()}\n\n"
             f'extern "C" __global__ void __launch_bounds__({self._bounds()}) {self.entry}(\n'
@@ -84,8 +100,18 @@ class CudaPrinter(Printer):
     def alternatives(self, node: Node) -> dict[str, Block]:
         return {"": node.blocks[0]}
 
-    def increment(self, pointer: Node, index: Node) -> str:
-        return f"atomicAdd({self.address(pointer, index)}, 1U)"
+    def bitcast(self, text: str, type: Type) -> str:
+        return f"ruda_bitcast<{self.TYPES[type.dtype]}>({text})"
+
+    def has_atomic(self, kind: str, dtype: DType) -> bool:
+        return kind == "add" or dtype.kind != "f"
+
+    def atomic_call(self, kind: str, pointer: Type, address: str, *operands: str) -> str:
+        if kind == "add" and pointer.dtype == dt.float64:
+            return f"ruda_atomic_add({address}, {operands[0]})"
+        if kind == "add" and pointer.dtype == dt.int64:
+            address, operands = f"(unsigned long long *)({address})", (f"(unsigned long long)({operands[0]})",)
+        return f"atomic{'CAS' if kind == 'cas' else kind.title()}({', '.join((address, *operands))})"
 
     def _has(self, op: str) -> bool:
         return any(node.op == op for node in self.usage.live)
@@ -186,7 +212,7 @@ class CudaPrinter(Printer):
             case "id":
                 return f"({self.TYPES[dtype]}){_IDS[node.attr[0]]}.{'xyz'[node.attr[1]]}"
             case "bitcast":
-                return f"ruda_bitcast<{self.TYPES[dtype]}>({self.operand(args[0], lane)})"
+                return self.bitcast(self.operand(args[0], lane), node.type)
             case "pairs":
                 first, second = (self.operand(args[0], 2 * (lane or 0) + half) for half in (0, 1))
                 return f"{first} | (unsigned){second} << 16"

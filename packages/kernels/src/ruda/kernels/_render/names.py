@@ -16,7 +16,7 @@ _RESERVED = re.compile(
     |barrier|(exp(2|m1)?|log(2|10|1p)?|r?sqrt|cbrt|a?(sin|cos|tan)h?|atan2|hypot|erfc?|floor|ceil|trunc|rint)f?
     |(fabs|fmod|fma|pow|copysign|nextafter)f?
     |(as|convert|get|cl|ruda|unaligned)_\w+|v(load|store)\w*|(thread|block)Idx|(block|grid)Dim|warpSize
-    |atomic(Add|_inc)|(intel_)?sub_group_shuffle_xor|shuffle2|arguments|[A-Z]\w*""",
+    |atom(ic)?_\w+|atomic[A-Z]\w*|(intel_)?sub_group_shuffle_xor|shuffle2|arguments|[A-Z]\w*""",
     re.VERBOSE,
 )
 

@@ -77,8 +77,18 @@ class OpenCLPrinter(Printer):
             return {"": node.blocks[-1]}
         return {f"if (ruda_shuffles({width}))": node.blocks[node.attr.index(width)], "else": node.blocks[-1]}
 
-    def increment(self, pointer: Node, index: Node) -> str:
-        return f"{self._builtin('uint', 'atomic_inc', ['volatile __local uint *'])}({self.address(pointer, index)})"
+    def bitcast(self, text: str, type: Type) -> str:
+        return f"as_{self.type_name(type)}({text})"
+
+    def has_atomic(self, kind: str, dtype: DType) -> bool:
+        # The 64-bit minimum and maximum would need a second extension.
+        return dtype.kind != "f" and (kind == "add" or dtype.itemsize == 4)
+
+    def atomic_call(self, kind: str, pointer: Type, address: str, *operands: str) -> str:
+        name = f"{'atomic' if pointer.dtype.itemsize == 4 else 'atom'}_{'cmpxchg' if kind == 'cas' else kind}"
+        element = self.TYPES[pointer.dtype]
+        self._builtin(element, name, [f"volatile {self.type_name(pointer)}", *[element] * len(operands)])
+        return f"{name}({', '.join((address, *operands))})"
 
     def _shuffle_xor(self, node: Node) -> str:
         """Every driver's shuffle takes a 32-bit word, so other types travel as one or two of those."""
@@ -97,9 +107,10 @@ class OpenCLPrinter(Printer):
 
     def preamble(self) -> str:
         """It depends on the body, so that is printed first."""
-        doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if self.uses(dt.float64) else ""
+        needed = ["fp64"] * self.uses(dt.float64) + ["int64_base_atomics"] * self.has_wide_atomics()
+        pragmas = "".join(f"#pragma OPENCL EXTENSION cl_khr_{name} : enable\n" for name in needed)
         shuffles = sub_groups.PRELUDE * bool(self._widths)
-        return f"{doubles}{shuffles}{''.join(self._prototypes) * self._declares}{self.argument_struct()}\n"
+        return f"{pragmas}{shuffles}{''.join(self._prototypes) * self._declares}{self.argument_struct()}\n"
 
     def signature(self) -> str:
         size = ", ".join(map(str, self.function.group))
@@ -181,7 +192,7 @@ class OpenCLPrinter(Printer):
             case "dot_pairs":
                 return self.dot_pairs(node)
             case "bitcast" | "pairs":
-                return f"as_{name}({self.text(args[0])})"
+                return self.bitcast(self.text(args[0]), type)
             case "cast" if type.lanes == 1:
                 return f"({name}){self.operand(args[0])}"
             case "cast":

@@ -174,6 +174,10 @@ class PoclCpuPrinter(OpenCLPrinter):
         self._macros["ruda_spill"] = _SPILL % ", ".join(f'"xmm{number}"' for number in registers)
         return "ruda_spill();"
 
+    def first_guess(self, address: str) -> str:
+        # A CPU reads a word whole, and that saves one locked instruction of two.
+        return f"*{address}"
+
     def prefetch(self, address: str) -> str | None:
         return f"__builtin_prefetch((const void *)(size_t)({address}));"
 

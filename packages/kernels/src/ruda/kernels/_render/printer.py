@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ruda.core import KernelError
-from ruda.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
+from ruda.core.dtypes import UNSIGNED, DType, bfloat16, bool_, float16, float32, float64, int32, uint8, uint16
 from ruda.kernels._ir import COMPARISONS, INFIX, Block, Function, Node, Type
 from ruda.kernels._render.names import Names, entry_point
 from ruda.kernels._render.usage import Usage
@@ -60,7 +60,15 @@ class Printer(ABC):
     def float_from_bits(self, bits: int) -> str: ...
 
     @abstractmethod
-    def increment(self, pointer: Node, index: Node) -> str: ...
+    def bitcast(self, text: str, type: Type) -> str: ...
+
+    @abstractmethod
+    def has_atomic(self, kind: str, dtype: DType) -> bool:
+        """Whether the target has a function for an atomic "add", "min" or "max"."""
+
+    @abstractmethod
+    def atomic_call(self, kind: str, pointer: Type, address: str, *operands: str) -> str:
+        """A call of such a function, or of "cas", the compare-and-swap of unsigned words."""
 
     @abstractmethod
     def alternatives(self, node: Node) -> dict[str, Block]:
@@ -68,6 +76,10 @@ class Printer(ABC):
 
     def stream(self, pointer: Node, index: Node, value: Node, wanted: Node) -> str:
         return self.store(pointer, index, value, False)
+
+    def first_guess(self, address: str) -> str:
+        """What a compare-and-swap loop first takes a word to hold. A plain read would be a data race."""
+        return "0"
 
     def spill(self) -> str | None:
         return None
@@ -172,8 +184,8 @@ class Printer(ABC):
                 self.line(f"{self.store(args[0], args[1], args[2], node.attr)};")
             case "stream":
                 self.line(f"{self.stream(*args)};")
-            case "increment":
-                self.line(f"{self.increment(*args)};")
+            case "atomic":
+                self.atomic(node)
             case "prefetch":
                 if hint := self.prefetch(self.address(*args)):
                     self.line(hint)
@@ -208,6 +220,34 @@ class Printer(ABC):
                 self.line(f"goto {self.name(target)}_end;" if kind == "leave" else f"{kind};")
             case _:
                 self.line(f"{self.declaration(node.type, self.name(node))} = {self.whole(node)};")
+
+    def atomic(self, node: Node) -> None:
+        (pointer, index, operand), kind, type = node.args, node.attr, node.type
+        result = f"{self.declaration(type, self.name(node))} = " if self.usage.uses[node] else ""
+        if self.has_atomic(kind, type.dtype):
+            address, value = self.address(pointer, index), self.text(operand)
+            self.line(f"{result}{self.atomic_call(kind, pointer.type, address, value)};")
+            return
+        word = Type(UNSIGNED[type.dtype.itemsize])
+        words = pointer.type._replace(dtype=word.dtype)
+        at = self.temporary(words, f"({self.type_name(words)})({self.address(pointer, index)})")
+        value, guess, seen = self.temporary(type, self.text(operand)), *map(self._names.fresh, ("guess", "seen"))
+        old = self.bitcast(guess, type)
+        if kind == "add":
+            new = f"{old} + {value}"
+        else:
+            is_nan = f" || {old} != {old}" * (type.dtype.kind == "f")
+            new = f"{old} {'<' if kind == 'min' else '>'} {value}{is_nan} ? {old} : {value}"
+        swap = self.atomic_call("cas", words, at, guess, self.bitcast(new, word))
+        self.line(f"{self.declaration(word, guess)}, {seen} = {self.first_guess(at)};")
+        # Bits are compared, since a NaN never equals itself.
+        self.line(f"do {{ {guess} = {seen}; {seen} = {swap}; }} while ({seen} != {guess});")
+        if result:
+            self.line(f"{result}{old};")
+
+    def has_wide_atomics(self) -> bool:
+        """Whether the kernel has an atomic operation on 64 bits."""
+        return any(node.op == "atomic" and node.type.dtype.itemsize == 8 for node in self.usage.nodes)
 
     def _loop_head(self, node: Node) -> str:
         counter, descending, _ = node.attr

@@ -16,6 +16,7 @@ class Usage:
         self._stretch: dict[Node, tuple[Block, int]] = {}
         self.nodes = list(self._walk(body))
         self.live = self._find_live()
+        self.uses = Counter(arg for node in self.live for arg in node.args)
         self.inlined = self._find_inlined()
 
     def _walk(self, block: Block) -> Iterator[Node]:
@@ -43,7 +44,6 @@ class Usage:
 
     def _find_inlined(self) -> set[Node]:
         nodes = [node for node in self.nodes if node in self.live]
-        uses = Counter(arg for node in nodes for arg in node.args)
         inlined: set[Node] = set()
         depth: dict[Node, int] = {}
         for node in nodes:
@@ -51,7 +51,7 @@ class Usage:
                 # A loop evaluates its bounds on every trip, and a select may skip an operand, which
                 # the other items of a warp would be waiting for if it held a shuffle.
                 movable = node.op != "for" and arg.op not in EFFECTS and arg.op != "warp_xor"
-                adjacent = uses[arg] == 1 and self._stretch.get(arg) == self._stretch[node]
+                adjacent = self.uses[arg] == 1 and self._stretch.get(arg) == self._stretch[node]
                 if movable and adjacent and (arg.name is None or node.op == "assign") and depth[arg] < _MAX_DEPTH:
                     inlined.add(arg)
             depth[node] = 1 + max((depth[arg] for arg in node.args if arg in inlined), default=0)

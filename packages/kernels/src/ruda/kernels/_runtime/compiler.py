@@ -198,6 +198,8 @@ class Compiler(ABC):
             raise KernelError(f"{name}: needs {needed} bytes of local memory; the device has {limits.local_bytes}")
         if printer.uses(float64):
             self._require(float64, name)
+        if not limits.atomics64 and printer.has_wide_atomics():
+            raise DTypeError(f"{name}: {self.device.name} has no 64-bit atomics; use an int32, uint32 or float32 array")
 
     def _misfit(self, printer: Printer, handle: Any) -> Misfit | None:
         if (own := self._kernel_limits(handle)) is None:

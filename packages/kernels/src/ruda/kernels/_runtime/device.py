@@ -48,7 +48,7 @@ class Limits:
 
     `launch_work` is the most `work` that one launch should have, or one list of launches. `argument_bytes` is what
     the parameters of a kernel may take together. `cache_bytes` is about what a GPU's last level of cache holds, or 0
-    if that is unknown.
+    if that is unknown. `atomics64` is whether there are atomic operations on 64-bit types.
 
     `launch_work` is what a slow integrated GPU with as many cores does in half a second, and a CPU has no such limit.
 
@@ -73,3 +73,4 @@ class Limits:
     argument_bytes: int = 1024
     cache_bytes: int = 0
     bfloat16_pairs: bool = False
+    atomics64: bool = True

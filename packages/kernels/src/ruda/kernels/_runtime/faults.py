@@ -23,8 +23,8 @@ from ruda.kernels._runtime.pool import Storage
 if TYPE_CHECKING:
     from ruda.kernels._runtime.interface import Runtime
 
-# Whether the fault happened, a value that caused it, and the bound that the value broke.
-RECORD = dense((3,), int64)
+# Whether the fault happened, a value that caused it, the bound that the value broke, and which message applies.
+RECORD = dense((4,), int64)
 # Records lie a whole number of alignment classes apart. When all are in use, the host waits and reads them.
 _SLOTS = 64
 _TABLE = dense((_SLOTS, 16), int64)
@@ -43,18 +43,22 @@ class BadValueError(DeferredError, RuntimeError, ValueError):
 
 
 class Fault:
-    """`message` may have the fields `{value}` and `{bound}`. They are filled in if the fault happens."""
+    """`message` may have the fields `{value}` and `{bound}`. They are filled in if the fault happens.
+
+    Until then it may be a tuple of messages, of which the kernel picks one.
+    """
 
     __slots__ = ("__weakref__", "happened", "is_open", "kind", "message", "number", "operator", "slot", "thread")
     count = 0
 
-    def __init__(self, message: str, kind: type[DeferredError], slot: int) -> None:
+    def __init__(self, message: str | tuple[str, ...], kind: type[DeferredError], slot: int) -> None:
         Fault.count = self.number = Fault.count + 1
         self.message, self.kind, self.slot, self.thread = message, kind, slot, threading.current_thread()
         self.is_open, self.happened, self.operator = True, False, ""
 
     def __str__(self) -> str:
-        return re.sub(r"^([\w. ]+: )?", f"{self.operator}: ", self.message) if self.operator else self.message
+        message = str(self.message)
+        return re.sub(r"^([\w. ]+: )?", f"{self.operator}: ", message) if self.operator else message
 
 
 class Record:
@@ -90,7 +94,7 @@ class Faults:
         self._unraised: list[Fault] = []
         self._happened: list[weakref.ref[Fault]] = []
 
-    def open(self, message: str, kind: type[DeferredError]) -> Record:
+    def open(self, message: str | tuple[str, ...], kind: type[DeferredError]) -> Record:
         """A record for one call. Hand it to `queued` once the kernels that may write it have been launched."""
         with self._slot_lock:
             while not self._free:
@@ -128,9 +132,10 @@ class Faults:
                 self._runtime._read_in_turn(table.buffer, 0, data.reshape(-1).view(np.uint8))
             words = records[..., : RECORD.size].reshape(-1, RECORD.size).tolist()
             for fault in faults:
-                happened, value, bound = words[fault.slot]
+                happened, value, bound, which = words[fault.slot]
                 if happened and not fault.happened:
-                    fault.message, fault.happened = fault.message.format(value=value, bound=bound), True
+                    message = fault.message if isinstance(fault.message, str) else fault.message[which]
+                    fault.message, fault.happened = message.format(value=value, bound=bound), True
                     self._unraised.append(fault)
                     self._happened = [each for each in self._happened if each()] + [weakref.ref(fault)]
                 if happened:

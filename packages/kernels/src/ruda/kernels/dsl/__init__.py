@@ -6,6 +6,7 @@ A kernel is traced. Python values are compile-time constants, and `Value`s are c
 
 from ruda.kernels.dsl import _elementary as _elementary
 from ruda.kernels.dsl import _elementary_double as _elementary_double
+from ruda.kernels.dsl._atomics import atomic_add, atomic_max, atomic_min
 from ruda.kernels.dsl._control import unrolled
 from ruda.kernels.dsl._formula import Formula
 from ruda.kernels.dsl._functions import (
@@ -45,6 +46,9 @@ __all__ = [
     "Pointer",
     "RegisterTile",
     "Value",
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
     "barrier",
     "bitcast",
     "ceil",

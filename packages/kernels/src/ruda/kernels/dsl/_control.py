@@ -7,6 +7,8 @@ Python's state would happen once instead of once per trip, and is refused.
 from __future__ import annotations
 
 import builtins
+import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -20,7 +22,7 @@ from ruda.kernels.dsl._fingerprint import contents
 from ruda.kernels.dsl._memory import Pointer, RegisterTile
 from ruda.kernels.dsl._structs import map_leaves, members, rebuild
 from ruda.kernels.dsl._trace import current
-from ruda.kernels.dsl._values import Value, common_type, convert, is_nonnegative, known, own_type
+from ruda.kernels.dsl._values import Value, as_value, common_type, convert, is_nonnegative, known, own_type, select
 
 Scope = dict[str, Any]
 _NUMBERS = (Value, int, float)
@@ -314,6 +316,31 @@ def unrolled_if_known(count: Value | int) -> Iterable[Value | int]:
 
 def iterable(function: Any, *args: Any) -> Any:
     return RunTimeRange(*args) if function is builtins.range else function(*args)
+
+
+def builtin(function: Any) -> Any:
+    """`len`, `min` or `max` as device code means it. Python's own can neither give nor compare device values."""
+    if function is len:
+        return lambda x: x.shape[0] if isinstance(x, Pointer) and x.ndim else len(x)
+    if function is not min and function is not max:
+        return function
+    beats = operator.lt if function is min else operator.gt
+
+    def extreme(*args: Any, **options: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        if options or not any(isinstance(item, Value) for item in items):
+            return function(items, **options)
+        return functools.reduce(lambda best, item: select(as_value(beats(item, best)), item, best), items)
+
+    return extreme
+
+
+def subscripted_twice(data: Any) -> Any:
+    """Refuse `x[i][j]`, which would take a lane of the element at the flat index `i`."""
+    axes = current().axes.get(data._node) if isinstance(data, Pointer) else None
+    if axes is not None and len(axes.shape) > 1:
+        raise KernelError("one index gives an element and not a row; write `x[i, j]` in place of `x[i][j]`")
+    return data
 
 
 FOREVER = object()

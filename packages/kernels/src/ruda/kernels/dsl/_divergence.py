@@ -42,7 +42,7 @@ class _Analysis:
                     self.visit(inner, divergent or varies, arm)
                 gone.update(*arms)
                 gone.discard(node)
-            elif varies or node.op == "warp_xor" or (node.op == "id" and node.attr[0] == "local_id"):
+            elif varies or node.op in ("warp_xor", "atomic") or (node.op == "id" and node.attr[0] == "local_id"):
                 self.varying.add(node)
 
 

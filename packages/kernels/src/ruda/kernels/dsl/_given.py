@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core import DTypeError, OptionError
 from ruda.core.dtypes import COMPLEX_PART, as_dtype, bool_, compute_type, float64, int64
-from ruda.core.metadata import is_dense
 from ruda.core.numbers import scalar_converter
 from ruda.kernels._runtime import interop
 from ruda.kernels._runtime.array import DeviceArray
@@ -101,22 +99,15 @@ class Given:
         except OpaqueError:
             self.is_keyed = False
 
-    def described(self, strided: Collection[str]) -> tuple[dict[str, Any], list[Ref]]:
+    def described(self) -> tuple[dict[str, Any], list[Ref]]:
         """The arguments as a plan takes them, and a view for each of `arrays`."""
         kernel, sources = self._binding.kernel, itertools.count()
         inputs: list[Ref] = []
 
-        def describe(parameter: str, leaf: Any, name: str) -> Any:
+        def describe(leaf: Any, name: str) -> Any:
             if isinstance(leaf, DeviceArray | np.generic) and leaf.dtype in COMPLEX_PART:
                 raise DTypeError(f"{kernel}: {name} is complex; pass its real and imag parts, which are strided")
             if isinstance(leaf, DeviceArray):
-                if parameter not in strided and not is_dense(leaf._layout):
-                    raise ShapeError(
-                        f"{kernel}: {name} is not contiguous (shape {leaf._layout.shape}, strides "
-                        f"{leaf._layout.strides}), and a kernel gets only a pointer to its first element. Pass a "
-                        "copy made by .contiguous(), and assign it back if the kernel writes it; or, if the kernel "
-                        f'applies the strides itself, declare @kernel(strided=["{parameter}"])'
-                    )
                 inputs.append(Ref.new(leaf._layout))
                 return arguments.pointer(inputs[-1])
             if isinstance(leaf, np.generic):
@@ -130,7 +121,7 @@ class Given:
         for name, position, is_value in self._binding.parameters:
             value = self._values[position]
             if not (is_value and value.__class__ in _NUMBERS):
-                named[name] = map_leaves(functools.partial(describe, name), value, name)
+                named[name] = map_leaves(describe, value, name)
             elif value.__class__ is int:
                 number = Scalar(int64, next(sources), scalar_converter(int64, f"{kernel}: {name}"))
                 named[name] = arguments.any_index(number, like=value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 from ruda.core import KernelError
 from ruda.core.dtypes import (
@@ -20,8 +20,9 @@ from ruda.core.dtypes import (
     uint16,
     uint32,
 )
+from ruda.core.metadata import dense
 from ruda.kernels._ir import Node, Type
-from ruda.kernels.dsl._trace import current
+from ruda.kernels.dsl._trace import Axes, current
 from ruda.kernels.dsl._values import (
     Operand,
     Value,
@@ -83,19 +84,27 @@ def rounded_to(value: Any, dtype: DType) -> Any:
     return reinterpret(reinterpret(select(nearest > 65504, math.inf, nearest), uint32) | (bits & 0x80000000), float32)
 
 
+Index: TypeAlias = Operand | tuple[Operand, ...]
+
+
 def _position(index: Any) -> Node:
-    if isinstance(index, tuple | slice):
-        raise KernelError("a pointer takes one flat index; compute it from the strides")
+    if isinstance(index, tuple):
+        raise KernelError("load, store and + take one flat index; for several, write `x[i, j]`")
+    if index is None or index is ... or isinstance(index, slice):
+        raise KernelError("a kernel takes one element at a time; loop over the axis, or slice before the launch")
     type = own_type(index)
     if type.dtype.kind not in "iu" or type.lanes != 1:
-        raise KernelError(f"an index must be a scalar integer, not {type}")
+        fix = "; divide with //, or convert with .astype(np.int32)" * (type.dtype.kind == "f")
+        raise KernelError(f"an index must be a scalar integer, not {type}{fix}")
     return as_value(index)._node
 
 
 class Pointer:
-    """The address of an element in global or local memory.
+    """The address of an element in global or local memory. Loading a half type gives float32, and storing rounds.
 
-    Loading a half type gives float32, and storing rounds to nearest even. Indices are not checked.
+    An argument or a local array also has a `shape`. `x[i, j]` takes an index for each axis, follows the strides, and
+    counts a negative index from the end. `x[i]`, `x + i`, `load` and `store` count elements of contiguous memory. But
+    in a kernel that *uses shapes*, by reading one or by several indices, `x[i]` of a 1-D array is along its axis.
     """
 
     __slots__ = ("_node",)
@@ -106,6 +115,46 @@ class Pointer:
     @property
     def dtype(self) -> DType:
         return self._node.type.dtype
+
+    def _axes(self) -> Axes:
+        trace = current()
+        if self._node not in trace.axes:
+            raise KernelError(
+                "a pointer that was moved with +, or chosen at run time, has no shape and takes one flat index; "
+                "subscript the array itself, or pass it to a @device function in each branch"
+            )
+        trace.uses_shapes = True
+        return trace.axes[self._node]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis: device values for an argument, and Python ints for a local array."""
+        return self._axes().shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, known at compile time."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def _subscript(self, index: Index) -> Value:
+        """What stands for `index` until the whole kernel is traced; see `_subscripts`."""
+        trace = current()
+        if isinstance(index, tuple):
+            indices = tuple(map(_position, index))
+            if len(indices) != self.ndim:
+                name = self._node.name or "the array"
+                raise KernelError(f"`{name}` is {self.ndim}-D and takes an index for each axis, not {len(indices)}")
+            return Value(trace.emit("subscript", Type(trace.index_type), *indices, attr=False))
+        position, axes = _position(index), trace.axes.get(self._node)
+        if axes is None or axes.is_raw or len(axes.shape) != 1:
+            return Value(position)
+        trace.uses_shapes |= isinstance(index, int) and index < 0
+        return Value(trace.emit("subscript", position.type, position, attr=True))
 
     def __add__(self, elements: Operand) -> Pointer:
         step = _position(elements)
@@ -144,14 +193,17 @@ class Pointer:
         """Hint that this element will be used soon. Any index is safe. Only CPU devices act on it."""
         current().effect("prefetch", self._node, _position(index))
 
-    def __getitem__(self, index: Operand) -> Value:
-        return self.load(index)
+    def __getitem__(self, index: Index) -> Value:
+        return self.load(self._subscript(index))
 
-    def __setitem__(self, index: Operand, value: Operand) -> None:
-        self.store(index, value)
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        self.store(self._subscript(index) if own_type(value).lanes == 1 else index, value)  # type: ignore[arg-type]
+
+    def __len__(self) -> NoReturn:
+        raise KernelError("len() of a pointer needs a function marked @device; or write `x.shape[0]`")
 
     def __iter__(self) -> Any:
-        raise KernelError("a pointer has no length; pass the size and write `for i in range(size)`")
+        raise KernelError("a pointer cannot be iterated; write `for i in range(len(x))`")
 
     def __bool__(self) -> bool:
         raise KernelError("a pointer has no truth value; for an optional one, test `is not None`")
@@ -165,21 +217,18 @@ def recast(pointer: Pointer, dtype: DType) -> Pointer:
     return Pointer(current().emit("recast", pointer._node.type._replace(dtype=dtype), pointer._node))
 
 
-def local_array(dtype: Any, length: int) -> Pointer:
-    """Uninitialised memory that the items of one work-group share, aligned for any vector."""
-    element = as_dtype(dtype, "local_array")
-    if not isinstance(length, int) or length < 1 or element in COMPLEX_PART:
-        raise KernelError(f"local_array needs a real dtype and a positive Python int, got {element}, {length!r}")
-    node = Node("local", Type(element, 1, "local"), attr=length)
-    current().locals.append(node)
+def local_array(dtype: Any, length: int | tuple[int, ...]) -> Pointer:
+    """Uninitialised memory that a work-group shares, aligned for any vector. `length` may be a shape."""
+    element, shape = as_dtype(dtype, "local_array"), length if isinstance(length, tuple) else (length,)
+    if not all(isinstance(size, int) and size > 0 for size in shape) or element in COMPLEX_PART:
+        raise KernelError(
+            f"local_array needs a real dtype and a positive Python int, or a tuple of them, got {element}, {length!r}"
+        )
+    trace, node = current(), Node("local", Type(element, 1, "local"), attr=math.prod(shape))
+    trace.locals.append(node)
+    if trace.sites is not None:
+        trace.axes[node] = Axes(shape, dense(shape, element).strides)
     return Pointer(node)
-
-
-def increment(counts: Pointer, index: Operand) -> None:
-    """Add one to a uint32 in local memory, atomically. It gives nothing, so the items' order cannot show."""
-    if counts._node.type != Type(uint32, 1, "local"):
-        raise KernelError(f"increment needs a pointer to local uint32, not a {counts._node.type}")
-    current().effect("increment", counts._node, _position(index))
 
 
 def spill_registers() -> None:

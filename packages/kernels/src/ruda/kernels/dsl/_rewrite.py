@@ -221,6 +221,18 @@ class _Rewriter(ast.NodeTransformer):
         node.decorator_list.append(_expression(node, f"{_HOOKS}.nested"))
         return node
 
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in ("len", "min", "max"):
+            node.func = _expression(node, "_ruda_.builtin(F)", F=node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(inner := node.value, ast.Subscript) and isinstance(inner.value, ast.Name):
+            inner.value = _expression(node, "_ruda_.subscripted_twice(X)", X=inner.value)
+        return node
+
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
         return _expression(node, "_ruda_.choose(T, lambda: A, lambda: B)", T=node.test, A=node.body, B=node.orelse)

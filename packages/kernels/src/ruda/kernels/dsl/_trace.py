@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from ruda.core import KernelError
 from ruda.core.dtypes import DType, float32, float64
-from ruda.kernels._ir import Block, Node, Triple, Type
+from ruda.kernels._ir import ACCESSES, Block, Node, Triple, Type
+from ruda.kernels.dsl._advice import advice
 
 _LANGUAGE = (os.path.dirname(__file__) + os.sep, os.path.dirname(sys.modules["ruda.core"].__file__ or ""))
 _SINGLE = Type(float32)
@@ -37,6 +38,11 @@ class _LocatedError(KernelError):
 _LocatedError.__name__ = _LocatedError.__qualname__ = "KernelError"
 
 
+def is_ours(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of one of ruda's modules."""
+    return str(scope.get("__name__")).startswith("ruda.")
+
+
 def _innermost(frames: Iterator[tuple[Any, int]]) -> Location | None:
     """The first frame, going outwards, that is neither the language itself nor a library it called."""
     for frame, line in frames:
@@ -51,11 +57,24 @@ def here() -> Location:
     return _innermost(traceback.walk_stack(sys._getframe())) or Location("<unknown>", 0, "<unknown>")
 
 
+class Axes(NamedTuple):
+    """The sizes and strides of an array: device values for an argument, and Python ints for a local array.
+
+    If it `is_raw`, the kernel has declared that it applies the strides to a single index itself.
+    """
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    is_raw: bool = False
+
+
 class Trace:
     """Collects the operations of one kernel.
 
     `float_type` is that of Python's floats until they meet another. A kernel that `has_doubles` holds them as weak
     doubles, and any other as float32, so that it needs no float64.
+
+    Only a user's kernel has `sites`, the line of each access to memory, and `axes` for its arrays.
     """
 
     def __init__(self, group: Triple, index_type: DType, has_doubles: bool) -> None:
@@ -65,6 +84,9 @@ class Trace:
         self.block = Block(open=True)
         self.locals: list[Node] = []
         self.calls: list[Any] = []
+        self.sites: dict[Node, Location] | None = None
+        self.axes: dict[Node, Axes] = {}
+        self.uses_shapes = False
 
     def emit(self, op: str, type: Type, *args: Node, attr: Any = None, nonnegative: bool = False) -> Node:
         return self.append(Node(op, type, args, attr, nonnegative=nonnegative))
@@ -77,6 +99,8 @@ class Trace:
             if arg.home is not None and not arg.home.open:
                 what = f"`{arg.name}`" if arg.name else "a device value"
                 raise KernelError(f"{what} is used outside the block that computed it")
+        if self.sites is not None and (node.op in ACCESSES or node.op == "instruction"):
+            self.sites[node] = here()
         node.home = self.block
         self.block.nodes.append(node)
         return node
@@ -120,8 +144,10 @@ def tracing(group: Triple, index_type: DType, has_doubles: bool = False) -> Iter
     except _LocatedError:
         raise
     except Exception as error:
-        location = _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or here()
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        theirs = [(frame, line) for frame, line in frames if not is_ours(frame.f_globals)]
+        location = _innermost(iter(theirs + frames)) or here()
         kind = "" if isinstance(error, KernelError) else f"{type(error).__name__}: "
-        raise location.error(f"{kind}{error}") from error
+        raise location.error(advice(error, location.file, location.line) or f"{kind}{error}") from error
     finally:
         _state.trace, body.open = outer, False

@@ -197,7 +197,9 @@ def own_type(operand: Any) -> Type:
     if isinstance(operand, SCALARS) and not isinstance(operand, complex | np.complexfloating):
         return float_type()
     refuse = getattr(operand, "refuse", None)
-    raise KernelError(refuse() if refuse else f"expected a device value or a number, got {operand!r}")
+    fix = "; pass arrays as arguments, and subscript them for an element" * hasattr(type(operand), "shape")
+    shown = f"a {type(operand).__name__}" if fix else repr(operand)
+    raise KernelError(refuse() if refuse else f"expected a device value or a number, got {shown}{fix}")
 
 
 def common_type(*operands: Any) -> Type:

@@ -136,7 +136,9 @@ class Builder:
 
         Run-time arguments are made with `ruda.kernels.dsl.arguments`. Anything else is a compile-time constant.
         """
-        call = kernel._call(grid, group, work, arguments)
+        self._add_launch(kernel._call(grid, group, work, arguments))
+
+    def _add_launch(self, call: Call) -> None:
         if 0 in call.grid:
             self._unused += call.scalars
         else:

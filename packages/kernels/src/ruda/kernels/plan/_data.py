@@ -22,7 +22,7 @@ class Check(NamedTuple):
     If there is a `caller`, the error names that in place of the operator.
     """
 
-    message: str
+    message: str | tuple[str, ...]
     kind: type[DeferredError]
     spoils: tuple[Array, ...]
     caller: str = ""

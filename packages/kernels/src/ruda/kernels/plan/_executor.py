@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from ruda.core import Metadata
+from ruda.core import Metadata, OptionError
 from ruda.kernels._runtime.faults import Record, joined
 from ruda.kernels._runtime.interface import Program
 from ruda.kernels._runtime.pool import NO_FAULTS, Storage, next_version
@@ -215,6 +215,9 @@ class Executor:
                 faults = joined(faults, storage) if faults else storage.faults
             if storage.loan is not None:
                 loans.append(storage.loan)
+        for slot in each.written if loans else ():
+            if (lent := storages[slot].loan) is not None and lent.read_only:
+                raise OptionError(f"{each.program.function.name}: it writes memory that is read-only; pass a copy()")
         for slot in each.written if faults else ():
             storages[slot].faults = faults
         for loan in loans:

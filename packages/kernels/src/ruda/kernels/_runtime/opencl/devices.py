@@ -229,6 +229,7 @@ def limits(handle: Any, vector_bytes: int) -> Limits:
         allocation_bytes=handle.max_mem_alloc_size,
         memory_bytes=handle.global_mem_size,
         float64="cl_khr_fp64" in handle.extensions.split(),
+        atomics64="cl_khr_int64_base_atomics" in handle.extensions.split(),
         argument_bytes=_argument_bytes(handle),
         item_registers=_item_registers(handle),
         sub_group_items=sub_group_items(handle),

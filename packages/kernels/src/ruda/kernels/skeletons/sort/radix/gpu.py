@@ -14,6 +14,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import (
     Pointer,
     Value,
+    atomic_add,
     barrier,
     constant,
     device,
@@ -27,7 +28,7 @@ from ruda.kernels.dsl import (
     where,
 )
 from ruda.kernels.dsl.arguments import pointer, size
-from ruda.kernels.dsl.intrinsics import compiler_unrolled, increment
+from ruda.kernels.dsl.intrinsics import compiler_unrolled
 from ruda.kernels.dsl.teams import group_prefix_sum
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
@@ -66,7 +67,7 @@ def count_digits_gpu(step: Pass) -> None:
         indices = [first + i * group_size() for i in unrolled(_LOADS)]
         for i, bits in [(i, chunk.x[minimum(i, chunk.length - 1)]) for i in indices]:
             if i < chunk.length:
-                increment(histograms, step.digit(bits) * _HISTOGRAMS + item % _HISTOGRAMS)
+                atomic_add(histograms, step.digit(bits) * _HISTOGRAMS + item % _HISTOGRAMS, 1)
     barrier()
     for digit in range(item, _DIGITS, group_size()):
         counts = histograms.load(digit * _HISTOGRAMS, _HISTOGRAMS, aligned=True)
