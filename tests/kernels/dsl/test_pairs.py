@@ -15,5 +15,5 @@ def add_dots(totals, x):
 def test_pairs_are_loaded_from_any_element_and_multiplied(rng):
     x, before = rng.integers(-99, 100, 35).astype(float32), rng.integers(-99, 100, 16).astype(float32)
     totals = asarray(before)
-    add_dots[1, 1](totals, asarray(x.astype(bfloat16)))
+    add_dots.launch(totals, asarray(x.astype(bfloat16)), grid=1, group=1)
     assert_same(totals, before + x[1:33].reshape(16, 2) @ x[33:])
