@@ -26,7 +26,6 @@ RELEASED = ROOT / "tests/fixtures/examples_1.md"
 BREAKS = [
     ("ruda.core._metadata", ImportError, "The private modules that the manual's"),
     ("max_pool2d(np.ones((3, 8, 8)", AssertionError, "take an image without a batch axis"),
-    ("max(x[1], x[2])", AssertionError, "`min` and `max` work on device values"),
 ]
 FENCE = re.compile(r"^( *)```(?:python|py|pycon)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 # `Kernel.source(target=...)` only prints, so it needs neither.

@@ -16,7 +16,7 @@ WEIGHTS = np.ones((4, 4))
 
 
 def a_value_as_a_python_bool(x):
-    x[0] = sorted([x[1], x[2]])[0]  # ! no truth value at compile time
+    x[0] = max(x[1], x[2])  # ! no truth value at compile time; use where(), minimum() or maximum()
 
 
 def a_branch_in_an_unmarked_function(x):
@@ -69,6 +69,18 @@ def a_numpy_array_of_values(x):
 
 def too_many_indices(x):
     x[0, 1] = 1  # ! `x` is 1-D and takes an index for each axis, not 2
+
+
+def a_negative_flat_index(x):
+    local_array(np.float32, (2, 2))[-1] = 1  # ! is 2-D and takes an index for each axis, not 1
+
+
+def arithmetic_on_a_whole_array(x):
+    x *= 2  # ! a kernel works on elements
+
+
+def numbas_order_for_local_memory(x):
+    local_array((2, 2), np.float32)  # ! the dtype first
 
 
 def a_row_of_an_array(x):
@@ -252,16 +264,6 @@ def test_a_captured_tensor_is_refused_at_its_line(make):
 
     with pytest.raises(KernelError, match=r"test_errors.py:\d+, in weigh: `weights` .* pass it as an argument"):
         weigh.launch(empty(1), grid=1, group=4)
-
-
-def test_pythons_min_and_max_take_values():
-    @kernel
-    def clip(x):
-        x[local_id()] = max(0, min([x[local_id()], 2, max(3, 4)]))
-
-    x = xp.asarray([-1, 1, 5], np.float32)
-    clip.launch(x, grid=1, group=3)
-    assert x.tolist() == [0, 1, 2]
 
 
 def test_numbas_launch_is_refused():

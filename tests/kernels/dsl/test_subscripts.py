@@ -9,6 +9,7 @@ import pytest
 import ruda.array as xp
 import ruda.kernels as rk
 from ruda.core import OptionError, ShapeError
+from ruda.core.metadata import dense
 from ruda.kernels import asarray
 from ruda.kernels.dsl import Value, atomic_add, barrier, device, global_id, kernel, local_array, local_id, where
 from ruda.kernels.dsl.arguments import pointer
@@ -207,15 +208,21 @@ def test_which_kernels_are_checked(monkeypatch, setting, asked, flat, shaped):
 
 
 @pytest.mark.host
-def test_a_check_is_replayed_by_jit_and_spoils_what_follows(runtime):
+@pytest.mark.parametrize("in_operator", [False, True])
+def test_a_check_is_replayed_by_jit_and_spoils_what_follows(in_operator):
     checked = kernel(checked=True)(shift)
 
-    @rk.jit
-    def shifted(x):
-        out = rk.empty(4)
-        checked.launch(x, out, grid=4, group=1)
-        return out + 1
+    def launched(x):
+        checked.launch(x, out := rk.empty(4), grid=4, group=1)
+        return out
 
+    @rk.operator
+    def planned(plan: Builder, x: Ref) -> Ref:
+        out = plan.empty(dense((4,), x.dtype))
+        plan.launch(checked, 4, 1, 4, x=pointer(x), out=pointer(out))
+        return out
+
+    shifted = rk.jit(lambda x: (planned if in_operator else launched)(x) + 1)
     assert_same(shifted(rk.arange(5.0)), np.float32([2, 3, 4, 5]))
     for _ in range(2):
         result = shifted(rk.arange(4.0))

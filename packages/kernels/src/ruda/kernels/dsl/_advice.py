@@ -58,7 +58,7 @@ def _named(node: ast.AST, scope: Mapping[str, Any]) -> Any:
     """What a name such as `np.exp` means."""
     if isinstance(node, ast.Attribute):
         owner = _named(node.value, scope)
-        return None if _is_language(owner) else getattr(owner, node.attr, None)
+        return getattr(owner, node.attr, None) if node.attr == "dtype" or not _is_language(owner) else None
     return scope.get(node.id) if isinstance(node, ast.Name) else None
 
 
@@ -116,6 +116,10 @@ def advice(error: Exception, file: str, line: int) -> str | None:
         if isinstance(_named(node.value, scope), np.ndarray) and isinstance(error, ValueError):
             return "a NumPy array cannot hold device values; use a `RegisterTile` or a `local_array`"
         return _for_subscript(node, scope)
+    if isinstance(error, TypeError | AttributeError) and "'Pointer'" in str(error):
+        return f"{error}; a kernel works on elements, so subscript the array, in a loop if need be"
+    if linecache.getline(file, line).lstrip().startswith("assert ") and "no truth value" in str(error):
+        return "assert runs while the kernel is traced; on a device value, branch with `if` and store a flag"
     if isinstance(node, ast.Raise):
         return f"{error!r} was raised while the kernel was traced, which runs every branch on a device value"
     return None

@@ -7,8 +7,6 @@ Python's state would happen once instead of once per trip, and is refused.
 from __future__ import annotations
 
 import builtins
-import functools
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -22,7 +20,7 @@ from ruda.kernels.dsl._fingerprint import contents
 from ruda.kernels.dsl._memory import Pointer, RegisterTile
 from ruda.kernels.dsl._structs import map_leaves, members, rebuild
 from ruda.kernels.dsl._trace import current
-from ruda.kernels.dsl._values import Value, as_value, common_type, convert, is_nonnegative, known, own_type, select
+from ruda.kernels.dsl._values import Value, common_type, convert, is_nonnegative, known, own_type
 
 Scope = dict[str, Any]
 _NUMBERS = (Value, int, float)
@@ -318,21 +316,11 @@ def iterable(function: Any, *args: Any) -> Any:
     return RunTimeRange(*args) if function is builtins.range else function(*args)
 
 
-def builtin(function: Any) -> Any:
-    """`len`, `min` or `max` as device code means it. Python's own can neither give nor compare device values."""
-    if function is len:
-        return lambda x: x.shape[0] if isinstance(x, Pointer) and x.ndim else len(x)
-    if function is not min and function is not max:
+def length(function: Any) -> Any:
+    """What `len` means in device code. Python's own cannot give a device value."""
+    if function is not len:
         return function
-    beats = operator.lt if function is min else operator.gt
-
-    def extreme(*args: Any, **options: Any) -> Any:
-        items = list(args[0]) if len(args) == 1 else args
-        if options or not any(isinstance(item, Value) for item in items):
-            return function(items, **options)
-        return functools.reduce(lambda best, item: select(as_value(beats(item, best)), item, best), items)
-
-    return extreme
+    return lambda x: x.shape[0] if isinstance(x, Pointer) and x.ndim else len(x)
 
 
 def subscripted_twice(data: Any) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from ruda.core import KernelError
 from ruda.core.dtypes import (
     COMPLEX_PART,
@@ -151,9 +153,12 @@ class Pointer:
                 raise KernelError(f"`{name}` is {self.ndim}-D and takes an index for each axis, not {len(indices)}")
             return Value(trace.emit("subscript", Type(trace.index_type), *indices, attr=False))
         position, axes = _position(index), trace.axes.get(self._node)
-        if axes is None or axes.is_raw or len(axes.shape) != 1:
+        if axes is None or axes.is_raw:
             return Value(position)
-        trace.uses_shapes |= isinstance(index, int) and index < 0
+        is_negative = isinstance(index, int | np.integer) and int(index) < 0
+        if len(axes.shape) != 1:
+            return self._subscript((index,)) if is_negative else Value(position)
+        trace.uses_shapes |= is_negative
         return Value(trace.emit("subscript", position.type, position, attr=True))
 
     def __add__(self, elements: Operand) -> Pointer:
@@ -200,7 +205,7 @@ class Pointer:
         self.store(self._subscript(index) if own_type(value).lanes == 1 else index, value)  # type: ignore[arg-type]
 
     def __len__(self) -> NoReturn:
-        raise KernelError("len() of a pointer needs a function marked @device; or write `x.shape[0]`")
+        raise KernelError("len() needs an array with an axis, and a function marked @device; or write `x.shape[0]`")
 
     def __iter__(self) -> Any:
         raise KernelError("a pointer cannot be iterated; write `for i in range(len(x))`")
@@ -219,6 +224,8 @@ def recast(pointer: Pointer, dtype: DType) -> Pointer:
 
 def local_array(dtype: Any, length: int | tuple[int, ...]) -> Pointer:
     """Uninitialised memory that a work-group shares, aligned for any vector. `length` may be a shape."""
+    if isinstance(dtype, int | tuple):
+        raise KernelError("local_array takes the dtype first, and then the shape")
     element, shape = as_dtype(dtype, "local_array"), length if isinstance(length, tuple) else (length,)
     if not all(isinstance(size, int) and size > 0 for size in shape) or element in COMPLEX_PART:
         raise KernelError(

@@ -223,8 +223,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id in ("len", "min", "max"):
-            node.func = _expression(node, "_ruda_.builtin(F)", F=node.func)
+        if isinstance(node.func, ast.Name) and node.func.id == "len":
+            node.func = _expression(node, "_ruda_.length(F)", F=node.func)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:

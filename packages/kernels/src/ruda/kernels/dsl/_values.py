@@ -133,10 +133,15 @@ class Value:
         )
 
     def __index__(self) -> int:
-        raise KernelError("a device value is used where Python needs a compile-time number")
+        raise KernelError(
+            "a device value is used where Python needs a compile-time number; pass a Python int as an argument "
+            "without the annotation Value. Only a plain `for i in range(start, stop, step)` takes device values"
+        )
 
     def __iter__(self) -> NoReturn:
-        raise KernelError("a device value cannot be iterated; write `for i in range(n)` for a run-time loop")
+        raise KernelError(
+            "a device value cannot be unpacked or iterated; write `for i in range(n)` for a run-time loop"
+        )
 
     def __repr__(self) -> str:
         return f"<device {self._node.type}>"
