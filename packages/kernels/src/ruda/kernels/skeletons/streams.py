@@ -73,6 +73,11 @@ class Stream:
             return Stream(None, x.dtype)
         return Stream(pointer(as_parts(x) if x.dtype in COMPLEX_PART else x), x.dtype)
 
+    def shifted(self, offset: Index) -> Stream:
+        """The elements of an array from `offset` on."""
+        assert self.data is not None
+        return Stream(self.data + (2 * offset if self.dtype in COMPLEX_PART else offset), self.dtype)
+
     def load(self, offset: Index, stride: Index = 1, lanes: int = 1, aligned: bool = False) -> Number:
         """Elements `stride` apart. With a stride of 0 this is a scalar, which stands for every lane."""
         if self.data is None:

@@ -70,7 +70,11 @@ class _Part:
             x = self.piece.operands[slot]
             *_, pitch, stride = self.box.strides[x.walk]
             step = x.step if in_runs else stride
-            return x.stream.load(self.sources[slot] + row * pitch + column * step, step, lanes)
+            start = self.sources[slot] + row * pitch
+            if x.stream.data is None or self.piece.is_move:
+                return x.stream.load(start + column * step, step, lanes)
+            # From pointers to their rows, the many operands of a formula share one index.
+            return x.stream.shifted(start).load(column * step, step, lanes)
 
         return self.piece.formula(read, lanes)
 
@@ -97,7 +101,7 @@ def _down_column(part: _Part) -> None:
 
 
 @device
-def _in_vectors(part: _Part, lanes: int, in_runs: bool) -> None:
+def _in_vectors(part: _Part, skew: Value, lanes: int, in_runs: bool) -> None:
     """The last vector of a row steps back over the one before. A formula is too long to compile once more for it."""
     last = part.width - lanes
 
@@ -111,8 +115,9 @@ def _in_vectors(part: _Part, lanes: int, in_runs: bool) -> None:
                 write(row, column)
             write(row, last)
         else:
-            for column in range(0, part.width, lanes):
-                write(row, minimum(column, last))
+            # Those between the first and the last are aligned, and so are most of a stencil's loads then.
+            for column in range(-((skew + part.target(row)) & (lanes - 1)), part.width, lanes):
+                write(row, minimum(maximum(column, 0), last))
 
 
 @device
@@ -144,11 +149,11 @@ def _write(part: _Part, blocks: _Blocks, lanes: int) -> None:
         for column in range(width):
             _each_plane(part.moved(-1, column), _down_column)
     elif may_repeat and piece.is_move and piece.operands and ~in_runs:
-        _each_plane(part, _in_vectors, few, False)
+        _each_plane(part, _in_vectors, blocks.skew, few, False)
     elif may_repeat and in_runs & (width >= few) & (width < lanes):
-        _each_plane(part, _in_vectors, few, True)
+        _each_plane(part, _in_vectors, blocks.skew, few, True)
     elif may_repeat and in_runs & (width >= lanes) & (width < blocks.least_streamed):
-        _each_plane(part, _in_vectors, lanes, True)
+        _each_plane(part, _in_vectors, blocks.skew, lanes, True)
     else:
         _each_plane(part, _with_edges, blocks, in_runs & (width >= lanes), line, lanes)
 
