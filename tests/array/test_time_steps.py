@@ -44,6 +44,7 @@ def work_of(function, *hosts):
     trace = Trace()
     arguments = [trace.argument(xp.asarray(x)) for x in hosts]
     graph = optimized(trace.finish([trace.run(lambda: function(*arguments))]))
+    assert all(node.is_fixed for node in graph.nodes)
     return [isinstance(node, Map) for node in graph.nodes if node.writes[0].array not in graph.invariant]
 
 

@@ -162,6 +162,9 @@ def _without_numpy(number: Any, name: str) -> Any:
 class Elementwise:
     """`operation`, in the types that `resolve` gives. Operands broadcast, and numbers among them cause no compile."""
 
+    # No formula of a user's is behind one, so `jit` need not keep a spare plan in case that changes.
+    _ruda_is_fixed = True
+
     def __init__(self, operation: Operation, resolve: Resolve, name: str | None = None, nout: int = 1) -> None:
         self.__name__, self.nout = name or operation.name, nout
         self._operation, self._resolve = operation, resolve

@@ -278,6 +278,8 @@ def is_fixed(data: Any) -> bool:
         return is_library and all(x is data or is_fixed(x) for x in _captured(data, is_library))
     if data is None or isinstance(data, (*_IMMUTABLE, float, complex, np.generic, np.ndarray, slice)):
         return True
+    if getattr(cls, "_ruda_is_fixed", False):
+        return True
     if isinstance(data, type | types.BuiltinFunctionType):
         return is_pure(data.__module__, data.__name__)
     if not is_pure(cls.__module__, cls.__name__):
