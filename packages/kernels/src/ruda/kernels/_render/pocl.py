@@ -48,12 +48,17 @@ _IDS = {
 }
 # Counters lie this many words apart, so that they share no cache line, nor a pair that is fetched together.
 COUNTER_PITCH = 32
+_TICKETS = "volatile __global uint *ruda_tickets"
+_LAUNCH = {
+    **{f"ruda_{name}": f"get_global_offset({axis})" for axis, name in enumerate("xyz")},
+    "ruda_core": "get_group_id(0)",
+    "ruda_cores": "get_num_groups(0)",
+}
 _DRAW = """
-  const size_t ruda_x = get_global_offset(0), ruda_y = get_global_offset(1), ruda_z = get_global_offset(2);
-  const size_t ruda_all = ruda_x * ruda_y * ruda_z, ruda_cores = get_num_groups(0);
+  const size_t ruda_all = ruda_x * ruda_y * ruda_z;
   const size_t ruda_each = ruda_all / (64 * ruda_cores) + 1, ruda_count = (ruda_all + ruda_each - 1) / ruda_each;
   for (size_t ruda_turn = 0; ruda_turn < ruda_cores; ruda_turn++) {
-    const size_t ruda_owner = (get_group_id(0) + ruda_turn) %% ruda_cores;
+    const size_t ruda_owner = (ruda_core + ruda_turn) %% ruda_cores;
     const size_t ruda_begin = ruda_count * ruda_owner / ruda_cores;
     const size_t ruda_end = ruda_count * (ruda_owner + 1) / ruda_cores;
     volatile __global uint *const ruda_drawn = ruda_tickets + %(pitch)d * (ruda_owner + 1);
@@ -65,6 +70,7 @@ _DRAW = """
     }
   }
   if (atomic_inc(ruda_tickets) == ruda_cores - 1)
+    %(plainly)s
     for (size_t ruda_line = 0; ruda_line <= ruda_cores; ruda_line++) ruda_tickets[%(pitch)d * ruda_line] = 0;
 """
 
@@ -83,6 +89,7 @@ class PoclCpuPrinter(OpenCLPrinter):
     there is a work-group for each core, which draws tickets for its own stretch of the grid, and then helps with
     the others'. Neighbouring work thus shares a core's caches. The real grid arrives as the global offset. The last
     argument counts the work-groups that are done, and then each stretch's tickets; the last to finish zeroes them.
+    That loop is a function too, since PoCL optimises and compiles three copies of what is in the kernel itself.
     """
 
     def __init__(
@@ -104,14 +111,17 @@ class PoclCpuPrinter(OpenCLPrinter):
         passed = [*map(self.name, self.function.pointers), "arguments", *map(self.name, self.locals)]
         call = f"{self.entry}_body({', '.join([*passed, *self._ids.values()])});"
         attributes = f"noinline, {_AVX512}" if self._is_avx512 else "noinline"
-        draw = _DRAW % {"call": call, "pitch": COUNTER_PITCH}
+        draw = _DRAW % {"call": call, "pitch": COUNTER_PITCH, "plainly": self.loop_pragma(False)}
+        drawing = ", ".join([*self.parameters("restrict"), _TICKETS, *(f"size_t {name}" for name in _LAUNCH)])
+        launched = ", ".join([*passed, "ruda_tickets", *_LAUNCH.values()])
         self._builtin("uint", "atomic_inc", ["volatile __global uint *"])
         for name in ("get_global_offset", "get_group_id", "get_num_groups"):
             self._builtin("size_t", name, ["uint"], "const")
         return (
             f"{self.preamble()}{types}{''.join(self._macros.values())}\n"
             f"__attribute__(({attributes}))\nstatic void {self.entry}_body(\n    {parameters}) {{\n{body}\n}}\n\n"
-            f"{self.signature().removesuffix(')')},\n    volatile __global uint *ruda_tickets) {{{draw}}}\n"
+            f"__attribute__((noinline))\nstatic void {self.entry}_draw({drawing}) {{{draw}}}\n\n"
+            f"{self.signature().removesuffix(')')},\n    {_TICKETS}) {{\n  {self.entry}_draw({launched});\n}}\n"
         )
 
     def parameters(self, restrict: str) -> list[str]:
