@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# These share the installation of the newest PyTorch.
-NEWEST = "torch-newest", "install"
+# These do not use the shared installation. The first two have that of the newest PyTorch.
+APART = "torch-newest", "install", "cuda"
 
 
 def _has_gpu() -> bool:
@@ -52,12 +52,12 @@ def _tox(environments: list[str], *options: str) -> list[str]:
 
 
 def _run(environments: list[str]) -> int:
-    """Each of the two installations is made once. tox ends its output with the time of each environment."""
-    shared, newest = ([name for name in environments if (name in NEWEST) == wanted] for wanted in (False, True))
+    """The shared installation is made once. tox ends its output with the time of each environment."""
+    shared, apart = ([name for name in environments if (name in APART) == wanted] for wanted in (False, True))
     if status := subprocess.call(_tox(shared[:1], "--notest"), cwd=ROOT):
         return status
     # These use one core each, so they take the time that the tests leave. What fails here fails again, aloud.
-    chores = [_tox(newest[:1], "--notest")]
+    chores = [_tox(apart[:1], "--notest")]
     if "cuda-sim" in environments:
         build = f"CUDA_SIM_BUILD={ROOT / '.tox/cuda-sim-build'}"
         chores.append(["env", build, str(ROOT / ".tox/shared/bin/python"), "tests/cuda_sim/run.py", "true"])
@@ -66,7 +66,7 @@ def _run(environments: list[str]) -> int:
             quietly = subprocess.Popen(["nice", *chore], cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
             background.enter_context(quietly)
         status = subprocess.call(_tox(shared, "--skip-pkg-install"), cwd=ROOT)
-    return subprocess.call(_tox(newest), cwd=ROOT) or status
+    return subprocess.call(_tox(apart), cwd=ROOT) or status
 
 
 def main() -> int:
