@@ -55,6 +55,33 @@ def test_long_rows(rng, shape, dtype):
     check(keys(rng, shape, dtype), descending=dtype == np.int32)
 
 
+def check_values(x, descending):
+    assert_same_bits(prim.sort(x, descending=descending), np.take_along_axis(x, stable_order(x, -1, descending), -1))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32, np.float64])
+@pytest.mark.parametrize("shape", [(3, 769), (2, 1500), (1, 8193), (3, 20_001)])
+def test_merged_values_keep_their_bits_and_the_order_of_their_ties(rng, shape, dtype):
+    distinct = rng.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
+    few = rng.choice(keys(rng, 3, dtype), shape)
+    for x in (keys(rng, shape, dtype), distinct, few, np.sort(distinct), np.sort(few)[:, ::-1]):
+        check_values(x, descending=False)
+        check_values(x, descending=True)
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype"),
+    [
+        pytest.param(32, np.float32, marks=pytest.mark.oclgrind),
+        *(pytest.param(*each, marks=pytest.mark.host) for each in [(64, np.int32), (16, np.int64)]),
+    ],
+)
+def test_merging_with_other_vectors_and_little_local_memory(runtime, rng, vector_bytes, dtype):
+    with use(twin(runtime, "cpu", vector_bytes=vector_bytes, local_bytes=2**14)):
+        check_values(keys(rng, (1, 2101), dtype), descending=False)
+
+
 @pytest.mark.gpu_schedule
 @pytest.mark.parametrize(("units", "length", "launches"), [(1, 50_001, 8), (132, 200_001, 12)])
 def test_a_gpu_takes_two_launches_for_each_byte_or_with_many_chunks_three(runtime, rng, units, length, launches):

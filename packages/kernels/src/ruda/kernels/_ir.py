@@ -101,6 +101,7 @@ class Node:
         INFIX(a, b), with C's `div` and `rem`   neg(a)  not(a)  select(condition, a, b)  call(*a; name)
         cast(a)  bitcast(a)  splat(a)  lane(a; i)  vector(*scalars)  shuffle(a, b; lanes)  permute(a, b, lanes)
         scale(a, n, product): the given product of a and 2 ** n, for which a target may have one instruction
+        first_true(found, *masks): the given number of their first true lane, likewise
         offset(pointer, i)  load(pointer, i; aligned)  read(variable)  warp_xor(a; mask)
         recast(pointer)  from_half(bits)  pairs(a), which joins each two uint16 lanes  dot_pairs(total, a, b)
         subscript(*indices; is_bare), the `i` of an access, which is replaced before the kernel is printed

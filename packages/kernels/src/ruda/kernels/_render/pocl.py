@@ -34,6 +34,19 @@ _DOT_PAIRS = """\
 #define ruda_dot_pairs(total, a, b) \\
   ({ float16 ruda_sum = total; __asm__("vdpbf16ps %2, %1, %0" : "+v"(ruda_sum) : "v"(a), "v"(b)); ruda_sum; })
 """
+# For each width of a mask: what the processor needs, and the lanes' signs as the bits of an integer.
+_SIGNS = {
+    4: ("__SSE__", "__builtin_ia32_movmskps(as_float4(%s))"),
+    8: ("__AVX__", "__builtin_ia32_movmskps256(as_float8(%s))"),
+    16: ("__x86_64__", "__builtin_ia32_cvtd2mask512(%s)"),
+}
+_FIRST_TRUE = """\
+#ifdef %(need)s
+#define %(name)s(bits, count, found) ((bits) ? __builtin_ctzl(bits) : count)
+#else
+#define %(name)s(bits, count, found) found
+#endif
+"""
 _SPILL = """\
 #ifdef __x86_64__
 #define ruda_spill() __asm__ volatile("" : : : %s)
@@ -178,6 +191,17 @@ class PoclCpuPrinter(OpenCLPrinter):
         x, n = (self.temporary(arg.type, self.text(arg)) for arg in node.args[:2])
         # Every lane, in the current mode of rounding.
         return f"__builtin_ia32_scalefps512_mask({x}, {n}, {x}, 0xFFFF, 4)"
+
+    def first_true(self, node: Node) -> str:
+        (_, *masks), found = node.args, super().first_true(node)
+        width = masks[0].type.lanes
+        if width not in _SIGNS or (width == 16 and not self._is_avx512):
+            return found
+        (need, signs), name = _SIGNS[width], f"ruda_first_true{width}"
+        self._macros[name] = _FIRST_TRUE % {"need": need, "name": name}
+        words = (signs % self.temporary(mask.type, self.text(mask)) for mask in masks)
+        bits = " | ".join(f"(ulong){word} << {i * width}" for i, word in enumerate(words))
+        return f"{name}({bits}, {len(masks) * width}, {found})"
 
     def spill(self) -> str | None:
         registers = range(32 if self._is_avx512 else 16)

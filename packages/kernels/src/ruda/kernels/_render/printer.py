@@ -304,6 +304,8 @@ class Printer(ABC):
             return self._narrowed(f"{sign}{self.operand(node.args[0], lane)}", node, lane)
         if op == "scale":
             return self.scale(node, lane)
+        if op == "first_true":
+            return self.first_true(node)
         if op == "offset":
             return self.address(*node.args)
         if op == "id" and node.attr[0] != "local_id" and node.attr[1] == self.function.split_axis:
@@ -316,6 +318,9 @@ class Printer(ABC):
 
     def scale(self, node: Node, lane: Lane) -> str:
         return self.operand(node.args[2], lane)
+
+    def first_true(self, node: Node) -> str:
+        return self.operand(node.args[0])
 
     def _narrowed(self, text: str, node: Node, lane: Lane) -> str:
         """C computes small scalar integers as int."""

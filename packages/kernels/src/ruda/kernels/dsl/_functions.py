@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ruda.core import KernelError
-from ruda.core.dtypes import UNSIGNED, bool_, float32
+from ruda.core.dtypes import UNSIGNED, bool_, float32, int32
 from ruda.kernels._ir import Type
 from ruda.kernels.dsl._memory import Pointer, reinterpret
 from ruda.kernels.dsl._trace import current
@@ -116,6 +116,15 @@ def reduce_lanes(x: Value, op: Callable[[Value, Value], Value]) -> Value:
         half = x.lanes // 2
         x = op(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
     return x
+
+
+def first_true(masks: Sequence[Value]) -> Value:
+    """The number of the first true lane through all the `masks`, or else their lanes in all, which are at most 64."""
+    lanes, found = masks[0].lanes, constant(len(masks) * masks[0].lanes, int32)
+    for i, mask in reversed(list(enumerate(masks))):
+        found = select(mask, vector(range(i * lanes, (i + 1) * lanes)), found)
+    nodes = (each._node for each in (reduce_lanes(found, minimum), *masks))
+    return Value(current().emit("first_true", Type(int32), *nodes, nonnegative=True))
 
 
 def _math(name: str, doc: str) -> Callable[[Operand], Value]:

@@ -2,7 +2,7 @@
 
 from ruda.kernels.dsl._control import compiler_unrolled, rolled, unrolled_if_known
 from ruda.kernels.dsl._elementary import polynomial
-from ruda.kernels.dsl._functions import wrapping
+from ruda.kernels.dsl._functions import first_true, wrapping
 from ruda.kernels.dsl._group import WARP, by_shuffles, leave_room_for, local_barrier, shuffle_xor
 from ruda.kernels.dsl._memory import narrowed_for, recast, spill_registers
 from ruda.kernels.dsl._pairs import dot_pairs, load_pairs
@@ -19,6 +19,7 @@ __all__ = [
     "call",
     "compiler_unrolled",
     "dot_pairs",
+    "first_true",
     "known",
     "leave_room_for",
     "load_pairs",

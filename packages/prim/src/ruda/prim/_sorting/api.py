@@ -43,8 +43,7 @@ def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> T
     Equal elements keep their order in both directions. NaN is larger than everything, and −0 equals 0.
 
     Values keep their exact bits. Complex numbers sort as in NumPy, but `topk` and `argkth` refuse them. Rows of more
-    than 4096 elements take a radix sort, and a copy of `x` as scratch; with indices, two copies and 4 bytes for each
-    element.
+    than 4096 elements may take a copy of `x` as scratch; with indices, two copies and 4 bytes for each element.
 
     >>> sort([[3, 1, 2], [9, 8, 7]]).numpy().tolist()
     [[1, 2, 3], [7, 8, 9]]

@@ -1,6 +1,7 @@
 """The sort skeleton: stable sorts of the rows of a matrix, and the first few results of one.
 
-Rows that fit local memory go through a sorting network, and longer ones through a radix sort.
+Rows that fit local memory go through a sorting network, and longer ones through a radix sort. A CPU merges values
+that need no indices.
 """
 
 from ruda.core.dtypes import DType
@@ -9,6 +10,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import ceil_div
 from ruda.kernels.skeletons.map import emit_copy
+from ruda.kernels.skeletons.sort import merge
 from ruda.kernels.skeletons.sort.order import Order, Sort
 from ruda.kernels.skeletons.sort.radix import emit_radix
 from ruda.kernels.skeletons.sort.short import emit_short, longest, sifted_part
@@ -33,6 +35,8 @@ def emit_sort(
         return
     if kept < length and 4 * kept <= most:
         _emit_selection(plan, sort, kept, None)
+    elif indices is None and merge.takes(plan.runtime, x):
+        merge.emit_merge(plan, sort)
     elif length <= most:
         emit_short(plan, sort, length, kept)
     elif kept == length:

@@ -15,7 +15,6 @@ from ruda.kernels.dsl import (
     Value,
     bitcast,
     constant,
-    device,
     group_id,
     group_size,
     kernel,
@@ -32,7 +31,7 @@ from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div
 from ruda.kernels.skeletons.sort.network import HELD, Tile, sort_rows
-from ruda.kernels.skeletons.sort.order import Order, Sort, key_type
+from ruda.kernels.skeletons.sort.order import Order, Sort, key_type, restore_ties
 from ruda.kernels.skeletons.streams import as_bits
 
 _LONGEST = 2**12
@@ -108,26 +107,6 @@ class _SortProblem:
             self.indices[target] = position if self.origins is None else self.origins[part.row + position]
 
 
-@device
-def _restore_ties(problem: _SortProblem, part: _Part) -> None:
-    """Keys cannot tell zeros or NaNs apart, so copy those again in the order in which they came."""
-    order, x, values = problem.order, problem.x + part.row, problem.values
-    assert values is not None
-    zero, nan = (order.key(constant(bits, order.flip.dtype)) for bits in (0, order.sign - 1))
-    next_zero = next_nan = part.target
-    for i in range(part.length):
-        key = order.key(x[i])
-        next_zero, next_nan = next_zero + (key < zero).astype(int32), next_nan + (key < nan).astype(int32)
-    for i in range(part.length):
-        bits = x[i]
-        if order.key(bits) == zero:
-            values[next_zero] = bits
-            next_zero += 1
-        elif order.key(bits) == nan:
-            values[next_nan] = bits
-            next_nan += 1
-
-
 @kernel(distinct_buffers=True)
 def sort_short_cpu(problem: _SortProblem, share: Value, entries: int, lanes: int) -> None:
     """Each lane has a part. Those past the last part repeat it."""
@@ -165,8 +144,8 @@ def sort_short_cpu(problem: _SortProblem, share: Value, entries: int, lanes: int
             own = problem.locate(unit + lane)
             for i in range(0 if problem.has_positions else whole, minimum(own.length, problem.kept.size)):
                 problem.emit(tile, i * lanes + lane, own, i)
-            if not problem.has_positions and any_lossy:
-                _restore_ties(problem, own)
+            if problem.values is not None and not problem.has_positions and any_lossy:
+                restore_ties(problem.order, x + own.row, problem.values + own.target, own.length, lanes, has_bits=False)
 
 
 @kernel(distinct_buffers=True)
