@@ -58,14 +58,14 @@ def test_a_cpus_own_functions_are_within_a_few_ulps(rng):
 
 @pytest.mark.host
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="it needs a type that is more precise than float64")
-def test_a_cpus_own_functions_of_doubles_are_within_two_ulps(rng):
+def test_a_cpus_own_functions_of_doubles_are_within_two_ulps_and_tan_four(rng):
     any_double = rng.integers(0, 2**64, 2**15, dtype=np.uint64).view(float64)
     near_zeros = rng.integers(0, 2 ** rng.integers(1, 31, 2**14)) * (np.pi / 2)
     spread = rng.standard_normal(2**17) * 10 ** rng.uniform(-1, 2.7, 2**17)
     x = np.concatenate([any_double, near_zeros, spread, 1 + 1e-3 * spread, SPECIAL, [5e-324, 709.78, 709.79, -745.1]])
-    names = ["exp", "expm1", "tanh", "log", "log1p", "log2", "log10", "sin", "cos"]
+    names = ["exp", "expm1", "tanh", "log", "log1p", "log2", "log10", "sin", "cos", "tan"]
     for name, got, _ in together(names, x):
-        assert_within_ulps(name, got, getattr(np, name)(x.astype(np.longdouble)), 2)
+        assert_within_ulps(name, got, getattr(np, name)(x.astype(np.longdouble)), 4 if name == "tan" else 2)
 
     base = np.exp(rng.uniform(-1, 1, 2**17) * 10 ** rng.uniform(-3, 2.85, 2**17))
     pairs = [base, rng.uniform(-746, 710, 2**17) / np.log(base)], any_double.reshape(2, -1), spread.reshape(2, -1)

@@ -11,8 +11,8 @@ values, they become part of a kernel or a formula.
 - Arithmetic, `where`, `round`, `rint`, square roots, exponentials, logarithms, angles, equality and most tests take
   complex numbers. They follow NumPy on branch cuts and at infinities and NaNs, and overflow only if the result does.
 - On a CPU, float32 `exp`, `expm1`, `log`, `log1p`, `log2`, `sin`, `cos`, `tanh` and `erf` are within 3 units in the
-  last place, and `tan` and `power` within 5. The common float64 ones are within 2, and the rest are as accurate as
-  the driver's.
+  last place, and `tan` and `power` within 5. The common float64 ones are within 2, and `tan` within 4. The rest are
+  as accurate as the driver's.
 
 Reductions and scans accumulate half types in float32, in a fixed order. A float32 sum of 2^26 terms is within 1e-5 of
 the sum of their sizes, and `var` loses no digits to a large mean. Of no elements, `min`, `max`, `argmin` and `argmax`

@@ -163,14 +163,26 @@ def _pow(x: Value, y: Value) -> Value:
     return signed_power(x, y, size)
 
 
-def _sine(quarters: int, x: Value) -> Value:
-    """Of `x` and so many more quarter turns."""
-    shifted = x * (2 / math.pi) + _ROUNDER
-    r, quadrant = x, bitcast(shifted, uint64) + quarters
+def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
+    """How many are nearest to `x`, in the low bits of an integer, and the sine and cosine of the rest."""
+    r, shifted = x, x * (2 / math.pi) + _ROUNDER
     for term in _HALF_PI:
         r = _fma(shifted - _ROUNDER, -term, r)
     square = r * r
     sine, cosine = square * polynomial(square, _SIN) * r + r, (square * polynomial(square, _COS) - 0.5) * square + 1
+    return bitcast(shifted, uint64), sine, cosine
+
+
+def _tan(x: Value) -> Value:
+    turns, sine, cosine = _quarter_turns(x)
+    is_odd = turns & 1 != 0
+    return where(x == 0, x, where(is_odd, -cosine, sine) / where(is_odd, sine, cosine))
+
+
+def _sine(quarters: int, x: Value) -> Value:
+    """Of `x` and so many more quarter turns."""
+    turns, sine, cosine = _quarter_turns(x)
+    quadrant = turns + quarters
     result = bitcast(bitcast(where(quadrant & 1 != 0, cosine, sine), uint64) ^ (quadrant >> 1 << 63), float64)
     return result if quarters else where(x == 0, x, result)
 
@@ -197,5 +209,6 @@ ON_CPU[float64] = {
     "pow": _pow,
     "sin": partial(periodic, "sin", partial(_sine, 0), _LARGEST_ANGLE),
     "cos": partial(periodic, "cos", partial(_sine, 1), _LARGEST_ANGLE),
+    "tan": partial(periodic, "tan", _tan, _LARGEST_ANGLE),
     "hypot": _hypot,
 }
