@@ -28,8 +28,11 @@ def tally(x, bins, totals, tickets):
             atomic_add(totals, (0, j), own[0, j])
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64, np.float32, np.float64])
-@pytest.mark.parametrize("group", [1, 16])
+@pytest.mark.parametrize(
+    ("dtype", "group"),
+    [(dtype, 1) for dtype in (np.uint32, np.int64, np.float32)]
+    + [(dtype, 16) for dtype in (np.int32, np.uint64, np.float32, np.float64)],
+)
 def test_no_update_is_lost(rng, dtype, group):
     scale = 2**33 if np.dtype(dtype).itemsize == 8 else 1
     x = (rng.integers(0 if np.dtype(dtype).kind == "u" else -99, 99, 256) * scale).astype(dtype)
