@@ -37,6 +37,7 @@ MODULES = [
     "array.lib.stride_tricks",
     "array.linalg",
     "array.random",
+    "array.special",
     "torch",
 ]
 # For authors of skeletons and of bridges to other libraries, like the modules inside `kernels.skeletons`.

@@ -13,6 +13,7 @@ from ruda.core.dtypes import float32, float64
 from ruda.kernels.elementwise import FLOAT, Operation, apply
 
 __all__ = ["erf", "erfc", "expit", "ndtr"]
+__dir__ = __all__.copy
 
 OPERATIONS = {
     "erf": prim.erf.operation,
