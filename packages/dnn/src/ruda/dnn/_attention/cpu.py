@@ -62,8 +62,7 @@ class CpuTileOps(TileOps):
     def __init__(self, tiling: Tiling, dtype: DType, start_m: Value, end_m: Value) -> None:
         super().__init__(tiling, dtype, start_m, end_m)
         self._vectors, self._steps = self.block_m // self.lanes, tiling.steps
-        # The columns of a product that are kept in registers at once.
-        self._step = {1: 8, 2: 6}.get(self._vectors, 4)
+        self._step = tiling.columns
         self.rows = [start_m + v * self.lanes + lane_numbers(self.lanes) for v in range(self._vectors)]
 
     def exp2(self, x: Value, rounding: Value | None = None) -> Value:

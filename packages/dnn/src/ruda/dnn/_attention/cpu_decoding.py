@@ -28,6 +28,7 @@ from ruda.kernels.dsl import (
 from ruda.kernels.dsl.complex import is_finite
 from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, transpose
 from ruda.kernels.skeletons.pairs import SINGLE
+from ruda.kernels.skeletons.streams import LINE_BYTES
 
 # The vectors of sums that stay in registers, which is enough to hide the latency of an FMA.
 _SUMS = 8
@@ -41,10 +42,11 @@ class _Streamed(NamedTuple):
     upcoming: Matrix
     distance: int
 
-    def prefetch(self, start: Index, count: Index) -> None:
-        """`count` elements have been read from row `start` on. Memory is fastest if it is asked in order."""
-        n, d = divmod(count, self.matrix.width)
-        self.upcoming.row(self.batch, start + n + self.distance).prefetch(d)
+    def prefetch(self, start: Index, done: Index, count: int) -> None:
+        """`count` elements are being read, after `done` from row `start` on. Memory is fastest if asked in order."""
+        for ahead in range(0, count, LINE_BYTES // self.matrix.data.dtype.itemsize):
+            n, d = divmod(done + ahead, self.matrix.width)
+            self.upcoming.row(self.batch, start + n + self.distance).prefetch(d)
 
 
 class CpuDecodingOps(TileOps):
@@ -127,8 +129,7 @@ class CpuDecodingOps(TileOps):
                 square = transpose([steps.load(key, d * steps.k, lanes) for key in keys])
                 for i in unrolled(first, lanes):
                     add(d + i, square[i])
-                for ahead in unrolled(first * steps.k, lanes * steps.k, 2):
-                    streamed.prefetch(block.start + n, (d * steps.k + ahead) * lanes)
+                streamed.prefetch(block.start + n, (d + first) * steps.k * lanes, (lanes - first) * steps.k * lanes)
 
             def gather(d: Index, keys: list[Pointer] = keys) -> Value:
                 return vector([key[d] for key in keys])
@@ -174,8 +175,7 @@ class CpuDecodingOps(TileOps):
                     row = streamed.matrix.row(streamed.batch, block.start + n) + d
                     weights = [tile[m * self.block_n + n] for m in unrolled(self.block_m)]
                     add_outer(product, weights, [row.load(v * lanes, lanes) for v in unrolled(vectors)], add)
-                    for v in unrolled(0, vectors, 2):
-                        streamed.prefetch(block.start, d * self.block_n + (n * vectors + v) * lanes)
+                    streamed.prefetch(block.start, d * self.block_n + n * vectors * lanes, vectors * lanes)
 
             add_rows(SINGLE.add)
             # A NaN or an infinity among the elements has reached every row, the masked ones too.

@@ -43,9 +43,10 @@ def column_of(state: RegisterTile) -> Column:
 class Tiling(NamedTuple):
     """A work-group of `threads` computes tiles of `block_m` by `block_n` with `ops`.
 
-    The rest concern one kind of `ops` each: the `lanes` of a CPU's vector, and the `steps` of its products; whether a
-    GPU can load each four adjacent elements as one `aligned` vector; how many of its threads lie `across` a row;
-    whether it has the registers to `unroll` its inner loops; and the `half` type that tensor cores multiply.
+    The rest concern one kind of `ops` each: the `lanes` of a CPU's vector, the `steps` of its products, and how many
+    `columns` of those it keeps in registers; whether a GPU can load each four adjacent elements as one `aligned`
+    vector; how many of its threads lie `across` a row; whether it has the registers to `unroll` its inner loops; and
+    the `half` type that tensor cores multiply.
     """
 
     ops: type[TileOps]
@@ -58,6 +59,7 @@ class Tiling(NamedTuple):
     unroll: bool = False
     half: DType | None = None
     steps: Steps = SINGLE
+    columns: int = 0
 
     def start(self, dtype: DType, start_m: Index, end_m: Value, descending: bool = False) -> TileOps:
         """The operations of the work-group whose rows begin at `start_m`, in matrices of `end_m` rows.

@@ -20,6 +20,8 @@ from ruda.kernels.skeletons.axes import ceil_div, cpu_lanes, gpu_group, power_of
 from ruda.kernels.skeletons.pairs import Steps
 
 _MOST_MMA_HEAD_DIM = 256
+# The time for each row of a CPU's tile of two vectors, beside one of four.
+_NARROW_COST = 1.1
 # The floats that a thread may keep in accumulators and tiles, leaving room for fragments and addresses.
 _MMA_REGISTERS, _GPU_REGISTERS = 160, 128
 # What a thread of `GpuTileOps` needs besides, for each row and once. They are from AMD's and Intel's compilers.
@@ -98,18 +100,20 @@ def _is_ample(runtime: Runtime) -> bool:
 def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
     """Two vectors by six columns fill 16 registers, and pad the rows less than three by four, which do too.
 
-    With 32 registers, four vectors by four columns lead. A few rows take one vector, by eight.
+    With 32 registers, four vectors by four columns lead, or two by eight if those pad the rows much less. A few rows
+    take one vector, by eight.
     """
     lanes, steps = cpu_lanes(runtime, geometry.dtype), Steps.of(runtime, geometry.dtype)
     kept = sum(round_up(width, lanes) for width in (*footprint.resident, *footprint.accumulators)) + 1
     widened = sum(geometry.head_dims) * (geometry.dtype in HALVES)
     # In pairs, a tile has copies of half its size for up to two products.
     ops, tiles = CpuPairOps if steps.are_pairs else CpuTileOps, footprint.tiles * steps.k
+    columns = {1: 8, 2: 6 if runtime.limits.vector_registers < 32 else 8, 3: 4, 4: 4}
 
     def that_fit(*shapes: tuple[int, int]) -> list[Tiling]:
         room = (runtime.limits.local_bytes - 2048) // geometry.acc_dtype.itemsize
         return [
-            Tiling(ops, 1, vectors * lanes, block_n, lanes=lanes, steps=steps)
+            Tiling(ops, 1, vectors * lanes, block_n, lanes=lanes, steps=steps, columns=columns[vectors])
             for vectors, block_n in shapes
             if vectors * lanes * (kept + tiles * block_n) + block_n * widened <= room
         ]
@@ -120,7 +124,8 @@ def _for_cpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list
         return that_fit((1, 64), (1, 128), (1, 32))
     if runtime.limits.vector_registers < 32:
         return that_fit((2, 96), (3, 64), (1, 64), (2, 192), (2, 48))
-    return that_fit((4, 64), (1, 64), (4, 128), (2, 96), (4, 32))
+    is_ragged = round_up(footprint.m, 2 * lanes) * _NARROW_COST < round_up(footprint.m, 4 * lanes)
+    return that_fit(*((2, 128), (4, 64))[:: 1 if is_ragged else -1], (1, 64), (4, 128), (4, 32))
 
 
 def _for_gpu(runtime: Runtime, geometry: Geometry, footprint: Footprint) -> list[Tiling]:
