@@ -22,6 +22,7 @@ from ruda.kernels.skeletons.gemm import (
     panel_format,
 )
 from ruda.kernels.skeletons.map import copied, emit_copy
+from ruda.kernels.skeletons.pairs import Steps
 
 # Smaller stems do not repay the launches that pad them.
 _LEAST_STEM_PRODUCTS = 2**22
@@ -87,13 +88,14 @@ def _with_coalesced_filters(plan: Builder, problem: Correlation) -> Correlation:
 
 def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None:
     repays_packing = problem.products >= _LEAST_STEM_PRODUCTS or problem.has_steady_filters(plan)
-    if tiling is None and repays_packing and _cpu_stems.takes(plan.runtime, problem):
+    has_pairs = Steps.of(plan.runtime, problem.source.dtype).are_pairs and _is_worth_padding(plan.runtime, problem)
+    if tiling is None and repays_packing and not has_pairs and _cpu_stems.takes(plan.runtime, problem):
         _cpu_stems.emit(plan, problem)
         return
     is_read_well = problem.source.strides[1] == 1 and problem.kernel[-1] * problem.filters.shape[2] <= _SHORT_STEM
     if problem.products >= _LEAST_STEM_PRODUCTS and _stems.is_patch_embedding(problem):
         problem = _stems.emit_patches(plan, problem)
-    elif not is_read_well and _is_worth_padding(plan.runtime, problem):
+    elif has_pairs or (not is_read_well and _is_worth_padding(plan.runtime, problem)):
         filters = problem.filters if problem.panels else _stems.with_channels_last(plan, problem.filters)
         if filters != problem.filters:
             emit_copy(plan, filters, problem.filters)

@@ -46,7 +46,8 @@ def reinterpret(value: Value, dtype: DType) -> Value:
     return Value(current().emit("bitcast", Type(dtype, value.lanes), value._node))
 
 
-def _round_to_bfloat16(value: Value) -> Value:
+def bfloat16_bits(value: Value) -> Value:
+    """A float32, rounded to nearest even, as the uint16 that memory would hold."""
     type = Type(uint16, value.lanes)
     return on_cuda(type, lambda: Value(current().emit("to_bfloat16", type, value._node)), lambda: _round_bits(value))
 
@@ -74,7 +75,7 @@ def narrowed_for(value: Any, dtype: DType) -> Any:
 def rounded_to(value: Any, dtype: DType) -> Any:
     """A value of the type in which `dtype` is computed, as a store and a load would leave it."""
     if dtype == bfloat16:
-        return reinterpret(_round_to_bfloat16(value).astype(uint32) << 16, float32)
+        return reinterpret(bfloat16_bits(value).astype(uint32) << 16, float32)
     if dtype != float16:
         return value
     # Adding a power of two that is 2**13 times as large rounds away the bits that a float16 lacks.
@@ -189,7 +190,7 @@ class Pointer:
     def _stored(self, value: Operand) -> Node:
         stored = convert(narrowed_for(value, self.dtype), Type(compute_type(self.dtype), own_type(value).lanes))
         if self.dtype == bfloat16:
-            stored = _round_to_bfloat16(stored)
+            stored = bfloat16_bits(stored)
         elif self.dtype == bool_:
             stored = stored.astype(uint8)
         return stored._node

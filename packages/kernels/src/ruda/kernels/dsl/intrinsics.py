@@ -4,7 +4,7 @@ from ruda.kernels.dsl._control import compiler_unrolled, rolled, unrolled_if_kno
 from ruda.kernels.dsl._elementary import polynomial
 from ruda.kernels.dsl._functions import first_true, wrapping
 from ruda.kernels.dsl._group import WARP, by_shuffles, leave_room_for, local_barrier, shuffle_xor
-from ruda.kernels.dsl._memory import narrowed_for, recast, spill_registers
+from ruda.kernels.dsl._memory import bfloat16_bits, narrowed_for, recast, spill_registers
 from ruda.kernels.dsl._pairs import dot_pairs, load_pairs
 from ruda.kernels.dsl._raw import Raw
 from ruda.kernels.dsl._values import as_value, assume_nonnegative, binary, call, known
@@ -14,6 +14,7 @@ __all__ = [
     "Raw",
     "as_value",
     "assume_nonnegative",
+    "bfloat16_bits",
     "binary",
     "by_shuffles",
     "call",

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ruda.core import Metadata
-from ruda.core.dtypes import DType, compute_type, int32, uint32, uint64
+from ruda.core.dtypes import DType, bfloat16, compute_type, float32, int32, uint16, uint32, uint64
 from ruda.core.metadata import merge_axes, select_axes
 from ruda.kernels._runtime.array import ALIGNMENT_CLASSES
 from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels.dsl import Pointer, Value, constant, group_size, local_id, shuffle, vector
 from ruda.kernels.dsl.arguments import fixed, index, on_host, size
-from ruda.kernels.dsl.intrinsics import as_value, assume_nonnegative
+from ruda.kernels.dsl.intrinsics import as_value, assume_nonnegative, bfloat16_bits, recast
 
 # A Python int is part of the compiled kernel; a Value is an argument.
 Index: TypeAlias = Value | int
@@ -219,6 +219,9 @@ def store_lanes(data: Pointer, offset: Index, stride: Index, value: Value, lanes
     if is_unit(stride):
         data.store(offset, value, aligned=aligned and lanes > 1)
     else:
+        if (data.dtype, value.dtype) == (bfloat16, float32):
+            # A CPU rounds all the lanes in the time of one.
+            data, value = recast(data, uint16), bfloat16_bits(value)
         for lane in range(lanes):
             data[offset + lane * stride] = value[lane]
 
