@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from benchmarks.method import ROUNDS, Row
+from benchmarks.method import ROUNDS, Row, row_of
 from ruda.kernels import synchronize
 
 # Fewer than fill the queue, so that the thread never waits for the device.
@@ -43,5 +42,5 @@ def rows() -> Iterator[Row]:
         with torch.inference_mode():
             torch.testing.assert_close(calls[0]().cpu(), calls[1](), atol=1e-4, rtol=1e-4)
             rounds = [tuple(map(_thread_seconds, calls)) for _ in range(5 * ROUNDS)]
-        ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Row("dispatch", name, ours, peer, peer / ours)
+        ours, peer = zip(*rounds, strict=True)
+        yield row_of("dispatch", name, ours, {"": peer})

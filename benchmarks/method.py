@@ -174,12 +174,12 @@ def carrying_on(name: str) -> Iterator[None]:
 
 
 def row_of(group: str, name: str, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> Row:
-    """The row for each side's time in each round. Its ratio is that of the medians, against the fastest peer."""
-    medians = {peer: statistics.median(times) for peer, times in peers.items()}
-    fastest = min(medians, key=medians.__getitem__)
-    ratio = medians[fastest] / statistics.median(ours)
-    named = {peer: median for peer, median in medians.items() if peer}
-    return Row(group, name, statistics.median(ours), medians[fastest], ratio, peers=named)
+    """Of each side's time in each round, those of the round that has the median ratio against the fastest peer."""
+    fastest = min(peers.values(), key=statistics.median)
+    ratios = [b / a for a, b in zip(ours, fastest, strict=True)]
+    middle = ratios.index(statistics.median_low(ratios))
+    named = {peer: times[middle] for peer, times in peers.items() if peer}
+    return Row(group, name, ours[middle], fastest[middle], ratios[middle], peers=named)
 
 
 def compare(group: str, name: str, ours: Timer, peers: Mapping[str, Timer], rounds: int) -> Row:

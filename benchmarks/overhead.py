@@ -1,14 +1,13 @@
 """What the host spends on a small warm call and on each launch of a replay, against a bare launch."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from benchmarks.method import ROUNDS, Row
+from benchmarks.method import ROUNDS, Row, row_of
 from ruda import dnn
 from ruda.kernels import Tensor, asarray, get_runtime, synchronize
 from ruda.kernels._runtime.cuda import devices, nvrtc
@@ -78,5 +77,5 @@ def rows() -> Iterator[Row]:
     for name, (call, count) in calls.items():
         with runtime.context if on_cuda else contextlib.nullcontext():
             rounds = [(_per_call(call) / count, _per_call(bare)) for _ in range(5 * ROUNDS)]
-        ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Row("overhead", f"{name}, against a bare launch", ours, peer, peer / ours)
+        ours, peer = zip(*rounds, strict=True)
+        yield row_of("overhead", f"{name}, against a bare launch", ours, {"": peer})

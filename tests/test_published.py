@@ -27,7 +27,7 @@ def test_each_ratio_is_that_of_the_times_beside_it():
     for row in rows:
         assert float(row["ratio"]) == pytest.approx(float(row["peer_seconds"]) / float(row["ruda_seconds"]), rel=1e-3)
     measured = row_of("conv", "drifting", [1, 2, 9], {"": [8, 3, 4]})
-    assert (measured.ours, measured.peer, measured.ratio) == (2, 4, 2)
+    assert (measured.ours, measured.peer, measured.ratio) == (2, 3, 1.5)
 
 
 def test_a_run_replaces_only_its_own_groups(tmp_path):
