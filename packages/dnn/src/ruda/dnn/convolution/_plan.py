@@ -25,6 +25,7 @@ from ruda.kernels.skeletons.axes import cpu_lanes
 from ruda.kernels.skeletons.gemm import tilings
 from ruda.kernels.skeletons.gemm.tensor import Strategy, device_refusal
 from ruda.kernels.skeletons.map import emit_fill
+from ruda.kernels.skeletons.pairs import Steps
 from ruda.kernels.tune import Choice, Emit, LocalTuner, layout_class, select, size_class
 
 _log = logging.getLogger("ruda")
@@ -67,11 +68,18 @@ def check_tensor_cores(plan: Builder, method: Method, dtype: DType, groups: int)
         _refuse(plan.name, method.strategy, f"tensor cores take only groups=1, not {groups}")
 
 
+def _suits_pairs(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
+    """Only a GEMM multiplies pairs of bfloat16s. It then leads once a group nearly fills a vector."""
+    return Steps.of(runtime, dtype).are_pairs and 4 * min(filters[1:3]) > 3 * cpu_lanes(runtime, dtype)
+
+
 def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
     """Whether the groups of filters `[G, O, C, ...]` would leave most of a GEMM's tile empty."""
     (groups, outputs, inputs), lanes = filters[:3], cpu_lanes(runtime, dtype)
     if runtime.schedule == "gpu":
         return outputs < _GPU_NARROW and (groups > 1 or outputs <= 4)
+    if _suits_pairs(runtime, filters, dtype):
+        return False
     return (groups > 1 and outputs <= lanes) or (outputs <= 2 and inputs <= lanes)
 
 
@@ -85,7 +93,7 @@ def _suits_direct(problem: Correlation) -> bool:
 def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit]) -> str:
     runtime = plan.runtime
     (groups, outputs, inputs), lanes = problem.filters.shape[:3], cpu_lanes(runtime, problem.dtype)
-    is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.dtype)
+    is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.source.dtype)
     if problem.transposed and not _implicit_gemm.tiles_the_result(problem):
         phases = count_phases(problem)
         if "direct" in offered and phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
@@ -186,6 +194,8 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
 def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
     """A product would copy every patch, which takes more output channels to repay than in the forward pass."""
     groups, outputs, _, *kernel = problem.out.shape
+    if _suits_pairs(runtime, problem.out.shape, problem.source.dtype):
+        return False
     if has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16):
         return True
     if outputs <= PLANAR_NARROW and cpu_planar.takes_weight_gradient(runtime, problem):

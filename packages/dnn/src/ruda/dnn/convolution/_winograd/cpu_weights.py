@@ -51,8 +51,6 @@ _SLICE_BYTES, _FEWEST_TILES, _MOST_TILES = 2**22, 64, 128
 _MOST_BYTES, _MOST_SLICES = 2**25, 2**10
 # In vector multiply-adds: a vector of either image's spectra; all that follows a vector of sums; and a launch.
 _SPECTRUM_COST, _SUM_COST, _LAUNCH_COST = 20, 20, 2**16
-# What is left of the implicit GEMM's time if it multiplies pairs of bfloat16s. Its packing takes as long as ever.
-_PAIRS_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -242,8 +240,7 @@ def relative_cost(runtime: Runtime, problem: WeightGradient) -> float:
     products = blocks.filters * (sizes.tiles + blocks.slices * _SUM_COST)
     spectra = sizes.groups * sum(blocks.panels) * tile.width * sizes.tiles * _SPECTRUM_COST
     launches = blocks.slices * _LAUNCH_COST * runtime.limits.compute_units * tile.lanes
-    has_pairs = Steps.of(runtime, problem.source.dtype, problem.grad.dtype).are_pairs
-    direct = problem.forward().products * (_PAIRS_SHARE if has_pairs else 1)
+    direct = problem.forward().products / Steps.of(runtime, problem.source.dtype, problem.grad.dtype).k
     return (sizes.points * (products + spectra) + launches) / direct
 
 
