@@ -57,6 +57,7 @@ LOWER_LEVEL = [
     "kernels.elementwise",
     "kernels.graph",
     "kernels.storage",
+    "prim.sampling",
 ]
 
 
