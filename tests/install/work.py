@@ -21,18 +21,15 @@ IMPORT = """
 import sys, time
 {before}
 began = time.process_time()
-sum(i * i for i in range(10**6))
-slowness = max(1, (time.process_time() - began) / 0.05)
-began = time.process_time()
 import ruda.{name}
-print((time.process_time() - began) / slowness, *sorted({{"pyopencl", "pycuda"}} & sys.modules.keys()))
+print(time.process_time() - began, *sorted({{"pyopencl", "pycuda"}} & sys.modules.keys()))
 """
 
 
 def check_import(name):
     """The best try counts: the first writes bytecode, as pip would have, and other tests share the cores.
 
-    PyTorch's own import is not ours to shorten. A slow machine gets as much longer as it takes over a plain loop.
+    PyTorch's own import is not ours to shorten.
     """
     code = IMPORT.format(name=name, before="import torch" * (name == "torch"))
     for _ in range(10):
