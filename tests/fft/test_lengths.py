@@ -1,4 +1,4 @@
-"""Every length is exact. One kernel serves them all on a CPU, so sweeps cost little there."""
+"""Every length is exact. A few kernels serve them all on a CPU, so sweeps cost little there."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_pieces_of_a_batch_may_start_at_odd_elements(rng, monkeypatch):
 @pytest.mark.host
 def test_pieces_of_a_batch_in_place_and_in_two_tensors(rng, monkeypatch):
     """Seven lines are three pieces of two, and one more."""
-    n = 2**15
+    n = 3**9
     monkeypatch.setattr("ruda.fft._passes._CACHED_BYTES", 2 * 8 * n)
     host, real = signal(rng, "fft", 7, n), signal(rng, "rfft", 7, 2 * n)
     x = rk.asarray(host)

@@ -80,6 +80,46 @@ def test_avx2_with_64_bit_indices(runtime, rng, monkeypatch):
     assert all(any(scalar.type.dtype == int64 for scalar in function.scalars) for function in wide._programs)
 
 
+@pytest.fixture
+def _rows_of_any_batch(monkeypatch):
+    monkeypatch.setattr("ruda.fft._cpu.rows._LEAST_POINTS", 0)
+
+
+@pytest.mark.usefixtures("_rows_of_any_batch")
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype", "lengths"),
+    [
+        pytest.param(16, float32, [20], marks=pytest.mark.oclgrind),
+        pytest.param(32, float64, [16, 20, 4 * 31], marks=pytest.mark.host),
+        pytest.param(64, float32, [64, 8 * 15, 256, 16 * 17, 16 * 120, 2**14], marks=pytest.mark.host),
+    ],
+)
+def test_contiguous_lines_one_at_a_time(runtime, rng, vector_bytes, dtype, lengths):
+    with rk.use(twin(runtime, "cpu", vector_bytes=vector_bytes)) as cpu:
+        for n in lengths:
+            for name, points, given in (
+                ("fft", n, n),
+                ("ifft", n, n + 3),
+                ("rfft", 2 * n, 2 * n),
+                ("irfft", 2 * n, n + 1),
+            ):
+                check(name, signal(rng, name, 3, given, dtype=dtype), points, -1, "ortho")
+    assert {function.name for function in cpu._programs} == {"fft_rows"}
+
+
+@pytest.mark.host
+def test_contiguous_lines_in_place_with_odd_edges_and_in_gradients(rng):
+    host = signal(rng, "fft", 2, 5, 2048)
+    x = rk.asarray(host)[:, 1:]
+    assert_agrees(fft.ifft(x, out=x), np.fft.ifft(host[:, 1:].astype(complex)))
+    spectrum, real = host[0, :, :1025].astype(complex), signal(rng, "rfft", 5, 2048)
+    weights = np.r_[1, [2] * 1023, 1] / 2048
+    assert_agrees(fft.irfft_backward(host[0, :, :1025], real), np.fft.rfft(real.astype(float64)) * weights)
+    assert_agrees(fft.rfft_backward(real, host[0, :, :1025]), np.fft.irfft(spectrum / weights))
+    host[0, :, :1025:1024].imag = np.nan
+    assert_agrees(fft.irfft(host[0, :, :1025]), np.fft.irfft(spectrum))
+
+
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
     ("name", "shape", "dtype"),

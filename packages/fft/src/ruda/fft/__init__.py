@@ -7,7 +7,7 @@ double, for prime lengths too. The gradient of `fft` is `ifft` of `grad`, and th
 
 Time grows as `n log n` for every length, and is least for those of `next_fast_len`. A prime factor above 13 on a GPU,
 or 31 on a CPU, costs two transforms of about twice the length. A real transform of even length costs a complex one of
-half that length. A CPU has one kernel for every length, while a GPU compiles one for each. Their tables stay on the
+half that length. A few kernels serve every length on a CPU; a GPU compiles one for each. Their tables stay on the
 device with the plans, and count in `runtime.stats().bytes_in_use`.
 """
 

@@ -1,8 +1,8 @@
 """Breaks a transform that is too long for one kernel into passes that are not.
 
-One kernel takes a line of about 7,500 points on a CPU with AVX-512, and on a GPU 8,192, or 4,096 in double precision. A
-longer line is a matrix, whose columns and then rows take a pass each. A large prime factor takes Bluestein's
-convolution.
+One kernel takes a line of about 7,500 points on a CPU with AVX-512, or some contiguous ones of up to 512 KiB, and on a
+GPU 8,192, or 4,096 in double precision. A longer line is a matrix, whose columns and then rows take a pass each. A
+large prime factor takes Bluestein's convolution.
 """
 
 import math
@@ -101,7 +101,9 @@ def _first_factor(runtime: Runtime, problem: FftProblem) -> int:
         untidy = sum(part % _TILE > 0 for part in (factor, n // factor))
         return abs(math.log2(factor) - math.log2(n) / passes) + 0.6 * untidy
 
-    return next(d for d in sorted(divisors(n)[1:-1], key=cost) if schedule.fits(runtime, problem._replace(n=d)))
+    return next(
+        d for d in sorted(divisors(n)[1:-1], key=cost) if schedule.fits(runtime, problem._replace(n=d, whole=n))
+    )
 
 
 def _emit_four_step(plan: Builder, problem: FftProblem) -> None:

@@ -12,7 +12,7 @@ from ruda.core.metadata import dense, memory_order
 from ruda.fft._lengths import convolution_length, largest_prime
 from ruda.kernels.elementwise import complex_type
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.streams import as_parts
+from ruda.kernels.skeletons.streams import LINE_BYTES, as_parts
 
 
 class Lines(NamedTuple):
@@ -109,6 +109,11 @@ class FftProblem(NamedTuple):
     @property
     def work(self) -> float:
         return 20.0 * self.lines * self.n * self.n.bit_length()
+
+    def streams_from(self, *strides: int) -> bool:
+        """Whether the target is streamed, in runs that lie these numbers of floats apart. They must be whole lines."""
+        starts = self.target.real.offset, *strides
+        return self.streamed and all(floats * self.dtype.itemsize % LINE_BYTES == 0 for floats in starts)
 
     def length_on_chip(self, largest_radix: int) -> int:
         """`n`, or the length of the convolution that does the transform if `n` has a larger prime factor."""

@@ -92,7 +92,7 @@ class _Writer:
         self.runs.append((kind, len(offsets), stride * self._floats, *starts))
         self.offsets.append((offsets * self._floats).ravel())
         self._offsets_end += offsets.size
-        self.visits += len(offsets) * kind * (kind in RADICES)
+        self.visits += len(offsets) * (kind // 2) * (kind in RADICES)
 
     def stages(self, stages: list[_Stage]) -> None:
         """Stages on the inner axes run a block at a time, so that it stays in the first cache."""
@@ -152,7 +152,7 @@ class _Writer:
 
 
 class Program(NamedTuple):
-    """`visits` counts the points that the generated butterflies go through, and `loaded` those to fill first."""
+    """`visits` counts the pairs of points that generated butterflies go through, and `loaded` those to fill first."""
 
     tables: dict[str, Table]
     runs: int

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ruda.core.dtypes import DType, int32
 from ruda.fft._butterflies import conjugate_pair, dft, folded
-from ruda.fft._cpu.program import EDGE, FOLD, RADICES, RUN_FIELDS
+from ruda.fft._cpu.program import EDGE, FOLD, RADICES, RUN_FIELDS, Recipe, program_for, program_table
+from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, Value, constant, device, unrolled
+from ruda.kernels.dsl.arguments import fixed, pointer, size
 from ruda.kernels.dsl.complex import Complex
-from ruda.kernels.skeletons.axes import Index
+from ruda.kernels.plan import Builder
+from ruda.kernels.skeletons.axes import Index, cpu_lanes
+from ruda.kernels.skeletons.streams import LINE_BYTES
+
+_TILE_BYTES = 2**20
+_FRACTION_BITS = 15
 
 
 @dataclass(frozen=True)
@@ -34,19 +44,21 @@ class Tile:
         point.store(self.lanes, z.imag)
 
 
-@dataclass(frozen=True)
-class Ahead:
-    """Memory that will be needed next, of which `pace` floats are asked for at each point of a butterfly."""
+class Ahead(NamedTuple):
+    """Memory that will be needed next: two cache lines for each point of the tile, every `step` floats from `data`."""
 
     data: Pointer
-    pace: Value
+    step: Index
 
-    def fetch(self, points: int) -> Ahead:
-        data = self.data
-        for _ in range(points):
-            data.prefetch(0)
-            data += self.pace
-        return Ahead(data, self.pace)
+    def fetch(self, point: Value) -> None:
+        data = self.data + point * self.step
+        data.prefetch(0)
+        data.prefetch(LINE_BYTES // data.dtype.itemsize)
+
+
+def capacity(runtime: Runtime, dtype: DType) -> int:
+    """The points of a tile."""
+    return min(runtime.limits.local_bytes, _TILE_BYTES) // (2 * cpu_lanes(runtime, dtype) * dtype.itemsize)
 
 
 def _factor(factors: Pointer, at: Index) -> Complex:
@@ -63,7 +75,8 @@ class _Run:
     has_factors: Value
 
     @device
-    def butterflies(self, radix: int, aheads: tuple[Ahead, ...]) -> tuple[Ahead, ...]:
+    def butterflies(self, radix: int, aheads: Sequence[Ahead], turn: Value, pace: Value) -> Value:
+        """Each pair of points asks for the memory of point `turn`, a fixed-point number that goes up by `pace`."""
         for step in range(self.count):
             tile = Tile(self.tile.data + self.offsets[step], self.tile.lanes)
             bins = dft([tile[j * self.stride] for j in unrolled(radix)])
@@ -72,9 +85,11 @@ class _Run:
                 bins = [bins[k] * _factor(factors, k) for k in unrolled(radix)]
             for k in unrolled(radix):
                 tile[k * self.stride] = bins[k]
-            if radix > 1:
-                aheads = tuple(ahead.fetch(radix) for ahead in aheads)
-        return aheads
+            for _ in unrolled(radix // 2):
+                for ahead in aheads:
+                    ahead.fetch(turn >> _FRACTION_BITS)
+                turn += pace
+        return turn
 
     @device
     def _finish(self, z: Complex, step: Index, radix: Value, k: Index) -> None:
@@ -127,9 +142,18 @@ class Stages:
     factors: Pointer
     count: Value
     edge: Value
+    pace: Value
+
+    @staticmethod
+    def of(plan: Builder, recipe: Recipe, edge: float) -> Stages:
+        written = program_for(recipe)
+        runs, offsets, factors = (_table(plan, recipe, name) for name in ("runs", "offsets", "factors"))
+        pace = (recipe.n << _FRACTION_BITS) // max(written.visits, recipe.n)
+        return Stages(runs, offsets, factors, size(written.runs), fixed(edge, recipe.dtype), fixed(pace, int32))
 
     @device
-    def run(self, tile: Tile, aheads: tuple[Ahead, ...]) -> None:
+    def run(self, tile: Tile, aheads: Sequence[Ahead]) -> None:
+        turn = constant(0, int32)
         for number in range(self.count):
             kind, count, stride, offsets, factors, roots = (
                 self.runs[RUN_FIELDS * number + field] for field in unrolled(RUN_FIELDS)
@@ -137,10 +161,19 @@ class Stages:
             run = _Run(tile, count, stride, self.offsets + offsets, self.factors + factors, factors > 0)
             for radix in (*RADICES, 1):
                 if kind == radix:
-                    aheads = run.butterflies(radix, aheads)
+                    turn = run.butterflies(radix, aheads, turn, self.pace)
             if roots > 0:
                 run.looped_butterflies(kind, self.factors + roots)
             elif kind == FOLD:
                 run.fold()
             elif kind == EDGE:
                 run.edge(self.edge)
+
+
+def _table(plan: Builder, recipe: Recipe, name: str) -> Pointer:
+    return pointer(plan.constant(program_table, recipe, name))
+
+
+def slots_of(plan: Builder, recipe: Recipe) -> tuple[Pointer, Pointer]:
+    """Where each float of a line goes in a tile, and where each is found afterwards."""
+    return _table(plan, recipe, "source"), _table(plan, recipe, "target")
