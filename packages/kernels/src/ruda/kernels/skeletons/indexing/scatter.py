@@ -26,7 +26,7 @@ from ruda.kernels.skeletons.indexing import updates as kernels
 from ruda.kernels.skeletons.indexing.accumulators import Sizing
 from ruda.kernels.skeletons.indexing.gather import emit_check, emit_offsets
 from ruda.kernels.skeletons.indexing.selection import Selection
-from ruda.kernels.skeletons.indexing.updates import PIECE, Combine, Runs, Scaling, Shares, Sorted, Updates
+from ruda.kernels.skeletons.indexing.updates import PIECE, Combine, Runs, Scaling, Shares, Sorted, Sweep, Updates
 from ruda.kernels.skeletons.map import emit_fill
 from ruda.kernels.skeletons.scan import Encoding
 from ruda.kernels.skeletons.slicing import scratch_allowance
@@ -208,7 +208,8 @@ class _Scatter:
         # A half's entry must last to the end, so every owner would need room for all the keys.
         keeps_all = needs_tables and target.dtype in HALVES
         # Choosing an owner's updates takes as long as applying one, unless that is a row or misses the cache.
-        is_slow = self.width > 4 or target.size * target.dtype.itemsize // segments > _CPU_CACHED_BYTES
+        is_cached = target.size * target.dtype.itemsize // segments <= _CPU_CACHED_BYTES
+        is_slow = self.width > 4 or not is_cached
         if self.copies > 1:
             share = ceil_div(count, self.copies)
         elif is_slow and not keeps_all and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
@@ -230,6 +231,7 @@ class _Scatter:
             200.0 * count * self.width,
             updates=updates,
             shares=shares,
+            sweep=Sweep.of(segments, segment, target.size // segments, target.dtype.itemsize, is_cached),
             tables=tables,
             lanes=lanes if self.width > 1 else 0,
             is_ragged=not self.reduction.in_pairs,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ruda.core.dtypes import DType, int32
+from ruda.core.dtypes import DType, int32, int64
 from ruda.kernels.dsl import (
     Pointer,
     Value,
@@ -19,17 +18,18 @@ from ruda.kernels.dsl import (
     local_array,
     maximum,
     minimum,
-    reduce_lanes,
     unrolled,
     vector,
     where,
 )
-from ruda.kernels.dsl.intrinsics import as_value
+from ruda.kernels.dsl.arguments import fixed
+from ruda.kernels.dsl.intrinsics import as_value, first_true
 from ruda.kernels.dsl.teams import Element
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index
 from ruda.kernels.skeletons.indexing.accumulators import Accumulators
 from ruda.kernels.skeletons.scan import Encoding
+from ruda.kernels.skeletons.streams import LINE_BYTES
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO, compensated_add
 
 Combine = Callable[[Value, Value], Value]
@@ -37,8 +37,8 @@ Combine = Callable[[Value, Value], Value]
 # A run of equal keys is combined in pieces this long, then the pieces are, and so on.
 PIECE = 32
 _CPU_BATCH = 4
-_CPU_AHEAD = 32
-_CPU_CHECKED = 16
+_CPU_AHEAD, _CPU_STREAM_AHEAD = 32, 512
+_CPU_CHECKED = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Updates:
     count: Value
     width: Value
     target: Pointer
-    origin: Value
+    origin: Index
     unit: Index
     target_step: Index
     source: Pointer
@@ -98,6 +98,25 @@ def _apply_row(updates: Updates, i: Index, later: Index, lanes: int, is_ragged: 
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """Asks for the target in order, one segment before its updates. A negative `pace` stands for asking by key."""
+
+    span: Value
+    pace: Value
+
+    @staticmethod
+    def of(segments: int, updates: int, span: int, itemsize: int, is_cached: bool) -> Sweep:
+        """Each segment has so many `updates`, within `span` elements of the target. The pace has 16 fraction bits."""
+        if segments == 1:
+            span = 0
+        is_dense = is_cached and span * itemsize * _CPU_BATCH <= updates * LINE_BYTES
+        return Sweep(fixed(span, int64), fixed((span << 16) // updates if is_dense else -1, int64))
+
+    def offset(self, update: Index) -> Value:
+        return self.span + (update * self.pace >> 16)
+
+
+@dataclass(frozen=True)
 class _Applier:
     """Applies updates on a CPU. `lanes` is 0 for rows of one element.
 
@@ -106,6 +125,7 @@ class _Applier:
     """
 
     updates: Updates
+    sweep: Sweep
     table: Accumulators | None
     deferred: Pointer
     held: Pointer
@@ -140,12 +160,12 @@ class _Applier:
         for j in range(start, stop, _CPU_CHECKED):
             held, terms = (noted.load(j - start, _CPU_CHECKED) for noted in (self.held, self.terms))
             dropped = terms - ((held + terms) - held)
-            is_lossy = table.is_lossy(dropped, terms)
-            if reduce_lanes(is_lossy, operator.or_):
-                counts = (is_lossy & (abs(dropped) < math.inf)).astype(int32)
-                for e in unrolled(_CPU_CHECKED):
-                    self.deferred[count], self.terms[count] = listed(minimum(j + e, stop - 1)), dropped[e]
-                    count += counts[e]
+            is_lossy = table.is_lossy(dropped, terms) & (abs(dropped) < math.inf)
+            lane = first_true([is_lossy])
+            while lane < _CPU_CHECKED:
+                self.held.store(j - start, dropped)
+                self.deferred[count], self.terms[count] = listed(j + lane), self.held[j - start + lane]
+                count, lane = count + 1, first_true([is_lossy & (axes.lane_numbers(_CPU_CHECKED) > lane)])
         return count
 
     @device
@@ -165,8 +185,13 @@ class _Applier:
         for j in range(start, whole, _CPU_BATCH):
             batch = [listed(j + e) for e in unrolled(_CPU_BATCH)]
             found = [(i, updates.keys[i], updates.load(updates.rows.offset(i), 0, 1)) for i in batch]
-            for e in unrolled(_CPU_BATCH):
-                updates.target.prefetch(updates.offset(updates.keys[listed(j + _CPU_AHEAD + e)]))
+            updates.keys.prefetch(batch[0] + _CPU_STREAM_AHEAD)
+            updates.source.prefetch(updates.rows.offset(batch[0]) + _CPU_STREAM_AHEAD)
+            if self.sweep.pace < 0:
+                for e in unrolled(_CPU_BATCH):
+                    updates.target.prefetch(updates.offset(updates.keys[listed(j + _CPU_AHEAD + e)]))
+            else:
+                updates.target.prefetch(self.sweep.offset(batch[0]))
             self._elements(j - start, found)
         for j in range(whole, stop):
             last = listed(j)
@@ -194,18 +219,18 @@ class Shares:
 
 @kernel(distinct_buffers=True)
 def update_cpu(
-    updates: Updates, shares: Shares, tables: Accumulators | None, block: int, lanes: int, is_ragged: bool
+    updates: Updates, shares: Shares, sweep: Sweep, tables: Accumulators | None, block: int, lanes: int, is_ragged: bool
 ) -> None:
     """With `tables`, the updates that would lose precision in the target are combined there."""
     if updates.spoiled[0]:
         return
     part, owner = shares.owners.divmod(group_id())
-    updates = replace(updates, target=updates.target + part * shares.apart)
+    updates = replace(updates, target=updates.target + (updates.origin + part * shares.apart), origin=0)
     start, stop = part * shares.length, minimum((part + 1) * shares.length, updates.count)
     own, filled = local_array(stop.dtype, block + 1), constant(0, stop.dtype)
     table = None if tables is None else tables.claim(group_id(), updates.width)
     held, terms = (local_array(updates.dtype, 1 if lanes or table is None else block + _CPU_CHECKED) for _ in range(2))
-    applier = _Applier(updates, table, own, held, terms, lanes, is_ragged)
+    applier = _Applier(updates, sweep, table, own, held, terms, lanes, is_ragged)
     for first in range(start, stop, block):
         last = minimum(first + block, stop)
         if shares.owners.size == 1:
