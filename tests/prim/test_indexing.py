@@ -137,6 +137,31 @@ def test_a_few_rows_of_halves_are_rounded_once_without_a_copy(runtime, run):
     assert_same(x, added(np.full((5000, 4), 2048.0), indices, 0.75, 0).astype(np.float16))
 
 
+@pytest.mark.parametrize(
+    ("shape", "counts"),
+    [
+        pytest.param((9, 21), (40, 1), marks=pytest.mark.oclgrind),
+        pytest.param((3, 37), (3, 90), marks=pytest.mark.oclgrind),
+        pytest.param((700, 1030), (900, 1), marks=pytest.mark.host),
+        pytest.param((701, 1003), (701, 500), marks=pytest.mark.host),
+    ],
+    ids=["rows", "segments", "many rows", "many segments"],
+)
+def test_a_cpu_sums_many_halves_in_single_precision_without_a_copy(runtime, rng, shape, counts):
+    """The sums are exact in float32, and most of the terms would vanish one by one."""
+    axis, host = int(counts[1] > 1), rng.integers(1024, 2048, shape).astype(np.float16)
+    indices = np.minimum(rng.integers(0, 2 * shape[axis], counts), shape[axis] - 1)
+    source = (rng.integers(-2, 4, counts if axis else (counts[0], shape[1])) / 8).astype(np.float16)
+    with use(twin(runtime, "cpu")) as cpu:
+        x, at, terms = map(asarray, (host, indices, source))
+        cpu.reset_peak()
+        before = cpu.stats().peak_bytes
+        prim.scatter(x, at, terms, axis, reduce="add", out=x)
+        assert cpu.stats().peak_bytes - before < 4 * host.size or host.size < 1000
+    expected = scattered(host.astype(float), np.broadcast_to(indices, source.shape), source.astype(float), axis, "add")
+    assert_same(x, expected.astype(np.float16))
+
+
 @pytest.mark.parametrize("count", [132, pytest.param(5000, marks=pytest.mark.large)])
 @pytest.mark.parametrize(("unit", "width"), [(-1, 4), (1j, 1)])
 def test_parts_of_a_long_product_may_overflow_where_the_running_one_does_not(count, unit, width):

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda.core import DTypeError, Metadata, OptionError, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, DType, category, compute_type, float64, promote, scalar_type
+from ruda.core import DTypeError, OptionError, ShapeError
+from ruda.core.dtypes import COMPLEX_PART, HALVES, DType, category, compute_type, float32, float64, promote, scalar_type
 from ruda.core.metadata import dense, expand, memory_order
-from ruda.kernels import Runtime, Tensor, TensorLike, asarray, operator, tensors
+from ruda.kernels import Tensor, TensorLike, asarray, operator, tensors
 from ruda.kernels.dsl import Value, maximum, minimum, vector
 from ruda.kernels.dsl.intrinsics import wrapping
 from ruda.kernels.plan import Builder, Out, Ref, Scalar
 from ruda.kernels.skeletons.fold import Monoid, emit_fold
-from ruda.kernels.skeletons.indexing import Reduction, Selection, emit_scatter
+from ruda.kernels.skeletons.indexing import Reduction, Selection, emit_scatter, wants_wider_copy
 from ruda.kernels.skeletons.map import copied, emit_copy, emit_fill, reshaped
 from ruda.kernels.skeletons.streams import as_parts
 from ruda.prim._encodings import ScaledProduct
@@ -31,8 +31,6 @@ _REDUCTIONS = {
 # With this many updates for each element, a CPU sums in a float64 copy of the target.
 _CROWDED = 16
 _FEW = 128
-# With fewer updates than one for this many halves, a table of totals takes less memory than a float32 copy.
-_SPARSE = 8
 _MOST_COPIES, _LEAST_SHARE = 8, 2**15
 # So many doubles add up within 1e-12 with no compensation.
 _LONGEST_CHAIN = 2**12
@@ -42,12 +40,14 @@ def _complex_product(a: Value, b: Value) -> Value:
     return vector([a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]])
 
 
-def _working_type(runtime: Runtime, target: Metadata, updates: int, reduce: str) -> DType:
+def _working_type(plan: Builder, selection: Selection, source: Ref, reduce: str) -> DType:
     """A wider copy of the target is the fastest way to precision, if the updates are many enough to pay for it."""
-    is_serial = runtime.schedule == "cpu" and runtime.limits.float64
+    target, updates = selection.array, source.size
+    is_serial = plan.runtime.schedule == "cpu" and plan.runtime.limits.float64
     if reduce == "add" and category(target.dtype) >= 2 and is_serial and updates >= _CROWDED * target.size + _FEW:
         return promote(target.dtype, float64)
-    return compute_type(target.dtype) if reduce in ("add", "mul") and _SPARSE * updates >= target.size else target.dtype
+    is_rounded = target.dtype in HALVES and reduce in ("add", "mul") and updates
+    return float32 if is_rounded and wants_wider_copy(plan, selection, source, _REDUCTIONS[reduce]) else target.dtype
 
 
 class Update(NamedTuple):
@@ -129,7 +129,7 @@ def emit_writing(
     source, reduce = _fitted(plan.name, update.what, source, selection.shape), update.reduce
     if target.dtype in COMPLEX_PART and reduce in ("min", "max"):
         raise DTypeError(f'{plan.name}: x is {target.dtype}, and complex numbers have no order for reduce="{reduce}"')
-    working = _working_type(plan.runtime, target, source.size, reduce)
+    working = _working_type(plan, selection, source, reduce)
     copies = min(plan.runtime.limits.compute_units, _MOST_COPIES)
     is_few_doubles = target.dtype == float64 and 0 < 4 * target.size <= _LONGEST_CHAIN and source.size >= _LEAST_SHARE
     if is_few_doubles and reduce == "add" and plan.runtime.schedule == "cpu" and not update.distinct:

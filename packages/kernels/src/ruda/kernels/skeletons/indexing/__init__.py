@@ -2,7 +2,7 @@
 
 from ruda.kernels.skeletons.indexing.compaction import emit_counts, emit_listing
 from ruda.kernels.skeletons.indexing.gather import emit_gather, emit_offsets
-from ruda.kernels.skeletons.indexing.scatter import Reduction, emit_scatter
+from ruda.kernels.skeletons.indexing.scatter import Reduction, emit_scatter, wants_wider_copy
 from ruda.kernels.skeletons.indexing.search import emit_search
 from ruda.kernels.skeletons.indexing.selection import Selection, Selector
 
@@ -16,4 +16,5 @@ __all__ = [
     "emit_offsets",
     "emit_scatter",
     "emit_search",
+    "wants_wider_copy",
 ]

@@ -14,19 +14,29 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ruda.core import Metadata
-from ruda.core.dtypes import HALVES, bool_, compute_type, float64, int32, int64
-from ruda.core.metadata import dense, narrow, select_axes
+from ruda.core.dtypes import HALVES, bool_, compute_type, float32, float64, int32, int64
+from ruda.core.metadata import dense, is_dense, memory_order, narrow, select_axes
 from ruda.kernels.dsl import Kernel
 from ruda.kernels.dsl.arguments import fixed, index, pointer, size
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index, ceil_div
-from ruda.kernels.skeletons.indexing import one_slice
+from ruda.kernels.skeletons.indexing import buckets, one_slice
 from ruda.kernels.skeletons.indexing import updates as kernels
 from ruda.kernels.skeletons.indexing.accumulators import Sizing
 from ruda.kernels.skeletons.indexing.gather import emit_check, emit_offsets
 from ruda.kernels.skeletons.indexing.selection import Selection
-from ruda.kernels.skeletons.indexing.updates import PIECE, Combine, Runs, Scaling, Shares, Sorted, Sweep, Updates
+from ruda.kernels.skeletons.indexing.updates import (
+    PIECE,
+    Combine,
+    Runs,
+    Scaling,
+    Shares,
+    Sorted,
+    Sweep,
+    Updates,
+    Window,
+)
 from ruda.kernels.skeletons.map import emit_fill
 from ruda.kernels.skeletons.scan import Encoding
 from ruda.kernels.skeletons.slicing import scratch_allowance
@@ -39,6 +49,9 @@ _CPU_MOST_OWNERS = 16
 _CPU_OWNED_BYTES = 2**12
 _CPU_BLOCK = 2**11
 _CPU_CACHED_BYTES = 2**19
+_CPU_WINDOW_BYTES = 2**18
+# With fewer updates than one for this many halves, a table of totals takes less time and memory than widening them.
+_SPARSE = 8
 _GPU_SHORT_TURNS = 32
 _GPU_LONG_TURNS = 2**12
 _GPU_LINES_PER_UNIT = 2**8
@@ -107,10 +120,44 @@ class _Scatter:
         return self._count(self.roles.width)
 
     @property
+    def _rounds_halves(self) -> bool:
+        return self.reduction.rounding is not None and self.selection.array.dtype in HALVES
+
+    def _key_range(self) -> tuple[int, int, int]:
+        """The unit in which keys count, the offset of the lowest element, and the highest key.
+
+        The unit is as large as can be, so that a sort has the fewest bits.
+        """
+        selection, roles = self.selection, self.roles
+        spans = [(selection.shape[axis], selection.strides[axis]) for axis in roles.leading + roles.trailing]
+        spans += [(each.size, each.stride) for each in selection.selectors]
+        unit = math.gcd(*(stride for length, stride in spans if length > 1)) or 1
+        lowest = sum(min(max(length - 1, 0) * stride, 0) for length, stride in spans)
+        return unit, lowest, sum(max(length - 1, 0) * abs(stride) for length, stride in spans) // unit
+
+    @property
+    def has_buckets(self) -> bool:
+        """Whether a CPU groups rows of halves by their key. The counts must be few beside the updates."""
+        runtime, size = self.plan.runtime, self.source.size
+        if runtime.schedule != "cpu" or not self._rounds_halves or self.width < axes.cpu_lanes(runtime, float32):
+            return False
+        return self._count(self.roles.colliding) > 1 and 4 * self._key_range()[2] <= size and size // self.width < 2**30
+
+    @property
+    def window(self) -> int:
+        """How many halves a CPU's work-group can widen in local memory, if whole segments of them fit there; else 0."""
+        runtime, target, leading = self.plan.runtime, self.selection.array, self.roles.leading
+        if runtime.schedule != "cpu" or not self._rounds_halves or not leading or not self.roles.colliding:
+            return 0
+        span, room = self.selection.strides[leading[-1]], min(runtime.limits.local_bytes // 2, _CPU_WINDOW_BYTES) // 4
+        is_whole = is_dense(target, memory_order(target)) and span * self._count(leading) == target.size
+        return room if is_whole and span <= room and target.size <= _SPARSE * self.source.size else 0
+
+    @property
     def _chain(self) -> float:
         """How many updates of one element may be stored one by one."""
         dtype = self.selection.array.dtype
-        if self.reduction.rounding is not None and dtype in HALVES:
+        if self._rounds_halves and not self.window:
             return 1
         if self.reduction.rounding != "sum":
             return math.inf
@@ -160,12 +207,7 @@ class _Scatter:
         sorts = not is_cpu and turns > min(_GPU_LONG_TURNS if is_full else _GPU_SHORT_TURNS, self._chain)
         order = roles.leading + (roles.trailing + roles.colliding if sorts else roles.colliding + roles.trailing)
 
-        # Keys count in the largest unit that they can, from the lowest element, so that a sort has the fewest bits.
-        spans = [(selection.shape[axis], selection.strides[axis]) for axis in order]
-        spans += [(each.size, each.stride) for each in selection.selectors]
-        unit = math.gcd(*(stride for length, stride in spans if length > 1)) or 1
-        lowest = sum(min(max(length - 1, 0) * stride, 0) for length, stride in spans)
-        highest = sum(max(length - 1, 0) * abs(stride) for length, stride in spans) // unit
+        unit, lowest, highest = self._key_range()
         keys = plan.empty(dense([selection.shape[axis] for axis in order], int32 if highest < 2**31 else int64))
         selectors = tuple(
             each._replace(indices=select_axes(each.indices, order), stride=each.stride // unit)
@@ -191,7 +233,9 @@ class _Scatter:
             source_step=self._column_step(self.source.strides),
             aligned=aligned,
         )
-        if is_cpu:
+        if self.has_buckets:
+            buckets.emit(plan, updates, keys.size, self.width, highest + 1, self.reduction.rounding == "sum")
+        elif is_cpu:
             self._emit_cpu(updates, keys.size, unit)
         elif sorts:
             self._emit_sorted(updates, keys.view(dense((keys.size // turns, turns), keys.dtype)), highest, lanes)
@@ -206,11 +250,17 @@ class _Scatter:
         share = segment * axes.cpu_share(runtime, segments, _CPU_LEAST_ELEMENTS // (segment * self.width))
         owners, needs_tables = 1, self._count(self.roles.colliding) > self._chain
         # A half's entry must last to the end, so every owner would need room for all the keys.
-        keeps_all = needs_tables and target.dtype in HALVES
+        keeps_all, span = needs_tables and target.dtype in HALVES and not self.window, target.size // segments
         # Choosing an owner's updates takes as long as applying one, unless that is a row or misses the cache.
-        is_cached = target.size * target.dtype.itemsize // segments <= _CPU_CACHED_BYTES
+        is_cached = span * target.dtype.itemsize <= _CPU_CACHED_BYTES
         is_slow = self.width > 4 or not is_cached
-        if self.copies > 1:
+        window = None
+        if self.window:
+            share = min(share, self.window // span * segment)
+            window = Window(
+                size(share // segment * span), size(target.size), self.window, axes.cpu_lanes(runtime, float32)
+            )
+        elif self.copies > 1:
             share = ceil_div(count, self.copies)
         elif is_slow and not keeps_all and share * self.width >= 4 * _CPU_LEAST_ELEMENTS:
             owners = axes.power_of_two_below(min(cores // ceil_div(count, share), _CPU_MOST_OWNERS))
@@ -231,7 +281,8 @@ class _Scatter:
             200.0 * count * self.width,
             updates=updates,
             shares=shares,
-            sweep=Sweep.of(segments, segment, target.size // segments, target.dtype.itemsize, is_cached),
+            sweep=Sweep.of(segments, segment, span, target.dtype.itemsize, is_cached),
+            window=window,
             tables=tables,
             lanes=lanes if self.width > 1 else 0,
             is_ragged=not self.reduction.in_pairs,
@@ -265,6 +316,12 @@ class _Scatter:
             updates = dataclasses.replace(
                 updates, keys=later[0], count=size(count), source=later[1], source_step=1, rows=rows
             )
+
+
+def wants_wider_copy(plan: Builder, selection: Selection, source: Ref, reduction: Reduction) -> bool:
+    """Whether sums or products of halves are faster in a float32 copy of the array than in the array itself."""
+    scatter = _Scatter(plan, selection, source, reduction, _Roles.of(selection, source, reduction.in_pairs), 1)
+    return selection.array.size <= _SPARSE * source.size and not (scatter.has_buckets or scatter.window)
 
 
 def emit_scatter(

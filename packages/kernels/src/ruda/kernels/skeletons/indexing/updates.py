@@ -27,7 +27,7 @@ from ruda.kernels.dsl.intrinsics import as_value, first_true
 from ruda.kernels.dsl.teams import Element
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Axes, Divisor, Index
-from ruda.kernels.skeletons.indexing.accumulators import Accumulators
+from ruda.kernels.skeletons.indexing.accumulators import Accumulators, along_row
 from ruda.kernels.skeletons.scan import Encoding
 from ruda.kernels.skeletons.streams import LINE_BYTES
 from ruda.kernels.skeletons.summation import NEUTRAL_ZERO, compensated_add
@@ -217,15 +217,40 @@ class Shares:
         return (key >> self.shift) & (self.owners.size - 1)
 
 
+@dataclass(frozen=True)
+class Window:
+    """The updates of each share fall in the next `length` of the target's `size` halves, which it holds as float32."""
+
+    length: Value
+    size: Value
+    capacity: int
+    lanes: int
+
+    def copy(self, part: Value, into: Pointer, origin: Pointer) -> None:
+        count = minimum(self.length, self.size - part * self.length)
+        along_row(count, self.lanes, lambda at, lanes: into.store(at, origin.load(at, lanes)))
+
+
 @kernel(distinct_buffers=True)
 def update_cpu(
-    updates: Updates, shares: Shares, sweep: Sweep, tables: Accumulators | None, block: int, lanes: int, is_ragged: bool
+    updates: Updates,
+    shares: Shares,
+    sweep: Sweep,
+    window: Window | None,
+    tables: Accumulators | None,
+    block: int,
+    lanes: int,
+    is_ragged: bool,
 ) -> None:
     """With `tables`, the updates that would lose precision in the target are combined there."""
     if updates.spoiled[0]:
         return
     part, owner = shares.owners.divmod(group_id())
     updates = replace(updates, target=updates.target + (updates.origin + part * shares.apart), origin=0)
+    if window is not None:
+        halves, wide = updates.target + part * window.length, local_array(updates.dtype, window.capacity)
+        window.copy(part, wide, halves)
+        updates = replace(updates, target=wide, origin=-part * window.length)
     start, stop = part * shares.length, minimum((part + 1) * shares.length, updates.count)
     own, filled = local_array(stop.dtype, block + 1), constant(0, stop.dtype)
     table = None if tables is None else tables.claim(group_id(), updates.width)
@@ -251,6 +276,8 @@ def update_cpu(
                 filled = table.take(updates, own[j], None if lanes else terms[j], filled, lanes)
     if table is not None:
         table.write_back(updates, filled, lanes)
+    if window is not None:
+        window.copy(part, halves, wide)
 
 
 @kernel(distinct_buffers=True)
