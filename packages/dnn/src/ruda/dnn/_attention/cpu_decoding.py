@@ -26,7 +26,7 @@ from ruda.kernels.dsl import (
     vector,
 )
 from ruda.kernels.dsl.complex import is_finite
-from ruda.kernels.skeletons.axes import Index, is_unit, lane_numbers, transpose
+from ruda.kernels.skeletons.axes import Index, lane_numbers, transpose
 from ruda.kernels.skeletons.pairs import SINGLE
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
@@ -76,15 +76,7 @@ class CpuDecodingOps(TileOps):
         return [span for span in (*spans, (whole, width, 1, 1)) if span[0] < span[1]]
 
     def column_reader(self, matrix: Matrix, starts: Column, block: Block) -> Callable[[Index], Column]:
-        return lambda keys: self._read_column(matrix, starts, block, keys)
-
-    @device
-    def _read_column(self, matrix: Matrix, starts: Column, block: Block, keys: Any) -> Column:
-        if is_unit(matrix.stride) and keys[0] + self._lanes <= block.end:
-            column = [matrix.data.load(start + keys[0], self._lanes) for start in starts]
-        else:
-            column = TileOps.column_reader(self, matrix, starts, block)(keys)
-        return column
+        return lambda keys: [matrix.neighbours(start, minimum(keys, block.end - 1)) for start in starts]
 
     @device
     def load(self, matrix: Matrix, batch: Index) -> Panel:

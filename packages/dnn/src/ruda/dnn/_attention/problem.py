@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from ruda.core import Metadata
 from ruda.core.dtypes import DType, bool_, compute_type, int64, uint32, uint64
 from ruda.dnn._floats import rounded_product
-from ruda.kernels.dsl import Pointer, Value, constant, minimum, tanh, vector, where
+from ruda.kernels.dsl import Pointer, Value, constant, device, minimum, tanh, vector, where
 from ruda.kernels.dsl.arguments import index, pointer
 from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.plan import Ref
-from ruda.kernels.skeletons.axes import Axes, Divisor, Index, Shape, stride_of
+from ruda.kernels.skeletons.axes import Axes, Divisor, Index, Shape, is_unit, stride_of
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,17 @@ class Matrix:
         """An element of the row at offset `start`. Either argument may be a vector."""
         offsets = start + element * self.stride
         return vector([self.data[offsets[lane]] for lane in range(offsets.lanes)])
+
+    @device
+    def neighbours(self, start: Value, elements: Value, ahead: int = 0) -> Value:
+        """`gather` of consecutive `elements`, of which the last may repeat. It prefetches so many rows `ahead`."""
+        lanes = elements.lanes
+        if start.lanes > 1 or lanes == 1 or not is_unit(self.stride):
+            return self.gather(start, elements)
+        first = self.data + (start + elements[0])
+        if ahead:
+            first.prefetch(ahead * self.offsets.rows.strides[0])
+        return first.load(0, lanes) if elements[lanes - 1] - elements[0] == lanes - 1 else self.gather(start, elements)
 
 
 def _mixed(bits: Value) -> Value:
