@@ -60,7 +60,7 @@ def test_numpys_functions_are_recorded():
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: np.polyder(x), "numpy.polyder"),
+        (lambda x: np.polydiv(x, x), "numpy.polydiv"),
         (lambda x: np.add.reduceat(x, [0]), "numpy.add.reduceat"),
         (lambda x: np.emath.sqrt(x), "sqrt"),
         (lambda x: np.frompyfunc(abs, 1, 1)(x), "abs"),
@@ -111,6 +111,8 @@ def test_parameters_are_numpys(module):
         function, like = getattr(ours, name), getattr(numpys, name, None)
         if not inspect.isfunction(function) or like is None or isinstance(like, type):
             continue
+        if function.__code__.co_flags & inspect.CO_VARARGS and function.__module__.endswith("._files"):
+            continue  # It hands its options on to NumPy's.
         try:
             expected = positional(like)
         except ValueError:

@@ -30,6 +30,8 @@ UNLUCKY = 1e-4
         ("gumbel", (1, 2), stats.gumbel_r(1, 2)),
         ("rayleigh", (2,), stats.rayleigh(scale=2)),
         ("weibull", (1.5,), stats.weibull_min(1.5)),
+        ("pareto", (3,), stats.lomax(3)),
+        ("triangular", (-1, 0, 3), stats.triang(0.25, -1, 4)),
         ("standard_cauchy", (), stats.cauchy()),
         ("gamma", (0.2, 2), stats.gamma(0.2, scale=2)),
         ("gamma", (1e6, 2), stats.gamma(1e6, scale=2)),

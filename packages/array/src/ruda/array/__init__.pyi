@@ -396,3 +396,32 @@ from ._windows import hanning as hanning
 from ._windows import kaiser as kaiser
 
 __version__: str
+from ._constants import False_ as False_
+from ._constants import True_ as True_
+from ._editing import ndenumerate as ndenumerate
+from ._files import array2string as array2string
+from ._files import array_str as array_str
+from ._files import fromfile as fromfile
+from ._files import fromstring as fromstring
+from ._files import genfromtxt as genfromtxt
+from ._files import load as load
+from ._files import loadtxt as loadtxt
+from ._files import save as save
+from ._files import savetxt as savetxt
+from ._files import savez as savez
+from ._files import savez_compressed as savez_compressed
+from ._numpys import base_repr as base_repr
+from ._numpys import binary_repr as binary_repr
+from ._numpys import exceptions as exceptions
+from ._numpys import format_float_positional as format_float_positional
+from ._numpys import format_float_scientific as format_float_scientific
+from ._numpys import index_exp as index_exp
+from ._numpys import iterable as iterable
+from ._numpys import ndindex as ndindex
+from ._numpys import s_ as s_
+from ._numpys import testing as testing
+from ._pointwise import piecewise as piecewise
+from ._pointwise import real_if_close as real_if_close
+from ._polynomials import poly1d as poly1d
+from ._polynomials import polyder as polyder
+from ._vectorize import vectorize as vectorize

@@ -133,7 +133,7 @@ class Array(Tensor):
 
     def __getitem__(self, key: Any) -> Array:
         view = self._cached_view(key)
-        if view is not None and view._layout.shape:
+        if view is not None and view._layout.shape and self._layout.shape:
             return view
         return _subscripts.read(self, key, view)
 
@@ -158,6 +158,14 @@ class Array(Tensor):
         """The elements' bytes, read to the host."""
         return self.numpy().tobytes(order)
 
+    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        """Read the elements to the host, and write their bytes to a file, or with a `sep` their text."""
+        self.numpy().tofile(fid, sep, format)
+
+    def is_integer(self) -> bool:
+        """Whether the only element is a whole number."""
+        return float(self).is_integer()
+
     def fill(self, value: Any) -> None:
         """Set every element."""
         if xp.ndim(value):
@@ -176,7 +184,7 @@ class Array(Tensor):
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Array:
         """`ruda.array.reshape` of this array. The sizes may come one by one."""
-        if order == "C" and copy is None:
+        if order == "C" and copy is None and self._layout.shape:
             return Tensor.reshape(self, *shape)  # type: ignore[return-value]
         return xp.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 

@@ -8,10 +8,10 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
 from ruda.array._domains import NOT_NEGATIVE, NOT_ZERO, Domain
-from ruda.array._operands import ArrayLike, arrays, common_type, default, taken, wrapped
+from ruda.array._operands import ArrayLike, arrays, chosen_type, common_type, taken, wrapped
 from ruda.array._reductions import Axes, reduced_axes
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, as_dtype, category, float64
+from ruda.core.dtypes import COMPLEX_PART, category, float64
 from ruda.kernels import Tensor, full
 
 _WHOLE = Domain(lambda x: (x >= 0) & (x % 1 == 0), "be whole numbers, and not negative")
@@ -67,7 +67,7 @@ def _variables(m: ArrayLike, y: ArrayLike, rowvar: bool, dtype: Any) -> Array:
     given = arrays(m) if y is None else arrays(m, y)
     if any(each.ndim > 2 for each in given):
         raise ShapeError(f"cov: needs at most two axes, got {' and '.join(str(each.shape) for each in given)}")
-    wanted = common_type(*given, default(float64, given[0].runtime)) if dtype is None else as_dtype(dtype, "cov")
+    wanted = chosen_type(dtype, given[0].runtime, "cov", common_type(*given, float64))
     rows = [each.reshape(1, each.size) if each.ndim < 2 else each for each in given]
     is_turned = [not rowvar and given[0].ndim == 2, not rowvar and len(rows[-1]) != 1]
     rows = [taken(each.swapaxes(0, 1) if turn else each, wanted) for each, turn in zip(rows, is_turned, strict=False)]

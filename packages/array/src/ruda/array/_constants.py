@@ -10,3 +10,4 @@ inf = math.inf
 nan = math.nan
 newaxis = None
 pi = math.pi
+False_, True_ = np.False_, np.True_

@@ -7,23 +7,24 @@ import numpy as np
 
 from ruda import kernels, prim
 from ruda.array._array import Array, as_0d_array, is_scalar
-from ruda.array._operands import ArrayLike, Device, castable, default, runtime_of, stand_in, taken, wrapped
+from ruda.array._operands import (
+    ArrayLike,
+    Device,
+    castable,
+    check_casting,
+    chosen_type,
+    default,
+    runtime_of,
+    stand_in,
+    taken,
+    wrapped,
+)
 from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core.arguments import as_shape
-from ruda.core.dtypes import SCALARS, DType, as_dtype, float64
+from ruda.core.dtypes import SCALARS, DType
 from ruda.core.metadata import is_dense, memory_order
 from ruda.kernels import Runtime, Tensor, get_runtime
 from ruda.kernels.storage import storage_of
-
-_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
-
-
-def chosen_type(dtype: Any, runtime: Runtime, name: str, usual: DType = float64) -> DType:
-    """The type for a `dtype=`. Like None, Python's `float` and `complex` stand for the device's defaults."""
-    if dtype is None:
-        return default(usual, runtime)
-    found = as_dtype(dtype, name)
-    return default(found, runtime) if dtype is float or dtype is complex else found
 
 
 def _letter(order: Any, choices: str, name: str) -> str:
@@ -144,8 +145,7 @@ def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -
 
 
 def _check_cast(source: DType, target: DType, casting: Any, name: str) -> None:
-    if casting not in _CASTINGS:
-        raise OptionError(f"{name}: casting must be one of {', '.join(map(repr, _CASTINGS))}; got {casting!r}")
+    check_casting(name, casting)
     if casting != "unsafe" and not np.can_cast(source, target, casting):
         raise DTypeError(f"{name}: {source} does not cast to {target} by the rule {casting!r}")
 
@@ -255,4 +255,5 @@ def full_like(
     device: Device = None,
 ) -> Array:
     """`full` with the shape, type, order and device of `a`, unless others are given."""
-    return _filled(_empty_like("full_like", a, dtype, order, shape, device), fill_value)
+    runtime = runtime_of(a, fill_value) if device is None else device
+    return _filled(_empty_like("full_like", a, dtype, order, shape, runtime), fill_value)

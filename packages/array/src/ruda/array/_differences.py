@@ -37,7 +37,7 @@ def diff(
 
 def ediff1d(ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None) -> Array:
     """The differences of the flattened array, between `to_begin` and `to_end`."""
-    x = xp.ravel(ary)
+    x = xp.ravel(taken(ary, None, runtime_of(ary, to_end, to_begin)))
     parts = [part for part in (to_begin, x[1:] - x[:-1], to_end) if part is not None]
     return xp.concatenate(parts, None, dtype=x.dtype) if len(parts) > 1 else wrapped(parts[0])
 
@@ -104,7 +104,7 @@ def gradient(f: ArrayLike, *varargs: Any, axis: Axes | None = None, edge_order: 
 
 def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: Any = 1.0, axis: int = -1) -> Array:
     """The integral along `axis` by the trapezoidal rule, over the coordinates `x` or with the step `dx`."""
-    values, *given = arrays(y, *([] if x is None else [x]))
+    values, *given = (taken(each, None, runtime_of(y, x, dx)) for each in ([y] if x is None else [y, x]))
     own = as_axis(axis, values.ndim, "trapezoid")
     if given and given[0].ndim == 1:
         dx = xp.reshape(diff(given[0]), (max(len(given[0]) - 1, 0), *[1] * (values.ndim - own - 1)))

@@ -1,4 +1,4 @@
-"""NumPy's own functions on an `Array`. Each runs as the one of that name here, or raises; none downloads."""
+"""NumPy's own functions on an `Array`. Each runs as the one of that name here, or raises; none downloads unasked."""
 
 import functools
 import inspect

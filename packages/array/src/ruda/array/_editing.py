@@ -1,6 +1,6 @@
 """Arrays with some slices added, left out or replaced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import index
 from typing import Any
 
@@ -79,6 +79,12 @@ def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Any = None) -> Array:
             first, last = index(xp.min(found[n])), index(xp.max(found[n]))
             x = along(x, n, slice(first if "f" in sides else None, last + 1 if "b" in sides else None))
     return x
+
+
+def ndenumerate(arr: ArrayLike) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Each index with its element, in row-major order."""
+    x = taken(arr)
+    return ((at, x[at]) for at in np.ndindex(x.shape))
 
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any) -> Array:

@@ -13,10 +13,10 @@ import numpy as np
 
 from ruda import dnn, prim
 from ruda.array._array import Array
-from ruda.array._operands import arrays, default, stand_in, taken
+from ruda.array._operands import arrays, chosen_type, default, stand_in, taken
 from ruda.array._products import delivered
 from ruda.core import DTypeError, OptionError, ShapeError
-from ruda.core.dtypes import as_dtype, bool_
+from ruda.core.dtypes import bool_
 from ruda.kernels import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
@@ -225,7 +225,7 @@ def einsum(
     inputs = arrays(*given)
     entries, products, axes = _contraction(subscripts, tuple([x.shape for x in inputs]), _hashable(optimize))
     types = [x.dtype for x in (*inputs, out) if isinstance(x, Tensor)]
-    wanted = np.result_type(*types) if dtype is None else as_dtype(dtype, "einsum")
+    wanted = np.result_type(*types) if dtype is None else chosen_type(dtype, inputs[0].runtime, "einsum")
     for x in inputs:
         if not np.can_cast(x.dtype, wanted, casting):
             raise DTypeError(f"einsum: casting={casting!r} does not allow a cast from {x.dtype} to {wanted}")

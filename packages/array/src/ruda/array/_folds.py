@@ -7,10 +7,10 @@ from typing import Any
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, default, stored, taken
+from ruda.array._operands import ArrayLike, chosen_type, stored, taken
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis
-from ruda.core.dtypes import as_dtype, bool_, category
+from ruda.core.dtypes import bool_, category
 from ruda.kernels import Tensor
 
 # The functions of `ruda.array` that are a ufunc's methods.
@@ -34,7 +34,7 @@ def _monoid(ufunc: Any, method: str, array: ArrayLike, dtype: Any) -> tuple[Arra
     if name not in _IDENTITIES:
         known = ", ".join(sorted({*_REDUCTIONS, *_IDENTITIES}))
         raise DTypeError(f"{name}.{method} is not supported; these have it: {known}")
-    wanted = default(ufunc._result_type(x.dtype, x.dtype), x.runtime) if dtype is None else as_dtype(dtype, name)
+    wanted = chosen_type(dtype, x.runtime, name, ufunc._result_type(x.dtype, x.dtype))
     if name in ("fmax", "fmin") and category(wanted) < 2:
         name = f"{name[1:]}imum"
     identity = bool(_IDENTITIES[name]) if wanted == bool_ and math.isfinite(_IDENTITIES[name]) else _IDENTITIES[name]
@@ -48,7 +48,7 @@ def reduce(
     axis = None if not x.ndim and axis in (0, -1) else axis
     if name in _REDUCTIONS:
         options = {"dtype": dtype} if name in _SCANS else {}
-        x = x if options or dtype is None else taken(x, as_dtype(dtype, name))
+        x = x if options or dtype is None else taken(x, chosen_type(dtype, x.runtime, name))
         function: Callable[..., Array] = getattr(xp, _REDUCTIONS[name])
         return function(x, axis, out=out, keepdims=keepdims, initial=initial, where=where, **options)
     x, formula, identity = _monoid(ufunc, "reduce", x, dtype)

@@ -8,10 +8,9 @@ import numpy as np
 from ruda import prim
 from ruda.array import _operands
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, common_type, runtime_of, stored, taken
+from ruda.array._operands import ArrayLike, chosen_type, common_type, runtime_of, stored, taken
 from ruda.array._views import atleast_1d, atleast_2d, atleast_3d, reshape
 from ruda.core import DTypeError, ShapeError
-from ruda.core.dtypes import as_dtype
 from ruda.kernels import Tensor
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -33,7 +32,7 @@ def _alike(function: str, given: Any, out: Array | None, dtype: Any, casting: Ca
     dtype = getattr(out, "dtype", dtype)
     if dtype is None and len({x.dtype for x in parts}) == 1:
         return parts
-    wanted = common_type(*parts) if dtype is None else as_dtype(dtype, function)
+    wanted = common_type(*parts) if dtype is None else chosen_type(dtype, parts[0].runtime, function)
     for x in parts:
         if not np.can_cast(x.dtype, wanted, casting):
             raise DTypeError(f"{function}: cannot cast {x.dtype} to {wanted} by the rule {casting!r}")

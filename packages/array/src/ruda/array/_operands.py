@@ -7,8 +7,8 @@ import numpy as np
 
 from ruda import kernels, prim
 from ruda.array._array import Array
-from ruda.core import DTypeError, NumberOverflowError, ShapeError
-from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bool_
+from ruda.core import DTypeError, NumberOverflowError, OptionError, ShapeError
+from ruda.core.dtypes import COMPLEX_PART, SCALARS, SINGLE, DType, as_dtype, bool_, float64
 from ruda.kernels import Runtime, Tensor, get_runtime
 
 # Anything that `asarray` takes.
@@ -16,11 +16,25 @@ ArrayLike: TypeAlias = Any
 Device: TypeAlias = Runtime | str | None
 
 _NUMBERS = (list, tuple, range, *SCALARS)
+_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
 def default(dtype: DType, runtime: Runtime) -> DType:
     """A type that nobody asked for by name: in single precision, on a device without float64."""
     return dtype if runtime.limits.float64 else SINGLE.get(dtype, dtype)
+
+
+def chosen_type(dtype: Any, runtime: Runtime, name: str, usual: DType = float64) -> DType:
+    """The type for a `dtype=`. Like None, Python's `float` and `complex` stand for the device's defaults."""
+    if dtype is None:
+        return default(usual, runtime)
+    found = as_dtype(dtype, name)
+    return default(found, runtime) if dtype is float or dtype is complex else found
+
+
+def check_casting(name: str, casting: Any) -> None:
+    if casting not in _CASTINGS:
+        raise OptionError(f"{name}: casting must be one of {', '.join(map(repr, _CASTINGS))}; got {casting!r}")
 
 
 def wrapped(x: Tensor) -> Array:
@@ -111,6 +125,20 @@ def taken(data: ArrayLike, dtype: DType | None = None, runtime: Runtime | None =
         return wrapped(_assembled(data, dtype, runtime))
     array, runtime = on_host(data, dtype), get_runtime(runtime)
     return wrapped(kernels.asarray(array, default(array.dtype, runtime) if dtype is None else dtype, runtime=runtime))
+
+
+def downloaded(x: Any) -> Any:
+    """A tensor as NumPy's array, or as its scalar if it has no axes. Anything else is left as it is."""
+    return x.numpy()[()] if isinstance(x, Tensor) else x
+
+
+def uploaded(x: Any, runtime: Runtime | None = None) -> Any:
+    """What one of NumPy's functions gave, in the device's default types. What is not numbers stays on the host."""
+    if isinstance(x, tuple | list):
+        return tuple(uploaded(each, runtime) for each in x)
+    if not isinstance(x, (np.ndarray, *SCALARS)) or (x := np.asanyarray(x)).dtype.kind not in "biufc":
+        return x
+    return taken(x, default(as_dtype(x.dtype, "asarray"), get_runtime(runtime)), runtime)
 
 
 def arrays(*operands: ArrayLike) -> list[Array]:

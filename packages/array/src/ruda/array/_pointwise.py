@@ -10,7 +10,7 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array import _elementwise as ufuncs
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, arrays, common_type, runtime_of, stand_in, taken, wrapped
+from ruda.array._operands import ArrayLike, arrays, common_type, downloaded, runtime_of, stand_in, taken, wrapped
 from ruda.array._promotion import Elementwise, Given, joint_type, one_type
 from ruda.core import DTypeError, OptionError
 from ruda.core.dtypes import COMPLEX_PART, SCALARS, DType, bool_, category
@@ -54,6 +54,27 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
             raise DTypeError(f"select: the conditions must be of bools, got {mask.dtype}")
         result = _WHERE._run((mask, choice, result), dtype=dtype, casting="unsafe")
     return result  # type: ignore[return-value]
+
+
+def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+    """Where each condition holds, its number or its function of those elements. One more is for all other elements.
+
+    A function waits for the number of its elements; `select` does not.
+    """
+    x = taken(x)
+    is_one = not isinstance(condlist, list | tuple) and xp.ndim(condlist) == x.ndim
+    masks = [taken(mask, bool_, x.runtime) for mask in ([condlist] if is_one else condlist)]
+    if len(funclist) == len(masks) + 1:
+        masks.append(~xp.any(xp.stack(masks), 0))
+    if len(funclist) != len(masks):
+        raise OptionError(f"piecewise: needs {len(masks)} or {len(masks) + 1} functions, got {len(funclist)}")
+    y = xp.zeros_like(x)
+    for mask, piece in zip(masks, funclist, strict=True):
+        if not callable(piece):
+            y[mask] = piece
+        elif (chosen := x[mask]).size:
+            y[mask] = piece(chosen, *args, **kw)
+    return y
 
 
 def _larger(a: Any, b: Any) -> Any:
@@ -104,7 +125,7 @@ def clip(
 
 def round(a: ArrayLike, decimals: int = 0, out: Array | None = None) -> Array:
     """`a` rounded to a multiple of `10 ** -decimals`, with ties to even."""
-    a = taken(a)
+    a, decimals = taken(a), downloaded(decimals)
     result = ufuncs.rint(a) if a.dtype == bool_ and not decimals else wrapped(prim.round(a, decimals))
     return result if out is None else ufuncs.positive(result, out)
 
@@ -196,6 +217,14 @@ def isreal(x: ArrayLike) -> Array:
 def iscomplex(x: ArrayLike) -> Array:
     """Whether the imaginary part is not zero."""
     return ufuncs.not_equal(imag(x), 0)  # type: ignore[no-any-return]
+
+
+def real_if_close(a: ArrayLike, tol: float = 100) -> Array:
+    """The real parts, if all the others are below `tol` epsilons, or below a `tol` of at most 1. It waits to see."""
+    a = taken(a)
+    if a.dtype not in COMPLEX_PART:
+        return a
+    return real(a) if xp.all(abs(a.imag) < (tol * xp.finfo(a).eps if tol > 1 else tol)) else a
 
 
 def _is_close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: Any) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 import ruda.array as xp
 from ruda.array._array import Array
 from ruda.array._lapack import in_lapack
-from ruda.array._operands import ArrayLike, common_type, runtime_of, stand_in, taken, wrapped
+from ruda.array._operands import ArrayLike, common_type, downloaded, runtime_of, stand_in, taken, wrapped
 from ruda.array._promotion import Elementwise, one_type
-from ruda.core import ShapeError
+from ruda.core import OptionError, ShapeError
 from ruda.kernels import Tensor
 from ruda.kernels.elementwise import ANY, OPERATIONS, Operation
 
@@ -24,6 +24,23 @@ def polyfit(
 def roots(p: ArrayLike) -> Array:
     """The roots of a polynomial, as eigenvalues from the host's LAPACK."""
     return wrapped(in_lapack(np.roots, p))
+
+
+def poly1d(c_or_r: ArrayLike, r: bool = False, variable: str | None = None) -> np.poly1d:
+    """NumPy's polynomial, whose coefficients are read to the host. Called with an `Array`, it runs on the device."""
+    return np.poly1d(downloaded(c_or_r), r, variable)
+
+
+def polyder(p: ArrayLike, m: int = 1) -> Any:
+    """The coefficients of the `m`th derivative, or of a `poly1d` that derivative itself."""
+    if m < 0:
+        raise OptionError(f"polyder: m must not be negative, got {m}")
+    if isinstance(p, np.poly1d):
+        return p.deriv(m)
+    p = taken(p)
+    for _ in range(m):
+        p = p[:-1] * xp.arange(len(p) - 1, 0, -1, device=p.runtime)
+    return p
 
 
 def _multiply_add(y: Any, x: Any, coefficient: Any) -> Any:

@@ -8,9 +8,8 @@ import numpy as np
 
 import ruda.array as xp
 from ruda.array._array import Array
-from ruda.array._operands import Device, common_type, taken
+from ruda.array._operands import Device, downloaded, uploaded
 from ruda.core.arguments import as_shape
-from ruda.kernels import Tensor
 
 
 def _open_grid(vectors: Sequence[Array]) -> tuple[Array, ...]:
@@ -33,7 +32,7 @@ def fromfunction(function: Callable[..., Any], shape: Sequence[int], *, dtype: A
 
 
 def _on_host(span: slice) -> slice:
-    return slice(*(x.numpy()[()] if isinstance(x, Tensor) else x for x in (span.start, span.stop, span.step)))
+    return slice(*map(downloaded, (span.start, span.stop, span.step)))
 
 
 class _Grid:
@@ -49,8 +48,8 @@ class _Grid:
         # One axis is short beside the grid, and NumPy's rounds differently alone and among several.
         found: Any = np.ogrid[_on_host(key) if isinstance(key, slice) else tuple(map(_on_host, key))]
         if isinstance(key, slice):
-            return taken(found, common_type(found))
-        return self._assemble([taken(x.reshape(-1), common_type(x)) for x in found])
+            return uploaded(found)
+        return self._assemble([uploaded(x.reshape(-1)) for x in found])
 
 
 mgrid, ogrid = _Grid(_dense_grid), _Grid(_open_grid)

@@ -9,10 +9,9 @@ import numpy as np
 import ruda.array as xp
 from ruda import dnn, prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, arrays, promoted, stored, taken, wrapped
+from ruda.array._operands import ArrayLike, arrays, chosen_type, promoted, stored, taken, wrapped
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers
-from ruda.core.dtypes import as_dtype
 from ruda.kernels import Tensor
 
 
@@ -28,7 +27,8 @@ def factors(a: ArrayLike, b: ArrayLike, name: str = "", dtype: Any = None) -> Se
     """Arrays of one type. As in NumPy's products, a Python number counts with its default type."""
     if dtype is None:
         return (a, b) if type(a) is type(b) is Array and a.dtype == b.dtype else promoted(*arrays(a, b))
-    wanted, given = as_dtype(dtype, name), arrays(a, b)
+    given = arrays(a, b)
+    wanted = chosen_type(dtype, given[0].runtime, name)
     if not all(np.can_cast(x.dtype, wanted, "same_kind") for x in given):
         raise DTypeError(f"{name}: cannot compute in {wanted} on {given[0].dtype} and {given[1].dtype}")
     return [taken(x, wanted) for x in given]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda.array._array import Array
-from ruda.array._operands import runtime_of, taken, wrapped
+from ruda.array._operands import check_casting, chosen_type, runtime_of, taken, wrapped
 from ruda.core import DTypeError, Metadata, OptionError
 from ruda.core.dtypes import COMPLEX_PART, SCALARS, DType, as_dtype, bool_, category, compute_type, int64
 from ruda.core.numbers import converted
@@ -28,7 +28,6 @@ Resolve: TypeAlias = Callable[[Sequence[Given], DType | None, str], Sequence[DTy
 # A warm call on operands of these has nothing to convert.
 USUAL_CLASSES = NUMBER_CLASSES | {Array}
 _WEAK: tuple[Given, ...] = (bool_, int, float, complex)
-_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
 def joint_type(*given: Given) -> DType:
@@ -202,10 +201,10 @@ class Elementwise:
             if where is not True or dtype is not None:
                 raise OptionError(f"{self.__name__}: in a formula it takes no where and no dtype")
             return apply(self._operation, operands, out)  # type: ignore[no-any-return]
-        if casting not in _CASTINGS:
-            raise OptionError(f"{self.__name__}: casting is one of {', '.join(map(repr, _CASTINGS))}, got {casting!r}")
-        outs, wanted = self._outputs(out), None if dtype is None else as_dtype(dtype, self.__name__)
+        check_casting(self.__name__, casting)
+        outs = self._outputs(out)
         everything = (*operands, *outs, where)
+        wanted = None if dtype is None else chosen_type(dtype, runtime_of(*everything), self.__name__)
         given = [_operand(x, everything) for x in operands]
         classes = tuple(x.__class__ for x in given)
         if where is not True:

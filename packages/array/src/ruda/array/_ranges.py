@@ -9,8 +9,19 @@ import numpy as np
 import ruda.array as xp
 from ruda import kernels, prim
 from ruda.array._array import Array
-from ruda.array._creation import chosen_type
-from ruda.array._operands import ArrayLike, Device, arrays, common_type, default, on_host, runtime_of, taken, wrapped
+from ruda.array._operands import (
+    ArrayLike,
+    Device,
+    arrays,
+    chosen_type,
+    common_type,
+    default,
+    downloaded,
+    on_host,
+    runtime_of,
+    taken,
+    wrapped,
+)
 from ruda.core import DTypeError, OptionError
 from ruda.core.arguments import as_axis, broadcast_shapes
 from ruda.core.dtypes import COMPLEX_PART, INTEGERS, SCALARS, DType, bool_, compute_type, float64, int64
@@ -48,7 +59,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None, *
     """`start`, `start + step` and so on, before `stop`. A bound that is an array is read, since it sets the size."""
     runtime = runtime_of(start, stop, step) if device is None else get_runtime(device)
     given = (0, start) if stop is None else (start, stop)
-    bounds = [x.numpy()[()] if isinstance(x, Tensor) else x for x in (*given, 1 if step is None else step)]
+    bounds = [downloaded(x) for x in (*given, 1 if step is None else step)]
     types = [np.asarray(x).dtype for x in bounds]
     if any(np.ndim(x) or each.kind not in "biuf" for x, each in zip(bounds, types, strict=True)):
         raise DTypeError(f"arange: start, stop and step must be real numbers, got {bounds}")

@@ -9,11 +9,11 @@ import numpy as np
 import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, common_type, default, stored, taken, wrapped
+from ruda.array._operands import ArrayLike, chosen_type, common_type, stored, taken, wrapped
 from ruda.array._views import distinct_axes
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import broadcast_shapes
-from ruda.core.dtypes import COMPLEX_PART, DType, as_dtype, bool_, category, compute_type, float64, int64, uint64
+from ruda.core.dtypes import COMPLEX_PART, DType, bool_, category, compute_type, float64, int64, uint64
 from ruda.kernels import Tensor, full
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -30,15 +30,13 @@ def reduced_shape(a: Tensor, axes: Sequence[int], keepdims: bool) -> list[int]:
 def sum_type(name: str, a: Tensor, dtype: Any, out: Any = None) -> DType:
     """That of NumPy's sums and products."""
     if dtype is not None:
-        return as_dtype(dtype, name)
+        return chosen_type(dtype, a.runtime, name)
     own = a.dtype if category(a.dtype) >= 2 else uint64 if a.dtype.kind == "u" else int64
     return common_type(a, out) if isinstance(out, Tensor) and category(out.dtype) >= 2 else own
 
 
 def mean_type(name: str, a: Tensor, dtype: Any = None) -> DType:
-    if dtype is not None:
-        return as_dtype(dtype, name)
-    return a.dtype if category(a.dtype) >= 2 else default(float64, a.runtime)
+    return chosen_type(dtype, a.runtime, name, a.dtype if category(a.dtype) >= 2 else float64)
 
 
 def mask_of(name: str, a: Tensor, where: ArrayLike) -> Tensor:

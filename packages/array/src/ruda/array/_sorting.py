@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, arrays, default, taken, wrapped
+from ruda.array._operands import ArrayLike, arrays, default, downloaded, taken, wrapped
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_integers
 from ruda.core.dtypes import COMPLEX_PART, complex64, complex128
@@ -60,7 +60,7 @@ def sort_complex(a: ArrayLike) -> Array:
 
 def _check_ranks(name: str, a: Tensor, kth: Any, axis: int | None) -> None:
     length = a.size if axis is None else a.shape[as_axis(axis, a.ndim, name)]
-    for rank in as_integers(kth.numpy().tolist() if isinstance(kth, Tensor) else kth, name, "kth"):
+    for rank in as_integers(downloaded(kth), name, "kth"):
         if a.size and not -length <= rank < length:
             raise OptionError(f"{name}: kth {rank} is out of range for {length} elements")
 

@@ -75,7 +75,7 @@ def read(x: Array, key: Any, view: Any) -> Array:
             key = tuple(item if _is_basic(item) else item.item() for item in key)
         view = Tensor.__getitem__(x, key)
     if view.shape or _has_ellipsis(key):
-        return _array.as_0d_array(view)
+        return _array.as_0d_array(Tensor.copy(view) if _array.is_scalar(x) else view)  # type: ignore[arg-type]
     return x if _array.is_scalar(x) else Tensor.copy(view)  # type: ignore[return-value]
 
 
@@ -174,7 +174,7 @@ class Flat:
 
     def __setitem__(self, key: Any, values: Any) -> None:
         """As in NumPy, the values repeat if they are too few."""
-        base, line = self.base, self.base.reshape(-1)
+        base, line = self.base, _array.as_0d_array(self.base).reshape(-1)
         if not isinstance(values, SCALARS):
             values = _operands.taken(values, base.dtype, base.runtime)
             if not values.size:

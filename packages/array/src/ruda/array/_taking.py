@@ -8,7 +8,7 @@ import numpy as np
 
 import ruda.array as xp
 from ruda import prim
-from ruda.array._array import Array
+from ruda.array._array import Array, as_0d_array
 from ruda.array._operands import ArrayLike, arrays, promoted, runtime_of, stored, taken, wrapped
 from ruda.core import DTypeError, IndexingError, OptionError, ShapeError
 from ruda.core.arguments import as_axis, as_shape, spread
@@ -106,7 +106,7 @@ def target_of(function: str, a: Any) -> Array:
         raise DTypeError(f"{function}: it writes in place, so it needs an array on the device, not {type(a).__name__}")
     if not wrapped(a).flags.writeable:
         raise OptionError(f"{function}: the array is read-only, as one from broadcast_to is; copy it")
-    return wrapped(a)
+    return as_0d_array(wrapped(a))
 
 
 def _cycled(values: ArrayLike, x: Array, shape: tuple[int, ...]) -> Array | None:

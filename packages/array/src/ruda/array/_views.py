@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruda.array._array import Array, as_0d_array, is_scalar
-from ruda.array._operands import ArrayLike, arrays, taken, wrapped
+from ruda.array._operands import ArrayLike, arrays, downloaded, taken, wrapped
 from ruda.core import OptionError, ShapeError, arguments, metadata
 from ruda.core.arguments import as_axis, as_integers, as_shape
 from ruda.kernels import Tensor
@@ -93,11 +93,13 @@ def reshape(a: ArrayLike, /, shape: Axes, order: str | None = "C", *, copy: bool
     if copy is not None:
         sizes = metadata.infer_shape(x.layout, as_integers(shape, "reshape", "shape"))
         if copy:
-            return wrapped(Tensor.reshape(row_major_copy(x), sizes))
+            return as_0d_array(wrapped(Tensor.reshape(row_major_copy(x), sizes)))
         if metadata.reshape(x.layout, sizes) is None:
             raise ShapeError(f"reshape: this view of shape {x.shape} takes shape {sizes} only by a copy; copy is False")
     view = wrapped(Tensor.reshape(x, shape))
-    return view if view.shape or is_scalar(x) else as_0d_array(view)
+    if is_scalar(x):
+        return wrapped(Tensor.copy(view)) if view.shape and copy is None else view
+    return view if view.shape else as_0d_array(view)
 
 
 def row_major_copy(x: Tensor) -> Array:
@@ -111,7 +113,7 @@ def ravel(a: ArrayLike, order: str | None = "C") -> Array:
         x = _permuted(x, metadata.memory_order(x.layout))
     elif _is_by_columns("ravel", x, order):
         x = transpose(x)
-    return wrapped(Tensor.reshape(x.contiguous(), x.size))
+    return reshape(x.contiguous() if x.ndim else x, x.size)
 
 
 def expand_dims(a: ArrayLike, axis: Axes = 0) -> Array:
@@ -216,7 +218,7 @@ def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list
         size, longer = divmod(x.shape[axis], count)
         cuts = [n * size + min(n, longer) for n in range(1, count)]
     else:
-        cuts = list(indices_or_sections.numpy() if isinstance(indices_or_sections, Tensor) else indices_or_sections)
+        cuts = list(downloaded(indices_or_sections))
     return [along(x, axis, slice(start, stop)) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ruda import fft as _fft
 from ruda import prim
 from ruda.array._array import Array
-from ruda.array._operands import ArrayLike, Device, default, taken, wrapped
+from ruda.array._operands import ArrayLike, Device, chosen_type, default, taken, wrapped
 from ruda.core import OptionError
 from ruda.core.dtypes import float64
 from ruda.kernels import Tensor, get_runtime
@@ -129,7 +129,7 @@ def irfftn(a: ArrayLike, s: Sizes = None, axes: Sizes = None, norm: Norm = None,
 
 def _frequencies(function: Callable[..., Tensor], n: int, d: Any, device: Device, dtype: Any) -> Array:
     runtime = get_runtime(d.runtime if device is None and isinstance(d, Tensor) else device)
-    dtype = default(float64, runtime) if dtype is None else dtype
+    dtype = chosen_type(dtype, runtime, "fftfreq")
     if isinstance(d, Tensor | np.ndarray):
         # A spacing such as `x[1] - x[0]` stays on the device.
         return wrapped(function(n, dtype=dtype, runtime=runtime) / taken(d, dtype, runtime))

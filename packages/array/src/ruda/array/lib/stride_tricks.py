@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ruda.array import _missing
 from ruda.array._array import Array
 from ruda.array._operands import ArrayLike, taken, wrapped
 from ruda.core import OptionError, ShapeError
@@ -9,6 +10,7 @@ from ruda.core.arguments import as_axis, as_integers, as_shape
 
 __all__ = ["sliding_window_view"]
 __dir__ = __all__.copy
+__getattr__ = _missing.explaining(__name__)
 
 
 def sliding_window_view(

@@ -1,8 +1,12 @@
 """Random numbers, drawn on the device with Philox. For the same seed they are not the numbers that NumPy gives.
 
-Under `jit` a generator gives new numbers at each call: the ones that it would give without `jit`.
+Under `jit` a generator gives new numbers at each call: the ones that it would give without `jit`. NumPy's bit
+generators, such as `PCG64`, serve only as seeds.
 """
 
+from numpy.random import MT19937, PCG64, Philox, SeedSequence
+
+from ruda.array import _missing
 from ruda.array.random._generator import Generator, default_rng
 from ruda.array.random._legacy import (
     RandomState,
@@ -21,6 +25,7 @@ from ruda.array.random._legacy import (
     multinomial,
     multivariate_normal,
     normal,
+    pareto,
     permutation,
     poisson,
     rand,
@@ -36,13 +41,18 @@ from ruda.array.random._legacy import (
     standard_gamma,
     standard_normal,
     standard_t,
+    triangular,
     uniform,
     weibull,
 )
 
 __all__ = [
+    "MT19937",
+    "PCG64",
     "Generator",
+    "Philox",
     "RandomState",
+    "SeedSequence",
     "beta",
     "binomial",
     "chisquare",
@@ -59,6 +69,7 @@ __all__ = [
     "multinomial",
     "multivariate_normal",
     "normal",
+    "pareto",
     "permutation",
     "poisson",
     "rand",
@@ -74,6 +85,8 @@ __all__ = [
     "standard_gamma",
     "standard_normal",
     "standard_t",
+    "triangular",
     "uniform",
     "weibull",
 ]
+__getattr__ = _missing.explaining(__name__)

@@ -11,11 +11,11 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array._array import Array
 from ruda.array._domains import FRACTION, NOT_NEGATIVE, POSITIVE, Domain
-from ruda.array._operands import ArrayLike, stored, taken, wrapped
+from ruda.array._operands import ArrayLike, chosen_type, downloaded, stored, taken, wrapped
 from ruda.array.random._streams import Size, Streams
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.core.arguments import as_shape
-from ruda.core.dtypes import DType, as_dtype, float32, float64, int64
+from ruda.core.dtypes import DType, float32, float64, int64
 from ruda.kernels import Tensor
 from ruda.kernels.dsl import exp, floor, log, log1p, minimum, sqrt, where
 from ruda.kernels.skeletons.random import centred_uniform, standard_normal, unit_uniform
@@ -29,6 +29,7 @@ _TRIALS = {
     float64: Domain(lambda n: (n >= 0) & (n <= 2.0**53) & (n % 1 == 0), "be a whole number from 0 to 2**53"),
 }
 _CHANCE = Domain(lambda x: (x > 0) & (x <= 1), "be above 0, and at most 1")
+_TRIANGLE = Domain(lambda a, b, c: (a <= b) & (b <= c) & (a < c), "be in that order, with the ends apart")
 _AT_MOST_ONE = Domain(lambda x: x <= 1 + 1e-6, "not add up to more than 1")
 
 
@@ -40,6 +41,13 @@ def _centred(name: str, formula: Callable[..., Any]) -> Sampler:
     return Sampler(name, centred_uniform, formula)
 
 
+def _triangular(u: Any, left: Any, mode: Any, right: Any) -> Any:
+    width = right - left
+    rising, falling = left + sqrt(u * width * (mode - left)), right - sqrt((1 - u) * width * (right - mode))
+    return where(u * width <= mode - left, rising, falling)
+
+
+_TRIANGULAR = Sampler("triangular", unit_uniform, _triangular)
 _UNIFORM = Sampler("uniform", unit_uniform, lambda u, low, high: low + (high - low) * u)
 _NORMAL = Sampler("normal", standard_normal, lambda z, loc, scale: loc + scale * z)
 _LOGNORMAL = Sampler("lognormal", standard_normal, lambda z, mean, sigma: exp(mean + sigma * z))
@@ -47,6 +55,7 @@ _STUDENT = Sampler("standard_t", standard_normal, lambda z, df, log_gamma: z * s
 _EXPONENTIAL = _centred("exponential", lambda u, scale: scale * standard_exponential(u))
 _RAYLEIGH = _centred("rayleigh", lambda u, scale: scale * sqrt(2 * standard_exponential(u)))
 _WEIBULL = _centred("weibull", lambda u, a: where(a > 0, exp(log(standard_exponential(u)) / a), 0))
+_PARETO = _centred("pareto", lambda u, a: prim.expm1(standard_exponential(u) / a))
 _GUMBEL = _centred("gumbel", lambda u, loc, scale: loc - scale * log(standard_exponential(u)))
 _LAPLACE = _centred("laplace", lambda u, loc, scale: loc + scale * _sign(u) * log(2 * abs(u)))
 _LOGISTIC = _centred("logistic", lambda u, loc, scale: loc + scale * _sign(u) * (log(abs(u)) - log1p(-abs(u))))
@@ -58,7 +67,7 @@ class Distributions(Streams):
     """Parameters broadcast with each other, and to `size` if that is given."""
 
     def _form(self, name: str, size: Size, dtype: Any, out: Tensor | None) -> tuple[tuple[int, ...], DType]:
-        wanted = (self._float if out is None else out.dtype) if dtype is None else as_dtype(dtype, name)
+        wanted = chosen_type(dtype, self.device, name, float64 if out is None else out.dtype)
         if wanted not in (float32, float64):
             raise DTypeError(f"{name}: dtype must be float32 or float64, got {wanted}")
         return as_shape(size if size is not None else () if out is None else out.shape, name), wanted
@@ -123,6 +132,17 @@ class Distributions(Streams):
     def weibull(self, a: ArrayLike, size: Size = None) -> Array:
         """A standard exponential to the power `1 / a`."""
         return self._draw(_WEIBULL, *self._parameters("weibull", size, ("a", a, NOT_NEGATIVE)))
+
+    def pareto(self, a: ArrayLike, size: Size = None) -> Array:
+        """Pareto's distribution of the shape `a`, less 1, so that it starts at 0."""
+        return self._draw(_PARETO, *self._parameters("pareto", size, ("a", a, POSITIVE)))
+
+    def triangular(self, left: ArrayLike, mode: ArrayLike, right: ArrayLike, size: Size = None) -> Array:
+        """Those whose density rises in a line from `left` to `mode`, and falls to `right`."""
+        parameters = ("left", left, None), ("mode", mode, None), ("right", right, None)
+        size, *corners = self._parameters("triangular", size, *parameters)
+        _TRIANGLE.check("triangular", "left, mode and right", *corners)
+        return self._draw(_TRIANGULAR, size, *corners)
 
     def standard_cauchy(self, size: Size = None) -> Array:
         """Cauchy's distribution, with quartiles at -1 and 1."""
@@ -218,7 +238,7 @@ def _square_root(cov: ArrayLike, check_valid: str, tol: float, method: str) -> A
     """A matrix on the host, whose product with its transpose is `cov`."""
     if check_valid not in ("warn", "raise", "ignore") or method not in ("svd", "eigh", "cholesky"):
         raise OptionError(f"multivariate_normal: does not know check_valid={check_valid!r} with method={method!r}")
-    matrix = np.asarray(cov.numpy() if isinstance(cov, Tensor) else cov, float64)
+    matrix = np.asarray(downloaded(cov), float64)
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
         raise ShapeError(f"multivariate_normal: cov must be a square matrix, but its shape is {matrix.shape}")
     if method == "cholesky":

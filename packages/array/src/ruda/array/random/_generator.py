@@ -34,6 +34,10 @@ def _check(name: str, label: str, demand: str, holds: Any) -> None:
     _TRUE._replace(demand=demand).check(name, label, holds)
 
 
+def _is_count(x: Any) -> bool:
+    return hasattr(x, "__index__") and not getattr(x, "ndim", 0)
+
+
 class Generator(Distributions):
     """Draws arrays as the `Generator` of NumPy does, but with other numbers. Make one with `default_rng`.
 
@@ -75,8 +79,8 @@ class Generator(Distributions):
 
     def permutation(self, x: ArrayLike, axis: int = 0) -> Array:
         """A copy with its slices along `axis` in a random order; of an integer, `arange(x)` in such an order."""
-        if isinstance(x, int | np.integer):
-            return self._order(max(x, 0))
+        if _is_count(x):
+            return self._order(max(x.__index__(), 0))
         x = taken(x, None, self.device)
         return wrapped(prim.take(x, self._order(x.shape[as_axis(axis, x.ndim, "permutation")]), axis))
 
@@ -135,7 +139,7 @@ class Generator(Distributions):
         shuffle: bool = True,
     ) -> Array:
         """Slices of `a` along `axis`, or integers below `a`, with the chances `p`. Their order is always random."""
-        pool = None if hasattr(a, "__index__") and not getattr(a, "ndim", 0) else taken(a, None, self.device)
+        pool = None if _is_count(a) else taken(a, None, self.device)
         choices = a.__index__() if pool is None else pool.shape[as_axis(axis, pool.ndim, "choice")]
         count = math.prod(shape := as_shape(() if size is None else size, "choice"))
         if count and choices < (1 if replace else count):

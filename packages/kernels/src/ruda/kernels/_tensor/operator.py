@@ -16,7 +16,7 @@ from ruda.kernels._runtime.interface import Runtime
 from ruda.kernels._runtime.selection import get_runtime
 from ruda.kernels._tensor import aliasing
 from ruda.kernels._tensor.host import check_on_device, upload, with_weak_floats
-from ruda.kernels._tensor.parameters import Parameter, Role, option_key, parameters_of, plain
+from ruda.kernels._tensor.parameters import Parameter, Role, option_key, parameters_of, plain, stands_for_numbers
 from ruda.kernels._tensor.tensor import Tensor
 from ruda.kernels._tensor.traits import Traits
 from ruda.kernels.dsl._fingerprint import OpaqueError
@@ -136,7 +136,9 @@ class Operator(Generic[R]):
                     log.debug("%s: planned at every call, since %s involves %s", self.name, each.name, error)
                     is_keyed = False
                 except OptionError as error:
-                    raise OptionError(f"{self.name}: {each.name} {error}") from None
+                    if not stands_for_numbers(value):
+                        raise OptionError(f"{self.name}: {each.name} {error}") from None
+                    return self._read_options(parameters, args, kwargs)
                 continue
             if not each.is_sequence:
                 value = (value,)
@@ -185,6 +187,11 @@ class Operator(Generic[R]):
 
     def _take_in(self, parameters: list[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> R:
         values = self._on_one_runtime(parameters, (*args, *kwargs.values()))
+        return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    def _read_options(self, parameters: list[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> R:
+        pairs = zip(parameters, (*args, *kwargs.values()), strict=True)
+        values = [plain(x) if each.is_option and stands_for_numbers(x) else x for each, x in pairs]
         return self(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     def _learn(self, form: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Parameter]:

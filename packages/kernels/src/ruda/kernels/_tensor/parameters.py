@@ -17,7 +17,7 @@ import numpy as np
 
 from ruda.core import Metadata, OptionError
 from ruda.kernels._runtime.array import DeviceArray
-from ruda.kernels._tensor.tensor import CLASSES
+from ruda.kernels._tensor.tensor import CLASSES, Tensor
 from ruda.kernels.dsl._fingerprint import fingerprint
 from ruda.kernels.plan import InOut, Out, Ref, Scalar
 from ruda.kernels.skeletons.map import FusedMap
@@ -98,7 +98,14 @@ def plain(option: Any) -> Any:
     if isinstance(option, np.longdouble | np.clongdouble):  # Their `tolist` gives them back.
         return float(option) if isinstance(option, np.longdouble) else complex(option)
     is_array = hasattr(option, "tolist") and not isinstance(option, type | DeviceArray)
-    return plain(option.tolist()) if is_array else option
+    return plain(option.tolist()) if is_array or stands_for_numbers(option) else option
+
+
+def stands_for_numbers(option: Any) -> bool:
+    """Whether it is, or holds, a tensor where NumPy has a scalar or a few integers, as in `fft(x, n.max())`."""
+    if type(option) in (tuple, list):
+        return any(map(stands_for_numbers, option))
+    return isinstance(option, Tensor) and option._is_like_numpy and option.ndim <= (option.dtype.kind in "iu")
 
 
 def option_key(option: Any) -> Any:
