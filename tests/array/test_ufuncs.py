@@ -264,7 +264,7 @@ def test_out_where_dtype_and_casting():
         (lambda a: xp.add(a, a, where=a), DTypeError, "where must be of bools"),
         (lambda a: xp.add(a, 1.0, dtype="i4"), DTypeError, "dtype=int32"),
         (lambda a: xp.add(a, np.float32(1), casting="equiv"), DTypeError, "casting='equiv'"),
-        (lambda a: xp.add(a, a, casting="any"), OptionError, "casting is one of"),
+        (lambda a: xp.add(a, a, casting="any"), OptionError, "casting must be one of"),
         (lambda a: xp.add(a, 1j, out=a, casting="unsafe"), DTypeError, "imaginary part"),
         (lambda a: xp.subtract.reduce(a), DTypeError, "subtract.reduce is not supported"),
         (lambda a: xp.sin.outer(a, a), ValueError, "two operands"),
