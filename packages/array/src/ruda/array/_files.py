@@ -14,7 +14,8 @@ class Archive(Mapping[str, Any]):
     """The arrays of an .npz file by name, each of which is read when it is asked for."""
 
     def __init__(self, archive: Any) -> None:
-        self._archive, self.files, self.close = archive, archive.files, archive.close
+        self._archive, self.close = archive, archive.close
+        self.files: list[str] = archive.files
 
     def __getitem__(self, name: str) -> Any:
         return uploaded(self._archive[name])

@@ -136,9 +136,9 @@ def uploaded(x: Any, runtime: Runtime | None = None) -> Any:
     """What one of NumPy's functions gave, in the device's default types. What is not numbers stays on the host."""
     if isinstance(x, tuple | list):
         return tuple(uploaded(each, runtime) for each in x)
-    if not isinstance(x, (np.ndarray, *SCALARS)) or (x := np.asanyarray(x)).dtype.kind not in "biufc":
+    if not isinstance(x, (np.ndarray, *SCALARS)) or (found := np.asanyarray(x)).dtype.kind not in "biufc":
         return x
-    return taken(x, default(as_dtype(x.dtype, "asarray"), get_runtime(runtime)), runtime)
+    return taken(found, default(as_dtype(found.dtype, "asarray"), get_runtime(runtime)), runtime)
 
 
 def arrays(*operands: ArrayLike) -> list[Array]:

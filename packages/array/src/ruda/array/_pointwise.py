@@ -221,10 +221,10 @@ def iscomplex(x: ArrayLike) -> Array:
 
 def real_if_close(a: ArrayLike, tol: float = 100) -> Array:
     """The real parts, if all the others are below `tol` epsilons, or below a `tol` of at most 1. It waits to see."""
-    a = taken(a)
-    if a.dtype not in COMPLEX_PART:
-        return a
-    return real(a) if xp.all(abs(a.imag) < (tol * xp.finfo(a).eps if tol > 1 else tol)) else a
+    z = taken(a)
+    if z.dtype not in COMPLEX_PART:
+        return z
+    return real(z) if xp.all(abs(z.imag) < (tol * xp.finfo(z).eps if tol > 1 else tol)) else z
 
 
 def _is_close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: Any) -> Any:
