@@ -129,7 +129,7 @@ class _SoftmaxBackward:
     def _element(self, query: _Query, key: Value, qk: Value, dp_if_any: list[Value]) -> list[Value]:
         problem, (row, (row_max, log_sum, delta, rounding)) = self.problem, query
         matrices = zip((problem.mask, problem.bias), row.starts, strict=True)
-        mask, bias = (matrix and matrix.neighbours(start, key, self.ops.block_n) for matrix, start in matrices)
+        mask, bias = (None if x is None else x.neighbours(start, key, self.ops.block_n) for x, start in matrices)
         score, slope = problem.score(qk, mask, bias)
         p = self.ops.exp2((score - row_max) * LOG2_E - log_sum, rounding)
         found = [problem.dropped(p, row, key)]

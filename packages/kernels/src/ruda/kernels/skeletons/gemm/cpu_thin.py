@@ -82,10 +82,14 @@ def _stage(product: Product, tile: _Tile, batch: Value, first: Index, length: Va
     whole = steps.within(length) & -tile.lanes if is_unit(step) else 0
     for r in range(tile.rows):
         row, copy = left_row(product, batch, r) + first * step, staged + r * tile.pitch
+
+        def element(k: Index, row: Pointer = row) -> Value:
+            return row[k * step]
+
         for i in range(0, whole, tile.lanes):
             copy.store(i, steps.load(row, i * steps.k, tile.lanes))
         for i in range(whole, steps.covering(length)):
-            copy[i] = steps.factor(lambda k, row=row: row[k * step], i, length)
+            copy[i] = steps.factor(element, i, length)
 
 
 @device
