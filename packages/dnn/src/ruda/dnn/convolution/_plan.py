@@ -33,6 +33,8 @@ _TUNERS = {name: LocalTuner(name, seconds=20) for name in ("convolution", "trans
 
 # Winograd is less accurate, so it has to be clearly faster.
 _WINOGRAD_BELOW = 0.9
+# A GEMM in pairs of bfloat16s takes half the time, and moves far fewer bytes than Winograd's float32 spectra.
+_WINOGRAD_BELOW_PAIRS = 0.35
 # Each phase is a launch, which a problem with fewer products for each than this does not repay.
 _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 # Groups with no more outputs than this are narrow in a planar image, however many inputs they have.
@@ -66,6 +68,10 @@ def check_tensor_cores(plan: Builder, method: Method, dtype: DType, groups: int)
         _refuse(plan.name, method.strategy, reason)
     if groups != 1:
         _refuse(plan.name, method.strategy, f"tensor cores take only groups=1, not {groups}")
+
+
+def _winograd_below(runtime: Runtime, dtype: DType) -> float:
+    return _WINOGRAD_BELOW_PAIRS if Steps.of(runtime, dtype).are_pairs else _WINOGRAD_BELOW
 
 
 def _suits_pairs(runtime: Runtime, filters: tuple[int, ...], dtype: DType) -> bool:
@@ -105,7 +111,7 @@ def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit]
         return "direct"
     tiles = [tile for tile in winograd.TILES if f"winograd {tile}" in offered]
     costs = {f"winograd {tile}": winograd.relative_cost(plan, problem, tile) for tile in tiles}
-    costs["implicit_gemm"] = _WINOGRAD_BELOW
+    costs["implicit_gemm"] = _winograd_below(runtime, problem.source.dtype)
     return min(costs, key=costs.__getitem__)
 
 
@@ -225,7 +231,7 @@ def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method)
     best = "direct" if is_narrow else "implicit_gemm"
     if (reason := cpu_weights.refusal(plan.runtime, problem)) is None:
         offered["winograd"] = functools.partial(cpu_weights.emit, problem=problem)
-        if cpu_weights.relative_cost(plan.runtime, problem) < _WINOGRAD_BELOW:
+        if cpu_weights.relative_cost(plan.runtime, problem) < _winograd_below(plan.runtime, problem.source.dtype):
             best = "winograd"
     elif strategy == "winograd":
         _refuse(plan.name, strategy, reason)

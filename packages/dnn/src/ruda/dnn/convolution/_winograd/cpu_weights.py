@@ -41,7 +41,6 @@ from ruda.kernels.skeletons.axes import Index, Shape, ceil_div, cpu_lanes, cpu_s
 from ruda.kernels.skeletons.gemm.cpu import Tile, accumulate
 from ruda.kernels.skeletons.gemm.cpu_blocking import even_blocks
 from ruda.kernels.skeletons.map import copied
-from ruda.kernels.skeletons.pairs import Steps
 
 _TILE = 4
 # A work-group's channels, of each image.
@@ -240,8 +239,7 @@ def relative_cost(runtime: Runtime, problem: WeightGradient) -> float:
     products = blocks.filters * (sizes.tiles + blocks.slices * _SUM_COST)
     spectra = sizes.groups * sum(blocks.panels) * tile.width * sizes.tiles * _SPECTRUM_COST
     launches = blocks.slices * _LAUNCH_COST * runtime.limits.compute_units * tile.lanes
-    direct = problem.forward().products / Steps.of(runtime, problem.source.dtype, problem.grad.dtype).k
-    return (sizes.points * (products + spectra) + launches) / direct
+    return (sizes.points * (products + spectra) + launches) / problem.forward().products
 
 
 def _with_adjacent_channels(plan: Builder, image: Ref) -> Ref:

@@ -4,7 +4,6 @@ from ruda.dnn.convolution._phases import emit_by_phase, phases
 from ruda.dnn.convolution._problems import Correlation
 from ruda.dnn.convolution._winograd import cpu_blocking, gpu
 from ruda.kernels.plan import Builder
-from ruda.kernels.skeletons.pairs import Steps
 
 TILES = (4, 2)
 
@@ -25,9 +24,9 @@ def refusal(plan: Builder, problem: Correlation, tile: int) -> str | None:
 
 
 def relative_cost(plan: Builder, problem: Correlation, tile: int) -> float:
-    """An estimate of the time, as a share of the implicit GEMM's. Only that one can multiply pairs of bfloat16s."""
+    """An estimate of the time, as a share of the implicit GEMM's."""
     of_schedule = cpu_blocking.relative_cost if plan.runtime.schedule == "cpu" else gpu.relative_cost
-    return of_schedule(plan, phases(problem)[0].with_height(), tile) * Steps.of(plan.runtime, problem.source.dtype).k
+    return of_schedule(plan, phases(problem)[0].with_height(), tile)
 
 
 def emit(plan: Builder, problem: Correlation, tile: int) -> None:
