@@ -11,47 +11,9 @@ half that length. A few kernels serve every length on a CPU; a GPU compiles one 
 device with the plans, and count in `runtime.stats().bytes_in_use`.
 """
 
-from ruda.core import __version__ as __version__
-from ruda.fft._api import (
-    fft,
-    fft2,
-    fftn,
-    ifft,
-    ifft2,
-    ifftn,
-    irfft,
-    irfft2,
-    irfft_backward,
-    irfft_split,
-    irfftn,
-    rfft,
-    rfft2,
-    rfft_backward,
-    rfft_split,
-    rfftn,
-)
-from ruda.fft._frequencies import fftfreq, fftshift, ifftshift, next_fast_len, rfftfreq
+import lazy_loader as _lazy_loader
 
-__all__ = [
-    "fft",
-    "fft2",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "ifftshift",
-    "irfft",
-    "irfft2",
-    "irfft_backward",
-    "irfft_split",
-    "irfftn",
-    "next_fast_len",
-    "rfft",
-    "rfft2",
-    "rfft_backward",
-    "rfft_split",
-    "rfftfreq",
-    "rfftn",
-]
+from ruda.core import __version__ as __version__
+
+# The exports are in __init__.pyi. Each is loaded at its first use, so a program pays only for what it calls.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -43,11 +43,12 @@ def has_kernel(op: Operator, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def overloads(name: str, namespace: str = "aten") -> Iterator[Operator]:
+@functools.cache
+def overloads(name: str, namespace: str = "aten") -> tuple[Operator, ...]:
     """Those that the dispatcher knows. The rest belong to TorchScript."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return (op for op in found if torch._C._dispatch_has_kernel(op.name()))
+    return tuple(op for op in found if torch._C._dispatch_has_kernel(op.name()))
 
 
 def operators(names: str) -> Iterator[Operator]:
@@ -80,6 +81,7 @@ def register(op: Operator, kernel: Kernel, key: str = KEY) -> None:
         _library(op.namespace).impl(op, hide_from_dynamo(kernel), key, allow_override=True)
 
 
+@functools.cache
 def _inputs(op: Operator) -> list[tuple[str, bool]]:
     return [(str(argument.type), argument.kwarg_only) for argument in op._schema.arguments if not argument.is_out]
 

@@ -1,0 +1,45 @@
+from ._api import (
+    fft,
+    fft2,
+    fftn,
+    ifft,
+    ifft2,
+    ifftn,
+    irfft,
+    irfft2,
+    irfft_backward,
+    irfft_split,
+    irfftn,
+    rfft,
+    rfft2,
+    rfft_backward,
+    rfft_split,
+    rfftn,
+)
+from ._frequencies import fftfreq, fftshift, ifftshift, next_fast_len, rfftfreq
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "irfft",
+    "irfft2",
+    "irfft_backward",
+    "irfft_split",
+    "irfftn",
+    "next_fast_len",
+    "rfft",
+    "rfft2",
+    "rfft_backward",
+    "rfft_split",
+    "rfftfreq",
+    "rfftn",
+]
+
+__version__: str
