@@ -5,10 +5,12 @@ GPU 8,192, or 4,096 in double precision. A longer line is a matrix, whose column
 large prime factor takes Bluestein's convolution.
 """
 
+import functools
 import math
 from typing import Protocol
 
 from ruda.core.dtypes import DType
+from ruda.core.metadata import narrow
 from ruda.fft import _cpu, _gpu, _tables
 from ruda.fft._lengths import convolution_length, divisors, largest_prime
 from ruda.fft._pointwise import emit_pointwise
@@ -17,6 +19,7 @@ from ruda.kernels import Runtime, Tensor, asarray, operator
 from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.elementwise import complex_type
 from ruda.kernels.plan import Builder, InOut, Ref
+from ruda.kernels.skeletons import emit_fill
 from ruda.kernels.skeletons.axes import round_up
 from ruda.kernels.skeletons.streams import as_parts
 
@@ -148,6 +151,11 @@ def _emit_bluestein(plan: Builder, problem: FftProblem) -> None:
     given, wanted = lines._replace(limit=2 * inputs), lines._replace(limit=2 * outputs)
     inner = FftProblem(dtype, problem.batch, length, lines, lines)
     emit_pointwise(plan, inner._replace(n=inputs, source=problem.source, target=given), chirp)
+    fits = functools.partial(_schedule(plan.runtime).fits, plan.runtime)
+    if fits(inner) and not fits(inner._replace(source=given)):
+        # A CPU takes whole lines of this length in one pass, which is worth writing their zeros.
+        emit_fill(plan, narrow(lines.real, [len(problem.batch)], [range(inputs, length)]), 0)
+        given = wanted = lines
     emit_passes(plan, inner._replace(source=given))
     emit_pointwise(plan, inner, pointer(as_parts(spectrum)))
     emit_passes(plan, inner._replace(target=wanted, inverse=True))

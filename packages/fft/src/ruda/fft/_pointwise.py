@@ -9,8 +9,8 @@ from ruda.core.dtypes import bool_
 from ruda.fft._butterflies import folded
 from ruda.fft._problem import FftProblem
 from ruda.fft._tables import fold_twiddles, on_device
-from ruda.fft._tiles import Line, Side, Tiling, entry, interleaved
-from ruda.kernels.dsl import Pointer, Value, group_id, group_size, kernel, local_id, minimum, shuffle, where
+from ruda.fft._tiles import Line, Side, Tiling, backwards, entry, interleaved
+from ruda.kernels.dsl import Pointer, Value, group_id, group_size, kernel, local_id, minimum, where
 from ruda.kernels.dsl.arguments import fixed, size
 from ruda.kernels.dsl.complex import Complex
 from ruda.kernels.plan import Builder
@@ -82,12 +82,8 @@ class _Halving:
         z, far = entry(source, k, lanes), self.half.n - k - (lanes - 1)
         if self.half.twiddles is None:
             return [(k, z * self.scale)]
-        low, high = folded(z, _reversed(entry(source, far, lanes)), entry(self.half.twiddles, k, lanes))
-        return [(k, low * self.scale), (far, _reversed(high * self.scale))]
-
-
-def _reversed(z: Complex) -> Complex:
-    return Complex(*(shuffle(part, part, range(z.lanes)[::-1]) for part in (z.real, z.imag)))
+        low, high = folded(z, backwards(entry(source, far, lanes)), entry(self.half.twiddles, k, lanes))
+        return [(k, low * self.scale), (far, backwards(high * self.scale))]
 
 
 @dataclass(frozen=True)
@@ -111,10 +107,12 @@ def fft_pointwise(
         line, k = [*outer, where(walk.columnar, fast, slow)], where(walk.columnar, slow, fast)
         given, wanted = source.line(line), target.line(line)
         if lanes > 1 and k >= inner[0] and k + lanes <= inner[1] and at + lanes <= end:
-            for first, z in formula.points(source.real + given.start, k, lanes):
-                for half, floats in enumerate(interleaved(z)):
-                    target.real.store(wanted.start + 2 * first + half * lanes, floats)
-            at += lanes
+            whole = minimum(inner[1] - k, end - at) // lanes * lanes
+            for start in range(k, k + whole, lanes):
+                for first, z in formula.points(source.real + given.start, start, lanes):
+                    for half, floats in enumerate(interleaved(z)):
+                        target.real.store(wanted.start + 2 * first + half * lanes, floats)
+            at += whole
         else:
             formula.point(given, wanted, k)
             at += group_size()

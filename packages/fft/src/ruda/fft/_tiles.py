@@ -115,6 +115,10 @@ def deinterleaved(data: Pointer, lanes: int) -> Complex:
     return Complex(*(shuffle(low, high, range(part, 2 * lanes, 2)) for part in (0, 1)))
 
 
+def backwards(z: Complex) -> Complex:
+    return Complex(*(shuffle(part, part, range(z.lanes)[::-1]) for part in (z.real, z.imag)))
+
+
 def interleaved(z: Complex) -> list[Value]:
     order = [lane + part for lane in range(z.lanes) for part in (0, z.lanes)]
     return [shuffle(z.real, z.imag, half) for half in (order[: z.lanes], order[z.lanes :])]

@@ -18,7 +18,7 @@ from ruda.fft._cpu.stages import Ahead, Stages, Tile, capacity, slots_of
 from ruda.fft._lengths import largest_prime
 from ruda.fft._problem import FftProblem
 from ruda.fft._tables import Table, on_device
-from ruda.fft._tiles import Tiling, deinterleaved, interleaved
+from ruda.fft._tiles import Tiling, backwards, deinterleaved, interleaved
 from ruda.kernels import Runtime
 from ruda.kernels.dsl import Pointer, Value, device, group_id, kernel, local_array, minimum, shuffle, unrolled, where
 from ruda.kernels.dsl.arguments import fixed, size
@@ -81,7 +81,7 @@ class _Split:
     def _unfolded(self, bins: Pointer, first: Value, has_edge: bool) -> Complex:
         """Points of the spectrum of a real line's pairs, from the bins of its own."""
         z, mirror = (deinterleaved(each, self.lanes) for each in (bins + 2 * first, self._mirror(bins, first)))
-        pair = [z, _reversed(mirror)]
+        pair = [z, backwards(mirror)]
         if has_edge:
             pair = [where(lane_numbers(self.lanes) + first == 0, each.real * self.edge, each) for each in pair]
         return self._folded(pair[0], pair[1], first)[0]
@@ -123,7 +123,7 @@ class _Split:
             low, high = self._folded(tile[rows.slots[2 * k]], mirror, k * lanes)
             for data, z in (
                 (line + 2 * k * lanes, low * scale),
-                (self._mirror(line, k * lanes), _reversed(high * scale)),
+                (self._mirror(line, k * lanes), backwards(high * scale)),
             ):
                 for half, floats in enumerate(interleaved(z)):
                     data.store(half * lanes, floats)
@@ -131,10 +131,6 @@ class _Split:
         even, odd = (part[0] * self.edge for part in (first.real, first.imag))
         for at, value in ((0, even + odd), (2 * lanes * m, even - odd)):
             line[at], line[at + 1] = value * scale, 0
-
-
-def _reversed(z: Complex) -> Complex:
-    return Complex(*(shuffle(part, part, range(z.lanes - 1, -1, -1)) for part in (z.real, z.imag)))
 
 
 @kernel
