@@ -112,9 +112,18 @@ def farthest(dtype: DType, largest: bool) -> Any:
     return not largest if dtype == bool_ else -math.inf if largest else math.inf
 
 
+def _smaller_float(a: Value, b: Value) -> Value:
+    return where(isnan(a), math.nan, where(a < b, a, b))
+
+
+def _larger_float(a: Value, b: Value) -> Value:
+    """As `maximum`, but for the bits of a NaN. In this form a compiler can use the instruction that passes on `b`."""
+    return where(isnan(a), math.nan, where(a > b, a, b))
+
+
 def extreme(dtype: DType, largest: bool) -> Reducer:
     dtype = compute_type(dtype)
-    ops = (operator.and_, operator.or_) if dtype == bool_ else (minimum, maximum)
+    ops = {"b": (operator.and_, operator.or_), "f": (_smaller_float, _larger_float)}.get(dtype.kind, (minimum, maximum))
     return Monoid((dtype,), (farthest(dtype, largest),), ops[largest], dtype)
 
 
