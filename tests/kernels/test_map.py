@@ -30,6 +30,16 @@ def test_short_rows_broadcast(shape, rng):
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("width", [5, 7, 37])
+def test_short_rows_of_a_large_broadcast_and_in_place(width, rng):
+    points, centres = normal(rng, 1103, 1, width), normal(rng, 1, 13, width)
+    differences = prim.subtract(points, centres)
+    assert_same(differences, points - centres)
+    differences -= on_device(centres)
+    assert_same(differences, points - centres - centres)
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("dtype", [float32, float16, complex64], ids=str)
 def test_streaming_stores_at_any_alignment(dtype, runtime, rng, monkeypatch):
     monkeypatch.setattr(streams, "_STREAMING_BYTES", 0)

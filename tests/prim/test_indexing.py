@@ -210,6 +210,13 @@ def test_complex_numbers_move_add_and_multiply(rng):
     assert_same(prim.index_add(x, indices, source, 0), added(x, indices, source, 0))
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("width", [4, 7])
+def test_many_short_rows_are_taken(rng, width):
+    x, indices = normal(rng, 50, width), rng.integers(-50, 50, 20_001)
+    assert_same(prim.take(x, indices, 0), x[indices])
+
+
 def test_out_may_overlap_the_source(rng):
     x, indices = small(rng, 12), rng.permutation(12)
     tensor = asarray(x)

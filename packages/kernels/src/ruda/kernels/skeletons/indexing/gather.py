@@ -33,6 +33,8 @@ from ruda.kernels.skeletons.indexing.selection import Selection, Selector
 from ruda.kernels.skeletons.streams import LINE_BYTES, as_bits, as_parts, is_worth_streaming
 
 _CPU_LEAST_ELEMENTS = 2**12
+# Short rows have one more kernel to compile, which a small gather is not worth.
+_CPU_LEAST_NARROWED = 2**16
 _CPU_PICKS = 8
 _GPU_PACKS = 4
 
@@ -136,13 +138,25 @@ def _copy_run(problem: _GatherProblem, number: Index, first: Value, last: Value,
     row, out = problem.row(number), problem.out + number * problem.columns
     start, is_valid = problem.resolve(row, problem.indices(row, 0))
     following = problem.row(minimum(number + 2, problem.rows - 1))
-    next_start, whole = problem.locate(following, problem.indices(following, 0))[0], last - (last - first) % lanes
+    next_start = problem.locate(following, problem.indices(following, 0))[0]
     assert problem.x is not None
-    for column in range(first, whole, lanes):
+    if last - first < lanes:
+        for column in range(first, last):
+            out[column] = problem.fetch(start, column, is_valid, 1)
+        return
+    for wanted in range(first, last, lanes):
+        # The last vector steps back.
+        column = minimum(wanted, last - lanes)
         problem.x.prefetch(next_start + column * problem.inner)
         out.stream(column, problem.fetch(start, column, is_valid, lanes), caching.streaming)
-    for column in range(whole, last):
-        out[column] = problem.fetch(start, column, is_valid, 1)
+
+
+def _copy_short_row(problem: _GatherProblem, number: Index, lanes: int) -> None:
+    """As two vectors, which may overlap."""
+    row = problem.row(number)
+    start, is_valid = problem.resolve(row, problem.indices(row, 0))
+    for column in (0, problem.columns - lanes):
+        problem.out.store(number * problem.columns + column, problem.fetch(start, column, is_valid, lanes))
 
 
 @device
@@ -178,12 +192,15 @@ class _Tasks:
 
 
 @kernel(distinct_buffers=True)
-def gather_cpu(problem: _GatherProblem, tasks: _Tasks, caching: _Caching, lanes: int) -> None:
+def gather_cpu(problem: _GatherProblem, tasks: _Tasks, caching: _Caching, lanes: int, is_short: bool) -> None:
     column_block, row_block = tasks.row_blocks.divmod(group_id())
     first = column_block * tasks.columns
     last = minimum(first + tasks.columns, problem.columns)
     for number in range(row_block * tasks.rows, minimum((row_block + 1) * tasks.rows, problem.rows)):
-        (_copy_run if problem.is_uniform else _pick_each)(problem, number, first, last, caching, lanes)
+        if is_short:
+            _copy_short_row(problem, number, lanes)
+        else:
+            (_copy_run if problem.is_uniform else _pick_each)(problem, number, first, last, caching, lanes)
 
 
 @kernel(distinct_buffers=True)
@@ -237,7 +254,9 @@ def _emit(plan: Builder, selection: Selection, x: Ref | None, out: Ref, flag: Re
         tasks = _Tasks(size(task_rows), size(task_columns), Divisor.of(row_blocks))
         groups = row_blocks * ceil_div(columns, task_columns)
         lanes = axes.cpu_lanes(runtime, out.dtype) if is_uniform else _CPU_PICKS
-        plan.launch(gather_cpu, groups, 1, work, problem=problem, tasks=tasks, caching=caching, lanes=lanes)
+        is_short = is_uniform and columns < 2 * lanes and out.size >= _CPU_LEAST_NARROWED
+        vectors = {"lanes": axes.power_of_two_below(columns) if is_short else lanes, "is_short": is_short}
+        plan.launch(gather_cpu, groups, 1, work, problem=problem, tasks=tasks, caching=caching, **vectors)
         return
     lanes, group = 1, axes.gpu_group(runtime, 128)
     if x is not None and is_uniform and own[-1] == 1:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ruda.core import Metadata
 from ruda.core.dtypes import COMPLEX_PART, bool_, compute_type
 from ruda.core.metadata import is_dense
-from ruda.kernels.dsl import Pointer, Value, device, group_id, kernel, local_array, minimum, unrolled, where
+from ruda.kernels.dsl import Pointer, Value, constant, device, group_id, kernel, local_array, minimum, unrolled, where
 from ruda.kernels.dsl.arguments import fixed, size
 from ruda.kernels.dsl.complex import Number, from_members, member_types, members
 from ruda.kernels.plan import Builder
@@ -24,15 +24,20 @@ _LEAST_ELEMENTS = 2**14
 _STRIP = 64
 _FLAT_BLOCK, _LONGEST_FLAT_ROW = 1024, 512
 _FLAT_ELEMENTS = _FLAT_BLOCK + 2 * _LONGEST_FLAT_ROW + 16
+_LEAST_NARROWED = 2**16
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 
 
 @dataclass(frozen=True)
 class _Stores:
-    """Streaming stores must be aligned. The first output starts `skew` elements after an aligned one."""
+    """Streaming stores must be aligned. The first output starts `skew` elements after an aligned one.
+
+    With `steps_back`, the last vector of a row computes some results a second time.
+    """
 
     streaming: Value
     skew: Value
+    steps_back: Value
 
     @staticmethod
     def of(operands: Operands, run: int) -> _Stores:
@@ -43,7 +48,8 @@ class _Stores:
         is_long = run * out.dtype.itemsize >= LEAST_STREAMED_BYTES
         # In place, the lines are in the cache already.
         is_large = is_worth_streaming(operands.layouts.values()) and not operands.in_place
-        return _Stores(fixed(is_large and (in_lines or is_long), bool_), size(skew))
+        streaming = is_large and (in_lines or is_long)
+        return _Stores(fixed(streaming, bool_), size(skew), fixed(not (streaming or operands.in_place), bool_))
 
 
 @device
@@ -75,9 +81,9 @@ def _walk_row(
     # A line that takes both kinds of store is written several times over.
     unit = where(stores.streaming, max(lanes, LINE_BYTES // problem.outputs[0].stream.dtype.itemsize), lanes)
     head = where(stores.streaming, minimum(-(stores.skew + targets[0] + first) & (unit - 1), last - first), 0)
-    tail = (last - first - head) & (unit - 1)
+    tail = where(stores.steps_back & (last - first >= lanes), 0, (last - first - head) & (unit - 1))
     for column in range(first + head, last - tail, lanes):
-        apply(column, lanes)
+        apply(minimum(column, last - lanes), lanes)
     for edge in range(head + tail):
         apply(where(edge < head, first + edge, last - tail - head + edge), 1)
 
@@ -131,13 +137,20 @@ def _lay_out(
 ) -> None:
     """Copy rows to local memory, without gaps. The last vector of a row steps back, or spills into the next row."""
     lanes = 1 if access is _Access.ONE_ROW else lanes
-    for row in range(count):
-        start = x.offset(rows.coordinates(top + row))
-        for column in range(0, columns, lanes):
-            at = minimum(column, columns - lanes) if access is _Access.ROWS else column
-            values = in_every_lane(x.stream.load(start + at * x.inner, x.inner, lanes), lanes)
-            for array, value in zip(held, members(values), strict=True):
-                array.store(row * columns + at, value)
+    row, inner = constant(0, count.dtype), rows.inner[-1] if rows.inner else None
+    while row < count:
+        # Only the first row of a stretch along the innermost axis takes divisions.
+        at = rows.coordinates(top + row)
+        start, stop = x.offset(at), count
+        if isinstance(inner, Divisor):
+            stop = minimum(row + inner.size - at[-1], count)
+        for each in range(row, stop):
+            for column in range(0, columns, lanes):
+                first = minimum(column, columns - lanes) if access is _Access.ROWS else column
+                values = x.stream.load(start + (each - row) * x.strides[-2] + first * x.inner, x.inner, lanes)
+                for array, value in zip(held, members(in_every_lane(values, lanes)), strict=True):
+                    array.store(each * columns + first, value)
+        row = stop
 
 
 @kernel
@@ -148,7 +161,7 @@ def map_flat_cpu(
     share: Value,
     accesses: tuple[_Access | None, ...],
     stores: _Stores,
-    native: int,
+    piece: int,
     lanes: int,
 ) -> None:
     """For short rows and flat outputs. Other inputs are made flat, a block at a time, so that vectors can span rows."""
@@ -177,7 +190,7 @@ def map_flat_cpu(
             is_once = access is _Access.ONE_ROW
             if not is_once or first == begin:
                 rows = columns.divmod(length - 1 + (columns.size - 1 if is_once else skipped))[0] + 1
-                _lay_out(x, access, arrays, problem.shape, top, rows, columns.size, native)
+                _lay_out(x, access, arrays, problem.shape, top, rows, columns.size, piece)
         whole = length - (length & (lanes - 1))
         for i in range(0, whole, lanes):
             apply(first + i, skipped + i, lanes)
@@ -255,7 +268,15 @@ def _emit_flat(plan: Builder, operands: Operands, share: int, native: int, lanes
     fits = columns <= _LONGEST_FLAT_ROW and needed <= plan.runtime.limits.local_bytes * 7 // 8
     if not (fits and all(map(is_dense, operands.outputs))):
         return False
-    accesses = tuple(_Access.of(x, native) for x in inputs)
+    accesses, piece = tuple(_Access.of(x, native) for x in inputs), native
+    # Rows of a few vectors are faster one at a time than laid out, unless each would end in single elements.
+    has_tails = operands.in_place or is_worth_streaming(operands.layouts.values())
+    if columns >= 2 * lanes and not has_tails and {_Access.ROWS, _Access.ROW_CONSTANTS} & set(accesses):
+        return False
+    # Narrower vectors are one more kernel to compile, which a small map is not worth.
+    if _Access.GATHERED in accesses and columns >= 4 and operands.size >= _LEAST_NARROWED:
+        piece = axes.power_of_two_below(columns)
+        accesses = tuple(_Access.of(x, piece) for x in inputs)
     plan.launch(
         map_flat_cpu,
         ceil_div(operands.size, share),
@@ -267,7 +288,7 @@ def _emit_flat(plan: Builder, operands: Operands, share: int, native: int, lanes
         share=size(share),
         accesses=accesses,
         stores=_Stores.of(operands, share),
-        native=native,
+        piece=piece,
         lanes=native if _Access.GATHERED in accesses else lanes,
     )
     return True
