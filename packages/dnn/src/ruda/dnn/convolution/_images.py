@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ruda.core.dtypes import UNSIGNED
+from ruda.core.metadata import reshape
 from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant
 from ruda.kernels.dsl.arguments import index, pointer
@@ -20,6 +21,12 @@ def is_within(at: Index, length: Value) -> Value:
     """`0 <= at < length`, in one comparison: as an unsigned number, a negative one is too large."""
     unsigned = UNSIGNED[length.dtype.itemsize]
     return bitcast(as_value(at).astype(length.dtype), unsigned) < length.astype(unsigned)
+
+
+def as_one_row(image: Ref) -> Ref | None:
+    """A view whose last two axes are one, if their strides allow it."""
+    *outer, height, width = image.shape
+    return reshape(image, (*outer, height * width))
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 import math
 
-from ruda.core.metadata import channels_last_order
+from ruda.core.metadata import channels_last_order, dense, reshape, select_axes
 from ruda.dnn.convolution import _cpu_stems, _stems
 from ruda.dnn.convolution import _matrices as matrices
 from ruda.dnn.convolution._phases import emit_by_phase
-from ruda.dnn.convolution._problems import Correlation, WeightGradient
+from ruda.dnn.convolution._problems import STILL, Correlation, WeightGradient
 from ruda.kernels import Runtime
 from ruda.kernels.dsl.arguments import pointer
 from ruda.kernels.plan import Builder, Ref
-from ruda.kernels.skeletons.axes import Axes, Divisor
+from ruda.kernels.skeletons import emit_sum
+from ruda.kernels.skeletons.axes import Axes, Divisor, cpu_lanes, round_up
 from ruda.kernels.skeletons.gemm import (
     Epilogue,
     Placement,
@@ -30,6 +31,15 @@ _LEAST_STEM_PRODUCTS = 2**22
 _SHORT_STEM = 12
 # A CPU gathers planar patches slowly. A channels-last copy pays once each input is used this often.
 _LEAST_USES, _LEAST_CHANNELS = 512, 32
+
+# The time of a multiply-add on channels-last images and on planar ones, and its factor in a tile of one vector.
+_TILE_COST, _PLANAR_TILE_COST, _ONE_VECTOR_COST = 1.1, 1.45, 1.4
+# In multiply-adds: starting a run, packing an element, and storing a sum by itself.
+_TAP_COST, _PACK_COST, _SCATTER_COST = 2.5, 32, 64
+# A pointwise layer on planes this long is a plain batch of products.
+_LONG_PLANE = 2**10
+# And with so few channels, on planes this long, its weight gradient is a batch of thin ones.
+_THIN_CHANNELS, _THIN_PLANE = 8, 2**7
 
 
 def dense_product(problem: Correlation) -> Product:
@@ -111,6 +121,57 @@ def emit(plan: Builder, problem: Correlation, tiling: str | None = None) -> None
         )
 
 
+def relative_cost(plan: Builder, problem: Correlation) -> float:
+    """On a CPU: an estimate of the time, as a multiple of that of the multiply-adds alone."""
+    (_, outputs, inputs, *kernel), source, out = problem.filters.shape, problem.source, problem.out
+    runtime = plan.runtime
+    lanes, terms = cpu_lanes(runtime, problem.dtype), problem.products / out.size
+    packing = 0 if problem.has_steady_filters(plan) else _PACK_COST * problem.filters.size / problem.products
+    if out.strides[1] == 1:
+        is_stem = problem.products >= _LEAST_STEM_PRODUCTS and _stems.is_stem(runtime, problem)
+        run = inputs * kernel[-1] if is_stem else math.inf if math.prod(kernel) == 1 else inputs
+        width = round_up(outputs, lanes) / outputs * (_ONE_VECTOR_COST if outputs <= lanes else 1)
+        return _TILE_COST * width * (1 + _TAP_COST / run) + packing
+    if math.prod(kernel) == 1 and source.shape[2:] == out.shape[2:] and math.prod(out.shape[2:]) >= _LONG_PLANE:
+        return _TILE_COST
+    return _PLANAR_TILE_COST * round_up(outputs, lanes) / outputs + packing + _SCATTER_COST / terms
+
+
+def _as_planes(problem: WeightGradient) -> WeightGradient | None:
+    """A pointwise layer with few channels on one side and long dense planes, with each plane as one row."""
+    (groups, outputs, inputs, *kernel), sizes = problem.out.shape, problem.grad.shape[2:]
+    is_pointwise = math.prod(kernel) == 1 and set(problem.slides) == {STILL} and problem.source.shape[2:] == sizes
+    if not is_pointwise or groups > 1 or min(outputs, inputs) > _THIN_CHANNELS or math.prod(sizes) < _THIN_PLANE:
+        return None
+    source, grad = (reshape(image, (*image.shape[:2], math.prod(sizes))) for image in problem.inputs)
+    if source is None or grad is None or not source.strides[2] == grad.strides[2] == 1:
+        return None
+    return WeightGradient(source, grad, select_axes(problem.out, (0, 1, 2, 3)), (STILL,))
+
+
+def _emit_by_sample(plan: Builder, planes: WeightGradient) -> None:
+    """Each sample is a thin product, which reads both images in place."""
+    (samples, inputs, length), outputs = planes.source.shape, planes.grad.shape[1]
+    partials = plan.empty(dense((samples, *planes.out.shape), planes.dtype))
+    left, right = (
+        Strided(pointer(x), matrices.batch_of(x), matrices.axes_of(x, (1,)), 1) for x in (planes.grad, planes.source)
+    )
+    target = Placement(
+        pointer(partials), matrices.batch_of(partials), *(matrices.axes_of(partials, (a,)) for a in (2, 3))
+    )
+    emit_gemm(plan, Product.of(left, right, Epilogue(target), (samples, outputs, inputs, length)))
+    emit_sum(plan, partials, planes.out, [0])
+
+
+def weight_gradient_cost(problem: WeightGradient) -> float:
+    """As `relative_cost`. Each element of each patch is packed, for the output channels to share."""
+    if _as_planes(problem) is not None:
+        return _TILE_COST
+    outputs, terms = problem.out.shape[1], math.prod(problem.out.shape[2:])
+    storing = 0 if problem.out.strides[2] == 1 else _SCATTER_COST / matrices.count_positions(problem.grad)
+    return _TILE_COST + _PACK_COST * (1 / outputs + 1 / terms) + storing
+
+
 def _channels(image: Ref, groups: int) -> Strided | Transposed:
     """A line for each channel, that runs over all positions."""
     pixels, count = matrices.pixels(image, groups), image.shape[1] // groups
@@ -134,6 +195,9 @@ def weight_product(problem: WeightGradient) -> Product:
 
 
 def emit_weight_gradient(plan: Builder, problem: WeightGradient, tiling: str | None = None) -> None:
+    if plan.runtime.schedule == "cpu" and tiling is None and (planes := _as_planes(problem)) is not None:
+        _emit_by_sample(plan, planes)
+        return
     out = sums = problem.out
     if _is_worth_padding(plan.runtime, problem.forward()):
         sums = _stems.with_channels_last(plan, out)

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from ruda.core import ConvSetupError
 from ruda.core.dtypes import DType
-from ruda.core.metadata import is_channels_last
 from ruda.dnn._gemm import tensor_cores
 from ruda.dnn._gemm.method import Method
 from ruda.dnn.convolution import _col2im, _implicit_gemm, _mending
@@ -21,7 +20,7 @@ from ruda.dnn.convolution._winograd import cpu_weights
 from ruda.dnn.convolution._winograd import plan as winograd
 from ruda.kernels import Runtime
 from ruda.kernels.plan import Builder
-from ruda.kernels.skeletons.axes import cpu_lanes
+from ruda.kernels.skeletons.axes import cpu_lanes, round_up
 from ruda.kernels.skeletons.gemm import tilings
 from ruda.kernels.skeletons.gemm.tensor import Strategy, device_refusal
 from ruda.kernels.skeletons.map import emit_fill
@@ -41,9 +40,9 @@ _PHASE_PRODUCTS, _MOST_PHASES = 2**14, 27
 PLANAR_NARROW = 4
 _GPU_NARROW = 16
 _MOST_DIRECT_CHANNELS, _MOST_DIRECT_INPUTS, _MOST_DIRECT_TERMS = 32, 2**12, 2**16
-# A direct weight gradient on a CPU is fast only while its partial sums stay in a core's cache.
-_MOST_CACHED_SUMS = 2**17
 _MOST_REPEATS = 2.5
+# As a multiple of the time of its multiply-adds, on a CPU.
+_COL2IM_COST = 1.8
 
 
 def _refuse(operator: str, strategy: object, reason: str) -> NoReturn:
@@ -89,14 +88,26 @@ def has_narrow_groups(runtime: Runtime, filters: tuple[int, ...], dtype: DType) 
     return (groups > 1 and outputs <= lanes) or (outputs <= 2 and inputs <= lanes)
 
 
+def _cost_in_planes(plan: Builder, problem: Correlation) -> float | None:
+    """That of a CPU's planar kernel, if it should beat the implicit GEMM. It has no short cut for half types."""
+    runtime, is_wide = plan.runtime, problem.source.dtype == problem.dtype
+    if runtime.schedule != "cpu" or not is_wide or problem.panels is not None:
+        return None
+    # It would store a channels-last result one sum at a time.
+    if problem.source.strides[-1] == 1 != problem.out.strides[-1]:
+        return None
+    cost = direct.planes_cost(runtime, problem)
+    return cost if cost < _implicit_gemm.relative_cost(plan, problem) and direct.pads_planes(runtime, problem) else None
+
+
 def _suits_direct(problem: Correlation) -> bool:
-    """On wide groups it cannot win, and timing it would take long. And its running sums limit the terms."""
+    """On wide groups its strips cannot win, and timing them would take long. And their running sums limit the terms."""
     is_small = min(problem.filters.shape[1:3]) <= _MOST_DIRECT_CHANNELS or problem.products < 2**22
     inputs, terms = problem.filters.shape[2], math.prod(problem.filters.shape[2:])
     return is_small and inputs <= _MOST_DIRECT_INPUTS and terms <= _MOST_DIRECT_TERMS
 
 
-def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit]) -> str:
+def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit], in_planes: float | None) -> str:
     runtime = plan.runtime
     (groups, outputs, inputs), lanes = problem.filters.shape[:3], cpu_lanes(runtime, problem.dtype)
     is_narrow = "direct" in offered and has_narrow_groups(runtime, problem.filters.shape, problem.source.dtype)
@@ -105,12 +116,16 @@ def _expected_best(plan: Builder, problem: Correlation, offered: dict[str, Emit]
         if "direct" in offered and phases > 1 and problem.products < phases * _PHASE_PRODUCTS:
             return "direct"
         has_few_outputs = groups == 1 and outputs < (_GPU_NARROW if runtime.schedule == "gpu" else lanes)
-        if "col2im" in offered and ((has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)):
+        suits_columns = (has_few_outputs and inputs >= 8) or (phases > _MOST_PHASES and not is_narrow)
+        if "col2im" in offered and suits_columns and not (in_planes and in_planes < _COL2IM_COST):
             return "col2im"
     if is_narrow or ("direct" in offered and outputs <= PLANAR_NARROW and cpu_planar.takes(runtime, problem)):
         return "direct"
     tiles = [tile for tile in winograd.TILES if f"winograd {tile}" in offered]
     costs = {f"winograd {tile}": winograd.relative_cost(plan, problem, tile) for tile in tiles}
+    if in_planes:
+        # Winograd's cost is a share of that of whole vectors of outputs.
+        costs["direct"] = _WINOGRAD_BELOW * min(in_planes * outputs / round_up(outputs, lanes), 1)
     costs["implicit_gemm"] = _winograd_below(runtime, problem.source.dtype)
     return min(costs, key=costs.__getitem__)
 
@@ -127,7 +142,7 @@ def _key(plan: Builder, problem: Correlation, method: Method) -> Hashable:
 def _multiplies_missing_inputs(runtime: Runtime, problem: Correlation, way: str) -> bool:
     """Whether this way to do a transposed problem has zeros for them, rather than leave them out."""
     if way == "direct":
-        return cpu_planar.takes(runtime, problem)
+        return direct.pads_planes(runtime, problem)
     return way != "col2im" and _mending.has_padded_phase(problem)
 
 
@@ -182,7 +197,8 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
             _refuse(plan.name, strategy, reason)
         if not reason and (strategy == "col2im" or _col2im.repeats(runtime, problem) <= _MOST_REPEATS):
             offered["col2im"] = functools.partial(_col2im.emit, problem=problem)
-    if problem.panels is None and (strategy == "direct" or _suits_direct(problem)):
+    in_planes = _cost_in_planes(plan, problem)
+    if in_planes or (problem.panels is None and (strategy == "direct" or _suits_direct(problem))):
         offered["direct"] = functools.partial(direct.emit, problem=problem)
     offered |= _by_tiling(runtime, multiply, problem.dtype)
 
@@ -191,25 +207,22 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
             _refuse(plan.name, strategy, str(refusals[min(refusals)]))
         best = f"winograd {min(tiles, key=lambda tile: winograd.relative_cost(plan, problem, tile))}"
     else:
-        best = str(strategy) if method.is_forced else _expected_best(plan, problem, offered)
+        best = str(strategy) if method.is_forced else _expected_best(plan, problem, offered, in_planes)
     chosen = _emit_chosen(plan, problem, offered, best, method)
     if problem.transposed and _multiplies_missing_inputs(runtime, problem, chosen):
         _mending.emit(plan, problem)
 
 
-def _has_narrow_gradient(runtime: Runtime, problem: WeightGradient) -> bool:
+def _prefers_direct(runtime: Runtime, problem: WeightGradient) -> bool:
     """A product would copy every patch, which takes more output channels to repay than in the forward pass."""
-    groups, outputs, _, *kernel = problem.out.shape
+    groups, outputs = problem.out.shape[:2]
     if _suits_pairs(runtime, problem.out.shape, problem.source.dtype):
         return False
     if has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16):
         return True
-    if outputs <= PLANAR_NARROW and cpu_planar.takes_weight_gradient(runtime, problem):
-        return True
-    if runtime.schedule == "gpu" or not (is_channels_last(problem.source) and is_channels_last(problem.grad)):
+    if runtime.schedule == "gpu" or (problem.grad.dtype != problem.dtype and outputs > _MOST_DIRECT_CHANNELS):
         return False
-    has_few_vectors = cpu_lanes(runtime, problem.dtype) <= outputs <= _MOST_DIRECT_CHANNELS
-    return has_few_vectors and math.prod(kernel) > 1 and problem.out.size <= _MOST_CACHED_SUMS
+    return direct.weight_gradient_cost(runtime, problem) < _implicit_gemm.weight_gradient_cost(problem)
 
 
 def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method) -> None:
@@ -224,11 +237,11 @@ def emit_weight_gradient(plan: Builder, problem: WeightGradient, method: Method)
         return
     multiply = functools.partial(_implicit_gemm.emit_weight_gradient, problem=problem)
     offered: dict[str, Emit] = {"implicit_gemm": multiply}
-    is_narrow = _has_narrow_gradient(plan.runtime, problem)
-    if strategy == "direct" or is_narrow or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
+    is_direct = _prefers_direct(plan.runtime, problem)
+    if strategy == "direct" or is_direct or min(problem.out.shape[1:3]) <= _MOST_DIRECT_CHANNELS:
         offered["direct"] = functools.partial(direct.emit_weight_gradient, problem=problem)
     offered |= _by_tiling(plan.runtime, multiply, problem.dtype)
-    best = "direct" if is_narrow else "implicit_gemm"
+    best = "direct" if is_direct else "implicit_gemm"
     if (reason := cpu_weights.refusal(plan.runtime, problem)) is None:
         offered["winograd"] = functools.partial(cpu_weights.emit, problem=problem)
         if cpu_weights.relative_cost(plan.runtime, problem) < _winograd_below(plan.runtime, problem.source.dtype):

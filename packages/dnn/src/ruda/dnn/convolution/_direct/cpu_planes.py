@@ -16,7 +16,7 @@ from ruda.dnn.convolution._direct.walk import Axis, reach_of
 from ruda.dnn.convolution._images import WIDTH, Image, is_within
 from ruda.dnn.convolution._problems import Correlation
 from ruda.kernels import Runtime
-from ruda.kernels.dsl import Pointer, Value, constant, device, local_array, maximum, minimum, shuffle, unrolled
+from ruda.kernels.dsl import Pointer, Value, constant, device, maximum, minimum, shuffle
 from ruda.kernels.dsl.arguments import index, size
 from ruda.kernels.skeletons.axes import (
     Divisor,
@@ -29,41 +29,69 @@ from ruda.kernels.skeletons.axes import (
     round_up,
 )
 from ruda.kernels.skeletons.gemm.cpu_blocking import even_blocks
-from ruda.kernels.skeletons.streams import LINE_BYTES
 
-# Vectors of outputs that are in registers at once.
-VECTORS = 8
-_MOST_ELEMENTS, _MOST_OUTPUTS, _MOST_COLUMNS = 2**14, 2**11, 2**10
+_MOST_COLUMNS = 2**10
 
 
-def capacity(runtime: Runtime, dtype: DType) -> int:
-    """The elements of each local array."""
-    return min(runtime.limits.local_bytes // dtype.itemsize // 5, _MOST_ELEMENTS)
+def is_planar(runtime: Runtime, problem: Correlation) -> bool:
+    return runtime.schedule == "cpu" and problem.source.strides[-1] == 1 and problem.source.shape[-1] > 1
+
+
+def _halo(problem: Correlation) -> list[int]:
+    """How far the taps reach below and beside an output, within a phase."""
+    return [(k - 1) * d // s for k, (s, _, d) in zip(problem.kernel[-2:], problem.slides[-2:], strict=True)]
+
+
+def read_phases(problem: Correlation) -> list[int]:
+    """How many phases of the rows, and of the columns, the taps reach."""
+    return [min(s, (k - 1) * d + 1) for k, (s, _, d) in zip(problem.kernel[-2:], problem.slides[-2:], strict=True)]
+
+
+def _shared_pitch(problem: Correlation) -> int:
+    """For whole rows: the least with which the zeros before each row also serve as those after the one before."""
+    (stride, before, dilation), inputs, outputs = problem.slides[-1], problem.source.shape[-1], problem.out.shape[-1]
+    pitch, farthest = outputs, (problem.kernel[-1] - 1) * dilation
+    for phase in range(read_phases(problem)[1]):
+        read = outputs + (farthest - phase) // stride
+        first, last = (ceil_div(max(end + before - phase, 0), stride) for end in (0, inputs))
+        pitch = max(pitch, min(last, read), read - first)
+    return pitch
 
 
 class PatchSize(NamedTuple):
-    """On the host: a patch's outputs, the pitch of its rows, and the size of each part of its copy."""
+    """On the host: a patch's outputs, the pitch of its rows, and how far the taps reach below and beside them."""
 
     rows: int
     columns: int
     pitch: int
-    part: int
+    below: int
+    beside: int
 
     @staticmethod
-    def of(runtime: Runtime, problem: Correlation, dtype: DType) -> PatchSize | None:
-        """None if not even a small one fits."""
-        (height, width), (down, across) = problem.out.shape[-2:], problem.slides[-2:]
-        room, block = capacity(runtime, dtype), VECTORS * cpu_lanes(runtime, dtype)
-        below, beside = ((k - 1) * d // s for k, (s, _, d) in zip(problem.kernel[-2:], (down, across), strict=True))
-        flat = min(room // problem.filters.shape[1] // block * block, _MOST_OUTPUTS)
-        part = (room - block - beside) // (down.stride * across.stride)
+    def largest(problem: Correlation, room: int, flat: int) -> PatchSize | None:
+        """One whose copy fits `room`, and whose rows of outputs fit `flat`. None if not even a small one does."""
+        (height, width), (below, beside) = problem.out.shape[-2:], _halo(problem)
+        part = room // math.prod(read_phases(problem)) - beside
         columns = min(width, _MOST_COLUMNS, flat - beside, part // (1 + below) - beside)
-        if columns < min(width, max(8, beside // 2)) or math.prod(problem.kernel[-2:]) > room // 8:
+        if columns < min(width, max(8, beside // 2)):
             return None
         columns = even_blocks(width, columns)
-        pitch = columns + beside
-        rows = even_blocks(height, min(flat // pitch, part // pitch - below))
-        return PatchSize(rows, columns, pitch, (rows + below) * pitch)
+        pitch = _shared_pitch(problem) if columns == width else columns + beside
+        return PatchSize(even_blocks(height, min(flat // pitch, part // pitch - below)), columns, pitch, below, beside)
+
+    @property
+    def part(self) -> int:
+        return (self.rows + self.below) * self.pitch + self.beside
+
+    def size(self, problem: Correlation, lanes: int) -> int:
+        """That of a plane's copy. It is an odd number of vectors, so that planes spread over the sets of the cache."""
+        return round_up(self.part * math.prod(read_phases(problem)), lanes) | lanes
+
+    def count_in(self, problem: Correlation) -> int:
+        return ceil_div(problem.out.shape[-2], self.rows) * ceil_div(problem.out.shape[-1], self.columns)
+
+    def row_lanes(self, problem: Correlation, lanes: int) -> int:
+        return min(lanes, power_of_two_below(min(self.columns, problem.source.shape[-1] // problem.slides[-1].stride)))
 
 
 class Patch(NamedTuple):
@@ -90,8 +118,8 @@ def in_vectors(count: Value, lanes: int, move: Callable[[Index, int], None]) -> 
 class Planes:
     """A *sheet* is a sample and an output position along the leading axes. A *layer* is a tap along those.
 
-    Rows are copied `row_lanes` at a time, from inputs `stride` apart. With a `spread`, inputs lie that far apart in
-    the copy, with zeros between.
+    Rows are copied `row_lanes` at a time, from inputs `stride` apart. A part has `lines` rows, and a plane's copy
+    has `size` elements.
     """
 
     source: Image
@@ -100,8 +128,7 @@ class Planes:
     lanes: int
     row_lanes: int
     stride: Index
-    spread: tuple[Divisor, ...] | None
-    capacity: int
+    phases: tuple[Value, ...]
     inputs: Value
     outputs: Value
     sheets: Shape
@@ -113,26 +140,23 @@ class Planes:
     rows: Value
     columns: Value
     pitch: Value
+    lines: Value
     part: Value
-    flat: Value
+    size: Value
     reach: Value
 
     @staticmethod
-    def of(
-        runtime: Runtime, problem: Correlation, dtype: DType, patch: PatchSize, spread: tuple[int, ...] = ()
-    ) -> Planes:
+    def of(runtime: Runtime, problem: Correlation, dtype: DType, patch: PatchSize) -> Planes:
         (_, outputs, inputs, *kernel), source, out = problem.filters.shape, problem.source, problem.out
         lanes, stride = cpu_lanes(runtime, dtype), problem.slides[-1].stride
-        row_lanes = min(lanes, power_of_two_below(min(patch.columns, source.shape[-1] // stride)))
         return Planes(
             source=Image.of(source, WIDTH),
             axes=tuple(map(Axis.of, problem.slides, source.shape[2:], out.shape[2:])),
             dtype=dtype,
             lanes=lanes,
-            row_lanes=row_lanes,
+            row_lanes=patch.row_lanes(problem, lanes),
             stride=stride if stride <= 2 else index(stride),
-            spread=tuple(map(Divisor.of, spread)) if math.prod(spread) > 1 else None,
-            capacity=capacity(runtime, dtype),
+            phases=tuple(map(size, read_phases(problem))),
             inputs=size(inputs),
             outputs=size(outputs),
             sheets=Shape.of((out.shape[0], *out.shape[2:-2])),
@@ -144,8 +168,9 @@ class Planes:
             rows=size(patch.rows),
             columns=size(patch.columns),
             pitch=size(patch.pitch),
+            lines=size(patch.rows + patch.below),
             part=size(patch.part),
-            flat=size(round_up(patch.rows * patch.pitch, VECTORS * lanes)),
+            size=size(patch.size(problem, lanes)),
             reach=reach_of(problem),
         )
 
@@ -159,22 +184,11 @@ class Planes:
         for at in range(0, count, self.lanes):
             array.store(at, constant(0, self.dtype, self.lanes))
 
-    def new_array(self) -> Pointer:
-        return local_array(self.dtype, self.capacity + self.lanes)
-
-    @device
-    def prepare(self) -> tuple[Pointer, Pointer]:
-        """The copy, which is all padding so far, and the offset in it of each tap."""
-        (down, across), copy = self.axes[-2:], self.new_array()
-        overrun = VECTORS * self.lanes + self.pitch - self.columns
-        self.clear(copy, down.stride.size * across.stride.size * self.part + overrun)
-        offsets = local_array(self.pitch.dtype, self.capacity // 8)
-        for tap in range(self.taps):
-            y, x = self.kernel_width.divmod(tap)
-            row, row_phase = down.stride.divmod(y * down.dilation)
-            column, column_phase = across.stride.divmod(x * across.dilation)
-            offsets[tap] = (row_phase * across.stride.size + column_phase) * self.part + row * self.pitch + column
-        return copy, offsets
+    def offset(self, y: Index, x: Index) -> Value:
+        """In the copy, that of the input which lies so far below and beside an output's first."""
+        down, across = self.axes[-2:]
+        (row, row_phase), (column, column_phase) = down.stride.divmod(y), across.stride.divmod(x)
+        return (row_phase * self.phases[1] + column_phase) * self.part + row * self.pitch + column
 
     def plane(self, sheet: list[Index], channel: Index, layer: Index) -> tuple[Index, Value]:
         """The offset of a plane of the source, and whether there is one."""
@@ -190,19 +204,6 @@ class Planes:
             plane + patch.top * down.stride.size * self.source.strides[-2] + patch.left * across.stride.size
         )
 
-    @device
-    def prefetch(self, source: Pointer, other: Pointer, block: Index) -> None:
-        """A block's share of the next inputs, and of an image of outputs, if the rows of each follow one another.
-
-        Copying and arithmetic take turns, so memory would otherwise be idle during the arithmetic.
-        """
-        length, phases = VECTORS * self.lanes, self.axes[-2].stride.size * self.axes[-1].stride.size
-        for at in range(block * phases, (block + length) * phases, length):
-            for ahead in unrolled(0, length, LINE_BYTES // source.dtype.itemsize):
-                (source + at).prefetch(ahead)
-        for ahead in unrolled(0, length, LINE_BYTES // other.dtype.itemsize):
-            (other + block).prefetch(ahead)
-
     def _load(self, row: Pointer, at: Index, lanes: int) -> Value:
         if isinstance(self.stride, int) and self.stride == 2 and lanes > 1:
             # The second vector starts one early, so that it ends at the last input that is wanted.
@@ -210,39 +211,30 @@ class Planes:
             return shuffle(row.load(2 * at, lanes), row.load(2 * at + lanes - 1, lanes), picked)
         return load_lanes(row, at * self.stride, self.stride, lanes)
 
-    def fetch(self, patch: Patch, plane: Index, copy: Pointer) -> None:
-        """Every plane has its padding at the same offsets, so that is never written."""
-        (self._fetch_phases if self.spread is None else self._fetch_spread)(patch, plane, copy)
-
     @device
-    def _fetch_spread(self, patch: Patch, plane: Index, copy: Pointer) -> None:
-        assert self.spread is not None
-        (down, across), (height, width) = self.spread, self.axes[-2:]
-        top, left = patch.top - height.before, patch.left - width.before
-        first, last = _steps(across, left), minimum(_steps(across, left + self.pitch), width.inputs)
-        for y in range(_steps(down, top), minimum(_steps(down, top + self.part // self.pitch), height.inputs)):
-            origin = self.source.data + (plane + y * self.source.strides[-2])
-            target = copy + ((y * down.size - top) * self.pitch - left)
-            for x in range(first.astype("int64"), last):
-                target[x * across.size] = origin[x]
-
-    @device
-    def _fetch_phases(self, patch: Patch, plane: Index, copy: Pointer) -> None:
-        down, across = self.axes[-2:]
-        for row_phase in range(down.stride.size):
-            first_row, y, rows = _present(down, patch.top, row_phase, self.part // self.pitch)
-            for column_phase in range(across.stride.size):
+    def fetch(self, patch: Patch, plane: Index, copy: Pointer, count: Index = 1) -> None:
+        """Copy `count` planes. Every plane has its padding at the same offsets, so that is never written."""
+        (down, across), strides = self.axes[-2:], self.source.strides
+        for row_phase in range(self.phases[0]):
+            first_row, y, rows = _present(down, patch.top, row_phase, self.lines)
+            for column_phase in range(self.phases[1]):
                 first_column, x, columns = _present(across, patch.left, column_phase, self.pitch)
-                origin = self.source.data + (plane + y * self.source.strides[-2] + x)
-                phase = row_phase * across.stride.size + column_phase
-                target = copy + (phase * self.part + first_row * self.pitch + first_column)
-                for _ in range(rows):
-                    self._copy_row(origin, target, columns)
-                    origin += down.stride.size * self.source.strides[-2]
-                    target += self.pitch
+                phase = row_phase * self.phases[1] + column_phase
+                for channel in range(count):
+                    origin = self.source.data + (plane + channel * strides[1] + y * strides[-2] + x)
+                    target = copy + (channel * self.size + phase * self.part + first_row * self.pitch + first_column)
+                    for _ in range(rows):
+                        self._copy_row(origin, target, columns)
+                        origin += down.stride.size * strides[-2]
+                        target += self.pitch
 
     def _copy_row(self, origin: Pointer, target: Pointer, count: Value) -> None:
-        in_vectors(count, self.row_lanes, lambda at, lanes: target.store(at, self._load(origin, at, lanes)))
+        def move(at: Index, lanes: int) -> None:
+            # A patch is too short a stream for the hardware to notice.
+            (origin + 2 * self.source.strides[1]).prefetch(at * self.stride)
+            target.store(at, self._load(origin, at, lanes))
+
+        in_vectors(count, self.row_lanes, move)
 
 
 def _steps(stride: Divisor, distance: Value) -> Value:

@@ -50,6 +50,12 @@ def choose_lanes(runtime: Runtime, problem: Correlation, dtype: DType) -> Lanes:
     return _cpu_lanes(runtime, problem, dtype) if runtime.schedule == "cpu" else _gpu_lanes(problem, dtype)
 
 
+def is_shuffled(lanes: Lanes, inputs: int) -> bool:
+    """Whether the inputs of all the groups of a vector are one load."""
+    span = lanes.size // lanes.per_group * inputs if lanes.per_group else 0
+    return 0 < span <= lanes.size and span.bit_count() == 1 and inputs <= _MOST_SHUFFLED_CHANNELS
+
+
 def fits_strip(problem: Correlation, axis: int) -> bool:
     """Whether the geometry along a spatial axis can be compiled in."""
     stride, _, dilation = problem.slides[axis]
@@ -93,8 +99,6 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
     counts[strip.axis] = ceil_div(sizes[strip.axis], strip.length)
     length = groups * outputs if lanes.per_group else outputs
     per_group = length // lanes.size
-    span = lanes.size // lanes.per_group * inputs if lanes.per_group else 0
-    is_shuffled = 0 < span <= lanes.size and span.bit_count() == 1 and inputs <= _MOST_SHUFFLED_CHANNELS
     outer = kernel[: strip.axis] + kernel[strip.axis + 1 :]
     on_gpu = runtime.schedule == "gpu"
     return Walk(
@@ -104,7 +108,7 @@ def walk_of(runtime: Runtime, problem: Correlation, lanes: Lanes, dtype: DType) 
         lanes=lanes,
         transposed=problem.transposed,
         dtype=dtype,
-        inputs=inputs if inputs == 1 or (is_shuffled and source.strides[1] == 1) else size(inputs),
+        inputs=inputs if inputs == 1 or (is_shuffled(lanes, inputs) and source.strides[1] == 1) else size(inputs),
         outputs=lanes.per_group or size(outputs),
         grid=Shape.of((samples, *counts)),
         sites=size(samples * math.prod(counts)),
