@@ -73,7 +73,7 @@ class Packer:
         stride = view.line_stride()
         spacing = stride if stride == 1 or (stride == 2 and not is_unit(view.step)) else 0
         has_breaks = not (isinstance(view, Strided) and view.lines.stride is not None) and not is_unit(view.step)
-        chunk = _ROWS_AT_ONCE if spacing and taps == 1 and on_host(view.step) != 1 else max(run, 1)
+        chunk = _ROWS_AT_ONCE * steps.k if spacing and taps == 1 and on_host(view.step) != 1 else max(run, 1)
         return Packer(index(low), index(high), size(chunk), spacing, has_breaks and spacing > 0, steps)
 
     @device
