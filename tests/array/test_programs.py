@@ -23,7 +23,7 @@ def split_step(np, jit):
 
     while True:
         psi = step(psi, 0.01)
-        yield psi, np.vdot(psi, x * psi).real * dx
+        yield psi
 
 
 def softmax_regression(np, jit):
@@ -50,7 +50,7 @@ def mandelbrot(np, jit):
         z[inside] = z[inside] ** 2 + c[inside]
         inside[np.abs(z) > 2] = False
         shade += inside
-        yield z, 255 - np.uint8(shade * 40)
+        yield z, np.uint8(shade)
 
 
 def gaussian_elimination(np, jit):
