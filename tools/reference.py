@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import griffe
+import numpy as np
 
 # The reference is of this checkout, whatever is installed.
 sys.path[:0] = map(str, Path(__file__).parents[1].glob("packages/*/src"))
@@ -39,6 +40,10 @@ def _fenced(text: str) -> str:
     return _DOCTEST.sub(r"```pycon\n\g<0>\n```", text)
 
 
+def _is_our_module(thing: Any) -> bool:
+    return inspect.ismodule(thing) and thing.__name__.startswith("ruda.")
+
+
 def _complete(module: griffe.Module) -> None:
     imported = importlib.import_module(module.path)
     if not hasattr(imported, "__all__"):
@@ -46,13 +51,15 @@ def _complete(module: griffe.Module) -> None:
     module.exports = list(imported.__all__)
     for name in imported.__all__:
         thing = getattr(imported, name)
-        if inspect.ismodule(thing) or typing.get_origin(thing):
+        if _is_our_module(thing) or typing.get_origin(thing):
             continue
         member = module.members.get(name)
         kind = member and member.kind
         if inspect.isclass(thing):
             if not thing.__module__.startswith("ruda"):
                 module.set_member(name, griffe.Attribute(name, value=f"{thing.__module__}.{thing.__name__}"))
+            elif issubclass(thing, np.generic):
+                module.set_member(name, griffe.Attribute(name, docstring=griffe.Docstring(thing.__doc__ or "")))
         elif callable(thing):
             if kind != griffe.Kind.FUNCTION:
                 module.set_member(name, _function(name, thing))
@@ -72,7 +79,7 @@ class AsImported(griffe.Extension):
 
 def _with_submodules(name: str) -> str:
     module = importlib.import_module(name)
-    inner = [each for each in getattr(module, "__all__", ()) if inspect.ismodule(getattr(module, each))]
+    inner = [each for each in getattr(module, "__all__", ()) if _is_our_module(getattr(module, each))]
     return "\n\n".join([f"::: {name}", *(_with_submodules(f"{name}.{each}") for each in inner)])
 
 
