@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -32,6 +33,7 @@ from ruda.kernels.skeletons.fold import State, emit_sum
 from ruda.kernels.skeletons.rows import staging
 from ruda.kernels.skeletons.rows.problem import Operand, Operands, RowProblem
 from ruda.kernels.skeletons.rows.row import Elements, Folding, Formula, Row, Term
+from ruda.kernels.skeletons.rows.split import Part, Split, cut
 from ruda.kernels.skeletons.streams import LINE_BYTES, is_worth_streaming
 
 _LEAST_ELEMENTS = 2**13
@@ -41,8 +43,14 @@ _SHORTEST_BLOCK = 64
 _LEAST_RUN = 4
 _KEPT_BYTES = 2**18
 _FETCHED_BYTES = 2**18
-# A work-group adds at most this many rows to a tally, one after another.
+# A work-group adds at most about this many rows to a tally, one after another.
 _TALLIED_ROWS = 256
+_LEAST_TALLIED_ROWS = 8
+# With so few long rows for each core, the copies of a tally cost more than another pass over the rows.
+_FEW_ROWS = 32
+# The elements that splitting must spare the busiest core, to pay for its launches. With several rows to a core it
+# must spare more, as each would leave the cache between its passes.
+_LEAST_SPARED = 2**17
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class _Walk:
 @dataclass(frozen=True)
 class _Row(Row):
     walk: _Walk
+    part: Part | None
     # It counts the passes as they are traced.
     passes: Iterator[int] = field(default_factory=itertools.count)
 
@@ -78,9 +87,16 @@ class _Row(Row):
     def seldom(self) -> Row:
         return replace(self, passes=itertools.count(2))
 
+    @property
+    def speaks(self) -> Value | bool:
+        return True if self.part is None else self.part.speaks
+
+    def anywhere(self, condition: Value) -> Value:
+        return super().anywhere(condition if self.part is None else condition & self.part.is_informed)
+
     def _fetches(self) -> bool:
         """The first pass waits for memory anyway, so the second fetches the next row."""
-        return next(self.passes) == 1
+        return next(self.passes) == 1 and self.part is None
 
     def _at(self, run: Sequence[Index], column: Index, fetches: bool) -> Elements:
         for x in self.problem.operands:
@@ -93,19 +109,23 @@ class _Row(Row):
         start = minimum(column, self.walk.columns - self.pace)
         return start, axes.lane_numbers(self.lanes) >= constant(column - start, int32)
 
-    @device
     def fold(self, folding: Folding) -> State:
+        over = functools.partial(self._over, folding)
+        return over(0, self.walk.columns) if self.part is None else self.part.fold(self, folding, over)
+
+    @device
+    def _over(self, folding: Folding, first: Index, stop: Value) -> State:
         walk, pace, fetches = self.walk, self.pace, self._fetches()
-        whole, total = walk.columns - walk.columns % (_STEP * pace), folding.nothing(self)
+        whole, total = stop - stop % (_STEP * pace), folding.nothing(self)
         for number in unrolled_if_known(walk.runs):
             run, of_run = walk.shape.coordinates(number), folding.nothing(self)
-            for block in range(0, whole, walk.block):
+            for block in range(first, whole, walk.block):
                 partial = folding.nothing(self)
                 for column in range(block, minimum(block + walk.block, whole), _STEP * pace):
                     terms = [folding.terms(self._at(run, column + i * pace, fetches)) for i in unrolled(_STEP)]
                     partial = folding.merge(partial, folding.merge(*terms))
                 of_run = folding.merge(of_run, partial)
-            for column in range(whole, walk.columns, pace):
+            for column in range(whole, stop, pace):
                 start, is_new = self._stepping_back(column)
                 of_run = folding.merge(of_run, folding.masked(is_new, folding.terms(self._at(run, start, fetches))))
             total = folding.merge(total, of_run)
@@ -128,10 +148,11 @@ class _Row(Row):
         walk, lanes, fetches = self.walk, self.lanes, self._fetches()
         tallies = [x for x in self.problem.operands if x.name in walk.tallies]
         by_run = [x for x in tallies if isinstance(x.step, int) and x.step == 0]
+        first, stop = (0, walk.columns) if self.part is None else self.part.written
         for number in unrolled_if_known(walk.runs):
             run = walk.shape.coordinates(number)
             of_run = [constant(0, self.problem.dtype, lanes)] * len(by_run)
-            for column in range(0, walk.columns, self.pace):
+            for column in range(first, stop, self.pace):
                 start, is_new = self._stepping_back(column)
                 values = formula(self._at(run, start, fetches))
                 for name, value in values.items():
@@ -164,14 +185,19 @@ def rows_cpu(
     packs: Divisor,
     width: Value,
     staged: tuple[str, ...],
+    split: Split | None,
     lanes: int,
 ) -> None:
     for x in problem.operands:
         if x.name in walk.tallies:
-            for i in range(walk.tally_size):
-                x.data[group_id() * walk.tally_size + i] = 0
+            own, whole = x.data + group_id() * walk.tally_size, walk.tally_size - walk.tally_size % lanes
+            for i in range(0, whole, lanes):
+                own.store(i, constant(0, x.data.dtype, lanes))
+            for i in range(whole, walk.tally_size):
+                own[i] = 0
     tiles = staging.staged(problem, staged, lanes)
-    first, last = group_id() * share, minimum((group_id() + 1) * share, units)
+    group, number = split.parts.divmod(group_id()) if split else (group_id(), 0)
+    first, last = group * share, minimum((group + 1) * share, units)
     if not problem.along:
         # A vector that steps back belongs to the work-group of the one that it overlaps.
         first, last = [at + (packs.divmod(at)[1] * lanes > width - lanes) for at in (first, last)]
@@ -183,13 +209,27 @@ def rows_cpu(
             row = line * width + minimum(pack * lanes, width - lanes)
         coordinates = problem.outer.coordinates(row)
         staging.exchange(problem, tiles, coordinates, walk.columns, lanes, outputs=False)
-        problem.program(_Row(tiles, coordinates, lanes, False, walk))
+        part = split.part(number, row, walk.columns) if split else None
+        problem.program(_Row(tiles, coordinates, lanes, False, walk, part))
         staging.exchange(problem, tiles, coordinates, walk.columns, lanes, outputs=True)
 
 
 def lies_along(runtime: Runtime, operands: Operands) -> bool:
     is_wide = operands.outer[-1] >= axes.cpu_lanes(runtime, operands.lead.dtype) // 2
     return operands.inner[-1] >= _LEAST_RUN and not (operands.rows_are_nearer and is_wide)
+
+
+def suits_tallies(runtime: Runtime, operands: Operands) -> bool:
+    is_few = operands.rows < _FEW_ROWS * runtime.limits.compute_units and operands.length > _LEAST_ELEMENTS
+    return lies_along(runtime, operands) and not is_few
+
+
+def _wanted_parts(runtime: Runtime, units: int, elements: int) -> int:
+    """How many work-groups should share each of these rows, so that no core is left idle for long."""
+    cores = runtime.limits.compute_units
+    parts = max(min(cores // math.gcd(units, cores), elements // _LEAST_ELEMENTS), 1)
+    spared = (ceil_div(units, cores) - ceil_div(units * parts, cores) / parts) * elements
+    return parts if spared >= _LEAST_SPARED * ceil_div(units, cores) ** 2 else 1
 
 
 def _staged(operands: Operands, lanes: int, folds: int) -> tuple[str, ...]:
@@ -219,8 +259,12 @@ def emit(
     elements = operands.length * abreast
     share = axes.cpu_share(runtime, units, _LEAST_ELEMENTS // max(elements, 1))
     item_bytes = compute_type(lead.dtype).itemsize
-    # A work-group's copy of a tally is no larger than its rows.
-    share = min(max(share, item_bytes // lead.dtype.itemsize), _TALLIED_ROWS) if tallies else share
+    if tallies:
+        share = min(max(share, _LEAST_TALLIED_ROWS), _TALLIED_ROWS)
+        # There may be few work-groups, so every core gets as many.
+        cores = runtime.limits.compute_units
+        share = ceil_div(units, axes.round_up(units // share, cores)) if units >= share * cores else share
+    parts, span = cut(columns, 1 if tallies or staged else _wanted_parts(runtime, units, elements), _STEP * pace)
     kept = min(_KEPT_BYTES, runtime.limits.local_bytes // 2) // item_bytes
     in_lines = (columns if along else width) * lead.dtype.itemsize % LINE_BYTES == 0
     streamed = [x for x in operands.layouts.values() if 0 not in x.strides[-1:]]
@@ -231,7 +275,7 @@ def emit(
         block=size(_STEP * pace * max(math.isqrt(columns // (_STEP * pace)), _SHORTEST_BLOCK)),
         ahead=size(abreast * (elements * lead.dtype.itemsize <= _FETCHED_BYTES)),
         streaming=fixed(in_lines and is_worth_streaming(streamed), bool_),
-        kept=kept if elements <= kept and not runs else 0,
+        kept=kept if elements <= kept and not runs and parts == 1 else 0,
         tallies=tuple(tallies),
         tally_size=size(tally_size),
     )
@@ -239,19 +283,21 @@ def emit(
     copies = {name: plan.empty(dense((groups, tally_size), compute_type(lead.dtype))) for name in tallies}
     for name, copy in copies.items():
         operands.layouts[name] = copy._replace(shape=lead.shape, strides=operands.layouts[name].strides)
-    plan.launch(
-        rows_cpu,
-        groups,
-        1,
-        operands.work,
-        problem=operands.problem(program, along),
-        walk=walk,
-        units=size(units),
-        share=size(share),
-        packs=Divisor.of(packs),
-        width=size(width),
-        staged=staged,
-        lanes=lanes,
-    )
+    for split in Split.launches(plan, operands, parts, span, folds):
+        plan.launch(
+            rows_cpu,
+            groups * parts,
+            1,
+            operands.work,
+            problem=operands.problem(program, along),
+            walk=walk,
+            units=size(units),
+            share=size(share),
+            packs=Divisor.of(packs),
+            width=size(width),
+            staged=staged,
+            split=split,
+            lanes=lanes,
+        )
     for name, total in tallies.items():
         emit_sum(plan, copies[name], total._replace(shape=(tally_size,), strides=(1,)), [0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from ruda.kernels.skeletons.axes import Index, Shape, ceil_div
 from ruda.kernels.skeletons.fold import State
 from ruda.kernels.skeletons.rows.problem import Operands, RowProblem
 from ruda.kernels.skeletons.rows.row import Elements, Folding, Formula, Row
+from ruda.kernels.skeletons.rows.split import Part, Split, cut
 
 # How many loads of each input a thread has in flight: of vectors, and of single elements.
 _VECTORS, _SINGLES = 2, 4
@@ -40,6 +42,8 @@ _GROUP = 128
 _SHORTEST_ROW = 8
 _SHORTEST_BLOCK = 64
 _THREADS_PER_UNIT = 1024
+# A work-group's elements: the fewest that pay for more launches, and the fewest of a part.
+_LEAST_SPLIT, _LEAST_PART = 2**16, 2**13
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class _Row(Row):
     walk: _Walk
     member: Value
     is_active: Value
+    part: Part | None
 
     @property
     def pace(self) -> int:
@@ -69,25 +74,35 @@ class _Row(Row):
 
     @property
     def speaks(self) -> Value:
-        return self.is_active & (self.member == 0)
+        leads = self.is_active & (self.member == 0)
+        return leads if self.part is None else leads & self.part.speaks
 
-    def _trip(self, first: Index) -> list[tuple[Value, Elements]]:
-        """Whether each position of a trip lies in the row, and the elements there or at its first position."""
+    def anywhere(self, condition: Value) -> Value:
+        return super().anywhere(condition if self.part is None else condition & self.part.is_informed)
+
+    def _trip(self, first: Index, stop: Value) -> list[tuple[Value, Elements]]:
+        """Whether each position of a trip lies before `stop`, and the elements there or at its first position."""
         wanted = [first + i * self.walk.team * self.pace for i in range(self.loads)]
-        positions = [(i < self.problem.length, where(i < self.problem.length, i, first)) for i in wanted]
+        positions = [(i < stop, where(i < stop, i, first)) for i in wanted]
         return [(valid, Elements(self, tuple(self.walk.shape.coordinates(i)), self.lanes)) for valid, i in positions]
 
-    @device
     def fold(self, folding: Folding) -> State:
-        length, block, total = self.problem.length, self.walk.block, folding.nothing(self)
-        for start in range(self.member * self.pace, length, block):
+        over, all_reduce = functools.partial(self._over, folding), functools.partial(self._merge_team, folding)
+        if self.part is None:
+            return all_reduce(over(0, self.problem.length))
+        return self.part.fold(self, folding, over, all_reduce, self.member, self.walk.team, self.is_active)
+
+    @device
+    def _over(self, folding: Folding, begin: Index, stop: Value) -> State:
+        block, total = self.walk.block, folding.nothing(self)
+        for start in range(begin + self.member * self.pace, stop, block):
             partial = folding.nothing(self)
-            for first in range(start, minimum(start + block, length), self.loads * self.walk.team * self.pace):
-                (_, head), *rest = self._trip(first)
+            for first in range(start, minimum(start + block, stop), self.loads * self.walk.team * self.pace):
+                (_, head), *rest = self._trip(first, stop)
                 terms = [folding.terms(head), *(folding.masked(valid, folding.terms(at)) for valid, at in rest)]
                 partial = folding.merge(partial, folding.merge(*terms))
             total = folding.merge(total, partial)
-        return self._merge_team(folding, folding.collapse(self, total))
+        return folding.collapse(self, total)
 
     @device
     def _merge_team(self, folding: Folding, state: State) -> State:
@@ -109,9 +124,10 @@ class _Row(Row):
 
     @device
     def rewrite(self, formula: Formula) -> None:
-        length = where(self.is_active, self.problem.length, 0)
-        for first in range(self.member * self.pace, length, self.loads * self.walk.team * self.pace):
-            trip = self._trip(first)
+        start, stop = (0, self.problem.length) if self.part is None else self.part.written
+        end = where(self.is_active, stop, 0)
+        for first in range(start + self.member * self.pace, end, self.loads * self.walk.team * self.pace):
+            trip = self._trip(first, stop)
             results = [formula(at) for _, at in trip]
             for i in unrolled(self.loads):
                 if trip[i][0]:
@@ -121,19 +137,16 @@ class _Row(Row):
                             offset = out.offset(self.coordinates, trip[i][1]._within)
                             axes.store_lanes(out.data, offset, out.step, value, self.lanes, self.is_aligned)
 
-    @device
-    def write(self, **values: Value) -> None:
-        if self.speaks:
-            Row.write(self, **values)
-
 
 @kernel(distinct_buffers=True)
-def rows_gpu(problem: RowProblem, walk: _Walk, rows: Value, lanes: int) -> None:
+def rows_gpu(problem: RowProblem, walk: _Walk, rows: Value, split: Split | None, lanes: int) -> None:
     teams, abreast = group_size() // walk.team, 1 if problem.along else lanes
     team, member = divmod(local_id(), walk.team) if problem.along else divmod(local_id(), teams)[::-1]
-    row = (group_id() * teams + team) * abreast
-    coordinates = problem.outer.coordinates(minimum(row, rows - abreast))
-    problem.program(_Row(problem, coordinates, lanes, lanes > 1, walk, member, row < rows))
+    group, number = split.parts.divmod(group_id()) if split else (group_id(), 0)
+    wanted = (group * teams + team) * abreast
+    row = minimum(wanted, rows - abreast)
+    part = split.part(number, row, problem.length) if split else None
+    problem.program(_Row(problem, problem.outer.coordinates(row), lanes, lanes > 1, walk, member, wanted < rows, part))
 
 
 def _lanes(operands: Operands, along: bool) -> int:
@@ -143,7 +156,7 @@ def _lanes(operands: Operands, along: bool) -> int:
     return lanes if is_regular and operands.lead.shape[axis] % lanes == 0 else 1
 
 
-def emit(plan: Builder, program: Callable[[Row], None], operands: Operands) -> None:
+def emit(plan: Builder, program: Callable[[Row], None], operands: Operands, folds: int) -> None:
     runtime, rows, length = plan.runtime, operands.rows, operands.length
     along = length > _SHORTEST_ROW and not (operands.rows_are_nearer and operands.outer[-1] >= _SHORTEST_ROW)
     lanes, threads = _lanes(operands, along), _THREADS_PER_UNIT * runtime.limits.compute_units
@@ -158,13 +171,19 @@ def emit(plan: Builder, program: Callable[[Row], None], operands: Operands) -> N
         group = axes.gpu_group(runtime, _GROUP if team == 1 else 16 * team)
     team = min(team, group)
     block = team * trip * max(math.isqrt(length // (team * trip)), _SHORTEST_BLOCK)
-    plan.launch(
-        rows_gpu,
-        ceil_div(rows, group // team * (1 if along else lanes)),
-        group,
-        operands.work,
-        problem=operands.problem(program, along),
-        walk=_Walk(Shape.of(operands.inner), size(block), team),
-        rows=size(rows),
-        lanes=lanes,
-    )
+    abreast = group // team * (1 if along else lanes)
+    groups, elements = ceil_div(rows, abreast), length * min(abreast, rows)
+    wanted = min(threads // max(groups * group, 1), elements // _LEAST_PART) if elements >= _LEAST_SPLIT else 1
+    parts, span = cut(length, wanted, team * trip)
+    for split in Split.launches(plan, operands, parts, span, folds):
+        plan.launch(
+            rows_gpu,
+            groups * parts,
+            group,
+            operands.work,
+            problem=operands.problem(program, along),
+            walk=_Walk(Shape.of(operands.inner), size(block), team),
+            rows=size(rows),
+            split=split,
+            lanes=lanes,
+        )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ruda.core.dtypes import int32
-from ruda.kernels.dsl import Value, constant, group_reduce, reduce_lanes, where
+from ruda.kernels.dsl import Value, constant, device, group_reduce, reduce_lanes, where
 from ruda.kernels.dsl.intrinsics import as_value
 from ruda.kernels.skeletons import axes
 from ruda.kernels.skeletons.axes import Index
@@ -127,11 +127,14 @@ class Row(ABC):
         """The sum of a costly term, and a cheaper way to the same term."""
         return self.sum(term), term
 
+    @device
     def write(self, **values: Value) -> None:
         """Give the row's own element of each of these operands its value, unless the operand is absent."""
-        for name, value in values.items():
-            if (out := self.problem.find(name)) is not None:
-                axes.store_lanes(out.data, out.offset(self.coordinates), out.step, value, self.abreast, self.aligns_own)
+        if self.speaks:
+            for name, value in values.items():
+                out, lanes = self.problem.find(name), self.abreast
+                if out is not None:
+                    axes.store_lanes(out.data, out.offset(self.coordinates), out.step, value, lanes, self.aligns_own)
 
     @property
     def aligns_own(self) -> bool:
