@@ -9,9 +9,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ruda.core import Metadata
 from ruda.core.dtypes import compute_type, int32
+from ruda.core.metadata import channels_last_order, is_dense
 from ruda.dnn._carries import Carries, chosen
 from ruda.dnn._grid_sampling.points import TAPS, Channels, Sampler, Sampling, Tap, blend, corners, is_inside
 from ruda.kernels import Runtime
@@ -38,6 +40,7 @@ from ruda.kernels.skeletons.axes import Divisor, Index, ceil_div, channel_parts
 from ruda.kernels.skeletons.streams import LINE_BYTES
 
 _BLOCK = 64
+_COLOURS = 3
 _LEAST_READS = 2**13
 
 Around = Sequence[Sequence[Tap]]
@@ -55,7 +58,7 @@ class _Points:
     lanes: int
 
     @device
-    def _coordinates(self, first: Value, left: Value) -> list[Value]:
+    def coordinates(self, first: Value, left: Value) -> list[Value]:
         """Those of each axis, for a vector of points of which only `left` may exist."""
         rank, width, at = len(self.sampler.lengths), self.width, self.grid + first * len(self.sampler.lengths)
         if rank == 2 and left >= width:
@@ -85,7 +88,7 @@ class _Points:
         for block in range(start, stop, _BLOCK):
             length = minimum(stop - block, _BLOCK)
             for i in range(0, length, self.width):
-                coordinates = self._coordinates(image * self.count + block + i, length - i)
+                coordinates = self.coordinates(image * self.count + block + i, length - i)
                 found = [self.sampler.along(axis, coordinates[axis]) for axis in unrolled(rank)]
                 taps = [tap._replace(pixel=tap.pixel * x.spatial[a]) for a in unrolled(rank) for tap in found[a]]
                 whole.store(i, is_inside(taps).astype(int32))
@@ -124,11 +127,89 @@ def grid_sample_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor
     def visit(point: Index, around: Around, are_inside: bool) -> None:
         target = out.data + (image * out.batch + point * out.spatial[0])
         for first in range(0, points.channels, lanes):
-            channel = minimum(first, points.channels - lanes) if lanes > 1 else first
-            values = points.read(x.data + (image * x.batch + channel * x.channel), around, are_inside)
-            target.store(channel * out.channel, blend(values, around))
+            channel = minimum(first, points.channels - lanes)
+            values = points.read(x.data + (image * x.batch + channel), around, are_inside)
+            target.store(channel, blend(values, around))
 
     points.each(x, image, start, stop, visit)
+
+
+def _blend_inside(values: Sequence[Value], around: Around) -> Value:
+    return blend([where(is_inside(taps), x, 0) for x, taps in zip(values, corners(around), strict=True)], around)
+
+
+def _gathered(plane: Pointer, offsets: Pointer, width: int, run: int) -> list[Value]:
+    """For each of `run` neighbouring elements, a vector with a lane for each of the `offsets`."""
+    pieces = [plane.load(offsets[lane], run) for lane in range(width)]
+    if run == 1:
+        return [vector(pieces)]
+    while len(pieces) > run:
+        pieces = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    for _ in range(run.bit_length() - 1):
+        pairs = list(zip(pieces[::2], pieces[1::2], strict=True))
+        pieces = [shuffle(a, b, range(odd, 2 * width, 2)) for odd in (0, 1) for a, b in pairs]
+    return pieces
+
+
+@kernel(distinct_buffers=True)
+def grid_gather_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor, share: Value, run: int) -> None:
+    """For channels that make no vector. The points stay across the lanes, and gather a `run` of pixels at a time."""
+    (image, start, stop), width, rank = points.own(shares, share), points.width, len(x.spatial)
+    count, dtype = points.sampler.taps**rank * width, compute_type(x.data.dtype)
+    offsets, values = local_array(points.count.dtype, count), local_array(dtype, count)
+    for first in range(start, stop, width):
+        coordinates = points.coordinates(image * points.count + first, stop - first)
+        around = [points.sampler.along(axis, coordinates[axis]) for axis in unrolled(rank)]
+        left = minimum(around[-1][0].pixel, points.sampler.lengths[-1] - run)
+        for corner, taps in enumerate(corners(around)[::run]):
+            pixels = [*(tap.pixel for tap in taps[:-1]), taps[-1].pixel if run == 1 else left]
+            offsets.store(corner * run * width, axes.dot(pixels, x.spatial))
+        for channel in range(points.channels):
+            plane = x.data + (image * x.batch + channel * x.channel)
+            for at in range(0, count, run * width):
+                for pixel, gathered in enumerate(_gathered(plane, offsets + at, width, run)):
+                    values.store(at + pixel * width, gathered)
+            found = [values.load(at, width) for at in unrolled(0, count, width)]
+            if run > 1:
+                # At an edge both taps are one pixel of the pair.
+                pairs = zip(found[::2], found[1::2], strict=True)
+                found = [where(tap.pixel > left, high, low) for low, high in pairs for tap in around[-1]]
+            samples = _blend_inside(found, around)
+            target = out.data + (image * out.batch + channel * out.channel + first * out.spatial[0])
+            if first + width <= stop and out.spatial[0] == 1:
+                target.store(0, samples)
+            else:
+                values.store(0, samples)
+                for lane in range(minimum(stop - first, width)):
+                    target[lane * out.spatial[0]] = values[lane]
+
+
+@kernel(distinct_buffers=True)
+def grid_colours_cpu(points: _Points, x: Channels, out: Channels, shares: Divisor, share: Value) -> None:
+    """`grid_gather_cpu` for dense pixels of three channels. One load of four takes a pixel; the last one steps back."""
+    (image, start, stop), width, rank = points.own(shares, share), points.width, len(x.spatial)
+    count, dtype = points.sampler.taps**rank * width, compute_type(x.data.dtype)
+    offsets, values = local_array(points.count.dtype, count), local_array(dtype, _COLOURS * count)
+    last = math.prod(points.sampler.lengths) * _COLOURS - 4
+    for first in range(start, stop, width):
+        coordinates = points.coordinates(image * points.count + first, stop - first)
+        around = [points.sampler.along(axis, coordinates[axis]) for axis in unrolled(rank)]
+        pixels = [axes.dot([tap.pixel for tap in taps], x.spatial) for taps in corners(around)]
+        for corner, pixel in enumerate(pixels):
+            offsets.store(corner * width, pixel)
+        for at in range(0, count, width):
+            is_last = offsets.load(at, width) > last
+            offsets.store(at, minimum(offsets.load(at, width), last))
+            four = _gathered(x.data + image * x.batch, offsets + at, width, 4)
+            for channel in unrolled(_COLOURS):
+                values.store(channel * count + at, where(is_last, four[channel + 1], four[channel]))
+        for channel in unrolled(_COLOURS):
+            found = [values.load(channel * count + corner * width, width) for corner in unrolled(len(pixels))]
+            values.store(channel * count, _blend_inside(found, around))
+        for lane in range(minimum(stop - first, width)):
+            target = out.data + (image * out.batch + (first + lane) * out.spatial[0])
+            for channel in unrolled(_COLOURS):
+                target[channel * out.channel] = values[channel * count + lane]
 
 
 @kernel(distinct_buffers=True)
@@ -207,9 +288,19 @@ def emit_reading(plan: Builder, sampling: Sampling, x: Ref, grid_grad: Ref | Non
     share = axes.round_up(axes.cpu_share(plan.runtime, images * count, _LEAST_READS // max(channels, 1)), _BLOCK)
     shares = ceil_div(count, share)
     share, at_points = axes.round_up(ceil_div(count, shares), points.width), Channels.of(samples, lanes)
-    results = {"out": at_points} if grid_grad is None else {"grad": at_points, "out": pointer(grid_grad)}
+    is_photo = channels == _COLOURS and math.prod(x.shape[2:]) > 1 and is_dense(x, channels_last_order(x.ndim))
+    results: dict[str, Any] = {"out": at_points}
+    if grid_grad is not None:
+        chosen_kernel, results = grid_gradient_cpu, {"grad": at_points, "out": pointer(grid_grad)}
+    elif lanes > 1:
+        chosen_kernel = grid_sample_cpu
+    elif is_photo and points.width >= 4:
+        chosen_kernel = grid_colours_cpu
+    else:
+        in_pairs = points.sampler.taps == 2 and x.strides[-1] == 1 and x.shape[-1] > 1
+        chosen_kernel, results["run"] = grid_gather_cpu, 2 if in_pairs else 1
     plan.launch(
-        grid_sample_cpu if grid_grad is None else grid_gradient_cpu,
+        chosen_kernel,
         images * shares,
         1,
         400.0 * (samples.size + grid.size),
