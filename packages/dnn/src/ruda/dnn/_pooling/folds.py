@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ruda.core import Metadata
 from ruda.core.dtypes import int64, uint64
 from ruda.core.metadata import dense
-from ruda.kernels.dsl import Pointer, Value, constant, device, isnan, maximum, reduce_lanes, where
+from ruda.kernels.dsl import Pointer, Value, constant, device, group_size, isnan, maximum, reduce_lanes, where
 from ruda.kernels.dsl.arguments import size
 from ruda.kernels.skeletons.axes import Index, dot
 from ruda.kernels.skeletons.faults import report
@@ -20,10 +20,16 @@ from ruda.kernels.skeletons.window import Span, State
 
 @dataclass(frozen=True)
 class _Plain:
-    """A fold of one input, whose state is its result."""
+    """By default a fold has one input, its state is its result, and the order of the inputs does not matter."""
 
     def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
         return elements
+
+    def merge(self, total: State, later: State) -> State:
+        raise NotImplementedError
+
+    def merge_interleaved(self, total: State, other: State) -> State:
+        return self.merge(total, other)
 
     def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
         return states
@@ -74,9 +80,15 @@ class ArgMaximum(_Plain):
         wins = (later[0] > total[0]) | isnan(later[0])
         return tuple(where(wins, new, old) for new, old in zip(later, total, strict=True))
 
+    def merge_interleaved(self, total: State, other: State) -> State:
+        is_earlier = other[1] < total[1]
+        wins = (other[0] > total[0]) | ((other[0] == total[0]) & is_earlier)
+        wins |= isnan(other[0]) & ~(isnan(total[0]) & is_earlier)
+        return tuple(where(wins, new, old) for new, old in zip(other, total, strict=True))
+
 
 @dataclass(frozen=True)
-class Routed:
+class Routed(_Plain):
     """The sum of the gradients whose index is the output's own position; and the worst index, plus 1."""
 
     strides: tuple[Index, ...]
@@ -88,7 +100,9 @@ class Routed:
 
     def enter(self, elements: State, source: Sequence[Index], target: Sequence[Index]) -> State:
         grad, index = elements
-        worst = reduce_lanes(index.astype(uint64) + 1, maximum)
+        worst = index.astype(uint64) + 1
+        # A GPU is short of registers, and a CPU is slow to combine lanes.
+        worst = worst if group_size() == 1 else reduce_lanes(worst, maximum)
         return where(index == dot(target, self.strides), grad, 0), worst
 
     def merge(self, total: State, later: State) -> State:
@@ -96,7 +110,7 @@ class Routed:
 
     @device
     def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
-        worst = functools.reduce(maximum, (state[1][0] for state in states))
+        worst = reduce_lanes(functools.reduce(maximum, (state[1] for state in states)), maximum)
         if worst > self.plane.astype(uint64):
             report(self.record, (worst - 1).astype(int64), self.plane)
         return [state[:1] for state in states]

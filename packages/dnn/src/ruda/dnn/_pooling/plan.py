@@ -1,19 +1,22 @@
 """Pooling and its gradients, described to the window skeleton."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ruda.core import DTypeError, Metadata, ShapeError
 from ruda.core.dtypes import DType, as_dtype, compute_type, int32, int64
+from ruda.core.metadata import is_channels_last, select_axes
 from ruda.dnn._operands import resized_like
 from ruda.dnn._pooling import cpu
 from ruda.dnn._pooling.folds import ArgMaximum, Routed, Sum, plane_strides
 from ruda.kernels.dsl import Value
-from ruda.kernels.dsl.arguments import pointer, size
+from ruda.kernels.dsl.arguments import fixed, pointer, size
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Index
+from ruda.kernels.skeletons.fold import Monoid, State, emit_fold
 from ruda.kernels.skeletons.rows import Row, emit_rows
 from ruda.kernels.skeletons.window import (
     UNCHANGED,
@@ -28,9 +31,6 @@ from ruda.kernels.skeletons.window import (
     emit_separable,
     emit_window,
 )
-
-# One running sum of more windows' gradients than this would lose accuracy, so then a CPU gathers them too.
-_MOST_TERMS = 2**12
 
 
 @dataclass(frozen=True)
@@ -79,39 +79,46 @@ def mean_axes(along: Sequence[Slide], with_padding: bool, divisor: int | None, g
 
 
 def adaptive_axes(x: Metadata, out: Metadata, is_mean: bool) -> list[Axis]:
-    """The windows of adaptive pooling. Those that divide an axis evenly are sliding ones, which are faster."""
-
-    def axis(length: int, count: int) -> Axis:
-        if not count or length % count:
-            return Adaptive.axis(length, count)
-        kernel, counted = length // count, Counted(0, length) if is_mean else None
-        return UNCHANGED if kernel == 1 else Sliding.axis(Slide(length, kernel, kernel, 0, 1, count), counted)
-
-    return list(map(axis, x.shape[2:], out.shape[2:]))
+    """The windows of adaptive pooling. Sizes choose no other kernel, but to halve every axis, which is unrolled."""
+    pairs = list(zip(x.shape[2:], out.shape[2:], strict=True))
+    if all(length == 2 * count for length, count in pairs):
+        return [Sliding.axis(Slide(n, 2, 2, 0, 1, count), Counted(0, n) if is_mean else None) for n, count in pairs]
+    return [Adaptive.axis(length, count) for length, count in pairs]
 
 
 def _row_mean(row: Row) -> None:
     row.write(out=row.sum(lambda at: at.x) / row.length)
 
 
+@dataclass(frozen=True)
+class _Mean(Monoid):
+    count: Value
+
+    def finish(self, state: State) -> Value:
+        return state[0] / self.count
+
+
 def emit_adaptive_mean(plan: Builder, x: Ref, out: Ref) -> None:
     """Average `x` down, or up, to the shape of `out`."""
-    if set(out.shape[2:]) == {1}:
-        emit_rows(plan, _row_mean, {"x": x, "out": out}, range(2, x.ndim), folds=1)
-    else:
+    plane, dtype = range(2, x.ndim), compute_type(x.dtype)
+    if set(out.shape[2:]) != {1}:
         emit_separable(plan, Sum(), x, out, adaptive_axes(x, out, is_mean=True))
+    elif plan.runtime.schedule == "cpu" and x.size and is_channels_last(x):
+        # A fold reads the pixels in the order of memory, where a row would take one line of each.
+        mean = _Mean((dtype,), (0,), operator.add, dtype, fixed(math.prod(x.shape[2:]), dtype))
+        emit_fold(plan, mean, [x], select_axes(out, (0, 1)), plane)
+    else:
+        emit_rows(plan, _row_mean, {"x": x, "out": out}, plane, folds=1)
 
 
 def emit_adaptive_mean_backward(plan: Builder, grad: Ref, out: Ref) -> None:
     """The adjoint of `emit_adaptive_mean`."""
-
-    def adjoint(length: int, count: int) -> Axis:
-        if count and length % count == 0:
-            kernel = length // count
-            return UNCHANGED if kernel == 1 else Covering.axis(count, kernel, kernel, 0, kernel)
-        return _shared(Adaptive.axis(count, length), Adaptive.axis(length, count), grad.dtype)
-
-    emit_separable(plan, Sum(), grad, out, list(map(adjoint, out.shape[2:], grad.shape[2:])))
+    pairs = list(zip(out.shape[2:], grad.shape[2:], strict=True))
+    if all(n and count and n % count == 0 for n, count in pairs):
+        axes = [Covering.axis(count, n // count, n // count, 0, n // count) for n, count in pairs]
+    else:
+        axes = [_shared(Adaptive.axis(count, n), Adaptive.axis(n, count), grad.dtype) for n, count in pairs]
+    emit_separable(plan, Sum(), grad, out, axes)
 
 
 def emit_argmax(plan: Builder, x: Ref, sizes: Sequence[int], axes: Sequence[Axis], index_dtype: Any) -> list[Ref]:
@@ -135,8 +142,8 @@ def emit_argmax_backward(plan: Builder, x: Metadata, grad: Ref, indices: Ref, ho
         raise ShapeError(f"{plan.name}: indices must have the shape of grad, {grad.shape}, got {indices.shape}")
     out = resized_like(plan, x, x.shape[2:])
     record = plan.check(f"{plan.name}: index {{value}} is out of range for a plane of x, which has {{bound}} elements")
-    if out.size and plan.runtime.schedule == "cpu" and math.prod(axis.taps for axis in holding) <= _MOST_TERMS:
-        cpu.emit(plan, grad, indices, out, record)
+    if out.size and plan.runtime.schedule == "cpu" and cpu.suits(plan.runtime, grad, out, holding):
+        cpu.emit(plan, grad, indices, out, record, holding)
     else:
         fold = Routed(plane_strides(out), size(math.prod(out.shape[2:])), pointer(record))
         emit_window(plan, fold, [grad, indices], [out], holding)

@@ -46,6 +46,8 @@ __all__ = [
 
 # Fewer adjacent elements than this are not worth a vector.
 _LEAST_RUN = 8
+# Passes are other kernels to compile, so they must cut the cost to this share.
+_WORTH_PASSES = 0.7
 
 
 def emit_window(plan: Builder, fold: Fold, inputs: Sequence[Ref], outputs: Sequence[Ref], axes: Sequence[Axis]) -> None:
@@ -88,6 +90,6 @@ def emit_separable(plan: Builder, fold: Fold, x: Ref, out: Ref, axes: Sequence[A
     options = [[whole], *(_passes(whole, order, turns) for turns in itertools.permutations(changed))]
     room = scratch_allowance(x, out) // compute_type(x.dtype).itemsize
     options = [passes for passes in options if sum(each.outputs[0].size for each in passes[:-1]) <= room]
-    best = min(options, key=lambda passes: sum(schedule.cost(runtime, each) + schedule.LAUNCH_COST for each in passes))
-    for each in best:
+    costs = [sum(schedule.cost(runtime, each) + schedule.LAUNCH_COST for each in passes) for passes in options]
+    for each in options[costs.index(min(costs)) if min(costs) < _WORTH_PASSES * costs[0] else 0]:
         schedule.emit(plan, each)

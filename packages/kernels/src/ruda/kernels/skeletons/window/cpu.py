@@ -26,7 +26,7 @@ _MOST_CHANNELS = 2048
 _LEAST_READS = 2**14
 # In the units of `cost`, which are about a cycle.
 LAUNCH_COST = 2e4
-_MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST = 4, 3, 10
+_MEMORY_COST, _POSITION_COST, _TRANSPOSING_COST, _ROW_COST = 4, 3, 10, 32
 
 
 @kernel(distinct_buffers=True)
@@ -81,10 +81,12 @@ def _rows_cost(runtime: Runtime, problem: WindowProblem) -> float:
     if is_channels_last(out) or cut is None:
         return math.inf
     (*outer, last), rows = problem.axes, out.size // out.shape[-1]
-    across = ceil_div(x.shape[-1], cut.read) * 3 * math.prod(axis.taps for axis in outer)
-    along = ceil_div(out.shape[-1], cut.written) * (last.taps * ceil_div(cut.sources, 2) + cut.sources + 2)
+    written, is_paired = cpu_rows.lanes_written(problem, cut.width)
+    blocks = 1 if is_paired else ceil_div(out.shape[-1], written)
+    across = ceil_div(x.shape[-1], cut.width) * 3 * math.prod(axis.taps for axis in outer)
+    along = blocks * (last.taps * ceil_div(cut.sources, 2) + cut.sources + 2)
     tables = out.shape[-1] * (10 + 5 * last.taps)
-    return rows * (across + along + 24 / cut.planes) + tables + _MEMORY_COST * (x.size + out.size) / cut.width
+    return rows * (across + along + _ROW_COST / cut.planes) + tables + _MEMORY_COST * (x.size + out.size) / cut.width
 
 
 def cost(runtime: Runtime, problem: WindowProblem) -> float:

@@ -34,6 +34,9 @@ class Fold(Protocol):
 
     def merge(self, total: State, later: State) -> State: ...
 
+    def merge_interleaved(self, total: State, other: State) -> State:
+        """`merge` for two columns of a window, whose inputs alternate in row-major order."""
+
     def finish(self, states: Sequence[State], spans: Sequence[Span]) -> Sequence[State]:
         """For each state, an element of each output."""
 

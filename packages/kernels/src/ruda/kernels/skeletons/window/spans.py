@@ -40,11 +40,13 @@ class Axis(NamedTuple):
     """A window, and what a planner needs to know of it.
 
     `taps` is how many inputs a typical output reads, and `reach(n)` bounds the run of inputs that `n` outputs need.
+    `is_unrolled` promises that its spans list their taps, and that all of those are present.
     """
 
     window: Window
     taps: float
     reach: Callable[[int], int]
+    is_unrolled: bool = False
 
 
 def clamped_taps(origin: Value, count: int, length: Value) -> tuple[Value, ...]:
@@ -57,7 +59,7 @@ class Unchanged:
         return Span(position, position + 1, taps=(position,))
 
 
-UNCHANGED = Axis(Unchanged(), 1, lambda count: count)
+UNCHANGED = Axis(Unchanged(), 1, lambda count: count, is_unrolled=True)
 
 
 class Slide(NamedTuple):
@@ -114,7 +116,8 @@ class Sliding:
             counted=counted and Counted(*(index(int(n)) for n in counted)),
             is_masked=bool(taps and counted and (before or (count - 1) * stride + extent > length)),
         )
-        return Axis(window, min(kernel, length), lambda count: min((count - 1) * stride + extent, length))
+        is_unrolled = bool(taps) and not window.is_masked
+        return Axis(window, min(kernel, length), lambda n: min((n - 1) * stride + extent, length), is_unrolled)
 
     def span(self, position: Value) -> Span:
         origin = position * self.stride - self.before
