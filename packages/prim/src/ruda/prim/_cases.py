@@ -134,6 +134,7 @@ _SETS = [
         "prim.isin", "10,007 among 300", [integers(0, 999, 10_007), integers(0, 999, 300)], prim.isin, np.isin, [int64]
     )
 ]
+_SEQUENCES = [Case("prim.convolve", "10,007 with 131", [(10_007,), (131,)], prim.convolve, np.convolve)]
 _RANDOM = [
     _exact(
         "prim.random_uniform", "40,004", [], lambda: prim.random_uniform(40_004, seed=_SEED), lambda: _uniform(40_004)
@@ -149,6 +150,7 @@ FAMILIES = {
     "sorts": _SORTS,
     "indexing": _INDEXING,
     "sets": _SETS,
+    "sequences": _SEQUENCES,
     "random": _RANDOM,
 }
 TIMINGS = [

@@ -21,7 +21,7 @@ def current_tracer() -> Any:
 
 def traced_draw(function: Callable[[], int]) -> int:
     """The number that `function` gives. If this thread is being traced, each replay calls it again."""
-    return function() if (trace := current_tracer()) is None else trace.draw(function)  # type: ignore[no-any-return]
+    return function() if (trace := current_tracer()) is None else trace.draw(function)
 
 
 def is_tracing() -> bool:
