@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ruda import prim
 from ruda.core import DTypeError, OptionError, ShapeError
 from ruda.kernels import asarray, zeros
-from ruda.kernels.plan import plans
+from ruda.kernels.plan import Builder, plans
 from tests.support.arrays import assert_same, is_channels_last, normal, on_device, seeds
 
 host = pytest.mark.host
@@ -88,9 +88,10 @@ def test_a_constant_pad_is_one_launch(runtime, rng, layout, dtype):
         assert_same(padded, np.pad(x, pairs, constant_values=(3, 5)))
 
 
-def test_a_roll_is_one_launch_of_one_kernel(runtime, rng):
+def test_a_roll_is_one_launch_of_one_of_two_kernels(runtime, rng):
     x = normal(rng, 3, 4, 21)
     prim.roll(asarray(x), 1, 0)
+    prim.roll(asarray(x), 1, (0, 1, 2))
     kernels = len(runtime._handles)
     for shift, axis in [
         (0, 0),
@@ -105,6 +106,16 @@ def test_a_roll_is_one_launch_of_one_kernel(runtime, rng):
         assert launches == 1
         assert_same(rolled, np.roll(x, shift, axis))
     assert len(runtime._handles) == kernels
+
+
+def test_a_new_size_uploads_nothing(monkeypatch):
+    """An upload would wait for the queue, at each token of a model whose cache and mask grow."""
+    x = zeros((2, 3, 12, 13))
+    monkeypatch.setattr(Builder, "constant", lambda *_: pytest.fail("it needs a table"))
+    for length in 11, 12:
+        prim.concatenate([x[:, :, :length], x[:, :, :1]], 2)
+        prim.pad(x[:, :, :length], [(0, 0), (0, 0), (1, 1), (0, 1)], constant_values=0.5)
+        prim.roll(x[0], (length, 1), (1, 2))
 
 
 def test_sizes_cause_no_compile_and_constants_no_plan(runtime):

@@ -18,6 +18,8 @@ from ruda.kernels.skeletons.streams import as_bits, scalar_input
 __all__ = ["Box", "Case", "Read", "emit_cases", "emit_concatenate", "emit_pad", "emit_roll"]
 
 _MOST_OPERANDS = 8
+# A pad's borders and a roll's boxes are made up to a multiple of this, so that other counts share the kernel.
+_FEW_BOXES = 4
 # From this size on, transposing an operand in tiles saves more than a launch of its own costs.
 _LEAST_TRANSPOSED = 2**15
 _LEAST_HALF, _LONGEST_HALF = 8, 512
@@ -44,17 +46,23 @@ class _Fill:
         return [self.value]
 
 
-def _emit(plan: Builder, out: Ref, copies: Sequence[Sequence[Box]], fills: dict[Scalar, list[Box]]) -> None:
-    """The boxes cover `out`. Each group of `copies` reads one array, and each of `fills` holds a number."""
+def _nowhere(box: Box) -> Box:
+    return box._replace(spans=[range(0)] * len(box.spans))
+
+
+def _emit(plan: Builder, out: Ref, copies: Sequence[Sequence[Box]], fills: Sequence[tuple[Scalar, Box]]) -> None:
+    """The boxes cover `out`. Each group of `copies` reads one array, and each of `fills` holds a number.
+
+    A group of several boxes needs a table, whose upload waits for the queue at each new size.
+    """
     if not out.size:
         return
     if plan.is_dry:
-        numbers = {value: as_input(plan, value, out.dtype) for value in fills}
         parts: list[tuple[Box, object]] = [(box, box.inputs[0]) for boxes in copies for box in boxes]
-        parts += [(box, numbers[value]) for value, boxes in fills.items() for box in boxes]
+        parts += [(box, as_input(plan, value, out.dtype)) for value, box in fills]
         plan.note_boxes(out, [(box.spans, source) for box, source in parts if box.size])
         return
-    cases = [Case(_Fill(scalar_input(as_element(plan, value, out.dtype))), fills[value], True) for value in fills]
+    cases = [Case(_Fill(scalar_input(as_element(plan, value, out.dtype))), [box], True) for value, box in fills]
     if all(x and x.dtype == out.dtype for boxes in copies for x in boxes[0].inputs):
         out = as_bits(out)
         copies = [[Box(spans, [x and as_bits(x)]) for spans, (x,) in boxes] for boxes in copies]
@@ -105,12 +113,12 @@ def emit_concatenate(plan: Builder, out: Ref, parts: Sequence[Ref], axis: int) -
             spans[axis] = range(length, length := length + x.shape[axis])
             boxes.append(Box(spans, [x]))
         # Empty ones make up a power of two, so that other counts share the kernel.
-        boxes += [Box([range(0)] * out.ndim, boxes[-1].inputs)] * ((1 << (len(boxes) - 1).bit_length()) - len(boxes))
+        boxes += [_nowhere(boxes[-1])] * ((1 << (len(boxes) - 1).bit_length()) - len(boxes))
         target = narrow(out, [axis], [range(start, start + length)])
         if len(batch) == 1:
             emit_copy(plan, target, batch[0])
         else:
-            _emit(plan, target, [[box] for box in boxes], {})
+            _emit(plan, target, [[box] for box in boxes], ())
         start += length
 
 
@@ -123,11 +131,14 @@ def emit_pad(plan: Builder, out: Ref, x: Ref, before: Sequence[int], values: Seq
         emit_copy(plan, out, x)
         return
     inner = [range(start, start + n) for start, n in zip(before, x.shape, strict=True)]
-    fills: dict[Scalar, list[Box]] = {}
+    fills: list[tuple[Scalar, Box]] = []
     for axis, span in enumerate(inner):
         for side, border in enumerate((range(span.start), range(span.stop, out.shape[axis]))):
             box = Box([*map(range, out.shape[:axis]), border, *inner[axis + 1 :]], ())
-            fills.setdefault(values[(2 * axis + side) % len(values)], []).append(box)
+            # A number is checked even if it has no border.
+            if box.size or len(values) > 1:
+                fills.append((values[(2 * axis + side) % len(values)], box))
+    fills += [(values[0], _nowhere(box))] * (-len(fills) % _FEW_BOXES)
     _emit(plan, out, [[Box(inner, [x])]] if x.size else [], fills)
 
 
@@ -143,6 +154,7 @@ def emit_roll(plan: Builder, out: Ref, x: Ref, shifts: Sequence[int]) -> None:
     ]
     if len(boxes) == 1 and (plan.is_dry or x.size <= 1):
         emit_copy(plan, out, x)
+    elif len(boxes) <= _FEW_BOXES:
+        _emit(plan, out, [[box] for box in boxes + [_nowhere(boxes[0])] * (-len(boxes) % _FEW_BOXES)], ())
     else:
-        # With an empty box, a shift of 0 has the kernel of any other.
-        _emit(plan, out, [[*boxes, Box([range(0)] * x.ndim, [None])]], {})
+        _emit(plan, out, [boxes], ())

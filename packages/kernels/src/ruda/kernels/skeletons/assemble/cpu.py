@@ -159,11 +159,11 @@ def _write(part: _Part, blocks: _Blocks, lanes: int) -> None:
 
 
 def _families(pieces: Sequence[Piece]) -> list[tuple[Piece, ...]]:
-    """Cases of one box that differ only in their arguments, as the arrays of a join do, share their loops."""
+    """Moves of one box that differ only in their arguments, as the arrays of a join do, share their loops."""
 
     def form(piece: Piece) -> Hashable:
         operands = [(x.stream.dtype, x.stream.data is None, x.walk, x.step) for x in piece.operands]
-        return (id(piece.formula), *operands) if piece.first is None else id(piece)
+        return tuple(operands) if piece.is_move and piece.first is None else id(piece)
 
     return [tuple(family) for _, family in itertools.groupby(pieces, form)]
 
