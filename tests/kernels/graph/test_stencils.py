@@ -9,6 +9,7 @@ import pytest
 from ruda import kernels, prim
 from ruda.kernels import asarray, jit
 from ruda.kernels.graph import Trace
+from ruda.kernels.graph._cases import cases_of
 from ruda.kernels.graph._nodes import Piecewise
 from ruda.kernels.graph._passes import optimized
 from tests.fuzz.hashes import assert_equivalent
@@ -219,6 +220,19 @@ def test_an_update_in_place_is_two_nodes(step):
 def test_a_costly_input_is_computed_once():
     _, fused = traced(lambda xp, u: periodic(xp, xp.exp(xp.tanh(u))), (1024, 1024))
     assert [node.names[0] for node in fused.nodes] == ["tanh", "roll"]
+
+
+def by_rows(xp, u):
+    out = kernels.empty(u.shape)
+    for row in range(len(u)):
+        out[row] = xp.exp(u[row])
+    return out
+
+
+@host
+def test_one_formula_at_several_alignments_is_compiled_once():
+    (node,) = traced(by_rows, (12, 65))[1].nodes
+    assert len(cases_of(node).cases) == 1
 
 
 @host

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ruda.core import Metadata
 from ruda.core.dtypes import DType, compute_type, int32
+from ruda.kernels._tensor.signatures import Typed
 from ruda.kernels.dsl import Value, device
 from ruda.kernels.dsl.complex import Number, cast
 from ruda.kernels.dsl.intrinsics import as_value
@@ -58,10 +59,15 @@ def _chosen(choice: _Choice, number: Value, first: int, read: Read, lanes: int) 
     return _chosen(choice, number, first + 1, read, lanes)
 
 
+def _form(formula: Any) -> Hashable:
+    """An elementwise operator wraps its formula anew for each layout."""
+    return (id(formula.signature.formula), formula.signature[1:]) if isinstance(formula, Typed) else id(formula)
+
+
 def _head(x: Expression) -> Hashable:
     """Equal for expressions that can share their last step."""
     if isinstance(x, Term):
-        return id(x.formula), len(x.operands), x.dtypes, x.result, *(each.dtype for each in x.operands)
+        return _form(x.formula), len(x.operands), x.dtypes, x.result, *(each.dtype for each in x.operands)
     return (x.array, x.dtype) if isinstance(x, Ref) else identity(x)
 
 

@@ -14,9 +14,9 @@ from ruda.kernels.dsl._control import Call
 from ruda.kernels.dsl._trace import tracing
 from ruda.kernels.dsl.complex import Number, from_members, member_types
 from ruda.kernels.graph._formulas import Step
-from ruda.kernels.graph._nodes import Map, Piecewise
+from ruda.kernels.graph._nodes import Map, Piece, Piecewise
 from ruda.kernels.graph._views import has_shifts, nbytes
-from ruda.kernels.plan import Array
+from ruda.kernels.plan import Array, Ref
 
 _LAUNCH, _BOX, _MEMORY = 2**18, 2**10, 20
 _OPERATIONS = dict.fromkeys(("constant", "splat", "bitcast", "scope", "variable", "assign", "read", "jump"), 0)
@@ -38,10 +38,11 @@ def _operations(block: Block) -> int:
 
 
 class Costs:
-    """It traces each formula once, to count its operations."""
+    """It traces each formula once, to count its operations, and weighs each box once."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[int, Step]] = {}
+        self._boxes: dict[tuple[Piece, tuple[Ref, ...]], int] = {}
 
     def _step(self, step: Step, operand_types: tuple[DType, ...]) -> int:
         def as_kernel(*values: Number) -> None:
@@ -93,6 +94,9 @@ class Costs:
         if len(node.pieces) > 1:
             # It visits all its positions, which matters where it writes few of them.
             idle = max(math.prod(node.shape) - 2 * size, 0)
-            return _LAUNCH + sum(self._box(each, node) for each in node.maps) + memory + idle
+            for piece, each in zip(node.pieces, node.maps, strict=True):
+                if (piece, node.writes) not in self._boxes:
+                    self._boxes[piece, node.writes] = self._box(each, node)
+            return _LAUNCH + sum(self._boxes[piece, node.writes] for piece in node.pieces) + memory + idle
         (only,) = node.maps
         return _LAUNCH + (size * self._element(only) + memory) * (1 if 1 in only.writes[0].strides else _STRIDED)

@@ -112,6 +112,8 @@ class _Pieces(Rewriting):
         before = sorted(each for each in self.writers[array] if each < at)
         if not before or (earlier := self._piecewise(before[-1])) is None or len(earlier.writes) > 1:
             return None
+        if len(earlier.pieces) + len(later.pieces) > _MOST_PIECES:
+            return None
         for frame in self._frames(earlier.writes[0], later.writes[0]):
             if (first := framed(earlier, frame)) is None or (second := framed(later, frame)) is None:
                 continue
