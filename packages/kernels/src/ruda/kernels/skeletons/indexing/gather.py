@@ -141,8 +141,8 @@ def _copy_run(problem: _GatherProblem, number: Index, first: Value, last: Value,
     next_start = problem.locate(following, problem.indices(following, 0))[0]
     assert problem.x is not None
     if last - first < lanes:
-        for column in range(first, last):
-            out[column] = problem.fetch(start, column, is_valid, 1)
+        for single in range(first, last):
+            out[single] = problem.fetch(start, single, is_valid, 1)
         return
     for wanted in range(first, last, lanes):
         # The last vector steps back.

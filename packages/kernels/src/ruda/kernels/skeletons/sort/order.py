@@ -11,7 +11,7 @@ import numpy as np
 from ruda.core.dtypes import FLOATS, UNSIGNED, DType, int32
 from ruda.kernels.dsl import Pointer, Value, bitcast, constant, device, minimum, where
 from ruda.kernels.dsl.arguments import fixed
-from ruda.kernels.dsl.intrinsics import first_true
+from ruda.kernels.dsl.intrinsics import as_value, first_true
 from ruda.kernels.plan import Ref
 
 
@@ -103,5 +103,5 @@ def restore_ties(order: Order, x: Pointer, values: Pointer, length: Value, lanes
     With `has_bits`, those slots hold them in the order of their bits, which shows if they are all alike.
     """
     for is_nan in range(2):
-        tie = order.key(is_nan.astype(order.flip.dtype) * (order.sign - 1))
+        tie = order.key(as_value(is_nan).astype(order.flip.dtype) * (order.sign - 1))
         _restore(order, tie, x, values, length, lanes, has_bits)
