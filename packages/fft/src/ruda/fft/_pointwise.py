@@ -108,8 +108,8 @@ def fft_pointwise(
         given, wanted = source.line(line), target.line(line)
         if lanes > 1 and k >= inner[0] and k + lanes <= inner[1] and at + lanes <= end:
             whole = minimum(inner[1] - k, end - at) // lanes * lanes
-            for start in range(k, k + whole, lanes):
-                for first, z in formula.points(source.real + given.start, start, lanes):
+            for done in range(0, whole, lanes):
+                for first, z in formula.points(source.real + given.start, k + done, lanes):
                     for half, floats in enumerate(interleaved(z)):
                         target.real.store(wanted.start + 2 * first + half * lanes, floats)
             at += whole
