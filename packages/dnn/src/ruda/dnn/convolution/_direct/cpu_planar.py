@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ruda.core.dtypes import DType, int64
+from ruda.core.dtypes import DType, bool_, int64
 from ruda.core.metadata import narrow, with_axis
 from ruda.dnn.convolution._direct.cpu_planes import Patch, PatchSize, Planes, in_vectors, is_planar, read_phases
 from ruda.dnn.convolution._direct.cpu_tiles import choose_tile, in_tiles, step_cost
@@ -34,7 +34,7 @@ from ruda.kernels.dsl import (
     unrolled,
     where,
 )
-from ruda.kernels.dsl.arguments import index, size
+from ruda.kernels.dsl.arguments import fixed, index, size
 from ruda.kernels.dsl.intrinsics import spill_registers
 from ruda.kernels.plan import Builder, Ref
 from ruda.kernels.skeletons.axes import Divisor, Index, Shape, ceil_div, cpu_lanes, cpu_share, round_up
@@ -88,6 +88,7 @@ class _Layer:
     """An item is a sheet, a group and up to `outputs` of its output channels. A step has up to `channels` of a layer.
 
     The sums are `[output][phase][flat]`. `spread` is that along the width, or 0 if it is more than 2.
+    With `has_no_gaps`, the rows follow one another both there and in the result.
     """
 
     planes: Planes
@@ -103,6 +104,7 @@ class _Layer:
     channels: Value
     blocks: Divisor
     flat: Value
+    has_no_gaps: Value
     tile: Tile
 
     @property
@@ -180,7 +182,10 @@ def _finish_plane(layer: _Layer, patch: Patch, start: list[Index], sums: Pointer
     down, across, planes = layer.down.spread, layer.across.spread, layer.planes
     top, left = patch.top * down.size, patch.left * across.size
     columns = minimum(patch.columns * across.size, layer.across.outputs - left)
-    for y in range(minimum(patch.rows * down.size, layer.down.outputs - top)):
+    rows = minimum(patch.rows * down.size, layer.down.outputs - top)
+    if layer.has_no_gaps:
+        rows, columns = constant(1, rows.dtype), rows * columns
+    for y in range(rows):
         row, phase = down.divmod(y)
         line = sums + (phase * across.size * layer.flat + row * planes.pitch)
 
@@ -367,6 +372,7 @@ def emit(plan: Builder, problem: Correlation) -> None:
     (_, cut), tile = min(_cuts(runtime, problem)), choose_tile(runtime, problem.dtype, outputs, _MOST_ROWS)
     items = plain.out.shape[0] * math.prod(plain.out.shape[2:-2]), groups, ceil_div(outputs, cut.outputs)
     spread = problem.slides[-1].stride if problem.transposed else 1
+    is_dense = None not in map(as_one_row, (problem.out, *problem.operands))
     layer = _Layer(
         planes=Planes.of(runtime, plain, problem.dtype, cut.patch),
         filters=Image.of(_emit_filters(plan, problem), None),
@@ -381,6 +387,9 @@ def emit(plan: Builder, problem: Correlation) -> None:
         channels=size(cut.channels),
         blocks=Divisor.of(ceil_div(inputs, cut.channels)),
         flat=size(_flat(cut.patch, tile.lanes)),
+        has_no_gaps=fixed(
+            is_dense and _phases(problem) == 1 and cut.patch.pitch == cut.patch.columns == problem.out.shape[-1], bool_
+        ),
         tile=tile,
     )
     count, patches = math.prod(items), cut.patch.count_in(plain)

@@ -19,7 +19,7 @@ from ruda.dnn.convolution._winograd.cpu_spectra import (
     Room,
     Spectra,
     transform_filters,
-    vectors_then_rest,
+    vectors_or_scalars,
 )
 from ruda.dnn.convolution._winograd.tiles import Tiles
 from ruda.kernels.dsl import (
@@ -85,8 +85,9 @@ def transform_back(doubts: Doubts, number: Index, sums: Pointer, pitch: Index, s
             for i, value in enumerate([*down.to_outputs(values), *down.to_bounds([abs(each) for each in values])]):
                 halfway.data.store((i * across.points + column) * tile.width + c, value)
     for row in range(down.outputs):
-        for low, high, at_once in vectors_then_rest(panel.count, tile.lanes):
-            for c in range(low, high, at_once):
+        for end, at_once in vectors_or_scalars(panel.count, tile.lanes):
+            for first in range(0, end, at_once):
+                c = minimum(first, end - at_once)
                 for j, value in enumerate(across.to_outputs(halfway.row(row, c, at_once))):
                     coordinates, exists = tiles.output(corner, channel + c, row, j)
                     if exists:

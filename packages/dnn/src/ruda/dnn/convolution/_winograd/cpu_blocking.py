@@ -40,8 +40,9 @@ _TILES = {
 }
 
 # In vector multiply-adds: one vector of each transform, for each point; a launch; and a trip of the inner loop.
-_SOURCE_COST, _FILTER_COST, _PACK_COST, _RESULT_COST, _LAUNCH_COST, _TRIP_COST = 12, 4, 3, 10, 2**16, 6
-_STRIDED_COST = 3
+_SOURCE_COST, _FILTER_COST, _PACK_COST, _RESULT_COST, _LAUNCH_COST, _TRIP_COST = 32, 4, 3, 10, 2**16, 6
+# What either transform of an image costs more if the channels are not adjacent.
+_STRIDED_COST = 24
 # And of bringing a vector of spectra from the last cache, or from memory. Multiply-adds hide most of the latter.
 _CACHE_COST, _MEMORY_COST, _EXPOSED_MEMORY_COST = 1.5, 16, 4
 
@@ -122,7 +123,7 @@ def _prepared(runtime: Runtime, problem: Correlation, sizes: Sizes) -> Iterator[
 
 def _cost(runtime: Runtime, problem: Correlation, sizes: Sizes, products: float, blocks: _Blocks) -> float:
     source_cost, result_cost = (
-        cost * (1 if image.strides[1] == 1 else _STRIDED_COST)
+        cost + _STRIDED_COST * (image.strides[1] != 1)
         for cost, image in ((_SOURCE_COST, problem.source), (_RESULT_COST, problem.out))
     )
     tile, cores, each = blocks.tile, runtime.limits.compute_units, max(blocks.panels, 1)
@@ -130,7 +131,8 @@ def _cost(runtime: Runtime, problem: Correlation, sizes: Sizes, products: float,
     tasks = sizes.groups * ceil_div(sizes.tiles, blocks.tiles) * parts
     main = parts * each * tile.vectors * (products + sizes.tiles * result_cost)
     main *= (ceil_div(tasks, cores) + 0.2) * cores / tasks
-    source = sizes.tiles * sizes.layers * sum(divmod(sizes.inputs, tile.lanes)) * source_cost
+    loads = ceil_div(sizes.inputs, tile.lanes) if sizes.inputs >= tile.lanes else sizes.inputs
+    source = sizes.tiles * sizes.layers * loads * source_cost
     return sizes.groups * sizes.points * (main + source) + _LAUNCH_COST * cores
 
 

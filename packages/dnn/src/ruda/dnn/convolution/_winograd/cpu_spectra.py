@@ -95,10 +95,10 @@ class Spectra:
         return Channels(start, layer, first, minimum(self.channels, tiles.inputs - first))
 
 
-def vectors_then_rest(count: Value, lanes: int) -> list[tuple[Index, Index, int]]:
+def vectors_or_scalars(count: Value, lanes: int) -> list[tuple[Value, int]]:
+    """The end and the step of two loops, of which one covers `count`. Its last vector must step back."""
     count = count.astype(int64)
-    whole = count - count % lanes
-    return [(0, whole, lanes), (whole, count, 1)]
+    return [(where(count >= lanes, count, 0), lanes), (where(count >= lanes, 0, count), 1)]
 
 
 class _Halfway(NamedTuple):
@@ -126,8 +126,9 @@ def _transform_down(tiles: Tiles, corner: list[Index], group: Value, block: Chan
         for c in range(0, block.count.astype(int64), LINE_BYTES // source.data.dtype.itemsize):
             for run in runs:
                 (run + to_next_tile).prefetch(c * source.step)
-        for low, high, at_once in vectors_then_rest(block.count, halfway.lanes):
-            for c in range(low, high, at_once):
+        for end, at_once in vectors_or_scalars(block.count, halfway.lanes):
+            for first in range(0, end, at_once):
+                c = minimum(first, end - at_once)
                 loaded = [load_lanes(run, c * source.step, source.step, at_once) for run in runs]
                 values = [where(inside, x, 0) for inside, x in zip(insides, loaded, strict=True)]
                 sizes = [abs(value) for value in values]

@@ -237,7 +237,9 @@ def _finish(product: Product, tile: Tile, batch: Index, row: Index, column: Inde
             for first in unrolled(0, tile.width, lanes):
                 epilogue.finish(batch, row + r, column + first, sums.load(r * tile.width + first, lanes))
         return
-    for first in range(0, minimum(product.columns - column, tile.width), tile.lanes):
+    for start in range(0, minimum(product.columns - column, tile.width), tile.lanes):
+        # The last vector steps back over the one before, if there is one.
+        first = maximum(minimum(start, product.columns - column - tile.lanes), 0)
         count = product.columns - column - first
         if (count >= tile.lanes) & epilogue.is_regular(column + first, tile.lanes):
             for r in range(rows):
