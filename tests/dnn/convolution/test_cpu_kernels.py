@@ -9,8 +9,6 @@ from ruda.kernels.plan import Builder
 from tests.support.convolutions import FIRST, LAST, Problem
 from tests.support.runtimes import twin
 
-pytestmark = pytest.mark.opencl
-
 DEPTHWISE = Problem((2, 13, 21, 19), (13, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 13})
 GROUPED = Problem((2, 22, 13, 19), (14, 11, 3, 3), {"stride": 2, "padding": ((1, 0), (2, 1)), "groups": 2})
 VOLUME = Problem((1, 5, 3, 7, 17), (7, 5, 2, 3, 2), {"stride": (1, 2, 2), "padding": 1, "dilation": (2, 1, 3)})
@@ -18,6 +16,8 @@ VOLUME = Problem((1, 5, 3, 7, 17), (7, 5, 2, 3, 2), {"stride": (1, 2, 2), "paddi
 
 @pytest.fixture(autouse=True)
 def _small_processor(runtime):
+    if runtime.schedule != "cpu":
+        pytest.skip("these kernels are the CPU schedule's")
     limits = {"vector_bytes": 32, "vector_registers": 16, "local_bytes": 2**14, "compute_units": 3}
     with rk.use(twin(runtime, "cpu", **limits)):
         yield
@@ -48,7 +48,7 @@ def launched(monkeypatch):
         (VOLUME, "x", FIRST, "planar_cpu"),
         (GROUPED._replace(weight=(6, 11, 3, 3)), "weight", LAST, "window_weights_cpu"),
         (VOLUME, "weight", FIRST, "window_weights_cpu"),
-        (Problem((2, 5, 9, 30), (19, 5, 1, 1), {}), "weight", LAST, "window_weights_cpu"),
+        (Problem((2, 3, 9, 30), (19, 3, 1, 1), {}), "weight", FIRST, "window_weights_cpu"),
     ],
 )
 def test_each_output_follows_from_its_own_window(problem, which, layout, kernel, rng, launched):

@@ -68,7 +68,8 @@ def conv2d(
     "same" needs stride 1. A `strategy` that is named either runs, or raises `ConvSetupError` with the reason:
 
     - "implicit_gemm" takes everything, and is the usual choice.
-    - "direct" takes everything, and is chosen for depthwise layers and small groups.
+    - "direct" takes everything. It is chosen for depthwise layers and small groups, and on a CPU for most NCHW
+      layers and weight gradients.
     - "winograd" takes stride 1 and a kernel that ends in 3×3, 1×3 or 3×1, or is 3 in 1-D; weight gradients only on a
       CPU, for 3×3 in 2-D, with groups at least two vectors wide. It is chosen where it should gain 10%. Outputs that it
       cannot vouch for are computed directly, so for pruned filters "implicit_gemm" is faster.
