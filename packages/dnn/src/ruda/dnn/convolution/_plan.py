@@ -215,12 +215,16 @@ def emit_correlation(plan: Builder, problem: Correlation, method: Method) -> Non
 
 def _prefers_direct(runtime: Runtime, problem: WeightGradient) -> bool:
     """A product would copy every patch, which takes more output channels to repay than in the forward pass."""
-    groups, outputs = problem.out.shape[:2]
+    groups, outputs, inputs, *kernel = problem.out.shape
     if _suits_pairs(runtime, problem.out.shape, problem.source.dtype):
         return False
     if has_narrow_groups(runtime, problem.out.shape, problem.dtype) or (groups > 1 and outputs <= 16):
         return True
     if runtime.schedule == "gpu" or (problem.grad.dtype != problem.dtype and outputs > _MOST_DIRECT_CHANNELS):
+        return False
+    # The images of a wide pointwise layer are plain matrices, whose packing the GEMM hides behind its products.
+    is_wide = min(outputs, inputs) > _MOST_DIRECT_CHANNELS and math.prod(kernel) == 1
+    if is_wide and problem.source.strides[1] == problem.grad.strides[1] == 1:
         return False
     return direct.weight_gradient_cost(runtime, problem) < _implicit_gemm.weight_gradient_cost(problem)
 
