@@ -39,7 +39,7 @@ _TAP_COST, _PACK_COST, _SCATTER_COST = 2.5, 32, 64
 # A pointwise layer on planes this long is a plain batch of products.
 _LONG_PLANE = 2**10
 # And with so few channels, on planes this long, its weight gradient is a batch of thin ones.
-_THIN_CHANNELS, _THIN_PLANE = 8, 2**7
+THIN_CHANNELS, _THIN_PLANE = 8, 2**7
 
 
 def dense_product(problem: Correlation) -> Product:
@@ -141,7 +141,7 @@ def _as_planes(problem: WeightGradient) -> WeightGradient | None:
     """A pointwise layer with few channels on one side and long dense planes, with each plane as one row."""
     (groups, outputs, inputs, *kernel), sizes = problem.out.shape, problem.grad.shape[2:]
     is_pointwise = math.prod(kernel) == 1 and set(problem.slides) == {STILL} and problem.source.shape[2:] == sizes
-    if not is_pointwise or groups > 1 or min(outputs, inputs) > _THIN_CHANNELS or math.prod(sizes) < _THIN_PLANE:
+    if not is_pointwise or groups > 1 or min(outputs, inputs) > THIN_CHANNELS or math.prod(sizes) < _THIN_PLANE:
         return None
     source, grad = (reshape(image, (*image.shape[:2], math.prod(sizes))) for image in problem.inputs)
     if source is None or grad is None or not source.strides[2] == grad.strides[2] == 1:

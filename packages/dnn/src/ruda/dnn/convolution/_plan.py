@@ -41,6 +41,8 @@ PLANAR_NARROW = 4
 _GPU_NARROW = 16
 _MOST_DIRECT_CHANNELS, _MOST_DIRECT_INPUTS, _MOST_DIRECT_TERMS = 32, 2**12, 2**16
 _MOST_REPEATS = 2.5
+# Pixels of so many channels are long enough to stream.
+_LONG_PIXEL = 128
 # As a multiple of the time of its multiply-adds, on a CPU.
 _COL2IM_COST = 1.8
 
@@ -222,9 +224,10 @@ def _prefers_direct(runtime: Runtime, problem: WeightGradient) -> bool:
         return True
     if runtime.schedule == "gpu" or (problem.grad.dtype != problem.dtype and outputs > _MOST_DIRECT_CHANNELS):
         return False
-    # The images of a wide pointwise layer are plain matrices, whose packing the GEMM hides behind its products.
-    is_wide = min(outputs, inputs) > _MOST_DIRECT_CHANNELS and math.prod(kernel) == 1
-    if is_wide and problem.source.strides[1] == problem.grad.strides[1] == 1:
+    # A pointwise layer's images are plain matrices. The GEMM hides the packing of wide ones, and streams thin ones.
+    few, many = sorted((outputs, inputs))
+    suits_gemm = few > _MOST_DIRECT_CHANNELS or (few <= _implicit_gemm.THIN_CHANNELS and many >= _LONG_PIXEL)
+    if suits_gemm and math.prod(kernel) == 1 and problem.source.strides[1] == problem.grad.strides[1] == 1:
         return False
     return direct.weight_gradient_cost(runtime, problem) < _implicit_gemm.weight_gradient_cost(problem)
 

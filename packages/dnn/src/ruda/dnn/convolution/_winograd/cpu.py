@@ -87,9 +87,9 @@ def transform_back(doubts: Doubts, number: Index, sums: Pointer, pitch: Index, s
     for row in range(down.outputs):
         for end, at_once in vectors_or_scalars(panel.count, tile.lanes):
             for first in range(0, end, at_once):
-                c = minimum(first, end - at_once)
-                for j, value in enumerate(across.to_outputs(halfway.row(row, c, at_once))):
-                    coordinates, exists = tiles.output(corner, channel + c, row, j)
+                start = minimum(first, end - at_once)
+                for j, value in enumerate(across.to_outputs(halfway.row(row, start, at_once))):
+                    coordinates, exists = tiles.output(corner, channel + start, row, j)
                     if exists:
                         tiles.result.finish(coordinates, value)
     doubts.check(number, corner, halfway)

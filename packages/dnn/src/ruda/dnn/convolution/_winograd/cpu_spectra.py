@@ -123,9 +123,9 @@ def _transform_down(tiles: Tiles, corner: list[Index], group: Value, block: Chan
         inputs = [tiles.input(corner, group, block.layer, row, column) for row in unrolled(down.points)]
         runs = [source.data + (where(inside, offset, 0) + block.first * source.step) for offset, inside in inputs]
         insides, target = [inside for _, inside in inputs], halfway.data + column * halfway.channels
-        for c in range(0, block.count.astype(int64), LINE_BYTES // source.data.dtype.itemsize):
+        for ahead in range(0, block.count.astype(int64), LINE_BYTES // source.data.dtype.itemsize):
             for run in runs:
-                (run + to_next_tile).prefetch(c * source.step)
+                (run + to_next_tile).prefetch(ahead * source.step)
         for end, at_once in vectors_or_scalars(block.count, halfway.lanes):
             for first in range(0, end, at_once):
                 c = minimum(first, end - at_once)
