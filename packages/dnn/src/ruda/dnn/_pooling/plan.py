@@ -112,12 +112,17 @@ def emit_adaptive_mean(plan: Builder, x: Ref, out: Ref) -> None:
 
 
 def emit_adaptive_mean_backward(plan: Builder, grad: Ref, out: Ref) -> None:
-    """The adjoint of `emit_adaptive_mean`."""
-    pairs = list(zip(out.shape[2:], grad.shape[2:], strict=True))
-    if all(n and count and n % count == 0 for n, count in pairs):
-        axes = [Covering.axis(count, n // count, n // count, 0, n // count) for n, count in pairs]
-    else:
-        axes = [_shared(Adaptive.axis(count, n), Adaptive.axis(n, count), grad.dtype) for n, count in pairs]
+    """The adjoint of `emit_adaptive_mean`. The last axes are unrolled, as far as they divide evenly."""
+    axes: list[Axis] = []
+    is_even = True
+    for length, count in zip(out.shape[:1:-1], grad.shape[:1:-1], strict=True):
+        is_even &= bool(length and count) and length % count == 0
+        if is_even:
+            axes.insert(0, Covering.axis(count, length // count, length // count, 0, length // count))
+        else:
+            axis = _shared(Adaptive.axis(count, length), Adaptive.axis(length, count), grad.dtype)
+            # Where each pixel finds its own weights, that costs as much as another tap.
+            axes.insert(0, axis._replace(taps=axis.taps + is_channels_last(out)))
     emit_separable(plan, Sum(), grad, out, axes)
 
 

@@ -47,7 +47,7 @@ __all__ = [
 # Fewer adjacent elements than this are not worth a vector.
 _LEAST_RUN = 8
 # Passes are other kernels to compile, so they must cut the cost to this share.
-_WORTH_PASSES = 0.7
+_WORTH_PASSES = 0.85
 
 
 def emit_window(plan: Builder, fold: Fold, inputs: Sequence[Ref], outputs: Sequence[Ref], axes: Sequence[Axis]) -> None:
