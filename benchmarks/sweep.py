@@ -21,7 +21,7 @@ _ELEMENTS = 3e5, 6e6
 class _Draw(Random):
     def size(self, low: int, high: int) -> int:
         """A third of them are multiples of 8."""
-        n = round(low * (high / low) ** self.random())
+        n = round(low * math.pow(high / low, self.random()))
         return n // 8 * 8 if n >= 8 + low and self.random() < 1 / 3 else n
 
     def batch(self) -> int:

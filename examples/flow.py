@@ -35,8 +35,8 @@ def eddies(n: int, seed: int) -> NDArray[np.float64]:
     """Random vorticity on an `n` by `n` grid, whose root mean square is 5."""
     k = np.hypot(np.fft.fftfreq(n, 1 / n)[:, None], np.fft.rfftfreq(n, 1 / n))
     noise = np.fft.rfft2(np.random.default_rng(seed).standard_normal((n, n)))
-    field: NDArray[np.float64] = np.fft.irfft2(noise * k**2 * np.exp(-((k / _WAVES) ** 2)), (n, n))
-    return 5 * field / field.std()
+    field = np.fft.irfft2(noise * k**2 * np.exp(-((k / _WAVES) ** 2)), (n, n))
+    return field * (5 / float(field.std()))
 
 
 class Flow:

@@ -50,7 +50,7 @@ def padding_pair(entry: Any, operator: str) -> tuple[int, int]:
 def as_integers(values: Any, operator: str, name: str) -> tuple[int, ...]:
     """An int, or a sequence of them, as a tuple."""
     try:
-        is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1)
+        is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
         return tuple(map(index, values)) if is_several else (index(values),)
     except TypeError:
         raise ShapeError(f"{operator}: {name} must be made of integers, got {values!r}") from None
