@@ -183,14 +183,15 @@ def test_the_cpu_schedule_also_compiles():
         for strategy in ("implicit_gemm", "direct", "winograd", "col2im"):
             dnn.conv2d_x_backward(x, weight, x, padding=1, strategy=strategy)
         dnn.conv2d_weight_backward(x, weight, x, padding=1, strategy="direct")
-        planes, filters = rk.empty((1, 8, 9, 9)), rk.empty((8, 1, 3, 3))
-        dnn.conv2d_weight_backward(planes, filters, dnn.conv2d(planes, filters, groups=8), groups=8)
+        for groups in (2, 8):
+            planes, filters = rk.empty((1, groups, 9, 9)), rk.empty((groups, 1, 3, 3))
+            dnn.conv2d_weight_backward(planes, filters, dnn.conv2d(planes, filters, groups=groups), groups=groups)
         for b in (rk.empty((64, 64)), rk.empty((64, 64)).permute(1, 0)):
             dnn.matmul(b[:1], b)
 
     functions = kernels_of(workload, "cpu")
     names = "map fold_across window rows gemm gemm_dots gemm_rows winograd winograd_source"
-    names += " direct direct_weights planar planar_weights"
+    names += " direct direct_weights planar planar_weights depthwise_planar depthwise_planar_weights"
     assert {f.name for f in functions} == {"col2im", "mend_transposed", *(f"{name}_cpu" for name in names.split())}
     for function in functions:
         nvrtc.compile_everywhere(function)
