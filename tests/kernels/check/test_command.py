@@ -49,20 +49,20 @@ def test_a_wrong_kernel_is_named_with_its_operator_and_the_driver(check, bad_dri
 def test_an_error_or_a_crash_ends_only_its_case_and_the_report_tells_nothing_of_the_user(check, bad_driver):
     private = [str(Path.home() / "models"), f"{getpass.getuser()}@{platform.node()}"]
     refused = ["out[i] = ", f'\n#error "{" ".join(private)}"\n']
-    done, report = check("language", "jit", **bad_driver(collatz_steps=refused, map_cpu="crash"))
+    done, report = check("language", "jit", **bad_driver(collatz_steps=refused, assemble_cpu="crash"))
     assert done.returncode == 1
     assert "| language | 2 of 3 |" in report
     assert "error: KernelError: collatz_steps" in line_of(report, "kernels.dsl.kernel")
-    assert re.search(r"crashed: Segmentation fault.* \(kernels: map_cpu\)", line_of(report, "kernels.jit"))
+    assert re.search(r"crashed: Segmentation fault.* \(kernels: assemble_cpu\)", line_of(report, "kernels.jit"))
     assert "~/models <user>@<host>" in report
     assert all(each in done.stderr and each not in report for each in private)
 
 
 @pytest.mark.host
 def test_a_hang_is_named(check, bad_driver):
-    done, report = check("jit", "--timeout", 15, **bad_driver(map_cpu="hang"))
+    done, report = check("jit", "--timeout", 15, **bad_driver(assemble_cpu="hang"))
     assert done.returncode == 1
-    assert re.search(r"hung: no answer in 15 s \(kernels: map_cpu\)", line_of(report, "kernels.jit"))
+    assert re.search(r"hung: no answer in 15 s \(kernels: assemble_cpu\)", line_of(report, "kernels.jit"))
 
 
 @pytest.mark.host
