@@ -187,7 +187,7 @@ def attention(
     The output's rows are contiguous, and lie in the order of the query's. So after a transposed query, joining the
     heads copies nothing. On a CPU, a weight below 2^-118 of its row's largest counts as zero, and beside small
     gradients the backward pass raises that bound, to 2^-70 at most. Tensor cores take half types up to 256 wide, from
-    compute capability 8.0, and round the weights to that type.
+    compute capability 8.0, and round the weights to that type. So may a CPU whose `Limits` have `bfloat16_pairs`.
 
     >>> attention([[0.0], [0.0]], [[0.0], [0.0]], [[1.0], [3.0]], is_causal=True).numpy()
     array([[1.],

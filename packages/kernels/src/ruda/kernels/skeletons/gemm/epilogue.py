@@ -40,7 +40,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`out = formula(sum, *operands)`."""
+    """`out = formula(sum, *operands)`. A sum may be finished twice, so no operand may share memory with `out`."""
 
     out: Placement
     operands: tuple[Placement, ...] = ()
