@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import ruda.kernels as rk
+from ruda import dnn
 from ruda.dnn.convolution._direct import plan as direct
 from ruda.kernels.plan import Builder
-from tests.support.convolutions import FIRST, LAST, Problem
+from tests.support.arrays import assert_close, exact, normal
+from tests.support.convolutions import FIRST, LAST, Problem, convolve
 from tests.support.runtimes import twin
 
 DEPTHWISE = Problem((2, 13, 21, 19), (13, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 13})
@@ -63,6 +65,13 @@ def test_each_output_follows_from_its_own_window(problem, which, layout, kernel,
 def test_narrow_groups_of_a_channels_last_image_go_through_planes(rng, launched, monkeypatch):
     monkeypatch.setattr(direct, "_LAUNCHES_COST", 0)
     Problem((1, 22, 14, 19), (14, 11, 5, 5), {"padding": 2, "groups": 2}).check(rng)
+    assert "planar_cpu" in launched
+
+
+def test_one_column_of_outputs_takes_a_residual_whose_rows_lie_apart(rng, launched):
+    x, weight, wider = normal(rng, 1, 3, 12, 2), normal(rng, 4, 3, 2, 2), normal(rng, 1, 4, 6, 5)
+    found = dnn.prepare_conv(weight, stride=2, strategy="direct")(x, rk.asarray(wider)[..., :1])
+    assert_close(found, convolve(exact(x), exact(weight), stride=2).numpy() + wider[..., :1])
     assert "planar_cpu" in launched
 
 

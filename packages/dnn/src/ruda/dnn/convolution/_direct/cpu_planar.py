@@ -372,7 +372,7 @@ def emit(plan: Builder, problem: Correlation) -> None:
     (_, cut), tile = min(_cuts(runtime, problem)), choose_tile(runtime, problem.dtype, outputs, _MOST_ROWS)
     items = plain.out.shape[0] * math.prod(plain.out.shape[2:-2]), groups, ceil_div(outputs, cut.outputs)
     spread = problem.slides[-1].stride if problem.transposed else 1
-    is_dense = None not in map(as_one_row, (problem.out, *problem.operands))
+    is_dense = all(x.strides[-2] == x.shape[-1] * x.strides[-1] for x in (problem.out, *problem.operands))
     layer = _Layer(
         planes=Planes.of(runtime, plain, problem.dtype, cut.patch),
         filters=Image.of(_emit_filters(plan, problem), None),
