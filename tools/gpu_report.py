@@ -100,8 +100,8 @@ def _headlines(route: Route, weight: float = 1) -> list[Step]:
 
 
 def _whole_suite(route: Route, weight: float) -> Step:
-    # The tests and the page of the tensor cores force every strategy.
-    return _tests(route, "the suite", "-k", "not tensor_cores and not tensor-cores", weight=weight)
+    # The tests of the tensor cores force every strategy.
+    return _tests(route, "the suite", "-k", "not tensor_cores", weight=weight)
 
 
 def first_part(route: Route, opencl: Route | None) -> list[Step]:
@@ -113,20 +113,20 @@ def first_part(route: Route, opencl: Route | None) -> list[Step]:
 
 
 def models_part(route: Route, opencl: Route | None) -> list[Step]:
-    """Whole models on the PyTorch device, eager and compiled, and the cost of a call."""
+    """Whole models on the PyTorch device, eager and compiled, NumPy programs, and the cost of a call."""
     return [
         *(_timings(route, "pytorch", dtype, weight=2) for dtype in ("bfloat16", "float32")),
         _timings(route, "decoding", "bfloat16", "-k", "bfloat16", weight=3),
         *(_timings(route, group, "float32") for group in ("overhead", "dispatch")),
         *([_timings(opencl, "pytorch", "float32", weight=2)] if opencl else []),
-        *(_timings(route, group, "float32", weight=3) for group in ("eager", "training", "compiled")),
+        *(_timings(route, group, "float32", weight=3) for group in ("arrays", "eager", "training", "compiled")),
     ]
 
 
 def operators_part(route: Route, opencl: Route | None) -> list[Step]:
     """Each operator's benchmarks."""
     steps = [_timings(route, group, dtype) for group in _OPERATORS for dtype in ("bfloat16", "float32")]
-    return [*steps, _timings(route, "fft", "float32")]
+    return [*steps, _timings(route, "fft", "float32"), _timings(route, "sweep", "float32", weight=2)]
 
 
 def tests_part(route: Route, opencl: Route | None) -> list[Step]:
@@ -156,14 +156,7 @@ def risky_part(route: Route, opencl: Route | None) -> list[Step]:
         _timings(route, "pytorch", "bfloat16", weight=1.5),
         _tests(route, "TMA", file, "-k", f"{forced} and tma", workers=1),
         _timings(route, "tensor_cores", "bfloat16", "-k", "tma", weight=1.5),
-        _tests(
-            route,
-            "any strategy",
-            file,
-            "tests/test_manual.py",
-            "-k",
-            f"(tensor_cores or tensor-cores) and not {forced}",
-        ),
+        _tests(route, "any strategy", file, "-k", f"not {forced}"),
     ]
 
 
