@@ -13,6 +13,7 @@ import ruda.array as xp
 from ruda import prim
 from ruda.array import _array, _operands
 from ruda.core import DTypeError, IndexingError, NumberOverflowError, OptionError
+from ruda.core.arguments import is_basic_index, is_integer
 from ruda.core.dtypes import INTEGERS, SCALARS, bool_
 from ruda.core.metadata import overlaps_itself, reshape
 from ruda.kernels import Tensor
@@ -24,17 +25,9 @@ if TYPE_CHECKING:
 _repeats_elements = functools.lru_cache(maxsize=4096)(overlaps_itself)
 
 
-def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
-
-
-def _is_basic(item: Any) -> bool:
-    return item is None or item is Ellipsis or isinstance(item, slice) or _is_integer(item)
-
-
 def _entry(x: Array, item: Any) -> Any:
     """One of a key, as a basic one or an array beside `x`."""
-    if _is_basic(item) or isinstance(item, Tensor):
+    if is_basic_index(item) or isinstance(item, Tensor):
         return item
     if hasattr(item, "__index__") and not isinstance(item, np.ndarray | bool | np.bool_):
         return operator.index(item)
@@ -57,22 +50,22 @@ def _has_ellipsis(key: Any) -> bool:
 
 def _is_view_by_scalars(x: Array, items: tuple[Any, ...]) -> bool:
     """Whether NumPy would give a view, since each array in the key stands for one of its integers."""
-    arrays = [item for item in items if not _is_basic(item)]
+    arrays = [item for item in items if not is_basic_index(item)]
     if not all(_array.is_scalar(item) and item.dtype in INTEGERS for item in arrays):
         return False
-    return len(items) != x.ndim or len(arrays) + sum(map(_is_integer, items)) != x.ndim
+    return len(items) != x.ndim or len(arrays) + sum(map(is_integer, items)) != x.ndim
 
 
 def read(x: Array, key: Any, view: Any) -> Array:
     """`x[key]`. `view` is that of a basic key, if it has been found."""
     if view is None:
         key = _entries(x, key)
-        if not all(map(_is_basic, key)):
+        if not all(map(is_basic_index, key)):
             if not _is_view_by_scalars(x, key):
                 return _operands.wrapped(prim.index(x, key))
             if Trace.current():
                 return _for_view(x, key)
-            key = tuple(item if _is_basic(item) else item.item() for item in key)
+            key = tuple(item if is_basic_index(item) else item.item() for item in key)
         view = Tensor.__getitem__(x, key)
     if view.shape or _has_ellipsis(key):
         return _array.as_0d_array(Tensor.copy(view) if _array.is_scalar(x) else view)  # type: ignore[arg-type]
@@ -97,12 +90,12 @@ def _under_mask(x: Array, items: tuple[Any, ...]) -> tuple[Tensor, Any]:
 
     One value is written there without a count of the elements.
     """
-    at, *others = (at for at, item in enumerate(items) if not _is_basic(item))
+    at, *others = (at for at, item in enumerate(items) if not is_basic_index(item))
     mask, before, after = items[at], items[:at], items[at + 1 :]
     if others or mask.dtype != bool_ or len(items) == 1:
         return x, items
     view = Tensor.__getitem__(x, (*before, *[slice(None)] * mask.ndim, *after))
-    ahead, behind = (len(part) - sum(map(_is_integer, part)) for part in (before, after))
+    ahead, behind = (len(part) - sum(map(is_integer, part)) for part in (before, after))
     first = view.ndim - behind - mask.ndim if _has_ellipsis(before) else ahead
     if view.shape[first : first + mask.ndim] != mask.shape:
         return x, items
@@ -117,7 +110,7 @@ def write(x: Array, key: Any, value: Any, view: Any) -> None:
         raise OptionError("assignment: this view repeats elements, as broadcast_to's does, so it is read-only; copy it")
     if view is None:
         key = _entries(x, key)
-        view = Tensor.__getitem__(x, key) if all(map(_is_basic, key)) else None
+        view = Tensor.__getitem__(x, key) if all(map(is_basic_index, key)) else None
     if isinstance(value, Tensor) and view is not None:
         view._assign(_operands.castable(value, x.dtype))
         return
@@ -167,7 +160,7 @@ class Flat:
         return self[self.index - 1]
 
     def __getitem__(self, key: Any) -> Array:
-        if _is_integer(key):
+        if is_integer(key):
             return self.base[unraveled(key, self.base.shape)]
         found = self.base.reshape(-1)[key]
         return found.copy() if xp.may_share_memory(found, self.base) else found

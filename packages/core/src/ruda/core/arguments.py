@@ -15,8 +15,18 @@ Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 _LARGEST = 2**48
 
 
+def is_integer(value: Any) -> bool:
+    """Whether it is one of Python's or NumPy's integers. A bool is not."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def is_basic_index(item: Any) -> bool:
+    """Whether this entry of a subscript gives a view."""
+    return item is None or item is Ellipsis or isinstance(item, slice) or is_integer(item)
+
+
 def as_count(value: Any, least: int, operator: str, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+    if not is_integer(value) or value < least:
         raise OptionError(f"{operator}: {name} must be an integer of at least {least}, got {value!r}")
     if value > _LARGEST:
         raise OptionError(f"{operator}: {name} must be at most 2**48, got {value!r}")

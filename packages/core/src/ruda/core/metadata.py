@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ruda.core._errors import IndexingError, ShapeError
-from ruda.core.arguments import as_axis
+from ruda.core.arguments import as_axis, is_integer
 from ruda.core.dtypes import DType, float32
 
 
@@ -292,7 +292,7 @@ def _dot(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 def _position(item: Any, axis: int, size: int) -> int:
-    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+    if not is_integer(item):
         raise IndexingError(f"index: use integers, slices, None and ..., not {type(item).__name__}")
     if not -size <= item < size:
         raise IndexingError(f"index: {item} is out of range for axis {axis}, which has size {size}")

@@ -16,6 +16,7 @@ from ruda.kernels.dsl.complex import from_members, members
 from ruda.kernels.dsl.teams import Element, either
 from ruda.kernels.skeletons.scaling import clamped, reciprocal_of, unit_of
 from ruda.kernels.skeletons.scan import Encoding
+from ruda.prim._elementwise.representation import two_to
 
 
 def widens_cheaply(runtime: Runtime, dtype: DType) -> bool:
@@ -27,11 +28,6 @@ def _exponent_of(unit: Value) -> Value:
     info = np.finfo(unit.dtype)
     biased = (bitcast(unit, UNSIGNED[unit.dtype.itemsize]) >> info.nmant).astype(int32)
     return (biased - (info.maxexp - 1)).astype(unit.dtype)
-
-
-def _two_to(exponent: Value, dtype: DType) -> Value:
-    info = np.finfo(dtype)
-    return bitcast((exponent + (info.maxexp - 1)).astype(UNSIGNED[dtype.itemsize]) << info.nmant, dtype)
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ class ScaledProduct(Encoding):
         *significand, exponent = state
         most = -2 * np.finfo(exponent.dtype).minexp
         whole = clamped(exponent, -most, most).astype(int32)
-        first, second = (_two_to(each, exponent.dtype) for each in (whole >> 1, whole - (whole >> 1)))
+        first, second = (two_to(each, exponent.dtype) for each in (whole >> 1, whole - (whole >> 1)))
         return tuple(part * first * second for part in significand)
 
 

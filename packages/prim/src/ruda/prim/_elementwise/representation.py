@@ -21,7 +21,7 @@ def _bits(x: Value) -> Value:
     return bitcast(x, UNSIGNED[x.dtype.itemsize])
 
 
-def _two_to(power: Value, dtype: DType) -> Value:
+def two_to(power: Value, dtype: DType) -> Value:
     limits = np.finfo(dtype)
     return bitcast((power + (limits.maxexp - 1)).astype(UNSIGNED[dtype.itemsize]) << limits.nmant, dtype)
 
@@ -40,7 +40,7 @@ def _ldexp(x: Value, power: Value) -> Value:
     limits, (mantissa, exponent) = np.finfo(x.dtype), _frexp(x)
     total = exponent + minimum(maximum(power, -4 * limits.maxexp), 4 * limits.maxexp).astype(int32)
     total = minimum(maximum(total, limits.minexp - limits.nmant - 2), limits.maxexp + 1)
-    return mantissa * _two_to(total >> 1, x.dtype) * _two_to(total - (total >> 1), x.dtype)
+    return mantissa * two_to(total >> 1, x.dtype) * two_to(total - (total >> 1), x.dtype)
 
 
 def _nextafter(x: Value, toward: Value, half: DType | None = None) -> Value:

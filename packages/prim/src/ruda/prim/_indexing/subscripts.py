@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ruda.core import DTypeError, IndexingError
+from ruda.core.arguments import is_basic_index, is_integer
 from ruda.core.dtypes import INTEGERS, SCALARS, bool_
 from ruda.core.metadata import reshape, subscript
 from ruda.kernels import Tensor, TensorLike, operator, tensors
@@ -33,19 +32,11 @@ class _Picking(NamedTuple):
         return by_axes(name, view, self.axes, indices, self.at, self.labels)
 
 
-def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
-
-
-def _is_basic(item: Any) -> bool:
-    return item is None or item is Ellipsis or isinstance(item, slice) or _is_integer(item)
-
-
 def _entries(name: str, x: Tensor, key: Any) -> list[Any]:
     """The entries of a key, with every array among them as a tensor beside `x`."""
     items = list(key) if isinstance(key, tuple) else [key]
     for position, item in enumerate(items):
-        if not _is_basic(item):
+        if not is_basic_index(item):
             _, items[position] = tensors(name, x=x, key=as_indices(item))
             if items[position].dtype not in (*INTEGERS, bool_):
                 raise IndexingError(f"{name}: arrays in a key must be integers or bools, got {items[position].dtype}")
@@ -73,7 +64,7 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
     arrays: list[tuple[Tensor, int, int]] = []
     skipped, own, seen, at = x.ndim - sum(map(_axes_taken, items)), 0, 0, -1
     for item in items:
-        if at < 0 and (isinstance(item, Tensor) or _is_integer(item)):
+        if at < 0 and (isinstance(item, Tensor) or is_integer(item)):
             at = seen
         if isinstance(item, Tensor):
             arrays.append((item, own, seen))
@@ -82,9 +73,9 @@ def _parse(name: str, x: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor]
                     f"{name}: a mask of shape {item.shape} does not fit axis {own} on of shape {x.shape}"
                 )
         own += skipped if item is Ellipsis else _axes_taken(item)
-        seen += skipped if item is Ellipsis else 0 if _is_integer(item) else max(_axes_taken(item), 1)
+        seen += skipped if item is Ellipsis else 0 if is_integer(item) else max(_axes_taken(item), 1)
     # As in NumPy, integers count as arrays here, and arrays that anything stands between put their shape first.
-    positions = [position for position, item in enumerate(items) if isinstance(item, Tensor) or _is_integer(item)]
+    positions = [position for position, item in enumerate(items) if isinstance(item, Tensor) or is_integer(item)]
     at = at if positions and positions[-1] - positions[0] == len(positions) - 1 else 0
 
     picked: list[int] = []
